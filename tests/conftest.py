@@ -1,0 +1,41 @@
+"""One test process has one backend, named by KERAS_BACKEND, and one set of virtual devices."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+BACKEND = os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Many TensorFlow replicas on a busy CPU can idle for a minute in an iterator's destructor.
+REPLICAS = 8 if BACKEND == "jax" else 3
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    other = "tensorflow" if BACKEND == "jax" else "jax"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(other)])
+    items[:] = [item for item in items if not item.get_closest_marker(other)]
+    # Devices can be emulated only before a framework's first operation.
+    if any("runtime" in item.fixturenames for item in items):
+        _connect()
+
+
+def _connect():
+    import tpu_magic
+
+    return tpu_magic.connect(emulate=REPLICAS)
+
+
+@pytest.fixture(scope="session")
+def runtime():
+    return _connect()
+
+
+@pytest.fixture(autouse=True)
+def _own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
