@@ -1,0 +1,9 @@
+"""The view of a scan: live in a notebook, a progress bar in a terminal, or one HTML file.
+
+It takes tables and knows no scan. Importing it imports no widget library and no scikit-learn.
+"""
+
+from tpu_magic.explorer.explorer import Explorer
+from tpu_magic.explorer.records import Heading, Row
+
+__all__ = ["Explorer", "Heading", "Row"]

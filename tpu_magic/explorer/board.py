@@ -1,0 +1,110 @@
+"""The state that every view draws from. No operation on one trial slows as trials add up."""
+
+import bisect
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpu_magic.explorer.labels import as_number, label
+from tpu_magic.explorer.records import Heading, Row
+
+_RECENT_TRIALS = 32  # Time left follows these, since early trials pay for compilation.
+
+
+@dataclass
+class Running:
+    params: Mapping[str, Any]
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Board:
+    def __init__(self, heading: Heading, rows: Iterable[Row] = ()) -> None:
+        self.heading = heading
+        self.log: list[Row] = []
+        """Every row in order of arrival, so that a view can ask for those it has not seen."""
+        self.running: dict[int, Running] = {}
+        self.finished = False
+        self._finish_times = deque([time.monotonic()], maxlen=_RECENT_TRIALS + 1)
+        self.rows: dict[int, Row] = {}
+        self.statuses: Counter[str] = Counter()
+        self.compile_seconds = self.train_seconds = 0.0
+        self._ranking: list[tuple[float, int]] = []
+        self._param_labels: dict[str, set[str]] = {}
+        for row in rows:
+            self._add(row)
+
+    def set_heading(self, heading: Heading) -> None:
+        previous, self.heading = self.heading, heading
+        if (previous.metric, previous.direction) != (heading.metric, heading.direction):
+            self._ranking = sorted(filter(None, map(self._rank_key, self.rows.values())))
+
+    def finish_trial(self, row: Row) -> None:
+        self.running.pop(row.number, None)
+        self._finish_times.append(time.monotonic())
+        self._add(row)
+
+    def score(self, row: Row) -> float:
+        """The row's value of the scan's metric, or NaN if the row cannot compete."""
+        if row.status != "completed" or self.heading.metric is None:
+            return math.nan
+        return as_number(row.metrics.get(self.heading.metric))
+
+    @property
+    def maximizes(self) -> bool:
+        return (self.heading.direction or "").startswith("max")
+
+    @property
+    def scored(self) -> int:
+        return len(self._ranking)
+
+    def leaders(self, count: int) -> list[Row]:
+        """The best rows, best first. Of equals the earlier trial leads."""
+        return [self.rows[number] for _, number in self._ranking[:count]]
+
+    def varying_params(self) -> list[str]:
+        return [name for name, labels in self._param_labels.items() if len(labels) > 1]
+
+    def constant_params(self) -> dict[str, str]:
+        return {name: min(seen) for name, seen in self._param_labels.items() if len(seen) == 1}
+
+    def seconds_left(self) -> float | None:
+        if self.finished:
+            return None
+        limits = []
+        times = self._finish_times
+        if self.heading.planned is not None and len(times) > 1:
+            each = (times[-1] - times[0]) / (len(times) - 1)
+            under_way = min(time.monotonic() - times[-1], each)
+            limits.append(each * (self.heading.planned - len(self.rows)) - under_way)
+        if self.heading.deadline is not None:
+            limits.append(self.heading.deadline - time.time())
+        return max(0.0, min(limits)) if limits else None
+
+    def _add(self, row: Row) -> None:
+        if row.number in self.rows:
+            self._tally(self.rows[row.number], -1)
+        self.rows[row.number] = row
+        self.log.append(row)
+        self._tally(row, +1)
+        for name, value in row.params.items():
+            seen = self._param_labels.setdefault(name, set())
+            if len(seen) < 2:
+                seen.add(label(value))
+
+    def _tally(self, row: Row, sign: int) -> None:
+        self.statuses[row.status] += sign
+        self.compile_seconds += sign * (row.compile_seconds or 0.0)
+        self.train_seconds += sign * (row.train_seconds or 0.0)
+        if (key := self._rank_key(row)) is None:
+            return
+        if sign > 0:
+            bisect.insort(self._ranking, key)
+        else:
+            self._ranking.remove(key)
+
+    def _rank_key(self, row: Row) -> tuple[float, int] | None:
+        score = self.score(row)
+        return (-score if self.maximizes else score, row.number) if math.isfinite(score) else None

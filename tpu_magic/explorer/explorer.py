@@ -1,0 +1,73 @@
+"""The explorer's one entrance: it hears of a scan's events and passes them to a view."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tpu_magic.explorer import summary
+from tpu_magic.explorer.board import Board, Running
+from tpu_magic.explorer.records import Heading, Row
+
+
+class Explorer:
+    """A scan's results, shown live or afterwards. Call it only from the cell's own thread.
+
+    For a live scan call `show`, report events, and call `finish` however the scan ends. For a
+    stored one call `finish` first. A result displays itself by calling `show` again.
+    """
+
+    def __init__(self, heading: Heading, rows: Iterable[Row] = ()) -> None:
+        self._board = Board(heading, rows)
+        self._view: Any = None
+
+    def show(self) -> None:
+        """Display the explorer in a notebook, or text anywhere else."""
+        from tpu_magic.explorer.terminal import TerminalView
+
+        self._view = TerminalView(self._board)
+
+    def update_heading(self, **changes: Any) -> None:
+        """Change fields of the heading, by their names."""
+        self._board.set_heading(dataclasses.replace(self._board.heading, **changes))
+        self._update(milestone=True)
+
+    def trial_started(self, number: int, params: Mapping[str, Any]) -> None:
+        self._board.running[number] = Running(dict(params))
+        self._update(milestone=True)
+
+    def epoch_ended(self, number: int, logs: Mapping[str, Any]) -> None:
+        if running := self._board.running.get(number):
+            running.epochs.append(dict(logs))
+            self._update(milestone=False)
+
+    def trial_finished(self, row: Row) -> None:
+        self._board.finish_trial(row)
+        self._update(milestone=True)
+
+    def finish(self) -> None:
+        """No more will come. Trials still running were interrupted, and leave the view."""
+        if self._board.finished:
+            return
+        self._board.finished = True
+        self._board.running.clear()
+        if self._view is not None:
+            self._view.finish()
+
+    def selected(self) -> list[int] | None:
+        """The numbers of the trials selected in the browser, or None if there is no selection."""
+        return None
+
+    def mimebundle(self) -> dict[str, str]:
+        """The static summary, as text and as HTML."""
+        board = self._board
+        return {"text/plain": summary.as_text(board), "text/html": summary.as_html(board)}
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the explorer as one file that needs no kernel and no network."""
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(summary.as_html(self._board))
+
+    def _update(self, *, milestone: bool) -> None:
+        if self._view is not None:
+            self._view.update(milestone=milestone)

@@ -1,0 +1,68 @@
+"""The view in a terminal or a log: the plan, a progress bar, and the summary at the end."""
+
+import sys
+import threading
+import time
+
+from tqdm.std import tqdm
+
+from tpu_magic.explorer import summary
+from tpu_magic.explorer.board import Board
+
+_SECONDS_BETWEEN_DRAWS = 0.1
+_SECONDS_BETWEEN_LOG_LINES = 10.0
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # Every draw is ours, so tqdm's watchdog thread has nothing to do.
+
+
+_Bar.set_lock(threading.RLock())  # tqdm's own lock would start multiprocessing's machinery.
+
+
+class TerminalView:
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._bar: _Bar | None = None
+        self._goal_said = summary.goal(board)
+        self._drawn_at = time.monotonic()
+        if board.finished:
+            _say(summary.as_text(board))
+            return
+        _say(summary.opening(board))
+        if sys.stderr.isatty():
+            self._bar = _Bar(
+                total=board.heading.planned,
+                initial=len(board.rows),
+                bar_format="{percentage:3.0f}%|{bar:20}| {desc}",
+                desc=summary.progress(board),
+                dynamic_ncols=True,
+                leave=False,
+            )
+
+    def update(self, *, milestone: bool) -> None:
+        board = self._board
+        if summary.goal(board) != self._goal_said:
+            self._goal_said = summary.goal(board)
+            _say(self._goal_said)
+        now = time.monotonic()
+        pause = _SECONDS_BETWEEN_LOG_LINES if self._bar is None else _SECONDS_BETWEEN_DRAWS
+        if now - self._drawn_at < pause and not (milestone and self._bar is not None):
+            return
+        self._drawn_at = now
+        if self._bar is None:
+            print(summary.standing(board), file=sys.stderr, flush=True)
+        else:
+            self._bar.total, self._bar.n = board.heading.planned, len(board.rows)
+            self._bar.set_description_str(summary.standing(board))
+
+    def finish(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        _say(summary.outcome_text(self._board))
+
+
+def _say(text: str) -> None:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    _Bar.write(text.encode(encoding, "replace").decode(encoding), file=sys.stdout)
+    sys.stdout.flush()
