@@ -1,0 +1,80 @@
+"""Picking the Keras backend, which Keras reads once, when it is imported."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from tpu_magic.backends import installed
+from tpu_magic.detection import Tpu, find_tpu
+from tpu_magic.notices import notify
+from tpu_magic.process import process_state
+
+
+def choose_backend() -> str:
+    """The backend that Keras has, or will have. Where that is still open, settle it."""
+    tpu = find_tpu()
+    backend = imported_backend()
+    asked = os.environ.get("KERAS_BACKEND")
+    if backend and asked and asked != backend:
+        notify_once_per_process(
+            f"KERAS_BACKEND is {asked!r}, but Keras was already imported with {backend!r}, which "
+            "stays in use. To change it, restart the kernel and set it before Keras is imported."
+        )
+    backend = backend or asked or _pick(tpu)
+    if backend == "tensorflow" and tpu:
+        _prepare_tensorflow(tpu)
+    return backend
+
+
+def imported_backend() -> str | None:
+    keras = sys.modules.get("keras")
+    return keras.backend.backend() if hasattr(keras, "backend") and keras else None
+
+
+def notify_once_per_process(message: str) -> None:
+    said = process_state().setdefault("said", set())
+    if message not in said:
+        said.add(message)
+        notify(message)
+
+
+def _pick(tpu: Tpu | None) -> str:
+    own = _keras_own_choice()
+    candidates = [name for name in (own, "jax", "tensorflow") if installed.importable(name)]
+    able = [name for name in candidates if tpu and _can_drive(name, tpu)]
+    backend = next(iter(able or candidates), own)
+    if backend != own:
+        os.environ["KERAS_BACKEND"] = backend
+        reason = f"cannot drive the {tpu}" if own in candidates else "is not installed"
+        notify_once_per_process(f"Keras will run on {backend}, because {own} {reason}.")
+    return backend
+
+
+def _can_drive(backend: str, tpu: Tpu) -> bool:
+    if tpu.address:
+        return backend == "tensorflow"
+    return backend == "jax" or (backend == "tensorflow" and installed.has_tpu_tensorflow())
+
+
+def _keras_own_choice() -> str:
+    home = Path.home() if os.access(Path.home(), os.W_OK) else Path("/tmp")
+    folder = Path(os.environ.get("KERAS_HOME", home / ".keras")).expanduser()
+    try:
+        return str(json.loads((folder / "keras.json").read_text())["backend"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return "tensorflow"
+
+
+def needs_plugin(tpu: Tpu) -> bool:
+    """From v5e on, TensorFlow reaches the chip through libtpu as a pluggable device."""
+    return tpu.generation not in (None, "v2", "v3", "v4")
+
+
+def _prepare_tensorflow(tpu: Tpu) -> None:
+    if "tensorflow" in sys.modules or not needs_plugin(tpu) or not installed.has_tpu_tensorflow():
+        return
+    if library := installed.libtpu_path():
+        os.environ.setdefault("PJRT_DEVICE", "TPU")
+        os.environ.setdefault("NEXT_PLUGGABLE_DEVICE_USE_C_API", "true")
+        os.environ.setdefault("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", str(library))

@@ -1,0 +1,30 @@
+"""What is installed, found out without importing it."""
+
+import sys
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+
+def importable(module: str) -> bool:
+    return sys.modules.get(module) is not None or find_spec(module) is not None
+
+
+def version(*distributions: str) -> str | None:
+    """The version of the first of these distributions that is installed."""
+    for distribution in distributions:
+        try:
+            return metadata.version(distribution)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def has_tpu_tensorflow() -> bool:
+    return version("tensorflow-tpu") is not None
+
+
+def libtpu_path() -> Path | None:
+    spec = find_spec("libtpu")
+    folders = spec.submodule_search_locations if spec else None
+    return Path(next(iter(folders))) / "libtpu.so" if folders else None

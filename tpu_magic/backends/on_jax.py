@@ -1,0 +1,106 @@
+"""Keras on JAX, distributed by `keras.distribution`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.extend.backend
+import keras
+
+from tpu_magic.backends.keras_session import surviving_clear_session
+from tpu_magic.backends.protocol import Devices, too_late_to_emulate
+from tpu_magic.detection import Tpu
+from tpu_magic.errors import TpuMagicError
+
+
+class JaxStrategy:
+    """The two members of `tf.distribute.Strategy` that Keras code uses."""
+
+    def __init__(self, distribution: Any) -> None:
+        self._distribution = distribution
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        return self._distribution.device_mesh.devices.size if self._distribution else 1
+
+    @contextmanager
+    def scope(self) -> Iterator["JaxStrategy"]:
+        """Put the variables that a block makes on every device."""
+        outer = keras.distribution.distribution()
+        if outer is not None and not _equivalent(outer, self._distribution):
+            raise TpuMagicError(
+                f"A different Keras distribution is active ({type(outer).__name__}), and this "
+                "kernel already has its own. Remove your `set_distribution(...)` call or its "
+                "scope, and run `keras.distribution.set_distribution(None)`."
+            )
+        keras.distribution.set_distribution(self._distribution)
+        try:
+            with surviving_clear_session():
+                yield self
+        finally:
+            keras.distribution.set_distribution(outer)
+
+    def __repr__(self) -> str:
+        return f"<JaxStrategy num_replicas_in_sync={self.num_replicas_in_sync}>"
+
+
+def adopt() -> Devices | None:
+    distribution = keras.distribution.distribution()
+    if distribution is None:
+        return None
+    if not isinstance(distribution, keras.distribution.DataParallel):
+        raise TpuMagicError(
+            f"The active Keras distribution is a {type(distribution).__name__}, and tpu_magic "
+            "supports only DataParallel. Run `keras.distribution.set_distribution(None)` first."
+        )
+    device = distribution.device_mesh.backend_mesh.devices.flat[0]
+    return Devices(_kind(device), JaxStrategy(distribution))
+
+
+def emulate(count: int) -> Devices:
+    if count > jax.config.jax_num_cpu_devices:
+        try:
+            jax.config.update("jax_num_cpu_devices", count)
+        except RuntimeError:
+            pass  # JAX has started. It may have enough devices all the same, from XLA_FLAGS.
+        else:
+            jax.config.update("jax_platforms", "cpu")  # A rehearsal leaves the chip to others.
+    devices = jax.devices("cpu")
+    if len(devices) < count:
+        raise too_late_to_emulate("JAX", count)
+    return _spanning(devices[:count])
+
+
+def attach(tpu: Tpu | None) -> Devices:
+    # JAX itself prefers the TPU to the GPUs, and those to the CPU.
+    try:
+        return _spanning(jax.local_devices())
+    except RuntimeError:
+        # JAX would remember the platforms that did start, and hand out the CPU next time.
+        jax.extend.backend.clear_backends()
+        raise
+
+
+@contextmanager
+def scope(strategy: JaxStrategy) -> Iterator[None]:
+    with strategy.scope():
+        yield
+
+
+def _spanning(devices: Sequence[Any]) -> Devices:
+    # On JAX's default device, a distribution would only add work to each step.
+    alone = list(devices) == jax.local_devices()[:1]
+    distribution = None if alone else keras.distribution.DataParallel(devices=list(devices))
+    return Devices(_kind(devices[0]), JaxStrategy(distribution))
+
+
+def _kind(device: Any) -> str:
+    return device.platform if device.platform in ("tpu", "cpu") else "gpu"
+
+
+def _equivalent(theirs: Any, ours: Any) -> bool:
+    if not isinstance(theirs, keras.distribution.DataParallel):
+        return False
+    devices = ours.device_mesh.backend_mesh.devices.flat if ours else jax.local_devices()[:1]
+    return list(theirs.device_mesh.backend_mesh.devices.flat) == list(devices)

@@ -1,0 +1,108 @@
+"""Keras on TensorFlow, distributed by `tf.distribute`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib
+
+from tpu_magic.backends.keras_session import surviving_clear_session
+from tpu_magic.backends.protocol import Devices, too_late_to_emulate
+from tpu_magic.detection import Tpu
+from tpu_magic.errors import TpuMagicError
+from tpu_magic.patching import patched
+from tpu_magic.process import process_state
+
+_refuse_scope = distribute_lib._wrong_strategy_scope
+
+
+def adopt() -> Devices | None:
+    strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else _in_notebook()
+    if strategy is None:
+        return None
+    device = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0])
+    kind = (device.device_type or "cpu").lower()
+    return Devices(kind, strategy, remote=kind == "tpu" and device.job not in (None, "localhost"))
+
+
+def emulate(count: int) -> Devices:
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    # Once TensorFlow has started this fails, but it may have enough devices all the same.
+    with suppress(RuntimeError):
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * count
+        )
+    devices = tf.config.list_logical_devices("CPU")
+    if len(devices) < count:
+        raise too_late_to_emulate("TensorFlow", count)
+    return _mirrored("cpu", devices[:count])
+
+
+def attach(tpu: Tpu | None) -> Devices:
+    if tpu:
+        strategy = tf.distribute.TPUStrategy(_initialised_resolver(tpu))
+        return Devices("tpu", strategy, remote=tpu.address is not None)
+    if gpus := tf.config.list_logical_devices("GPU"):
+        return _mirrored("gpu", gpus)
+    return _mirrored("cpu", tf.config.list_logical_devices("CPU"))
+
+
+@contextmanager
+def scope(strategy: Any) -> Iterator[None]:
+    with (
+        patched(distribute_lib, "_wrong_strategy_scope", _explain_wrong_scope),
+        # `clear_session()` calls this, and the graph that it discards holds the open scopes.
+        patched(tf.compat.v1, "reset_default_graph", lambda: None),
+        surviving_clear_session(),
+        strategy.scope(),
+    ):
+        yield
+
+
+def _initialised_resolver(tpu: Tpu) -> Any:
+    # Initialising a second time would discard the TPU's variables.
+    state = process_state()
+    if "tpu_resolver" not in state:
+        # With any other name, the resolver would ask a cloud metadata server.
+        name = f"grpc://{tpu.address}" if tpu.address else "local"
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
+        if tpu.address:
+            tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+        state["tpu_resolver"] = resolver
+    return state["tpu_resolver"]
+
+
+def _mirrored(kind: str, devices: list[Any]) -> Devices:
+    # The default reduction fails with `steps_per_execution > 1`.
+    reduction = tf.distribute.ReductionToOneDevice()
+    names = [device.name for device in devices]
+    return Devices(kind, tf.distribute.MirroredStrategy(names, cross_device_ops=reduction))
+
+
+def _in_notebook() -> Any:
+    """A strategy of an earlier cell: the user's models may belong to it."""
+    names = vars(sys.modules["__main__"])
+    candidates = [names.get("strategy")]
+    # Of several, the newest. Names with an underscore are IPython's old outputs.
+    candidates += [value for name, value in reversed(names.items()) if not name.startswith("_")]
+    default = tf.distribute.get_strategy()
+    for value in candidates:
+        if issubclass(type(value), tf.distribute.Strategy) and value is not default:
+            return value
+    return None
+
+
+def _explain_wrong_scope(strategy: Any, context: Any) -> None:
+    try:
+        _refuse_scope(strategy, context)
+    except RuntimeError as error:
+        if "Mixing different" not in str(error):
+            raise
+        raise TpuMagicError(
+            "A second, different tf.distribute strategy is in use, and TensorFlow cannot mix two. "
+            "This kernel already has one, `tpu_magic.connect().strategy`. Delete the code that "
+            "makes the other, and build and compile the model again under `%%tpu`."
+        ) from None

@@ -1,0 +1,129 @@
+"""Connecting, once per process, and the scope in which models are distributed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpu_magic.backends import Backend, Devices, choose_backend, load_backend, obstacles
+from tpu_magic.backends.choice import notify_once_per_process
+from tpu_magic.detection import Tpu, find_tpu
+from tpu_magic.errors import TpuMagicError
+from tpu_magic.notices import saying_once
+from tpu_magic.process import process_state
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The devices of this process. `connect()` returns it.
+
+    `kind` is "tpu", "gpu" or "cpu", and `backend` is "jax" or "tensorflow". `strategy` has
+    `.scope()` and `.num_replicas_in_sync`, which equals `replicas`.
+    """
+
+    kind: str
+    backend: str
+    replicas: int
+    strategy: Any = field(repr=False)
+    _remote: bool = field(default=False, repr=False)
+    _emulated: bool = field(default=False, repr=False)
+    _notices: tuple[str, ...] = field(default=(), repr=False)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Run a block on every device, with safe `fit`, `evaluate` and `predict`, like `%%tpu`."""
+        from tpu_magic.fitting import safe_fitting
+
+        with (
+            saying_once(),
+            load_backend(self.backend).scope(self.strategy),
+            safe_fitting(self.strategy, remote=self._remote),
+        ):
+            yield
+
+
+def connect(*, emulate: int | None = None) -> Runtime:
+    """Connect to the TPU, else to the GPUs, else to the CPU, and return the runtime.
+
+    A process connects once, and later calls return the same runtime. `emulate=N` rehearses on
+    N virtual CPU devices; it must come before the first model or tensor is made.
+    """
+    if emulate is not None:
+        from tpu_magic.batching import positive_integer
+
+        emulate = positive_integer("emulate", emulate)
+    runtime = current_runtime() or _open(emulate)
+    if emulate is not None and (runtime.kind, runtime.replicas) != ("cpu", emulate):
+        raise TpuMagicError(
+            f"This kernel already runs on {describe_devices(runtime)}, so it cannot emulate "
+            f"{emulate}. Restart the kernel, and run `%tpu --emulate {emulate}` first."
+        )
+    process_state()["runtime"] = runtime
+    return runtime
+
+
+def current_runtime() -> Runtime | None:
+    state = process_state()
+    runtime = state.get("runtime")
+    if runtime is not None and type(runtime) is not Runtime:  # This module was loaded anew.
+        runtime = state["runtime"] = Runtime(**vars(runtime))
+    return runtime
+
+
+def describe_devices(runtime: Runtime) -> str:
+    kind = f"{'emulated ' * runtime._emulated}{runtime.kind.upper()}"
+    return f"{runtime.replicas} {kind} device{'s' * (runtime.replicas != 1)}"
+
+
+def _open(emulate: int | None) -> Runtime:
+    name = choose_backend()
+    tpu = find_tpu() if emulate is None else None
+    obstacle = obstacles.software_obstacle(tpu, name) if tpu else None
+    usable = None if obstacle else tpu
+    problems = [obstacle] if obstacle else []
+    if usable:
+        obstacles.refuse_unavailable(usable)
+        if name == "tensorflow" and not usable.address and (text := obstacles.libtpu_mismatch()):
+            problems.append(text)
+    for problem in problems:  # Before the import, which a wrong libtpu can crash.
+        notify_once_per_process(problem)
+
+    backend = load_backend(name)
+    adopted = backend.adopt()
+    if adopted:
+        devices = adopted
+    elif emulate is None:
+        devices = _attach(backend, usable, problems)
+    else:
+        devices = backend.emulate(emulate)
+
+    if usable and devices.kind != "tpu":
+        problems.append(_unused(usable, name, adopted is not None))
+        notify_once_per_process(problems[-1])
+    return Runtime(
+        devices.kind,
+        name,
+        devices.strategy.num_replicas_in_sync,
+        devices.strategy,
+        _remote=devices.remote,
+        _emulated=emulate is not None,
+        _notices=tuple(problems),
+    )
+
+
+def _attach(backend: Backend, tpu: Tpu | None, problems: list[str]) -> Devices:
+    try:
+        return backend.attach(tpu)
+    except Exception as error:
+        if tpu is None:
+            raise
+        cure = " ".join(problems) or "Run the cell again, or restart the runtime if that fails."
+        raise TpuMagicError(f"Could not connect to the {tpu}: {error}\n{cure}") from error
+
+
+def _unused(tpu: Tpu, backend: str, adopted: bool) -> str:
+    if adopted:
+        cause = "your own strategy, which was adopted, does not use it. Delete that code"
+    else:
+        cause = f"{backend} started without it. Check that libtpu is the version it needs"
+    return f"A {tpu} is attached but unused: {cause}, and restart the kernel."
