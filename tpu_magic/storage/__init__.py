@@ -1,0 +1,30 @@
+"""The run folder: a versioned JSON header, an append-only journal and `.keras` models."""
+
+from tpu_magic.storage.experiment import create_run, experiment_folder, find_run, runs_of
+from tpu_magic.storage.records import Header, Sample, Session, StateLeft, TrialRecord
+from tpu_magic.storage.run_folder import (
+    RunWriter,
+    StoredRun,
+    disk_error,
+    read_header,
+    read_run,
+    writing,
+)
+
+__all__ = [
+    "Header",
+    "RunWriter",
+    "Sample",
+    "Session",
+    "StateLeft",
+    "StoredRun",
+    "TrialRecord",
+    "create_run",
+    "disk_error",
+    "experiment_folder",
+    "find_run",
+    "read_header",
+    "read_run",
+    "runs_of",
+    "writing",
+]

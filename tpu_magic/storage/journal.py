@@ -1,0 +1,62 @@
+"""An append-only JSON Lines file that a kill or a full disk can only tear at its end."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+
+def read_journal(path: Path) -> tuple[list[tuple[int, dict[str, Any]]], int]:
+    """The objects with their line numbers, and the count of bytes before a torn last line.
+
+    Raises ValueError, naming the line, for damage that an unfinished write cannot explain.
+    """
+    content = path.read_bytes()
+    end = len(content.rstrip(b"\0 \t\r\n"))  # After a power cut a file can end in zeros.
+    offset = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
+    entries = []
+    for number, line in enumerate(content[offset:].splitlines(keepends=True), start=1):
+        if offset >= end:
+            break
+        if line.strip():
+            try:
+                entry = json.loads(line.decode())
+            except ValueError:
+                if offset + len(line) >= end and _is_torn(line):
+                    break
+                raise ValueError(f"line {number} is not JSON in UTF-8") from None
+            if not isinstance(entry, dict):
+                raise ValueError(f"line {number} is not a JSON object")
+            entries.append((number, entry))
+        offset += len(line)
+    return entries, offset
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether `line` can be the start of one record. Records that ran together are not."""
+    return line.startswith(b"{") and b'}{"kind"' not in line.replace(b" ", b"")
+
+
+def mend_journal(path: Path, sound_bytes: int) -> None:
+    """Cut off a torn last line, and see that the next record starts on a line of its own."""
+    with path.open("r+b") as file:
+        if file.seek(0, os.SEEK_END) > sound_bytes:
+            file.truncate(sound_bytes)
+        if sound_bytes:
+            file.seek(sound_bytes - 1)
+            if file.read(1) not in b"\r\n":
+                file.write(b"\n")
+
+
+def append_to_journal(path: Path, entry: dict[str, Any]) -> None:
+    line = json.dumps(entry, allow_nan=False).encode() + b"\n"
+    # Opened for each record, because a mounted cloud drive uploads a file when it is closed.
+    write_durably(path, line, mode="ab")
+
+
+def write_durably(path: Path, content: bytes, mode: str = "wb") -> None:
+    with path.open(mode) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

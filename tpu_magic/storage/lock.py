@@ -1,0 +1,109 @@
+"""One writer at a time, on disks that have no POSIX locks, hard links or symlinks.
+
+A writer makes an empty file whose name says who it is, and only then looks for others, so two
+can never both think that they are alone. A writer on this machine is alive while its process
+is. One on another machine is alive while it keeps touching its file.
+"""
+
+import hashlib
+import os
+import platform
+import re
+import secrets
+import threading
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from tpu_magic.errors import TpuMagicError
+
+HEARTBEAT_SECONDS = 10
+SILENCE_SECONDS = 60
+_NAME = re.compile(r"writer-(?P<machine>\w+)-(?P<pid>\d+)-(?P<start>\w+)-\w+\.lock")
+
+
+class WriterLock:
+    def __init__(self, folder: Path) -> None:
+        pid = os.getpid()
+        name = f"writer-{_machine()}-{pid}-{_start_of(pid)}-{secrets.token_hex(4)}.lock"
+        self._path = folder / name
+        self._released = threading.Event()
+
+    def __enter__(self) -> "WriterLock":
+        self._path.touch()
+        try:
+            others = [path for path in self._path.parent.glob("writer-*") if path != self._path]
+            for other in others:
+                _refuse_if_alive(other)
+                other.unlink(missing_ok=True)
+            threading.Thread(target=self._beat, name="tpu_magic writer", daemon=True).start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._released.set()
+        with suppress(OSError):
+            self._path.unlink()
+
+    def check(self) -> None:
+        """Refuse to go on if this process was silent for so long that another took its place."""
+        if not self._path.exists():
+            raise TpuMagicError(
+                f"This scan no longer holds {self._path.parent}: another scan took it over, or the "
+                "folder was moved or unmounted. Run the cell again once the folder is free."
+            )
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
+            with suppress(OSError):  # `check` reports it, on the scan's own thread.
+                os.utime(self._path)
+
+
+def _refuse_if_alive(path: Path) -> None:
+    owner = _NAME.fullmatch(path.name)
+    cure = "or pass `fresh=True` for a separate run. `tpu_magic.load` reads it meanwhile."
+    if owner and owner["machine"] == _machine() and os.name == "posix":
+        if _start_of(int(owner["pid"])) == owner["start"]:
+            raise TpuMagicError(
+                f"Another scan (process {owner['pid']}) is writing to {path.parent}. "
+                f"Stop it or wait for it, {cure}"
+            )
+        return
+    with suppress(FileNotFoundError):
+        silence = max(0.0, time.time() - path.stat().st_mtime)
+        if silence < SILENCE_SECONDS:
+            raise TpuMagicError(
+                f"A scan on another machine was writing to {path.parent} {silence:.0f} s ago. "
+                f"If it has died, try again in {SILENCE_SECONDS - silence:.0f} s, {cure}"
+            )
+
+
+@cache
+def _machine() -> str:
+    """A name for the set of processes in which a process id means the same as it does here."""
+    signs = [platform.node()]
+    with suppress(OSError):
+        signs.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+        signs.append(os.readlink("/proc/self/ns/pid"))
+    return hashlib.sha256(" ".join(signs).encode()).hexdigest()[:12]
+
+
+def _start_of(pid: int) -> str | None:
+    """What tells a live process from a later one with its id. None if there is none."""
+    if os.path.exists("/proc/self/stat"):
+        try:
+            status = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        except OSError:
+            return None
+        return None if status[0] in "ZX" else status[19]
+    if pid != os.getpid():
+        try:
+            os.kill(pid, 0)
+        except ProcessLookupError:
+            return None
+        except PermissionError:
+            pass
+    return "0"

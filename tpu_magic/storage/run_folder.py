@@ -1,0 +1,168 @@
+"""Reading one run folder, and writing to it."""
+
+import errno
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tpu_magic.errors import TpuMagicError
+from tpu_magic.storage.journal import append_to_journal, mend_journal, read_journal, write_durably
+from tpu_magic.storage.lock import WriterLock
+from tpu_magic.storage.records import (
+    FORMAT,
+    KINDS,
+    Entry,
+    Header,
+    Sample,
+    Session,
+    StateLeft,
+    TrialRecord,
+    from_json,
+    to_json,
+)
+
+HEADER = "run.json"
+JOURNAL = "journal.jsonl"
+MODELS = "models"
+
+
+@dataclass
+class StoredRun:
+    """What a run's header and journal add up to."""
+
+    path: Path
+    header: Header
+    session: Session | None = None
+    trials: dict[int, TrialRecord] = field(default_factory=dict)
+    samples: dict[str, list[int]] = field(default_factory=dict)
+    states_left: list[dict[str, str]] = field(default_factory=list)
+    trial_entries: int = 0  # Replaced ones included.
+    sound_bytes: int = 0  # Of the journal, when it was read.
+
+    def add(self, entry: Entry) -> None:
+        match entry:
+            case Session():
+                self.session = entry
+            case Sample():
+                self.samples[entry.drawn_for] = entry.points
+            case StateLeft():
+                self.states_left.append(entry.identity)
+            case TrialRecord():
+                self.trials[entry.number] = entry
+                self.trial_entries += 1
+
+    def model_path(self, trial: TrialRecord) -> Path | None:
+        return None if trial.model is None else self.path / MODELS / trial.model
+
+
+def read_header(path: Path) -> Header:
+    with _reading(path, HEADER):
+        content = json.loads((path / HEADER).read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it is not a JSON object")
+        version = content.get("format")
+        if isinstance(version, int) and version > FORMAT:
+            raise TpuMagicError(
+                f"The run in {path} has format {version}, and this tpu_magic reads up to format "
+                f"{FORMAT}. Upgrade tpu_magic, or pass `fresh=True` to scan beside it."
+            )
+        if version != FORMAT:
+            raise ValueError(f"`format` is {version!r}")
+        return from_json(Header, content)
+
+
+def read_run(path: Path) -> StoredRun:
+    """Read a run without changing it. A scan may be writing to it."""
+    run = StoredRun(path, read_header(path))
+    with _reading(path, JOURNAL):
+        entries, run.sound_bytes = read_journal(path / JOURNAL)
+        for line, content in entries:
+            try:
+                if not isinstance(content.get("kind"), str):
+                    raise ValueError("`kind` is missing")
+                if content["kind"] in KINDS:
+                    run.add(from_json(KINDS[content["kind"]], content))
+                if run.trials and run.session is None:
+                    raise ValueError("a trial comes before any session")
+            except ValueError as error:
+                raise ValueError(f"in line {line}, {error}") from None
+    return run
+
+
+@contextmanager
+def _reading(path: Path, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise TpuMagicError(
+            f"The run in {path} is damaged ({name}: {cause}). It was left as it is. Repair or "
+            "restore that file, move the folder away, or pass `fresh=True` to scan beside it."
+        ) from None
+
+
+class RunWriter:
+    """Adds to a run. Whatever a method adds is on disk when it returns."""
+
+    def __init__(self, run: StoredRun, lock: WriterLock) -> None:
+        self.run = run
+        self._lock = lock
+
+    def add(self, entry: Entry) -> None:
+        self._lock.check()
+        with reporting_disk_errors(self.run.path):
+            append_to_journal(self.run.path / JOURNAL, to_json(entry))
+        self.run.add(entry)
+
+    def add_trial(self, trial: TrialRecord, model: bytes | None) -> TrialRecord:
+        """Store the model first, so that no record ever names half a file."""
+        if model is not None:
+            self._lock.check()
+            trial = replace(trial, model=self._write_model(model))
+        self.add(trial)
+        return trial
+
+    def _write_model(self, content: bytes) -> str:
+        number = self.run.trial_entries
+        with reporting_disk_errors(self.run.path):
+            (self.run.path / MODELS).mkdir(exist_ok=True)
+            # Taken after a kill between model and record, or if lines were deleted by hand.
+            while (path := self.run.path / MODELS / f"{number}.keras").exists():
+                number += 1
+            try:
+                write_durably(path, content)
+            except BaseException:
+                with suppress(OSError):
+                    path.unlink()
+                raise
+        return path.name
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[RunWriter]:
+    """Be the run's only writer for a block."""
+    with ExitStack() as stack:
+        with reporting_disk_errors(path):
+            lock = stack.enter_context(WriterLock(path))
+            run = read_run(path)
+            mend_journal(path / JOURNAL, run.sound_bytes)
+        yield RunWriter(run, lock)
+
+
+@contextmanager
+def reporting_disk_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise disk_error(path, error) from error
+
+
+def disk_error(path: Path, error: OSError) -> TpuMagicError:
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    cure = "Free some space" if is_full else "Fix that, or pass another `directory=`,"
+    return TpuMagicError(
+        f"The scan in {path} cannot write to disk: {error.strerror or error}. Finished trials "
+        f"are kept. {cure} and run the cell again to go on."
+    )
