@@ -1,0 +1,64 @@
+"""Which node each worker runs on, and which of its accelerators the worker asks for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tpu_magic.batching import counted
+from tpu_magic.errors import TpuMagicError
+
+
+@dataclass(frozen=True)
+class Place:
+    node: str
+    kind: str  # Ray's name of the resource: "TPU", "GPU" or "CPU".
+    amount: int
+
+
+def plan_places(nodes: Mapping[str, Mapping[str, float]], workers: int) -> list[Place]:
+    """Spread workers over the nodes with the best kind of device, and share those devices out."""
+    kind = next((k for k in ("TPU", "GPU") if any(n.get(k) for n in nodes.values())), "CPU")
+    devices = {node: int(resources.get(kind, 0)) for node, resources in sorted(nodes.items())}
+    turns = [n for turn in range(workers) for n, count in devices.items() if turn < count]
+    if len(turns) < workers:
+        raise TpuMagicError(
+            f"The cluster has {counted(len(turns), kind)} for {counted(workers, 'worker')}, and "
+            "each worker needs one. Pass fewer `workers`, or add nodes."
+        )
+    chosen = turns[:workers]
+    return [Place(node, kind, _share(kind, devices[node] // chosen.count(node))) for node in chosen]
+
+
+def _share(kind: str, available: int) -> int:
+    if kind == "TPU":  # A host's chips can be split only into powers of two.
+        return 1 << (available.bit_length() - 1)
+    return available if kind == "GPU" else 1
+
+
+def worker_options(ray: Any, workers: int, backend: str) -> list[dict[str, Any]]:
+    """For each worker, the arguments of `Actor.options`: node, accelerator and environment."""
+    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    return [actor_options(place, backend) for place in plan_places(nodes, workers)]
+
+
+def actor_options(place: Place, backend: str) -> dict[str, Any]:
+    environment = {"KERAS_BACKEND": backend}
+    if place.kind == "CPU":
+        environment |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    request: dict[str, dict[str, Any]] = {
+        "CPU": {"num_cpus": place.amount},
+        "GPU": {"num_cpus": 0, "num_gpus": place.amount},
+        "TPU": {"num_cpus": 0, "resources": {"TPU": place.amount}},
+    }
+    return {
+        "runtime_env": {"env_vars": environment},
+        **request[place.kind],
+        **pinned_to(place.node),
+    }
+
+
+def pinned_to(node: str) -> dict[str, Any]:
+    """Ray options for running on `node`, or on another if that one has died."""
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True)}
