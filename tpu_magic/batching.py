@@ -44,7 +44,7 @@ class BatchPlan:
         """Cut one worker's rows, in the given order, into one line of row numbers per step."""
         return np.resize(order, (self.steps, self.worker_batch_size))
 
-    def describe(self) -> str | None:
+    def describe(self, steps_per_epoch: int | None = None) -> str | None:
         """One sentence on what differs from the request, or None if nothing does."""
         devices = self.replicas * self.workers
         if self.batch_size != self.requested:
@@ -55,7 +55,8 @@ class BatchPlan:
             batch = f"batch {self.batch_size} on {counted(self.rows, 'row')}"
         else:
             return None
-        sentence = f"{batch}, {counted(self.steps, 'step')} an epoch"
+        span = "an epoch" if steps_per_epoch in (None, self.steps) else "a pass over the rows"
+        sentence = f"{batch}, {counted(self.steps, 'step')} {span}"
         if self.filler_rows:
             sentence += f"; the last is filled up with {counted(self.filler_rows, 'repeated row')}"
         return sentence + "."
