@@ -1,0 +1,88 @@
+"""The worker's side of a pool: a Ray actor that runs one job at a time and talks while it does."""
+
+import pickle
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from tpu_magic.errors import TpuMagicError
+
+
+@dataclass(frozen=True)
+class Ready:
+    greeting: Any
+
+
+@dataclass(frozen=True)
+class Message:
+    content: Any
+    awaits_answer: bool
+
+
+@dataclass(frozen=True)
+class Done:
+    result: Any
+
+
+@dataclass(frozen=True)
+class Broken:
+    cause: str
+
+
+Event = Ready | Message | Done | Broken
+
+
+class Line:
+    """A job's connection to whoever waits for the pool."""
+
+    def __init__(self) -> None:
+        self.incoming: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.outgoing: queue.SimpleQueue[Event] = queue.SimpleQueue()
+
+    def tell(self, content: Any) -> None:
+        self.outgoing.put(Message(content, awaits_answer=False))
+
+    def ask(self, content: Any) -> Any:
+        self.outgoing.put(Message(content, awaits_answer=True))
+        return self.incoming.get()
+
+
+# Entered once in each worker, with what all jobs share. It yields a greeting for the pool, and
+# the function that runs a job.
+Program = Callable[[Any], AbstractContextManager[tuple[Any, Callable[[Any, Line], Any]]]]
+
+
+class Worker:
+    """Runs the program on a thread of its own, which leaves the actor free to answer calls.
+
+    It is one thread for the worker's whole life, because Keras's state is thread-local.
+    """
+
+    def __init__(self, program: Program, fetch_shared: Callable[[], Any]) -> None:
+        self._line = Line()
+        threading.Thread(target=self._serve, args=(program, fetch_shared), daemon=True).start()
+
+    def exchange(self, *incoming: Any) -> list[Event]:
+        """Take a job or an answer, if there is one, and return all news as soon as there is any."""
+        for item in incoming:
+            self._line.incoming.put(item)
+        events = [self._line.outgoing.get()]
+        while not self._line.outgoing.empty():
+            events.append(self._line.outgoing.get())
+        return events
+
+    def _serve(self, program: Program, fetch_shared: Callable[[], Any]) -> None:
+        line = self._line
+        try:
+            with program(fetch_shared()) as (greeting, run):
+                line.outgoing.put(Ready(greeting))
+                while True:
+                    line.outgoing.put(Done(run(pickle.loads(line.incoming.get()), line)))
+        except TpuMagicError as error:
+            line.outgoing.put(Broken(str(error)))
+        except BaseException:  # SystemExit too: a thread that ends in silence hangs the pool.
+            line.outgoing.put(Broken(traceback.format_exc()))
