@@ -3,22 +3,10 @@
 Only the magics and the names in `__all__` are public.
 """
 
-from importlib import import_module
-from typing import Any
+import importlib as _importlib
+import typing as _typing
 
 from tpu_magic.errors import TpuMagicError, TpuMagicWarning
-
-# Imported on first use, so that `%load_ext` stays quick and imports no framework.
-_HOMES = {
-    "Runtime": "tpu_magic.connection",
-    "connect": "tpu_magic.connection",
-    "ScanResult": "tpu_magic.scanning",
-    "load": "tpu_magic.scanning",
-    "scan": "tpu_magic.scanning",
-    "follow": "tpu_magic.cluster.follower",
-    "train": "tpu_magic.cluster.training",
-    "windows": "tpu_magic.cluster.time_series",
-}
 
 __all__ = [
     "Runtime",
@@ -33,8 +21,45 @@ __all__ = [
     "windows",
 ]
 
+if _typing.TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tpu_magic' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    from tpu_magic.cluster.follower import follow
+    from tpu_magic.cluster.time_series import windows
+    from tpu_magic.cluster.training import train
+    from tpu_magic.connection import Runtime, connect
+    from tpu_magic.scanning import ScanResult, load, scan
+else:
+    # Imported on first use, so that `%load_ext` stays quick and imports no framework.
+    _HOMES = {
+        "Runtime": "tpu_magic.connection",
+        "connect": "tpu_magic.connection",
+        "ScanResult": "tpu_magic.scanning",
+        "load": "tpu_magic.scanning",
+        "scan": "tpu_magic.scanning",
+        "follow": "tpu_magic.cluster.follower",
+        "train": "tpu_magic.cluster.training",
+        "windows": "tpu_magic.cluster.time_series",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tpu_magic' has no attribute {name!r}")
+        return getattr(_importlib.import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, *(name for name in globals() if name.startswith("__"))])
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """Called by `%load_ext tpu_magic`."""
+    from tpu_magic.magics import register
+
+    register(shell)
+
+
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
+    """Called by `%unload_ext` and `%reload_ext`. The connection stays."""
+    from tpu_magic.magics import unregister
+
+    unregister(shell)

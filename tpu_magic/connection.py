@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tpu_magic.backends import Backend, Devices, choose_backend, load_backend, obstacles
-from tpu_magic.backends.choice import notify_once_per_process
 from tpu_magic.detection import Tpu, find_tpu
 from tpu_magic.errors import TpuMagicError
-from tpu_magic.notices import saying_once
-from tpu_magic.process import process_state
+from tpu_magic.hints import hinting
+from tpu_magic.notices import notify, saying_once
+from tpu_magic.process import notify_once_per_process, process_state
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Runtime:
     strategy: Any = field(repr=False)
     _remote: bool = field(default=False, repr=False)
     _emulated: bool = field(default=False, repr=False)
-    _notices: tuple[str, ...] = field(default=(), repr=False)
+    _problems: tuple[str, ...] = field(default=(), repr=False)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -35,6 +35,7 @@ class Runtime:
         from tpu_magic.fitting import safe_fitting
 
         with (
+            hinting(),
             saying_once(),
             load_backend(self.backend).scope(self.strategy),
             safe_fitting(self.strategy, remote=self._remote),
@@ -100,15 +101,18 @@ def _open(emulate: int | None) -> Runtime:
     if usable and devices.kind != "tpu":
         problems.append(_unused(usable, name, adopted is not None))
         notify_once_per_process(problems[-1])
-    return Runtime(
+    runtime = Runtime(
         devices.kind,
         name,
         devices.strategy.num_replicas_in_sync,
         devices.strategy,
         _remote=devices.remote,
         _emulated=emulate is not None,
-        _notices=tuple(problems),
+        _problems=tuple(problems),
     )
+    if emulate is None and tpu is None and runtime.kind != "tpu":
+        notify(f"No TPU was found, so Keras runs on {describe_devices(runtime)}.")
+    return runtime
 
 
 def _attach(backend: Backend, tpu: Tpu | None, problems: list[str]) -> Devices:

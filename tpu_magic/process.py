@@ -8,8 +8,17 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from tpu_magic.notices import notify
+
 _NAME = "_tpu_magic_process_state"
 
 
 def process_state() -> dict[str, Any]:
     return vars(sys.modules.setdefault(_NAME, ModuleType(_NAME)))
+
+
+def notify_once_per_process(message: str) -> None:
+    said = process_state().setdefault("said", set())
+    if message not in said:
+        said.add(message)
+        notify(message)

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from tpu_magic.backends import installed
 from tpu_magic.detection import Tpu, find_tpu
-from tpu_magic.notices import notify
-from tpu_magic.process import process_state
+from tpu_magic.process import notify_once_per_process
 
 
 def choose_backend() -> str:
@@ -32,22 +31,22 @@ def imported_backend() -> str | None:
     return keras.backend.backend() if hasattr(keras, "backend") and keras else None
 
 
-def notify_once_per_process(message: str) -> None:
-    said = process_state().setdefault("said", set())
-    if message not in said:
-        said.add(message)
-        notify(message)
-
-
 def _pick(tpu: Tpu | None) -> str:
     own = _keras_own_choice()
     candidates = [name for name in (own, "jax", "tensorflow") if installed.importable(name)]
     able = [name for name in candidates if tpu and _can_drive(name, tpu)]
+    # Only one framework can own the chip, and one that is imported may have taken it.
+    able.sort(key=lambda name: name not in sys.modules)
     backend = next(iter(able or candidates), own)
     if backend != own:
         os.environ["KERAS_BACKEND"] = backend
-        reason = f"cannot drive the {tpu}" if own in candidates else "is not installed"
-        notify_once_per_process(f"Keras will run on {backend}, because {own} {reason}.")
+        if own not in candidates:
+            reason = f"{own} is not installed"
+        elif own not in able:
+            reason = f"the installed {own} cannot drive the {tpu}"
+        else:
+            reason = f"it is already imported and may hold the {tpu}"
+        notify_once_per_process(f"Keras will run on {backend}, because {reason}.")
     return backend
 
 

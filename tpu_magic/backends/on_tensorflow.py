@@ -1,5 +1,6 @@
 """Keras on TensorFlow, distributed by `tf.distribute`."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -56,9 +57,24 @@ def scope(strategy: Any) -> Iterator[None]:
         # `clear_session()` calls this, and the graph that it discards holds the open scopes.
         patched(tf.compat.v1, "reset_default_graph", lambda: None),
         surviving_clear_session(),
+        _without_reduction_logs(),
         strategy.scope(),
     ):
         yield
+
+
+@contextmanager
+def _without_reduction_logs() -> Iterator[None]:
+    """A notebook would show several "Reduce to ..." lines for each model, above the results."""
+
+    def worth_showing(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO or not str(record.msg).startswith("Reduce to ")
+
+    tf.get_logger().addFilter(worth_showing)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(worth_showing)
 
 
 def _initialised_resolver(tpu: Tpu) -> Any:

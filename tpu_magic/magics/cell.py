@@ -1,0 +1,89 @@
+"""Running a magic's body as IPython runs any cell.
+
+`shell.run_cell` cannot be used: it swallows errors, so that Run All would carry on.
+"""
+
+import ast
+import inspect
+import io
+import tokenize
+from types import CodeType
+from typing import Any
+
+from tpu_magic.errors import TpuMagicError
+from tpu_magic.magics.boilerplate import set_aside
+from tpu_magic.notices import notify
+
+_NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.DEDENT, tokenize.ENDMARKER)
+
+
+class Cell:
+    """Compiled when it is made, so that a syntax error comes before the wait for a connection."""
+
+    def __init__(self, shell: Any, header: str, body: str) -> None:
+        __tracebackhide__ = True
+        self._shell = shell
+        source = _with_true_line_numbers(header, body, shell.transform_cell(body))
+        name = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
+        tree = shell.compile.ast_parse(source, filename=name)
+        self._notice = set_aside(tree, shell.user_ns)
+        statements = shell.transform_ast(tree).body
+        shown = _shown(statements, shell.ast_node_interactivity, _ends_in_semicolon(source))
+        self._steps = [self._compile(each, name, each in shown) for each in statements]
+
+    def run(self) -> None:
+        __tracebackhide__ = True
+        if self._notice:
+            notify(self._notice)
+        for step in self._steps:
+            exec(step, self._shell.user_global_ns, self._shell.user_ns)
+
+    def _compile(self, statement: ast.stmt, name: str, show: bool) -> CodeType:
+        __tracebackhide__ = True
+        compiler = self._shell.compile  # It remembers the notebook's `__future__` imports.
+        with compiler.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+            if show:
+                code = compiler(ast.Interactive([statement]), name, "single")
+            else:
+                code = compiler(ast.Module([statement], []), name, "exec")
+        if code.co_flags & inspect.CO_COROUTINE:
+            raise TpuMagicError(
+                f"Line {statement.lineno} has a top-level `await`, which a cell magic cannot run. "
+                "Move it to a cell of its own, or write `with tpu_magic.connect().scope():` in "
+                "place of the magic."
+            )
+        return code
+
+
+def _with_true_line_numbers(header: str, body: str, python: str) -> str:
+    """Put back the magic's own line, and the blank lines that IPython drops after it."""
+    blank_lines = body[: len(body) - len(body.lstrip())].count("\n")
+    return f"# {header.strip()}\n" + "\n" * blank_lines + python
+
+
+def _shown(statements: list[ast.stmt], interactivity: str, silenced: bool) -> list[ast.stmt]:
+    """The statements whose values are displayed. May add one to `statements`."""
+    if silenced or interactivity == "none" or not statements:
+        return []
+    if interactivity == "all":
+        return statements
+    last = statements[-1]
+    if interactivity == "last_expr_or_assign" and (target := _assigned_name(last)):
+        echo = ast.copy_location(ast.Expr(ast.Name(target, ast.Load())), last)
+        statements.append(ast.fix_missing_locations(echo))
+        return [echo]
+    return [last] if interactivity == "last" or isinstance(last, ast.Expr) else []
+
+
+def _assigned_name(statement: ast.stmt) -> str | None:
+    match statement:
+        case ast.Assign(targets=[ast.Name(name)]) | ast.AugAssign(target=ast.Name(name)):
+            return name
+        case ast.AnnAssign(target=ast.Name(name), value=ast.expr()):
+            return name
+    return None
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    return [token.string for token in tokens if token.type not in _NOT_CODE][-1:] == [";"]

@@ -1,0 +1,89 @@
+"""`%tpu`, `%%tpu` and `%%tpu_scan`. Their docstrings are what `%tpu?` shows."""
+
+from typing import Any
+
+from tpu_magic.connection import Runtime, connect
+from tpu_magic.magics import flags
+from tpu_magic.magics.cell import Cell
+from tpu_magic.magics.report import report
+from tpu_magic.magics.talos_redirect import redirecting_talos
+from tpu_magic.notices import notify, recording
+from tpu_magic.process import notify_once_per_process
+from tpu_magic.scan_flags import scan_cell
+
+_NO_SCAN = """\
+This `%%tpu_scan` cell started no scan. The form is:
+
+    %%tpu_scan
+    scan = talos.Scan(x, y, params=p, model=model_function, experiment_name="name")
+
+To run any other code on the devices, use `%%tpu`."""
+
+
+def tpu_line(shell: Any, line: str) -> None:
+    """Connect, once per kernel, and show the devices, the versions and anything that is wrong.
+
+    Usage::
+
+        %tpu [--emulate N]
+
+    `--emulate N` rehearses on N virtual CPU devices. Run it before any model is built.
+    """
+    __tracebackhide__ = True
+    with recording() as just_said:
+        runtime = connect(**flags.parse(line, flags.TPU, "%tpu"))
+    _bind_strategy(shell, runtime)
+    print(report(runtime, just_said))
+
+
+def tpu_cell(shell: Any, line: str, body: str) -> None:
+    """Run the cell on every device, with safe `fit`, `evaluate` and `predict`.
+
+    Usage::
+
+        %%tpu
+        model = keras.Sequential([...])
+        model.compile("adam", "mse")
+        model.fit(x, y, batch_size=20)
+    """
+    __tracebackhide__ = True
+    flags.parse(line, {}, "%%tpu")
+    cell = Cell(shell, "%%tpu", body)
+    with _connected(shell).scope():
+        cell.run()
+
+
+def tpu_scan_cell(shell: Any, line: str, body: str) -> None:
+    """Like `%%tpu`, and each `talos.Scan(...)` runs as `tpu_magic.scan(...)`, with a live view.
+
+    Usage::
+
+        %%tpu_scan [--metric NAME] [--direction min|max] [--directory PATH] [--keep best]
+                   [--retry] [--fresh] [--search NAME] [--prune NAME] [--no-fast]
+                   [--workers N] [--cluster ADDRESS]
+        scan = talos.Scan(x, y, params=p, model=model_function, experiment_name="name")
+
+    Each flag is the option of `tpu_magic.scan` with the same name.
+    """
+    __tracebackhide__ = True
+    options = flags.parse(line, flags.TPU_SCAN, "%%tpu_scan")
+    cell = Cell(shell, f"%%tpu_scan {line}", body)
+    with _connected(shell).scope(), redirecting_talos(), scan_cell(options) as scans:
+        cell.run()
+    if not scans.started_a_scan:
+        notify(_NO_SCAN)
+
+
+def _connected(shell: Any) -> Runtime:
+    __tracebackhide__ = True
+    runtime = connect()
+    _bind_strategy(shell, runtime)
+    return runtime
+
+
+def _bind_strategy(shell: Any, runtime: Runtime) -> None:
+    if shell.user_ns.setdefault("strategy", runtime.strategy) is not runtime.strategy:
+        notify_once_per_process(
+            "Your own variable `strategy` was left as it is. This kernel's strategy is "
+            "`tpu_magic.connect().strategy`."
+        )

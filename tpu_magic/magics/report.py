@@ -1,0 +1,40 @@
+"""What `%tpu` shows."""
+
+import platform
+from collections.abc import Container
+
+from tpu_magic.backends import installed
+from tpu_magic.connection import Runtime, describe_devices
+from tpu_magic.detection import find_tpu
+
+_TENSORFLOW = ("tensorflow-tpu", "tensorflow", "tensorflow-cpu", "tf-nightly")
+
+
+def report(runtime: Runtime, already_shown: Container[str] = ()) -> str:
+    tpu = find_tpu()
+    if tpu is None:
+        found = "none found"
+    else:
+        found = f"{tpu}, {'in use' if runtime.kind == 'tpu' else 'NOT in use'}"
+    rows = [
+        ("Devices", describe_devices(runtime)),
+        ("TPU", found),
+        ("Backend", runtime.backend),
+        ("Versions", _versions()),
+    ]
+    rows += [("Problem", text) for text in runtime._problems if text not in already_shown]
+    return "\n".join(f"{label + ':':<10}{text}" for label, text in rows)
+
+
+def _versions() -> str:
+    versions = {
+        "tpu_magic": installed.version("tpu_magic"),
+        "Python": platform.python_version(),
+        "Keras": installed.version("keras"),
+        "JAX": installed.version("jax"),
+        **{name: installed.version(name) for name in _TENSORFLOW},
+        "libtpu": installed.version("libtpu", "libtpu-nightly"),
+        "Talos": installed.version("talos"),
+        "IPython": installed.version("ipython"),
+    }
+    return ", ".join(f"{name} {version}" for name, version in versions.items() if version)
