@@ -1,0 +1,133 @@
+"""Evaluating a saved model on the CPU, without ever opening an accelerator."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from tpu_magic.backends import choose_backend, load_backend
+from tpu_magic.connection import current_runtime
+from tpu_magic.detection import find_tpu
+from tpu_magic.errors import TpuMagicError
+from tpu_magic.fitting.arrays import as_arrays, count_rows, is_sparse, named_leaves
+from tpu_magic.notices import notify
+
+# TensorFlow takes its devices as it is imported, which Keras may do on either backend.
+_NO_ACCELERATOR = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "TPU_LOAD_LIBRARY": "0",
+    "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": "",
+}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    x: Any
+    y: Any
+
+    @classmethod
+    def of(cls, x: Any, y: Any) -> "Dataset":
+        x, y = as_arrays(x, "x"), as_arrays(y, "y")
+        count_rows({"x": x, "y": y})
+        return cls(x, y)
+
+    def fingerprint(self) -> str:
+        """Names a follower's record, so it must never change for the same data."""
+        digest = hashlib.sha256()
+        arrays = dict([*named_leaves(self.x, "x"), *named_leaves(self.y, "y")])
+        for name, array in sorted(arrays.items()):
+            digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
+            for part in (array.data, array.indices, array.indptr) if is_sparse(array) else (array,):
+                # In pieces, because windows are views that would be huge as one copy.
+                step = max(1, 2**24 // max(1, part[:1].nbytes))
+                for start in range(0, len(part), step):
+                    digest.update(part[start : start + step].tobytes())
+        return digest.hexdigest()[:16]
+
+
+def evaluate(path: Path, data: Dataset) -> dict[str, Any]:
+    """The metrics of the model in `path`, as floats, or as lists where there is one per class."""
+    with _on_cpu():
+        model = _load(path)
+        try:
+            logs = model.evaluate(data.x, data.y, verbose=0, return_dict=True)
+        except Exception as error:  # Each backend has its own errors for a wrong shape or type.
+            raise TpuMagicError(
+                f"Cannot evaluate {path.name} on this data. Pass `x` and `y` in the form that the "
+                f"model was trained on. Keras said: {error}"
+            ) from error
+        return {name: np.asarray(value, float).tolist() for name, value in logs.items()}
+
+
+def _load(path: Path) -> Any:
+    import keras
+
+    try:
+        model = keras.saving.load_model(path)
+    except Exception as error:
+        raise TpuMagicError(
+            f"Cannot load {path.name}. If it has layers, losses or metrics of your own, call "
+            "`follow` from Python, after registering them or inside "
+            f"`keras.saving.custom_object_scope`. Keras said: {_first_cause(error)}"
+        ) from error
+    if not getattr(model, "compiled", False):
+        raise TpuMagicError(
+            f"{path.name} has no loss or metrics to evaluate. Compile the model before saving it."
+        )
+    return model
+
+
+def _first_cause(error: BaseException) -> str:
+    """Keras wraps the real error in one per level of the model, each with a whole config."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return str(error).partition("Full object config")[0].strip()
+
+
+@contextmanager
+def _on_cpu() -> Iterator[None]:
+    name = choose_backend()
+    # Only for the block: a trainer that this process starts later must inherit its accelerator.
+    with mock.patch.dict(os.environ, _NO_ACCELERATOR):
+        load_backend(name)
+        with _jax_on_cpu() if name == "jax" else _tensorflow_on_cpu():
+            yield
+
+
+@contextmanager
+def _jax_on_cpu() -> Iterator[None]:
+    import jax
+    import keras
+    from jax._src import xla_bridge
+
+    if keras.distribution.distribution() is not None:  # Under `%%tpu`, whose devices are ours.
+        yield
+        return
+    # JAX opens every platform at its first operation, whichever device that is for.
+    if not xla_bridge.backends_are_initialized() and jax.config.jax_platforms != "cpu":
+        jax.config.update("jax_platforms", "cpu")
+        _say_tpu_is_left()
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@contextmanager
+def _tensorflow_on_cpu() -> Iterator[None]:
+    tf = sys.modules["tensorflow"]
+    if tf.distribute.has_strategy():  # Under `%%tpu`, whose devices are ours.
+        yield
+        return
+    with tf.device("/CPU:0"):
+        yield
+
+
+def _say_tpu_is_left() -> None:
+    if current_runtime() is None and (tpu := find_tpu()):
+        notify(f"This process leaves the {tpu} to the trainer, and stays on the CPU until it ends.")
