@@ -95,6 +95,7 @@ def test_what_is_no_folder_is_refused(path):
         ('{"format": 1', "Cannot read .*checkpoints.json"),
         ("[]", "no JSON object"),
         ('{"format": 1, "settings": {}}', "ended entry"),
+        ('{"format": 1, "settings": {}, "ended": ""}', "ended entry"),
     ],
 )
 def test_a_bad_header_is_refused_and_kept(content, message):

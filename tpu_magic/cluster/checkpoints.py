@@ -116,7 +116,7 @@ class CheckpointFolder:
         if (
             header.get("format") != FORMAT
             or not isinstance(header.get("settings"), dict)
-            or not isinstance(header.get("ended", False), str | None)
+            or header.get("ended", "") not in (None, "finished", "failed", "interrupted")
         ):
             raise _damaged(path, "it lacks a valid format, settings or ended entry")
         return header
