@@ -35,10 +35,13 @@ def _share(kind: str, available: int) -> int:
     return available if kind == "GPU" else 1
 
 
+def live_nodes(ray: Any) -> dict[str, Mapping[str, float]]:
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
 def worker_options(ray: Any, workers: int, backend: str) -> list[dict[str, Any]]:
     """For each worker, the arguments of `Actor.options`: node, accelerator and environment."""
-    nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-    return [actor_options(place, backend) for place in plan_places(nodes, workers)]
+    return [actor_options(place, backend) for place in plan_places(live_nodes(ray), workers)]
 
 
 def actor_options(place: Place, backend: str) -> dict[str, Any]:

@@ -1,0 +1,98 @@
+"""Asynchronous training: Keras's `train_step` under `ParameterServerStrategy`.
+
+The chief hands each batch to whichever worker is free, and TensorFlow hands a dead worker's batch
+to another. So an epoch is every batch of the plan, however many workers are left.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tpu_magic.batching import BatchPlan
+from tpu_magic.cluster.training.job import Job, Logs, Seat
+from tpu_magic.cluster.training.models import scalars
+from tpu_magic.cluster.training.on_tensorflow import own_random_draws, resolver
+from tpu_magic.cluster.training.rows import global_batches
+from tpu_magic.patching import patched
+
+# The most data that waits in the coordinator's queue, which would take a whole epoch's.
+_QUEUED_BYTES = 64_000_000
+
+
+def start_server(seat: Seat) -> Any:
+    os.environ["GRPC_FAIL_FAST"] = "use_caller"  # Report a dead peer; do not wait for it.
+    return tf.distribute.Server(tf.train.ClusterSpec(seat.addresses), seat.role, seat.index, "grpc")
+
+
+class Engine:
+    replicas = 1
+
+    def __init__(self, seat: Seat) -> None:
+        os.environ["GRPC_FAIL_FAST"] = "use_caller"
+        gpus = int(seat.device == "GPU")
+        self._strategy = tf.distribute.ParameterServerStrategy(resolver(seat, gpus))
+        self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
+
+    def start(self, build: Callable[[], Any], job: Job, plan: BatchPlan) -> Any:
+        self._job, self._plan = job, plan
+        with self._strategy.scope():
+            self._model = model = build()
+
+        def replica_step(batch: Any) -> None:
+            with _adding_up(model.metrics_variables):
+                model.train_step(batch)
+
+        @tf.function(autograph=False)
+        def step(batch: Any, number: Any) -> None:
+            with own_random_draws(lambda: number), _counting_every_step(model.optimizer):
+                self._strategy.run(replica_step, args=(batch,))
+
+        self._step = step
+        return model
+
+    def run_epoch(self, epoch: int) -> Logs:
+        queued = 0
+        for number, rows in enumerate(global_batches(self._plan, self._job.seed, epoch)):
+            batch = self._job.training.take(rows, keras.config.floatx())
+            queued += sum(array.nbytes for array in tf.nest.flatten(batch))
+            arguments = tf.nest.map_structure(tf.convert_to_tensor, (batch, number))
+            self._coordinator.schedule(self._step, args=arguments)
+            if queued > _QUEUED_BYTES and (number + 1) % self._plan.workers == 0:
+                self._coordinator.join()
+                queued = 0
+        self._coordinator.join()
+        return scalars(self._model.get_metrics_result())
+
+
+# Keras adds to a variable by reading it and writing the sum back, which loses whatever another
+# worker added in between. The two contexts below send the server the addition itself.
+
+
+@contextmanager
+def _counting_every_step(optimizer: Any) -> Iterator[None]:
+    counter = getattr(optimizer, "inner_optimizer", optimizer)._iterations
+    with patched(counter, "assign_add", lambda one: counter.value.assign_add(one, True)):
+        yield
+
+
+@contextmanager
+def _adding_up(variables: list[Any]) -> Iterator[None]:
+    """Let the block count from zero in tensors of its own, then add those to `variables`."""
+    with ExitStack() as stack:
+        for variable in variables:
+            stack.enter_context(
+                patched(variable, "_value", tf.zeros(variable.shape, variable.dtype))
+            )
+            stack.enter_context(patched(variable, "_direct_assign", _setter(variable)))
+        yield
+        amounts = [variable._value for variable in variables]
+    for variable, amount in zip(variables, amounts, strict=True):
+        variable.value.assign_add(amount, use_locking=True)
+
+
+def _setter(variable: Any) -> Callable[[Any], None]:
+    return lambda value: setattr(variable, "_value", tf.cast(value, variable.dtype))
