@@ -1,0 +1,61 @@
+# Sourced by the scripts that set up environments. Sets ROOT, ENVS, UV and PYTHON.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+ENVS=$ROOT/.envs
+COLAB_VERSIONS=$ROOT/tests/environments/colab-constraints.txt
+UV=$ENVS/uv/bin/uv
+# Without cached bytecode, each of many processes would compile Keras anew.
+unset PYTHONDONTWRITEBYTECODE PYTHONPATH VIRTUAL_ENV
+
+install_uv() {
+    [[ -x $UV ]] || { python3 -m venv "$ENVS/uv" && "$ENVS/uv/bin/pip" install --quiet uv; }
+}
+
+installed_python() {
+    local candidate
+    for candidate in "$(command -v python3.13)" "$ENVS/python/bin/python3.13" \
+        "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.13*/bin/python3.13; do
+        "$candidate" -c 'import sys; print(sys.executable)' 2>/dev/null && return
+    done
+    "$UV" python find --system 3.13 2>/dev/null
+}
+
+install_python() {
+    if command -v micromamba >/dev/null; then
+        micromamba create --quiet --yes --prefix "$ENVS/python" -c conda-forge python=3.13
+    else
+        "$UV" python install --no-bin 3.13
+    fi
+}
+
+# new_environment FOLDER: an empty one, so that nothing of an earlier run is tested.
+new_environment() {
+    "$UV" venv --quiet --no-project --clear --python "$PYTHON" "$1"
+}
+
+# copy_sources FOLDER: a build in the checkout would pack whatever an earlier one left in build/.
+copy_sources() {
+    mkdir -p "$1"
+    cp -R "$ROOT"/{.gitignore,LICENSE,README.md,pyproject.toml,setup.cfg,tpu_magic} "$1"
+}
+
+# Prints the path of a newly built wheel.
+build_wheel() {
+    rm -rf "$ENVS/wheel"
+    copy_sources "$ENVS/wheel/source" &&
+        "$UV" build --quiet --python "$PYTHON" --out-dir "$ENVS/wheel" "$ENVS/wheel/source" &&
+        ls "$ENVS"/wheel/*.whl
+}
+
+# run_quickstart ENVIRONMENT FOLDER: leaves the executed notebook in FOLDER, as a web page.
+run_quickstart() {
+    mkdir -p "$2"
+    cp "$ROOT/notebooks/quickstart.ipynb" "$2"
+    (cd "$2" && PATH="$1/bin:$PATH" "$1/bin/jupyter-nbconvert" --execute --to html quickstart.ipynb)
+}
+
+install_uv
+if ! PYTHON=$(installed_python); then
+    install_python
+    PYTHON=$(installed_python)
+fi

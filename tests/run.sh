@@ -1,0 +1,115 @@
+#!/usr/bin/env bash
+# Sets up two environments under .envs/, installs the built wheel in both, and runs the jobs.
+#
+#   tests/run.sh                   every job
+#   tests/run.sh static install    the named jobs
+#   tests/run.sh setup             only the set-up
+set -euo pipefail
+source "$(dirname "$0")/environments/tools.sh"
+cd "$ROOT"
+
+# The longest first, as a free core takes the next one.
+JOBS=(colab-jax newest-tensorflow newest-jax install static)
+
+install_chromium() {
+    command -v chromium >/dev/null && return
+    local sudo=()
+    [[ $EUID == 0 ]] || sudo=(sudo)
+    if ! command -v apt-get >/dev/null; then
+        echo "The browser tests need \`chromium\` on PATH. Install it, and run this again." >&2
+        return 1
+    fi
+    "${sudo[@]}" apt-get update -qq
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq chromium fonts-dejavu-core fonts-liberation >/dev/null
+}
+
+set_up() {
+    local wheel browser
+    install_chromium &
+    browser=$!
+    wheel=$(build_wheel)
+    local packages=("${wheel}[optuna,ray]" --requirements tests/environments/requirements.txt)
+    new_environment "$ENVS/colab"
+    "$UV" pip install --quiet --python "$ENVS/colab" "${packages[@]}" \
+        --constraints "$COLAB_VERSIONS"
+    new_environment "$ENVS/newest"
+    "$UV" pip install --quiet --python "$ENVS/newest" "${packages[@]}" \
+        --upgrade tensorflow-cpu import-linter mypy ruff
+    wait "$browser"
+}
+
+# lane ENVIRONMENT BACKEND MARKERS. Not `python -m pytest`, which would test the checkout.
+lane() {
+    PATH="$ENVS/$1/bin:$PATH" KERAS_BACKEND=$2 \
+        pytest -m "$3" -q -ra --durations=10 -p no:cacheprovider
+}
+
+job_colab-jax() { lane colab jax ""; }
+job_newest-tensorflow() { lane newest tensorflow "not once"; }
+job_newest-jax() { lane newest jax "not once and not slow"; }
+
+job_static() {
+    local failed=0
+    PATH="$ENVS/newest/bin:$PATH"
+    ruff check || failed=1
+    ruff format --check || failed=1
+    mypy || failed=1
+    lint-imports || failed=1
+    return $failed
+}
+
+# What a Colab user does: install from a git URL over Colab's versions, and run the quickstart.
+job_install() {
+    outside=$(mktemp -d)
+    trap 'rm -rf "$outside"' EXIT
+    copy_sources "$outside/repository"
+    git -C "$outside/repository" init --quiet
+    git -C "$outside/repository" add --all
+    git -C "$outside/repository" -c user.name=test -c user.email=test@example.invalid \
+        -c commit.gpgsign=false commit --quiet --message "The working tree"
+
+    local in_env=(--quiet --python "$outside/env")
+    new_environment "$outside/env"
+    "$UV" pip install "${in_env[@]}" --requirements "$COLAB_VERSIONS" nbconvert
+    "$UV" pip install "${in_env[@]}" "git+file://$outside/repository"
+    "$UV" pip install "${in_env[@]}" --requirements "$COLAB_VERSIONS" --check
+    echo "Colab's versions are unchanged."
+    run_quickstart "$outside/env" "$outside/run"
+}
+
+# Each job's output is shown whole, when it ends.
+run_job() {
+    local log=$ENVS/logs/$1.log start=$SECONDS verdict
+    ("job_$1") >"$log" 2>&1 &
+    if wait $!; then verdict=passed; else verdict=FAILED; fi
+    printf '%-18s %s in %d s\n' "$1" "$verdict" $((SECONDS - start)) >"$ENVS/logs/$1.verdict"
+    printf '\n=== %s\n%s\n' "$1" "$(<"$log")"
+}
+
+if [[ $* == setup ]]; then
+    JOBS=()
+elif (($#)); then
+    for job; do
+        declare -F "job_$job" >/dev/null || { echo "No job \`$job\`. Choose from: ${JOBS[*]}"; exit 2; }
+    done
+    JOBS=("$@")
+fi
+
+set_up
+echo "Set up in $SECONDS s."
+((${#JOBS[@]})) || exit 0
+
+rm -rf "$ENVS/logs"
+mkdir -p "$ENVS/logs"
+cores=$(getconf _NPROCESSORS_ONLN)
+command -v nproc >/dev/null && cores=$(nproc)
+for job in "${JOBS[@]}"; do
+    while (($(jobs -rp | wc -l) >= cores)); do sleep 1; done
+    run_job "$job" &
+done
+wait
+
+echo
+cat "$ENVS"/logs/*.verdict
+[[ $(cat "$ENVS"/logs/*.verdict | grep -c ' passed ') == "${#JOBS[@]}" ]]
