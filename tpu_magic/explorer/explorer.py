@@ -2,12 +2,20 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from tpu_magic.explorer import summary
 from tpu_magic.explorer.board import Board, Running
 from tpu_magic.explorer.records import Heading, Row
+
+
+class _View(Protocol):
+    def show(self) -> None: ...
+    def update(self, *, milestone: bool) -> None: ...
+    def finish(self) -> None: ...
+    def selected(self) -> list[int] | None: ...
 
 
 class Explorer:
@@ -19,13 +27,13 @@ class Explorer:
 
     def __init__(self, heading: Heading, rows: Iterable[Row] = ()) -> None:
         self._board = Board(heading, rows)
-        self._view: Any = None
+        self._view: _View | None = None
 
     def show(self) -> None:
         """Display the explorer in a notebook, or text anywhere else."""
-        from tpu_magic.explorer.terminal import TerminalView
-
-        self._view = TerminalView(self._board)
+        if self._view is None:
+            self._view = _view_for_this_process(self._board)
+        self._view.show()
 
     def update_heading(self, **changes: Any) -> None:
         """Change fields of the heading, by their names."""
@@ -56,18 +64,30 @@ class Explorer:
 
     def selected(self) -> list[int] | None:
         """The numbers of the trials selected in the browser, or None if there is no selection."""
-        return None
+        return None if self._view is None else self._view.selected()
 
     def mimebundle(self) -> dict[str, str]:
         """The static summary, as text and as HTML."""
-        board = self._board
-        return {"text/plain": summary.as_text(board), "text/html": summary.as_html(board)}
+        return summary.as_bundle(self._board)
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the explorer as one file that needs no kernel and no network."""
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(summary.as_html(self._board))
+        from tpu_magic.explorer.offline import write_page
+
+        write_page(self._board, path)
 
     def _update(self, *, milestone: bool) -> None:
         if self._view is not None:
             self._view.update(milestone=milestone)
+
+
+def _view_for_this_process(board: Board) -> _View:
+    # Imported here, so that a script does not pay for widgets, nor a notebook for a text bar.
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if getattr(shell, "kernel", None) is not None:
+        from tpu_magic.explorer.notebook import NotebookView
+
+        return NotebookView(board, shell)
+    from tpu_magic.explorer.terminal import TerminalView
+
+    return TerminalView(board)

@@ -12,7 +12,7 @@ _WIDEST_CELL = 40
 def title(board: Board) -> str:
     heading = board.heading
     place = ", ".join(filter(None, [heading.device, heading.backend]))
-    return f"{heading.name} on {place}" if place else heading.name
+    return one_line(f"{heading.name} on {place}" if place else heading.name)
 
 
 def plan(board: Board) -> str:
@@ -31,7 +31,7 @@ def plan(board: Board) -> str:
 def goal(board: Board) -> str:
     if not (board.heading.metric and board.heading.direction):
         return ""
-    return f"{'highest' if board.maximizes else 'lowest'} {board.heading.metric} wins"
+    return one_line(f"{'highest' if board.maximizes else 'lowest'} {board.heading.metric} wins")
 
 
 def progress(board: Board) -> str:
@@ -60,6 +60,10 @@ def opening(board: Board) -> str:
 
 def standing(board: Board) -> str:
     return "; ".join(filter(None, [progress(board), best(board)]))
+
+
+def as_bundle(board: Board, css_class: str = "") -> dict[str, str]:
+    return {"text/plain": as_text(board), "text/html": as_html(board, css_class)}
 
 
 def as_text(board: Board) -> str:
@@ -93,7 +97,7 @@ def _facts(board: Board) -> list[str]:
     if board.compile_seconds or board.train_seconds:
         compiling, training = span_text(board.compile_seconds), span_text(board.train_seconds)
         lines.append(f"compile time {compiling}, training time {training}")
-    return [*lines, *filter(None, [board.heading.note])]
+    return [*lines, *filter(None, [one_line(board.heading.note)])]
 
 
 def _leaderboard(board: Board) -> list[list[str]]:
@@ -121,11 +125,11 @@ def _footnotes(board: Board) -> list[str]:
         first = next(row for row in board.rows.values() if row.status == "failed")
         lines.append(f"trial {first.number} failed: {one_line(first.error or 'no message', 200)}")
     if board.heading.path:
-        lines.append(f"saved in {board.heading.path}")
+        lines.append(one_line(f"saved in {board.heading.path}"))
     return lines
 
 
-def one_line(text: str, width: int) -> str:
+def one_line(text: str, width: int = 400) -> str:
     """Text that can neither break a table's row nor steer a terminal."""
     text = "".join(character if character.isprintable() else " " for character in text[: width + 1])
     return text if len(text) <= width else text[: width - 1] + "…"

@@ -26,6 +26,9 @@ class TerminalView:
         self._bar: _Bar | None = None
         self._goal_said = summary.goal(board)
         self._drawn_at = time.monotonic()
+
+    def show(self) -> None:
+        board = self._board
         if board.finished:
             _say(summary.as_text(board))
             return
@@ -60,6 +63,9 @@ class TerminalView:
         if self._bar is not None:
             self._bar.close()
         _say(summary.outcome_text(self._board))
+
+    def selected(self) -> None:
+        return None
 
 
 def _say(text: str) -> None:

@@ -1,0 +1,112 @@
+"""The board as JSON pages for the browser, each holding only what the last one did not.
+
+`static/store.js` is the reader. Applying a page twice, or after a fuller one, changes nothing.
+"""
+
+import base64
+import dataclasses
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tpu_magic.explorer import summary
+from tpu_magic.explorer.board import Board
+from tpu_magic.explorer.importance import Importance
+from tpu_magic.explorer.labels import as_number, is_quantity, label, plain, source, span_text
+from tpu_magic.explorer.records import Row
+
+
+class Feed:
+    """One reader's place in the board. A new feed's first page holds everything."""
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._rows_sent = 0
+        self._epochs_sent: dict[int, int] = {}
+
+    def next_page(self, importance: Importance, *, importance_due: bool = False) -> str:
+        board = self._board
+        rows = board.log[self._rows_sent :]
+        self._rows_sent += len(rows)
+        running = [self._running(number) for number in board.running]
+        self._epochs_sent = {number: len(trial.epochs) for number, trial in board.running.items()}
+        page = {
+            "head": _head(board),
+            "rows": [_row(row) for row in rows],
+            "running": running,
+            "importance": {
+                "shares": list(importance.shares.items()),
+                "note": importance.note,
+                "due": importance_due,
+            },
+        }
+        return json.dumps(page, separators=(",", ":"), allow_nan=False)
+
+    def _running(self, number: int) -> dict[str, Any]:
+        trial = self._board.running[number]
+        first = self._epochs_sent.get(number, 0)
+        entry = {"number": number, "first": first, "epochs": [*map(_metrics, trial.epochs[first:])]}
+        if number not in self._epochs_sent:
+            entry["params"] = _params(trial.params)
+        return entry
+
+
+def _head(board: Board) -> dict[str, Any]:
+    left = board.seconds_left()
+    return {
+        **dataclasses.asdict(board.heading),
+        "maximizes": board.maximizes,
+        "finished": board.finished,
+        "plan": summary.plan(board),
+        "left": None if left is None else span_text(left),
+        "compiling": span_text(board.compile_seconds),
+        "training": span_text(board.train_seconds),
+    }
+
+
+def _row(row: Row) -> dict[str, Any]:
+    times = {"duration": row.duration, "compile": row.compile_seconds, "train": row.train_seconds}
+    remarks = {
+        "error": row.error,
+        "traceback": row.traceback,
+        "notices": list(row.notices),
+        "ordinary": row.ordinary_reason,
+    }
+    return {
+        "number": int(row.number),
+        "status": row.status,
+        "params": _params(row.params),
+        "metrics": _metrics(row.metrics),
+        "history": [(str(name), _packed(values)) for name, values in row.history.items()],
+        **{name: _number(seconds) for name, seconds in times.items() if seconds is not None},
+        **{name: remark for name, remark in remarks.items() if remark},
+    }
+
+
+# Users' names travel in lists of pairs: a JavaScript object would reorder "1" and lose "__proto__".
+def _params(params: Mapping[str, Any]) -> list[tuple[Any, ...]]:
+    return [(str(name), *_value(plain(value))) for name, value in params.items()]
+
+
+def _value(value: Any) -> tuple[str, str, float | None]:
+    return label(value), source(value), as_number(value) if is_quantity(value) else None
+
+
+def _metrics(metrics: Mapping[str, Any]) -> list[tuple[str, float | str]]:
+    return [(str(name), _number(value)) for name, value in metrics.items()]
+
+
+def _number(value: Any) -> float | str:
+    """JSON has no NaN or infinity. JavaScript's `Number` reads them from these strings."""
+    number = as_number(value)
+    return number if math.isfinite(number) else json.dumps(number)
+
+
+def _packed(values: Sequence[Any]) -> str:
+    """A curve as base-64 float32: a quarter of the size of JSON, and far quicker to write."""
+    with np.errstate(over="ignore"):
+        curve = np.array([v if type(v) is float else as_number(v) for v in values], "<f4")
+    return base64.b64encode(curve.tobytes()).decode("ascii")

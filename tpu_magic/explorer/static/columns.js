@@ -1,0 +1,67 @@
+// A column is one thing that trials have: a parameter, a metric, a time. Every view reads
+// trials through columns, and `cell(trial)` gives `{ id, label, number }` for all kinds.
+import { formatNumber, formatSeconds } from "./format.js";
+
+export const ABSENT = { id: "", label: "", number: null };
+const NO_SCORE = { id: "no score", label: "no score", number: null };
+
+function measured(value, format) {
+  if (value === undefined) return ABSENT;
+  if (!Number.isFinite(value)) return { id: String(value), label: formatNumber(value), number: null };
+  return new Measurement(value, format);
+}
+
+// Formats only on demand: a brush reads thousands of cells and shows ten.
+class Measurement {
+  constructor(number, format) {
+    this.number = number;
+    this.format = format;
+  }
+  get id() {
+    return String(this.number);
+  }
+  get label() {
+    return this.format(this.number);
+  }
+}
+
+const worded = (text) => (text ? { id: text, label: text, number: null } : ABSENT);
+
+// A parameter's cell has Python source as its `id`, which tells 1 from "1" and from True.
+export function paramColumn(name) {
+  const cell = (trial) => trial.params.get(name) ?? ABSENT;
+  return { key: `param:${name}`, name, kind: "param", cell, levels: new Map() };
+}
+
+export function metricColumn(name) {
+  const cell = (trial) => measured(trial.metrics.get(name), formatNumber);
+  return { key: `metric:${name}`, name, kind: "metric", cell };
+}
+
+// The scan's metric, but only for trials that can win.
+export function scoreColumn(name) {
+  const cell = (trial) => (Number.isNaN(trial.score) ? NO_SCORE : measured(trial.score, formatNumber));
+  return { key: "score", name: name ?? "score", kind: "score", cell };
+}
+
+const factColumn = (name, cell) => ({ key: `fact:${name}`, name, kind: "fact", cell });
+
+export const TRIAL_COLUMN = factColumn("trial", (trial) => measured(trial.number, String));
+export const STATUS_COLUMN = factColumn("status", (trial) => worded(trial.status));
+export const FACT_COLUMNS = [
+  factColumn("round_epochs", (trial) => measured(trial.epochs, String)),
+  factColumn("duration", (trial) => measured(trial.duration, formatSeconds)),
+  factColumn("compile_time", (trial) => measured(trial.compile, formatSeconds)),
+  factColumn("train_time", (trial) => measured(trial.train, formatSeconds)),
+  STATUS_COLUMN,
+  factColumn("error", (trial) => worded(trial.error)),
+];
+
+const collator = new Intl.Collator("en", { numeric: true });
+
+// Numbers in order, then words in order.
+export function compareCells(a, b) {
+  if (a.number !== null && b.number !== null) return a.number - b.number;
+  if (a.number !== null || b.number !== null) return a.number === null ? 1 : -1;
+  return collator.compare(a.label, b.label);
+}

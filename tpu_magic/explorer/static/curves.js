@@ -1,0 +1,115 @@
+// Learning curves of the selected trials, and of those that are running.
+import { html, panel, refill, svg } from "./dom.js";
+import { counted, formatCount } from "./format.js";
+import { Plot, circlePath, placedTicks, wholeTicks } from "./plot.js";
+import { numberScale } from "./scales.js";
+import { shadeOf } from "./theme.js";
+
+const MOST_TRIALS = 50; // More than these cannot be told apart.
+const MOST_POINTS = 400;
+const DASH = [3, 3];
+
+const withoutVal = (name) => name.replace(/^val_/, "");
+
+export class CurvesView {
+  constructor(store, redraw) {
+    this.store = store;
+    this.plot = new Plot(store, "Training and validation curves by epoch");
+    this.caption = html("span", { class: "tmx-hint" });
+    this.chooser = html("select", {
+      "aria-label": "Metric of the curves",
+      onchange: () => {
+        this.chosen = this.chooser.value;
+        redraw();
+      },
+    });
+    const key = (kind, text) => [html("span", { class: `tmx-key tmx-key-${kind}` }), text];
+    const legend = html("span", { class: "tmx-legend" }, key("solid", "validation"), key("dashed", "training"));
+    this.element = panel("curves", "Learning curves", [this.chooser, this.caption, legend], this.plot.element);
+  }
+
+  draw(palette, changes) {
+    const { highlighted, opened, running } = this.store;
+    if (changes.has("progress") || changes.has("selection") || opened !== this.opened) this.#drawTrials(palette);
+    this.opened = opened;
+    const outline = (trial, kind) =>
+      this.#series(trial).map(({ values, dashed }) =>
+        svg("path", { class: kind, d: this.#path(values), "stroke-dasharray": dashed && DASH.join(" ") }),
+      );
+    refill(
+      this.plot.overlay,
+      this.yScale && [
+        this.trials.includes(highlighted) && outline(highlighted, "tmx-highlight"),
+        [...running.values()].map((trial) => outline(trial, "tmx-running")),
+      ],
+    );
+  }
+
+  #drawTrials(palette) {
+    const { store, plot } = this;
+    this.#offerMetrics();
+    const withCurves = store.selected.filter((trial) => trial.epochs);
+    this.trials = withCurves.slice(0, MOST_TRIALS);
+    const cut = withCurves.length > MOST_TRIALS;
+    this.caption.textContent = cut ? `best ${MOST_TRIALS} of ${formatCount(withCurves.length)} trials` : counted(this.trials.length, "trial");
+    const opened = store.trials.get(store.opened);
+    if (cut && withCurves.includes(opened) && !this.trials.includes(opened)) this.trials.push(opened);
+
+    const context = plot.begin();
+    const curves = [...this.trials, ...store.running.values()].flatMap((trial) => this.#series(trial));
+    const values = curves.flatMap((curve) => Array.from(curve.values));
+    this.yScale = values.some(Number.isFinite) ? numberScale(values, { pad: 0.03 }) : null;
+    if (!this.yScale) return plot.explain("No curve to draw");
+    this.xScale = numberScale([1, 2, ...curves.map((curve) => curve.values.length)], { linear: true, pad: 0.01 });
+    plot.frame(wholeTicks(this.xScale, 6), placedTicks(this.yScale, 5));
+
+    const few = this.trials.length <= 12;
+    for (const trial of [...this.trials].reverse()) {
+      context.strokeStyle = palette.shades[shadeOf(trial, store)];
+      for (const { values, dashed } of this.#series(trial)) {
+        context.setLineDash(dashed ? DASH : []);
+        context.globalAlpha = few ? 0.9 : dashed ? 0.3 : 0.7;
+        context.lineWidth = few ? 1.5 : plot.hairline;
+        context.stroke(new Path2D(this.#path(values, (x, y) => plot.marks.push([x, y, trial]))));
+      }
+    }
+  }
+
+  #offerMetrics() {
+    const names = [...new Set([...this.store.curveNames].map(withoutVal))];
+    const wanted = [this.chosen, withoutVal(this.store.head.metric ?? "loss"), names[0]];
+    this.metric = wanted.find((name) => names.includes(name));
+    if (names.length !== this.chooser.length) {
+      refill(this.chooser, names.map((name) => html("option", { value: name }, name)));
+    }
+    this.chooser.value = this.metric ?? "";
+    this.chooser.hidden = !names.length;
+  }
+
+  #series(trial) {
+    const both = [
+      { values: trial.curve(this.metric), dashed: true },
+      { values: trial.curve(`val_${this.metric}`), dashed: false },
+    ];
+    return both.filter(({ values }) => values.length);
+  }
+
+  // NaN and infinity leave a gap. A point with no neighbour is drawn as a small ring.
+  #path(values, visit) {
+    const stride = Math.ceil(values.length / MOST_POINTS);
+    let [path, joined] = ["", false];
+    for (let epoch = (values.length - 1) % stride; epoch < values.length; epoch += stride) {
+      if (!Number.isFinite(values[epoch])) {
+        joined = false;
+        continue;
+      }
+      const x = this.plot.x(this.xScale.place(epoch + 1));
+      const y = this.plot.y(this.yScale.place(values[epoch]));
+      const alone = !joined && !Number.isFinite(values[epoch + stride]);
+      path += alone ? circlePath(x, y, 2) : `${joined ? "L" : "M"}${x.toFixed(1)},${y.toFixed(1)}`;
+      joined = true;
+      visit?.(x, y);
+    }
+    return path;
+  }
+}

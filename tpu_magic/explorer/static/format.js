@@ -1,0 +1,28 @@
+// Numbers and names as short text.
+
+export function formatNumber(value, digits = 4) {
+  if (value === undefined) return "";
+  if (!Number.isFinite(value)) return Number.isNaN(value) ? "NaN" : value > 0 ? "∞" : "-∞";
+  const size = Math.abs(value);
+  if (size !== 0 && (size < 1e-4 || size >= 1e6)) {
+    return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
+  }
+  return String(size >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits)));
+}
+
+export function formatSeconds(seconds) {
+  if (!Number.isFinite(seconds)) return "";
+  if (seconds < 60) return `${seconds.toFixed(seconds < 10 ? 2 : 1)} s`;
+  const whole = Math.round(seconds);
+  return `${Math.floor(whole / 60)} min ${String(whole % 60).padStart(2, "0")} s`;
+}
+
+export const formatCount = (count) => count.toLocaleString("en-US");
+
+export const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+// Cuts text to about `pixels` at the plots' font size.
+export function shortened(text, pixels) {
+  const room = Math.max(3, Math.floor(pixels / 6.2));
+  return text.length <= room ? text : `${text.slice(0, room - 1)}…`;
+}

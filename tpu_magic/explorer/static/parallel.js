@@ -1,0 +1,143 @@
+// Parallel coordinates: an axis for each varying parameter, then the score.
+import { BrushAxis } from "./brush.js";
+import { html, panel, refill, svg } from "./dom.js";
+import { Plot, colourLegend } from "./plot.js";
+import { Axis, paramAxis } from "./scales.js";
+import { SHADES, shadeOf } from "./theme.js";
+
+const NARROWEST_GAP = 64;
+const [LEFT, RIGHT, TOP, BOTTOM] = [70, 72, 32, 8];
+const FEW = 300; // Up to this many lines are curved, and drawn one by one.
+
+export class ParallelView {
+  constructor(store) {
+    this.store = store;
+    this.plot = new Plot(store, "Each trial as a line through its parameters and its score");
+    this.plot.trialAt = (x, y) => this.#trialAt(x, y);
+    this.backdrop = html("canvas"); // All trials in grey. A brush does not redraw it.
+    this.plot.canvas.before(this.backdrop);
+    this.axisLayer = this.plot.front.appendChild(svg("g"));
+    this.brushAxes = new Map();
+    this.legend = html("span", { class: "tmx-legend" });
+    const hint = html("span", { class: "tmx-hint" }, "Drag along an axis to select");
+    const scroller = html("div", { class: "tmx-scroller" }, this.plot.element);
+    this.element = panel("parallel", "Parallel coordinates", [hint, this.legend], scroller);
+  }
+
+  draw(palette, changes) {
+    const { store, plot } = this;
+    if (changes.has("selection")) {
+      // Before anything varies, the constants at least show what was tried.
+      this.columns = [...(store.varying.length ? store.varying : store.constants), store.score];
+      plot.element.style.minWidth = `${LEFT + RIGHT + (this.columns.length - 1) * NARROWEST_GAP}px`;
+      const context = plot.begin();
+      refill(plot.grid);
+      if (!store.ranked.length) return plot.explain("No trial has finished yet");
+      if (changes.has("trials")) this.#layOut(palette);
+      for (const { column, axis, layout } of this.axes) this.brushAxes.get(column.key).draw(column, axis, layout);
+      if (store.hasSelection && !this.hasBackdrop) this.#drawBackdrop(palette);
+      this.backdrop.hidden = !store.hasSelection;
+      context.globalAlpha = store.selected.length > FEW ? 0.55 : 0.75;
+      this.#stroke(context, store.selected, (shade) => palette.shades[shade]);
+    }
+    const heights = this.heights?.get(store.highlighted);
+    refill(plot.overlay, heights && svg("path", { class: "tmx-highlight", d: this.#path(heights) }));
+  }
+
+  #layOut(palette) {
+    const { store, plot, columns } = this;
+    const gap = (plot.width - LEFT - RIGHT) / Math.max(1, columns.length - 1);
+    const bottom = plot.height - BOTTOM;
+    this.axes = columns.map((column, index) => {
+      const axis =
+        column.kind === "score"
+          ? new Axis(store.ranked.map(column.cell), { reversed: !store.head.maximizes, ownTicks: false })
+          : paramAxis(column, store.ranked);
+      const outer = index === 0 || index === columns.length - 1;
+      const room = outer ? Math.min(gap, 2 * LEFT) : gap;
+      const tickRoom = (index ? gap : LEFT) - 12;
+      return { column, axis, layout: { x: LEFT + index * gap, top: TOP, bottom, room, tickRoom } };
+    });
+    const heightsOf = (trial) =>
+      this.axes.map(({ column, axis }) => bottom - axis.place(column.cell(trial)) * (bottom - TOP));
+    this.heights = new Map(store.ranked.map((trial) => [trial, heightsOf(trial)]));
+    this.curved = store.ranked.length <= FEW;
+    this.hasBackdrop = false;
+    refill(this.legend, colourLegend(palette));
+    this.#placeAxes();
+  }
+
+  // Axes are kept, not rebuilt, so that a new trial does not end a drag or take the focus.
+  #placeAxes() {
+    const elements = this.columns.map(({ key }) => {
+      if (!this.brushAxes.has(key)) this.brushAxes.set(key, new BrushAxis(this.store, key, this.plot.element));
+      return this.brushAxes.get(key).element;
+    });
+    for (const element of [...this.axisLayer.children]) if (!elements.includes(element)) element.remove();
+    elements.forEach((element, index) => {
+      if (this.axisLayer.children[index] !== element) this.axisLayer.insertBefore(element, this.axisLayer.children[index] ?? null);
+    });
+  }
+
+  #drawBackdrop(palette) {
+    const { canvas, hairline } = this.plot;
+    [this.backdrop.width, this.backdrop.height] = [canvas.width, canvas.height];
+    const context = this.backdrop.getContext("2d");
+    context.scale(1 / hairline, 1 / hairline);
+    this.#stroke(context, this.store.ranked, () => palette.muted);
+    this.hasBackdrop = true;
+  }
+
+  // Trials on a grid share most of their segments. Each is drawn once, in the best one's shade.
+  #stroke(context, trials, colourOf) {
+    const segments = Array.from({ length: SHADES + 1 }, () => []);
+    const drawn = new Set();
+    for (const trial of trials) {
+      const heights = this.heights.get(trial);
+      for (let gap = 0; gap < heights.length - 1; gap++) {
+        const key = (gap * 1024 + Math.round(heights[gap])) * 1024 + Math.round(heights[gap + 1]);
+        if (drawn.has(key)) continue;
+        drawn.add(key);
+        segments[shadeOf(trial, this.store)].push([gap, heights]);
+      }
+    }
+    context.lineWidth = this.curved ? 1.4 : this.plot.hairline;
+    for (let shade = SHADES; shade >= 0; shade--) {
+      context.strokeStyle = colourOf(shade);
+      for (const [gap, heights] of segments[shade]) {
+        const [x0, x1] = [this.axes[gap].layout.x, this.axes[gap + 1].layout.x];
+        const [y0, y1] = [heights[gap], heights[gap + 1]];
+        context.beginPath();
+        context.moveTo(x0, y0);
+        if (this.curved) context.bezierCurveTo(x0 + (x1 - x0) / 3, y0, x1 - (x1 - x0) / 3, y1, x1, y1);
+        else context.lineTo(x1, y1);
+        context.stroke();
+      }
+    }
+  }
+
+  #path(heights) {
+    const steps = heights.map((y, index) => {
+      const { x } = this.axes[index].layout;
+      if (index === 0 || !this.curved) return `${index ? "L" : "M"}${x},${y}`;
+      const third = (x - this.axes[index - 1].layout.x) / 3;
+      return `C${x - 2 * third},${heights[index - 1]} ${x - third},${y} ${x},${y}`;
+    });
+    return steps.join("");
+  }
+
+  #trialAt(x, y) {
+    const gap = (this.axes?.findIndex(({ layout }) => layout.x >= x) ?? 0) - 1;
+    if (gap < 0) return undefined;
+    const [x0, x1] = [this.axes[gap].layout.x, this.axes[gap + 1].layout.x];
+    const along = (x - x0) / (x1 - x0);
+    const eased = this.curved ? along * along * (3 - 2 * along) : along;
+    let [nearest, least] = [undefined, 6];
+    for (const trial of this.store.selected) {
+      const heights = this.heights.get(trial);
+      const distance = heights ? Math.abs(heights[gap] + eased * (heights[gap + 1] - heights[gap]) - y) : Infinity;
+      if (distance < least) [nearest, least] = [trial, distance];
+    }
+    return nearest;
+  }
+}

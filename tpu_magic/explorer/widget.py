@@ -1,0 +1,94 @@
+"""The anywidget: it carries pages to the browser, and the selection back."""
+
+import json
+import sys
+from typing import Any
+
+import anywidget
+import traitlets
+
+from tpu_magic.explorer import assets
+from tpu_magic.explorer.board import Board
+from tpu_magic.explorer.feed import Feed
+from tpu_magic.explorer.importance import Importance, obstacle, rank_parameters
+from tpu_magic.explorer.pacing import Budget
+
+_RANKING_SHARE = 0.015
+_RANKING_SECONDS = 0.15  # A guess, until one ranking has been timed.
+_IMPORT_SECONDS = 0.25
+_UNRANKED = Importance(note="The ranking comes when the kernel has a moment.")
+
+
+class ExplorerWidget(anywidget.AnyWidget):
+    """Each page is sent once, under a state key of its own: `page_0`, `page_1`, ...
+
+    A custom message, or one key that is overwritten, would be lost on a browser that is still
+    loading the script, and a busy kernel cannot be asked to repeat it. Keys wait to be read.
+    """
+
+    _esm = assets.script("widget.js")
+    style_sheet = traitlets.Unicode(assets.read("explorer.css")).tag(sync=True)
+    fallback_class = traitlets.Unicode().tag(sync=True)
+    """What bears this CSS class is hidden for as long as the explorer is on the page."""
+    selection = traitlets.Unicode("null").tag(sync=True)
+    """JSON from the browser: the selected trials' `numbers`, and the `choices` that select them."""
+
+    def __init__(self, board: Board, fallback_class: str) -> None:
+        self._board = board
+        self._feed = Feed(board)
+        self._page_count = 1
+        self._importance = obstacle(board) or _UNRANKED
+        self._ranked: tuple[Any, ...] | None = None
+        importing = 0 if "sklearn.ensemble" in sys.modules else _IMPORT_SECONDS
+        self._budget = Budget(_RANKING_SHARE, _RANKING_SECONDS + importing)
+        self._first_page: str | None = self._page(self._feed)
+        super().__init__(fallback_class=fallback_class)
+        self._first_page = None
+        self.on_msg(self._rank_on_request)
+
+    def send_news(self) -> None:
+        if refusal := obstacle(self._board):
+            self._importance = refusal
+        elif self._importance_is_stale() and self._budget.affords():
+            self._rank()
+        elif self._ranked is None or self._ranked[0] != self._goal():
+            self._importance = _UNRANKED
+        self._page_count += 1
+        self.send_state("page_count")
+
+    def selected(self) -> list[int] | None:
+        selection = json.loads(self.selection)
+        return None if selection is None else selection["numbers"]
+
+    def get_state(self, key: Any = None, drop_defaults: bool = False) -> dict[str, Any]:
+        if key == "page_count":
+            return self._page_state(self._page(self._feed))
+        state: dict[str, Any] = super().get_state(key, drop_defaults)
+        if key is None:
+            # A reloaded browser gets everything as the newest page, so old pages need not be kept.
+            state |= self._page_state(self._first_page or self._page(Feed(self._board)))
+        return state
+
+    def _page_state(self, page: str) -> dict[str, Any]:
+        return {f"page_{self._page_count - 1}": page, "page_count": self._page_count}
+
+    def _page(self, feed: Feed) -> str:
+        # A ranking that a short scan could not afford is left for the browser to ask for.
+        due = self._board.finished and self._importance_is_stale()
+        return feed.next_page(self._importance, importance_due=due)
+
+    def _rank_on_request(self, *_: Any) -> None:
+        if self._importance_is_stale():
+            self._rank()
+            self.send_news()
+
+    def _rank(self) -> None:
+        with self._budget.spending():
+            self._importance = rank_parameters(self._board)
+        self._ranked = (self._goal(), len(self._board.log))
+
+    def _importance_is_stale(self) -> bool:
+        return self._ranked != (self._goal(), len(self._board.log)) and not obstacle(self._board)
+
+    def _goal(self) -> str | None:
+        return self._board.heading.metric
