@@ -35,7 +35,7 @@ set_up() {
         --constraints "$COLAB_VERSIONS"
     new_environment "$ENVS/newest"
     "$UV" pip install --quiet --python "$ENVS/newest" "${packages[@]}" \
-        --upgrade tensorflow-cpu import-linter mypy ruff
+        --upgrade tensorflow-cpu import-linter mypy ruff types-cachetools
     wait "$browser"
 }
 

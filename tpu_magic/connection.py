@@ -13,7 +13,7 @@ from tpu_magic.notices import notify, saying_once
 from tpu_magic.process import notify_once_per_process, process_state
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)  # Not frozen, because `%autoreload` sets the class of live instances.
 class Runtime:
     """The devices of this process. `connect()` returns it.
 

@@ -13,14 +13,9 @@ from tpu_magic.process import notify_once_per_process
 def choose_backend() -> str:
     """The backend that Keras has, or will have. Where that is still open, settle it."""
     tpu = find_tpu()
-    backend = imported_backend()
-    asked = os.environ.get("KERAS_BACKEND")
-    if backend and asked and asked != backend:
-        notify_once_per_process(
-            f"KERAS_BACKEND is {asked!r}, but Keras was already imported with {backend!r}, which "
-            "stays in use. To change it, restart the kernel and set it before Keras is imported."
-        )
-    backend = backend or asked or _pick(tpu)
+    if problem := backend_set_too_late():
+        notify_once_per_process(problem)
+    backend = imported_backend() or os.environ.get("KERAS_BACKEND") or _pick(tpu)
     if backend == "tensorflow" and tpu:
         _prepare_tensorflow(tpu)
     return backend
@@ -29,6 +24,16 @@ def choose_backend() -> str:
 def imported_backend() -> str | None:
     keras = sys.modules.get("keras")
     return keras.backend.backend() if hasattr(keras, "backend") and keras else None
+
+
+def backend_set_too_late() -> str | None:
+    backend, asked = imported_backend(), os.environ.get("KERAS_BACKEND")
+    if not backend or not asked or asked == backend:
+        return None
+    return (
+        f"KERAS_BACKEND is {asked!r}, but Keras was already imported with {backend!r}, which "
+        "stays in use. To change it, restart the kernel and set it before Keras is imported."
+    )
 
 
 def _pick(tpu: Tpu | None) -> str:

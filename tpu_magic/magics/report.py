@@ -4,6 +4,7 @@ import platform
 from collections.abc import Container
 
 from tpu_magic.backends import installed
+from tpu_magic.backends.choice import backend_set_too_late
 from tpu_magic.connection import Runtime, describe_devices
 from tpu_magic.detection import find_tpu
 
@@ -22,7 +23,8 @@ def report(runtime: Runtime, already_shown: Container[str] = ()) -> str:
         ("Backend", runtime.backend),
         ("Versions", _versions()),
     ]
-    rows += [("Problem", text) for text in runtime._problems if text not in already_shown]
+    problems = [*runtime._problems, backend_set_too_late()]
+    rows += [("Problem", text) for text in problems if text and text not in already_shown]
     return "\n".join(f"{label + ':':<10}{text}" for label, text in rows)
 
 

@@ -1,0 +1,57 @@
+import pytest
+
+from tpu_magic import TpuMagicError
+from tpu_magic.magics import flags
+from tpu_magic.scan_flags import scan_cell, takes_flags
+
+pytestmark = pytest.mark.once
+
+
+def parse(line):
+    return flags.parse(line, flags.TPU_SCAN, "%%tpu_scan")
+
+
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        (" ", {}),
+        ("--metric val_mae --direction=min", {"metric": "val_mae", "direction": "min"}),
+        ("--workers 2 --fresh --no-fast", {"workers": 2, "fresh": True, "fast": False}),
+        ("--directory '/drive/My Drive/runs'", {"directory": "/drive/My Drive/runs"}),
+        ("--directory run#2 # it's a comment", {"directory": "run#2"}),
+    ],
+)
+def test_flags_become_keyword_arguments(line, options):
+    assert parse(line) == options
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--metrc val_loss", "Did you mean `--metric`"),
+        ("--work 2", "Did you mean `--workers`"),
+        ("val_loss", "Its flags are --metric, --direction"),
+        ("--emulate 8", "`%tpu --emulate N` in an earlier cell"),
+        ("--metric", "needs a value"),
+        ("--metric --fresh", "needs a value"),
+        ("--workers two", "whole number"),
+        ("--fresh=False", "--no-fresh"),
+        ("--fast --no-fast", "twice"),
+        ("--directory 'runs", "No closing quotation"),
+    ],
+)
+def test_bad_flags_are_refused_with_the_cure(line, message):
+    with pytest.raises(TpuMagicError, match=message):
+        parse(line)
+
+
+def test_flags_reach_the_scans_of_their_cell_only():
+    scan = takes_flags(lambda **options: options)
+    with scan_cell({"metric": "val_mae"}) as cell:
+        assert not cell.started_a_scan
+        assert scan(seed=1) == {"seed": 1, "metric": "val_mae"}
+        assert scan(metric="val_mae") == {"metric": "val_mae"}
+        with pytest.raises(TpuMagicError, match=r"to 'val_mae', and the call sets it to 'loss'"):
+            scan(metric="loss")
+    assert cell.started_a_scan
+    assert scan() == {}

@@ -1,0 +1,74 @@
+"""The errors are the installed libraries' own, so a change in their wording shows here."""
+
+import numpy as np
+import pytest
+
+from tpu_magic import TpuMagicError
+from tpu_magic.hints import hint_for
+
+LEFTOVERS = {
+    "keras.losses.get('logcosh')": "'log_cosh'",
+    "model.compile('sgd', 'logcosh'); model.fit(x, x, verbose=0)": "'log_cosh'",
+    "keras.optimizers.Adam(lr=0.1)": "`learning_rate=`",
+    "keras.optimizers.SGD().lr": "`optimizer.learning_rate`",
+    "keras.optimizers.legacy.Adam()": "no legacy optimizers",
+    "model.fit_generator(x)": "pass the generator to `fit`",
+    "model.predict_generator(x)": "pass the generator to `predict`",
+    "model.predict_classes(x)": "argmax",
+    "{'val_accuracy': 1}['val_acc']": "'val_accuracy', not 'val_acc'",
+    "{'accuracy': 1}['acc']": "'accuracy', not 'acc'",
+    "{}['COLAB_TPU_ADDR']": "old TPU set-up code",
+}
+
+
+@pytest.mark.parametrize(("code", "hint"), LEFTOVERS.items())
+def test_the_original_error_leaves_the_scope_with_one_hint(runtime, code, hint):
+    import keras
+
+    def run():
+        with runtime.scope(), runtime.scope():
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+            exec(code, {"keras": keras, "model": model, "x": np.ones((runtime.replicas, 1))})
+
+    with pytest.raises((ValueError, AttributeError, KeyError, ImportError)) as caught:
+        run()
+    (note,) = [note for note in caught.value.__notes__ if note.startswith("Hint: ")]
+    assert hint in note
+    assert "\n" not in note
+
+
+@pytest.mark.jax
+def test_what_only_tensorflows_strategy_has_gets_a_hint(runtime):
+    with pytest.raises(AttributeError) as caught:
+        runtime.strategy.experimental_distribute_dataset([])
+    assert "has no `experimental_distribute_dataset`" in hint_for(caught.value)
+
+
+@pytest.mark.tensorflow
+def test_two_strategies_outside_our_scope_get_a_hint(runtime):
+    import tensorflow as tf
+
+    other = tf.distribute.MirroredStrategy(["CPU:0"])
+    with pytest.raises(RuntimeError) as caught, runtime.strategy.scope(), other.scope():
+        pass
+    assert "Two strategies are in use" in hint_for(caught.value)
+
+
+def test_a_wrapped_error_gets_the_hint_of_its_cause():
+    error = RuntimeError("The trial failed")
+    error.__cause__ = KeyError("val_acc")
+    assert "val_accuracy" in hint_for(error)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        KeyError("val_accuracy"),
+        ValueError("lr"),
+        ModuleNotFoundError("No module named 'tensorflow_datasets'"),
+        TpuMagicError("No module named 'tensorflow'"),
+    ],
+    ids=repr,
+)
+def test_other_errors_get_none(error):
+    assert hint_for(error) is None

@@ -1,0 +1,46 @@
+"""The notebooks, executed as they stand, in a folder outside the checkout."""
+
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from support.kernel import Kernel
+
+pytestmark = pytest.mark.slow
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+
+
+def run_all(kernel, name):
+    cells = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4).cells
+    return "".join(kernel.check(cell.source).text for cell in cells if cell.cell_type == "code")
+
+
+@pytest.mark.once
+def test_quickstart():
+    with Kernel() as kernel:
+        text = run_all(kernel, "quickstart")
+        assert kernel.value("list(scan.data['status'])") == ["completed"] * 13
+    assert int(re.search(r"right on (\d+) of 150", text)[1]) >= 135
+
+
+def test_self_check(runtime):
+    with Kernel() as kernel:
+        kernel.check(f"%load_ext tpu_magic\n%tpu --emulate {runtime.replicas}")
+        text = run_all(kernel, "self_check")
+    assert "FAILED" not in text
+    assert text.count("passed: ") == 4
+
+
+# Only one lane has both TensorFlow and kernels, so it runs the notebook on both backends.
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("backend", ["jax", "tensorflow"])
+def test_old_tpu_notebook(backend):
+    with Kernel(env={"KERAS_BACKEND": backend}) as kernel:
+        kernel.check("%load_ext tpu_magic\n%tpu --emulate 3")
+        text = run_all(kernel, "old_tpu_notebook")
+        assert kernel.value("list(scan.data['status'])") == ["completed"] * 4
+        assert kernel.value("scan.data['val_loss'].notna().all()")
+    assert text.count("You can delete lines 3-8.") == 1
+    assert "45" in text
