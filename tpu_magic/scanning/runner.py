@@ -3,7 +3,7 @@
 Everything that crosses the boundary can be sent with cloudpickle, and needs no shared disk.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -20,6 +20,9 @@ class TrialSetup:
     fast: bool = True
     clear_session: bool = True
     save_model: bool = True
+    dtype_policy: str = "float32"
+    prunes: bool = True  # If not, nobody need wait for the answer to an epoch.
+    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Outcome:
     traceback: str | None = None
     # The content of a `.keras` file.
     model: bytes | None = None
+    # The user's own classes and functions that the file names.
+    custom_objects: dict[str, Any] = field(default_factory=dict)
     # The original of `error`, to raise again. None where it cannot travel.
     exception: BaseException | None = None
 

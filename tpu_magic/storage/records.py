@@ -99,11 +99,12 @@ KINDS: dict[str, type[Entry]] = {
     "state": StateLeft,
     "trial": TrialRecord,
 }
+_NAMES = {kind: name for name, kind in KINDS.items()}
 _Record = TypeVar("_Record", bound=Header | Entry)
 
 
 def to_json(record: Header | Entry) -> dict[str, Any]:
-    content: dict[str, Any] = {"kind": name for name in KINDS if KINDS[name] is type(record)}
+    content: dict[str, Any] = {} if isinstance(record, Header) else {"kind": _NAMES[type(record)]}
     for name, value in vars(record).items():
         is_mapping = isinstance(value, dict)
         content[name] = {k: encode(v) for k, v in value.items()} if is_mapping else encode(value)

@@ -1,0 +1,164 @@
+"""A scan's x and y: checked, and split once into the objects that every trial gets.
+
+Frames stay frames, as in Talos, because a model function may pick or encode their columns.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tpu_magic.batching import counted
+from tpu_magic.errors import TpuMagicError
+from tpu_magic.notices import notify
+from tpu_magic.scanning.talos_adapter import split_rows
+
+
+@dataclass(frozen=True)
+class ScanData:
+    x: Any
+    y: Any
+    x_val: Any
+    y_val: Any
+    val_split: float | None  # None where nothing is split off.
+
+    @classmethod
+    def given(
+        cls, x: Any, y: Any, x_val: Any, y_val: Any, val_split: Any, multi_input: bool
+    ) -> "ScanData":
+        if x is None:
+            raise TpuMagicError("`x` is None. Pass the training data, as arrays or as a dataset.")
+        x, y, rows = _pair(x, y, "", multi_input)
+        if x_val is not None or y_val is not None:
+            if x_val is None or (y_val is None and y is not None and not is_stream(x_val)):
+                missing = "x_val" if x_val is None else "y_val"
+                raise TpuMagicError(f"`{missing}` is missing. Pass `x_val` and `y_val` together.")
+            x_val, y_val, _ = _pair(x_val, y_val, "_val", multi_input)
+            return cls(x, y, x_val, y_val, None)
+        if rows is None:
+            notify(
+                "`x` is a stream, which `val_split` cannot divide, so the model function gets "
+                "`x_val=None`. To validate, pass a second stream or arrays as `x_val`."
+            )
+            return cls(x, y, None, None, None)
+        if not isinstance(val_split, Real) or not 0 < float(val_split) < 1:
+            raise TpuMagicError(
+                f"`val_split` is {val_split!r}. Pass a share between 0 and 1, or pass `x_val`."
+            )
+        if not 0 < int(rows * (1 - float(val_split))) < rows:
+            raise TpuMagicError(
+                f"`val_split={val_split}` of {counted(rows, 'row')} leaves nothing to train or to "
+                "validate on. Pass more rows, or pass `x_val` and `y_val`."
+            )
+        return cls(x, y, None, None, float(val_split))
+
+    def named(self) -> dict[str, Any]:
+        return {"x": self.x, "y": self.y, "x_val": self.x_val, "y_val": self.y_val}
+
+    def split(self, seed: int) -> tuple[Any, Any, Any, Any]:
+        """x_train, y_train, x_val and y_val."""
+        if self.val_split is None:
+            return self.x, self.y, self.x_val, self.y_val
+        rows = next(_tables(self.x, "x"))[1].shape[0]
+        train, validate = split_rows(rows, self.val_split, seed)
+        x, y = self.x, self.y
+        return _take(x, train), _take(y, train), _take(x, validate), _take(y, validate)
+
+
+def is_stream(value: Any) -> bool:
+    """Whether it hands out batches: a PyDataset, a tf.data set, a generator or the like."""
+    if value is None or isinstance(value, list | tuple | Mapping | str | bytes | set):
+        return False
+    is_table = hasattr(value, "__array__") or hasattr(value, "tocsr")
+    return not is_table and (
+        callable(value) or hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+    )
+
+
+def shape_of(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [shape_of(part) for part in value]
+    if isinstance(value, dict):
+        return {name: shape_of(part) for name, part in value.items()}
+    return None if value is None or is_stream(value) else tuple(value.shape)
+
+
+def _pair(x: Any, y: Any, suffix: str, multi_input: bool) -> tuple[Any, Any, int | None]:
+    """x and y as tables of equal length, and that length. A stream has none."""
+    x_name, y_name = f"x{suffix}", f"y{suffix}"
+    if is_stream(x):
+        if y is not None:
+            raise TpuMagicError(
+                f"`{x_name}` is a {type(x).__name__}, which yields its own targets. "
+                f"Pass `{y_name}=None`."
+            )
+        if isinstance(x, Iterator):
+            notify(
+                f"`{x_name}` is an iterator, so each trial goes on where the last one stopped. It "
+                "must never end; a `keras.utils.PyDataset` gives every trial the same batches."
+            )
+        return x, None, None
+    x = _as_tables(x, x_name, multi_input)
+    y = None if y is None else _as_tables(y, y_name, several=False)
+    lengths = {name: part.shape[0] for name, part in (*_tables(x, x_name), *_tables(y, y_name))}
+    (first, rows), *others = lengths.items()
+    for name, length in others:
+        if length != rows:
+            raise TpuMagicError(
+                f"`{first}` has {counted(rows, 'row')} and `{name}` has {length:,}. Pass the same "
+                "rows in each. A list of arrays means several inputs or outputs; `np.stack` makes "
+                "one array of a list of rows."
+            )
+    if rows == 0:
+        raise TpuMagicError(f"`{x_name}` has no rows. Pass at least one.")
+    return x, y, rows
+
+
+def _as_tables(value: Any, name: str, several: bool) -> Any:
+    if isinstance(value, Mapping) and value:
+        return {key: _as_tables(part, f"{name}[{key!r}]", False) for key, part in value.items()}
+    if isinstance(value, list | tuple) and value and (several or any(map(_is_part, value))):
+        parts = [_as_tables(part, f"{name}[{i}]", False) for i, part in enumerate(value)]
+        return tuple(parts) if isinstance(value, tuple) else parts
+    if hasattr(value, "tocsr"):
+        return value.tocsr()
+    if isinstance(value, pd.DataFrame | pd.Series):
+        return value
+    try:
+        array = np.asanyarray(value)
+    except ValueError:
+        raise TpuMagicError(
+            f"The rows of `{name}` differ in length. Pad them, or for several inputs pass a list "
+            "of arrays with `multi_input=True`."
+        ) from None
+    if array.ndim == 0:
+        raise TpuMagicError(
+            f"`{name}` is {value!r:.60}, which has no rows. Pass an array, a frame, a list or dict "
+            "of those, or a dataset as `x` with `y=None`."
+        )
+    return array
+
+
+def _is_part(value: Any) -> bool:
+    return isinstance(value, Mapping) or len(getattr(value, "shape", ())) > 0
+
+
+def _tables(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list | tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tables(part, f"{name}[{key!r}]")
+    elif value is not None:
+        yield name, value
+
+
+def _take(value: Any, rows: np.ndarray) -> Any:
+    if isinstance(value, dict):
+        return {key: _take(part, rows) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_take(part, rows) for part in value)
+    if isinstance(value, pd.DataFrame | pd.Series):
+        return value.iloc[rows]
+    return None if value is None else value[rows]
