@@ -60,7 +60,7 @@ def _head(board: Board) -> dict[str, Any]:
         **dataclasses.asdict(board.heading),
         "maximizes": board.maximizes,
         "finished": board.finished,
-        "plan": summary.plan(board),
+        "extent": summary.extent(board),
         "left": None if left is None else span_text(left),
         "compiling": span_text(board.compile_seconds),
         "training": span_text(board.train_seconds),

@@ -17,6 +17,10 @@ def title(board: Board) -> str:
 
 def plan(board: Board) -> str:
     """What will run and what counts as best: said first, so that a small sample is no surprise."""
+    return "; ".join(filter(None, [extent(board), goal(board)]))
+
+
+def extent(board: Board) -> str:
     heading = board.heading
     parts = []
     if heading.grid_size is not None:
@@ -25,7 +29,7 @@ def plan(board: Board) -> str:
         parts.append(f"{counted(heading.planned, 'trial')} planned")
     if heading.reused:
         parts.append(f"{heading.reused:,} reused")
-    return "; ".join(filter(None, [", ".join(parts), goal(board)]))
+    return ", ".join(parts)
 
 
 def goal(board: Board) -> str:

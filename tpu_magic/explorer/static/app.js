@@ -23,9 +23,21 @@ export function mount(parent, store, { followsSystemTheme }) {
     new ImportanceView(store),
     new EffectsView(store),
   ];
-  const layout = html("div", { class: "tmx-layout" }, views.map((view) => view.element));
+  const layout = html(
+    "div",
+    { class: "tmx-layout" },
+    views.map((view) => view.element),
+  );
   // To a notebook, a letter or an arrow typed here would be a command, such as "delete cell".
-  const root = html("div", { class: "tmx", "data-lm-suppress-shortcuts": "true", onkeydown: (event) => event.stopPropagation() }, layout);
+  const root = html(
+    "div",
+    {
+      class: "tmx",
+      "data-lm-suppress-shortcuts": "true",
+      onkeydown: (event) => event.stopPropagation(),
+    },
+    layout,
+  );
   parent.append(root);
 
   let [changes, frame, palette, width, pressed] = [new Set(), 0, undefined, 0, false];
@@ -49,7 +61,10 @@ export function mount(parent, store, { followsSystemTheme }) {
 
   // A row that is redrawn between press and release would swallow the click.
   const listening = new AbortController();
-  root.addEventListener("pointerdown", (event) => (pressed = event.button === 0 && !!event.target.closest("table, .tmx-menu")));
+  root.addEventListener(
+    "pointerdown",
+    (event) => (pressed = event.button === 0 && !!event.target.closest("table, .tmx-menu")),
+  );
   for (const type of ["pointerup", "pointercancel"]) {
     const release = () => {
       if (pressed) schedule("focus");
@@ -58,7 +73,9 @@ export function mount(parent, store, { followsSystemTheme }) {
     addEventListener(type, release, { capture: true, signal: listening.signal });
   }
 
-  const resizing = new ResizeObserver(() => (root.clientWidth !== width || changes.size) && schedule("trials"));
+  const resizing = new ResizeObserver(
+    () => (root.clientWidth !== width || changes.size) && schedule("trials"),
+  );
   resizing.observe(root);
   const unsubscribe = store.subscribe(schedule);
   const unwatch = watchTheme(followsSystemTheme, (theme) => {

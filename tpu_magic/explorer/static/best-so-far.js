@@ -7,7 +7,10 @@ export class BestSoFarView {
   constructor(store) {
     this.store = store;
     this.plot = new Plot(store, "Each trial's score, and the best so far");
-    this.record = this.plot.front.insertBefore(svg("path", { class: "tmx-record" }), this.plot.overlay);
+    this.record = this.plot.front.insertBefore(
+      svg("path", { class: "tmx-record" }),
+      this.plot.overlay,
+    );
     this.caption = html("span", { class: "tmx-hint" });
     this.element = panel("best", "Best so far", this.caption, this.plot.element);
   }
@@ -29,7 +32,10 @@ export class BestSoFarView {
     this.record.setAttribute("d", "");
     if (!store.scored) return plot.explain("No trial has a score yet");
     const xScale = numberScale(store.trials.keys(), { linear: true, pad: 0.02 });
-    const yScale = numberScale(store.ranked.map((trial) => trial.score), { pad: 0.05 });
+    const yScale = numberScale(
+      store.ranked.map((trial) => trial.score),
+      { pad: 0.05 },
+    );
     plot.frame(wholeTicks(xScale, 6), placedTicks(yScale, 5));
     this.spot = (trial) => [plot.x(xScale.place(trial.number)), plot.y(yScale.place(trial.score))];
 

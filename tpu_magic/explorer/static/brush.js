@@ -45,17 +45,34 @@ export class BrushAxis {
     const hints = [axis.line?.log && "log", isScore && axis.line && "best at top"].filter(Boolean);
     refill(
       this.drawing,
-      svg("text", { class: "tmx-axis-name", y: 12 }, shortened(column.name, room), svg("title", {}, column.name)),
+      svg(
+        "text",
+        { class: "tmx-axis-name", y: 12 },
+        shortened(column.name, 0.88 * room),
+        svg("title", {}, column.name),
+      ),
       svg("text", { class: "tmx-axis-hint", y: 24 }, shortened(hints.join(", "), room)),
       this.#spans().map(([from, to]) =>
-        svg("rect", { class: "tmx-brush", x: -7, width: 14, rx: 3, y: this.y(to), height: Math.max(2, this.y(from) - this.y(to)) }),
+        svg("rect", {
+          class: "tmx-brush",
+          x: -7,
+          width: 14,
+          rx: 3,
+          y: this.y(to),
+          height: Math.max(2, this.y(from) - this.y(to)),
+        }),
       ),
       svg("line", { class: "tmx-spine", y1: top, y2: bottom }),
       thinned(this.ticks, () => 12 / (bottom - top)).map(({ place, label }) => [
         svg("line", { class: "tmx-spine", x1: -3, x2: 3, y1: this.y(place), y2: this.y(place) }),
         svg(
           "text",
-          { class: "tmx-tick", x: isScore ? 10 : -10, y: this.y(place) + 3.5, "text-anchor": isScore ? "start" : "end" },
+          {
+            class: "tmx-tick",
+            x: isScore ? 10 : -10,
+            y: this.y(place) + 3.5,
+            "text-anchor": isScore ? "start" : "end",
+          },
           shortened(label, isScore ? 64 : layout.tickRoom),
           svg("title", {}, label),
         ),
@@ -91,14 +108,20 @@ export class BrushAxis {
   #coverTicks(first, last) {
     const between = (i) => (this.ticks[i - 1].place + this.ticks[i].place) / 2;
     const [low, high] = [Math.min(first, last), Math.max(first, last)];
-    this.#cover(low === 0 ? 0 : between(low), high === this.ticks.length - 1 ? 1 : between(high + 1));
+    this.#cover(
+      low === 0 ? 0 : between(low),
+      high === this.ticks.length - 1 ? 1 : between(high + 1),
+    );
   }
 
   #press(event) {
     if (event.button !== 0) return;
     const start = this.#placeOf(event);
     const spans = this.#spans();
-    const held = spans.some(([from, to]) => start >= from && start <= to) && [spans[0][0], spans.at(-1)[1]];
+    const held = spans.some(([from, to]) => start >= from && start <= to) && [
+      spans[0][0],
+      spans.at(-1)[1],
+    ];
     this.gesture = { start, held, startY: event.clientY, moved: false };
     this.element.setPointerCapture(event.pointerId);
   }

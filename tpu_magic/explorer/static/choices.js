@@ -62,7 +62,9 @@ function termTest(term, columns) {
   if (!column) {
     const has = (text) => text?.toLowerCase().includes(term);
     return (trial) =>
-      has(trial.status) || has(trial.error) || [...trial.params.values()].some((cell) => has(cell.label));
+      has(trial.status) ||
+      has(trial.error) ||
+      [...trial.params.values()].some((cell) => has(cell.label));
   }
   const number = Number(wanted);
   return (trial) => {

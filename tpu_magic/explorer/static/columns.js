@@ -7,7 +7,8 @@ const NO_SCORE = { id: "no score", label: "no score", number: null };
 
 function measured(value, format) {
   if (value === undefined) return ABSENT;
-  if (!Number.isFinite(value)) return { id: String(value), label: formatNumber(value), number: null };
+  if (!Number.isFinite(value))
+    return { id: String(value), label: formatNumber(value), number: null };
   return new Measurement(value, format);
 }
 
@@ -40,7 +41,8 @@ export function metricColumn(name) {
 
 // The scan's metric, but only for trials that can win.
 export function scoreColumn(name) {
-  const cell = (trial) => (Number.isNaN(trial.score) ? NO_SCORE : measured(trial.score, formatNumber));
+  const cell = (trial) =>
+    Number.isNaN(trial.score) ? NO_SCORE : measured(trial.score, formatNumber);
   return { key: "score", name: name ?? "score", kind: "score", cell };
 }
 

@@ -24,17 +24,32 @@ export class CurvesView {
       },
     });
     const key = (kind, text) => [html("span", { class: `tmx-key tmx-key-${kind}` }), text];
-    const legend = html("span", { class: "tmx-legend" }, key("solid", "validation"), key("dashed", "training"));
-    this.element = panel("curves", "Learning curves", [this.chooser, this.caption, legend], this.plot.element);
+    const legend = html(
+      "span",
+      { class: "tmx-legend" },
+      key("solid", "validation"),
+      key("dashed", "training"),
+    );
+    this.element = panel(
+      "curves",
+      "Learning curves",
+      [this.chooser, this.caption, legend],
+      this.plot.element,
+    );
   }
 
   draw(palette, changes) {
     const { highlighted, opened, running } = this.store;
-    if (changes.has("progress") || changes.has("selection") || opened !== this.opened) this.#drawTrials(palette);
+    if (changes.has("progress") || changes.has("selection") || opened !== this.opened)
+      this.#drawTrials(palette);
     this.opened = opened;
     const outline = (trial, kind) =>
       this.#series(trial).map(({ values, dashed }) =>
-        svg("path", { class: kind, d: this.#path(values), "stroke-dasharray": dashed && DASH.join(" ") }),
+        svg("path", {
+          class: kind,
+          d: this.#path(values),
+          "stroke-dasharray": dashed && DASH.join(" "),
+        }),
       );
     refill(
       this.plot.overlay,
@@ -49,18 +64,28 @@ export class CurvesView {
     const { store, plot } = this;
     this.#offerMetrics();
     const withCurves = store.selected.filter((trial) => trial.epochs);
-    this.trials = withCurves.slice(0, MOST_TRIALS);
     const cut = withCurves.length > MOST_TRIALS;
-    this.caption.textContent = cut ? `best ${MOST_TRIALS} of ${formatCount(withCurves.length)} trials` : counted(this.trials.length, "trial");
+    const evenly = (_, index) =>
+      withCurves[Math.round((index * (withCurves.length - 1)) / (MOST_TRIALS - 1))];
+    this.trials = cut ? Array.from({ length: MOST_TRIALS }, evenly) : withCurves;
+    this.caption.textContent = cut
+      ? `${MOST_TRIALS} of ${formatCount(withCurves.length)} trials, best to worst`
+      : counted(this.trials.length, "trial");
     const opened = store.trials.get(store.opened);
-    if (cut && withCurves.includes(opened) && !this.trials.includes(opened)) this.trials.push(opened);
+    if (cut && withCurves.includes(opened) && !this.trials.includes(opened))
+      this.trials.push(opened);
 
     const context = plot.begin();
-    const curves = [...this.trials, ...store.running.values()].flatMap((trial) => this.#series(trial));
+    const curves = [...this.trials, ...store.running.values()].flatMap((trial) =>
+      this.#series(trial),
+    );
     const values = curves.flatMap((curve) => Array.from(curve.values));
     this.yScale = values.some(Number.isFinite) ? numberScale(values, { pad: 0.03 }) : null;
     if (!this.yScale) return plot.explain("No curve to draw");
-    this.xScale = numberScale([1, 2, ...curves.map((curve) => curve.values.length)], { linear: true, pad: 0.01 });
+    this.xScale = numberScale([1, 2, ...curves.map((curve) => curve.values.length)], {
+      linear: true,
+      pad: 0.01,
+    });
     plot.frame(wholeTicks(this.xScale, 6), placedTicks(this.yScale, 5));
 
     const few = this.trials.length <= 12;
@@ -80,7 +105,10 @@ export class CurvesView {
     const wanted = [this.chosen, withoutVal(this.store.head.metric ?? "loss"), names[0]];
     this.metric = wanted.find((name) => names.includes(name));
     if (names.length !== this.chooser.length) {
-      refill(this.chooser, names.map((name) => html("option", { value: name }, name)));
+      refill(
+        this.chooser,
+        names.map((name) => html("option", { value: name }, name)),
+      );
     }
     this.chooser.value = this.metric ?? "";
     this.chooser.hidden = !names.length;

@@ -1,6 +1,6 @@
 // Everything about one trial.
 import { html, panel, refill } from "./dom.js";
-import { formatNumber, formatSeconds } from "./format.js";
+import { formatCount, formatNumber, formatSeconds } from "./format.js";
 
 export class DetailView {
   constructor(store) {
@@ -17,12 +17,20 @@ export class DetailView {
     refill(
       this.badges,
       trial && html("span", { class: `tmx-badge tmx-${trial.status}` }, trial.status),
-      trial?.rank !== undefined && html("span", { class: "tmx-hint" }, `rank ${trial.rank + 1} of ${scored}`),
+      trial?.rank !== undefined &&
+        html(
+          "span",
+          { class: "tmx-hint" },
+          `rank ${formatCount(trial.rank + 1)} of ${formatCount(scored)}`,
+        ),
     );
     // Redrawing the same trial would undo the reader's scrolling and their selected text.
     if (this.body.firstChild && trial === this.trial && trial?.epochs === this.epochs) return;
     [this.trial, this.epochs] = [trial, trial?.epochs];
-    refill(this.body, trial ? describeTrial(trial) : html("div", { class: "tmx-note" }, "No trial to show."));
+    refill(
+      this.body,
+      trial ? describeTrial(trial) : html("div", { class: "tmx-note" }, "No trial to show."),
+    );
   }
 }
 
@@ -33,16 +41,28 @@ function describeTrial(trial) {
     ["compile", formatSeconds(trial.compile)],
     ["training", formatSeconds(trial.train)],
   ];
-  const remarks = [...trial.notices, ...(trial.ordinary ? [`Not on the fast path: ${trial.ordinary}`] : [])];
+  const remarks = [
+    ...trial.notices,
+    ...(trial.ordinary ? [`Not on the fast path: ${trial.ordinary}`] : []),
+  ];
   return [
     trial.error && html("div", { class: "tmx-error" }, trial.error),
     trial.traceback && html("pre", { class: "tmx-traceback" }, trial.traceback),
     html(
       "div",
       { class: "tmx-lists" },
-      pairList("Parameters", [...trial.params].map(([name, cell]) => [name, cell.label])),
-      pairList("Metrics", [...trial.metrics].map(([name, value]) => [name, formatNumber(value, 5)])),
-      pairList("Time", times.filter(([, text]) => text)),
+      pairList(
+        "Parameters",
+        [...trial.params].map(([name, cell]) => [name, cell.label]),
+      ),
+      pairList(
+        "Metrics",
+        [...trial.metrics].map(([name, value]) => [name, formatNumber(value, 5)]),
+      ),
+      pairList(
+        "Time",
+        times.filter(([, text]) => text),
+      ),
     ),
     remarks.length > 0 && [
       html("div", { class: "tmx-label" }, "Notices"),
@@ -52,6 +72,8 @@ function describeTrial(trial) {
 }
 
 function pairList(title, pairs) {
-  const entries = pairs.map(([name, text]) => html("div", { class: "tmx-pair" }, html("span", {}, name), html("span", {}, text)));
+  const entries = pairs.map(([name, text]) =>
+    html("div", { class: "tmx-pair" }, html("span", {}, name), html("span", {}, text)),
+  );
   return pairs.length > 0 && html("div", {}, html("div", { class: "tmx-label" }, title), entries);
 }

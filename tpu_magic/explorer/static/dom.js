@@ -36,7 +36,12 @@ export function panel(name, title, tools, ...body) {
   return html(
     "section",
     { class: `tmx-panel tmx-${name}`, "aria-label": title },
-    html("div", { class: "tmx-panel-head" }, html("span", { class: "tmx-panel-title" }, title), tools),
+    html(
+      "div",
+      { class: "tmx-panel-head" },
+      html("span", { class: "tmx-panel-title" }, title),
+      tools,
+    ),
     body,
   );
 }

@@ -3,7 +3,8 @@ import { inBrush } from "./choices.js";
 import { compareCells } from "./columns.js";
 
 // A JSON string is also a Python string.
-const pythonDict = (entries) => `{\n${entries.map(([name, text]) => `    ${JSON.stringify(name)}: ${text},\n`).join("")}}`;
+const pythonDict = (entries) =>
+  `{\n${entries.map(([name, text]) => `    ${JSON.stringify(name)}: ${text},\n`).join("")}}`;
 
 export function bestParamsSource(store) {
   return pythonDict([...store.best.params].map(([name, cell]) => [name, cell.id]));
@@ -21,13 +22,19 @@ export function regionSource(store) {
     return [column.name, [...column.levels.values()].filter(keeps).sort(compareCells)];
   });
   // Always lists: to Talos a tuple is a range.
-  return pythonDict(entries.filter(([, cells]) => cells.length).map(([name, cells]) => [name, `[${cells.map((cell) => cell.id).join(", ")}]`]));
+  return pythonDict(
+    entries
+      .filter(([, cells]) => cells.length)
+      .map(([name, cells]) => [name, `[${cells.map((cell) => cell.id).join(", ")}]`]),
+  );
 }
 
 export function selectionCsv(store) {
   const { columns } = store;
   const lines = store.selected.map((trial) => columns.map((column) => csvField(column, trial)));
-  return [columns.map((column) => csvText(column.name)), ...lines].map((line) => `${line.join(",")}\r\n`).join("");
+  return [columns.map((column) => csvText(column.name)), ...lines]
+    .map((line) => `${line.join(",")}\r\n`)
+    .join("");
 }
 
 // Numbers are written in full. Only a parameter or a message can hold a user's text.

@@ -24,29 +24,55 @@ export class HeaderView {
       html(
         "div",
         { class: "tmx-identity" },
-        html("div", { class: "tmx-name" }, html("span", { title: head.path }, head.name), chips.map((text) => html("span", { class: "tmx-badge" }, text))),
-        html("div", { class: "tmx-hint" }, head.plan),
+        html(
+          "div",
+          { class: "tmx-name" },
+          html("span", { title: head.path }, head.name),
+          chips.map((text) => html("span", { class: "tmx-badge" }, text)),
+        ),
+        html("div", { class: "tmx-hint" }, head.extent),
         head.note && html("div", { class: "tmx-hint" }, head.note),
       ),
       html(
         "div",
         { class: "tmx-stats" },
-        stat("done", "Trials done", formatCount(trials.size) + (head.planned == null ? "" : ` / ${formatCount(head.planned)}`), setbacks.map(([status, count]) => `${formatCount(count)} ${status}`).join(", ") || "0 failed"),
+        stat(
+          "done",
+          "Trials done",
+          formatCount(trials.size) +
+            (head.planned == null ? "" : ` / ${formatCount(head.planned)}`),
+          setbacks.map(([status, count]) => `${formatCount(count)} ${status}`).join(", ") ||
+            "0 failed",
+        ),
         !head.finished && stat("left", "Time left", head.left ?? "–", this.#activity()),
         stat("time", "Training time", head.training, `${head.compiling} compiling`),
-        stat("winner", `Best ${head.metric ?? "score"}`, best ? formatNumber(best.score) : "–", [best && `trial ${best.number}`, goal].filter(Boolean).join(", ")),
+        stat(
+          "winner",
+          `Best ${head.metric ?? "score"}`,
+          best ? formatNumber(best.score) : "–",
+          [best && `trial ${best.number}`, goal].filter(Boolean).join(", "),
+        ),
       ),
       html(
         "div",
-        { class: "tmx-progress", role: "progressbar", "aria-label": "Trials done", "aria-valuenow": trials.size, "aria-valuemax": total },
-        [...counts].map(([status, count]) => html("span", { class: `tmx-${status}`, style: `width: ${(100 * count) / total}%` })),
+        {
+          class: "tmx-progress",
+          role: "progressbar",
+          "aria-label": "Trials done",
+          "aria-valuenow": trials.size,
+          "aria-valuemax": total,
+        },
+        [...counts].map(([status, count]) =>
+          html("span", { class: `tmx-${status}`, style: `width: ${(100 * count) / total}%` }),
+        ),
       ),
     );
   }
 
   #activity() {
     const running = [...this.store.running.values()];
-    if (running.length !== 1) return running.length ? `${running.length} trials running` : "running";
+    if (running.length !== 1)
+      return running.length ? `${running.length} trials running` : "running";
     const [{ number, epochs }] = running;
     return `trial ${number}, ${epochs ? `epoch ${epochs}` : "starting"}`;
   }

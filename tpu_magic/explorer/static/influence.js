@@ -3,7 +3,7 @@ import { html, panel, refill, svg } from "./dom.js";
 import { Plot, placedTicks } from "./plot.js";
 import { numberScale, paramAxis } from "./scales.js";
 
-const MOST_GROUPS = 12;
+const STRETCHES = 6;
 
 export class ImportanceView {
   constructor(store) {
@@ -20,7 +20,11 @@ export class ImportanceView {
       html("span", { class: "tmx-track" }, html("span", { style: `width: ${100 * share}%` })),
       html("span", { class: "tmx-figure" }, `${Math.round(100 * share)}%`),
     ];
-    refill(this.body, html("div", { class: "tmx-shares" }, shares.map(bar)), html("div", { class: "tmx-note" }, note));
+    refill(
+      this.body,
+      html("div", { class: "tmx-shares" }, shares.map(bar)),
+      html("div", { class: "tmx-note" }, note),
+    );
   }
 }
 
@@ -30,7 +34,12 @@ export class EffectsView {
     this.cards = new Map();
     this.shown = [];
     this.body = html("div", { class: "tmx-cards" });
-    const legend = html("span", { class: "tmx-legend" }, html("span", { class: "tmx-key tmx-key-solid" }), "median");
+    const legend = html(
+      "span",
+      { class: "tmx-legend" },
+      html("span", { class: "tmx-key tmx-key-solid" }),
+      "median",
+    );
     this.element = panel("effects", "Effect on the score", legend, this.body);
   }
 
@@ -40,11 +49,19 @@ export class EffectsView {
       const shares = new Map(store.importance.shares);
       const columns = store.scored ? store.varying : [];
       columns.sort((a, b) => (shares.get(b.name) ?? 0) - (shares.get(a.name) ?? 0));
-      for (const column of columns) if (!this.cards.has(column)) this.cards.set(column, new EffectCard(store, column));
+      for (const column of columns)
+        if (!this.cards.has(column)) this.cards.set(column, new EffectCard(store, column));
       this.shown = columns.map((column) => this.cards.get(column));
-      const nothing = html("div", { class: "tmx-note" }, "This needs scored trials that differ in a parameter.");
+      const nothing = html(
+        "div",
+        { class: "tmx-note" },
+        "This needs scored trials that differ in a parameter.",
+      );
       refill(this.body, this.shown.length ? this.shown.map((card) => card.element) : nothing);
-      this.yScale = numberScale(store.ranked.map((trial) => trial.score), { pad: 0.06 });
+      this.yScale = numberScale(
+        store.ranked.map((trial) => trial.score),
+        { pad: 0.06 },
+      );
     }
     for (const card of this.shown) card.draw(palette, changes, this.yScale);
   }
@@ -55,8 +72,15 @@ class EffectCard {
     this.store = store;
     this.column = column;
     this.plot = new Plot(store, `The score by ${column.name}`);
-    this.medians = this.plot.front.insertBefore(svg("path", { class: "tmx-record" }), this.plot.overlay);
-    const name = html("div", { class: "tmx-card-name tmx-clipped", title: column.name }, column.name);
+    this.medians = this.plot.front.insertBefore(
+      svg("path", { class: "tmx-record" }),
+      this.plot.overlay,
+    );
+    const name = html(
+      "div",
+      { class: "tmx-card-name tmx-clipped", title: column.name },
+      column.name,
+    );
     this.element = html("div", { class: "tmx-card" }, this.plot.element, name);
   }
 
@@ -74,14 +98,23 @@ class EffectCard {
   #layOut(yScale) {
     const { store, plot, column } = this;
     const axis = paramAxis(column, store.ranked);
-    const inset = (place) => 0.05 + 0.9 * place;
-    plot.frame(axis.ticks(3).map((tick) => ({ ...tick, place: inset(tick.place) })), placedTicks(yScale, 3));
-    this.discrete = column.levels.size <= MOST_GROUPS || !axis.line;
-    this.placeOf = (trial) => inset(axis.place(column.cell(trial)));
+    const ticks = axis.ticks(3);
+    // Steps stand evenly apart, whatever their values, to leave room for their dots.
+    const steps = new Map(ticks.map(({ place }, index) => [place, (index + 0.5) / ticks.length]));
+    const spaced = (place) => (axis.stepped ? steps.get(place) : place);
+    plot.frame(
+      ticks.map((tick) => ({ ...tick, place: spaced(tick.place) })),
+      placedTicks(yScale, 4),
+    );
+    this.groups = axis.stepped ? ticks.length : STRETCHES;
+    this.placeOf = (trial) => spaced(axis.place(column.cell(trial)));
     // Trials with one value are spread sideways by their number, so they keep still as others come.
-    const spread = this.discrete ? Math.min(0.14, 0.45 / column.levels.size) : 0;
+    const spread = axis.stepped ? Math.min(0.2, 0.5 / this.groups) : 0;
     const offset = (trial) => (((trial.number * 0.618034) % 1) - 0.5) * spread;
-    this.spot = (trial) => [plot.x(this.placeOf(trial) + offset(trial)), plot.y(yScale.place(trial.score))];
+    this.spot = (trial) => [
+      plot.x(this.placeOf(trial) + offset(trial)),
+      plot.y(yScale.place(trial.score)),
+    ];
   }
 
   // A bar at the selection's median for each value or, where values are many, for each stretch.
@@ -89,12 +122,11 @@ class EffectCard {
     const groups = new Map();
     for (const trial of this.store.selected) {
       if (trial.rank === undefined) break;
-      const place = this.placeOf(trial);
-      const centre = this.discrete ? place : (Math.floor(place * 8) + 0.5) / 8;
+      const centre = (Math.floor(this.placeOf(trial) * this.groups) + 0.5) / this.groups;
       if (!groups.has(centre)) groups.set(centre, []);
       groups.get(centre).push(trial.score); // In order already: the selection is ranked.
     }
-    const half = this.discrete ? Math.min(0.09, 0.35 / this.column.levels.size) : 0.05;
+    const half = Math.min(0.14, 0.38 / this.groups);
     const bars = [...groups].map(([centre, scores]) => {
       const median = scores[(scores.length - 1) >> 1] / 2 + scores[scores.length >> 1] / 2;
       return `M${this.plot.x(centre - half)},${this.plot.y(yScale.place(median))}H${this.plot.x(centre + half)}`;

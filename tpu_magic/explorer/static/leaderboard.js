@@ -15,11 +15,18 @@ export class LeaderboardView {
     this.head = html("thead");
     this.body = html("tbody", { onpointerleave: () => store.hover(undefined) });
     this.menu = html("div", { class: "tmx-menu" });
-    this.constants = html("div", { class: "tmx-constants tmx-clipped" });
+    this.constants = html("div", { class: "tmx-constants" });
     this.range = html("span", { class: "tmx-figure" });
-    this.previous = button("‹", () => this.#turnTo(this.page - 1), { "aria-label": "Previous page" });
+    this.previous = button("‹", () => this.#turnTo(this.page - 1), {
+      "aria-label": "Previous page",
+    });
     this.next = button("›", () => this.#turnTo(this.page + 1), { "aria-label": "Next page" });
-    const chooser = html("details", { class: "tmx-chooser" }, html("summary", { class: "tmx-button" }, "Columns"), this.menu);
+    const chooser = html(
+      "details",
+      { class: "tmx-chooser" },
+      html("summary", { class: "tmx-button" }, "Columns"),
+      this.menu,
+    );
     const close = (event) => {
       if (event.relatedTarget && !chooser.contains(event.relatedTarget)) chooser.open = false;
     };
@@ -58,32 +65,51 @@ export class LeaderboardView {
     const trials = this.trials.slice(first, first + PAGE);
 
     const metric = store.metrics.get(store.head.metric);
-    const offered = [...new Set([TRIAL_COLUMN, metric, ...store.params.values(), ...store.columns])].filter(Boolean);
+    const offered = [
+      ...new Set([TRIAL_COLUMN, metric, ...store.params.values(), ...store.columns]),
+    ].filter(Boolean);
     const columns = offered.filter((column) => this.#shows(column));
     const corner = html("th", { scope: "col", "aria-label": "Select" });
-    refill(this.head, html("tr", {}, corner, columns.map((column) => this.#heading(column, metric))));
-    const nothing = store.trials.size ? "No trial matches the selection." : "No trial has finished yet.";
+    refill(
+      this.head,
+      html(
+        "tr",
+        {},
+        corner,
+        columns.map((column) => this.#heading(column, metric)),
+      ),
+    );
+    const nothing = store.trials.size
+      ? "No trial matches the selection."
+      : "No trial has finished yet.";
     refill(
       this.body,
       trials.map((trial, index) => this.#row(trial, first + index, columns, metric)),
-      !trials.length && html("tr", {}, html("td", { class: "tmx-empty", colspan: columns.length + 1 }, nothing)),
+      !trials.length &&
+        html("tr", {}, html("td", { class: "tmx-empty", colspan: columns.length + 1 }, nothing)),
     );
-    refill(this.menu, offered.slice(1).map((column) => this.#option(column)));
+    refill(
+      this.menu,
+      offered.slice(1).map((column) => this.#option(column)),
+    );
     const total = formatCount(this.trials.length);
-    this.range.textContent = trials.length ? `${first + 1}–${first + trials.length} of ${total}` : "";
+    this.range.textContent = trials.length
+      ? `${first + 1}–${first + trials.length} of ${total}`
+      : "";
     this.previous.disabled = this.page === 0;
     this.next.disabled = this.page === lastPage;
     const folded = store.constants.filter((column) => !this.#shows(column));
     const pairs = folded.map(({ name, levels }) => `${name} = ${[...levels.values()][0].label}`);
-    this.constants.textContent = this.constants.title = pairs.length ? `In every trial: ${pairs.join(", ")}` : "";
+    this.constants.textContent = pairs.length ? `In every trial: ${pairs.join(", ")}` : "";
   }
 
   #shows(column) {
     if (this.chosen.has(column.key)) return this.chosen.get(column.key);
     if (column.kind === "param") return column.levels.size > 1;
-    if (column.kind === "metric") return column.name === this.store.head.metric || column.name.startsWith("val_");
+    if (column.kind === "metric")
+      return column.name === this.store.head.metric || column.name.startsWith("val_");
     if (column === STATUS_COLUMN) return this.store.scored < this.store.trials.size;
-    return column === TRIAL_COLUMN || column.name === "duration";
+    return column === TRIAL_COLUMN || (column.name === "duration" && this.store.varying.length < 5);
   }
 
   // Cells without a number stay last whichever way a column of numbers is sorted.
@@ -92,7 +118,9 @@ export class LeaderboardView {
     const { column, descending } = this.order;
     const pairs = this.store.matching.map((trial) => [column.cell(trial), trial]);
     const lateness = (cell) => (cell.number !== null ? 0 : cell.label ? 1 : 2);
-    pairs.sort(([a], [b]) => lateness(a) - lateness(b) || (descending ? -1 : 1) * compareCells(a, b));
+    pairs.sort(
+      ([a], [b]) => lateness(a) - lateness(b) || (descending ? -1 : 1) * compareCells(a, b),
+    );
     return pairs.map(([, trial]) => trial);
   }
 
@@ -101,14 +129,21 @@ export class LeaderboardView {
     const order = this.order ?? bestFirst;
     const sorted = order.column === column;
     const sort = () => {
-      const next = { column, descending: sorted ? !order.descending : column === metric && bestFirst.descending };
+      const next = {
+        column,
+        descending: sorted ? !order.descending : column === metric && bestFirst.descending,
+      };
       this.order = next.column === metric && next.descending === bestFirst.descending ? null : next;
       this.#turnTo(0);
     };
     return html(
       "th",
       { scope: "col", "aria-sort": sorted && (order.descending ? "descending" : "ascending") },
-      button(column.name, sort, { class: "tmx-sort tmx-clipped", title: column.name, "data-key": column.key }),
+      button(column.name, sort, {
+        class: "tmx-sort tmx-clipped",
+        title: column.name,
+        "data-key": column.key,
+      }),
     );
   }
 
@@ -126,8 +161,14 @@ export class LeaderboardView {
     const cells = columns.map((column) => {
       const { label } = column.cell(trial);
       const swatch = `background: ${this.palette.shades[shadeOf(trial, store)]}`;
-      const kind = column === metric ? "tmx-score" : column === STATUS_COLUMN && `tmx-${trial.status}`;
-      return html("td", { class: kind, title: label }, label, column === metric && label && html("span", { class: "tmx-swatch", style: swatch }));
+      const kind =
+        column === metric ? "tmx-score" : column === STATUS_COLUMN && `tmx-${trial.status}`;
+      return html(
+        "td",
+        { class: kind, title: label },
+        label,
+        column === metric && label && html("span", { class: "tmx-swatch", style: swatch }),
+      );
     });
     const attributes = {
       tabindex: index % PAGE === 0 ? 0 : -1,
@@ -136,7 +177,9 @@ export class LeaderboardView {
       onclick: (event) => event.target !== tick && store.open(number),
       onpointermove: () => store.hover(number),
       onkeydown: (event) => {
-        const step = { ArrowDown: 1, ArrowUp: -1, PageDown: PAGE, PageUp: -PAGE, Enter: 0 }[event.key];
+        const step = { ArrowDown: 1, ArrowUp: -1, PageDown: PAGE, PageUp: -PAGE, Enter: 0 }[
+          event.key
+        ];
         if (step === undefined && event.key !== " ") return;
         event.preventDefault();
         if (step === undefined) toggle();

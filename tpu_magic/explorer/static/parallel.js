@@ -5,7 +5,8 @@ import { Plot, colourLegend } from "./plot.js";
 import { Axis, paramAxis } from "./scales.js";
 import { SHADES, shadeOf } from "./theme.js";
 
-const NARROWEST_GAP = 64;
+const NARROWEST_GAP = 72;
+const WIDEST_FAN = 10;
 const [LEFT, RIGHT, TOP, BOTTOM] = [70, 72, 32, 8];
 const FEW = 300; // Up to this many lines are curved, and drawn one by one.
 
@@ -34,14 +35,18 @@ export class ParallelView {
       refill(plot.grid);
       if (!store.ranked.length) return plot.explain("No trial has finished yet");
       if (changes.has("trials")) this.#layOut(palette);
-      for (const { column, axis, layout } of this.axes) this.brushAxes.get(column.key).draw(column, axis, layout);
+      for (const { column, axis, layout } of this.axes)
+        this.brushAxes.get(column.key).draw(column, axis, layout);
       if (store.hasSelection && !this.hasBackdrop) this.#drawBackdrop(palette);
       this.backdrop.hidden = !store.hasSelection;
-      context.globalAlpha = store.selected.length > FEW ? 0.55 : 0.75;
+      context.globalAlpha = store.selected.length > FEW ? 0.4 : 0.7;
       this.#stroke(context, store.selected, (shade) => palette.shades[shade]);
     }
     const heights = this.heights?.get(store.highlighted);
-    refill(plot.overlay, heights && svg("path", { class: "tmx-highlight", d: this.#path(heights) }));
+    refill(
+      plot.overlay,
+      heights && svg("path", { class: "tmx-highlight", d: this.#path(heights) }),
+    );
   }
 
   #layOut(palette) {
@@ -51,16 +56,24 @@ export class ParallelView {
     this.axes = columns.map((column, index) => {
       const axis =
         column.kind === "score"
-          ? new Axis(store.ranked.map(column.cell), { reversed: !store.head.maximizes, ownTicks: false })
+          ? new Axis(store.ranked.map(column.cell), {
+              reversed: !store.head.maximizes,
+              continuous: true,
+            })
           : paramAxis(column, store.ranked);
       const outer = index === 0 || index === columns.length - 1;
       const room = outer ? Math.min(gap, 2 * LEFT) : gap;
       const tickRoom = (index ? gap : LEFT) - 12;
       return { column, axis, layout: { x: LEFT + index * gap, top: TOP, bottom, room, tickRoom } };
     });
-    const heightsOf = (trial) =>
-      this.axes.map(({ column, axis }) => bottom - axis.place(column.cell(trial)) * (bottom - TOP));
-    this.heights = new Map(store.ranked.map((trial) => [trial, heightsOf(trial)]));
+    // Lines through one step fan out by rank, or the best trial's would hide all the others.
+    const fan = Math.min(WIDEST_FAN, store.ranked.length - 1);
+    const heightsOf = (trial, index) =>
+      this.axes.map(({ column, axis }) => {
+        const offset = axis.stepped ? fan * ((index + 0.5) / store.ranked.length - 0.5) : 0;
+        return bottom - axis.place(column.cell(trial)) * (bottom - TOP) + offset;
+      });
+    this.heights = new Map(store.ranked.map((trial, index) => [trial, heightsOf(trial, index)]));
     this.curved = store.ranked.length <= FEW;
     this.hasBackdrop = false;
     refill(this.legend, colourLegend(palette));
@@ -70,12 +83,15 @@ export class ParallelView {
   // Axes are kept, not rebuilt, so that a new trial does not end a drag or take the focus.
   #placeAxes() {
     const elements = this.columns.map(({ key }) => {
-      if (!this.brushAxes.has(key)) this.brushAxes.set(key, new BrushAxis(this.store, key, this.plot.element));
+      if (!this.brushAxes.has(key))
+        this.brushAxes.set(key, new BrushAxis(this.store, key, this.plot.element));
       return this.brushAxes.get(key).element;
     });
-    for (const element of [...this.axisLayer.children]) if (!elements.includes(element)) element.remove();
+    for (const element of [...this.axisLayer.children])
+      if (!elements.includes(element)) element.remove();
     elements.forEach((element, index) => {
-      if (this.axisLayer.children[index] !== element) this.axisLayer.insertBefore(element, this.axisLayer.children[index] ?? null);
+      if (this.axisLayer.children[index] !== element)
+        this.axisLayer.insertBefore(element, this.axisLayer.children[index] ?? null);
     });
   }
 
@@ -101,7 +117,7 @@ export class ParallelView {
         segments[shadeOf(trial, this.store)].push([gap, heights]);
       }
     }
-    context.lineWidth = this.curved ? 1.4 : this.plot.hairline;
+    context.lineWidth = this.curved ? 1.25 : this.plot.hairline;
     for (let shade = SHADES; shade >= 0; shade--) {
       context.strokeStyle = colourOf(shade);
       for (const [gap, heights] of segments[shade]) {
@@ -109,7 +125,8 @@ export class ParallelView {
         const [y0, y1] = [heights[gap], heights[gap + 1]];
         context.beginPath();
         context.moveTo(x0, y0);
-        if (this.curved) context.bezierCurveTo(x0 + (x1 - x0) / 3, y0, x1 - (x1 - x0) / 3, y1, x1, y1);
+        if (this.curved)
+          context.bezierCurveTo(x0 + (x1 - x0) / 3, y0, x1 - (x1 - x0) / 3, y1, x1, y1);
         else context.lineTo(x1, y1);
         context.stroke();
       }
@@ -135,7 +152,9 @@ export class ParallelView {
     let [nearest, least] = [undefined, 6];
     for (const trial of this.store.selected) {
       const heights = this.heights.get(trial);
-      const distance = heights ? Math.abs(heights[gap] + eased * (heights[gap + 1] - heights[gap]) - y) : Infinity;
+      const distance = heights
+        ? Math.abs(heights[gap] + eased * (heights[gap + 1] - heights[gap]) - y)
+        : Infinity;
       if (distance < least) [nearest, least] = [trial, distance];
     }
     return nearest;

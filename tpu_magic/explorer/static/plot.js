@@ -47,20 +47,31 @@ export class Plot {
     refill(
       this.grid,
       yTicks.map(({ place, label }) => [
-        svg("line", { class: "tmx-gridline", x1: left, x2: right, y1: this.y(place), y2: this.y(place) }),
+        svg("line", {
+          class: "tmx-gridline",
+          x1: left,
+          x2: right,
+          y1: this.y(place),
+          y2: this.y(place),
+        }),
         svg("text", { x: left - 6, y: this.y(place) + 3.5, "text-anchor": "end" }, label),
       ]),
       svg("line", { class: "tmx-baseline", x1: left, x2: right, y1: bottom, y2: bottom }),
-      thinned(labelled, (tick) => (6 * tick.label.length + 4) / (right - left)).map(({ place, label }) => {
-        const x = Math.min(this.x(place), this.width - 3.1 * label.length);
-        return svg("text", { x, y: bottom + 14, "text-anchor": "middle" }, label);
-      }),
+      thinned(labelled, (tick) => (6 * tick.label.length + 4) / (right - left)).map(
+        ({ place, label }) => {
+          const x = Math.min(this.x(place), this.width - 3.1 * label.length);
+          return svg("text", { x, y: bottom + 14, "text-anchor": "middle" }, label);
+        },
+      ),
     );
   }
 
   // Says why there is nothing to draw.
   explain(reason) {
-    refill(this.grid, svg("text", { x: this.width / 2, y: this.height / 2, "text-anchor": "middle" }, reason));
+    refill(
+      this.grid,
+      svg("text", { x: this.width / 2, y: this.height / 2, "text-anchor": "middle" }, reason),
+    );
   }
 
   // A dot for each scored trial at `spot(trial)`, grey outside the selection, the best on top.
@@ -89,7 +100,10 @@ export class Plot {
   ring(spot) {
     const trial = this.store.highlighted;
     const shown = spot && trial?.rank !== undefined;
-    refill(this.overlay, shown && svg("path", { class: "tmx-highlight", d: circlePath(...spot(trial), 5.5) }));
+    refill(
+      this.overlay,
+      shown && svg("path", { class: "tmx-highlight", d: circlePath(...spot(trial), 5.5) }),
+    );
   }
 
   trialAt(x, y) {
@@ -102,7 +116,9 @@ export class Plot {
   }
 
   #trialUnder(event) {
-    return event && !event.target.closest(".tmx-axis") ? this.trialAt(...pointerIn(this.element, event)) : undefined;
+    return event && !event.target.closest(".tmx-axis")
+      ? this.trialAt(...pointerIn(this.element, event))
+      : undefined;
   }
 
   #point(event) {
@@ -113,7 +129,8 @@ export class Plot {
     if (!trial) return;
     const [x, y] = pointerIn(this.element, event);
     const { score } = this.store;
-    const outcome = trial.rank === undefined ? trial.status : `${score.name} ${score.cell(trial).label}`;
+    const outcome =
+      trial.rank === undefined ? trial.status : `${score.name} ${score.cell(trial).label}`;
     this.tip.textContent = `Trial ${trial.number} · ${outcome}`;
     this.tip.style.left = `${Math.max(0, Math.min(x + 10, this.width - this.tip.offsetWidth))}px`;
     this.tip.style.top = `${y - 30}px`;
@@ -127,7 +144,8 @@ export const placedTicks = (scale, count) =>
 export const wholeTicks = (scale, count) =>
   placedTicks(scale, count).filter((tick) => Number.isInteger(Number(tick.label)));
 
-export const circlePath = (x, y, r) => `M${x - r},${y}a${r},${r} 0 1 0 ${2 * r},0a${r},${r} 0 1 0 ${-2 * r},0`;
+export const circlePath = (x, y, r) =>
+  `M${x - r},${y}a${r},${r} 0 1 0 ${2 * r},0a${r},${r} 0 1 0 ${-2 * r},0`;
 
 export function colourLegend(palette) {
   const ramp = `background: linear-gradient(to right, ${palette.shades.slice(0, SHADES)})`;

@@ -3,18 +3,25 @@ import { compareCells } from "./columns.js";
 import { formatNumber } from "./format.js";
 
 const LOG_RATIO = 50; // Values this far apart span decades.
-const MOST_OWN_TICKS = 9;
+const MOST_STEPS = 12; // A parameter with more values than this is drawn as continuous.
 
-// A number line over `values`, which need not be finite. It is logarithmic if they span decades.
-export function numberScale(values, { linear = false, pad = 0 } = {}) {
+// Values drawn evenly from 0 to 1 span decades too, but only crowded ones gain from a logarithm.
+function wantsLog(values, low, high) {
+  if (!(low > 0 && high / low >= LOG_RATIO)) return false;
+  const crowded = values.filter((value) => value < low + (high - low) / 4);
+  return 2 * crowded.length >= values.length;
+}
+
+// A number line over the finite ones of `candidates`.
+export function numberScale(candidates, { linear = false, pad = 0 } = {}) {
+  const values = [...candidates].filter(Number.isFinite);
   let [low, high] = [Infinity, -Infinity];
   for (const value of values) {
-    if (!Number.isFinite(value)) continue;
     if (value < low) low = value;
     if (value > high) high = value;
   }
   if (low > high) [low, high] = [0, 1];
-  const log = !linear && low > 0 && high / low >= LOG_RATIO;
+  const log = !linear && wantsLog(values, low, high);
   // Halving keeps the span of even the largest floats finite.
   const [warp, unwarp] = log ? [Math.log10, (x) => 10 ** x] : [(x) => x / 2, (x) => x * 2];
   const margin = low === high ? Math.abs(warp(low)) / 10 || 0.5 : (warp(high) - warp(low)) * pad;
@@ -38,12 +45,17 @@ function roundTicks(low, high, count) {
   const decade = 10 ** Math.floor(Math.log10(rough));
   const step = decade * ([1, 2, 5].find((factor) => factor * decade * 1.3 >= rough) ?? 10);
   const first = Math.ceil(low / step - 1e-9);
-  const ticks = Array.from({ length: 2 * count }, (_, i) => Number(((first + i) * step).toPrecision(12)));
+  const ticks = Array.from({ length: 2 * count }, (_, i) =>
+    Number(((first + i) * step).toPrecision(12)),
+  );
   return ticks.filter((tick) => tick <= high + step * 1e-9);
 }
 
 function logTicks(low, high, count) {
-  const [first, last] = [Math.floor(Math.log10(Math.max(low, 1e-308))), Math.ceil(Math.log10(high))];
+  const [first, last] = [
+    Math.floor(Math.log10(Math.max(low, 1e-308))),
+    Math.ceil(Math.log10(high)),
+  ];
   const decades = Math.log10(high) - Math.log10(low);
   const factors = decades * 2 <= count + 1 ? [1, 3] : [1];
   const ticks = [];
@@ -56,12 +68,14 @@ function logTicks(low, high, count) {
 // An axis for any mixture of cells. Each category has a band at the start, as has a zero among
 // numbers that span decades, and the other numbers share a line over the rest.
 export class Axis {
-  constructor(cells, { reversed = false, ownTicks = true } = {}) {
-    const words = new Map(cells.filter((cell) => cell.number === null).map((cell) => [cell.id, cell]));
+  constructor(cells, { reversed = false, continuous = false } = {}) {
+    const words = new Map(
+      cells.filter((cell) => cell.number === null).map((cell) => [cell.id, cell]),
+    );
     let numbers = cells.filter((cell) => cell.number !== null);
     this.bands = [...words.values()].sort(compareCells);
     const nonZero = numbers.filter((cell) => cell.number !== 0);
-    if (!reversed && nonZero.length < numbers.length && scaleOf(nonZero).log) {
+    if (!continuous && nonZero.length < numbers.length && scaleOf(nonZero).log) {
       this.zero = numbers.find((cell) => cell.number === 0);
       this.bands.push(this.zero);
       numbers = nonZero;
@@ -71,7 +85,7 @@ export class Axis {
     this.bandWidth = this.line ? Math.min(0.13, 0.5 / this.bands.length) : 1 / this.bands.length;
     this.lineStart = this.bands.length * this.bandWidth;
     this.bandOf = new Map(this.bands.map((cell, index) => [cell.id, index]));
-    this.levels = ownTicks && numbers.length <= MOST_OWN_TICKS ? numbers : null;
+    this.levels = numbers.length <= (continuous ? 0 : MOST_STEPS) ? numbers : null;
   }
 
   place(cell) {
@@ -79,10 +93,19 @@ export class Axis {
     return this.#placeNumber(cell.number);
   }
 
+  // Whether trials meet at a few steps, and do not spread along a line.
+  get stepped() {
+    return this.levels !== null;
+  }
+
   // A few values label themselves; many get round ticks.
   ticks(count) {
-    const numbers = this.levels ?? this.line.ticks(count).map(({ value, label }) => ({ label, number: value }));
-    const ticks = [...this.bands, ...numbers].map((cell) => ({ label: cell.label, place: this.place(cell) }));
+    const numbers =
+      this.levels ?? this.line.ticks(count).map(({ value, label }) => ({ label, number: value }));
+    const ticks = [...this.bands, ...numbers].map((cell) => ({
+      label: cell.label,
+      place: this.place(cell),
+    }));
     return ticks.sort((a, b) => a.place - b.place);
   }
 
@@ -92,7 +115,8 @@ export class Axis {
     const ids = covered.filter((cell) => cell.number === null).map((cell) => cell.id);
     const hasZero = covered.includes(this.zero);
     if (!this.line || to <= this.lineStart) return { ids, range: hasZero ? [0, 0] : null };
-    const edge = (place) => this.line.valueAt(this.#oriented((place - this.lineStart) / (1 - this.lineStart)));
+    const edge = (place) =>
+      this.line.valueAt(this.#oriented((place - this.lineStart) / (1 - this.lineStart)));
     const open = from <= this.lineStart && (!this.zero || hasZero);
     const range = [open ? null : edge(Math.max(from, this.lineStart)), to >= 1 ? null : edge(to)];
     return { ids, range: this.reversed ? range.reverse() : range };
@@ -101,12 +125,18 @@ export class Axis {
   // The stretches of the axis that a brush covers.
   spans({ ids, range }) {
     const half = this.bandWidth / 2;
-    const covers = (cell) => (cell === this.zero ? range && !(range[0] > 0) : ids.includes(cell.id));
-    const spans = this.bands.filter(covers).map((cell) => [this.place(cell) - half, this.place(cell) + half]);
+    const covers = (cell) =>
+      cell === this.zero ? range && !(range[0] > 0) : ids.includes(cell.id);
+    const spans = this.bands
+      .filter(covers)
+      .map((cell) => [this.place(cell) - half, this.place(cell) + half]);
     if (range && this.line && !(this.zero && range[1] === 0)) {
       const [from, to] = this.reversed ? [range[1], range[0]] : range;
       const clamp = (place) => Math.min(1, Math.max(this.lineStart, place || 0));
-      spans.push([from === null ? this.lineStart : clamp(this.#placeNumber(from)), to === null ? 1 : clamp(this.#placeNumber(to))]);
+      spans.push([
+        from === null ? this.lineStart : clamp(this.#placeNumber(from)),
+        to === null ? 1 : clamp(this.#placeNumber(to)),
+      ]);
     }
     return spans;
   }
@@ -121,7 +151,11 @@ export class Axis {
   }
 }
 
-const scaleOf = (cells) => numberScale(cells.map((cell) => cell.number), { pad: 0.06 });
+const scaleOf = (cells) =>
+  numberScale(
+    cells.map((cell) => cell.number),
+    { pad: 0.06 },
+  );
 
 // The axis of a parameter. Trials that lack it, as in a run whose grid changed, get a band.
 export function paramAxis(column, trials) {

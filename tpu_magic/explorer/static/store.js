@@ -85,7 +85,12 @@ export class Store {
   }
 
   #outline() {
-    return JSON.stringify([this.head.metric, this.head.maximizes, this.head.finished, this.importance]);
+    return JSON.stringify([
+      this.head.metric,
+      this.head.maximizes,
+      this.head.finished,
+      this.importance,
+    ]);
   }
 
   #addRow(row) {
@@ -122,7 +127,9 @@ export class Store {
       trial.rank = undefined;
       (competes ? scored : others).push(trial);
     }
-    scored.sort((a, b) => (maximizes ? b.score - a.score : a.score - b.score) || a.number - b.number);
+    scored.sort(
+      (a, b) => (maximizes ? b.score - a.score : a.score - b.score) || a.number - b.number,
+    );
     scored.forEach((trial, rank) => (trial.rank = rank));
     this.score = scoreColumn(metric);
     this.scored = scored.length;

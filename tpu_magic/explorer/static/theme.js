@@ -13,7 +13,8 @@ function shadesOf(ramp) {
   return Array.from({ length: SHADES }, (_, shade) => {
     const place = (shade / (SHADES - 1)) * (ramp.length - 1);
     const below = Math.min(Math.floor(place), ramp.length - 2);
-    const mix = (i) => channel(ramp[below], i) * (below + 1 - place) + channel(ramp[below + 1], i) * (place - below);
+    const mix = (i) =>
+      channel(ramp[below], i) * (below + 1 - place) + channel(ramp[below + 1], i) * (place - below);
     return `rgb(${[0, 1, 2].map((i) => Math.round(mix(i)))})`;
   });
 }

@@ -22,17 +22,39 @@ export class ToolbarView {
     this.copyBest = this.#copyButton("Copy best params", bestParamsSource);
     this.copyRegion = this.#copyButton("Copy region as params", regionSource);
     this.download = button("Download CSV", () => this.#download());
-    this.byHand = html("textarea", { class: "tmx-by-hand", readonly: "", rows: 6, hidden: "", "aria-label": "Text to copy" });
+    this.byHand = html("textarea", {
+      class: "tmx-by-hand",
+      readonly: "",
+      rows: 6,
+      hidden: "",
+      "aria-label": "Text to copy",
+    });
     this.byHand.addEventListener("blur", () => (this.byHand.hidden = true));
-    const actions = html("span", { class: "tmx-actions" }, this.copyBest, this.copyRegion, this.download);
-    this.element = html("div", { class: "tmx-toolbar" }, this.filter, this.count, this.clear, actions, this.byHand);
+    const actions = html(
+      "span",
+      { class: "tmx-actions" },
+      this.copyBest,
+      this.copyRegion,
+      this.download,
+    );
+    this.element = html(
+      "div",
+      { class: "tmx-toolbar" },
+      this.filter,
+      this.count,
+      this.clear,
+      actions,
+      this.byHand,
+    );
   }
 
   draw(_palette, changes) {
     if (!changes.has("selection")) return;
     const { best, choices, hasSelection, selected, trials } = this.store;
     if (this.filter.value !== choices.filter) this.filter.value = choices.filter;
-    const count = hasSelection ? `${formatCount(selected.length)} of ${counted(trials.size, "trial")} selected` : "";
+    const count = hasSelection
+      ? `${formatCount(selected.length)} of ${counted(trials.size, "trial")} selected`
+      : "";
     if (this.count.textContent !== count) this.count.textContent = count;
     this.clear.hidden = !hasSelection;
     this.copyBest.disabled = !best;
@@ -65,7 +87,9 @@ export class ToolbarView {
 
   #download() {
     // The byte order mark tells Excel that the text is UTF-8.
-    const url = URL.createObjectURL(new Blob(["\ufeff", selectionCsv(this.store)], { type: "text/csv" }));
+    const url = URL.createObjectURL(
+      new Blob(["\ufeff", selectionCsv(this.store)], { type: "text/csv" }),
+    );
     html("a", { href: url, download: `${this.store.head.name}.csv` }).click();
     setTimeout(() => URL.revokeObjectURL(url), 60_000);
   }

@@ -23,7 +23,8 @@ export class Trial {
 
   // Curves stay packed until drawn, and most never are.
   curve(name) {
-    if (typeof this.curves.get(name) === "string") this.curves.set(name, unpack(this.curves.get(name)));
+    if (typeof this.curves.get(name) === "string")
+      this.curves.set(name, unpack(this.curves.get(name)));
     return this.curves.get(name) ?? [];
   }
 
