@@ -12,6 +12,10 @@ def read(name: str) -> str:
     return files(__package__).joinpath("static", name).read_text(encoding="utf-8")
 
 
+def style_sheet() -> str:
+    return "\n".join(map(read, ["explorer.css", "plots.css", "tables.css"]))
+
+
 @cache
 def script(entry: str) -> str:
     """`entry` after all that it imports.

@@ -3,12 +3,13 @@
 import bisect
 import math
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpu_magic.explorer.labels import as_number, label
+from tpu_magic.explorer.labels import as_number
+from tpu_magic.explorer.levels import Level, Levels
 from tpu_magic.explorer.records import Heading, Row
 
 _RECENT_TRIALS = 32  # Time left follows these, since early trials pay for compilation.
@@ -29,10 +30,12 @@ class Board:
         self.finished = False
         self._finish_times = deque([time.monotonic()], maxlen=_RECENT_TRIALS + 1)
         self.rows: dict[int, Row] = {}
+        self.levels: dict[int, dict[str, Level]] = {}
+        """Each row's parameters as they are shown, by its number."""
         self.statuses: Counter[str] = Counter()
         self.compile_seconds = self.train_seconds = 0.0
         self._ranking: list[tuple[float, int]] = []
-        self._param_labels: dict[str, set[str]] = {}
+        self._params: defaultdict[str, Levels] = defaultdict(Levels)
         for row in rows:
             self._add(row)
 
@@ -65,10 +68,11 @@ class Board:
         return [self.rows[number] for _, number in self._ranking[:count]]
 
     def varying_params(self) -> list[str]:
-        return [name for name, labels in self._param_labels.items() if len(labels) > 1]
+        return [name for name, levels in self._params.items() if len(levels.labels) > 1]
 
     def constant_params(self) -> dict[str, str]:
-        return {name: min(seen) for name, seen in self._param_labels.items() if len(seen) == 1}
+        labels = {name: levels.labels for name, levels in self._params.items()}
+        return {name: min(seen) for name, seen in labels.items() if len(seen) == 1}
 
     def seconds_left(self) -> float | None:
         if self.finished:
@@ -89,10 +93,10 @@ class Board:
         self.rows[row.number] = row
         self.log.append(row)
         self._tally(row, +1)
-        for name, value in row.params.items():
-            seen = self._param_labels.setdefault(name, set())
-            if len(seen) < 2:
-                seen.add(label(value))
+        self.levels[row.number] = {
+            name: self._params[name].level_of(value, row.keys.get(name))
+            for name, value in row.params.items()
+        }
 
     def _tally(self, row: Row, sign: int) -> None:
         self.statuses[row.status] += sign

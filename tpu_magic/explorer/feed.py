@@ -15,7 +15,8 @@ import numpy as np
 from tpu_magic.explorer import summary
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.importance import Importance
-from tpu_magic.explorer.labels import as_number, is_quantity, label, plain, source, span_text
+from tpu_magic.explorer.labels import as_number, span_text
+from tpu_magic.explorer.levels import Level
 from tpu_magic.explorer.records import Row
 
 
@@ -35,7 +36,7 @@ class Feed:
         self._epochs_sent = {number: len(trial.epochs) for number, trial in board.running.items()}
         page = {
             "head": _head(board),
-            "rows": [_row(row) for row in rows],
+            "rows": [_row(row, board.levels[row.number]) for row in rows],
             "running": running,
             "importance": {
                 "shares": list(importance.shares.items()),
@@ -50,7 +51,7 @@ class Feed:
         first = self._epochs_sent.get(number, 0)
         entry = {"number": number, "first": first, "epochs": [*map(_metrics, trial.epochs[first:])]}
         if number not in self._epochs_sent:
-            entry["params"] = _params(trial.params)
+            entry["params"] = _params({k: Level.of(v) for k, v in trial.params.items()})
         return entry
 
 
@@ -67,7 +68,7 @@ def _head(board: Board) -> dict[str, Any]:
     }
 
 
-def _row(row: Row) -> dict[str, Any]:
+def _row(row: Row, levels: Mapping[str, Level]) -> dict[str, Any]:
     times = {"duration": row.duration, "compile": row.compile_seconds, "train": row.train_seconds}
     remarks = {
         "error": row.error,
@@ -78,7 +79,7 @@ def _row(row: Row) -> dict[str, Any]:
     return {
         "number": int(row.number),
         "status": row.status,
-        "params": _params(row.params),
+        "params": _params(levels),
         "metrics": _metrics(row.metrics),
         "history": [(str(name), _packed(values)) for name, values in row.history.items()],
         **{name: _number(seconds) for name, seconds in times.items() if seconds is not None},
@@ -87,12 +88,8 @@ def _row(row: Row) -> dict[str, Any]:
 
 
 # Users' names travel in lists of pairs: a JavaScript object would reorder "1" and lose "__proto__".
-def _params(params: Mapping[str, Any]) -> list[tuple[Any, ...]]:
-    return [(str(name), *_value(plain(value))) for name, value in params.items()]
-
-
-def _value(value: Any) -> tuple[str, str, float | None]:
-    return label(value), source(value), as_number(value) if is_quantity(value) else None
+def _params(levels: Mapping[str, Level]) -> list[tuple[Any, ...]]:
+    return [(name, *level) for name, level in levels.items()]
 
 
 def _metrics(metrics: Mapping[str, Any]) -> list[tuple[str, float | str]]:

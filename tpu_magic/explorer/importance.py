@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.labels import as_number, counted, is_quantity, plain, source
+from tpu_magic.explorer.labels import counted
+from tpu_magic.explorer.levels import Level
 
 _FEWEST_TRIALS = 10
 _FEWEST_TRIALS_A_PARAMETER = 3
 _MOST_TRIALS = 1000  # A random sample of these ranks as well as more would, in bounded time.
 _TREES = 32
 _LEAST_EXPLAINED = 0.1
+_ABSENT = Level("", "", None)
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ def rank_parameters(board: Board) -> Importance:
     leaders = board.leaders(board.scored)
     rows = [leaders[i] for i in np.random.default_rng(0).permutation(len(leaders))[:_MOST_TRIALS]]
     names = board.varying_params()
-    x = np.column_stack([_codes([row.params.get(name) for row in rows]) for name in names])
+    table = [board.levels[row.number] for row in rows]
+    x = np.column_stack([_codes([levels.get(name, _ABSENT) for levels in table]) for name in names])
     # Ranks, so that one exploded loss does not decide what matters among all the rest.
     y = np.unique([board.score(row) for row in rows], return_inverse=True)[1]
     if not y.any():
@@ -64,11 +66,8 @@ def rank_parameters(board: Board) -> Importance:
     return Importance(shares, note)
 
 
-def _codes(values: Sequence[Any]) -> list[int]:
+def _codes(levels: Sequence[Level]) -> list[int]:
     """Each value's place among the distinct ones, numbers in order. Trees need no more."""
-    keys = [
-        (as_number(value), "") if is_quantity(value) else (-np.inf, source(value))
-        for value in map(plain, values)
-    ]
+    keys = [(-np.inf if level.number is None else level.number, level.label) for level in levels]
     places = {key: place for place, key in enumerate(sorted(set(keys)))}
     return [places[key] for key in keys]

@@ -2,11 +2,10 @@
 
 import math
 import numbers
-import re
 from collections.abc import Mapping
 from typing import Any
 
-_ADDRESS = re.compile(r" (?:object )?at 0x[0-9a-fA-F]+")
+from tpu_magic.storage.values import label as describe_object
 
 
 def plain(value: Any) -> Any:
@@ -46,7 +45,7 @@ def label(value: Any) -> str:
         return f"[{items}]" if isinstance(value, list) else f"({items})"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{label(key)}: {label(item)}" for key, item in value.items()) + "}"
-    return str(getattr(value, "__name__", None) or _described(value))
+    return describe_object(value)
 
 
 def source(value: Any) -> str:
@@ -65,13 +64,7 @@ def source(value: Any) -> str:
     export = getattr(value, "__dict__", {}).get("_api_export_path")
     if export:
         return export if isinstance(export, str) else export[0]
-    return str(getattr(value, "__name__", None) or _ADDRESS.sub("", repr(value)))
-
-
-def _described(value: Any) -> str:
-    if type(value).__repr__ is object.__repr__:
-        return type(value).__name__
-    return _ADDRESS.sub("", repr(value))
+    return repr(value) if isinstance(value, str | bytes | int) else describe_object(value)
 
 
 def score_text(value: Any) -> str:

@@ -17,7 +17,7 @@ def write_page(board: Board, path: str | os.PathLike[str]) -> None:
         raise TpuMagicError(f"to_html needs a file's path, such as 'scan.html', not {path!r}.")
     page = Template(assets.read("offline.html")).substitute(
         title=escape(summary.title(board)),
-        style=assets.read("explorer.css"),
+        style=assets.style_sheet(),
         summary=summary.as_html(board),
         # With no "<" in it, no text of a user's can end the element that holds the data.
         data=Feed(board).next_page(rank_parameters(board)).replace("<", "\\u003c"),

@@ -32,6 +32,8 @@ class Row:
     """Identifies the trial. A later row with the same number replaces this one."""
     params: Mapping[str, Any]
     """Values of any kind: classes and functions are shown by name."""
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """For any parameter, text that tells its value from others that read alike, such as lambdas."""
     metrics: Mapping[str, Any] = field(default_factory=dict)
     history: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     status: str = "completed"

@@ -3,7 +3,7 @@
 from html import escape
 
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.labels import counted, label, score_text, span_text
+from tpu_magic.explorer.labels import counted, score_text, span_text
 
 _LEADERS = 10
 _WIDEST_CELL = 40
@@ -115,7 +115,8 @@ def _leaderboard(board: Board) -> list[list[str]]:
     table = [["trial", *metrics, *params]]
     for row in leaders:
         scores = [score_text(row.metrics[name]) if name in row.metrics else "" for name in metrics]
-        values = [label(row.params[name]) if name in row.params else "" for name in params]
+        levels = board.levels[row.number]
+        values = [levels[name].label if name in levels else "" for name in params]
         table.append([str(row.number), *scores, *values])
     return [[one_line(cell, _WIDEST_CELL) for cell in cells] for cells in table]
 

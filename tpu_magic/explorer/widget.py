@@ -27,7 +27,7 @@ class ExplorerWidget(anywidget.AnyWidget):
     """
 
     _esm = assets.script("widget.js")
-    style_sheet = traitlets.Unicode(assets.read("explorer.css")).tag(sync=True)
+    style_sheet = traitlets.Unicode(assets.style_sheet()).tag(sync=True)
     fallback_class = traitlets.Unicode().tag(sync=True)
     """What bears this CSS class is hidden for as long as the explorer is on the page."""
     selection = traitlets.Unicode("null").tag(sync=True)

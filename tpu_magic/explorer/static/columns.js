@@ -28,7 +28,7 @@ class Measurement {
 
 const worded = (text) => (text ? { id: text, label: text, number: null } : ABSENT);
 
-// A parameter's cell has Python source as its `id`, which tells 1 from "1" and from True.
+// A parameter's cell also has `source`, the value as Python text.
 export function paramColumn(name) {
   const cell = (trial) => trial.params.get(name) ?? ABSENT;
   return { key: `param:${name}`, name, kind: "param", cell, levels: new Map() };

@@ -7,7 +7,7 @@ const pythonDict = (entries) =>
   `{\n${entries.map(([name, text]) => `    ${JSON.stringify(name)}: ${text},\n`).join("")}}`;
 
 export function bestParamsSource(store) {
-  return pythonDict([...store.best.params].map(([name, cell]) => [name, cell.id]));
+  return pythonDict([...store.best.params].map(([name, cell]) => [name, cell.source]));
 }
 
 // Brushes on parameters alone mark out a box, untried corners included. A condition on anything
@@ -25,7 +25,7 @@ export function regionSource(store) {
   return pythonDict(
     entries
       .filter(([, cells]) => cells.length)
-      .map(([name, cells]) => [name, `[${cells.map((cell) => cell.id).join(", ")}]`]),
+      .map(([name, cells]) => [name, `[${cells.map((cell) => cell.source).join(", ")}]`]),
   );
 }
 
@@ -40,7 +40,7 @@ export function selectionCsv(store) {
 // Numbers are written in full. Only a parameter or a message can hold a user's text.
 function csvField(column, trial) {
   const cell = column.cell(trial);
-  if (cell.number !== null) return Number.isNaN(Number(cell.id)) ? String(cell.number) : cell.id;
+  if (cell.number !== null) return Number(cell.source) === cell.number ? cell.source : String(cell.number);
   return column.kind === "metric" ? cell.id.replace("Infinity", "inf") : csvText(cell.label);
 }
 

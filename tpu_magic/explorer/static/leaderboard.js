@@ -62,7 +62,7 @@ export class LeaderboardView {
     const lastPage = Math.max(0, Math.ceil(this.trials.length / PAGE) - 1);
     this.page = Math.min(Math.max(this.page, 0), lastPage);
     const first = this.page * PAGE;
-    const trials = this.trials.slice(first, first + PAGE);
+    const trials = (this.onPage = this.trials.slice(first, first + PAGE));
 
     const metric = store.metrics.get(store.head.metric);
     const offered = [
@@ -108,7 +108,7 @@ export class LeaderboardView {
     if (column.kind === "param") return column.levels.size > 1;
     if (column.kind === "metric")
       return column.name === this.store.head.metric || column.name.startsWith("val_");
-    if (column === STATUS_COLUMN) return this.store.scored < this.store.trials.size;
+    if (column === STATUS_COLUMN) return this.onPage.some((trial) => trial.status !== "completed");
     return column === TRIAL_COLUMN || (column.name === "duration" && this.store.varying.length < 5);
   }
 

@@ -39,7 +39,6 @@ export class ParallelView {
         this.brushAxes.get(column.key).draw(column, axis, layout);
       if (store.hasSelection && !this.hasBackdrop) this.#drawBackdrop(palette);
       this.backdrop.hidden = !store.hasSelection;
-      context.globalAlpha = store.selected.length > FEW ? 0.4 : 0.7;
       this.#stroke(context, store.selected, (shade) => palette.shades[shade]);
     }
     const heights = this.heights?.get(store.highlighted);
@@ -104,16 +103,19 @@ export class ParallelView {
     this.hasBackdrop = true;
   }
 
-  // Trials on a grid share most of their segments. Each is drawn once, in the best one's shade.
+  // Trials on a grid share most of their segments. Each is drawn once, in the best one's shade,
+  // and the more crowded a gap is, the fainter its lines are.
   #stroke(context, trials, colourOf) {
     const segments = Array.from({ length: SHADES + 1 }, () => []);
     const drawn = new Set();
+    const crowds = this.axes.map(() => 0);
     for (const trial of trials) {
       const heights = this.heights.get(trial);
       for (let gap = 0; gap < heights.length - 1; gap++) {
         const key = (gap * 1024 + Math.round(heights[gap])) * 1024 + Math.round(heights[gap + 1]);
         if (drawn.has(key)) continue;
         drawn.add(key);
+        crowds[gap]++;
         segments[shadeOf(trial, this.store)].push([gap, heights]);
       }
     }
@@ -123,6 +125,7 @@ export class ParallelView {
       for (const [gap, heights] of segments[shade]) {
         const [x0, x1] = [this.axes[gap].layout.x, this.axes[gap + 1].layout.x];
         const [y0, y1] = [heights[gap], heights[gap + 1]];
+        context.globalAlpha = Math.min(0.7, Math.max(0.1, FEW / crowds[gap]));
         context.beginPath();
         context.moveTo(x0, y0);
         if (this.curved)

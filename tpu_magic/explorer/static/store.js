@@ -95,11 +95,11 @@ export class Store {
 
   #addRow(row) {
     const params = new Map();
-    for (const [name, label, id, number] of row.params) {
+    for (const [name, label, source, number] of row.params) {
       if (!this.params.has(name)) this.params.set(name, paramColumn(name));
       const { levels } = this.params.get(name);
-      if (!levels.has(id)) levels.set(id, { id, label, number });
-      params.set(name, levels.get(id));
+      if (!levels.has(label)) levels.set(label, { id: label, label, source, number });
+      params.set(name, levels.get(label));
     }
     for (const [name] of row.metrics) {
       if (!this.metrics.has(name)) this.metrics.set(name, metricColumn(name));
@@ -109,7 +109,7 @@ export class Store {
   }
 
   #advance({ number, params = [], first, epochs }) {
-    const cells = params.map(([name, label, id, value]) => [name, { id, label, number: value }]);
+    const cells = params.map(([name, label]) => [name, { label }]);
     const trial = this.running.get(number) ?? new Trial({ number }, new Map(cells));
     epochs.forEach((logs, index) => trial.recordEpoch(first + index, logs));
     for (const name of trial.curves.keys()) this.curveNames.add(name);

@@ -1,0 +1,43 @@
+"""The distinct values of each parameter, each with a label that no other value of it has."""
+
+import itertools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from tpu_magic.explorer.labels import as_number, is_quantity, label, plain, source
+
+
+class Level(NamedTuple):
+    label: str
+    source: str
+    number: float | None
+
+    @classmethod
+    def of(cls, value: Any) -> "Level":
+        value = plain(value)
+        number = as_number(value) if is_quantity(value) else None
+        return cls(label(value) or '""', source(value), number)
+
+
+class Levels:
+    """One parameter's values. `1` and `"1"` read alike, as do two lambdas, but must not merge."""
+
+    def __init__(self) -> None:
+        self._by_identity: dict[Hashable, Level] = {}
+        self.labels: set[str] = set()
+
+    def level_of(self, value: Any, key: str | None) -> Level:
+        is_simple = value is None or isinstance(value, str | int | float)
+        identity = (isinstance(value, bool), value) if is_simple and value == value else key
+        identity = identity or source(value)
+        if identity not in self._by_identity:
+            self._by_identity[identity] = self._told_apart(Level.of(value))
+        return self._by_identity[identity]
+
+    def _told_apart(self, level: Level) -> Level:
+        exact = [level.source] if level.source.startswith(("'", '"')) or level.number else []
+        numbered = (f"{level.label} #{count}" for count in itertools.count(2))
+        candidates = itertools.chain([level.label], exact, numbered)
+        free = next(candidate for candidate in candidates if candidate not in self.labels)
+        self.labels.add(free)
+        return level._replace(label=free)
