@@ -1,0 +1,149 @@
+"""From the data arguments of `fit`, `evaluate` and `predict` to feeds, before any work starts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from tpu_magic.batching import plan_batches, positive_integer
+from tpu_magic.errors import TpuMagicError
+from tpu_magic.fitting.array_feeds import ArrayFeed, ScoringRows, TrainingRows
+from tpu_magic.fitting.stream_feeds import StreamFeed, TrainingStream
+from tpu_magic.fitting.streams import Stream, is_stream, is_tf_dataset, open_stream
+from tpu_magic.fitting.table import Table, read_table, with_class_weights
+from tpu_magic.notices import notify
+
+Feed = ArrayFeed | StreamFeed
+
+_KERAS_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Input:
+    """A table or a stream as the user passed it, under the name that refusals give it."""
+
+    data: Any
+    name: str
+
+    def arguments(self) -> dict[str, Any]:
+        """The data as arguments of `evaluate`."""
+        parts = self.data.arrays if isinstance(self.data, Table) else (self.data,)
+        return dict(zip(("x", "y", "sample_weight"), (*parts, None, None), strict=False))
+
+
+def read_input(x: Any, y: Any, sample_weight: Any) -> Input:
+    return _read({"x": x, "y": y, "sample_weight": sample_weight}, "x")
+
+
+def read_validation(validation_data: Any) -> Input:
+    name = "validation_data"
+    if not isinstance(validation_data, list | tuple):
+        return _read({name: validation_data, "y": None, "sample_weight": None}, name)
+    if not 1 <= len(validation_data) <= 3:
+        raise TpuMagicError(
+            f"`validation_data` has {len(validation_data)} parts. "
+            "Pass (x, y) or (x, y, sample_weight)."
+        )
+    parts = (*validation_data, None, None)
+    return _read({f"{name}[{place}]": parts[place] for place in range(3)}, name)
+
+
+def split_input(source: Input, fraction: float) -> tuple[Input, Input]:
+    if not isinstance(source.data, Table):
+        raise TpuMagicError(
+            "`validation_split` needs arrays, and `x` is a stream. Pass `validation_data`."
+        )
+    training, validation = source.data.split(fraction)
+    return Input(training, source.name), Input(validation, "validation_split")
+
+
+def training_feed(
+    source: Input,
+    *,
+    batch_size: Any,
+    steps: Any,
+    epochs: int,
+    shuffle: bool | str,
+    class_weight: Mapping[Any, float] | None,
+    replicas: int,
+    remote: bool,
+) -> Feed:
+    steps = _step_count("steps_per_epoch", steps)
+    if not isinstance(source.data, Table):
+        stream = open_stream(source.data, source.name, shuffle=bool(shuffle))
+        _check_stream(stream, "steps_per_epoch", steps, epochs, remote)
+        return TrainingStream(stream, steps, replicas, class_weight)
+    table = source.data
+    if class_weight:
+        table = Table(with_class_weights(table.arrays, class_weight), table.rows)
+    plan = plan_batches(table.rows, _batch_size(batch_size, table.rows, steps), replicas)
+    if change := plan.describe(steps):
+        notify(change)
+    return TrainingRows(table, plan, shuffle, steps, epochs)
+
+
+def scoring_feed(
+    source: Input, *, batch_size: Any, steps: Any, passes: int, remote: bool, steps_name: str
+) -> Feed:
+    steps = _step_count(steps_name, steps)
+    data = source.data
+    if isinstance(data, Table):
+        return ScoringRows(data, _batch_size(batch_size, data.rows, steps), steps, passes)
+    if is_tf_dataset(data):
+        from tpu_magic.fitting.pipelines import with_all_rows
+
+        data, steps = with_all_rows(data, steps, source.name)
+    stream = open_stream(data, source.name)
+    _check_stream(stream, steps_name, steps, passes, remote)
+    return StreamFeed(stream, steps)
+
+
+def _read(named: dict[str, Any], name: str) -> Input:
+    (x_name, x), *others = named.items()
+    if not is_stream(x):
+        return Input(read_table(named), name)
+    for other, value in others:
+        if value is not None:
+            raise TpuMagicError(
+                f"`{x_name}` is a stream, so `{other}` must be None. Put it in the batches."
+            )
+    if is_tf_dataset(x):
+        from tpu_magic.fitting.pipelines import undistributed
+
+        x = undistributed(x, name)
+    return Input(x, name)
+
+
+def _check_stream(
+    stream: Stream, steps_name: str, steps: int | None, passes: int, remote: bool
+) -> None:
+    if remote and not is_tf_dataset(stream.source):
+        raise TpuMagicError(
+            f"`{stream.name}` is a generator or PyDataset, and a remote TPU node cannot run "
+            "Python. Pass arrays, or a tf.data set that reads from Cloud Storage."
+        )
+    if stream.endless and not steps:
+        raise TpuMagicError(f"`{stream.name}` never ends. Pass `{steps_name}`.")
+    if not stream.restartable and not steps and passes > 1:
+        raise TpuMagicError(
+            f"`{stream.name}` can be read only once, and {passes} epochs need it. Make it loop "
+            f"for ever and pass `{steps_name}`, or use a keras.utils.PyDataset."
+        )
+    stream.peek()
+
+
+def _batch_size(batch_size: Any, rows: int, steps: int | None) -> int:
+    if batch_size is None:
+        return -(-rows // steps) if steps else _KERAS_BATCH_SIZE
+    return positive_integer("batch_size", batch_size)
+
+
+def _step_count(name: str, steps: Any) -> int | None:
+    # Keras reads 0, which `rows // batch_size` gives for few rows, as "all of them".
+    count = None if steps is None or steps in (0, -1) else positive_integer(name, steps)
+    limit = keras.config.max_steps_per_epoch()
+    if limit and (count is None or limit < count):
+        notify(f"keras.config.max_steps_per_epoch limits `{name}` to {limit}.")
+        return int(limit)
+    return count

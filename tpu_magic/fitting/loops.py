@@ -1,0 +1,242 @@
+"""`fit`, `evaluate` and `predict` with Keras's arguments and Keras's order of events."""
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any
+
+import keras
+import numpy as np
+
+from tpu_magic.batching import positive_integer
+from tpu_magic.fitting import feeds
+from tpu_magic.fitting.engine import Devices, Logs, Phase, engine_for
+from tpu_magic.fitting.observation import current_observation
+from tpu_magic.fitting.passes import Passes, overrides
+from tpu_magic.notices import notify, saying_once
+
+
+def fit(
+    devices: Devices,
+    model: Any,
+    x: Any = None,
+    y: Any = None,
+    batch_size: Any = None,
+    epochs: Any = 1,
+    verbose: Any = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: Any = True,
+    class_weight: Any = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: Any = None,
+    validation_steps: Any = None,
+    validation_batch_size: Any = None,
+    validation_freq: Any = 1,
+) -> Any:
+    model._assert_compile_called("fit")
+    started = time.perf_counter()
+    observation = current_observation()
+    epochs = _epoch_count(epochs)
+    with ExitStack() as stack:
+        stack.enter_context(saying_once())
+        engine = engine_for(model, devices)
+        source, validation = feeds.read_input(x, y, sample_weight), None
+        if validation_data is not None:
+            validation = feeds.read_validation(validation_data)
+        elif validation_split:
+            source, validation = feeds.split_input(source, validation_split)
+        training = feeds.training_feed(
+            source,
+            batch_size=batch_size,
+            steps=steps_per_epoch,
+            epochs=epochs - initial_epoch,
+            shuffle=shuffle,
+            class_weight=class_weight,
+            replicas=devices.replicas,
+            remote=devices.remote,
+        )
+        fed: dict[Phase, feeds.Feed] = {"train": stack.enter_context(closing(training))}
+        validation_batch_size = validation_batch_size or batch_size
+        own_evaluate = overrides(model, "evaluate")
+        if validation is not None and not own_evaluate:
+            due = (model._should_eval(e, validation_freq) for e in range(initial_epoch, epochs))
+            scoring = feeds.scoring_feed(
+                validation,
+                batch_size=validation_batch_size,
+                steps=validation_steps,
+                passes=sum(due),
+                remote=devices.remote,
+                steps_name="validation_steps",
+            )
+            fed["test"] = stack.enter_context(closing(scoring))
+
+        stack.enter_context(engine.session())
+        engine.build(training.sample())
+        if observation.extra_callbacks:
+            given = _as_list(callbacks)
+            callbacks = [*given, *observation.extra_callbacks(model, given)]
+        callbacks = _callback_list(callbacks, model, verbose, training, epochs, add_history=True)
+        passes = Passes(model, engine, fed, callbacks)
+
+        def validate(epoch: int) -> Logs:
+            if validation is None or not model._should_eval(epoch, validation_freq):
+                return {}
+            if not own_evaluate:
+                return _score(model, passes, callbacks)
+            return model.evaluate(  # type: ignore[no-any-return]
+                **validation.arguments(),
+                batch_size=validation_batch_size,
+                steps=validation_steps,
+                callbacks=callbacks,
+                return_dict=True,
+            )
+
+        try:
+            _train(model, passes, callbacks, validate, initial_epoch, epochs)
+        finally:
+            observation.compile_seconds += passes.compile_seconds
+            observation.train_seconds += time.perf_counter() - started - passes.compile_seconds
+            reason = next(iter(passes.ordinary_reasons.values()), None)
+            observation.ordinary_reason = observation.ordinary_reason or reason
+    return model.history
+
+
+def evaluate(
+    devices: Devices,
+    model: Any,
+    x: Any = None,
+    y: Any = None,
+    batch_size: Any = None,
+    verbose: Any = "auto",
+    sample_weight: Any = None,
+    steps: Any = None,
+    callbacks: Any = None,
+    return_dict: bool = False,
+) -> Any:
+    model._assert_compile_called("evaluate")
+    engine = engine_for(model, devices)
+    with saying_once():
+        feed = _single_pass(feeds.read_input(x, y, sample_weight), batch_size, steps, devices)
+        with closing(feed), engine.session():
+            engine.build(feed.sample())
+            callbacks = _callback_list(callbacks, model, verbose, feed)
+            logs = _score(model, Passes(model, engine, {"test": feed}, callbacks), callbacks)
+    return logs if return_dict else model._flatten_metrics_in_order(logs)
+
+
+def predict(
+    devices: Devices,
+    model: Any,
+    x: Any,
+    batch_size: Any = None,
+    verbose: Any = "auto",
+    steps: Any = None,
+    callbacks: Any = None,
+) -> Any:
+    engine = engine_for(model, devices)
+    outputs = []
+    with saying_once():
+        feed = _single_pass(feeds.read_input(x, None, None), batch_size, steps, devices)
+        with closing(feed), engine.session():
+            callbacks = _callback_list(callbacks, model, verbose, feed)
+            model.stop_predicting = False
+            callbacks.on_predict_begin()
+            for step, output in enumerate(engine.predictions(feed.batches())):
+                callbacks.on_predict_batch_begin(step)
+                outputs.append(output)
+                callbacks.on_predict_batch_end(step, {"outputs": output})
+                if model.stop_predicting:
+                    break
+            callbacks.on_predict_end()
+    return keras.tree.map_structure(_joined, *outputs)
+
+
+def _train(
+    model: Any,
+    passes: Passes,
+    callbacks: Any,
+    validate: Callable[[int], Logs],
+    initial_epoch: int,
+    epochs: int,
+) -> None:
+    model.make_train_function()
+    model.stop_training = False
+    logs: Logs = {}
+    callbacks.on_train_begin()
+    try:
+        # BackupAndRestore sets `_initial_epoch` when training begins.
+        for epoch in range(model._initial_epoch or initial_epoch, epochs):
+            callbacks.on_epoch_begin(epoch)
+            logs = passes.run("train")
+            logs.update({f"val_{name}": value for name, value in validate(epoch).items()})
+            callbacks.on_epoch_end(epoch, logs)
+            if model.stop_training:
+                break
+    finally:
+        if isinstance(model.optimizer, keras.optimizers.Optimizer) and epochs > 0:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+    callbacks.on_train_end(logs=logs)
+
+
+def _score(model: Any, passes: Passes, callbacks: Any) -> Logs:
+    model.make_test_function()
+    if getattr(model, "stop_evaluating", True):  # Setting an attribute of a model is slow.
+        model.stop_evaluating = False
+    callbacks.on_test_begin()
+    logs = passes.run("test")
+    callbacks.on_test_end(logs)
+    return logs
+
+
+def _single_pass(source: feeds.Input, batch_size: Any, steps: Any, devices: Devices) -> feeds.Feed:
+    return feeds.scoring_feed(
+        source,
+        batch_size=batch_size,
+        steps=steps,
+        passes=1,
+        remote=devices.remote,
+        steps_name="steps",
+    )
+
+
+def _epoch_count(epochs: Any) -> int:
+    count = 0 if epochs == 0 else positive_integer("epochs", epochs)
+    limit = keras.config.max_epochs()
+    if limit and limit < count:
+        notify(f"keras.config.max_epochs limits `epochs` to {limit}.")
+        return int(limit)
+    return count
+
+
+def _as_list(callbacks: Any) -> list[Any]:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return list(callbacks.callbacks)
+    return keras.tree.flatten(callbacks) if callbacks else []  # type: ignore[no-any-return]
+
+
+def _callback_list(
+    callbacks: Any,
+    model: Any,
+    verbose: Any,
+    feed: feeds.Feed,
+    epochs: int = 1,
+    add_history: bool = False,
+) -> Any:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return callbacks
+    return keras.callbacks.CallbackList(
+        _as_list(callbacks),
+        add_history=add_history,
+        add_progbar=verbose != 0,
+        verbose=verbose,
+        epochs=epochs,
+        steps=feed.steps,
+        model=model,
+    )
+
+
+def _joined(*parts: Any) -> Any:
+    return None if parts[0] is None else np.concatenate(parts)

@@ -1,0 +1,60 @@
+"""A model's training or test step as a traced computation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from tpu_magic.fitting.blueprint import blueprint
+from tpu_magic.fitting.caches import cache
+from tpu_magic.fitting.engine import Phase
+from tpu_magic.fitting.on_jax.programs import settings
+from tpu_magic.fitting.on_jax.state import Placement, Variables
+from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
+
+
+class Steps:
+    """The steps of a model as it is now, each traced at most once."""
+
+    def __init__(self, model: Any, placement: Placement) -> None:
+        self._model = model
+        self.variables: dict[Phase, Variables] = {
+            "train": Variables(model, "train"),
+            "test": Variables(model, "test"),
+        }
+        plan = blueprint(model, list(self.variables["train"]))
+        self.is_stock = plan is not None
+        self._blueprint = Key(plan, placement.mesh, settings())
+        self._steps = cache("JAX steps") if self.is_stock else {}
+
+    def step(self, phase: Phase, batch: Any) -> Step:
+        """The step for batches with the shapes and types of `batch`."""
+        shapes, structure = jax.tree.flatten(batch)
+        key = (self._blueprint, phase, structure, tuple((a.shape, a.dtype) for a in shapes))
+        if key not in self._steps:
+            self._steps[key] = self._trace(phase, batch)
+        return self._steps[key]  # type: ignore[no-any-return]
+
+    def _trace(self, phase: Phase, batch: Any) -> Step:
+        model, variables = self._model, self.variables[phase]
+
+        def step(weights: Any, metrics: Any, batch: Any) -> Any:
+            before = (*weights, metrics)
+            logs, state = getattr(model, f"{phase}_step")(tuple(map(list, before)), batch)
+            # A loop needs the state back in the types that it came in.
+            *weights, metrics = (
+                [jnp.asarray(new, old.dtype) for old, new in zip(olds, news, strict=True)]
+                for olds, news in zip(before, state, strict=True)
+            )
+            if not self.is_stock:  # Keras's own steps already return the metrics' results.
+                with keras.StatelessScope(list(zip(variables.groups[-1], metrics, strict=True))):
+                    logs = model._get_metrics_result_or_logs(logs)
+            return logs, tuple(weights), metrics
+
+        *weights, metrics = jax.tree.map(shape_of, variables.read())
+        return trace(step, tuple(weights), metrics, batch)
+
+
+def shape_of(array: Any) -> Any:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)

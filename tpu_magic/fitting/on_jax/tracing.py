@@ -1,0 +1,157 @@
+"""A step as a pure computation that no longer refers to its model, with a key that identifies it.
+
+Float literals are lifted out and become an input. Steps that differ only in a dropout rate or an
+L2 factor therefore have one key, and share one compiled program.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+# Derivative rules. The step has been differentiated already, and they would hold on to the model.
+_DERIVATIVE_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
+
+
+class Key:
+    """A large tuple, hashed once."""
+
+    __slots__ = ("_hash", "_parts")
+
+    def __init__(self, *parts: Hashable) -> None:
+        self._parts = parts
+        self._hash = hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Key) and self._parts == other._parts)
+
+
+@dataclass(frozen=True)
+class Computation:
+    """Everything about a step but its constants."""
+
+    key: Key
+    jaxpr: Any
+    literal_types: tuple[Any, ...]
+    outputs: Any  # Shapes and types, nested as the step returns them.
+
+    def __call__(self, constants: Any, *arguments: Any) -> Any:
+        captured, packed = constants
+        literals = [
+            jax.lax.index_in_dim(packed, place, keepdims=False).astype(dtype)
+            for place, dtype in enumerate(self.literal_types)
+        ]
+        results = jax.core.eval_jaxpr(
+            self.jaxpr, [], *captured, *literals, *jax.tree.leaves(arguments)
+        )
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
+
+    def uses(self, primitive: str) -> bool:
+        return _uses(self.jaxpr, primitive)
+
+
+@dataclass(frozen=True)
+class Step:
+    computation: Computation
+    constants: Any  # The arrays that the step captured, and its float literals as one vector.
+
+
+def trace(function: Callable[..., Any], *arguments: Any) -> Step:
+    closed, outputs = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    source = closed.jaxpr
+    lifted: list[tuple[Any, Any]] = []
+
+    def lift(atom: Any) -> Any:
+        if not _is_liftable(atom):
+            return atom
+        lifted.append((core.Var(atom.aval), atom.val))
+        return lifted[-1][0]
+
+    equations = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in source.eqns]
+    inputs = [*source.constvars, *(variable for variable, _ in lifted), *source.invars]
+    debug_info = source.debug_info._replace(arg_names=("",) * len(inputs))
+    jaxpr = core.Jaxpr([], inputs, source.outvars, equations, source.effects, debug_info)
+    structures = jax.tree.structure(arguments), jax.tree.structure(outputs)
+    computation = Computation(
+        Key(_describe(jaxpr), structures, len(lifted)),
+        jaxpr,
+        tuple(variable.aval.dtype for variable, _ in lifted),
+        outputs,
+    )
+    packed = np.array([float(value) for _, value in lifted], jax.dtypes.canonicalize_dtype(float))
+    return Step(computation, (list(closed.consts), packed))
+
+
+def _is_liftable(atom: Any) -> bool:
+    if not isinstance(atom, core.Literal) or atom.aval.shape:
+        return False
+    if not jax.dtypes.issubdtype(atom.aval.dtype, np.floating):
+        return False
+    # The compiler simplifies around these, and nobody tunes them.
+    return math.isfinite(value := float(atom.val)) and abs(value) not in (0.0, 1.0)
+
+
+def _describe(jaxpr: Any) -> Hashable:
+    """Equal only for equal computations. The printed form is not: it abbreviates arrays."""
+    numbers: dict[Any, int] = {}
+
+    def define(variables: Any) -> Hashable:
+        for variable in variables:
+            numbers[variable] = len(numbers)
+        return tuple(variable.aval for variable in variables)
+
+    def use(atoms: Any) -> Hashable:
+        return tuple(
+            (atom.aval, _frozen(np.asarray(atom.val)))
+            if isinstance(atom, core.Literal)
+            else numbers[atom]
+            for atom in atoms
+        )
+
+    parts = [define(jaxpr.constvars), define(jaxpr.invars)]
+    for eqn in jaxpr.eqns:
+        params = {name: v for name, v in eqn.params.items() if name not in _DERIVATIVE_RULES}
+        context = eqn.ctx.compute_type, eqn.ctx.threefry_partitionable, eqn.ctx.xla_metadata
+        parts.append(
+            (eqn.primitive, _frozen((params, context)), use(eqn.invars), define(eqn.outvars))
+        )
+    return (*parts, use(jaxpr.outvars))
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, core.ClosedJaxpr):
+        return _describe(value.jaxpr), _frozen(list(value.consts))
+    if isinstance(value, core.Jaxpr):
+        return _describe(value)
+    if isinstance(value, dict):
+        return tuple((name, _frozen(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return type(value), tuple(map(_frozen, value))
+    if isinstance(value, bool | int | float | complex):
+        return repr(value)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+    try:
+        if hasattr(value, "__array__") and not isinstance(value, type):
+            array = np.asarray(value)
+            return array.dtype, array.shape, array.tobytes()
+        hash(value)
+    except TypeError:
+        return object()  # Equal to nothing, so this computation is never taken for another.
+    return type(value), value
+
+
+def _uses(jaxpr: Any, primitive: str) -> bool:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == primitive:
+            return True
+        for param in jax.tree.leaves(list(eqn.params.values())):
+            inner = param.jaxpr if isinstance(param, core.ClosedJaxpr) else param
+            if isinstance(inner, core.Jaxpr) and _uses(inner, primitive):
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""The ordinary and the fast path of Keras on TensorFlow."""

@@ -1,0 +1,119 @@
+"""The fast path on TensorFlow: data held as tensors, and a pass over it as one function call."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_magic.fitting.array_feeds import ArrayFeed, Block
+from tpu_magic.fitting.arrays import leaves, map_leaves
+from tpu_magic.fitting.blueprint import blueprint
+from tpu_magic.fitting.caches import CPU_DATA_BYTES, cache, resident
+from tpu_magic.fitting.engine import Devices, Logs, Phase, Progress
+from tpu_magic.fitting.feeds import Feed
+from tpu_magic.fitting.on_tensorflow.graphs import Graph, digest, handles, places_among
+from tpu_magic.fitting.on_tensorflow.inputs import dataset_of
+from tpu_magic.fitting.on_tensorflow.pass_function import trace_pass
+from tpu_magic.fitting.table import Batch
+
+# A call cannot be interrupted and moves no progress bar, so a long epoch takes several.
+_MAX_STEPS_IN_A_CALL = 256
+
+
+class TensorFlowPasses:
+    def __init__(self, model: Any, devices: Devices) -> None:
+        self.compile_seconds = 0.0
+        self._model = model
+        self._devices = devices
+        self._data: dict[Phase, Any] = {}
+
+    def prepare(self, feeds: dict[Phase, Feed]) -> None:
+        for phase, feed in feeds.items():
+            assert isinstance(feed, ArrayFeed)
+            self._data[phase] = resident(feed, "tensorflow", CPU_DATA_BYTES, _as_tensors)
+        self._forget_graphs()
+
+    def run(self, phase: Phase, feed: Feed, progress: Progress | None) -> Logs:
+        assert isinstance(feed, ArrayFeed)
+        function = getattr(self._model, f"{phase}_function")
+        if function is not self._functions.setdefault(phase, function):
+            self._forget_graphs()  # A callback asked Keras to trace the model again.
+        done = 0
+        for block in feed.blocks():
+            for data, lines in self._pieces(phase, feed, block):
+                rows, batches = self._in_lanes(phase, lines)
+                graph, captures = self._graph(phase, data, *rows.shape[1:])
+                arguments = map(tf.constant, (done == 0, rows, batches))
+                logs = graph([*arguments, *leaves(data)], captures)
+                done += len(lines)
+                if progress:
+                    progress(done - 1, logs)
+        return logs  # type: ignore[no-any-return]
+
+    def _pieces(self, phase: Phase, feed: ArrayFeed, block: Block) -> Iterator[tuple[Batch, Block]]:
+        """Data, and the steps that one call takes over it."""
+        if (data := self._data[phase]) is not None:
+            for start in range(0, len(block), _MAX_STEPS_IN_A_CALL):
+                yield data, block[start : start + _MAX_STEPS_IN_A_CALL]
+            return
+        whole = np.arange(block.shape[1], dtype=np.int32)[None]
+        if self._devices.remote:
+            yield from ((_as_tensors(feed.table.take(line)), whole) for line in block)
+        else:
+            yield from ((batch, whole) for batch in dataset_of(feed.table, block))
+
+    def _in_lanes(self, phase: Phase, lines: Block) -> tuple[Block, int]:
+        """The row numbers of each replica in each round, and how many of those lines count."""
+        replicas = self._devices.replicas
+        if phase == "train":
+            return lines.reshape(len(lines), replicas, -1), len(lines) * replicas
+        # Only Keras's own metrics are known to add up over replicas that score different rows.
+        lanes = replicas if self._blueprint is not None else 1
+        return np.resize(lines, (-(-len(lines) // lanes), lanes, lines.shape[1])), len(lines)
+
+    def _graph(self, phase: Phase, data: Batch, lanes: int, size: int) -> tuple[Graph, list[Any]]:
+        if (phase, size) not in self._graphs:
+            started = time.perf_counter()
+            self._graphs[phase, size] = self._find_graph(phase, data, lanes, size)
+            self.compile_seconds += time.perf_counter() - started
+        return self._graphs[phase, size]
+
+    def _find_graph(
+        self, phase: Phase, data: Batch, lanes: int, size: int
+    ) -> tuple[Graph, list[Any]]:
+        strategy = self._devices.strategy
+        layout = repr(map_leaves(lambda tensor: (tensor.shape[1:], tensor.dtype), data))
+        key = (self._blueprint, strategy, phase, layout, size)
+        by_blueprint = cache("TensorFlow graphs by blueprint")
+        if self._blueprint is not None and key in by_blueprint:
+            graph, places = by_blueprint[key]
+            return graph, [self._handles[place] for place in places]
+
+        alike = lanes < strategy.num_replicas_in_sync
+        function = trace_pass(self._model, strategy, phase, data, size, lanes, alike)
+        # An equal graph that has run before is already optimised and placed on the devices.
+        graph = cache("TensorFlow graphs").setdefault((digest(function), strategy), Graph(function))
+        captures = function.captured_inputs
+        if self._blueprint is not None and (places := places_among(captures, self._handles)):
+            by_blueprint[key] = graph, places
+        return graph, captures
+
+    def _forget_graphs(self) -> None:
+        model = self._model
+        variables = [
+            *model.trainable_variables,
+            *model.non_trainable_variables,
+            *(model.optimizer.variables if model.optimizer else []),
+            *model.metrics_variables,
+        ]
+        self._blueprint = blueprint(model, variables)
+        self._handles = handles(variables)
+        self._functions: dict[Phase, Any] = {}
+        self._graphs: dict[tuple[Phase, int], tuple[Graph, list[Any]]] = {}
+
+
+def _as_tensors(batch: Batch) -> Batch:
+    # A copy: the user may change the array while the cache still holds the tensor.
+    return map_leaves(lambda array: tf.convert_to_tensor(np.array(array)), batch)  # type: ignore[no-any-return]

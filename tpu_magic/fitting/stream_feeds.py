@@ -1,0 +1,106 @@
+"""Batches from a stream: a generator, PyDataset, tf.data set or another loader."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tpu_magic.batching import counted, round_up
+from tpu_magic.errors import TpuMagicError
+from tpu_magic.fitting.arrays import leaves, map_leaves
+from tpu_magic.fitting.streams import Stream
+from tpu_magic.fitting.table import Batch, with_class_weights
+from tpu_magic.notices import notify
+
+
+class StreamFeed:
+    """The stream's own batches, from its start in each epoch. That is what scoring needs."""
+
+    def __init__(self, stream: Stream, steps: int | None) -> None:
+        self.stream = stream
+        self.steps = min(filter(None, (steps, stream.length)), default=None)
+        self._asked_steps = steps
+
+    def sample(self) -> Batch:
+        return self.stream.peek()
+
+    def batches(self) -> Iterator[Batch]:
+        taken = 0
+        with self.stream.epoch():
+            for batch in itertools.islice(self.stream.open(), self._asked_steps):
+                taken += 1
+                yield batch
+        if not taken:
+            raise self._ran_out()
+
+    def close(self) -> None:
+        self.stream.close()
+
+    def _ran_out(self) -> TpuMagicError:
+        return TpuMagicError(
+            f"`{self.stream.name}` ran out of batches and cannot start again. Make it loop for "
+            "ever and pass a number of steps, or use a keras.utils.PyDataset."
+        )
+
+
+class TrainingStream(StreamFeed):
+    """Batches of one size that the replicas divide. With a step count, they never run out."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        steps: int | None,
+        replicas: int,
+        class_weight: Mapping[Any, float] | None,
+    ) -> None:
+        super().__init__(stream, steps)
+        self.steps = steps or stream.length
+        self._replicas = replicas
+        self._class_weight = class_weight
+        self._largest = self._size = 0
+        self._filler = 0  # Moves on with each batch, so that no row is always the one repeated.
+        self._open: Iterator[Batch] = iter(())
+        self._read = 0
+
+    def sample(self) -> Batch:
+        return self._prepared(super().sample())
+
+    def batches(self) -> Iterator[Batch]:
+        source = super().batches() if self._asked_steps is None else self._continued()
+        return map(self._prepared, source)
+
+    def _continued(self) -> Iterator[Batch]:
+        """The next steps of the stream, which goes on where the last epoch stopped."""
+        with self.stream.epoch():
+            for step in range(self._asked_steps or 0):
+                batch = None if self._read == self.stream.length else next(self._open, None)
+                if batch is None:
+                    if step:
+                        self.stream.rewind()
+                    self._open, self._read = self.stream.open(), 0
+                    batch = next(self._open, None)
+                if batch is None:
+                    raise self._ran_out()
+                self._read += 1
+                yield batch
+
+    def _prepared(self, batch: Batch) -> Batch:
+        if self._class_weight:
+            batch = with_class_weights(batch, self._class_weight)
+        rows = len(leaves(batch)[0])
+        if rows > self._largest:
+            self._largest, self._size = rows, round_up(rows, self._replicas)
+            if rows < self._size:
+                notify(
+                    f"batch {rows} became {self._size} for {counted(self._replicas, 'device')}; "
+                    "each batch of the stream is filled up with repeats of its own rows."
+                )
+        elif rows < self._largest:
+            notify(f"A short batch of the stream is filled up to {self._size} with its own rows.")
+        if rows == self._size:
+            return batch
+        repeats = (self._filler + np.arange(self._size - rows)) % rows
+        self._filler += len(repeats)
+        order = np.concatenate([np.arange(rows), repeats])
+        return tuple(map_leaves(lambda array: array[order], batch))
