@@ -115,3 +115,30 @@ def _variables(variables):
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+def actors(name):
+    """The processes of this one's Ray actors whose class has the given name."""
+    found = []
+    for process in running(descendants()):
+        with suppress(psutil.NoSuchProcess):
+            if " ".join(process.cmdline()).startswith(f"ray::{name}"):
+                found.append(process)
+    return found
+
+
+@contextmanager
+def killing(name, after_epoch):
+    """Kill an actor of `train` a moment after a checkpoint, while the next epoch runs."""
+    from tpu_magic.cluster.checkpoints import CheckpointFolder
+
+    save = CheckpointFolder.save
+
+    def save_and_kill(folder, epoch, *rest):
+        saved = save(folder, epoch, *rest)
+        if epoch == after_epoch:
+            threading.Timer(0.05, actors(name)[0].kill).start()
+        return saved
+
+    with mock.patch.object(CheckpointFolder, "save", save_and_kill):
+        yield

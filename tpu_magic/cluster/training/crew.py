@@ -22,7 +22,7 @@ _NEWS_SECONDS = 3
 class Crew:
     def __init__(self, ray: Any, backend: str, workers: int, servers: int) -> None:
         self._ray, self._backend = ray, backend
-        self._places = _places(plan_places(live_nodes(ray), workers), backend, servers)
+        self._places = place_members(plan_places(live_nodes(ray), workers), backend, servers)
         self._members: dict[_Name, Any] = {}
         # Those that run the training loop. With a parameter server, that is the chief alone.
         self._trainers = [("chief", 0)] if servers else list(self._places)
@@ -131,7 +131,7 @@ class Crew:
         return _failure(name, error)
 
 
-def _places(workers: list[Place], backend: str, servers: int) -> dict[_Name, Place]:
+def place_members(workers: list[Place], backend: str, servers: int) -> dict[_Name, Place]:
     if workers[0].kind == "TPU":
         if backend == "tensorflow":
             raise TpuMagicError(

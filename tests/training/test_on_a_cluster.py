@@ -1,0 +1,75 @@
+"""`train` on a Ray cluster of two nodes, each with two virtual devices."""
+
+import keras
+import numpy as np
+import pytest
+from support.ray_env import actors, killing, loopback_only, ray_cluster, wait_until
+
+from tpu_magic import TpuMagicError, TpuMagicWarning, train
+from tpu_magic.batching import plan_batches
+from tpu_magic.cluster.training.rows import global_batches
+
+pytestmark = [pytest.mark.slow, pytest.mark.once]
+
+X = np.random.default_rng(0).normal(size=(1001, 3))
+Y = X.sum(axis=1)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    node = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    with loopback_only(), ray_cluster(node, node) as address:
+        yield address
+
+
+@pytest.fixture(autouse=True)
+def _no_worker_left():
+    yield
+    wait_until(lambda: not actors("TrainWorker"), "the workers to end", seconds=10)
+
+
+def test_a_killed_worker_stops_training_and_the_checkpoint_is_that_of_one_process(cluster):
+    def build():
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(0.005), "mse")
+        return model
+
+    options = {"batch_size": 6, "cluster": cluster, "checkpoints": "kept", "seed": 2}
+    with (
+        killing("TrainWorker", after_epoch=1),
+        pytest.warns(TpuMagicWarning, match="Batch 6 became 8 for 4 devices"),
+        pytest.raises(TpuMagicError, match=r"Worker \d died.* is kept up to epoch"),
+    ):
+        train(build, X, Y, epochs=1000, **options)
+
+    keras.utils.set_random_seed(2)
+    alone = build()
+    rows = global_batches(plan_batches(1001, 6, 2, 2), 2, 1).ravel()
+    alone.fit(X[rows], Y[rows], batch_size=8, shuffle=False, verbose=0)
+    kept = keras.saving.load_model("kept/epoch-0001.keras")
+    np.testing.assert_allclose(kept.get_weights()[0], alone.get_weights()[0], atol=1e-5)
+
+
+def test_an_error_in_build_is_reported_with_its_line(cluster):
+    def build():
+        raise KeyError("units")
+
+    with pytest.raises(TpuMagicError, match="failed with KeyError: 'units'") as caught:
+        train(build, X, Y, epochs=1, batch_size=1001, cluster=cluster)
+    assert "in build" in str(caught.value.__cause__)
+
+
+def test_a_connection_of_the_users_is_borrowed_and_left_open(cluster):
+    import ray
+
+    from tpu_magic.cluster.session import ray_session
+
+    ray.init(cluster)
+    try:
+        with pytest.warns(TpuMagicWarning, match="already connected"), ray_session(None, 2):
+            assert len(ray.nodes()) == 2
+        assert ray.is_initialized()
+        with pytest.raises(TpuMagicError, match="ray.shutdown"), ray_session("127.0.0.1:1", 2):
+            pass
+    finally:
+        ray.shutdown()

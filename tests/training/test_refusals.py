@@ -1,0 +1,139 @@
+"""Calls that `train` turns down, or answers, without starting a process."""
+
+import threading
+
+import keras
+import numpy as np
+import pytest
+
+from tpu_magic import TpuMagicError, TpuMagicWarning, train
+from tpu_magic.cluster.checkpoints import CheckpointFolder
+from tpu_magic.cluster.training import models, run
+from tpu_magic.cluster.training.rows import Rows
+
+X = np.random.default_rng(0).normal(size=(12, 3))
+Y = X.sum(axis=1)
+
+
+@pytest.fixture(autouse=True)
+def _no_ray(monkeypatch):
+    monkeypatch.setattr(run, "ray_session", lambda *_: pytest.fail("Ray was started"))
+
+
+def builder(units=4, activation="relu", optimizer="Adam", rate=0.01):
+    def build():
+        model = keras.Sequential([keras.layers.Dense(units, activation), keras.layers.Dense(1)])
+        model.compile(getattr(keras.optimizers, optimizer)(rate), "mse")
+        return model
+
+    return build
+
+
+def call(**changes):
+    return train(**{"build": builder(), "x": X, "y": Y, "epochs": 2, "batch_size": 4} | changes)
+
+
+def locked(lock):
+    return lambda: lock
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"epochs": 0}, "`epochs` is 0"),
+        ({"batch_size": 2.5}, "`batch_size` is 2.5"),
+        ({"workers": 0}, "`workers` is 0"),
+        ({"workers": 13}, "12 rows for 13 workers"),
+        ({"parameter_servers": -1}, "`parameter_servers` is -1"),
+        ({"parameter_servers": 1}, "need the TensorFlow backend, and Keras runs on jax"),
+        ({"seed": "7"}, "`seed` is '7'"),
+        ({"checkpoint": "a"}, "Did you mean `checkpoints`"),
+        ({"build": "model"}, "Pass a function that returns a compiled Keras model"),
+        ({"build": lambda params: None}, "called without arguments"),
+        ({"build": locked(threading.Lock())}, "captures `lock`, which cannot be pickled"),
+        ({"x": None}, "`x` is None"),
+        ({"x": iter(X)}, "shares out rows by their number"),
+        ({"x": np.full((12, 3), 2**40)}, "`x` holds integers that do not fit"),
+        ({"y": Y[:5]}, "`x` has 12 rows, `y` has 5 rows"),
+        ({"validation_data": X}, r"must be `\(x, y\)`"),
+        ({"validation_data": (X, Y[:5])}, r"`validation_data\[1\]` has 5 rows"),
+    ],
+)
+def test_a_bad_call_is_refused_before_anything_is_written(changes, message, tmp_path):
+    with pytest.raises(TpuMagicError, match=message):
+        call(checkpoints="folder", **changes)
+    assert not list(tmp_path.iterdir())
+
+
+def stateful():
+    model = keras.Sequential([keras.layers.SimpleRNN(2, stateful=True)])
+    model.compile("sgd", "mse")
+    return model
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [(dict, "returned dict"), (keras.Sequential, "not compiled"), (stateful, "is stateful")],
+)
+def test_a_model_that_cannot_be_trained_is_refused(build, message):
+    with pytest.raises(TpuMagicError, match=message):
+        models.build_model(build, Rows({"x": X, "y": Y}))
+
+
+@pytest.fixture(scope="module")
+def epochs():
+    model = models.build_model(builder(), Rows({"x": X, "y": Y}))
+    files = []
+    for _ in range(2):
+        model.train_on_batch(X, Y)
+        files.append((models.to_file(model), models.get_state(model)))
+    return files
+
+
+@pytest.fixture
+def folder(epochs):
+    folder = CheckpointFolder("folder")
+    with folder.training({"seed": 5, "data": Rows({"x": X, "y": Y}).digest()}):
+        for epoch, (file, _) in enumerate(epochs, 1):
+            folder.save(epoch, file, {"loss": 1 / epoch})
+    return folder
+
+
+def notices(**changes):
+    with pytest.warns(TpuMagicWarning) as caught:
+        history, model = call(checkpoints="folder", **changes)
+    return history, model, [str(w.message) for w in caught if w.category is TpuMagicWarning]
+
+
+@pytest.mark.parametrize("asked", [1, 2])
+def test_epochs_that_are_done_come_from_the_folder(folder, epochs, asked):
+    history, model, said = notices(epochs=asked)
+    assert history.history == {"loss": [1, 0.5][:asked]}
+    assert said == [
+        f"{folder.path} holds 2 epochs, so nothing is trained: this is the model of epoch {asked}."
+    ]
+    np.testing.assert_equal(models.get_state(model), epochs[asked - 1][1])
+    assert folder.settings()["seed"] == 5
+
+
+def test_changed_settings_win_over_the_checkpoint_and_are_said(folder):
+    _, model, said = notices(build=builder(rate=0.5), y=Y + 1)
+    assert float(model.optimizer.learning_rate) == 0.5
+    assert "trained on other data" in said[0]
+    assert "other settings than the model in `checkpoints`" in said[-1]
+
+
+@pytest.mark.parametrize("change", [{"units": 5}, {"optimizer": "SGD"}])
+def test_a_checkpoint_of_another_model_is_refused_and_kept(folder, change):
+    with pytest.raises(TpuMagicError, match="does not fit the model or optimizer"):
+        notices(build=builder(**change))
+    assert folder.latest().epoch == 2
+
+
+@pytest.mark.once
+def test_a_damaged_checkpoint_names_the_way_on(folder):
+    folder.latest().path.write_bytes(b"half a file")
+    with pytest.raises(TpuMagicError, match=r"Delete its \.keras file"):
+        notices()

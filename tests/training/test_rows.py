@@ -1,0 +1,91 @@
+"""What reaches each worker. Pure NumPy, so it needs no processes."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tpu_magic import windows
+from tpu_magic.batching import plan_batches
+from tpu_magic.cluster.training.rows import Rows, global_batches, worker_batches
+
+pytestmark = pytest.mark.once
+
+
+def sent(rows):
+    return pickle.loads(pickle.dumps(rows))
+
+
+@given(st.integers(4, 300), st.integers(1, 64), st.integers(1, 3), st.integers(1, 4))
+def test_workers_take_equal_steps_and_each_row_belongs_to_one(rows, batch, replicas, workers):
+    plan = plan_batches(rows, batch, replicas, workers)
+    batches = [worker_batches(plan, 7, 1, worker) for worker in range(workers)]
+    assert {lines.shape for lines in batches} == {(plan.steps, plan.worker_batch_size)}
+    assert sorted(np.concatenate([np.unique(lines) for lines in batches])) == list(range(rows))
+
+
+@pytest.mark.parametrize(("batch", "steps"), [(128, 343), (256, 172)])
+def test_an_epoch_of_43846_rows_runs_in_full(batch, steps):
+    batches = global_batches(plan_batches(43_846, batch, workers=2), 0, 1)
+    assert batches.shape == (steps, batch)
+    assert len(np.unique(batches)) == 43_846
+
+
+def test_each_seed_epoch_and_worker_has_its_own_order_and_repeats_it():
+    plan = plan_batches(200, 20, workers=2)
+
+    def order(seed, epoch, worker):
+        return tuple(worker_batches(plan, seed, epoch, worker).ravel() // 2)
+
+    assert len({order(0, 1, 0), order(1, 1, 0), order(0, 2, 0), order(0, 1, 1)}) == 4
+    assert order(0, 1, 0) == order(0, 1, 0)
+
+
+LAYOUTS = {
+    "flat": lambda table: table[:, 0].copy(),
+    "column": lambda table: table[:, 1],
+    "table": lambda table: table,
+    "frame": pd.DataFrame,
+    "by column": np.asfortranarray,
+    "reversed": lambda table: table[::-1],
+}
+
+
+@given(st.sampled_from(list(LAYOUTS)), st.integers(1, 9), st.integers(1, 3), st.integers(1, 11))
+def test_windows_arrive_whole(layout, length, horizon, stride):
+    series = LAYOUTS[layout](np.arange(180.0).reshape(60, 3))
+    x, y = windows(series, length, horizon=horizon, stride=stride)
+    for part in (slice(None), slice(2, None), slice(None, None, -1), slice(1)):
+        arrived = sent(Rows({"x": x[part], "y": y[part]})).take(slice(None), "float64")
+        np.testing.assert_array_equal(arrived[0], x[part])
+        np.testing.assert_array_equal(arrived[1], y[part])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_windows_travel_and_stay_as_the_series(layout):
+    series = LAYOUTS[layout](np.random.default_rng(0).normal(size=(5_000, 3)))
+    x, _ = windows(series, 100)
+    rows = Rows({"x": {"past": x[:4_000, :, None]}})
+    assert len(pickle.dumps(rows)) < np.asarray(series).nbytes
+    assert len(pickle.dumps(sent(rows))) < np.asarray(series).nbytes
+
+
+def test_a_batch_keeps_its_nesting_and_rows_aligned():
+    ids = np.arange(6)
+    x = {"dense": pd.DataFrame({"a": ids * 1.0}), "sparse": scipy.sparse.coo_matrix(ids[:, None])}
+    (inputs, targets) = sent(Rows({"x": x, "y": [ids, ids * 0.5]})).take([4, 1], "float32")
+    assert inputs["dense"].tolist() == inputs["sparse"].tolist() == [[4], [1]]
+    assert [target.tolist() for target in targets] == [[4, 1], [2, 0.5]]
+    assert [target.dtype for target in targets] == [np.int64, np.float32]
+
+
+def test_the_digest_follows_values_and_not_layout():
+    x, _ = windows(np.arange(50.0), 5)
+    changed = x.copy()
+    changed[-1, -1] += 1
+    assert Rows({"x": x}).digest() == Rows({"x": np.asfortranarray(x)}).digest()
+    assert Rows({"x": x}).digest() != Rows({"x": changed}).digest()

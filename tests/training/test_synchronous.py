@@ -1,0 +1,140 @@
+"""One training in a real kernel, interrupted and resumed, seen from every side."""
+
+import numpy as np
+import pytest
+from support.kernel import Kernel
+from support.ray_env import descendants, loopback_only, no_process_left
+
+pytestmark = pytest.mark.slow
+
+NOTEBOOK = """
+import keras, numpy as np, tpu_magic
+from keras import layers, ops
+
+@keras.saving.register_keras_serializable("notebook")
+class Doubled(layers.Layer):
+    def call(self, inputs):
+        return 2 * inputs
+
+@keras.saving.register_keras_serializable("notebook")
+class MaskCounter(layers.Layer):
+    '''Passes its input on, and counts how many rows of a batch dropout keeps in each column.'''
+
+    def build(self, shape):
+        self.dropout = layers.Dropout(0.5, seed=3)
+        self.kept = self.add_weight((64,), "zeros", trainable=False, aggregation="sum")
+
+    def call(self, inputs, training=False):
+        if training:
+            mask = self.dropout(ops.ones((ops.shape(inputs)[0], 64)), training=True) / 2
+            self.kept.assign(ops.sum(mask, axis=0))
+        return inputs
+
+def build():
+    inputs = {"a": keras.Input((3,), name="a"), "b": keras.Input((1,), name="b")}
+    hidden = layers.Concatenate()([inputs["a"], inputs["b"]])
+    hidden = layers.Dense(8, use_bias=False, kernel_regularizer="l2")(hidden)
+    hidden = layers.Activation("tanh")(layers.BatchNormalization()(hidden))
+    model = keras.Model(inputs, layers.Dense(1)(MaskCounter(name="masks")(Doubled()(hidden))))
+    optimizer = keras.optimizers.SGD(0.002, momentum=0.5, global_clipnorm=1.0)
+    model.compile(optimizer, "mse", metrics=["mae", keras.metrics.RootMeanSquaredError()])
+    return model
+
+def take(rows):
+    return {"a": table[rows, :3], "b": table[rows, 3:]}, table[rows].sum(axis=1)
+
+table = np.random.default_rng(0).normal(size=(43_846, 4))
+x, y = take(slice(None))
+validation = (*take(slice(301)), np.linspace(0, 2, 301))
+options = dict(batch_size=256, validation_data=validation, checkpoints="checkpoints")
+"""
+
+# Plain Keras in one process, on the same rows in the same order.
+ONE_PROCESS = """
+from tpu_magic.batching import plan_batches
+from tpu_magic.cluster.training.rows import global_batches
+
+keras.utils.set_random_seed(11)
+alone, expected = build(), []
+for epoch in range(1, epochs + 1):
+    rows = global_batches(plan_batches(43_846, 256, workers=2), 11, epoch).ravel()
+    fit = alone.fit(*take(rows), batch_size=256, shuffle=False, validation_data=validation, verbose=0)
+    expected.append({name: values[0] for name, values in fit.history.items()})
+
+def weights(model):
+    return [w.numpy() for w in model.weights if "masks" not in w.path]
+"""
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    """The kernel, the cell that was interrupted, and the cell that went on."""
+    with loopback_only(), Kernel(cwd=tmp_path_factory.mktemp("training")) as kernel:
+        kernel.check(NOTEBOOK)
+        with no_process_left(kernel.pid):
+            kernel.start("tpu_magic.train(build, x, y, epochs=1000, seed=11, **options)")
+            kernel.wait_for("Epoch 1/")
+            assert len(descendants(kernel.pid)) > 2
+            kernel.interrupt()
+            interrupted = kernel.wait()
+        kernel.check(
+            "from tpu_magic.cluster.checkpoints import CheckpointFolder\n"
+            "folder = CheckpointFolder('checkpoints')\n"
+            "ended, epochs = folder.ended(), folder.latest().epoch + 1"
+        )
+        with no_process_left(kernel.pid):
+            resumed = kernel.check(
+                "history, model = tpu_magic.train(build, x, y, epochs=epochs, **options)"
+            )
+        kernel.check(ONE_PROCESS)
+        yield kernel, interrupted, resumed
+
+
+def test_an_interrupt_stops_the_cell_and_a_second_call_does_only_the_rest(session):
+    kernel, interrupted, resumed = session
+    assert interrupted.error.startswith("KeyboardInterrupt")
+    assert kernel.value("[ended, folder.ended()]") == ["interrupted", "finished"]
+    assert resumed.text.count("Epoch ") == 1
+    assert f"training goes on with epoch {kernel.value('epochs')}" in resumed.text
+    assert "other settings" not in resumed.text
+
+
+def test_every_epoch_runs_in_full_and_the_filled_batch_is_said(session):
+    kernel, interrupted, _ = session
+    assert kernel.value("model.optimizer.iterations.numpy() / epochs") == 172
+    assert "172 steps an epoch; the last is filled up with 186 repeated rows" in interrupted.text
+
+
+def test_the_weights_are_those_of_one_process(session):
+    """With batch normalisation, a penalty, momentum and clipping, across the interrupt."""
+    kernel = session[0]
+    for ours, theirs in kernel.value("list(zip(weights(model), weights(alone), strict=True))"):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_the_history_is_that_of_one_process(session):
+    kernel = session[0]
+    expected = kernel.value("expected")
+    assert kernel.value("history.history") == {
+        name: pytest.approx([logs[name] for logs in expected], rel=2e-4) for name in expected[0]
+    }
+    assert kernel.value("history.epoch") == list(range(len(expected)))
+
+
+def test_replicas_draw_their_own_dropout_masks(session):
+    kept = np.array(session[0].value("model.get_layer('masks').kept.numpy()"))
+    assert 110 < kept.mean() < 146
+    assert (kept % 2 == 1).any()  # Two workers with one mask would keep rows in pairs.
+
+
+def test_the_model_and_its_checkpoint_work_in_the_notebook(session):
+    kernel = session[0]
+    kernel.check("loaded = keras.saving.load_model(folder.latest().path)")
+    score = (
+        "{}.evaluate(*validation[:2], sample_weight=validation[2], batch_size=301, verbose=0)[0]"
+    )
+    last = pytest.approx(kernel.value("history.history['val_loss'][-1]"), rel=1e-5)
+    assert kernel.value(score.format("model")) == last
+    assert kernel.value(score.format("loaded")) == last
+    kernel.check("model.fit(*take(slice(256)), batch_size=256, verbose=0)")
+    assert kernel.value("model.optimizer.iterations.numpy() - 172 * epochs") == 1
