@@ -5,12 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpu_magic.backends import Backend, Devices, choose_backend, load_backend, obstacles
+from tpu_magic.backends import Devices, choose_backend, load_backend, obstacles
 from tpu_magic.detection import Tpu, find_tpu
 from tpu_magic.errors import TpuMagicError
 from tpu_magic.hints import hinting
 from tpu_magic.notices import notify, saying_once
-from tpu_magic.process import notify_once_per_process, process_state
+from tpu_magic.process import process_state
 
 
 @dataclass(eq=False)  # Not frozen, because `%autoreload` sets the class of live instances.
@@ -78,56 +78,51 @@ def describe_devices(runtime: Runtime) -> str:
 
 def _open(emulate: int | None) -> Runtime:
     name = choose_backend()
-    tpu = find_tpu() if emulate is None else None
+    if emulate is None:
+        return _open_real(name, find_tpu())
+    backend = load_backend(name)
+    if adopted := backend.adopt():
+        return _runtime(name, adopted)
+    return _runtime(name, backend.emulate(emulate), emulated=True)
+
+
+def _open_real(name: str, tpu: Tpu | None) -> Runtime:
     obstacle = obstacles.software_obstacle(tpu, name) if tpu else None
     usable = None if obstacle else tpu
-    problems = [obstacle] if obstacle else []
+    mismatch = None
     if usable:
         obstacles.refuse_unavailable(usable)
-        if name == "tensorflow" and not usable.address and (text := obstacles.libtpu_mismatch()):
-            problems.append(text)
-    for problem in problems:  # Before the import, which a wrong libtpu can crash.
-        notify_once_per_process(problem)
+        if (
+            name == "tensorflow"
+            and not usable.address
+            and (mismatch := obstacles.libtpu_mismatch())
+        ):
+            notify(mismatch)  # Before the import, which a wrong libtpu can crash.
 
     backend = load_backend(name)
     adopted = backend.adopt()
-    if adopted:
-        devices = adopted
-    elif emulate is None:
-        devices = _attach(backend, usable, problems)
-    else:
-        devices = backend.emulate(emulate)
+    try:
+        devices = adopted or backend.attach(usable)
+    except Exception as error:
+        if tpu is None:
+            raise
+        cure = obstacle or mismatch or "Run the cell again, or restart the runtime if that fails."
+        raise TpuMagicError(f"Could not connect to the {tpu}: {error}\n{cure}") from error
 
-    if usable and devices.kind != "tpu":
-        problems.append(_unused(usable, name, adopted is not None))
-        notify_once_per_process(problems[-1])
-    runtime = Runtime(
-        devices.kind,
-        name,
-        devices.strategy.num_replicas_in_sync,
-        devices.strategy,
-        _remote=devices.remote,
-        _emulated=emulate is not None,
-        _problems=tuple(problems),
-    )
-    if emulate is None and tpu is None and runtime.kind != "tpu":
+    unused = None
+    if tpu and devices.kind != "tpu":
+        unused = obstacle or obstacles.passed_over(tpu, name, by_user=adopted is not None)
+        notify(unused)
+    runtime = _runtime(name, devices, problems=tuple(filter(None, [mismatch, unused])))
+    if tpu is None and devices.kind != "tpu":
         notify(f"No TPU was found, so Keras runs on {describe_devices(runtime)}.")
     return runtime
 
 
-def _attach(backend: Backend, tpu: Tpu | None, problems: list[str]) -> Devices:
-    try:
-        return backend.attach(tpu)
-    except Exception as error:
-        if tpu is None:
-            raise
-        cure = " ".join(problems) or "Run the cell again, or restart the runtime if that fails."
-        raise TpuMagicError(f"Could not connect to the {tpu}: {error}\n{cure}") from error
-
-
-def _unused(tpu: Tpu, backend: str, adopted: bool) -> str:
-    if adopted:
-        cause = "your own strategy, which was adopted, does not use it. Delete that code"
-    else:
-        cause = f"{backend} started without it. Check that libtpu is the version it needs"
-    return f"A {tpu} is attached but unused: {cause}, and restart the kernel."
+def _runtime(
+    backend: str, devices: Devices, *, emulated: bool = False, problems: tuple[str, ...] = ()
+) -> Runtime:
+    kind, strategy, remote = devices
+    return Runtime(
+        kind, backend, strategy.num_replicas_in_sync, strategy, remote, emulated, problems
+    )

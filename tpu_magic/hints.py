@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from tpu_magic.errors import TpuMagicError
 
@@ -42,9 +43,9 @@ _HINTS = {
         "`tf.contrib` is gone. Delete any `keras_to_tpu_model` call, and put `%%tpu` on top of the "
         "cell that builds the model."
     ),
-    r"Mixing different tf\.distribute\.Strategy objects": (
-        "Two strategies are in use. Delete the code that makes your own, and build, compile and "
-        "fit the model under `%%tpu`."
+    r"Mixing different tf\.distribute\.Strategy objects|Must not nest tf\.distribute": (
+        "Two strategies are in use. Delete the code that makes your own, run `del strategy`, and "
+        "build, compile and fit the model under `%%tpu`."
     ),
     r"'JaxStrategy' object has no attribute '(\w+)'": (
         r"On JAX, `strategy` has no `\1`, only `scope()` and `num_replicas_in_sync`. Pass your "
@@ -79,8 +80,6 @@ def hinting() -> Iterator[None]:
 
 def _match(error: BaseException) -> str | None:
     if isinstance(error, NameError) and error.name == "tf" and "tensorflow" not in sys.modules:
-        from importlib.util import find_spec
-
         return None if find_spec("tensorflow") else _NO_TENSORFLOW
     try:
         text = f"{type(error).__name__}: {error}"

@@ -153,6 +153,13 @@ def test_a_cpu_is_never_called_a_tpu(jax_devices):
 
 
 @pytest.mark.jax
+@pytest.mark.filterwarnings("error::tpu_magic.TpuMagicWarning")
+def test_a_chip_in_use_is_not_called_unused(jax_devices, monkeypatch):
+    monkeypatch.setattr("tpu_magic.backends.installed.importable", lambda name: False)
+    assert "Problem" not in report(connect())
+
+
+@pytest.mark.jax
 def test_without_a_tpu_the_gpu_is_used_and_said(jax_devices, monkeypatch, tmp_path):
     monkeypatch.setattr("tpu_magic.detection.PCI_DEVICES", tmp_path / "empty")
     jax_devices.return_value = [SimpleNamespace(platform="gpu")]

@@ -42,10 +42,21 @@ OLD = {
             mine = tf.distribute.get_strategy()
     """,
     "the fallback is the branch taken": """
-        if "COLAB_TPU_ADDR" in os.environ:
+        if "TPU_NAME_THAT_IS_NOT_SET" in os.environ:
             mine = tf.distribute.TPUStrategy(tf.distribute.cluster_resolver.TPUClusterResolver())
         else:
             mine = tf.distribute.MirroredStrategy()
+    """,
+    "behind a guard": """
+        if "COLAB_TPU_ADDR" not in os.environ:
+            raise SystemExit("Not connected to a TPU runtime")
+        else:
+            mine = tf.distribute.TPUStrategy(tf.distribute.cluster_resolver.TPUClusterResolver())
+    """,
+    "an address from an earlier cell": """
+        tf.config.experimental_connect_to_host(WORKER)
+        resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=WORKER)
+        mine = tf.distribute.TPUStrategy(resolver)
     """,
     "connect()": """
         tpu = tf.distribute.cluster_resolver.TPUClusterResolver.connect(tpu="local")
@@ -147,6 +158,7 @@ def test_a_strategy_outside_the_branches_is_no_fallback():
         ("colab 2019", "delete lines 1-4. On line 5, the notebook's `strategy` is all you need."),
         ("in a function", "You can delete lines 2-7."),
         ("kaggle", "You can delete lines 2, 7-8, with the code that uses `tpu`. On lines 9, 11,"),
+        ("behind a guard", "connected. On lines 1, 4, the notebook's `strategy` is all you need."),
         ("with", "connected. On line 1, the notebook's `strategy` is all you need."),
     ],
 )

@@ -54,6 +54,16 @@ def test_two_strategies_outside_our_scope_get_a_hint(runtime):
     assert "Two strategies are in use" in hint_for(caught.value)
 
 
+@pytest.mark.tensorflow
+def test_the_default_strategy_of_an_old_fallback_gets_a_hint(runtime):
+    import tensorflow as tf
+
+    fallback = tf.distribute.get_strategy()
+    with pytest.raises(RuntimeError) as caught, runtime.scope(), fallback.scope():
+        pass
+    assert "run `del strategy`" in hint_for(caught.value)
+
+
 def test_a_wrapped_error_gets_the_hint_of_its_cause():
     error = RuntimeError("The trial failed")
     error.__cause__ = KeyError("val_acc")

@@ -9,11 +9,11 @@ from support.kernel import Kernel
 
 pytestmark = pytest.mark.slow
 
-NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+ROOT = Path(__file__).parents[2]
 
 
 def run_all(kernel, name):
-    cells = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4).cells
+    cells = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4).cells
     return "".join(kernel.check(cell.source).text for cell in cells if cell.cell_type == "code")
 
 
@@ -44,3 +44,12 @@ def test_old_tpu_notebook(backend):
         assert kernel.value("scan.data['val_loss'].notna().all()")
     assert text.count("You can delete lines 3-8.") == 1
     assert "45" in text
+
+
+@pytest.mark.once
+def test_the_cells_of_the_readme():
+    cells = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    with Kernel() as kernel:
+        texts = [kernel.check(re.sub(r"%pip .*", "", cell)).text for cell in cells]
+        assert kernel.value("list(scan.data['status'])") == ["completed"] * 4
+    assert "'activation':" in texts[-1]

@@ -62,8 +62,9 @@ def _can_drive(backend: str, tpu: Tpu) -> bool:
 
 
 def _keras_own_choice() -> str:
-    home = Path.home() if os.access(Path.home(), os.W_OK) else Path("/tmp")
-    folder = Path(os.environ.get("KERAS_HOME", home / ".keras")).expanduser()
+    home = os.path.expanduser("~")
+    default = Path(home if os.access(home, os.W_OK) else "/tmp", ".keras")
+    folder = Path(os.path.expanduser(os.environ.get("KERAS_HOME", default)))
     try:
         return str(json.loads((folder / "keras.json").read_text())["backend"])
     except (OSError, ValueError, KeyError, TypeError):

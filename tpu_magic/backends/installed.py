@@ -7,7 +7,11 @@ from pathlib import Path
 
 
 def importable(module: str) -> bool:
-    return sys.modules.get(module) is not None or find_spec(module) is not None
+    if sys.modules.get(module) is not None:
+        return True
+    spec = find_spec(module)
+    # A bare folder of that name, such as an uninstall leaves behind, has no origin.
+    return spec is not None and spec.origin is not None
 
 
 def version(*distributions: str) -> str | None:

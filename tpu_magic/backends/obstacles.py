@@ -13,7 +13,16 @@ from tpu_magic.errors import TpuMagicError
 def software_obstacle(tpu: Tpu, backend: str) -> str | None:
     """A warning, if this kernel is set up in a way that leaves the TPU unused."""
     cause = _cause(tpu, backend)
-    return f"A {tpu} is attached but unused: {cause}" if cause else None
+    return _unused(tpu, cause) if cause else None
+
+
+def passed_over(tpu: Tpu, backend: str, *, by_user: bool) -> str:
+    """A warning, for a TPU that had no known obstacle and is not among the devices."""
+    if by_user:
+        cause = "your own strategy, which was adopted, does not use it. Delete that code"
+    else:
+        cause = f"{backend} started without it. Check that libtpu is the version it needs"
+    return _unused(tpu, f"{cause}, and restart the kernel.")
 
 
 def refuse_unavailable(tpu: Tpu) -> None:
@@ -45,6 +54,10 @@ def libtpu_mismatch() -> str | None:
                 "the kernel, or use the JAX backend."
             )
     return None
+
+
+def _unused(tpu: Tpu, cause: str) -> str:
+    return f"A {tpu} is attached but unused: {cause}"
 
 
 def _cause(tpu: Tpu, backend: str) -> str | None:

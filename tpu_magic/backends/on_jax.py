@@ -1,7 +1,7 @@
 """Keras on JAX, distributed by `keras.distribution`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
@@ -59,13 +59,10 @@ def adopt() -> Devices | None:
 
 
 def emulate(count: int) -> Devices:
-    if count > jax.config.jax_num_cpu_devices:
-        try:
-            jax.config.update("jax_num_cpu_devices", count)
-        except RuntimeError:
-            pass  # JAX has started. It may have enough devices all the same, from XLA_FLAGS.
-        else:
-            jax.config.update("jax_platforms", "cpu")  # A rehearsal leaves the chip to others.
+    # Once JAX has started this fails, but it may have enough devices all the same.
+    with suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", count)
+        jax.config.update("jax_platforms", "cpu")  # A rehearsal leaves the chip to others.
     devices = jax.devices("cpu")
     if len(devices) < count:
         raise too_late_to_emulate("JAX", count)

@@ -25,6 +25,7 @@ _ADDRESS = "COLAB_TPU_ADDR"
 
 # These name nothing in the notebook, so they also work in a function that is sent to a worker.
 _KERNEL_STRATEGY = "__import__('tpu_magic').connect().strategy"
+_ANY_ADDRESS = f"__import__('os').environ.get('{_ADDRESS}', '(no address)')"
 _STAND_IN = "__import__('tpu_magic.magics.stand_in', fromlist=['Resolver']).Resolver()"
 
 
@@ -59,7 +60,7 @@ class _Survey:
         self._find_set_ups()
         self._find_strategies()
         if self.replacements:  # On its own, a look at the variable may well be deliberate.
-            self.replacements |= addresses
+            self.replacements |= addresses | self._find_guards()
 
     def notice(self) -> str:
         whole: set[int] = set()  # Lines that can go.
@@ -68,7 +69,9 @@ class _Survey:
             statement = self._statement(node)
             if any(parent in self.replacements for parent in self._ancestors(node)):
                 continue
-            if replacement == _KERNEL_STRATEGY:
+            if isinstance(statement, ast.If):
+                needed = True
+            elif replacement == _KERNEL_STRATEGY:
                 needed = self._target(node) != "strategy"
             else:
                 needed = replacement == _STAND_IN and self._target(node) is None
@@ -92,11 +95,20 @@ class _Survey:
                 case ast.Assign([ast.Name(name)], value) if self._is_address_text(value):
                     self._tpu_variables.add(name)
                     lookups = filter(self._is_address_lookup, ast.walk(value))
-                    default = f"__import__('os').environ.get('{_ADDRESS}', '')"
-                    found |= {each: default for each in lookups if isinstance(each, ast.expr)}
-                case ast.Assert(test) if self._is_address_test(test):
+                    found |= {each: _ANY_ADDRESS for each in lookups if isinstance(each, ast.expr)}
+                case ast.Assert(test) if self._with_an_address(test):
                     found[test] = "True"
         return found
+
+    def _find_guards(self) -> dict[ast.expr, str]:
+        """The tests for an address that would skip the boilerplate, and its strategy with it."""
+        return {
+            parent.test: str(outcome)
+            for node in self.replacements
+            for parent in self._ancestors(node)
+            if isinstance(parent, ast.If)
+            and (outcome := self._with_an_address(parent.test)) is not None
+        }
 
     def _find_resolvers(self) -> None:
         for call in self._calls(_RESOLVERS):
@@ -157,18 +169,26 @@ class _Survey:
         rest = [part for part in parts if not isinstance(part, ast.Constant)]
         return bool(rest) and all(map(self._is_address_text, rest))
 
-    def _is_address_test(self, node: ast.expr) -> bool:
-        match node:
-            case ast.Compare(ast.Constant(key), [ast.In()], [owner]):
-                return key == _ADDRESS and self._names.origin(owner) == "os.environ"
-        return self._is_address_lookup(node)
+    def _with_an_address(self, test: ast.expr) -> bool | None:
+        """What `test` gives where the variable is set. None if it tests something else."""
+        match test:
+            case ast.Compare(ast.Constant(key), [ast.In() | ast.NotIn() as operator], [owner]):
+                if key == _ADDRESS and self._names.origin(owner) == "os.environ":
+                    return isinstance(operator, ast.In)
+        return True if self._is_address_lookup(test) else None
 
     def _mentions_tpu(self, call: ast.Call) -> bool:
         """The same calls also connect to clusters that are no TPU."""
+        variables = self._tpu_variables | {
+            argument.id
+            for other in self._calls(_RESOLVERS | _SET_UPS | _STRATEGIES)
+            for argument in [*other.args, *(keyword.value for keyword in other.keywords)]
+            if isinstance(argument, ast.Name)
+        }
         return any(
             node in self.replacements
             or self._is_address_lookup(node)
-            or (isinstance(node, ast.Name) and node.id in self._tpu_variables)
+            or (isinstance(node, ast.Name) and node.id in variables)
             for node in ast.walk(call)
         )
 
