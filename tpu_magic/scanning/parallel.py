@@ -1,0 +1,135 @@
+"""Running a scan's trials on a pool of Ray workers."""
+
+import io
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tpu_magic.backends import choose_backend
+from tpu_magic.batching import counted, positive_integer
+from tpu_magic.cluster import return_trip
+from tpu_magic.cluster.pool import ATTEMPTS, Lost, Pool, start_pool
+from tpu_magic.cluster.pool_worker import Line
+from tpu_magic.cluster.session import import_ray
+from tpu_magic.cluster.shipping import pack_function, unpack_function
+from tpu_magic.connection import connect, describe_devices
+from tpu_magic.errors import TpuMagicError
+from tpu_magic.notices import notify, recording
+from tpu_magic.scanning.runner import EpochListener, Outcome, Runner, Trial, TrialSetup
+from tpu_magic.scanning.trial import run_trial
+
+_NAME_IT = "Put a name in `params`, and make the object from it inside the model function."
+
+
+@contextmanager
+def start_workers(setup: TrialSetup, workers: int | None, cluster: str | None) -> Iterator[Runner]:
+    """Refuse what cannot travel, then start the workers, and end them with the block."""
+    if workers is not None:
+        workers = positive_integer("workers", workers)
+    function = pack_function(setup.model, "model")
+    for name, values in setup.choices.items():
+        _refuse_unpicklable(values, f"A value of the parameter {name!r}", _NAME_IT)
+    for name, part in zip(("x", "y", "x_val", "y_val"), setup.data, strict=True):
+        _refuse_unpicklable(part, f"`{name}`", "Pass arrays or a PyDataset, or use no workers.")
+    shared = {**vars(setup), "model": function, "choices": {}}
+    backend = choose_backend()
+    with start_pool(_run_trials, shared, workers=workers, cluster=cluster, backend=backend) as pool:
+        devices, notices = pool.greeting
+        for notice in notices:
+            notify(notice if cluster is None else f"On the cluster: {notice}")
+        yield _ParallelRunner(pool, devices)
+
+
+@dataclass(frozen=True)
+class _Report:
+    outcome: Outcome
+    printed: str
+    # The user's own objects, apart from the outcome, which must arrive even if they cannot.
+    exception: bytes | None
+    custom_objects: bytes | None
+
+
+class _ParallelRunner:
+    def __init__(self, pool: Pool, devices: str) -> None:
+        self._pool = pool
+        self._params: dict[int, dict[str, Any]] = {}
+        self.capacity = pool.size
+        self.device = (
+            f"{counted(pool.size, 'Ray worker')} with {devices}{' each' * (pool.size > 1)}"
+        )
+
+    def submit(self, trial: Trial) -> None:
+        self._params[trial.number] = trial.params
+        self._pool.submit(trial.number, trial)
+
+    def wait(self, on_epoch: EpochListener) -> tuple[int, Outcome]:
+        number, report = self._pool.wait(
+            on_message=lambda number, epoch: on_epoch(number, *epoch),
+            on_retry=lambda number: notify(
+                f"A worker died, so the trial of {self._params[number]} runs again."
+            ),
+        )
+        del self._params[number]
+        if isinstance(report, Lost):
+            error = (
+                f"The trial's worker died {ATTEMPTS} times. The usual cause is too little memory: "
+                "try a smaller model or batch, or fewer `workers`."
+            )
+            return number, Outcome(
+                "failed", error=error, traceback=report.cause, exception=TpuMagicError(error)
+            )
+        sys.stdout.write(report.printed)
+        return number, _unpacked(report)
+
+
+def _unpacked(report: _Report) -> Outcome:
+    outcome = report.outcome
+    outcome.custom_objects = return_trip.unpack(report.custom_objects) or {}
+    outcome.exception = return_trip.unpack(report.exception)
+    if outcome.traceback:
+        outcome.traceback = return_trip.with_source(outcome.traceback)
+    if outcome.exception is not None:
+        outcome.exception.__cause__ = return_trip.WorkerTraceback(f"\n{outcome.traceback}")
+    return outcome
+
+
+@contextmanager
+def _run_trials(
+    shared: dict[str, Any],
+) -> Iterator[tuple[Any, Callable[[Trial, Line], _Report]]]:
+    """A worker's program. It connects once, so that later trials reuse compiled programs."""
+    with recording() as notices:
+        runtime = connect()
+    setup = TrialSetup(**{**shared, "model": unpack_function(shared["model"])})
+    with runtime.scope():
+        yield (describe_devices(runtime), notices), lambda trial, line: _run(setup, trial, line)
+
+
+def _run(setup: TrialSetup, trial: Trial, line: Line) -> _Report:
+    def on_epoch(number: int, epoch: int, logs: Mapping[str, float]) -> bool:
+        if setup.prunes:
+            return bool(line.ask((epoch, dict(logs))))
+        line.tell((epoch, dict(logs)))
+        return False
+
+    with redirect_stdout(io.StringIO()) as printed:
+        outcome = run_trial(setup, trial, on_epoch)
+    return _Report(
+        replace(outcome, exception=None, custom_objects={}),
+        printed.getvalue(),
+        return_trip.pack(outcome.exception),
+        return_trip.pack(outcome.custom_objects),
+    )
+
+
+def _refuse_unpicklable(value: object, subject: str, cure: str) -> None:
+    cloudpickle = import_ray().cloudpickle
+    try:
+        # Out of band, so that arrays are not copied only to be checked.
+        cloudpickle.dumps(value, protocol=5, buffer_callback=lambda buffer: None)
+    except Exception as error:  # Whatever some class's __reduce__ chooses to raise.
+        raise TpuMagicError(
+            f"{subject} cannot be sent to workers, because it cannot be pickled ({error}). {cure}"
+        ) from error
