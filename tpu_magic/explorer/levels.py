@@ -1,7 +1,6 @@
 """The distinct values of each parameter, each with a label that no other value of it has."""
 
 import itertools
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from tpu_magic.explorer.labels import as_number, is_quantity, label, plain, source
@@ -23,13 +22,13 @@ class Levels:
     """One parameter's values. `1` and `"1"` read alike, as do two lambdas, but must not merge."""
 
     def __init__(self) -> None:
-        self._by_identity: dict[Hashable, Level] = {}
+        self._by_identity: dict[str, Level] = {}
         self.labels: set[str] = set()
 
     def level_of(self, value: Any, key: str | None) -> Level:
+        value = plain(value)
         is_simple = value is None or isinstance(value, str | int | float)
-        identity = (isinstance(value, bool), value) if is_simple and value == value else key
-        identity = identity or source(value)
+        identity = repr(value) if is_simple else key or source(value)
         if identity not in self._by_identity:
             self._by_identity[identity] = self._told_apart(Level.of(value))
         return self._by_identity[identity]

@@ -22,8 +22,8 @@ export function numberScale(candidates, { linear = false, pad = 0 } = {}) {
   }
   if (low > high) [low, high] = [0, 1];
   const log = !linear && wantsLog(values, low, high);
-  // Halving keeps the span of even the largest floats finite.
-  const [warp, unwarp] = log ? [Math.log10, (x) => 10 ** x] : [(x) => x / 2, (x) => x * 2];
+  // Quartering keeps the span of even the largest floats finite.
+  const [warp, unwarp] = log ? [Math.log10, (x) => 10 ** x] : [(x) => x / 4, (x) => x * 4];
   const margin = low === high ? Math.abs(warp(low)) / 10 || 0.5 : (warp(high) - warp(low)) * pad;
   const [start, span] = [warp(low) - margin, warp(high) - warp(low) + 2 * margin];
   const valueAt = (place) => unwarp(start + place * span);

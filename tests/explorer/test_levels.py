@@ -1,0 +1,67 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tpu_magic.explorer.labels import label, source, span_text
+from tpu_magic.explorer.levels import Levels
+
+
+class Schedule:
+    def __init__(self, rate):
+        self.rate = rate
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (None, "None"),
+        (np.float32(0.1), "0.1"),
+        (0.1 + 0.2, "0.3"),
+        (Schedule, "Schedule"),
+        (Schedule(0.5), "Schedule(rate=0.5)"),
+        (math.tanh, "tanh"),
+        ((64, "relu", [Schedule]), "(64, relu, [Schedule])"),
+    ],
+)
+def test_values_read_as_people_say_them(value, text):
+    assert label(value) == text
+
+
+@given(
+    st.recursive(
+        st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+        lambda items: (
+            st.lists(items) | st.lists(items).map(tuple) | st.dictionaries(st.text(), items)
+        ),
+        max_leaves=6,
+    )
+)
+def test_copied_source_gives_the_value_back(value):
+    assert repr(eval(source(value))) == repr(value)
+
+
+def test_keras_classes_are_copied_by_their_public_path(runtime):
+    import keras
+
+    for value in (keras.optimizers.Adam, keras.activations.relu):
+        assert eval(source(value), {"keras": keras}) is value
+
+
+def test_values_that_read_alike_stay_apart_and_equal_ones_do_not():
+    levels = Levels()
+    values = [1, "1", True, 0.1, 0.1 + 1e-9, "", math.nan, float("nan"), 1, np.int64(1)]
+    labels = [levels.level_of(value, None).label for value in values]
+    assert labels == ["1", "'1'", "True", "0.1", "0.100000001", '""', "nan", "nan", "1", "1"]
+    lambdas = [levels.level_of(lambda x: x, key).label for key in "aba"]
+    assert lambdas == ["<lambda>", "<lambda> #2", "<lambda>"]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(0.25, "0.25 s"), (9.99, "10 s"), (59.7, "1 min 00 s"), (7800, "2 h 10 min")],
+)
+def test_spans_round_without_a_sixtieth_second(seconds, text):
+    assert span_text(seconds) == text

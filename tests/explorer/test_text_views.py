@@ -1,0 +1,145 @@
+"""The summary, and the view in a terminal or a log."""
+
+import io
+import math
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from support.made_up_scans import finished, heading, play, row, rows
+from tpu_magic import TpuMagicError
+from tpu_magic.explorer import Explorer, Row, board
+
+
+def scored(number, score, **fields):
+    return Row(number=number, params={"n": number}, metrics={"val_loss": score}, **fields)
+
+
+def text_of(explorer):
+    return explorer.mimebundle()["text/plain"]
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_grid_size_planned_trials_and_direction_come_before_any_trial(capsys):
+    Explorer(heading(2, grid_size=1152)).show()
+    assert capsys.readouterr().out == (
+        "made-up on 8 virtual CPU devices, JAX: 1,152 combinations in the grid,"
+        " 2 trials planned; lowest val_loss wins\n"
+    )
+
+
+def test_a_goal_that_is_known_late_is_said_once(capsys):
+    explorer = Explorer(heading(2, metric=None, direction=None))
+    explorer.show()
+    explorer.update_heading(metric="val_accuracy", direction="max")
+    play(explorer, row(0))
+    assert capsys.readouterr().out.count("highest val_accuracy wins") == 1
+
+
+@pytest.mark.parametrize(
+    ("direction", "winner"), [("min", "0.1 (trial 1)"), ("max", "9 (trial 0)")]
+)
+def test_only_finite_completed_trials_win_and_the_earlier_wins_a_tie(direction, winner):
+    table = [scored(n, score) for n, score in enumerate([9, 0.1, 9, 0.1, math.nan, -math.inf])]
+    table += [scored(6, 0.0, status="pruned"), scored(7, 99, status="diverged"), scored(8, [1, 2])]
+    assert f"best val_loss {winner}" in text_of(finished(table[::-1], direction=direction))
+
+
+def test_the_summary_adds_up_compile_time_and_training_time():
+    table = [scored(n, 1, compile_seconds=1.25, train_seconds=31) for n in range(2)]
+    assert "compile time 2.5 s, training time 1 min 02 s" in text_of(finished(table))
+
+
+def test_a_trial_that_is_run_again_replaces_its_row():
+    explorer = Explorer(
+        heading(2), [scored(0, 0.1, train_seconds=5), scored(1, 1, status="failed")]
+    )
+    explorer.trial_finished(scored(1, 0.5))
+    explorer.trial_finished(scored(0, 0.9, train_seconds=2))
+    explorer.finish()
+    assert "2 of 2 trials done; best val_loss 0.5 (trial 1)" in text_of(explorer)
+    assert "training time 2.0 s" in text_of(explorer)
+
+
+def test_the_summary_folds_constants_and_names_a_failure():
+    lines = text_of(finished(rows(24))).splitlines()
+    assert lines[1].startswith("24 of 24 trials done, 1 failed, 1 diverged")
+    assert lines[3].split()[:4] == ["trial", "val_loss", "val_accuracy", "lr"]
+    assert "batch_size" not in lines[3]
+    assert lines[-2:] == ["in every trial: batch_size=32", "trial 7 failed: ValueError: no luck"]
+
+
+def test_time_left_follows_new_trials_and_the_time_limit(monkeypatch):
+    class Clock:
+        now = 0.0
+        monotonic = time = staticmethod(lambda: Clock.now)
+
+    monkeypatch.setattr(board, "time", Clock)
+    explorer = Explorer(heading(100, reused=40), rows(40))
+    assert "left" not in text_of(explorer)
+    for number in range(40, 50):
+        Clock.now += 3
+        explorer.trial_finished(row(number))
+    assert "2 min 30 s left" in text_of(explorer)
+    explorer.update_heading(deadline=Clock.now + 20)
+    assert "20 s left" in text_of(explorer)
+
+
+def test_a_terminal_gets_a_bar_and_a_log_gets_no_carriage_returns(monkeypatch, capsys):
+    for stream, has_bar in [(Terminal(), True), (io.StringIO(), False)]:
+        monkeypatch.setattr(sys, "stderr", stream)
+        explorer = Explorer(heading(4))
+        explorer.show()
+        for trial in rows(4):
+            play(explorer, trial)
+        explorer.finish()
+        assert ("\r 50%|" in stream.getvalue()) == has_bar
+        assert ("\r" in stream.getvalue()) == has_bar
+        assert "4 of 4 trials done; best val_loss" in capsys.readouterr().out
+
+
+def test_users_text_steers_neither_a_browser_nor_a_terminal():
+    nasty = "<img src=x>\x1b[2J\n\udc80"
+    table = [replace(scored(n, n), params={nasty: f"{nasty}{n}", "c": nasty}) for n in range(2)]
+    table.append(Row(number=2, params={}, status="failed", error=nasty))
+    bundle = finished(table, name=nasty, device=nasty, note=nasty, path=nasty).mimebundle()
+    assert "<img" not in bundle["text/html"]
+    assert "&lt;img src=x&gt;" in bundle["text/html"]
+    assert all(line.isprintable() for line in bundle["text/plain"].split("\n"))
+
+
+def test_a_stream_that_is_not_utf8_does_not_end_the_scan(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    finished(rows(1), name="größe").show()
+    assert sys.stdout.buffer.getvalue().startswith(b"gr??e on")
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"), [(".", "Is a directory"), (None, "needs a file's path")]
+)
+def test_to_html_refuses_what_it_cannot_write(path, cause):
+    with pytest.raises(TpuMagicError, match=cause):
+        finished(rows(1)).to_html(path)
+
+
+@pytest.mark.once
+def test_the_terminal_view_imports_no_widgets_and_no_scikit_learn():
+    code = (
+        "import sys\n"
+        "from tpu_magic.explorer import Explorer, Heading, Row\n"
+        "explorer = Explorer(Heading(name='x', metric='m'))\n"
+        "explorer.show()\n"
+        "for n in range(40):\n"
+        "    explorer.trial_finished(Row(number=n, params={'n': n}, metrics={'m': n}))\n"
+        "explorer.finish()\n"
+        "print({'ipywidgets', 'anywidget', 'sklearn', 'IPython', 'pandas'} & set(sys.modules))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "40 trials done" in output
+    assert output.endswith("set()\n")

@@ -1,0 +1,121 @@
+"""What the live view sends and how often, counted in a real kernel or against a made-up clock."""
+
+import json
+
+import pytest
+
+from support.kernel import Kernel
+from support.made_up_scans import heading, row, rows
+from tpu_magic.explorer.board import Board, Running
+from tpu_magic.explorer.feed import Feed
+from tpu_magic.explorer.importance import Importance
+from tpu_magic.explorer.pacing import Budget, Throttle
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def test_a_flood_of_events_is_held_to_the_rate():
+    clock, sent = Clock(), 0
+    throttle = Throttle(0.5, reserve=3, clock=clock)
+    for step in range(20_000):
+        clock.now = step * 0.005
+        sent += throttle.allows(milestone=step % 30 == 0)
+    assert 198 <= sent <= 204
+
+
+def test_milestones_pass_right_after_an_epoch():
+    throttle = Throttle(0.5, clock=Clock())
+    events = [False, False, True, True]
+    assert [throttle.allows(milestone=kind) for kind in events] == [True, False, True, True]
+
+
+def test_a_costly_job_keeps_to_its_share():
+    clock, spent = Clock(), 0.0
+    budget = Budget(0.015, first_cost=0.4, clock=clock)
+    for _ in range(5000):
+        clock.now += 0.15
+        if budget.affords():
+            with budget.spending():
+                clock.now += 0.3
+            spent += 0.3
+        assert spent <= 0.016 * clock.now
+    assert spent > 0.01 * clock.now
+
+
+def test_a_page_holds_only_what_is_new():
+    board = Board(heading(500), rows(300))
+    feed = Feed(board)
+    board.running[301] = Running({"lr": 1}, [{"loss": 3}, {"loss": 2}])
+    feed.next_page(Importance())
+    board.finish_trial(row(300))
+    board.running[301].epochs.append({"loss": float("-inf")})
+    page = json.loads(feed.next_page(Importance()))
+    assert [new["number"] for new in page["rows"]] == [300]
+    assert page["running"] == [{"number": 301, "first": 2, "epochs": [[["loss", "-Infinity"]]]}]
+
+
+@pytest.fixture(scope="module")
+def kernel(request):
+    with Kernel(env={"PYTHONPATH": request.config.rootpath / "tests"}) as started:
+        started.check("from support.made_up_scans import *")
+        yield started
+
+
+def pages_of(cell):
+    states = [message["content"].get("data", {}).get("state", {}) for message in cell.messages]
+    return [json.loads(s[f"page_{s['page_count'] - 1}"]) for s in states if "page_count" in s]
+
+
+@pytest.mark.slow
+def test_a_fast_scan_sends_each_row_once_in_few_pages_from_the_cells_thread(kernel):
+    cell = kernel.check(
+        "import sys, threading, time\n"
+        "session, senders, start = get_ipython().kernel.session, set(), time.monotonic()\n"
+        "def send(stream, kind, *args, _send=session.send, **kwargs):\n"
+        "    if kind == 'comm_msg': senders.add(threading.current_thread().name)\n"
+        "    return _send(stream, kind, *args, **kwargs)\n"
+        "session.send = send\n"
+        "explorer = Explorer(heading(200)); explorer.show()\n"
+        "for trial in rows(200): play(explorer, trial)\n"
+        "explorer.finish()\n"
+        "seconds = time.monotonic() - start"
+    )
+    pages = pages_of(cell)
+    assert [new["number"] for page in pages for new in page["rows"]] == list(range(200))
+    assert len(pages) <= 6 + 2 * kernel.value("seconds")
+    assert pages[-1]["head"]["finished"]
+    assert pages[-1]["importance"]["due"]
+    assert kernel.value("[list(senders), 'sklearn' in sys.modules]") == [["MainThread"], False]
+
+
+@pytest.mark.slow
+def test_a_later_cell_shows_the_result_again_and_an_interrupted_trial_is_gone(kernel):
+    cell = kernel.check(
+        "explorer = Explorer(heading(9), rows(2)); explorer.show()\n"
+        "explorer.trial_started(2, {}); explorer.finish()"
+    )
+    assert [len(page["running"]) for page in pages_of(cell)] == [0, 1, 0]
+    widget, summary = kernel.check("explorer.show()").outputs
+    assert widget["data"][WIDGET] == cell.outputs[0]["data"][WIDGET]
+    assert "2 of 9 trials done" in summary["data"]["text/html"]
+
+
+@pytest.mark.slow
+def test_without_anywidget_in_the_kernel_progress_and_summary_remain(kernel):
+    cell = kernel.check(
+        "import sys, unittest.mock\n"
+        "with unittest.mock.patch.dict(sys.modules, anywidget=None):\n"
+        "    sys.modules.pop('tpu_magic.explorer.widget', None)\n"
+        "    explorer = Explorer(heading(1)); explorer.show()\n"
+        "play(explorer, row(0)); explorer.finish()"
+    )
+    assert sum(WIDGET in output["data"] for output in cell.outputs) == 1
+    assert "1 of 1 trial done; best" in cell.text
+    assert kernel.value("explorer.selected()") is None
