@@ -1,8 +1,8 @@
 import random
 
 import numpy as np
-
 from support.made_up_scans import heading, rows
+
 from tpu_magic.explorer import Row
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.importance import rank_parameters

@@ -5,7 +5,6 @@ import json
 import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
-
 from support.browser import ExplorerOnPage, Tab
 from support.lab import jupyter_lab
 

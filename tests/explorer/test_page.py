@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
-
 from support.browser import ExplorerOnPage, Tab
 from support.made_up_scans import GRID, Adam, RMSprop, finished, rows
+
 from tpu_magic.explorer import Row
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]

@@ -7,8 +7,8 @@ import sys
 from dataclasses import replace
 
 import pytest
-
 from support.made_up_scans import finished, heading, play, row, rows
+
 from tpu_magic import TpuMagicError
 from tpu_magic.explorer import Explorer, Row, board
 

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-
 from support.kernel import Kernel
 from support.made_up_scans import heading, row, rows
+
 from tpu_magic.explorer.board import Board, Running
 from tpu_magic.explorer.feed import Feed
 from tpu_magic.explorer.importance import Importance

@@ -13,7 +13,6 @@ from pathlib import Path
 import nbformat
 import psutil
 from playwright.sync_api import expect
-
 from support.browser import PATIENCE_MS
 
 _OPTIONS = [

@@ -7,6 +7,7 @@ import base64
 import dataclasses
 import json
 import math
+import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -98,12 +99,15 @@ def _metrics(metrics: Mapping[str, Any]) -> list[tuple[str, float | str]]:
 
 def _number(value: Any) -> float | str:
     """JSON has no NaN or infinity. JavaScript's `Number` reads them from these strings."""
-    number = as_number(value)
+    number = value if type(value) is float else as_number(value)
     return number if math.isfinite(number) else json.dumps(number)
 
 
 def _packed(values: Sequence[Any]) -> str:
     """A curve as base-64 float32: a quarter of the size of JSON, and far quicker to write."""
-    with np.errstate(over="ignore"):
-        curve = np.array([v if type(v) is float else as_number(v) for v in values], "<f4")
-    return base64.b64encode(curve.tobytes()).decode("ascii")
+    try:
+        curve = struct.pack(f"<{len(values)}f", *values)
+    except (struct.error, OverflowError):  # Not all numbers, or one is too large for float32.
+        with np.errstate(over="ignore"):
+            curve = np.array([as_number(value) for value in values], "<f4").tobytes()
+    return base64.b64encode(curve).decode("ascii")

@@ -1,7 +1,7 @@
 // Learning curves of the selected trials, and of those that are running.
 import { html, panel, refill, svg } from "./dom.js";
 import { counted, formatCount } from "./format.js";
-import { Plot, circlePath, placedTicks, wholeTicks } from "./plot.js";
+import { Plot, REACH, circlePath, placedTicks, wholeTicks } from "./plot.js";
 import { numberScale } from "./scales.js";
 import { shadeOf } from "./theme.js";
 
@@ -15,6 +15,8 @@ export class CurvesView {
   constructor(store, redraw) {
     this.store = store;
     this.plot = new Plot(store, "Training and validation curves by epoch");
+    this.plot.trialAt = (x, y) => this.#trialAt(x, y);
+    this.marks = []; // The points drawn, as [x, y, trial].
     this.caption = html("span", { class: "tmx-hint" });
     this.chooser = html("select", {
       "aria-label": "Metric of the curves",
@@ -40,6 +42,7 @@ export class CurvesView {
 
   draw(palette, changes) {
     const { highlighted, opened, running } = this.store;
+    if (changes.has("trials")) this.plot.fit();
     if (changes.has("progress") || changes.has("selection") || opened !== this.opened)
       this.#drawTrials(palette);
     this.opened = opened;
@@ -75,7 +78,8 @@ export class CurvesView {
     if (cut && withCurves.includes(opened) && !this.trials.includes(opened))
       this.trials.push(opened);
 
-    const context = plot.begin();
+    const context = plot.clear();
+    this.marks = [];
     const curves = [...this.trials, ...store.running.values()].flatMap((trial) =>
       this.#series(trial),
     );
@@ -94,10 +98,16 @@ export class CurvesView {
       for (const { values, dashed } of this.#series(trial)) {
         context.setLineDash(dashed ? DASH : []);
         context.globalAlpha = few ? 0.9 : dashed ? 0.3 : 0.7;
-        context.lineWidth = few ? 1.5 : plot.hairline;
-        context.stroke(new Path2D(this.#path(values, (x, y) => plot.marks.push([x, y, trial]))));
+        context.lineWidth = few ? 1.5 : 1 / plot.ratio;
+        context.stroke(new Path2D(this.#path(values, (x, y) => this.marks.push([x, y, trial]))));
       }
     }
+  }
+
+  #trialAt(x, y) {
+    const distance = (mark) => Math.hypot(mark[0] - x, mark[1] - y);
+    const near = this.marks.filter((mark) => distance(mark) < REACH);
+    return near.sort((a, b) => distance(a) - distance(b))[0]?.[2];
   }
 
   #offerMetrics() {

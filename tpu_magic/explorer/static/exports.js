@@ -40,7 +40,8 @@ export function selectionCsv(store) {
 // Numbers are written in full. Only a parameter or a message can hold a user's text.
 function csvField(column, trial) {
   const cell = column.cell(trial);
-  if (cell.number !== null) return Number(cell.source) === cell.number ? cell.source : String(cell.number);
+  if (cell.number !== null)
+    return Number(cell.source) === cell.number ? cell.source : String(cell.number);
   return column.kind === "metric" ? cell.id.replace("Infinity", "inf") : csvText(cell.label);
 }
 

@@ -1,7 +1,8 @@
 // What the parameters do: their ranking, which Python computes, and each one's effect on the score.
-import { html, panel, refill, svg } from "./dom.js";
-import { Plot, placedTicks } from "./plot.js";
+import { html, panel, refill } from "./dom.js";
+import { placedTicks } from "./plot.js";
 import { numberScale, paramAxis } from "./scales.js";
+import { Scatter } from "./scatter.js";
 
 const STRETCHES = 6;
 
@@ -71,11 +72,7 @@ class EffectCard {
   constructor(store, column) {
     this.store = store;
     this.column = column;
-    this.plot = new Plot(store, `The score by ${column.name}`);
-    this.medians = this.plot.front.insertBefore(
-      svg("path", { class: "tmx-record" }),
-      this.plot.overlay,
-    );
+    this.plot = new Scatter(store, `The score by ${column.name}`);
     const name = html(
       "div",
       { class: "tmx-card-name tmx-clipped", title: column.name },
@@ -86,13 +83,12 @@ class EffectCard {
 
   draw(palette, changes, yScale) {
     const { plot } = this;
+    if (changes.has("trials")) this.#layOut(yScale);
     if (changes.has("selection")) {
-      const context = plot.begin();
-      if (changes.has("trials")) this.#layOut(yScale);
-      plot.scatter(context, palette, this.spot);
-      this.medians.setAttribute("d", this.#medianPath(yScale));
+      plot.drawDots(palette);
+      plot.line.setAttribute("d", this.#medianPath(yScale));
     }
-    plot.ring(this.spot);
+    plot.ring();
   }
 
   #layOut(yScale) {
@@ -102,34 +98,36 @@ class EffectCard {
     // Steps stand evenly apart, whatever their values, to leave room for their dots.
     const steps = new Map(ticks.map(({ place }, index) => [place, (index + 0.5) / ticks.length]));
     const spaced = (place) => (axis.stepped ? steps.get(place) : place);
+    plot.fit();
     plot.frame(
       ticks.map((tick) => ({ ...tick, place: spaced(tick.place) })),
       placedTicks(yScale, 4),
     );
     this.groups = axis.stepped ? ticks.length : STRETCHES;
-    this.placeOf = (trial) => spaced(axis.place(column.cell(trial)));
+    this.groupByRank = new Uint16Array(store.scored);
     // Trials with one value are spread sideways by their number, so they keep still as others come.
     const spread = axis.stepped ? Math.min(0.2, 0.5 / this.groups) : 0;
-    const offset = (trial) => (((trial.number * 0.618034) % 1) - 0.5) * spread;
-    this.spot = (trial) => [
-      plot.x(this.placeOf(trial) + offset(trial)),
-      plot.y(yScale.place(trial.score)),
-    ];
+    plot.place((trial) => {
+      const place = spaced(axis.place(column.cell(trial)));
+      const offset = (((trial.number * 0.618034) % 1) - 0.5) * spread;
+      this.groupByRank[trial.rank] = Math.floor(place * this.groups);
+      return [plot.x(place + offset), plot.y(yScale.place(trial.score))];
+    });
   }
 
   // A bar at the selection's median for each value or, where values are many, for each stretch.
   #medianPath(yScale) {
-    const groups = new Map();
-    for (const trial of this.store.selected) {
-      if (trial.rank === undefined) break;
-      const centre = (Math.floor(this.placeOf(trial) * this.groups) + 0.5) / this.groups;
-      if (!groups.has(centre)) groups.set(centre, []);
-      groups.get(centre).push(trial.score); // In order already: the selection is ranked.
+    const { plot } = this;
+    const groups = Array.from({ length: this.groups }, () => []);
+    for (const { rank, score } of this.store.selected) {
+      if (rank !== undefined) groups[this.groupByRank[rank]].push(score); // In order already.
     }
     const half = Math.min(0.14, 0.38 / this.groups);
-    const bars = [...groups].map(([centre, scores]) => {
+    const bars = groups.map((scores, index) => {
+      if (!scores.length) return "";
+      const centre = (index + 0.5) / this.groups;
       const median = scores[(scores.length - 1) >> 1] / 2 + scores[scores.length >> 1] / 2;
-      return `M${this.plot.x(centre - half)},${this.plot.y(yScale.place(median))}H${this.plot.x(centre + half)}`;
+      return `M${plot.x(centre - half)},${plot.y(yScale.place(median))}H${plot.x(centre + half)}`;
     });
     return bars.join("");
   }

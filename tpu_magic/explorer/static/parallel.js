@@ -27,21 +27,23 @@ export class ParallelView {
 
   draw(palette, changes) {
     const { store, plot } = this;
-    if (changes.has("selection")) {
+    if (changes.has("trials")) {
       // Before anything varies, the constants at least show what was tried.
       this.columns = [...(store.varying.length ? store.varying : store.constants), store.score];
       plot.element.style.minWidth = `${LEFT + RIGHT + (this.columns.length - 1) * NARROWEST_GAP}px`;
-      const context = plot.begin();
-      refill(plot.grid);
-      if (!store.ranked.length) return plot.explain("No trial has finished yet");
-      if (changes.has("trials")) this.#layOut(palette);
+      plot.fit();
+      plot.explain(store.ranked.length ? "" : "No trial has finished yet");
+      if (store.ranked.length) this.#layOut(palette);
+    }
+    if (!this.axes) return;
+    if (changes.has("selection")) {
       for (const { column, axis, layout } of this.axes)
         this.brushAxes.get(column.key).draw(column, axis, layout);
       if (store.hasSelection && !this.hasBackdrop) this.#drawBackdrop(palette);
       this.backdrop.hidden = !store.hasSelection;
-      this.#stroke(context, store.selected, (shade) => palette.shades[shade]);
+      this.#stroke(plot.clear(), store.selected, (shade) => palette.shades[shade]);
     }
-    const heights = this.heights?.get(store.highlighted);
+    const heights = this.heights.get(store.highlighted);
     refill(
       plot.overlay,
       heights && svg("path", { class: "tmx-highlight", d: this.#path(heights) }),
@@ -95,11 +97,9 @@ export class ParallelView {
   }
 
   #drawBackdrop(palette) {
-    const { canvas, hairline } = this.plot;
+    const { canvas } = this.plot;
     [this.backdrop.width, this.backdrop.height] = [canvas.width, canvas.height];
-    const context = this.backdrop.getContext("2d");
-    context.scale(1 / hairline, 1 / hairline);
-    this.#stroke(context, this.store.ranked, () => palette.muted);
+    this.#stroke(this.plot.clear(this.backdrop), this.store.ranked, () => palette.muted);
     this.hasBackdrop = true;
   }
 
@@ -109,17 +109,23 @@ export class ParallelView {
     const segments = Array.from({ length: SHADES + 1 }, () => []);
     const drawn = new Set();
     const crowds = this.axes.map(() => 0);
+    // Among thousands of lines, those that run within a few pixels of another add nothing.
+    const grains = this.axes.map(({ axis }) =>
+      axis.stepped ? 1 : 1 + Math.min(5, trials.length / 500),
+    );
     for (const trial of trials) {
       const heights = this.heights.get(trial);
       for (let gap = 0; gap < heights.length - 1; gap++) {
-        const key = (gap * 1024 + Math.round(heights[gap])) * 1024 + Math.round(heights[gap + 1]);
+        const key =
+          (gap * 1024 + Math.round(heights[gap] / grains[gap])) * 1024 +
+          Math.round(heights[gap + 1] / grains[gap + 1]);
         if (drawn.has(key)) continue;
         drawn.add(key);
         crowds[gap]++;
         segments[shadeOf(trial, this.store)].push([gap, heights]);
       }
     }
-    context.lineWidth = this.curved ? 1.25 : this.plot.hairline;
+    if (this.curved) context.lineWidth = 1.25;
     for (let shade = SHADES; shade >= 0; shade--) {
       context.strokeStyle = colourOf(shade);
       for (const [gap, heights] of segments[shade]) {

@@ -1,10 +1,11 @@
 // A plotting surface: a canvas for the thousands of marks, under SVG for axes and highlights.
+// Its owner gives it `trialAt(x, y)`, by which marks answer the pointer.
 import { html, pointerIn, refill, svg } from "./dom.js";
 import { shortened } from "./format.js";
 import { thinned } from "./scales.js";
-import { SHADES, shadeOf } from "./theme.js";
+import { SHADES } from "./theme.js";
 
-const REACH = 14; // How near, in pixels, the pointer must be to a mark.
+export const REACH = 14; // How near, in pixels, the pointer must be to a mark.
 
 export class Plot {
   constructor(store, description) {
@@ -15,7 +16,6 @@ export class Plot {
     this.front = svg("svg", {}, this.overlay);
     this.tip = html("div", { class: "tmx-tip", hidden: "" });
     this.element = html("div", { class: "tmx-plot" }, this.grid, this.canvas, this.front, this.tip);
-    this.marks = []; // [x, y, trial], for finding what is under the pointer.
     this.element.addEventListener("pointermove", (event) => this.#point(event));
     this.element.addEventListener("pointerleave", () => this.#point(null));
     this.element.addEventListener("click", (event) => {
@@ -24,15 +24,20 @@ export class Plot {
     });
   }
 
-  // Clears the canvas and fits it to its box. Returns its context, in CSS pixels.
-  begin() {
+  // Fits the canvas to its box. Measuring forces a layout, so a brush does not do it.
+  fit() {
     [this.width, this.height] = [this.element.clientWidth, this.element.clientHeight];
-    const ratio = Math.min(devicePixelRatio, 2);
-    [this.canvas.width, this.canvas.height] = [this.width * ratio, this.height * ratio];
-    this.marks = [];
-    const context = this.canvas.getContext("2d");
-    context.scale(ratio, ratio);
-    this.hairline = 1 / ratio; // Lines of one device pixel draw several times faster.
+    this.ratio = Math.min(devicePixelRatio, 2);
+    [this.canvas.width, this.canvas.height] = [this.width * this.ratio, this.height * this.ratio];
+  }
+
+  // Returns the context of an empty canvas, in CSS pixels.
+  clear(canvas = this.canvas) {
+    const context = canvas.getContext("2d");
+    context.setTransform(this.ratio, 0, 0, this.ratio, 0, 0);
+    context.clearRect(0, 0, this.width, this.height);
+    context.globalAlpha = 1;
+    context.lineWidth = 1 / this.ratio; // Lines of one device pixel draw several times faster.
     return context;
   }
 
@@ -72,47 +77,6 @@ export class Plot {
       this.grid,
       svg("text", { x: this.width / 2, y: this.height / 2, "text-anchor": "middle" }, reason),
     );
-  }
-
-  // A dot for each scored trial at `spot(trial)`, grey outside the selection, the best on top.
-  scatter(context, palette, spot) {
-    const { store } = this;
-    const many = store.scored > 400;
-    const radius = many ? 1.25 : 3;
-    const draw = (trials, colourOf, isMark) => {
-      let colour;
-      for (let i = trials.length - 1; i >= 0; i--) {
-        const trial = trials[i];
-        if (trial.rank === undefined) continue;
-        const [x, y] = spot(trial);
-        if (colourOf(trial) !== colour) context.fillStyle = colour = colourOf(trial);
-        if (many) context.fillRect(x - radius, y - radius, 2 * radius, 2 * radius);
-        else context.fill(new Path2D(circlePath(x, y, radius)));
-        if (isMark) this.marks.push([x, y, trial]);
-      }
-    };
-    if (store.hasSelection) draw(store.ranked, () => palette.muted, false);
-    context.globalAlpha = 0.85;
-    draw(store.selected, (trial) => palette.shades[shadeOf(trial, store)], true);
-  }
-
-  // Rings the highlighted trial's dot.
-  ring(spot) {
-    const trial = this.store.highlighted;
-    const shown = spot && trial?.rank !== undefined;
-    refill(
-      this.overlay,
-      shown && svg("path", { class: "tmx-highlight", d: circlePath(...spot(trial), 5.5) }),
-    );
-  }
-
-  trialAt(x, y) {
-    let [nearest, least] = [undefined, REACH ** 2];
-    for (const [markX, markY, trial] of this.marks) {
-      const distance = (markX - x) ** 2 + (markY - y) ** 2;
-      if (distance <= least) [nearest, least] = [trial, distance];
-    }
-    return nearest;
   }
 
   #trialUnder(event) {

@@ -8,14 +8,17 @@ const VIRIDIS = ["#440154", "#443983", "#31688e", "#21918c", "#35b779", "#90d743
 const RAMPS = { light: VIRIDIS.slice(0, 6), dark: VIRIDIS.slice(1).reverse() };
 const MUTED = { light: "#d9dde3", dark: "#363b43" };
 
+export const channelsOf = (hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16));
+
 function shadesOf(ramp) {
-  const channel = (hex, index) => parseInt(hex.slice(1 + 2 * index, 3 + 2 * index), 16);
+  const stops = ramp.map(channelsOf);
   return Array.from({ length: SHADES }, (_, shade) => {
-    const place = (shade / (SHADES - 1)) * (ramp.length - 1);
-    const below = Math.min(Math.floor(place), ramp.length - 2);
-    const mix = (i) =>
-      channel(ramp[below], i) * (below + 1 - place) + channel(ramp[below + 1], i) * (place - below);
-    return `rgb(${[0, 1, 2].map((i) => Math.round(mix(i)))})`;
+    const place = (shade / (SHADES - 1)) * (stops.length - 1);
+    const below = Math.min(Math.floor(place), stops.length - 2);
+    const mixed = stops[below].map(
+      (value, i) => value + (stops[below + 1][i] - value) * (place - below),
+    );
+    return `#${mixed.map((value) => Math.round(value).toString(16).padStart(2, "0")).join("")}`;
   });
 }
 
