@@ -105,7 +105,7 @@ class Request:
         session = Session(
             params=self.space.given,
             metric=rules.objective.metric,
-            direction=rules.objective.direction,
+            direction=None if rules.objective.is_guess else rules.objective.direction,
             device=device,
             backend=backend,
             grid_size=self.space.size,
@@ -116,9 +116,11 @@ class Request:
         loop = TrialLoop(writer, session, inheritance, searcher, rules)
         if reused := len(inheritance.reused):
             left = loop.session.planned - reused
+            is_held_back = not left and rules.limits.sample and reused != self.space.size
+            more = "Raise the limit for more, or pass" if is_held_back else "Pass"
             notify(
                 f"Reusing {counted(reused, 'finished trial')} from {writer.run.path}, with "
-                f"{left:,} left to run. `fresh=True` starts over."
+                f"{left:,} left to run. {more} `fresh=True` to start over."
             )
         if inheritance.left_out:
             notify(

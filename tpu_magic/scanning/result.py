@@ -122,7 +122,8 @@ class ScanResult:
             require_metric("metric", metric, reported)
         if direction is None:
             raise TpuMagicError(
-                f"Pass `asc=True` if a lower {metric!r} is better, else `asc=False`."
+                f"The direction of {metric!r} is unknown. Pass `direction=` to `scan`, or to "
+                "`best_model` pass `asc=True` if lower is better and `asc=False` if higher is."
             )
         best = Objective(metric, direction).best(self._trials)
         if best is None:

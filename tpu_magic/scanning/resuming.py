@@ -21,6 +21,7 @@ from tpu_magic.storage import Header, StateLeft, StoredRun, TrialRecord
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _ABSENT = "absent"
+_MOUNTS = Path("/proc/mounts")
 
 
 class Identity:
@@ -131,9 +132,9 @@ def warn_if_ephemeral(run: Path) -> None:
         )
 
 
-def _remote_mounts(table: Path = Path("/proc/mounts")) -> list[str]:
+def _remote_mounts() -> list[str]:
     with suppress(OSError):
-        mounts = [line.split()[1:3] for line in table.read_text().splitlines()]
+        mounts = [line.split()[1:3] for line in _MOUNTS.read_text().splitlines()]
         remote = ("fuse", "nfs", "cifs")
         return [place.replace(r"\040", " ") for place, kind in mounts if kind.startswith(remote)]
     return []

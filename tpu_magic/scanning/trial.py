@@ -50,7 +50,7 @@ def run_trial(setup: TrialSetup, trial: Trial, on_epoch: EpochListener) -> Outco
 
 def _train(setup: TrialSetup, trial: Trial, watch: TrialWatch) -> tuple[Outcome, int]:
     """The outcome, and the size of the model that is now garbage."""
-    metrics, history, model = unpack_return(setup.model(*setup.data, dict(trial.params)))
+    metrics, history, model = unpack_return(setup.model(*setup.data, _own_copy(trial.params)))
     if clashes := sorted(metrics.keys() & OWN_COLUMNS):
         raise TpuMagicError(f"The table has its own column {clashes[0]!r}. Rename that metric.")
     is_keras = isinstance(model, keras.Model)
@@ -68,6 +68,13 @@ def _train(setup: TrialSetup, trial: Trial, watch: TrialWatch) -> tuple[Outcome,
     elif setup.save_model and model is not None:
         notify(f"Only Keras models are saved, and the function returned a {type(model).__name__}.")
     return outcome, size
+
+
+def _own_copy(value: Any) -> Any:
+    """A function may pop from a list in its params, and later trials share that list."""
+    if type(value) is dict:
+        return {key: _own_copy(item) for key, item in value.items()}
+    return list(map(_own_copy, value)) if type(value) is list else value
 
 
 def _size_of(model: keras.Model) -> int:

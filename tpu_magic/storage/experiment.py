@@ -17,6 +17,8 @@ _RUN_NAME = re.compile(r"run-(\d+)")
 
 def experiment_folder(directory: str | os.PathLike[str], name: str) -> Path:
     """The folder of the experiment `name`, which is always inside `directory`."""
+    if not isinstance(directory, str | os.PathLike):
+        raise TpuMagicError(f"`directory` is {directory!r}. Pass the path of a folder.")
     # Windows paths know both separators and drives, so one check serves every system.
     parts = PureWindowsPath(name if isinstance(name, str) else "")
     if not parts.parts or parts.anchor or ".." in parts.parts or "\0" in name or not name.strip():

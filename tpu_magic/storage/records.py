@@ -34,7 +34,7 @@ class Session:
 
     params: dict[str, Any]
     metric: str
-    direction: str
+    direction: str | None  # None while the metric's name leaves it open.
     device: str
     backend: str
     grid_size: int | None
@@ -44,7 +44,7 @@ class Session:
     left_out: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if self.direction not in ("min", "max"):
+        if self.direction not in ("min", "max", None):
             raise ValueError(f"`direction` is {self.direction!r}")
 
 
@@ -113,7 +113,7 @@ def to_json(record: Header | Entry) -> dict[str, Any]:
 
 def from_json(kind: type[_Record], content: dict[str, Any]) -> _Record:
     """Raises ValueError, naming the field, if `content` is no such record."""
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for spec in fields(kind):
         if spec.name not in content:
             if spec.default is MISSING and spec.default_factory is MISSING:
@@ -125,7 +125,7 @@ def from_json(kind: type[_Record], content: dict[str, Any]) -> _Record:
         if not _is_a(value, spec.type):
             raise ValueError(f"`{spec.name}` is {stored!r:.60}")
         arguments[spec.name] = value
-    return kind(**arguments)  # type: ignore[return-value]
+    return kind(**arguments)
 
 
 def _is_a(value: Any, annotation: Any) -> bool:

@@ -1,0 +1,190 @@
+"""The right winner, the parameter space, and a clear refusal of each bad argument."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+from support.scans import Calls, X, Y, formula, noticing, quick_scan
+
+import tpu_magic
+from tpu_magic import TpuMagicError
+from tpu_magic.scanning.objective import infer_direction
+
+pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
+HUGE = {name: list(range(10)) for name in "abcdefghijkl"}
+
+
+def test_the_lowest_validation_loss_wins():
+    result = quick_scan()
+    assert (result.metric, result.direction) == ("val_loss", "min")
+    assert result.best_params == {"a": 2, "b": 10}
+    assert list(result.data.columns) == [
+        *("round_epochs", "duration", "loss", "val_loss", "val_accuracy"),
+        *("a", "b", "status", "error"),
+    ]
+
+
+def test_another_metric_ranks_the_stored_trials_anew():
+    calls = Calls()
+    assert quick_scan(calls, metric="val_accuracy").direction == "max"
+    result = quick_scan(calls, metric="val_accuracy", direction="min")
+    assert result.best_params == tpu_magic.load("quick").best_params == {"a": 1, "b": 20}
+    assert len(calls.params) == 6
+
+
+@pytest.mark.parametrize(
+    ("direction", "names"),
+    [
+        ("min", "val_loss mae val_mse root_mean_squared_error kl_divergence false_positives"),
+        ("min", "accuracy_head_loss val_categorical_crossentropy"),
+        ("max", "val_acc val_sparse_categorical_accuracy auc_1 val_AUC f1_score r2_score"),
+        ("max", "mean_io_u cosine_similarity val_recall"),
+        (None, "score acceleration my_metric"),
+    ],
+)
+def test_directions(direction, names):
+    assert {infer_direction(name) for name in names.split()} == {direction}
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"metric": "val_acc"},
+        {"metric": "val_acuracy"},
+        {"performance_target": ["val_acc", 1, False]},
+        {"reduction_method": "correlation"},
+    ],
+)
+def test_a_wrong_metric_lists_the_real_ones_after_one_trial(option):
+    calls = Calls()
+    with pytest.raises(TpuMagicError, match=r"loss, val_accuracy, val_loss. Did you mean 'val_acc"):
+        quick_scan(calls, **option)
+    assert len(calls.params) == 1
+    assert quick_scan(calls).details["reused"] == 1
+
+
+def test_a_wrong_metric_does_not_spoil_a_stored_run():
+    quick_scan()
+    with pytest.raises(TpuMagicError, match="val_acc"):
+        quick_scan(metric="val_acc")
+    assert tpu_magic.load("quick").best_params == {"a": 2, "b": 10}
+
+
+def test_a_metric_of_unknown_direction_is_not_guessed():
+    def model(*call):
+        return {"sharpe": call[4]["a"]}
+
+    with pytest.raises(TpuMagicError, match="direction='min'"):
+        quick_scan(model, metric="sharpe")
+    with pytest.raises(TpuMagicError, match="direction"):
+        _ = tpu_magic.load("quick").best_params
+    assert quick_scan(model, metric="sharpe", direction="max").best_params["a"] == 3
+
+
+def test_without_validation_the_training_loss_ranks():
+    result, said = noticing(lambda *call: ({"loss": [call[4]["a"]]}, None))
+    assert result.metric == tpu_magic.load("quick").metric == "loss"
+    assert "ranked by their training `loss`" in said
+
+
+def test_grid_size_and_plan_are_shown_before_the_first_trial(capsys):
+    def model(*arguments):
+        print("TRAINING")
+        return formula(*arguments)
+
+    quick_scan(model, fraction_limit=0.34, disable_progress_bar=False)
+    first = capsys.readouterr().out.partition("TRAINING")[0]
+    assert re.search(r"6 combinations.*2 trials planned.*lowest val_loss", first)
+
+
+@pytest.mark.parametrize(
+    "values", [(16, 32, 64), (128, 64, 32), (0.1, 0.2, 0.3), (1e-2, 1e-3, 1e-4), (1, 2, 3)]
+)
+def test_a_tuple_that_looks_like_values_gets_a_warning(values):
+    assert f"write a list: {list(values)}" in noticing(params={"c": values}, round_limit=1)[1]
+
+
+@pytest.mark.parametrize("bounds", [(0.5, 5, 10), (0, 0.5, 5), (2, 30, 10)])
+def test_a_plain_range_gets_none(bounds):
+    assert "tuple" not in noticing(params={"c": bounds}, round_limit=1)[1]
+
+
+def test_ranges_arrays_and_repeated_values_are_lists():
+    result = quick_scan(params={"a": range(2), "b": np.array([0.5]), "repeat": [1, 1]})
+    assert result.data["a"].tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("grid", [HUGE, HUGE | {name: list(range(100)) for name in "mnopq"}])
+def test_a_vast_grid_starts_with_a_round_limit(grid):
+    result = quick_scan(params=grid, round_limit=3)
+    assert len(result.data) == 3
+    assert tpu_magic.load("quick").details["grid_size"] >= 10**12
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"round_limt": 3}, "Did you mean `round_limit`"),
+        ({"resume": True}, "again resumes"),
+        ({"params": HUGE}, "1,000,000,000,000 trials.*round_limit.*fraction_limit"),
+        ({"params": HUGE, "round_limit": 100_001}, "100,001 trials"),
+        ({"params": HUGE, "round_limit": 3, "random_method": "sobol"}, "uniform_mersenne"),
+        ({"params": {}}, "`params` is {}"),
+        ({"params": {"a": 3}}, "'a' is 3. Give it a list"),
+        ({"params": {"a": "relu"}}, "Give it a list"),
+        ({"params": {"a": []}}, "no values"),
+        ({"params": {"a": (16, 32)}}, r"write a list: \[16, 32\]"),
+        ({"params": {"a": ("relu", "elu", "tanh")}}, "write a list"),
+        ({"params": {1: [1]}}, "not text"),
+        ({"model": lambda x, y: None}, "x_train, y_train, x_val, y_val, params"),
+        ({"model": "f"}, "cannot be scanned"),
+        ({"fraction_limit": 0.01}, "leaves no trial"),
+        ({"fraction_limit": -1}, "`fraction_limit` is -1"),
+        ({"round_limit": 0}, "`round_limit` is 0"),
+        ({"boolean_limit": True}, "Pass a function"),
+        ({"time_limit": 60}, "`time_limit` is 60"),
+        ({"performance_target": ["val_loss", 0.1]}, "lower is better"),
+        ({"random_method": "sobel"}, "'sobol'"),
+        ({"reduction_method": "forest"}, "'forrest'"),
+        ({"reduction_method": "local_strategy"}, "'local_strategy'` is not supported"),
+        ({"seed": "1"}, "`seed` is '1'"),
+        ({"keep": "first"}, "'last', 'best'"),
+        ({"direction": "up"}, "'min' or 'max'"),
+        ({"metric": "sharpe", "keep": "best"}, "direction="),
+        ({"search": "bayes"}, "'grid', 'random', 'tpe'"),
+        ({"search": "tpe", "reduction_method": "trees"}, "only on a grid"),
+        ({"prune": True}, "'median', 'hyperband'"),
+        ({"directory": 3}, "`directory` is 3"),
+        ({"val_split": 30}, "`val_split` is 30"),
+        ({"x": X[:1], "y": Y[:1]}, "leaves nothing"),
+        ({"x": X[:0], "y": Y[:0]}, "no rows"),
+        ({"y": Y[:39]}, "`x` has 40 rows and `y` has 39"),
+        ({"x": [X, X[:5]]}, r"`x\[1\]` has 5"),
+        ({"x": [[1, 2], [3]], "y": [0, 1]}, "differ in length"),
+        ({"x": "data.csv"}, "has no rows"),
+        ({"x": None}, "`x` is None"),
+        ({"x_val": X}, "`y_val` is missing"),
+        ({"y_val": Y}, "`x_val` is missing"),
+        ({"x": iter([])}, "Pass `y=None`"),
+        *(({"name": name}, "plain folder name") for name in ("../out", "/tmp/x", "", "a/../..")),
+        *(({"name": name}, "plain folder name") for name in (".", "..\\out", "C:\\out", None)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals_come_before_anything_is_written(options, message, tmp_path):
+    with pytest.raises(TpuMagicError, match=message):
+        quick_scan(**options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_boolean_limit_that_rejects_everything():
+    with pytest.raises(TpuMagicError, match="True for the points to keep"):
+        quick_scan(boolean_limit=lambda params: False)
+
+
+@pytest.mark.parametrize("option", [{"search": "tpe"}, {"prune": "median"}])
+def test_a_missing_optuna_says_what_to_install(option, monkeypatch):
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    with pytest.raises(TpuMagicError, match=r"tpu_magic\[optuna\]"):
+        quick_scan(**option)
