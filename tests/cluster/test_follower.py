@@ -255,6 +255,7 @@ def test_an_uncompiled_model_is_refused():
     ("arguments", "message"),
     [
         ({"every": 0}, "`every` is 0"),
+        ({"timout": 1}, "timeout"),
         ({"delay": "5"}, "`delay` is '5'"),
         ({"timeout": -1}, "`timeout` is -1"),
         ({"timeout": math.nan}, "`timeout` is nan"),

@@ -61,6 +61,7 @@ def test_pandas_is_read_by_position():
         ([1, 2], {}, "has 2 steps.*needs 3"),
         ([1, 2, 3], {"horizon": 2}, "needs 4"),
         ([1, 2, 3], {"horizon": 0}, "`horizon` is 0"),
+        ([1, 2, 3], {"strides": 2}, "`stride`"),
         ([1, 2, 3], {"stride": 1.5}, "`stride` is 1.5"),
         (iter([1, 2, 3]), {}, "is a list_iterator"),
         ([[1], [2, 3], [4]], {}, "differ in shape"),

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from unittest import mock
 
 import keras
 import numpy as np
@@ -16,6 +17,9 @@ from support.ray_env import loopback_only, no_process_left, ray_cluster, running
 
 from tpu_magic import TpuMagicError, TpuMagicWarning, load, scan
 from tpu_magic.cluster import session
+from tpu_magic.cluster.pool import Lost
+from tpu_magic.scanning.parallel import _ParallelRunner
+from tpu_magic.scanning.runner import Trial
 
 X = np.random.default_rng(0).normal(size=(72, 3)).astype("float32")
 Y = X.sum(axis=1, keepdims=True)
@@ -69,13 +73,22 @@ def by_rate(result, column):
 def test_workers_give_the_results_of_one_process_though_one_is_killed(runtime, tmp_path, capsys):
     meet = meeting(tmp_path / "workers", os.getpid)
 
+    compiles = []
+
     def before(params):
         meet(params)
+        compiles.clear()
+        if keras.backend.backend() == "jax":
+            sys.modules["jax"].monitoring.register_event_duration_secs_listener(
+                lambda event, *_, **__: compiles.append("backend_compile" in event)
+            )
         print(f"Rate {params['rate']} on {keras.backend.backend()}")
         if params["rate"] == 0.5:
             raise ValueError("too bold", threading.Lock())
 
     def die_once(params, epoch):
+        if epoch == 3:
+            print(f"Compiled: {any(compiles)}")
         if (params["rate"], epoch) == (0.1, 2) and not (tmp_path / "killed").exists():
             (tmp_path / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -85,7 +98,11 @@ def test_workers_give_the_results_of_one_process_though_one_is_killed(runtime, t
         parallel = scan(
             model=regression(before, die_once), experiment_name="many", workers=2, **options
         )
-    assert capsys.readouterr().out.count(f"Rate 0.1 on {runtime.backend}") == 1
+    printed = capsys.readouterr().out
+    assert printed.count(f"Rate 0.1 on {runtime.backend}") == 1
+    if runtime.backend == "jax":  # Four trials end on at most three workers.
+        assert "Compiled: True" in printed
+        assert "Compiled: False" in printed
     assert 2 <= len(list((tmp_path / "workers").iterdir())) <= 3
     assert list(by_rate(parallel, "status")) == ["completed"] * 4 + ["failed"]
     assert "too bold" in by_rate(parallel, "error")[0.5]
@@ -147,6 +164,17 @@ class TestTwoNodes:
             small_scan(cluster=cluster)
 
 
+@pytest.mark.once
+def test_a_trial_that_kills_every_worker_fails_with_the_likely_cause():
+    # The pool's own tests have the real deaths, on workers that start far sooner.
+    pool = mock.Mock(size=1, **{"wait.return_value": (7, Lost("Ray's account"))})
+    runner = _ParallelRunner(pool, "1 CPU device")
+    runner.submit(Trial(7, {}, seed=0))
+    number, outcome = runner.wait(pytest.fail)
+    assert (number, outcome.status, outcome.traceback) == (7, "failed", "Ray's account")
+    assert "too little memory" in outcome.error
+
+
 def small_scan(**changes):
     options = {"params": {"rate": [0.1]}, "model": regression(), "experiment_name": "e"}
     return scan(**{**DATA, **options, "workers": 2, **changes})
@@ -202,3 +230,13 @@ class TestRefusalsBeforeAnythingStarts:
         monkeypatch.setitem(sys.modules, "ray", None)
         with pytest.raises(TpuMagicError, match=r"tpu_magic\[ray\]"):
             small_scan()
+
+
+@pytest.mark.tensorflow
+def test_a_tf_data_set_is_refused(runtime, monkeypatch):
+    import tensorflow as tf
+
+    monkeypatch.setattr(ray, "init", lambda *a, **k: pytest.fail("Ray was started"))
+    batches = tf.data.Dataset.from_tensor_slices((X, Y)).batch(24)
+    with pytest.raises(TpuMagicError, match="`x` cannot be sent to workers"):
+        small_scan(x=batches, y=None, x_val=batches, y_val=None)

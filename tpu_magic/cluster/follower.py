@@ -18,6 +18,7 @@ from tpu_magic.batching import counted
 from tpu_magic.cluster.checkpoints import CheckpointFolder
 from tpu_magic.cluster.evaluation import Dataset, evaluate
 from tpu_magic.cluster.follower_record import Record
+from tpu_magic.cluster.options import refusing_unknown_options
 from tpu_magic.errors import TpuMagicError
 from tpu_magic.notices import notify
 
@@ -25,6 +26,7 @@ _EPOCH = re.compile(r"epoch[-_=]?(\d+)", re.IGNORECASE)
 _PARTS = {"config.json", "model.weights.h5"}
 
 
+@refusing_unknown_options
 def follow(
     checkpoints: str | os.PathLike[str],
     x: Any,

@@ -7,9 +7,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from tpu_magic.batching import counted, positive_integer
+from tpu_magic.cluster.options import refusing_unknown_options
 from tpu_magic.errors import TpuMagicError
 
 
+@refusing_unknown_options
 def windows(
     series: ArrayLike, length: int, *, horizon: int = 1, stride: int = 1
 ) -> tuple[NDArray[Any], NDArray[Any]]:
