@@ -170,7 +170,7 @@ def test_a_second_writer_is_refused_while_a_reader_is_not():
 
 @contextmanager
 def disk_that_holds(size):
-    """The system cuts a write short at `size` bytes of a file and then fails, as a full disk does."""
+    """The system cuts a write short at `size` bytes and then fails, as on a full disk."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
@@ -192,7 +192,7 @@ def test_a_full_disk_loses_only_the_trial_in_flight(size):
 def test_a_full_disk_in_the_model_function_is_not_the_trials_fault():
     calls = Calls()
     calls.faults[2] = OSError(errno.ENOSPC, "No space left on device")
-    with pytest.raises(TpuMagicError, match="No space left on device.*Free some space"):
+    with pytest.raises(TpuMagicError, match=r"No space left on device.*Free some space"):
         quick_scan(calls)
     assert set(quick_scan(calls).data["status"]) == {"completed"}
 

@@ -14,6 +14,13 @@ pytestmark = pytest.mark.usefixtures("runtime")
 WIDE = {"a": [0, 1, 2, 3, 4, 5], "b": (10, 50, 4)}
 
 
+@pytest.fixture(autouse=True)
+def _without_source_snapshots(monkeypatch):
+    """Talos lists every installed file for each scan, which takes seconds and picks no trial."""
+    empty = {"directory": "sources", "modules": {}}
+    monkeypatch.setattr("talos.experiment.runner.snapshot_sources", lambda *arguments: empty)
+
+
 def both(params=WIDE, x=X, y=Y, **options):
     """The calls that Talos makes and its result, then ours."""
     theirs, ours = [], []
@@ -82,7 +89,7 @@ def test_the_table_has_talos_names():
 
 
 def drop_the_worst_b(scan):
-    return "b", scan.data.groupby("b")["val_loss"].mean().idxmax()
+    return "b", int(scan.data.groupby("b")["val_loss"].mean().idxmax())
 
 
 def keep_small_a(scan):
@@ -95,14 +102,15 @@ def keep_small_a(scan):
 )
 def test_reducers_drop_the_same_trials(method):
     theirs, _, ours, _ = both(
-        {"a": [0, 1, 2, 3], "b": [10, 200, 900]},
+        {"a": [0, 1, 2, 3], "b": [10, 200, 900, 950]},
+        round_limit=16,
         reduction_method=method,
         reduction_interval=6,
         reduction_window=6,
         reduction_metric="val_loss",
         minimize_loss=True,
     )
-    assert 6 <= len(theirs) < 12
+    assert 6 <= len(theirs) < 16
     assert [call[4] for call in ours] == [call[4] for call in theirs]
 
 

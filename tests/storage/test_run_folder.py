@@ -16,6 +16,7 @@ from support.scans import snapshot
 
 import tpu_magic
 from tpu_magic import TpuMagicError, storage
+from tpu_magic.scanning.fingerprint import digest_of
 from tpu_magic.storage import lock
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
@@ -52,6 +53,17 @@ def test_format_1_opens_for_ever(runtime):
     loss = np.mean((keras.ops.convert_to_numpy(result.best_model()(x)) - 2 * x) ** 2)
     assert loss == pytest.approx(result.data["val_loss"][1], 1e-4)
     assert result.round_history[1]["val_loss"][-1] == result.data["val_loss"][1]
+
+
+def test_format_1_digests_stay_the_same():
+    """Otherwise an upgrade would run a stored scan's trials again."""
+    import keras
+
+    stored = storage.read_run(FORMAT_1)
+    params = {"rate": 0.1, "optimizer": keras.optimizers.SGD, "shape": (1, 2), "penalty": None}
+    assert {name: digest_of(value) for name, value in params.items()} == stored.trials[1].keys
+    x = np.linspace(-1, 1, 8, dtype="float32")[:, None]
+    assert digest_of(x) == stored.header.identity["the data x"]
 
 
 @pytest.mark.once

@@ -167,7 +167,8 @@ class TrialLoop:
 
     def _learn_from(self, trial: TrialRecord) -> None:
         self._searcher.tell(trial)
-        self._is_target_met |= self._rules.limits.is_target_met(trial.metrics)
+        if trial.status == "completed":
+            self._is_target_met |= self._rules.limits.is_target_met(trial.metrics)
 
     def _give_up_if_all_failed(self, at_least: int) -> None:
         failures = self._early_failures

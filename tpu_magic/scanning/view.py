@@ -22,6 +22,7 @@ def row_of(position: int, trial: TrialRecord) -> Row:
     return Row(
         number=position,
         params=trial.params,
+        keys=trial.keys,
         metrics=trial.metrics,
         history=trial.history,
         status=trial.status,
