@@ -1,0 +1,26 @@
+"""A suggestion for a misspelt option, which Python itself gives only from 3.13 on."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import ParamSpec, TypeVar
+
+from tpu_magic.errors import TpuMagicError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def refusing_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
+    known = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        for name in sorted(kwargs.keys() - known):
+            nearest = get_close_matches(name, known, n=1)
+            hint = f"Did you mean `{nearest[0]}`?" if nearest else f"It has {', '.join(known)}."
+            raise TpuMagicError(f"`{function.__name__}` has no option `{name}`. {hint}")
+        return function(*args, **kwargs)
+
+    return checked
