@@ -1,5 +1,7 @@
 """`train` on a Ray cluster of two nodes, each with two virtual devices."""
 
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,8 @@ from support.ray_env import actors, killing, loopback_only, ray_cluster, wait_un
 
 from tpu_magic import TpuMagicError, TpuMagicWarning, train
 from tpu_magic.batching import plan_batches
+from tpu_magic.cluster import session
+from tpu_magic.cluster.session import ray_session
 from tpu_magic.cluster.training.rows import global_batches
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
@@ -55,21 +59,26 @@ def test_an_error_in_build_is_reported_with_its_line(cluster):
         raise KeyError("units")
 
     with pytest.raises(TpuMagicError, match="failed with KeyError: 'units'") as caught:
-        train(build, X, Y, epochs=1, batch_size=1001, cluster=cluster)
+        train(build, X[:8], Y[:8], epochs=1, batch_size=8, cluster=cluster)
     assert "in build" in str(caught.value.__cause__)
+
+
+def test_nodes_with_another_keras_are_refused(cluster, monkeypatch):
+    monkeypatch.setattr(session, "metadata", SimpleNamespace(version=lambda _: "3.0.1"))
+    message = f"has Keras {keras.__version__} and this process has Keras 3.0.1"
+    with pytest.raises(TpuMagicError, match=message):
+        train(lambda: None, X, Y, epochs=1, batch_size=8, cluster=cluster)
 
 
 def test_a_connection_of_the_users_is_borrowed_and_left_open(cluster):
     import ray
-
-    from tpu_magic.cluster.session import ray_session
 
     ray.init(cluster)
     try:
         with pytest.warns(TpuMagicWarning, match="already connected"), ray_session(None, 2):
             assert len(ray.nodes()) == 2
         assert ray.is_initialized()
-        with pytest.raises(TpuMagicError, match="ray.shutdown"), ray_session("127.0.0.1:1", 2):
+        with pytest.raises(TpuMagicError, match=r"ray\.shutdown"), ray_session("127.0.0.1:1", 2):
             pass
     finally:
         ray.shutdown()

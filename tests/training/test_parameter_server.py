@@ -93,6 +93,17 @@ def first_epoch(survived, folder):
         return call(folder, 1)[1]
 
 
+@pytest.mark.parametrize("feature", ["loss scaling", "gradient accumulation"])
+def test_optimizers_that_keep_a_tally_are_refused(feature):
+    from tpu_magic.cluster.training.parameter_server import _refuse_shared_tallies
+
+    optimizer = keras.optimizers.SGD(gradient_accumulation_steps=2)
+    if feature == "loss scaling":
+        optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())
+    with pytest.raises(TpuMagicError, match=f"cannot share {feature}"):
+        _refuse_shared_tallies(optimizer)
+
+
 def test_variables_live_on_the_server(first_epoch):
     assert first_epoch.get_layer("census").on_server.numpy() == 1
 

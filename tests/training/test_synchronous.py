@@ -37,7 +37,8 @@ def build():
     hidden = layers.Activation("tanh")(layers.BatchNormalization()(hidden))
     model = keras.Model(inputs, layers.Dense(1)(MaskCounter(name="masks")(Doubled()(hidden))))
     optimizer = keras.optimizers.SGD(0.002, momentum=0.5, global_clipnorm=1.0)
-    model.compile(optimizer, "mse", metrics=["mae", keras.metrics.RootMeanSquaredError()])
+    unnamed = keras.metrics.MeanMetricWrapper(keras.losses.huber)
+    model.compile(optimizer, "mse", metrics=[unnamed, keras.metrics.RootMeanSquaredError()])
     return model
 
 def take(rows):
@@ -54,11 +55,12 @@ ONE_PROCESS = """
 from tpu_magic.batching import plan_batches
 from tpu_magic.cluster.training.rows import global_batches
 
+keras.utils.clear_session()
 keras.utils.set_random_seed(11)
 alone, expected = build(), []
 for epoch in range(1, epochs + 1):
     rows = global_batches(plan_batches(43_846, 256, workers=2), 11, epoch).ravel()
-    fit = alone.fit(*take(rows), batch_size=256, shuffle=False, validation_data=validation, verbose=0)
+    fit = alone.fit(*take(rows), 256, shuffle=False, validation_data=validation, verbose=0)
     expected.append({name: values[0] for name, values in fit.history.items()})
 
 def weights(model):

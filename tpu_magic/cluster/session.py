@@ -8,6 +8,7 @@ import socket
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
@@ -195,7 +196,10 @@ def _on_loopback(ray: Any) -> Iterator[None]:
         # Without a dashboard, this server's one job is to ask three clouds' metadata addresses
         # where it runs, even with usage statistics off.
         patched(ray._private.node.Node, "start_api_server", lambda *_, **__: None),
+        warnings.catch_warnings(),
     ):
+        # JAX warns of any fork, but each of Ray's starts another program at once.
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called")
         yield
 
 

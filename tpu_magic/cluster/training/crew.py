@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tpu_magic.batching import BatchPlan, counted
@@ -17,6 +17,7 @@ _Name = tuple[str, int]  # Role and index.
 _TITLES = {"worker": "Worker {}", "ps": "Parameter server {}", "chief": "The chief"}
 # How long Ray may take to report a death that a surviving process has already tripped over.
 _NEWS_SECONDS = 3
+_END_SECONDS = 30
 
 
 class Crew:
@@ -79,10 +80,12 @@ class Crew:
     def _end(self) -> None:
         for member in self._members.values():
             self._ray.kill(member)
-        # A call to a killed actor fails once it is gone, and has let go of its accelerator.
-        farewells = [member.__ray_ready__.remote() for member in self._members.values()]
-        if farewells:
-            self._ray.wait(farewells, num_returns=len(farewells), timeout=30)
+        # Calls to a killed actor fail once it is gone, and has let go of its accelerator.
+        deadline = time.monotonic() + _END_SECONDS
+        for member in self._members.values():
+            with suppress(self._ray.exceptions.RayError):
+                while (seconds := deadline - time.monotonic()) > 0:
+                    self._ray.get(member.__ray_ready__.remote(), timeout=seconds)
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
         return self._gather(
@@ -160,8 +163,10 @@ def _failure(name: _Name, error: Exception) -> TpuMagicError:
         return TpuMagicError(str(cause))
     if isinstance(cause, BaseException):
         return TpuMagicError(f"{_title(name)} failed with {type(cause).__name__}: {cause}")
-    return ProcessLostError(f"{_title(name)} died, so training stopped.")
+    return ProcessLostError(
+        f"{_title(name)} died: it was killed, ran out of memory or lost its node."
+    )
 
 
 class ProcessLostError(TpuMagicError):
-    """Killed, out of memory, or gone with its node. The caller adds what was kept."""
+    """A death that ends the training. The caller adds what was kept."""

@@ -2,7 +2,6 @@
 
 import socket
 import threading
-import warnings
 from importlib import import_module
 from typing import Any
 
@@ -54,10 +53,10 @@ class Member:
         function = unpack_function(job.build)
 
         def build() -> Any:
-            models.set_seed(job.seed)
+            models.start_afresh(job.seed)
             return models.build_model(function, job.training)
 
-        with recording() as notices, warnings.catch_warnings(record=True) as caught:
+        with recording() as notices:
             self._model = self._engine.start(build, job, plan)
             # An ordinary model on one device validates and is saved.
             self._plain = self._model if self._backend == "jax" else build()
@@ -66,7 +65,7 @@ class Member:
                 models.set_state(self._model, models.get_state(self._plain))
             elif job.saves and self._seat.leads:
                 models.to_file(self._plain)  # Fail now, not after the first epoch.
-        return notices + [str(w.message) for w in caught if w.category is UserWarning]
+        return notices
 
     def run_epoch(self, epoch: int) -> Epoch | None:
         from tpu_magic.cluster.training import models

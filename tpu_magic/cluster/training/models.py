@@ -12,21 +12,24 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.src.utils import naming
 
 from tpu_magic.cluster.training.job import Logs, State, derived_seed
 from tpu_magic.cluster.training.rows import Rows
 from tpu_magic.errors import TpuMagicError
+from tpu_magic.fitting.arrays import map_leaves
 from tpu_magic.notices import notify
 
 # Parts of a saved configuration that differ between two runs of the same code.
 _INCIDENTAL = {"name", "shared_object_id", "keras_history", "code", "input_layers", "output_layers"}
 
 
-def set_seed(seed: int) -> None:
-    """`keras.utils.set_random_seed`, which on JAX would import TensorFlow if it is installed."""
+def start_afresh(seed: int) -> None:
+    """Make the next `build()` repeat the first one's random draws and automatic names."""
+    naming.reset_uids()  # Or a second model's metrics are "auc_1" and the like.
     if keras.backend.backend() == "tensorflow":
         keras.utils.set_random_seed(seed)
-    else:
+    else:  # Keras's function would import TensorFlow, if it is installed.
         random.seed(seed)
         np.random.seed(seed)
 
@@ -49,8 +52,15 @@ def build_model(build: Callable[[], Any], rows: Rows) -> Any:
                 f"The layer {layer.name!r} is stateful, and workers take their rows in shuffled "
                 "order. Leave out `stateful=True`, and give it its context through `windows`."
             )
-    model._symbolic_build(data_batch=rows.take(slice(2), keras.config.floatx()))
+    sample = rows.take(slice(2), keras.config.floatx())
+    model._symbolic_build(data_batch=map_leaves(_as_computed, sample))
     return model
+
+
+def _as_computed(array: Any) -> Any:
+    """The array with the type that it will have on the device: JAX narrows to 32 bits."""
+    narrowed = keras.backend.backend() == "jax" and array.dtype == np.int64
+    return array.astype(np.int32) if narrowed else array
 
 
 def get_state(model: Any) -> State:

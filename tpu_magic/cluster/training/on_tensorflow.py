@@ -3,20 +3,21 @@
 Keras 3's own `fit` does not run under that strategy.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from tpu_magic.batching import BatchPlan
 from tpu_magic.cluster.training.job import Job, Logs, Seat
 from tpu_magic.cluster.training.models import scalars
 from tpu_magic.cluster.training.rows import worker_batches
+from tpu_magic.fitting.on_tensorflow.replicas import as_one_device, sharing_batches
 from tpu_magic.patching import patched
+
+_finite_here = keras.optimizers.LossScaleOptimizer.check_finite
 
 
 class Engine:
@@ -30,16 +31,20 @@ class Engine:
         self._job, self._plan = job, plan
         with self._strategy.scope():
             self._model = model = build()
-        for layer in model._flatten_layers():
-            if isinstance(layer, keras.layers.BatchNormalization):
-                layer.synchronized = True  # Statistics of the global batch, as in one process.
 
         def replica_step(batch: Any) -> None:
             model.train_step(batch)
 
         @tf.function(autograph=False)
         def step(batch: Any) -> None:
-            with own_random_draws(_replica), _clipping_the_sum():
+            with (
+                as_one_device(model, self._strategy.num_replicas_in_sync),
+                sharing_batches(True),
+                # As under XLA. Otherwise an update inside a condition fails, which is how Keras
+                # accumulates gradients and scales losses.
+                patched(self._strategy.extended, "_use_merge_call", lambda: False),
+                patched(keras.optimizers.LossScaleOptimizer, "check_finite", _finite_everywhere),
+            ):
                 self._strategy.run(replica_step, args=(batch,))
 
         self._step = step
@@ -62,6 +67,12 @@ class Engine:
         return self._strategy.experimental_distribute_values_from_function(share)
 
 
+def _finite_everywhere(optimizer: Any, gradients: list[Any]) -> Any:
+    """All replicas must skip a step together, or those that take it wait for ever."""
+    finite = tf.cast(_finite_here(optimizer, gradients), "float32")
+    return tf.distribute.get_replica_context().all_reduce("SUM", 1 - finite) == 0
+
+
 def resolver(seat: Seat, gpus: int) -> Any:
     return tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(seat.addresses),
@@ -70,36 +81,3 @@ def resolver(seat: Seat, gpus: int) -> Any:
         num_accelerators={"GPU": gpus},
         rpc_layer="grpc",
     )
-
-
-@contextmanager
-def own_random_draws(offset: Callable[[], Any]) -> Iterator[None]:
-    """Shift every seed by `offset()`: all who share a seed variable would draw the same mask."""
-    draw = keras.random.SeedGenerator.next
-
-    def shifted(generator: Any, *args: Any, **kwargs: Any) -> Any:
-        seed = draw(generator, *args, **kwargs)
-        return seed + tf.cast(tf.stack([offset(), 0]), seed.dtype)
-
-    with patched(keras.random.SeedGenerator, "next", shifted):
-        yield
-
-
-def _replica() -> Any:
-    return tf.distribute.get_replica_context().replica_id_in_sync_group
-
-
-@contextmanager
-def _clipping_the_sum() -> Iterator[None]:
-    """Clip the gradient of the global batch. Keras clips each replica's share before the sum."""
-    clip = BaseOptimizer._clip_gradients
-
-    def clip_sum(optimizer: Any, gradients: list[Any]) -> list[Any]:
-        if not (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
-            return gradients
-        context = tf.distribute.get_replica_context()
-        total = context.all_reduce("SUM", [tf.convert_to_tensor(g) for g in gradients])
-        return [g / context.num_replicas_in_sync for g in clip(optimizer, total)]
-
-    with patched(BaseOptimizer, "_clip_gradients", clip_sum):
-        yield

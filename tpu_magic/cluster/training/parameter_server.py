@@ -15,8 +15,9 @@ import tensorflow as tf
 from tpu_magic.batching import BatchPlan
 from tpu_magic.cluster.training.job import Job, Logs, Seat
 from tpu_magic.cluster.training.models import scalars
-from tpu_magic.cluster.training.on_tensorflow import own_random_draws, resolver
+from tpu_magic.cluster.training.on_tensorflow import resolver
 from tpu_magic.cluster.training.rows import global_batches
+from tpu_magic.errors import TpuMagicError
 from tpu_magic.patching import patched
 
 # The most data that waits in the coordinator's queue, which would take a whole epoch's.
@@ -41,6 +42,7 @@ class Engine:
         self._job, self._plan = job, plan
         with self._strategy.scope():
             self._model = model = build()
+        _refuse_shared_tallies(model.optimizer)
 
         def replica_step(batch: Any) -> None:
             with _adding_up(model.metrics_variables):
@@ -48,7 +50,7 @@ class Engine:
 
         @tf.function(autograph=False)
         def step(batch: Any, number: Any) -> None:
-            with own_random_draws(lambda: number), _counting_every_step(model.optimizer):
+            with _own_random_draws(number), _counting_every_step(model.optimizer):
                 self._strategy.run(replica_step, args=(batch,))
 
         self._step = step
@@ -68,14 +70,42 @@ class Engine:
         return scalars(self._model.get_metrics_result())
 
 
+def _refuse_shared_tallies(optimizer: Any) -> None:
+    """Both features decide on a running tally, which asynchronous workers would trample."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        feature, cure = "loss scaling", "Use 'mixed_bfloat16' in place of 'mixed_float16'"
+    elif optimizer.gradient_accumulation_steps:
+        feature, cure = "gradient accumulation", "Pass a larger `batch_size` in its place"
+    else:
+        return
+    raise TpuMagicError(
+        f"Asynchronous workers cannot share {feature}. {cure}, or leave out `parameter_servers`."
+    )
+
+
+@contextmanager
+def _own_random_draws(step: Any) -> Iterator[None]:
+    """Shift each seed by the step's number: two workers may read the same seed from the server."""
+    draw = keras.random.SeedGenerator.next
+
+    def shifted(generator: Any, *args: Any, **kwargs: Any) -> Any:
+        seed = draw(generator, *args, **kwargs)
+        return seed + tf.cast(tf.stack([step, 0]), seed.dtype)
+
+    with patched(keras.random.SeedGenerator, "next", shifted):
+        yield
+
+
 # Keras adds to a variable by reading it and writing the sum back, which loses whatever another
 # worker added in between. The two contexts below send the server the addition itself.
 
 
 @contextmanager
 def _counting_every_step(optimizer: Any) -> Iterator[None]:
-    counter = getattr(optimizer, "inner_optimizer", optimizer)._iterations
-    with patched(counter, "assign_add", lambda one: counter.value.assign_add(one, True)):
+    counter = optimizer._iterations
+    with patched(
+        counter, "assign_add", lambda one: counter.value.assign_add(one, use_locking=True)
+    ):
         yield
 
 

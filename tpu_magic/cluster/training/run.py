@@ -12,6 +12,7 @@ from typing import Any
 from tpu_magic.backends import choose_backend, load_backend
 from tpu_magic.batching import counted, plan_batches, positive_integer
 from tpu_magic.cluster.checkpoints import CheckpointFolder
+from tpu_magic.cluster.options import refusing_unknown_options
 from tpu_magic.cluster.session import ray_session
 from tpu_magic.cluster.shipping import pack_function
 from tpu_magic.cluster.training.crew import Crew, ProcessLostError
@@ -21,6 +22,7 @@ from tpu_magic.errors import TpuMagicError
 from tpu_magic.notices import notify, saying_once
 
 
+@refusing_unknown_options
 def train(
     build: Callable[[], Any],
     x: Any,
