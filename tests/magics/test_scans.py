@@ -60,6 +60,7 @@ def test_every_trial_of_a_redirected_scan_is_on_every_device(iris, runtime):
         "%%tpu_scan\nscan = talos.Scan(x, y, params={'batch_size': [20, 48]}, model=iris_model,"
         " experiment_name='iris')"
     )
+    iris.check("import gc; gc.collect()")  # The result must outlive the objects that made it.
     assert iris.value("type(scan) is tpu_magic.ScanResult")
     assert iris.value("list(scan.data['status'])") == ["completed"] * 2
     assert iris.value("devices") == [runtime.replicas] * 2

@@ -35,7 +35,8 @@ def redirecting_talos() -> Iterator[None]:
             raise TpuMagicError(f"`talos.Scan` takes at most {len(names)} positional arguments.")
         result = scan(**dict(zip(names, args, strict=False)), **kwargs)
         self.__class__ = type(result)
-        self.__dict__ = vars(result)
+        # Copied, because Python 3.13's collector can empty a `__dict__` that two objects share.
+        vars(self).update(vars(result))
 
     with patched(Scan, "__init__", become_result):
         yield
