@@ -6,6 +6,7 @@ can stand in for the trace. Unlike `get_config()`, the walk below reads every at
 gives up at the first thing that it cannot see into: a subclass, a closure, a patched method.
 """
 
+import enum
 import os
 import types
 from collections.abc import Hashable, Sequence
@@ -14,8 +15,18 @@ from typing import Any
 import keras
 import numpy as np
 
-_OWN_CODE = (os.path.dirname(keras.__file__), os.path.dirname(os.path.dirname(__file__)))
+# Code is known by its file, because functools.wraps copies a function's module.
+_KERAS_CODE = os.path.dirname(keras.__file__) + os.sep
+# Keras's classes also get methods from its dependencies, from Python and from our hook.
+_LIBRARY_CODE = (
+    os.path.dirname(os.path.dirname(keras.__file__)) + os.sep,
+    os.path.dirname(os.__file__) + os.sep,
+    os.path.dirname(__file__) + os.sep,
+    "<frozen",
+)
 _PLAIN = frozenset({type(None), bool, int, str, bytes})
+# Where the base classes of Keras's objects and containers come from.
+_BASES = frozenset({"builtins", "collections", "abc", "typing", "tensorflow", "wrapt", "_wrappers"})
 _MAX_CONSTANT_SIZE = 1 << 16
 
 # Attributes that no step reads, and that would differ between equal models.
@@ -25,7 +36,7 @@ _UNREAD = frozenset(
         *("history", "_compile_config", "_auto_config", "_call_signature"),
         *("train_function", "test_function", "predict_function"),
         *("stop_training", "stop_evaluating", "stop_predicting"),
-        *("_tracker", "_nodes", "_operation_keys", "_trainable_variables_indices"),  # Hold ids.
+        *("_tracker", "_nodes", "_operation_keys"),  # Ids inside text.
         *("_distribute_strategy", "_distribution_strategy", "_layout"),  # The caller keys on them.
     }
 )
@@ -60,15 +71,21 @@ def blueprint(model: Any, variables: Sequence[Any]) -> Hashable | None:
 class _Walk:
     def __init__(self, variables: Sequence[Any]) -> None:
         self._places = {id(variable): place for place, variable in enumerate(variables)}
+        self._serial_names = {
+            variable._value._unique_id: place
+            for place, variable in enumerate(variables)
+            if hasattr(variable._value, "_unique_id")
+        }
         self._seen: dict[int, int] = {}
         self._classes: set[type] = set()
         self._tokens: list[Any] = []
 
     def finished(self) -> tuple[Any, ...]:
-        # Keras refers to tensors and variables by id, which means the same only as a place.
-        seen = self._seen
+        # Keras refers to tensors and variables by id, or on TensorFlow by a name with a serial
+        # number. Between models, only their places can be compared.
+        places = {**self._seen, **self._serial_names}
         return tuple(
-            ("id", seen[token]) if type(token) is int and token in seen else token
+            ("place", places[token]) if type(token) in (int, str) and token in places else token
             for token in self._tokens
         )
 
@@ -95,7 +112,7 @@ class _Walk:
                 raise _Opaque
             emit(frozenset(value))
         elif kind is types.FunctionType:
-            if not _is_own(value):
+            if not value.__code__.co_filename.startswith(_KERAS_CODE):
                 raise _Opaque
             emit(value.__code__)
             self.visit([cell.cell_contents for cell in value.__closure__ or ()])
@@ -103,6 +120,8 @@ class _Walk:
             self.visit((value.__func__, value.__self__))
         elif isinstance(value, type):
             self._check_class(value)
+            emit(value)
+        elif isinstance(value, enum.Enum):
             emit(value)
         elif kind is types.ModuleType and value.__name__.startswith("keras."):
             emit(value)
@@ -137,20 +156,18 @@ class _Walk:
             self._classes.add(base)
             library = base.__module__.partition(".")[0]
             if library == "keras":
-                members = vars(base).values()
-                if any(type(m) is types.FunctionType and not _is_own(m) for m in members):
+                if any(_is_patch(name, member) for name, member in vars(base).items()):
                     raise _Opaque
-            elif library not in ("builtins", "collections", "abc", "typing", "tensorflow"):
+            elif library not in _BASES:
                 raise _Opaque
 
 
-def _is_own(function: types.FunctionType) -> bool:
-    # By the code's file, because functools.wraps copies a function's module. Generated methods,
-    # such as a named tuple's, have no file.
-    file = function.__code__.co_filename
-    return file.startswith(_OWN_CODE) or (
-        not os.path.isabs(file) and function.__name__.startswith(("__", "_as", "_re"))
-    )
+def _is_patch(name: str, member: Any) -> bool:
+    if type(member) is not types.FunctionType:
+        return False
+    file = member.__code__.co_filename
+    generated = file == "<string>" and name in ("__init__", "__eq__", "__repr__")
+    return not (generated or file.startswith(_LIBRARY_CODE))
 
 
 def _constant(value: Any) -> Hashable:

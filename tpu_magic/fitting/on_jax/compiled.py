@@ -48,7 +48,7 @@ class JaxPasses:
         ):
             self._forget_steps()  # A callback asked Keras to trace the model again.
         variables = self._steps.variables[phase]
-        *weights, metrics = variables.read()
+        *weights, _ = variables.read()
         state = tuple(weights), self._blank_metrics(phase)
         if isinstance(feed, ArrayFeed) and self._data[phase] is not None:
             calls = (call for block in feed.blocks() for call in self._on_rows(phase, block))

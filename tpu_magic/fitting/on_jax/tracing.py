@@ -118,9 +118,8 @@ def _describe(jaxpr: Any) -> Hashable:
     parts = [define(jaxpr.constvars), define(jaxpr.invars)]
     for eqn in jaxpr.eqns:
         params = {name: v for name, v in eqn.params.items() if name not in _DERIVATIVE_RULES}
-        context = eqn.ctx.compute_type, eqn.ctx.threefry_partitionable, eqn.ctx.xla_metadata
         parts.append(
-            (eqn.primitive, _frozen((params, context)), use(eqn.invars), define(eqn.outvars))
+            (eqn.primitive, eqn.ctx, _frozen(params), use(eqn.invars), define(eqn.outvars))
         )
     return (*parts, use(jaxpr.outvars))
 
