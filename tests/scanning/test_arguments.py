@@ -82,6 +82,14 @@ def test_a_metric_of_unknown_direction_is_not_guessed():
     assert quick_scan(model, metric="sharpe", direction="max").best_params["a"] == 3
 
 
+@pytest.mark.parametrize(
+    ("option", "notice"),
+    [({"keep": "best"}, "keep their last epoch"), ({"prune": "median"}, "none is pruned")],
+)
+def test_an_option_that_needs_the_metric_in_each_epoch_says_when_it_is_missing(option, notice):
+    assert notice in noticing(**option)[1]  # The formula calls no `fit`.
+
+
 def test_without_validation_the_training_loss_ranks():
     result, said = noticing(lambda *call: ({"loss": [call[4]["a"]]}, None))
     assert result.metric == tpu_magic.load("quick").metric == "loss"
@@ -150,6 +158,7 @@ def test_a_vast_grid_starts_with_a_round_limit(grid):
         ({"reduction_method": "local_strategy"}, "'local_strategy'` is not supported"),
         ({"seed": "1"}, "`seed` is '1'"),
         ({"keep": "first"}, "'last', 'best'"),
+        ({"fresh": "False"}, "`fresh` is 'False'. Pass True or False"),
         ({"direction": "up"}, "'min' or 'max'"),
         ({"metric": "sharpe", "keep": "best"}, "direction="),
         ({"search": "bayes"}, "'grid', 'random', 'tpe'"),

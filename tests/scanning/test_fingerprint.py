@@ -13,7 +13,7 @@ import pytest
 from tpu_magic.scanning.fingerprint import digest_of
 
 SOURCE = '''
-import dataclasses, functools, pathlib, types
+import collections, dataclasses, functools, pathlib, re, types
 import keras, numpy as np
 
 RATES = {"low": 0.1, "high": [1, 2]}
@@ -22,8 +22,16 @@ CONFIG = types.SimpleNamespace(width=8)
 PLACE = pathlib.Path("data")
 STOP = keras.callbacks.EarlyStopping(patience=3)
 PENALTY = keras.regularizers.L2(0.25)
+FROZEN = types.MappingProxyType({"sizes": collections.deque([23]), "skip": re.compile("bias")})
 UNUSED = 1
 log = []
+get_ipython = functools.partial(dict, notebook="In[1]")
+
+class Stack:
+    def add(self, x):
+        return x + 29
+
+stack = Stack()
 
 @dataclasses.dataclass
 class Settings:
@@ -53,6 +61,8 @@ def model(x, y, params, extra=17):
     class Inner:
         size = 19
     log.append(params)
+    stack.add(FROZEN)
+    get_ipython().system("ls")
     first, second = x, y
     try:
         first = max(first, second)
@@ -74,7 +84,8 @@ def digest(source=SOURCE):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("import dataclasses", "\n\n# Moved down.\nimport dataclasses"),
+        ("import collections", "\n\n# Moved down.\nimport collections"),
+        ("In[1]", "In[2]"),
         ('"""Train."""', "# No docstring."),
         ('"""A block."""', '"""Other words."""'),
         ("max(first, second)", "max(\n first,\n second,\n)"),
@@ -106,6 +117,9 @@ def test_no_change(old, new):
         ("exp=13", "exp=14"),
         ("extra=17", "extra=18"),
         ("size = 19", "size = 20"),
+        ("[23]", "[24]"),
+        ("bias", "kernel"),
+        ("x + 29", "x + 30"),
         ("np.sum", "np.mean"),
         ("def model(x, y,", "def model(y, x,"),
         ("try:\n        first = max(first, second)", "first = max(first, second)\n    try:"),

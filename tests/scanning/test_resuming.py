@@ -2,17 +2,27 @@
 
 import errno
 import random
-import resource
 import shutil
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from support.scans import GRID, Calls, X, Y, formula, noticing, points, quick_scan, snapshot
+from support.scans import (
+    GRID,
+    Calls,
+    X,
+    Y,
+    disk_that_holds,
+    formula,
+    noticing,
+    points,
+    quick_scan,
+    snapshot,
+)
 
 import tpu_magic
-from tpu_magic import TpuMagicError
+from tpu_magic import TpuMagicError, storage
 from tpu_magic.notices import recording
+from tpu_magic.patching import patched
 from tpu_magic.process import process_state
 from tpu_magic.scanning import resuming
 
@@ -168,17 +178,6 @@ def test_a_second_writer_is_refused_while_a_reader_is_not():
     assert quick_scan(model, {"a": [1, 2]}).data["val_loss"].tolist() == [0, 1]
 
 
-@contextmanager
-def disk_that_holds(size):
-    """The system cuts a write short at `size` bytes and then fails, as on a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 @pytest.mark.parametrize("size", [100, 1500, 2000, 2700])
 def test_a_full_disk_loses_only_the_trial_in_flight(size):
     calls = Calls()
@@ -187,6 +186,22 @@ def test_a_full_disk_loses_only_the_trial_in_flight(size):
     result = quick_scan(calls)
     assert points(result) == points(tpu_magic.load("quick")) == points(quick_scan(name="whole"))
     assert len(calls.params) <= 7
+
+
+def test_a_counter_that_a_full_disk_could_not_record_starts_no_new_run():
+    notebook = cell()
+    quick_scan(notebook["model"], round_limit=1)
+    room = (tpu_magic.load("quick").path / "journal.jsonl").stat().st_size + 1500
+    write = storage.RunWriter.add
+
+    def add(writer, entry):
+        with disk_that_holds(0 if isinstance(entry, storage.StateLeft) else room):
+            write(writer, entry)
+
+    with patched(storage.RunWriter, "add", add), pytest.raises(TpuMagicError, match="disk"):
+        quick_scan(notebook["model"])
+    assert notebook["count"] > 1
+    assert quick_scan(notebook["model"]).path.name == "run-001"
 
 
 def test_a_full_disk_in_the_model_function_is_not_the_trials_fault():

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.scans import snapshot
+from support.scans import disk_that_holds, snapshot
 
 import tpu_magic
 from tpu_magic import TpuMagicError, storage
@@ -133,6 +133,14 @@ class TestJournal:
         with pytest.raises(TpuMagicError, match="Free some space"), storage.writing(run) as writer:
             writer.add_trial(TRIAL, b"model")
         assert snapshot(run) == before
+
+    def test_a_record_after_a_failed_write_has_a_line_of_its_own(self, run):
+        with storage.writing(run) as writer:
+            room = (run / "journal.jsonl").stat().st_size + 40
+            with pytest.raises(TpuMagicError, match="cannot write"), disk_that_holds(room):
+                writer.add_trial(replace(TRIAL, number=8), None)
+            writer.add_trial(TRIAL, None)
+        assert numbers(run) == [0, 1, 2, 3, 9]
 
     def test_a_replaced_trial_does_not_overwrite_its_model(self, run):
         before = snapshot(run / "models")

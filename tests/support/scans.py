@@ -1,5 +1,8 @@
 """Scans of a formula, which take milliseconds, and of a tiny Keras model."""
 
+import resource
+from contextlib import contextmanager
+
 import numpy as np
 
 import tpu_magic
@@ -61,6 +64,17 @@ def regression(x_train, y_train, x_val, y_val, params):
 
 def points(result, names=("a", "b")):
     return list(zip(*(result.data[name].tolist() for name in names), strict=True))
+
+
+@contextmanager
+def disk_that_holds(size):
+    """The system cuts a write short at `size` bytes and then fails, as on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def snapshot(folder):

@@ -12,7 +12,6 @@ from typing import Any
 
 # Whether the compiler emits these depends on where lines break.
 _PADDING = {"NOP", "EXTENDED_ARG", "NOT_TAKEN"}
-_ONLY_COLLECT = {"append", "extend", "add"}
 
 
 def operations(code: CodeType) -> list[tuple[str, Any]]:
@@ -31,10 +30,7 @@ def operations(code: CodeType) -> list[tuple[str, Any]]:
 
 
 def reads(code: CodeType) -> Iterator[tuple[str, str | None]]:
-    """Each global or enclosing variable that is read, with the attribute taken from it, if any.
-
-    `log.append(...)` is no read: nothing in `log` can change what the function does.
-    """
+    """Each global or enclosing variable that is read, with the attribute taken from it."""
     for block in _nested(code):
         steps = _steps(block)
         for (_, operation, name), following in zip_longest(steps, steps[1:]):
@@ -42,9 +38,7 @@ def reads(code: CodeType) -> Iterator[tuple[str, str | None]]:
                 operation == "LOAD_DEREF" and name in code.co_freevars
             ):
                 has_attribute = following and following[1] in ("LOAD_ATTR", "LOAD_METHOD")
-                attribute = following[2] if has_attribute else None
-                if attribute not in _ONLY_COLLECT:
-                    yield name, attribute
+                yield name, following[2] if has_attribute else None
 
 
 def imports(code: CodeType) -> list[str]:

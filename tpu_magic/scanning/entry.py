@@ -14,7 +14,13 @@ from tpu_magic.scan_flags import takes_flags
 from tpu_magic.scanning.data import ScanData
 from tpu_magic.scanning.loop import Rules
 from tpu_magic.scanning.objective import Objective
-from tpu_magic.scanning.options import Limits, checked_seed, refuse_unknown, require_one_of
+from tpu_magic.scanning.options import (
+    Limits,
+    checked_seed,
+    refuse_unknown,
+    require_one_of,
+    require_switches,
+)
 from tpu_magic.scanning.request import Request
 from tpu_magic.scanning.result import ScanResult
 from tpu_magic.scanning.runner import TrialSetup
@@ -83,6 +89,7 @@ def scan(
     with saying_once():
         _check_model(model)
         require_one_of("keep", keep, ("last", "best"))
+        require_switches(retry=retry, fresh=fresh, fast=fast, minimize_loss=minimize_loss)
         experiment = storage.experiment_folder(directory, experiment_name)
         params, points, own_time_limit = unpack_space(params)
         limits = Limits.asked(

@@ -10,12 +10,21 @@ import hashlib
 import importlib
 import inspect
 import numbers
+import re
 from argparse import Namespace
+from collections import ChainMap, UserDict, deque
 from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import PurePath
-from types import CodeType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
+from types import (
+    CodeType,
+    FunctionType,
+    GeneratorType,
+    MappingProxyType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -32,6 +41,7 @@ from tpu_magic.scanning.provenance import (
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _KNOWN_BY_REPR = (Enum, range, slice, PurePath, numbers.Number, np.dtype, datetime.timedelta)
+_ONLY_COLLECT = ("append", "extend", "add")
 _CHUNK_BYTES = 1 << 24
 _DEEPEST = 60
 
@@ -70,11 +80,11 @@ class Fingerprints:
         return [item if type(item) in _PLAIN else self.of(item) for item in values]
 
     def _describe(self, value: Any) -> list[Any]:
-        if isinstance(value, (*_KNOWN_BY_REPR, *_PLAIN, datetime.date)):
+        if isinstance(value, (*_KNOWN_BY_REPR, *_PLAIN, datetime.date, bytearray, re.Pattern)):
             return [repr(value)]
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | deque):
             return ["tuple" if isinstance(value, tuple) else "list", self._each(value)]
-        if isinstance(value, dict):
+        if isinstance(value, dict | MappingProxyType | ChainMap | UserDict):
             return ["dict", self._each(value), self._each(value.values())]
         if isinstance(value, set | frozenset):
             return ["set", sorted(map(self.of, value))]
@@ -148,9 +158,12 @@ class Fingerprints:
         names = bytecode.names(code)
         for name, attribute in bytecode.reads(code):
             scope = enclosed if name in enclosed else globals_
-            if name not in scope or name.startswith("__"):
+            # `%time` and `!ls` call `get_ipython`, whose shell holds the whole notebook.
+            if name not in scope or name.startswith("__") or name == "get_ipython":
                 continue
             value = scope[name]
+            if attribute in _ONLY_COLLECT and isinstance(value, list | set | deque):
+                continue  # After `log.append(...)`, nothing in `log` has touched the result.
             if isinstance(value, ModuleType):
                 self._follow_module(value, names, set())
             self._follow(name, value)

@@ -34,6 +34,13 @@ def require_one_of(option: str, value: Any, allowed: Collection[str], also: str 
         raise TpuMagicError(f"`{option}` is {value!r}. Pass one of {names}{also}.")
 
 
+def require_switches(**switches: Any) -> None:
+    """The text "False" is true to Python."""
+    for option, value in switches.items():
+        if not isinstance(value, Integral | np.bool_):
+            raise TpuMagicError(f"`{option}` is {value!r}. Pass True or False.")
+
+
 def checked_seed(seed: Any) -> int | None:
     if seed is None:
         return None

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tpu_magic.notices import notify
 from tpu_magic.scanning.objective import Objective
 from tpu_magic.scanning.options import require_one_of
 from tpu_magic.scanning.optuna_search import curve_of, import_optuna, new_study
@@ -57,7 +58,12 @@ class Pruning:
 
     def finish(self, number: int, trial: TrialRecord) -> dict[str, Any]:
         """What the pruner noted of the trial, such as the rungs it reached, for the journal."""
-        asked, _ = self._running.pop(number)
+        asked, reported = self._running.pop(number)
+        if not reported and self._objective.metric in trial.metrics:
+            notify(
+                f"`fit` does not log {self._objective.metric!r} in the trials' epochs, so none is "
+                "pruned. Compute it in a Keras metric or a callback."
+            )
         notes = self._study.tell(asked, *self._verdict(trial)).system_attrs
         return {self._objective.metric: notes} if notes else {}
 

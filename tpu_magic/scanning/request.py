@@ -1,7 +1,7 @@
 """One call of `scan`, from its checked arguments to its result."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -70,9 +70,7 @@ class Request:
             try:
                 loop.run(partial(self._runner, writer.run.header.seed))
             finally:
-                with suppress(TpuMagicError):  # A full disk must not hide the first error.
-                    if state := identity.state_left():
-                        writer.add(state)
+                identity.record_state_left(writer)
         x, y = (None, None) if is_stream(self.data.x) else (self.data.x, self.data.y)
         live = LiveParts(x, y, identity.definitions, loop.custom_objects)
         trials = [loop.trials[position] for position in sorted(loop.trials)]

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from tpu_magic import storage
-from tpu_magic.backends.choice import notify_once_per_process
+from tpu_magic.errors import TpuMagicError
 from tpu_magic.notices import notify
+from tpu_magic.process import notify_once_per_process, process_state
 from tpu_magic.scanning.data import ScanData, is_stream
 from tpu_magic.scanning.fingerprint import Fingerprints
 from tpu_magic.scanning.options import Limits
 from tpu_magic.scanning.space import Space
-from tpu_magic.storage import Header, StateLeft, StoredRun, TrialRecord
+from tpu_magic.storage import Header, RunWriter, StateLeft, StoredRun, TrialRecord
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _ABSENT = "absent"
@@ -39,11 +40,15 @@ class Identity:
         }
         self.parts |= self._code_parts | {name: repr(value) for name, value in settings.items()}
 
-    def state_left(self) -> StateLeft | None:
-        """What the trials have changed, such as a counter. Those changes start no new run."""
+    def record_state_left(self, writer: RunWriter) -> None:
+        """Store what the trials have changed, such as a counter, so that it starts no new run."""
         now, before = self._digest_code()[0], self._code_parts
         changed = {n: now.get(n, _ABSENT) for n in before | now if now.get(n) != before.get(n)}
-        return StateLeft(changed) if changed else None
+        if changed:
+            try:
+                writer.add(StateLeft(changed))
+            except TpuMagicError:  # The disk is full, and the scan has its own error for that.
+                _unstored_states(writer.run.path).append(changed)
 
     def differences(self, header: Header, states_left: list[dict[str, str]]) -> list[str]:
         return [
@@ -71,7 +76,8 @@ def choose_run(
         changed = identity.differences(header, [])
         # Only variables and streams can have been changed by the trials themselves.
         if changed and all(part.startswith(("`", "the data")) for part in changed):
-            changed = identity.differences(header, storage.read_run(path).states_left)
+            states = storage.read_run(path).states_left + _unstored_states(path)
+            changed = identity.differences(header, states)
         if not changed:
             return path
         changes = changes or _in_words(changed, header)
@@ -83,6 +89,10 @@ def choose_run(
     if runs:
         notify(f"Starting {path.name} beside {runs[0].name} in {experiment}: {changes} changed.")
     return path
+
+
+def _unstored_states(run: Path) -> list[dict[str, str]]:
+    return process_state().setdefault("unstored states", {}).setdefault(str(run), [])
 
 
 def _in_words(changed: list[str], header: Header) -> str:

@@ -57,6 +57,12 @@ def _train(setup: TrialSetup, trial: Trial, watch: TrialWatch) -> tuple[Outcome,
     size = _size_of(model) if is_keras else 0
     if watch.diverged or has_diverged(metrics):
         return _divergence(history), size
+    is_logged = any(setup.metric in logs for logs in watch.epochs)
+    if setup.keep == "best" and setup.metric in metrics and not is_logged:
+        notify(
+            f"`fit` does not log {setup.metric!r} in its epochs, so the trials keep their last "
+            "epoch in spite of `keep='best'`. Compute it in a Keras metric or a callback."
+        )
     status = "pruned" if watch.pruned else "completed"
     outcome = Outcome(status, watch.describing(model, metrics), history)
     if setup.save_model and is_keras:

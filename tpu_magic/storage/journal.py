@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +52,14 @@ def mend_journal(path: Path, sound_bytes: int) -> None:
 
 def append_to_journal(path: Path, entry: dict[str, Any]) -> None:
     line = json.dumps(entry, allow_nan=False).encode() + b"\n"
-    # Opened for each record, because a mounted cloud drive uploads a file when it is closed.
-    write_durably(path, line, mode="ab")
+    size = path.stat().st_size
+    try:
+        # Opened for each record, because a mounted cloud drive uploads a file when it is closed.
+        write_durably(path, line, mode="ab")
+    except BaseException:
+        with suppress(OSError):  # Otherwise the next record would continue the torn line.
+            os.truncate(path, size)
+        raise
 
 
 def write_durably(path: Path, content: bytes, mode: str = "wb") -> None:
