@@ -13,8 +13,8 @@ def read_journal(path: Path) -> tuple[list[tuple[int, dict[str, Any]]], int]:
 
     Raises ValueError, naming the line, for damage that an unfinished write cannot explain.
     """
-    content = path.read_bytes()
-    end = len(content.rstrip(b"\0 \t\r\n"))  # After a power cut a file can end in zeros.
+    content = path.read_bytes().rstrip(b"\0")  # After a power cut a file can end in zeros.
+    end = len(content.rstrip(b"\0 \t\r\n"))
     offset = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
     entries = []
     for number, line in enumerate(content[offset:].splitlines(keepends=True), start=1):
@@ -35,8 +35,13 @@ def read_journal(path: Path) -> tuple[list[tuple[int, dict[str, Any]]], int]:
 
 
 def _is_torn(line: bytes) -> bool:
-    """Whether `line` can be the start of one record. Records that ran together are not."""
-    return line.startswith(b"{") and b'}{"kind"' not in line.replace(b" ", b"")
+    """Whether an unfinished write explains `line`. A whole record that was spoilt is damage."""
+    if b"\0" * 4 in line:  # Its blocks reached the disk out of order.
+        return True
+    with suppress(ValueError):
+        json.JSONDecoder().raw_decode(line.decode(errors="replace"))
+        return False
+    return line.startswith(b"{") and not line.endswith((b"}\n", b"}\r\n"))
 
 
 def mend_journal(path: Path, sound_bytes: int) -> None:
