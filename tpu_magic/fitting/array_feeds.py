@@ -16,7 +16,11 @@ class ArrayFeed(ABC):
     table: Table
     steps: int
     shapes: list[tuple[int, int]]  # Of the blocks of each epoch.
-    rows_to_read: int  # In the whole call.
+    epochs: int  # In the whole call.
+
+    @property
+    def rows_to_read(self) -> int:
+        return self.epochs * sum(steps * size for steps, size in self.shapes)
 
     @abstractmethod
     def blocks(self) -> list[Block]:
@@ -41,7 +45,7 @@ class TrainingRows(ArrayFeed):
         self.table = table
         self.steps = steps or plan.steps
         self.shapes = [(self.steps, plan.batch_size)]
-        self.rows_to_read = self.steps * plan.batch_size * epochs
+        self.epochs = epochs
         self._plan = plan
         self._shuffle = shuffle
         # Seeded from NumPy's global generator, which keras.utils.set_random_seed sets.
@@ -75,7 +79,7 @@ class ScoringRows(ArrayFeed):
         self.table = table
         self.steps = sum(map(len, self._blocks))
         self.shapes = [(len(block), block.shape[1]) for block in self._blocks]
-        self.rows_to_read = rows * passes
+        self.epochs = passes
 
     def blocks(self) -> list[Block]:
         return self._blocks

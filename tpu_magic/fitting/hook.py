@@ -19,6 +19,11 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for loop in (loops.fit, loops.evaluate, loops.predict):
             stack.enter_context(patched(keras.Model, loop.__name__, _method(loop, devices)))
+        if keras.config.backend() == "jax":
+            from tpu_magic.fitting.on_jax import disk_cache, initializers
+
+            disk_cache.keep_programs_on_disk()
+            stack.enter_context(initializers.sharing_programs())
         yield
 
 

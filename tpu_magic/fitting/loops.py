@@ -12,7 +12,7 @@ from tpu_magic.batching import positive_integer
 from tpu_magic.fitting import feeds
 from tpu_magic.fitting.engine import Devices, Logs, Phase, engine_for
 from tpu_magic.fitting.observation import current_observation
-from tpu_magic.fitting.passes import Passes, overrides
+from tpu_magic.fitting.passes import Passes, overrides, plain
 from tpu_magic.notices import notify, saying_once
 
 
@@ -170,8 +170,9 @@ def _train(
         # BackupAndRestore sets `_initial_epoch` when training begins.
         for epoch in range(model._initial_epoch or initial_epoch, epochs):
             callbacks.on_epoch_begin(epoch)
-            logs = passes.run("train")
-            logs.update({f"val_{name}": value for name, value in validate(epoch).items()})
+            trained = passes.run("train")
+            scores = {f"val_{name}": value for name, value in validate(epoch).items()}
+            logs = plain(trained) | scores
             callbacks.on_epoch_end(epoch, logs)
             if model.stop_training:
                 break
@@ -186,7 +187,7 @@ def _score(model: Any, passes: Passes, callbacks: Any) -> Logs:
     if getattr(model, "stop_evaluating", True):  # Setting an attribute of a model is slow.
         model.stop_evaluating = False
     callbacks.on_test_begin()
-    logs = passes.run("test")
+    logs = plain(passes.run("test"))
     callbacks.on_test_end(logs)
     return logs
 

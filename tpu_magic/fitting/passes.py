@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import keras
-from keras.src.utils.python_utils import pythonify_logs
+import numpy as np
 
 from tpu_magic.fitting.engine import Engine, Logs, Phase, Progress
 from tpu_magic.fitting.feeds import Feed
@@ -43,14 +43,14 @@ class Passes:
         return self._compiled.compile_seconds + sum(self._first_steps.values())
 
     def run(self, phase: Phase) -> Logs:
+        """The logs of the pass. The device may still be computing them."""
         if phase in self.ordinary_reasons:
-            return dict(self._step_by_step(phase))
+            return self._step_by_step(phase)
         if not self._prepared:  # Only now, since a callback may change the model at the start.
             self._prepared = True
             fast = {p: feed for p, feed in self._feeds.items() if p not in self.ordinary_reasons}
             self._compiled.prepare(fast)
-        logs = self._compiled.run(phase, self._feeds[phase], self._progress(phase))
-        return dict(pythonify_logs(logs))
+        return self._compiled.run(phase, self._feeds[phase], self._progress(phase))
 
     def _step_by_step(self, phase: Phase) -> Logs:
         model, engine = self._model, self._engine
@@ -69,13 +69,13 @@ class Passes:
             end(step - 1, logs)
             if getattr(model, _STOP_FLAGS[phase]):
                 break
-        return dict(pythonify_logs(engine.result(phase, logs)))
+        return engine.result(phase, logs)
 
     def _progress(self, phase: Phase) -> Progress | None:
         for callback in self._callbacks.callbacks:
             if isinstance(callback, keras.callbacks.ProgbarLogger) and callback.verbose == 1:
                 update = getattr(callback, f"on_{phase}_batch_end")
-                return lambda step, logs: update(step, pythonify_logs(logs))
+                return lambda step, logs: update(step, plain(logs))
         return None
 
     def _ordinary_reason(self, phase: Phase) -> str | None:
@@ -89,6 +89,21 @@ class Passes:
         if callback := _batch_callback(self._callbacks.callbacks, phase):
             return f"the callback {type(callback).__name__} acts on each batch"
         return self._engine.obstacle(self._feeds[phase])
+
+
+def plain(logs: Logs) -> Logs:
+    """Logs as Keras gives them to callbacks: flat, sorted, and with floats for single numbers.
+
+    This waits for the device. Keras's own version would swallow an interrupt while it does.
+    """
+    flat: Logs = {}
+    for name, value in sorted(logs.items()):
+        if isinstance(value, dict):
+            flat |= plain(value)
+        else:
+            array = np.asarray(value)
+            flat[name] = float(array.item()) if array.size == 1 else array
+    return flat
 
 
 def overrides(model: Any, method: str) -> bool:

@@ -1,5 +1,6 @@
 """The fast path on JAX: data on the devices, and a pass over it as one compiled call."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -31,11 +32,14 @@ class JaxPasses:
         self._model = model
         self._placement = placement
         self._data: dict[Phase, Any] = {}
+        self._total_steps: dict[tuple[Phase, int], int] = {}
 
     def prepare(self, feeds: dict[Phase, Feed]) -> None:
         for phase, feed in feeds.items():
             if isinstance(feed, ArrayFeed):
                 self._data[phase] = resident(feed, self._placement.mesh, self._budget(), self._put)
+                for steps, size in feed.shapes:
+                    self._total_steps[phase, size] = steps * feed.epochs
         self._forget_steps()
         for phase, feed in feeds.items():
             if isinstance(feed, ArrayFeed) and self._data[phase] is not None:
@@ -89,9 +93,9 @@ class JaxPasses:
             if count < stride:
                 rows = np.resize(rows, (stride, size))
             yield compiled, constants, self._data[phase], rows, count
-        if steps > 1:
+        if steps > 1 and not (form := self._form(phase, size)).settled:
             jax.block_until_ready(self._logs)
-            self._form(phase, size).record(stride > 1, steps, time.perf_counter() - started)
+            form.record(stride > 1, steps, time.perf_counter() - started)
 
     def _steps_in_a_call(self, phase: Phase, steps: int, size: int) -> int:
         return min(steps, _MAX_STEPS_IN_A_CALL) if self._form(phase, size).looped else 1
@@ -104,7 +108,7 @@ class JaxPasses:
                 if computation.key not in forms:
                     on_cpu = self._placement.device.platform == "cpu"
                     looped = not (on_cpu and computation.uses("conv_general_dilated"))
-                    forms[computation.key] = LoopForm(on_cpu, looped)
+                    forms[computation.key] = LoopForm(looped, settled=not (on_cpu and looped))
                 self._forms[phase, size] = forms[computation.key]
         return self._forms[phase, size]
 
@@ -129,7 +133,8 @@ class JaxPasses:
             *weights, metrics = self._steps.variables[phase].read()
             state = jax.tree.map(shape_of, (constants, tuple(weights), metrics))
             arguments = (*state, data, rows, jax.ShapeDtypeStruct((), np.int32))
-            return program(step.computation, self._placement, arguments), constants
+            steps = self._total_steps.get((phase, jax.tree.leaves(batch)[0].shape[0]), math.inf)
+            return program(step.computation, self._placement, arguments, steps), constants
 
     def _ready(self, future: Future[Any], constants: Any) -> tuple[Callable[..., Any], Any]:
         with self._compiling():

@@ -8,6 +8,7 @@ import jax
 import keras
 import numpy as np
 
+from tpu_magic.fitting.building import build
 from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, made_outside
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
@@ -35,7 +36,7 @@ class JaxEngine:
             yield
 
     def build(self, batch: Batch) -> None:
-        self._model._symbolic_build(data_batch=batch)
+        build(self._model, batch)
 
     def obstacle(self, feed: Feed) -> str | None:
         if keras.config.is_nnx_enabled():

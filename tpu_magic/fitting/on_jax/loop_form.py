@@ -16,20 +16,18 @@ class LoopForm:
     known to be among them; any others show as a slow step, and get the other form measured.
     """
 
-    on_cpu: bool
     looped: bool
+    settled: bool
     _loop_seconds: float = 0.0
     _loop_steps: int = 0
-    _settled: bool = False
 
     def record(self, looped: bool, steps: int, seconds: float) -> None:
-        if self._settled or not self.on_cpu:
-            return
         if looped:
             self._loop_seconds += seconds
             self._loop_steps += steps
             slow = self._loop_seconds > _SLOW_STEP_SECONDS * self._loop_steps
             self.looped = not (slow and self._loop_seconds > _WORTH_A_TRY_SECONDS)
-        elif self._loop_steps:
+            self.settled = not slow
+        else:
             self.looped = self._loop_seconds / self._loop_steps < seconds / steps
-            self._settled = True
+            self.settled = True

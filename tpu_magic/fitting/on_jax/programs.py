@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from tpu_magic.fitting.caches import cache
+from tpu_magic.fitting.on_jax.effort import compiler_options
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.tracing import Computation, Key
 
@@ -20,36 +21,34 @@ _compiler = ThreadPoolExecutor(2, thread_name_prefix="tpu_magic-compile")
 
 
 def program(
-    computation: Computation, placement: Placement, arguments: tuple[Any, ...]
+    computation: Computation, placement: Placement, arguments: tuple[Any, ...], steps: float
 ) -> Future[Callable[..., Any]]:
     """The compiled `(constants, weights, metrics, data, rows, count) -> (logs, weights, metrics)`.
 
     It runs the step on the first `count` lines of row numbers in `rows`. Where `rows` is None,
-    `data` is the batch.
+    `data` is the batch. `steps` is how often the caller expects to run the step in all.
     """
     shapes, structure = jax.tree.flatten(arguments)
+    options = compiler_options(computation.elements, steps, placement.device)
     key = Key(
         computation.key,
         structure,
         tuple((array.shape, array.dtype) for array in shapes),
         placement.mesh,
         settings(),
+        tuple(options.items()),
     )
     programs = cache("JAX programs")
     known = programs.get(key)
     if known is None or (known.done() and known.exception()):
         lowered = _lower(computation, placement, arguments)
-        known = programs[key] = _compiler.submit(lowered.compile, _options(placement))
+        known = programs[key] = _compiler.submit(lowered.compile, options)
     return known  # type: ignore[no-any-return]
 
 
 def settings() -> str:
     """JAX's options, such as the precision of matrix products, which shape traces and programs."""
     return repr(list(jax.config.values.values()))
-
-
-def _options(placement: Placement) -> dict[str, Any]:
-    return {}
 
 
 def _lower(computation: Computation, placement: Placement, arguments: tuple[Any, ...]) -> Any:

@@ -5,8 +5,9 @@ L2 factor therefore have one key, and share one compiled program.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -53,8 +54,19 @@ class Computation:
         )
         return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
 
+    @cached_property
+    def elements(self) -> float:
+        """A rough measure of the work: the sizes of all operations, summed."""
+        total = 0
+        for eqn in equations(self.jaxpr):
+            if eqn.primitive.name in ("while", "scan"):
+                return math.inf
+            shapes = (getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars))
+            total += max(map(math.prod, shapes), default=0)
+        return total
+
     def uses(self, primitive: str) -> bool:
-        return _uses(self.jaxpr, primitive)
+        return any(eqn.primitive.name == primitive for eqn in equations(self.jaxpr))
 
 
 @dataclass(frozen=True)
@@ -74,10 +86,10 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Step:
         lifted.append((core.Var(atom.aval), atom.val))
         return lifted[-1][0]
 
-    equations = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in source.eqns]
+    eqns = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in source.eqns]
     inputs = [*source.constvars, *(variable for variable, _ in lifted), *source.invars]
     debug_info = source.debug_info._replace(arg_names=("",) * len(inputs))
-    jaxpr = core.Jaxpr([], inputs, source.outvars, equations, source.effects, debug_info)
+    jaxpr = core.Jaxpr([], inputs, source.outvars, eqns, source.effects, debug_info)
     structures = jax.tree.structure(arguments), jax.tree.structure(outputs)
     computation = Computation(
         Key(_describe(jaxpr), structures, len(lifted)),
@@ -87,6 +99,16 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Step:
     )
     packed = np.array([float(value) for _, value in lifted], jax.dtypes.canonicalize_dtype(float))
     return Step(computation, (list(closed.consts), packed))
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """All of a jaxpr's equations, those inside calls, conditions and loops included."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for param in jax.tree.leaves(list(eqn.params.values())):
+            inner = param.jaxpr if isinstance(param, core.ClosedJaxpr) else param
+            if isinstance(inner, core.Jaxpr):
+                yield from equations(inner)
 
 
 def _is_liftable(atom: Any) -> bool:
@@ -143,14 +165,3 @@ def _frozen(value: Any) -> Hashable:
     except TypeError:
         return object()  # Equal to nothing, so this computation is never taken for another.
     return type(value), value
-
-
-def _uses(jaxpr: Any, primitive: str) -> bool:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name == primitive:
-            return True
-        for param in jax.tree.leaves(list(eqn.params.values())):
-            inner = param.jaxpr if isinstance(param, core.ClosedJaxpr) else param
-            if isinstance(inner, core.Jaxpr) and _uses(inner, primitive):
-                return True
-    return False

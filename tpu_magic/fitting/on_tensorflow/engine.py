@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.arrays import leaves, map_leaves
+from tpu_magic.fitting.building import build
 from tpu_magic.fitting.engine import CompiledPasses, Devices, Logs, Phase, made_outside
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
@@ -34,7 +35,7 @@ class TensorFlowEngine:
     def build(self, batch: Batch) -> None:
         # Keras takes no NumPy text for a symbolic input.
         batch = map_leaves(lambda a: tf.constant(a) if a.dtype.hasobject else a, batch)
-        self._model._symbolic_build(data_batch=batch)
+        build(self._model, batch)
 
     def obstacle(self, feed: Feed) -> str | None:
         if tf.config.functions_run_eagerly():
