@@ -36,7 +36,6 @@ def scan_cell(options: dict[str, Any]) -> Iterator[ScanCell]:
 def takes_flags(scan: Callable[P, R]) -> Callable[P, R]:
     @wraps(scan)
     def scan_with_flags(*args: P.args, **kwargs: P.kwargs) -> R:
-        __tracebackhide__ = True
         if cell := _cell.get():
             cell.started_a_scan = True
             for name, value in cell.options.items():

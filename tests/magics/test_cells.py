@@ -73,6 +73,21 @@ def test_a_failure_stops_run_all_and_points_at_its_line(kernel):
     assert kernel.value("'before' in dir(), 'after' in dir()") == [True, False]
 
 
+def test_a_refusal_ends_at_the_users_line(kernel):
+    cell = kernel.run(f"%%tpu\nimport keras\n{BUILD}.predict([['a', 'b']])")
+    assert cell.error.startswith("TpuMagicError: `x` holds text")
+    assert re.search(r"-> 3 keras.Sequential", cell.text)
+    assert "tpu_magic/" not in cell.text
+
+
+def test_any_other_error_keeps_our_frames_below_the_users_line(kernel):
+    cell = kernel.run(
+        "%%tpu\nfrom tpu_magic.patching import patched\nwith patched(1, 'a', 2): pass"
+    )
+    assert cell.error.startswith("TypeError")
+    assert re.findall(r"tpu_magic/(\S+)\.py", cell.text) == ["patching"]
+
+
 def test_a_syntax_error_points_at_its_line_and_nothing_runs(kernel):
     cell = kernel.run("%%tpu\nstarted = 1\n1 +* 2")
     assert re.match(r"SyntaxError: .*line 3\)", cell.error)

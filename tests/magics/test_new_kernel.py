@@ -65,7 +65,9 @@ def test_the_first_magic_connects_and_says_to_what(new):
 def test_a_backend_that_is_set_too_late_is_reported(new):
     kernel, _ = new
     real = kernel.value("__import__('keras').backend.backend()")
-    kernel.check("%env KERAS_BACKEND=torch")
+    setting = "%%tpu\nimport os\nos.environ['KERAS_BACKEND'] = 'torch'\nimport keras"
+    assert f"already imported with {real!r}" in kernel.check(setting).text
+    assert kernel.check(setting).text == ""
     text = kernel.check("%tpu").text
     assert f"Backend:  {real}" in text
     assert f"already imported with {real!r}" in text

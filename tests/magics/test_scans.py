@@ -1,5 +1,7 @@
 """Talos under the magics, in a real kernel."""
 
+import re
+
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -104,6 +106,17 @@ def test_talos_positional_arguments_keep_their_meaning(iris):
         "talos.Scan(x, y, {'a': [1]}, counting, 'positional', x[:7], y[:7]);"
     )
     assert iris.value("rows") == [7]
+
+
+def test_a_failing_trial_points_at_the_model_function(iris):
+    cell = iris.run(
+        "%%tpu_scan\ndef broken(*data):\n    return keras.optimizers.Adam(lr=0.1)\n"
+        "talos.Scan(x, y, {'a': [1]}, broken, 'broken')"
+    )
+    assert cell.error.startswith("ValueError: Argument(s) not recognized")
+    assert re.search(r"-> 4 talos.Scan.*-> 3 +return keras", cell.text, re.DOTALL)
+    assert "tpu_magic/" not in cell.text
+    assert "Hint: Keras 3 optimizers take" in cell.text
 
 
 def test_a_subclass_of_scan_is_refused(iris):

@@ -41,9 +41,10 @@ def test_old_tpu_notebook(backend):
         kernel.check("%load_ext tpu_magic\n%tpu --emulate 3")
         text = run_all(kernel, "old_tpu_notebook")
         assert kernel.value("list(scan.data['status'])") == ["completed"] * 4
-        assert kernel.value("scan.data['val_loss'].notna().all()")
+        right = kernel.value("list(scan.data['val_accuracy'] * 45)")
+    assert right == pytest.approx([round(count) for count in right], abs=1e-4)  # Of all 45 rows.
     assert text.count("You can delete lines 3-8.") == 1
-    assert "45" in text
+    assert text.count("All of its rows are scored") == 1
 
 
 @pytest.mark.once

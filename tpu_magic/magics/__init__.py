@@ -1,12 +1,14 @@
 """The three magics: the only part that needs an IPython shell."""
 
 import sys
-from functools import partial, update_wrapper
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from tpu_magic.backends import choose_backend
 from tpu_magic.hints import hint_for
 from tpu_magic.magics import commands
+from tpu_magic.magics.tracebacks import drop_our_frames
 
 _MAGICS = (
     ("line", "tpu", commands.tpu_line),
@@ -18,8 +20,7 @@ _MAGICS = (
 def register(shell: Any) -> None:
     unregister(shell)
     for kind, name, command in _MAGICS:
-        magic = update_wrapper(partial(command, shell), command)
-        shell.register_magic_function(magic, kind, name)
+        shell.register_magic_function(_as_magic(command, shell), kind, name)
     shell.events.register("post_run_cell", _show_hint)
     choose_backend()
 
@@ -31,6 +32,19 @@ def unregister(shell: Any) -> None:
     for callback in list(shell.events.callbacks["post_run_cell"]):
         if getattr(callback, "__module__", None) == __name__:
             shell.events.unregister("post_run_cell", callback)
+
+
+def _as_magic(command: Callable[..., None], shell: Any) -> Callable[..., None]:
+    @wraps(command)
+    def magic(*text: str) -> None:
+        __tracebackhide__ = True
+        try:
+            command(shell, *text)
+        except BaseException as error:
+            drop_our_frames(error, shell.user_global_ns)
+            raise
+
+    return magic
 
 
 def _show_hint(result: Any) -> None:

@@ -21,7 +21,6 @@ class Cell:
     """Compiled when it is made, so that a syntax error comes before the wait for a connection."""
 
     def __init__(self, shell: Any, header: str, body: str) -> None:
-        __tracebackhide__ = True
         self._shell = shell
         source = _with_true_line_numbers(header, body, shell.transform_cell(body))
         name = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
@@ -32,14 +31,12 @@ class Cell:
         self._steps = [self._compile(each, name, each in shown) for each in statements]
 
     def run(self) -> None:
-        __tracebackhide__ = True
         if self._notice:
             notify(self._notice)
         for step in self._steps:
             exec(step, self._shell.user_global_ns, self._shell.user_ns)
 
     def _compile(self, statement: ast.stmt, name: str, show: bool) -> CodeType:
-        __tracebackhide__ = True
         compiler = self._shell.compile  # It remembers the notebook's `__future__` imports.
         with compiler.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
             if show:

@@ -1,13 +1,16 @@
 """`%tpu`, `%%tpu` and `%%tpu_scan`. Their docstrings are what `%tpu?` shows."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from tpu_magic.backends.choice import backend_set_too_late
 from tpu_magic.connection import Runtime, connect
 from tpu_magic.magics import flags
 from tpu_magic.magics.cell import Cell
 from tpu_magic.magics.report import report
 from tpu_magic.magics.talos_redirect import redirecting_talos
-from tpu_magic.notices import notify, recording
+from tpu_magic.notices import notify
 from tpu_magic.process import notify_once_per_process
 from tpu_magic.scan_flags import scan_cell
 
@@ -29,11 +32,9 @@ def tpu_line(shell: Any, line: str) -> None:
 
     `--emulate N` rehearses on N virtual CPU devices. Run it before any model is built.
     """
-    __tracebackhide__ = True
-    with recording() as just_said:
-        runtime = connect(**flags.parse(line, flags.TPU, "%tpu"))
+    runtime = connect(**flags.parse(line, flags.TPU, "%tpu"))
     _bind_strategy(shell, runtime)
-    print(report(runtime, just_said))
+    print(report(runtime))
 
 
 def tpu_cell(shell: Any, line: str, body: str) -> None:
@@ -46,10 +47,9 @@ def tpu_cell(shell: Any, line: str, body: str) -> None:
         model.compile("adam", "mse")
         model.fit(x, y, batch_size=20)
     """
-    __tracebackhide__ = True
     flags.parse(line, {}, "%%tpu")
     cell = Cell(shell, "%%tpu", body)
-    with _connected(shell).scope():
+    with _scope(shell):
         cell.run()
 
 
@@ -65,20 +65,23 @@ def tpu_scan_cell(shell: Any, line: str, body: str) -> None:
 
     Each flag is the option of `tpu_magic.scan` with the same name.
     """
-    __tracebackhide__ = True
     options = flags.parse(line, flags.TPU_SCAN, "%%tpu_scan")
     cell = Cell(shell, f"%%tpu_scan {line}", body)
-    with _connected(shell).scope(), redirecting_talos(), scan_cell(options) as scans:
+    with _scope(shell), redirecting_talos(), scan_cell(options) as scans:
         cell.run()
     if not scans.started_a_scan:
         notify(_NO_SCAN)
 
 
-def _connected(shell: Any) -> Runtime:
-    __tracebackhide__ = True
+@contextmanager
+def _scope(shell: Any) -> Iterator[None]:
     runtime = connect()
     _bind_strategy(shell, runtime)
-    return runtime
+    with runtime.scope():
+        yield
+    # Afterwards, because the cell itself may have set the variable.
+    if problem := backend_set_too_late():
+        notify_once_per_process(problem)
 
 
 def _bind_strategy(shell: Any, runtime: Runtime) -> None:

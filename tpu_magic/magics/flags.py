@@ -26,7 +26,6 @@ TPU_SCAN: dict[str, type] = {
 
 def parse(line: str, types: Mapping[str, type], magic: str) -> dict[str, Any]:
     """Not argparse, which accepts abbreviations: each would be public for ever."""
-    __tracebackhide__ = True
     spellings = {f"--{name}": name for name in types}
     spellings |= {f"--no-{name}": name for name, kind in types.items() if kind is bool}
     options: dict[str, Any] = {}

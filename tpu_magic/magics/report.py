@@ -1,7 +1,6 @@
 """What `%tpu` shows."""
 
 import platform
-from collections.abc import Container
 
 from tpu_magic.backends import installed
 from tpu_magic.backends.choice import backend_set_too_late
@@ -11,7 +10,8 @@ from tpu_magic.detection import find_tpu
 _TENSORFLOW = ("tensorflow-tpu", "tensorflow", "tensorflow-cpu", "tf-nightly")
 
 
-def report(runtime: Runtime, already_shown: Container[str] = ()) -> str:
+def report(runtime: Runtime) -> str:
+    """With each problem, even one that was just warned of: many notebooks hide warnings."""
     tpu = find_tpu()
     if tpu is None:
         found = "none found"
@@ -24,7 +24,7 @@ def report(runtime: Runtime, already_shown: Container[str] = ()) -> str:
         ("Versions", _versions()),
     ]
     problems = [*runtime._problems, backend_set_too_late()]
-    rows += [("Problem", text) for text in problems if text and text not in already_shown]
+    rows += [("Problem", text) for text in problems if text]
     return "\n".join(f"{label + ':':<10}{text}" for label, text in rows)
 
 

@@ -23,7 +23,6 @@ def redirecting_talos() -> Iterator[None]:
 
     @wraps(Scan.__init__)
     def become_result(self: Any, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
         from tpu_magic.scanning import scan
 
         if type(self) is not Scan:

@@ -1,0 +1,33 @@
+"""Tracebacks that show the user's lines, as they would without the magic."""
+
+from itertools import zip_longest
+from types import TracebackType
+from typing import Any
+
+from tpu_magic.errors import TpuMagicError
+
+
+def drop_our_frames(error: BaseException, notebook_globals: dict[str, Any]) -> None:
+    """Unlink the frames of ours that only lead to the notebook's code, or to a refusal.
+
+    Those below the notebook's last line stay for any other error, which may be a bug of ours.
+    """
+    entries: list[TracebackType] = []
+    entry = error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+
+    # The first entry is the frame that is handling the error, and cannot be unlinked.
+    kept, below = entries[:1], entries[1:]
+    dropping = isinstance(error, TpuMagicError | SyntaxError)
+    for entry in reversed(below):
+        dropping |= entry.tb_frame.f_globals is notebook_globals
+        if not (dropping and _is_ours(entry)):
+            kept.insert(1, entry)
+    for outer, inner in zip_longest(kept, kept[1:]):
+        outer.tb_next = inner
+
+
+def _is_ours(entry: TracebackType) -> bool:
+    return str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0] == "tpu_magic"
