@@ -1,6 +1,7 @@
 """One test process has one backend, named by KERAS_BACKEND, and one set of virtual devices."""
 
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +19,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # Compiled programs are cached on disk: keep them out of the user's home and of later runs.
+    cache = tempfile.TemporaryDirectory(prefix="test-cache-", ignore_cleanup_errors=True)
+    config.add_cleanup(cache.cleanup)
+    os.environ["XDG_CACHE_HOME"] = cache.name
 
 
 def pytest_collection_modifyitems(config, items):
