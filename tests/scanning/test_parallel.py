@@ -18,6 +18,7 @@ from support.ray_env import loopback_only, no_process_left, ray_cluster, running
 from tpu_magic import TpuMagicError, TpuMagicWarning, load, scan
 from tpu_magic.cluster import session
 from tpu_magic.cluster.pool import Lost
+from tpu_magic.explorer import Explorer
 from tpu_magic.scanning.parallel import _ParallelRunner
 from tpu_magic.scanning.runner import Trial
 
@@ -36,7 +37,7 @@ def regression(before=lambda params: None, after_epoch=lambda params, epoch: Non
     def model_function(x_train, y_train, x_val, y_val, params):
         before(params)
         model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
-        model.compile(keras.optimizers.SGD(params["rate"]), "mse")
+        model.compile(keras.optimizers.SGD(params["rate"]), params.get("loss", "mse"))
         hook = keras.callbacks.LambdaCallback(on_epoch_end=lambda e, _: after_epoch(params, e))
         history = model.fit(
             x_train,
@@ -65,18 +66,40 @@ def meeting(folder, name):
     return meet
 
 
+@pytest.fixture
+def live_curves(monkeypatch, tmp_path):
+    """For each epoch that the explorer hears of: its trial's epochs so far, and the thread."""
+    seen, epoch_ended = [], Explorer.epoch_ended
+
+    def noting(explorer, number, logs):
+        epoch_ended(explorer, number, logs)
+        trial = explorer._board.running[number]
+        seen.append((len(trial.epochs), threading.current_thread()))
+        (tmp_path / f"shown {trial.params['rate']}").touch()
+
+    monkeypatch.setattr(Explorer, "epoch_ended", noting)
+    return seen
+
+
 def by_rate(result, column):
     return result.data.set_index("rate").sort_index()[column]
 
 
 @pytest.mark.slow
-def test_workers_give_the_results_of_one_process_though_one_is_killed(runtime, tmp_path, capsys):
+def test_workers_give_the_results_of_one_process_though_one_is_killed(
+    runtime, tmp_path, capsys, live_curves
+):
     meet = meeting(tmp_path / "workers", os.getpid)
+    strategy, compiles = runtime.strategy, []
 
-    compiles = []
+    def squared(y_true, y_pred):
+        return keras.ops.mean((y_true - y_pred) ** 2, axis=-1)
 
     def before(params):
         meet(params)
+        assert params["loss"] is squared
+        with strategy.scope():  # The worker's own, and not this process's emulated devices.
+            assert strategy.num_replicas_in_sync == 1
         compiles.clear()
         if keras.backend.backend() == "jax":
             sys.modules["jax"].monitoring.register_event_duration_secs_listener(
@@ -91,9 +114,12 @@ def test_workers_give_the_results_of_one_process_though_one_is_killed(runtime, t
             print(f"Compiled: {any(compiles)}")
         if (params["rate"], epoch) == (0.1, 2) and not (tmp_path / "killed").exists():
             (tmp_path / "killed").touch()
+            while not (tmp_path / "shown 0.1").exists():
+                time.sleep(0.05)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    options = {**DATA, "params": {"rate": [0.01, 0.05, 0.1, 0.2, 0.5]}, "seed": 1}
+    params = {"rate": [0.01, 0.05, 0.1, 0.2, 0.5], "loss": [squared]}
+    options = {**DATA, "params": params, "seed": 1}
     with no_process_left(), pytest.warns(TpuMagicWarning, match="worker died"):
         parallel = scan(
             model=regression(before, die_once), experiment_name="many", workers=2, **options
@@ -107,20 +133,25 @@ def test_workers_give_the_results_of_one_process_though_one_is_killed(runtime, t
     assert list(by_rate(parallel, "status")) == ["completed"] * 4 + ["failed"]
     assert "too bold" in by_rate(parallel, "error")[0.5]
     assert list(by_rate(parallel, "round_epochs")[:0.2]) == [4] * 4
+    assert set(live_curves) == {(epochs, threading.main_thread()) for epochs in (1, 2, 3, 4)}
 
     alone = scan(model=regression(), experiment_name="one", **options)
     expected = list(by_rate(alone, "val_loss")[:0.2])
     assert list(by_rate(parallel, "val_loss")[:0.2]) == pytest.approx(expected, rel=1e-3)
-    best = load(parallel.path).best_model().predict(X[48:], verbose=0)
-    assert np.mean((best - Y[48:]) ** 2) == pytest.approx(min(expected), rel=1e-3)
+    best = load(parallel.path).best_model(custom_objects={"squared": squared})
+    errors = best.predict(X[48:], verbose=0) - Y[48:]
+    assert np.mean(errors**2) == pytest.approx(min(expected), rel=1e-3)
 
 
 @pytest.mark.slow
 @pytest.mark.once
+@pytest.mark.filterwarnings("ignore:os.fork")
 class TestTwoNodes:
     @pytest.fixture(scope="class")
     def cluster(self):
-        with no_process_left(), ray_cluster({"NODE": "one"}, {"NODE": "two"}) as address:
+        devices = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+        nodes = [{"NODE": name, **devices} for name in ("one", "two")]
+        with no_process_left(), ray_cluster(*nodes) as address:
             yield address
 
     def test_search_and_pruning_on_a_worker_for_each_node(self, cluster, tmp_path):
@@ -158,6 +189,38 @@ class TestTwoNodes:
             30,
         )
 
+    @pytest.mark.jax
+    def test_every_trial_has_the_nodes_devices_the_policy_and_the_stream(self, cluster):
+        class Batches(keras.utils.PyDataset):
+            num_batches = 3
+
+            def __getitem__(self, index):
+                return X[24 * index :][:24], Y[24 * index :][:24]
+
+        def model_function(x_train, y_train, x_val, y_val, params):
+            keras.backend.clear_session(free_memory=False)
+            model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+            model.compile(keras.optimizers.SGD(params["rate"]), "mse")
+            history = model.fit(x_train, validation_data=(x_val, y_val), verbose=0)
+            devices = len(model.weights[0].value.sharding.device_set)
+            steps = int(model.optimizer.iterations.numpy())
+            assert (devices, model.compute_dtype, steps) == (2, "bfloat16", 3)
+            return history, model
+
+        keras.config.set_dtype_policy("mixed_bfloat16")
+        try:
+            result = small_scan(
+                x=Batches(),
+                y=None,
+                params={"rate": [0.1, 0.2, 0.3]},
+                model=model_function,
+                cluster=cluster,
+                workers=1,
+            )
+        finally:
+            keras.config.set_dtype_policy("float32")
+        assert list(result.data.status) == ["completed"] * 3, list(result.data.error)
+
     def test_workers_with_another_python_are_refused(self, cluster, monkeypatch):
         monkeypatch.setattr(session.platform, "python_version_tuple", lambda: ("3", "99", "0"))
         with pytest.raises(TpuMagicError, match=r"this process has Python 3\.99"):
@@ -168,7 +231,7 @@ class TestTwoNodes:
 def test_a_trial_that_kills_every_worker_fails_with_the_likely_cause():
     # The pool's own tests have the real deaths, on workers that start far sooner.
     pool = mock.Mock(size=1, **{"wait.return_value": (7, Lost("Ray's account"))})
-    runner = _ParallelRunner(pool, "1 CPU device")
+    runner = _ParallelRunner(pool, "1 CPU device", [])
     runner.submit(Trial(7, {}, seed=0))
     number, outcome = runner.wait(pytest.fail)
     assert (number, outcome.status, outcome.traceback) == (7, "failed", "Ray's account")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tpu_magic.cluster.placement import worker_options
+from tpu_magic.cluster.placement import live_nodes, worker_options
 from tpu_magic.cluster.pool_worker import Broken, Done, Event, Message, Program, Ready, Worker
 from tpu_magic.cluster.session import START_SECONDS, ray_session
 from tpu_magic.errors import TpuMagicError
@@ -182,6 +182,6 @@ class Pool:
 
 def _useful_nodes(ray: Any) -> int:
     """How many nodes have the best kind of device."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = live_nodes(ray).values()
     counts = (sum(node.get(kind, 0) >= 1 for node in nodes) for kind in ("TPU", "GPU", "CPU"))
     return next(filter(None, counts), 1)

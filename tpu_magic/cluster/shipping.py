@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import io
 import pickle
 import sys
 from collections.abc import Callable, Iterator
@@ -10,14 +11,18 @@ from types import CodeType
 from typing import Any
 
 from tpu_magic.cluster.session import import_ray
+from tpu_magic.connection import Runtime, current_runtime
 from tpu_magic.errors import TpuMagicError
 
 LIMIT_BYTES = 100_000_000
 _GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME")
 
 
-def pack_function(function: Callable[..., Any], argument: str) -> bytes:
-    """`function` with all that it captures, as bytes. `argument` is its name in the user's call."""
+def pack_function(function: Callable[..., Any], argument: str, beside: object = None) -> bytes:
+    """`function` with all that it captures, as bytes. `argument` is its name in the user's call.
+
+    An object that is both captured and in `beside` is still one object when it arrives.
+    """
     if _obstacle(function) is not None:
         raise TpuMagicError(_blame(function, argument))
     keras = sys.modules.get("keras")
@@ -25,15 +30,21 @@ def pack_function(function: Callable[..., Any], argument: str) -> bytes:
     registered = dict(keras.saving.get_custom_objects()) if keras else {}
     own = {k: v for k, v in registered.items() if not _importable(v) and _obstacle(v) is None}
     policy = (keras.config.floatx(), keras.config.dtype_policy().name) if keras else None
-    return import_ray().cloudpickle.dumps((function, own, policy))
+    packed = io.BytesIO()
+    _pickler()(packed, protocol=5).dump((function, beside, own, policy))
+    return packed.getvalue()
 
 
 def unpack_function(packed: bytes) -> Callable[..., Any]:
-    """In a worker: the function, with the caller's registered Keras objects and dtype policy."""
+    return unpack(packed)[0]
+
+
+def unpack(packed: bytes) -> tuple[Callable[..., Any], Any]:
+    """In a worker: the function and what was beside it, under the caller's settings of Keras."""
     import keras
 
     try:
-        function, registered, policy = pickle.loads(packed)
+        function, beside, registered, policy = pickle.loads(packed)
     except ImportError as error:
         raise TpuMagicError(
             f"A worker cannot import `{error.name}`, which the function needs. Install it on "
@@ -48,7 +59,32 @@ def unpack_function(packed: bytes) -> Callable[..., Any]:
     if policy is not None:
         keras.config.set_floatx(policy[0])
         keras.config.set_dtype_policy(policy[1])
-    return function
+    return function, beside
+
+
+@functools.cache
+def _pickler() -> Any:
+    class Pickler(import_ray().cloudpickle.CloudPickler):  # type: ignore[misc]
+        """Sends the connection as a reference, because a worker's devices are not ours."""
+
+        def reducer_override(self, value: object) -> Any:
+            if (runtime := current_runtime()) is not None:
+                if value is runtime:
+                    return _workers_runtime, ()
+                if value is runtime.strategy:
+                    return getattr, (runtime, "strategy")
+            return super().reducer_override(value)
+
+    return Pickler
+
+
+def _workers_runtime() -> Runtime:
+    if (runtime := current_runtime()) is None:
+        raise TpuMagicError(
+            "The function uses the notebook's `strategy`, which these workers do not have. "
+            "Remove it: they place the model on their devices themselves."
+        )
+    return runtime
 
 
 class _Scale:
@@ -63,9 +99,9 @@ class _Scale:
 def _obstacle(value: object) -> str | None:
     """Why `value` cannot be sent, or None if it can."""
     scale = _Scale()
-    cloudpickle = import_ray().cloudpickle
+    pickler = _pickler()(scale, protocol=5)
     try:
-        cloudpickle.CloudPickler(scale, protocol=5).dump(value)
+        pickler.dump(value)
     except Exception as error:  # Whatever some class's __reduce__ chooses to raise.
         return (
             f"cannot be pickled ({error}). Create it inside the function, so that each worker "

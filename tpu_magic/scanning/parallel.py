@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tpu_magic.backends import choose_backend
@@ -13,7 +14,7 @@ from tpu_magic.cluster import return_trip
 from tpu_magic.cluster.pool import ATTEMPTS, Lost, Pool, start_pool
 from tpu_magic.cluster.pool_worker import Line
 from tpu_magic.cluster.session import import_ray
-from tpu_magic.cluster.shipping import pack_function, unpack_function
+from tpu_magic.cluster.shipping import pack_function, unpack
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.errors import TpuMagicError
 from tpu_magic.notices import notify, recording
@@ -21,6 +22,7 @@ from tpu_magic.scanning.runner import EpochListener, Outcome, Runner, Trial, Tri
 from tpu_magic.scanning.trial import run_trial
 
 _NAME_IT = "Put a name in `params`, and make the object from it inside the model function."
+_PLAIN = (type(None), int, float, str)
 
 
 @contextmanager
@@ -28,18 +30,29 @@ def start_workers(setup: TrialSetup, workers: int | None, cluster: str | None) -
     """Refuse what cannot travel, then start the workers, and end them with the block."""
     if workers is not None:
         workers = positive_integer("workers", workers)
-    function = pack_function(setup.model, "model")
     for name, values in setup.choices.items():
         _refuse_unpicklable(values, f"A value of the parameter {name!r}", _NAME_IT)
     for name, part in zip(("x", "y", "x_val", "y_val"), setup.data, strict=True):
         _refuse_unpicklable(part, f"`{name}`", "Pass arrays or a PyDataset, or use no workers.")
+    objects = [v for values in setup.choices.values() for v in values if not isinstance(v, _PLAIN)]
+    function = pack_function(setup.model, "model", beside=objects)
     shared = {**vars(setup), "model": function, "choices": {}}
     backend = choose_backend()
     with start_pool(_run_trials, shared, workers=workers, cluster=cluster, backend=backend) as pool:
         devices, notices = pool.greeting
         for notice in notices:
             notify(notice if cluster is None else f"On the cluster: {notice}")
-        yield _ParallelRunner(pool, devices)
+        yield _ParallelRunner(pool, devices, objects)
+
+
+@dataclass(frozen=True)
+class _Sent:
+    """Stands for a parameter's value that went with the function.
+
+    A fresh copy in each trial would fail `params["loss"] is my_loss`, and compile anew.
+    """
+
+    index: int
 
 
 @dataclass(frozen=True)
@@ -52,8 +65,9 @@ class _Report:
 
 
 class _ParallelRunner:
-    def __init__(self, pool: Pool, devices: str) -> None:
+    def __init__(self, pool: Pool, devices: str, objects: list[Any]) -> None:
         self._pool = pool
+        self._sent = {id(value): _Sent(index) for index, value in enumerate(objects)}
         self._params: dict[int, dict[str, Any]] = {}
         self.capacity = pool.size
         self.device = (
@@ -62,7 +76,8 @@ class _ParallelRunner:
 
     def submit(self, trial: Trial) -> None:
         self._params[trial.number] = trial.params
-        self._pool.submit(trial.number, trial)
+        params = {name: self._sent.get(id(value), value) for name, value in trial.params.items()}
+        self._pool.submit(trial.number, replace(trial, params=params))
 
     def wait(self, on_epoch: EpochListener) -> tuple[int, Outcome]:
         number, report = self._pool.wait(
@@ -102,12 +117,15 @@ def _run_trials(
     """A worker's program. It connects once, so that later trials reuse compiled programs."""
     with recording() as notices:
         runtime = connect()
-    setup = TrialSetup(**{**shared, "model": unpack_function(shared["model"])})
+    function, objects = unpack(shared["model"])
+    setup = TrialSetup(**{**shared, "model": function})
     with runtime.scope():
-        yield (describe_devices(runtime), notices), lambda trial, line: _run(setup, trial, line)
+        yield (describe_devices(runtime), notices), partial(_run, setup, objects)
 
 
-def _run(setup: TrialSetup, trial: Trial, line: Line) -> _Report:
+def _run(setup: TrialSetup, objects: list[Any], trial: Trial, line: Line) -> _Report:
+    params = {n: objects[v.index] if isinstance(v, _Sent) else v for n, v in trial.params.items()}
+
     def on_epoch(number: int, epoch: int, logs: Mapping[str, float]) -> bool:
         if setup.prunes:
             return bool(line.ask((epoch, dict(logs))))
@@ -115,7 +133,7 @@ def _run(setup: TrialSetup, trial: Trial, line: Line) -> _Report:
         return False
 
     with redirect_stdout(io.StringIO()) as printed:
-        outcome = run_trial(setup, trial, on_epoch)
+        outcome = run_trial(setup, replace(trial, params=params), on_epoch)
     return _Report(
         replace(outcome, exception=None, custom_objects={}),
         printed.getvalue(),
