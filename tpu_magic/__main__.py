@@ -7,6 +7,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from tpu_magic.cluster.follower import follow
 from tpu_magic.cluster.follower_record import json_line
 from tpu_magic.errors import TpuMagicError
+from tpu_magic.notices import notify
 
 _SAVE = "Write it with `numpy.savez(FILE, x=x, y=y)`, from numeric arrays."
 
@@ -73,19 +75,24 @@ def _read_data(path: Path) -> tuple[Any, Any]:
                 raise TpuMagicError(f"{path} is not a whole .npz file. {_SAVE}")
             file.seek(0)
             arrays = np.load(file, allow_pickle=False)
-            names = {name.lower(): name for name in arrays.files}
-            if {"x", "y"} <= set(arrays.files):
-                return arrays["x"], arrays["y"]
-            if {"x", "y"} <= set(names):
-                return arrays[names["x"]], arrays[names["y"]]
-            if arrays.files == ["arr_0", "arr_1"]:  # From `savez(FILE, x, y)`.
-                return arrays["arr_0"], arrays["arr_1"]
-            found = ", ".join(arrays.files) or "no arrays"
-            raise TpuMagicError(f"{path} holds {found}, and needs x and y. {_SAVE}")
+            x, y = _names_of_x_and_y(path, arrays.files)
+            if unused := [name for name in arrays.files if name not in (x, y)]:
+                notify(f"Only {x} and {y} are read from {path}, not {', '.join(unused)}.")
+            return arrays[x], arrays[y]
     except OSError as error:
         raise TpuMagicError(f"Cannot read {path}: {error.strerror}. Check `--data`.") from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise TpuMagicError(f"Cannot read {path}: {error}. {_SAVE}") from None
+
+
+def _names_of_x_and_y(path: Path, names: list[str]) -> tuple[str, str]:
+    if names == ["arr_0", "arr_1"]:  # From `savez(FILE, x, y)`.
+        return "arr_0", "arr_1"
+    for x, y in product("xX", "yY"):
+        if x in names and y in names:
+            return x, y
+    found = ", ".join(names) or "no arrays"
+    raise TpuMagicError(f"{path} holds {found}, and needs x and y. {_SAVE}")
 
 
 if __name__ == "__main__":

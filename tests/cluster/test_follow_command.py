@@ -127,6 +127,17 @@ def test_it_never_opens_the_accelerator():
 
 
 @pytest.mark.once
+@pytest.mark.filterwarnings("always::tpu_magic.TpuMagicWarning")
+def test_a_file_from_elsewhere_is_read_and_what_is_not_used_is_named(capsys):
+    shutil.copytree(FORMAT_1, "run", ignore=shutil.ignore_patterns("followed"))
+    np.savez_compressed("data.npz", X=X.astype(">f8"), y=Y.ravel().astype(">i2"), weights=X)
+    assert main(["follow", "run", "--data", "data.npz"]) == 0
+    printed = capsys.readouterr()
+    assert [loss(row) for row in printed.out.splitlines()] == [(1, 44), (2, 22)]
+    assert "Only X and y are read from data.npz, not weights." in printed.err
+
+
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("write", "message"),
     [

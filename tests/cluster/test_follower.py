@@ -141,6 +141,16 @@ def test_it_follows_model_checkpoint():
     assert [row["loss"] for row in rows] == pytest.approx(history.history["val_loss"])
 
 
+@pytest.mark.once
+def test_the_epoch_is_read_from_a_name_only_where_it_is_plain(monkeypatch):
+    monkeypatch.setattr(follower, "evaluate", lambda path, data: {})
+    epochs = {"3epoch-0.31.keras": None, "Epoch_9-0.31.keras": 9, "epoch=10.keras": 10}
+    for name in reversed(epochs):
+        shutil.copy(FORMAT_1 / "epoch-0001.keras", name)
+    rows = follow(".", X, Y, timeout=0)
+    assert [(row["checkpoint"], row["epoch"]) for row in rows] == list(epochs.items())
+
+
 def test_a_file_that_is_written_over_counts_again_but_only_when_whole(clock, finished):
     first, second = (path.read_bytes() for path in sorted(finished.glob("*.keras")))
     best = Path("best.keras")
@@ -259,6 +269,7 @@ def test_an_uncompiled_model_is_refused():
         ({"delay": "5"}, "`delay` is '5'"),
         ({"timeout": -1}, "`timeout` is -1"),
         ({"timeout": math.nan}, "`timeout` is nan"),
+        ({"x": iter([(X, Y)]), "y": None}, "`x` is a list_iterator.*Pass arrays"),
         ({"y": Y[:-1]}, "`x` has 45 rows, `y` has 44 rows"),
     ],
 )

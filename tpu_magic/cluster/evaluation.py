@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from tpu_magic.backends import choose_backend, load_backend
 from tpu_magic.connection import current_runtime
 from tpu_magic.detection import find_tpu
 from tpu_magic.errors import TpuMagicError
-from tpu_magic.fitting.arrays import as_arrays, count_rows, is_sparse, named_leaves
+from tpu_magic.fitting.arrays import as_arrays, count_rows, is_sparse, map_leaves, named_leaves
 from tpu_magic.notices import notify
 
 # TensorFlow takes its devices as it is imported, which Keras may do on either backend.
@@ -34,9 +34,15 @@ class Dataset:
 
     @classmethod
     def of(cls, x: Any, y: Any) -> "Dataset":
+        # Before NumPy sees it, which would read a whole dataset into memory.
+        if not isinstance(x, Mapping | Sequence) and not hasattr(x, "shape"):
+            raise TpuMagicError(
+                f"`x` is a {type(x).__name__}, and `follow` needs the same rows for every "
+                "checkpoint. Pass arrays; `numpy.load(FILE, mmap_mode='r')` keeps one on disk."
+            )
         x, y = as_arrays(x, "x"), as_arrays(y, "y")
         count_rows({"x": x, "y": y})
-        return cls(x, y)
+        return cls(map_leaves(_in_native_order, x), map_leaves(_in_native_order, y))
 
     def fingerprint(self) -> str:
         """Names a follower's record, so it must never change for the same data."""
@@ -50,6 +56,11 @@ class Dataset:
                 for start in range(0, len(part), step):
                     digest.update(part[start : start + step].tobytes())
         return digest.hexdigest()[:16]
+
+
+def _in_native_order(array: Any) -> Any:
+    """IDX and FITS files are big-endian, which the backends refuse."""
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def evaluate(path: Path, data: Dataset) -> dict[str, Any]:

@@ -22,7 +22,8 @@ from tpu_magic.cluster.options import refusing_unknown_options
 from tpu_magic.errors import TpuMagicError
 from tpu_magic.notices import notify
 
-_EPOCH = re.compile(r"epoch[-_=]?(\d+)", re.IGNORECASE)
+# Not the 0 of "5epoch-0.31.keras", which is a loss.
+_EPOCH = re.compile(r"epoch[-_=]?(\d++)(?!\.\d)", re.IGNORECASE)
 _PARTS = {"config.json", "model.weights.h5"}
 
 
