@@ -16,6 +16,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.losses import loss as keras_loss
+from keras.src.optimizers import base_optimizer
 
 from tpu_magic.patching import patched
 
@@ -64,6 +65,9 @@ def _patches(count: int) -> list[tuple[Any, str, Callable[[Any], Any]]]:
         (tf.nn, "compute_average_loss", times_replicas),
         (tf.nn, "scale_regularization_loss", times_replicas),
         (TFOptimizer, "apply", _averaging_first),
+        # So that an overflow on any replica makes all of them skip the step.
+        (keras.optimizers.LossScaleOptimizer, "apply", _averaging_first),
+        (base_optimizer, "ops", _BranchingTogether),
         (TFOptimizer, "_all_reduce_sum_gradients", lambda _: lambda self, pairs: list(pairs)),
         (keras.random.SeedGenerator, "next", _by_replica),
     ]
@@ -118,6 +122,33 @@ def _averaging_first(original: Any) -> Any:
         return original(optimizer, grads, trainable_variables)
 
     return apply
+
+
+class _BranchingTogether:
+    """Stands in for `keras.ops` in the optimizer, which accumulates gradients in a `cond`.
+
+    Mirrored replicas cannot meet for an update inside a branch, so they meet before it.
+    """
+
+    def __init__(self, ops: Any) -> None:
+        self._ops = ops
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def cond(self, condition: Any, if_true: Any, if_false: Any) -> Any:
+        context = tf.distribute.get_replica_context()
+        if context is None or not context.strategy.extended._use_merge_call():
+            return self._ops.cond(condition, if_true, if_false)
+
+        def together(strategy: Any, conditions: Any, if_true: Any, if_false: Any) -> None:
+            def take(branches: Any) -> None:
+                strategy.extended.call_for_each_replica(lambda branch: branch(), (branches,))
+
+            condition = strategy.experimental_local_results(conditions)[0]
+            tf.cond(condition, lambda: take(if_true), lambda: take(if_false))
+
+        return context.merge_call(together, (condition, if_true, if_false))
 
 
 def _by_replica(original: Any) -> Any:

@@ -1,0 +1,82 @@
+"""One tuner on one workload, in this process: `python racers.py TUNER WORKLOAD RESULT.json`.
+
+Each tuner runs the workload's own function over its whole grid, with the tuner's defaults.
+Only tpu_magic writes each trial's model to disk.
+"""
+
+import json
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+from workloads import WORKLOADS
+
+Data = tuple[Any, Any, Any, Any]
+
+
+def with_tpu_magic(data: Data, params: dict[str, Any], model: Any) -> list[float]:
+    import tpu_magic
+
+    x, y, x_val, y_val = data
+    result = tpu_magic.scan(x, y, params, model, "race", x_val=x_val, y_val=y_val)
+    saved = list(Path(result.path).rglob("*.keras"))
+    if len(saved) != len(result.data):
+        raise SystemExit(f"{len(saved)} models were saved for {len(result.data)} trials.")
+    return list(result.data["val_loss"])
+
+
+def with_talos(data: Data, params: dict[str, Any], model: Any) -> list[float]:
+    import talos
+
+    x, y, x_val, y_val = data
+    return list(talos.Scan(x, y, params, model, "race", x_val=x_val, y_val=y_val).data["val_loss"])
+
+
+def with_optuna(data: Data, params: dict[str, Any], model: Any) -> list[float]:
+    import optuna
+
+    def objective(trial: Any) -> float:
+        chosen = {name: trial.suggest_categorical(name, values) for name, values in params.items()}
+        return _final_loss(model(*data, chosen))
+
+    study = optuna.create_study(sampler=optuna.samplers.GridSampler(params))
+    study.optimize(objective)
+    return [trial.value for trial in study.trials]
+
+
+def with_keras_tuner(data: Data, params: dict[str, Any], model: Any) -> list[float]:
+    import keras_tuner
+
+    space = keras_tuner.HyperParameters()
+    for name, values in params.items():
+        space.Choice(name, values)
+
+    class Grid(keras_tuner.GridSearch):
+        def run_trial(self, trial: Any) -> float:
+            return _final_loss(model(*data, dict(trial.hyperparameters.values)))
+
+    tuner = Grid(hyperparameters=space, directory="race", overwrite=True)
+    tuner.search()
+    return [trial.score for trial in tuner.oracle.trials.values()]
+
+
+def _final_loss(outcome: tuple[Any, Any]) -> float:
+    history, _ = outcome
+    return float(history.history["val_loss"][-1])
+
+
+TUNERS = {
+    "tpu_magic": with_tpu_magic,
+    "Talos": with_talos,
+    "Optuna": with_optuna,
+    "KerasTuner": with_keras_tuner,
+}
+
+if __name__ == "__main__":
+    tuner, workload, destination = sys.argv[1:]
+    *data, params, model = WORKLOADS[workload]()
+    losses = TUNERS[tuner](tuple(data), params, model)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak_bytes = peak if sys.platform == "darwin" else peak * 1024
+    Path(destination).write_text(json.dumps({"losses": losses, "peak_bytes": peak_bytes}))
