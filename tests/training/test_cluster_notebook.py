@@ -1,0 +1,32 @@
+"""The notebook that walks through workers, `train`, the follower and a parameter server."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from support.kernel import Kernel
+from support.ray_env import loopback_only, no_process_left
+
+# Only TensorFlow runs all of it.
+pytestmark = [pytest.mark.slow, pytest.mark.tensorflow]
+
+NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "cluster.ipynb"
+
+
+def test_the_cluster_notebook():
+    with loopback_only(), Kernel() as kernel:
+        with no_process_left(kernel.pid):
+            for cell in nbformat.read(NOTEBOOK, as_version=4).cells:
+                if cell.cell_type == "code":
+                    kernel.check(cell.source)
+
+        assert kernel.value("list(scan.data.status)") == ["completed"] * 4
+        assert kernel.value("model.optimizer.iterations.numpy()") == 3 * 343
+
+        assert kernel.value("[follower.returncode, list(followed.epoch)]") == [0, [1, 2, 3]]
+        loss = kernel.value("np.mean((model(x_val).numpy().ravel() - y_val) ** 2)")
+        assert kernel.value("followed.loss.iloc[-1]") == pytest.approx(loss, rel=1e-3)
+        assert loss < 0.1
+
+        assert kernel.value("forecast_model.optimizer.iterations.numpy()") == 3 * 50
+        assert kernel.value("forecast_history.history['val_loss'][-1]") < 0.05
