@@ -75,7 +75,7 @@ job_install() {
     "$UV" pip install "${in_env[@]}" "git+file://$outside/repository"
     "$UV" pip install "${in_env[@]}" --requirements "$COLAB_VERSIONS" --check
     echo "Colab's versions are unchanged."
-    run_quickstart "$outside/env" "$outside/run"
+    XDG_CACHE_HOME=$outside/cache run_quickstart "$outside/env" "$outside/run"
 }
 
 # Each job's output is shown whole, when it ends.

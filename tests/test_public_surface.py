@@ -4,6 +4,7 @@ import inspect
 import json
 import subprocess
 import sys
+from importlib import resources
 
 import pytest
 
@@ -57,6 +58,10 @@ def test_names():
     assert issubclass(tpu_magic.TpuMagicError, Exception)
     assert issubclass(tpu_magic.TpuMagicWarning, UserWarning)
     assert not hasattr(tpu_magic, "Scan")
+
+
+def test_the_package_ships_its_types():
+    assert resources.files(tpu_magic).joinpath("py.typed").is_file()
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

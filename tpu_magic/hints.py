@@ -8,9 +8,6 @@ from importlib.util import find_spec
 
 from tpu_magic.errors import TpuMagicError
 
-_OLD_SETUP = (
-    "This is old TPU set-up code. Delete it, or put `%%tpu` on top of the cell that has it."
-)
 _NO_TENSORFLOW = (
     "TensorFlow is not installed, and Keras does not need it: write `import keras`, and `keras.` "
     "for `tf.keras.`. For `tf.data`, run `%pip install tensorflow-cpu`."
@@ -36,8 +33,12 @@ _HINTS = {
     r"keras\.optimizers\.legacy` is not supported": (
         "Keras 3 has no legacy optimizers: write `keras.optimizers.Adam`, and so on."
     ),
-    r"^KeyError: 'COLAB_TPU_ADDR'|Please provide a TPU Name|No OpKernel.*ConfigureDistributedTPU": (
-        _OLD_SETUP
+    r"^KeyError: 'COLAB_TPU_ADDR'": (
+        "This is old TPU set-up code: Colab's TPUs no longer have an address. Delete the line, and "
+        "put `%%tpu` on top of the cells that connect or that use the model."
+    ),
+    r"Please provide a TPU Name|No OpKernel.*ConfigureDistributedTPU": (
+        "This is old TPU set-up code. Delete it, or put `%%tpu` on top of the cell that has it."
     ),
     r"module 'tensorflow' has no attribute 'contrib'": (
         "`tf.contrib` is gone. Delete any `keras_to_tpu_model` call, and put `%%tpu` on top of the "
