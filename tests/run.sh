@@ -31,8 +31,9 @@ set_up() {
     wheel=$(build_wheel)
     local packages=("${wheel}[optuna,ray]" --requirements tests/environments/requirements.txt)
     new_environment "$ENVS/colab"
+    # JupyterLab draws the controls of Colab's ipywidgets 7 only with the old front end.
     "$UV" pip install --quiet --python "$ENVS/colab" "${packages[@]}" \
-        --constraints "$COLAB_VERSIONS"
+        --constraints "$COLAB_VERSIONS" "jupyterlab_widgets<2"
     new_environment "$ENVS/newest"
     "$UV" pip install --quiet --python "$ENVS/newest" "${packages[@]}" \
         --upgrade tensorflow-cpu import-linter mypy ruff types-cachetools
