@@ -12,7 +12,6 @@ from pathlib import Path
 
 import nbformat
 import psutil
-from playwright.sync_api import expect
 from support.browser import PATIENCE_MS
 
 _OPTIONS = [
@@ -31,6 +30,8 @@ _SETTINGS = {
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
 _PANEL = "jupyterapp.shell.currentWidget"
+_TRACEBACKS = f"""{_PANEL}.content.widgets
+    .flatMap(cell => cell.model.outputs?.toJSON() ?? []).flatMap(out => out.traceback ?? [])"""
 
 
 @contextmanager
@@ -127,14 +128,27 @@ class Notebook:
         return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
 
     def wait(self):
+        """Until the cell has ended. It is a failure if any cell has raised."""
         idle = f"{_PANEL}.sessionContext.kernelDisplayStatus == 'idle'"
         self.page.wait_for_function(f"window.cellDone !== false && {idle}", polling=50)
+        self._check()
+
+    def wait_for_text(self, text):
+        """Until the page has this text, or a cell has raised."""
+        self.page.wait_for_function(
+            f"text => document.body.textContent.includes(text) || {_TRACEBACKS}.length",
+            arg=text,
+            polling=100,
+        )
+        self._check()
+
+    def _check(self):
+        if lines := self.page.evaluate(_TRACEBACKS):
+            raise AssertionError("\n".join(lines))
 
     def run(self, code):
         cell = self.start(code)
         self.wait()
-        errors = cell.locator('[data-mime-type="application/vnd.jupyter.error"]')
-        expect(errors, "\n".join(errors.all_inner_texts())).to_have_count(0, timeout=1)
         return cell
 
     def value(self, expression):
