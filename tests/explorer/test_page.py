@@ -107,6 +107,7 @@ def test_axes_are_logarithmic_over_decades_and_label_any_value(explorer):
 
 def test_brushes_combine_and_every_view_follows(explorer):
     before = [explorer.ink(panel) for panel in ("parallel", "curves")]
+    curves_box = explorer.find(".tmx-curves").bounding_box()
     explorer.brush("lr", "0.001", "0.01")
     explorer.brush("l2", "None", "0")
     wanted = ranking(lambda t: 0.001 <= t.params["lr"] <= 0.01 and not t.params["l2"])
@@ -116,6 +117,9 @@ def test_brushes_combine_and_every_view_follows(explorer):
     assert explorer.text(".tmx-curves .tmx-hint") == f"{with_curves} trials"
     assert explorer.ink("parallel") < before[0]
     assert explorer.ink("curves") < before[1]
+    explorer.brush("units", "64", "64")
+    assert len(explorer.listed()) < 10
+    assert explorer.find(".tmx-curves").bounding_box() == curves_box
 
 
 def test_a_brush_can_be_moved_and_is_cleared_by_a_click(explorer):
@@ -157,12 +161,49 @@ def test_the_filter(explorer, text, keep):
     assert every_page(explorer) == ranking(keep) != []
 
 
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("relu lrr<0.01", "No column is called “lrr”. See Columns."),
+        ("lr>=small", "“>=” needs a number, not “small”."),
+        ("lr>1", ""),
+    ],
+)
+def test_a_slip_in_the_filter_is_named(explorer, text, complaint):
+    explorer.find(".tmx-filter").fill(text)
+    assert explorer.listed() == []
+    assert explorer.text(".tmx-complaint") == complaint
+
+
+def test_a_parameter_named_like_a_metric_keeps_a_column_of_its_own(show):
+    table = [
+        Row(number=n, params={"loss": name}, metrics={"loss": n + 1, "val_loss": n})
+        for n, name in enumerate(["mse", "huber"])
+    ]
+    explorer = show(table)
+    explorer.find(".tmx-filter").fill("param__loss=huber loss>1")
+    assert "param__loss" in explorer.text("thead")
+    (line,) = downloaded(explorer)
+    assert (line["loss"], line["param__loss"]) == ("2", "huber")
+    assert ast.literal_eval(copied(explorer, "Copy best params")) == {"loss": "mse"}
+
+
+def test_validation_in_every_third_epoch_is_drawn_at_those_epochs(show):
+    history = {"loss": [7, 6, 5, 4, 3, 2, 1], "val_loss": [5, 2]}
+    explorer = show([Row(number=0, params={}, metrics={"val_loss": 2}, history=history)])
+    training, validation = (
+        path.get_attribute("d")[1:].split("L")
+        for path in explorer.find(".tmx-curves .tmx-highlight").all()
+    )
+    assert validation == [training[2], training[5]]
+
+
 def test_columns_sort_both_ways_and_constants_unfold(explorer):
     dropouts = sorted(trial.params["dropout"] for trial in ROWS)
     for wanted in (dropouts, dropouts[::-1]):
         explorer.button("dropout").or_(explorer.button("dropout ↑")).click()
         assert [ROWS[number].params["dropout"] for number in explorer.listed()] == wanted[:10]
-    assert explorer.text(".tmx-constants") == "In every trial: batch_size = 32"
+    assert explorer.text(".tmx-constants") == "In every trial: batch_size=32"
     explorer.find("summary").click()
     explorer.root.get_by_role("checkbox", name="batch_size").check()
     assert "batch_size" in explorer.text("thead")
@@ -300,4 +341,5 @@ def test_a_narrow_dark_page_fits(browser, usual_page):
     explorer.wait_for(48)
     expect(explorer.root).to_have_attribute("data-theme", "dark")
     assert tab.page.evaluate("document.documentElement.scrollWidth") <= 380
+    expect(explorer.axis("score")).to_be_in_viewport()
     tab.close()

@@ -84,7 +84,7 @@ def test_time_left_follows_new_trials_and_the_time_limit(monkeypatch):
     explorer = Explorer(heading(100, reused=40), rows(40))
     assert "left" not in text_of(explorer)
     for number in range(40, 50):
-        Clock.now += 3
+        Clock.now += 60 if number == 40 else 3  # The first one compiles.
         explorer.trial_finished(row(number))
     assert "2 min 30 s left" in text_of(explorer)
     explorer.update_heading(deadline=Clock.now + 20)

@@ -12,7 +12,8 @@ from tpu_magic.explorer.labels import as_number
 from tpu_magic.explorer.levels import Level, Levels
 from tpu_magic.explorer.records import Heading, Row
 
-_RECENT_TRIALS = 32  # Time left follows these, since early trials pay for compilation.
+# Time left follows the later half of the trials, within bounds: early ones pay for compilation.
+_FEWEST_RECENT, _MOST_RECENT = 8, 32
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Board:
         """Every row in order of arrival, so that a view can ask for those it has not seen."""
         self.running: dict[int, Running] = {}
         self.finished = False
-        self._finish_times = deque([time.monotonic()], maxlen=_RECENT_TRIALS + 1)
+        self._finish_times = deque([time.monotonic()], maxlen=2 * _MOST_RECENT + 1)
         self.rows: dict[int, Row] = {}
         self.levels: dict[int, dict[str, Level]] = {}
         """Each row's parameters as they are shown, by its number."""
@@ -78,7 +79,8 @@ class Board:
         if self.finished:
             return None
         limits = []
-        times = self._finish_times
+        recent = max(_FEWEST_RECENT, len(self._finish_times) // 2)
+        times = list(self._finish_times)[-recent - 1 :]
         if self.heading.planned is not None and len(times) > 1:
             each = (times[-1] - times[0]) / (len(times) - 1)
             under_way = min(time.monotonic() - times[-1], each)

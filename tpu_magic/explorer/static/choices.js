@@ -35,14 +35,32 @@ export class Choices {
   // One test of a trial for each brush and each term of the filter.
   tests(columns) {
     const brushed = columns.filter((column) => this.brushes.has(column.key));
-    const terms = this.filter.replace(/\s*(<=|>=|!=|==|<|>|=)\s*/g, "$1").split(/\s+/);
     return [
       ...brushed.map((column) => {
         const brush = this.brushes.get(column.key);
         return (trial) => inBrush(brush, column.cell(trial));
       }),
-      ...terms.filter(Boolean).map((term) => termTest(term.toLowerCase(), columns)),
+      ...this.#terms(columns).map(termTest),
     ];
+  }
+
+  // What looks like a slip in the filter, to explain an empty selection.
+  complaint(columns) {
+    for (const { name, column, operator, wanted } of this.#terms(columns)) {
+      if (name && !column) return `No column is called “${name}”. See Columns.`;
+      if (operator in COMPARE && Number.isNaN(Number(wanted)))
+        return `“${operator}” needs a number, not “${wanted}”.`;
+    }
+    return "";
+  }
+
+  #terms(columns) {
+    const joined = this.filter.toLowerCase().replace(/\s*(<=|>=|!=|==|<|>|=)\s*/g, "$1");
+    return (joined.match(/\S+/g) ?? []).map((text) => {
+      const [, name, operator, wanted] = COMPARISON.exec(text) ?? [];
+      const column = columns.find(({ heading }) => heading.toLowerCase() === name);
+      return { text, name, column, operator, wanted };
+    });
   }
 }
 
@@ -56,11 +74,9 @@ export function inBrush({ range, ids }, cell) {
 
 // `lr<0.01` and `activation=relu` compare one column. A bare word is looked for in the
 // parameters, the status and the error.
-function termTest(term, columns) {
-  const [, name, operator, wanted] = COMPARISON.exec(term) ?? [];
-  const column = columns.find((candidate) => candidate.name.toLowerCase() === name);
+function termTest({ text, column, operator, wanted }) {
   if (!column) {
-    const has = (text) => text?.toLowerCase().includes(term);
+    const has = (words) => words?.toLowerCase().includes(text);
     return (trial) =>
       has(trial.status) ||
       has(trial.error) ||

@@ -28,25 +28,41 @@ class Measurement {
 
 const worded = (text) => (text ? { id: text, label: text, number: null } : ABSENT);
 
+// `heading` is the name in the table, the filter and the CSV, where no two may be the same.
+const makeColumn = (kind, name, cell) => ({
+  key: `${kind}:${name}`,
+  kind,
+  name,
+  heading: name,
+  cell,
+});
+
 // A parameter's cell also has `source`, the value as Python text.
 export function paramColumn(name) {
   const cell = (trial) => trial.params.get(name) ?? ABSENT;
-  return { key: `param:${name}`, name, kind: "param", cell, levels: new Map() };
+  return { ...makeColumn("param", name, cell), levels: new Map() };
 }
 
 export function metricColumn(name) {
-  const cell = (trial) => measured(trial.metrics.get(name), formatNumber);
-  return { key: `metric:${name}`, name, kind: "metric", cell };
+  return makeColumn("metric", name, (trial) => measured(trial.metrics.get(name), formatNumber));
+}
+
+// As in `result.data`, a parameter called `loss` gives way to the metric: it is `param__loss`.
+export function settleHeadings(columns) {
+  for (const column of columns.filter(({ kind }) => kind === "param")) {
+    const clashes = (other) => other !== column && other.heading === column.heading;
+    while (columns.some(clashes)) column.heading = `param__${column.heading}`;
+  }
 }
 
 // The scan's metric, but only for trials that can win.
 export function scoreColumn(name) {
   const cell = (trial) =>
     Number.isNaN(trial.score) ? NO_SCORE : measured(trial.score, formatNumber);
-  return { key: "score", name: name ?? "score", kind: "score", cell };
+  return { ...makeColumn("score", name ?? "score", cell), key: "score" };
 }
 
-const factColumn = (name, cell) => ({ key: `fact:${name}`, name, kind: "fact", cell });
+const factColumn = (name, cell) => makeColumn("fact", name, cell);
 
 export const TRIAL_COLUMN = factColumn("trial", (trial) => measured(trial.number, String));
 export const STATUS_COLUMN = factColumn("status", (trial) => worded(trial.status));

@@ -1,7 +1,7 @@
 // Learning curves of the selected trials, and of those that are running.
-import { html, panel, refill, svg } from "./dom.js";
+import { html, panel, refill } from "./dom.js";
 import { counted, formatCount } from "./format.js";
-import { Plot, REACH, circlePath, placedTicks, wholeTicks } from "./plot.js";
+import { Plot, REACH, casedLine, circlePath, placedTicks, wholeTicks } from "./plot.js";
 import { numberScale } from "./scales.js";
 import { shadeOf } from "./theme.js";
 
@@ -10,6 +10,12 @@ const MOST_POINTS = 400;
 const DASH = [3, 3];
 
 const withoutVal = (name) => name.replace(/^val_/, "");
+
+// Evenly spaced points of a long curve, always with the last.
+function thinnedOut(points) {
+  const stride = Math.ceil(points.length / MOST_POINTS);
+  return points.filter((_, index) => (points.length - 1 - index) % stride === 0);
+}
 
 export class CurvesView {
   constructor(store, redraw) {
@@ -47,12 +53,8 @@ export class CurvesView {
       this.#drawTrials(palette);
     this.opened = opened;
     const outline = (trial, kind) =>
-      this.#series(trial).map(({ values, dashed }) =>
-        svg("path", {
-          class: kind,
-          d: this.#path(values),
-          "stroke-dasharray": dashed && DASH.join(" "),
-        }),
+      this.#series(trial).map(({ points, dashed }) =>
+        casedLine(kind, this.#path(points), dashed && DASH.join(" ")),
       );
     refill(
       this.plot.overlay,
@@ -83,23 +85,21 @@ export class CurvesView {
     const curves = [...this.trials, ...store.running.values()].flatMap((trial) =>
       this.#series(trial),
     );
-    const values = curves.flatMap((curve) => Array.from(curve.values));
+    const values = curves.flatMap(({ points }) => points.map(([, value]) => value));
     this.yScale = values.some(Number.isFinite) ? numberScale(values, { pad: 0.03 }) : null;
     if (!this.yScale) return plot.explain("No curve to draw");
-    this.xScale = numberScale([1, 2, ...curves.map((curve) => curve.values.length)], {
-      linear: true,
-      pad: 0.01,
-    });
-    plot.frame(wholeTicks(this.xScale, 6), placedTicks(this.yScale, 5));
+    const lastEpochs = curves.map(({ points }) => points.at(-1)[0]);
+    this.xScale = numberScale([1, 2, ...lastEpochs], { linear: true, pad: 0.01 });
+    plot.frame(wholeTicks(this.xScale, 6), placedTicks(this.yScale, 5), "epoch");
 
     const few = this.trials.length <= 12;
     for (const trial of [...this.trials].reverse()) {
       context.strokeStyle = palette.shades[shadeOf(trial, store)];
-      for (const { values, dashed } of this.#series(trial)) {
+      for (const { points, dashed } of this.#series(trial)) {
         context.setLineDash(dashed ? DASH : []);
         context.globalAlpha = few ? 0.9 : dashed ? 0.3 : 0.7;
         context.lineWidth = few ? 1.5 : 1 / plot.ratio;
-        context.stroke(new Path2D(this.#path(values, (x, y) => this.marks.push([x, y, trial]))));
+        context.stroke(new Path2D(this.#path(points, (x, y) => this.marks.push([x, y, trial]))));
       }
     }
   }
@@ -126,28 +126,23 @@ export class CurvesView {
 
   #series(trial) {
     const both = [
-      { values: trial.curve(this.metric), dashed: true },
-      { values: trial.curve(`val_${this.metric}`), dashed: false },
+      { points: thinnedOut(trial.curve(this.metric)), dashed: true },
+      { points: thinnedOut(trial.curve(`val_${this.metric}`)), dashed: false },
     ];
-    return both.filter(({ values }) => values.length);
+    return both.filter(({ points }) => points.length);
   }
 
   // NaN and infinity leave a gap. A point with no neighbour is drawn as a small ring.
-  #path(values, visit) {
-    const stride = Math.ceil(values.length / MOST_POINTS);
-    let [path, joined] = ["", false];
-    for (let epoch = (values.length - 1) % stride; epoch < values.length; epoch += stride) {
-      if (!Number.isFinite(values[epoch])) {
-        joined = false;
-        continue;
-      }
-      const x = this.plot.x(this.xScale.place(epoch + 1));
-      const y = this.plot.y(this.yScale.place(values[epoch]));
-      const alone = !joined && !Number.isFinite(values[epoch + stride]);
-      path += alone ? circlePath(x, y, 2) : `${joined ? "L" : "M"}${x.toFixed(1)},${y.toFixed(1)}`;
-      joined = true;
+  #path(points, visit) {
+    const isDrawn = (index) => Number.isFinite(points[index]?.[1]);
+    const steps = points.map(([epoch, value], index) => {
+      if (!isDrawn(index)) return "";
+      const x = this.plot.x(this.xScale.place(epoch));
+      const y = this.plot.y(this.yScale.place(value));
       visit?.(x, y);
-    }
-    return path;
+      if (!isDrawn(index - 1) && !isDrawn(index + 1)) return circlePath(x, y, 2);
+      return `${isDrawn(index - 1) ? "L" : "M"}${x.toFixed(1)},${y.toFixed(1)}`;
+    });
+    return steps.join("");
   }
 }

@@ -32,7 +32,7 @@ export function regionSource(store) {
 export function selectionCsv(store) {
   const { columns } = store;
   const lines = store.selected.map((trial) => columns.map((column) => csvField(column, trial)));
-  return [columns.map((column) => csvText(column.name)), ...lines]
+  return [columns.map((column) => csvText(column.heading)), ...lines]
     .map((line) => `${line.join(",")}\r\n`)
     .join("");
 }

@@ -99,7 +99,7 @@ export class LeaderboardView {
     this.previous.disabled = this.page === 0;
     this.next.disabled = this.page === lastPage;
     const folded = store.constants.filter((column) => !this.#shows(column));
-    const pairs = folded.map(({ name, levels }) => `${name} = ${[...levels.values()][0].label}`);
+    const pairs = folded.map(({ name, levels }) => `${name}=${[...levels.values()][0].label}`);
     this.constants.textContent = pairs.length ? `In every trial: ${pairs.join(", ")}` : "";
   }
 
@@ -139,9 +139,9 @@ export class LeaderboardView {
     return html(
       "th",
       { scope: "col", "aria-sort": sorted && (order.descending ? "descending" : "ascending") },
-      button(column.name, sort, {
+      button(column.heading, sort, {
         class: "tmx-sort tmx-clipped",
-        title: column.name,
+        title: column.heading,
         "data-key": column.key,
       }),
     );
@@ -199,7 +199,7 @@ export class LeaderboardView {
         this.#turnTo(this.page);
       },
     });
-    return html("label", {}, box, html("span", { class: "tmx-clipped" }, column.name));
+    return html("label", {}, box, html("span", { class: "tmx-clipped" }, column.heading));
   }
 
   #moveTo(index) {

@@ -1,7 +1,7 @@
 // Parallel coordinates: an axis for each varying parameter, then the score.
 import { BrushAxis } from "./brush.js";
 import { html, panel, refill, svg } from "./dom.js";
-import { Plot, colourLegend } from "./plot.js";
+import { Plot, casedLine, colourLegend } from "./plot.js";
 import { Axis, paramAxis } from "./scales.js";
 import { SHADES, shadeOf } from "./theme.js";
 
@@ -44,10 +44,7 @@ export class ParallelView {
       this.#stroke(plot.clear(), store.selected, (shade) => palette.shades[shade]);
     }
     const heights = this.heights.get(store.highlighted);
-    refill(
-      plot.overlay,
-      heights && svg("path", { class: "tmx-highlight", d: this.#path(heights) }),
-    );
+    refill(plot.overlay, heights && casedLine("tmx-highlight", this.#path(heights)));
   }
 
   #layOut(palette) {

@@ -42,13 +42,14 @@ export class Plot {
   }
 
   // Draws the axes. Ticks are `{ place, label }`; afterwards `x` and `y` turn places into pixels.
-  frame(xTicks, yTicks) {
+  frame(xTicks, yTicks, xUnit) {
     const left = 12 + 6.2 * Math.max(3, ...yTicks.map((tick) => tick.label.length));
     const [right, top, bottom] = [this.width - 10, 6, this.height - 20];
     this.x = (place) => left + place * (right - left);
     this.y = (place) => bottom - place * (bottom - top);
     const room = Math.max(44, (right - left) / xTicks.length);
     const labelled = xTicks.map((tick) => ({ ...tick, label: shortened(tick.label, room) }));
+    if (xUnit) labelled[0].label = `${xUnit} ${labelled[0].label}`;
     refill(
       this.grid,
       yTicks.map(({ place, label }) => [
@@ -110,6 +111,12 @@ export const wholeTicks = (scale, count) =>
 
 export const circlePath = (x, y, r) =>
   `M${x - r},${y}a${r},${r} 0 1 0 ${2 * r},0a${r},${r} 0 1 0 ${-2 * r},0`;
+
+// A rim in the background's colour sets the line apart from others, whatever hues a reader sees.
+export const casedLine = (kind, d, dashes) => [
+  svg("path", { class: "tmx-casing", d }),
+  svg("path", { class: kind, d, "stroke-dasharray": dashes }),
+];
 
 export function colourLegend(palette) {
   const ramp = `background: linear-gradient(to right, ${palette.shades.slice(0, SHADES)})`;

@@ -2,7 +2,7 @@
 import { compareCells } from "./columns.js";
 import { formatNumber } from "./format.js";
 
-const LOG_RATIO = 50; // Values this far apart span decades.
+const LOG_RATIO = 10; // Values closer together than this gain little from a logarithm.
 const MOST_STEPS = 12; // A parameter with more values than this is drawn as continuous.
 
 // Values drawn evenly from 0 to 1 span decades too, but only crowded ones gain from a logarithm.
@@ -57,7 +57,7 @@ function logTicks(low, high, count) {
     Math.ceil(Math.log10(high)),
   ];
   const decades = Math.log10(high) - Math.log10(low);
-  const factors = decades * 2 <= count + 1 ? [1, 3] : [1];
+  const factors = decades * 3 <= count + 1 ? [1, 2, 5] : decades * 2 <= count + 1 ? [1, 3] : [1];
   const ticks = [];
   for (let power = first; power <= last; power += Math.ceil(Math.min(decades, 616) / (count + 1))) {
     ticks.push(...factors.map((factor) => Number(`${factor}e${power}`)));

@@ -1,6 +1,13 @@
 // All that the views share: the trials read from feed.py's pages, and the one selection.
 import { Choices } from "./choices.js";
-import { FACT_COLUMNS, TRIAL_COLUMN, metricColumn, paramColumn, scoreColumn } from "./columns.js";
+import {
+  FACT_COLUMNS,
+  TRIAL_COLUMN,
+  metricColumn,
+  paramColumn,
+  scoreColumn,
+  settleHeadings,
+} from "./columns.js";
 import { Trial } from "./trial.js";
 
 export class Store {
@@ -33,6 +40,7 @@ export class Store {
       for (const row of page.rows) this.#addRow(row);
       this.running = new Map(page.running.map((news) => [news.number, this.#advance(news)]));
     }
+    settleHeadings(this.columns);
     const changed = pages.some((page) => page.rows.length) || before !== this.#outline();
     if (changed) this.#rank();
     this.#announce(changed ? "trials" : "progress");

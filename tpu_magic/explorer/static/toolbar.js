@@ -18,6 +18,7 @@ export class ToolbarView {
       oninput: () => store.choose((choices) => (choices.filter = this.filter.value)),
     });
     this.count = html("span", { class: "tmx-count", role: "status" });
+    this.complaint = html("span", { class: "tmx-complaint" });
     this.clear = button("Clear", () => store.choose((choices) => choices.clear()));
     this.copyBest = this.#copyButton("Copy best params", bestParamsSource);
     this.copyRegion = this.#copyButton("Copy region as params", regionSource);
@@ -43,6 +44,7 @@ export class ToolbarView {
       this.filter,
       this.count,
       this.clear,
+      this.complaint,
       actions,
       this.byHand,
     );
@@ -50,12 +52,13 @@ export class ToolbarView {
 
   draw(_palette, changes) {
     if (!changes.has("selection")) return;
-    const { best, choices, hasSelection, selected, trials } = this.store;
+    const { best, choices, columns, hasSelection, selected, trials } = this.store;
     if (this.filter.value !== choices.filter) this.filter.value = choices.filter;
     const count = hasSelection
       ? `${formatCount(selected.length)} of ${counted(trials.size, "trial")} selected`
       : "";
     if (this.count.textContent !== count) this.count.textContent = count;
+    this.complaint.textContent = trials.size && !selected.length ? choices.complaint(columns) : "";
     this.clear.hidden = !hasSelection;
     this.copyBest.disabled = !best;
     this.copyRegion.disabled = this.download.disabled = !selected.length;

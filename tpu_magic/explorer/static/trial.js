@@ -21,19 +21,24 @@ export class Trial {
     this.rank = undefined;
   }
 
-  // Curves stay packed until drawn, and most never are.
+  // The points `[epoch, value]`. Curves stay packed until drawn, and most never are.
   curve(name) {
-    if (typeof this.curves.get(name) === "string")
-      this.curves.set(name, unpack(this.curves.get(name)));
-    return this.curves.get(name) ?? [];
+    if (typeof this.curves.get(name) === "string") {
+      const values = unpack(this.curves.get(name));
+      // With `validation_freq`, Keras's history is shorter and does not say which epochs it has.
+      const period = Math.floor(this.epochs / values.length);
+      const points = Array.from(values, (value, index) => [(index + 1) * period, value]);
+      this.curves.set(name, points);
+    }
+    return (this.curves.get(name) ?? []).filter(Boolean);
   }
 
   recordEpoch(index, logs) {
     this.epochs = Math.max(this.epochs, index + 1);
     for (const [name, value] of logs) {
       if (!this.curves.has(name)) this.curves.set(name, []);
-      this.curves.get(name)[index] = Number(value);
-      this.metrics.set(name, this.curves.get(name).at(-1));
+      this.curves.get(name)[index] = [index + 1, Number(value)];
+      this.metrics.set(name, this.curves.get(name).at(-1)[1]);
     }
   }
 }
