@@ -1,3 +1,6 @@
+from contextlib import nullcontext
+
+import numpy as np
 import pytest
 from support.placement import device_count
 
@@ -41,17 +44,35 @@ def test_only_models_of_the_scope_are_distributed(runtime, keras):
     assert device_count(build(keras)) == 1
 
 
-def test_the_third_model_keeps_devices_and_policy_through_clear_session(runtime, keras):
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_third_model_keeps_devices_and_policy_through_clear_session(runtime, keras, nested):
     clear_session = keras.backend.clear_session  # As if imported before the scope.
     with runtime.scope():
         keras.config.set_dtype_policy("mixed_bfloat16")
         for _ in range(3):
-            with runtime.strategy.scope():
+            with runtime.strategy.scope() if nested else nullcontext():
                 clear_session(free_memory=False)
-            model = build(keras)
+                model = build(keras)
     assert device_count(model) == runtime.replicas
     assert model.layers[0].dtype_policy.name == "mixed_bfloat16"
     assert model.name == "sequential"  # The rest of the session was cleared.
+
+
+def test_every_trial_of_talos_own_loop_is_distributed(runtime, keras):
+    import talos
+
+    counts = []
+
+    def trial(x_train, y_train, x_val, y_val, params):
+        history, model = keras.callbacks.History(), build(keras)
+        history.history, history.epoch = {"val_loss": [1.0]}, [0]
+        counts.append(device_count(model))
+        return history, model
+
+    x = np.ones((10, 2))
+    with runtime.scope():
+        talos.Scan(x, x, {"a": [1, 2]}, trial, "own", disable_progress_bar=True)
+    assert counts == [runtime.replicas] * 2
 
 
 def test_clear_session_is_itself_again_after_an_error(runtime, keras):

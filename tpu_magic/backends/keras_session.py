@@ -2,27 +2,24 @@
 
 import threading
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Any
 
 from keras.src.backend.common import global_state
 
 from tpu_magic.patching import patched
 
-_KEPT = ("distribution", "dtype_policy")
 
-
-class _Threading:
-    """Stands in for the `threading` module, from which `clear_session` takes its blank state.
+def surviving_clear_session(distribution: Any = None) -> AbstractContextManager[None]:
+    """Stand in for the `threading` module, from which `clear_session` takes its blank state.
 
     Wrapping the function itself would miss every `from keras.backend import clear_session`.
     """
 
-    @staticmethod
-    def local() -> threading.local:
+    def blank_state() -> threading.local:
         state = threading.local()
-        for name in _KEPT:
-            setattr(state, name, global_state.get_global_attribute(name))
+        state.dtype_policy = global_state.get_global_attribute("dtype_policy")
+        state.distribution = distribution  # Newer Keras has unset it in the old state by now.
         return state
 
-
-def surviving_clear_session() -> AbstractContextManager[None]:
-    return patched(global_state, "threading", _Threading)
+    return patched(global_state, "threading", SimpleNamespace(local=blank_state))

@@ -36,7 +36,7 @@ class JaxStrategy:
             )
         keras.distribution.set_distribution(self._distribution)
         try:
-            with surviving_clear_session():
+            with surviving_clear_session(self._distribution):
                 yield self
         finally:
             keras.distribution.set_distribution(outer)
