@@ -10,6 +10,7 @@ from support.ray_env import actors, killing, loopback_only, ray_cluster, wait_un
 from tpu_magic import TpuMagicError, TpuMagicWarning, train
 from tpu_magic.batching import plan_batches
 from tpu_magic.cluster import session
+from tpu_magic.cluster.checkpoints import CheckpointFolder
 from tpu_magic.cluster.session import ray_session
 from tpu_magic.cluster.training.rows import global_batches
 
@@ -39,6 +40,7 @@ def test_a_killed_worker_stops_training_and_the_checkpoint_is_that_of_one_proces
         return model
 
     options = {"batch_size": 6, "cluster": cluster, "checkpoints": "kept", "seed": 2}
+    options["validation_data"] = X[:3], Y[:3]  # Fewer rows than a batch, and than devices.
     with (
         killing("TrainWorker", after_epoch=1),
         pytest.warns(TpuMagicWarning, match="Batch 6 became 8 for 4 devices"),
@@ -52,6 +54,8 @@ def test_a_killed_worker_stops_training_and_the_checkpoint_is_that_of_one_proces
     alone.fit(X[rows], Y[rows], batch_size=8, shuffle=False, verbose=0)
     kept = keras.saving.load_model("kept/epoch-0001.keras")
     np.testing.assert_allclose(kept.get_weights()[0], alone.get_weights()[0], atol=1e-5)
+    loss = np.mean((np.ravel(kept(X[:3])) - Y[:3]) ** 2)
+    assert CheckpointFolder("kept").history()["val_loss"][0] == pytest.approx(loss, rel=1e-3)
 
 
 def test_an_error_in_build_is_reported_with_its_line(cluster):
@@ -59,7 +63,7 @@ def test_an_error_in_build_is_reported_with_its_line(cluster):
         raise KeyError("units")
 
     with pytest.raises(TpuMagicError, match="failed with KeyError: 'units'") as caught:
-        train(build, X[:8], Y[:8], epochs=1, batch_size=8, cluster=cluster)
+        train(build, X[:8], Y[:8], epochs=1, batch_size=8, workers=1, cluster=cluster)
     assert "in build" in str(caught.value.__cause__)
 
 

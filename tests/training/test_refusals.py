@@ -72,14 +72,32 @@ def stateful():
     return model
 
 
+def adversarial():
+    model = builder()()
+    model.critic_optimizer = keras.optimizers.Adam()
+    return model
+
+
 @pytest.mark.once
 @pytest.mark.parametrize(
     ("build", "message"),
-    [(dict, "returned dict"), (keras.Sequential, "not compiled"), (stateful, "is stateful")],
+    [
+        (dict, "returned dict"),
+        (keras.Sequential, "not compiled"),
+        (stateful, "is stateful"),
+        (adversarial, "a second optimizer, `critic_optimizer`"),
+    ],
 )
 def test_a_model_that_cannot_be_trained_is_refused(build, message):
     with pytest.raises(TpuMagicError, match=message):
         models.build_model(build, Rows({"x": X, "y": Y}))
+
+
+def test_a_loss_that_a_step_logs_without_tracking_it_is_not_reported_as_zero():
+    model = models.build_model(builder(), Rows({"x": X, "y": Y}))
+    assert models.epoch_logs(model, {"loss": 3.0}) == {"loss": 3}
+    model.metrics[0].update_state(2.0)
+    assert models.epoch_logs(model, {"loss": 3.0, "own": 5.0}) == {"loss": 2, "own": 5}
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +134,14 @@ def test_epochs_that_are_done_come_from_the_folder(folder, epochs, asked):
     ]
     np.testing.assert_equal(models.get_state(model), epochs[asked - 1][1])
     assert folder.settings()["seed"] == 5
+
+
+def test_under_the_magic_the_model_that_comes_back_works_on_its_devices(folder, epochs, runtime):
+    with runtime.scope():
+        _, model, _ = notices()
+        np.testing.assert_equal(models.get_state(model), epochs[-1][1])
+        model.fit(X, Y, batch_size=24, verbose=0)
+    assert model.optimizer.iterations.numpy() == 3
 
 
 def test_changed_settings_win_over_the_checkpoint_and_are_said(folder):

@@ -30,12 +30,22 @@ class MaskCounter(layers.Layer):
             self.kept.assign(ops.sum(mask, axis=0))
         return inputs
 
+@keras.saving.register_keras_serializable("notebook")
+class Reporting(keras.Model):
+    '''Its step logs a number that no metric tracks.'''
+
+    def train_step(self, *arguments):
+        result = super().train_step(*arguments)
+        logs = result[0] if isinstance(result, tuple) else result
+        logs["target"] = ops.mean(arguments[-1][1] ** 2)
+        return result
+
 def build():
     inputs = {"a": keras.Input((3,), name="a"), "b": keras.Input((1,), name="b")}
     hidden = layers.Concatenate()([inputs["a"], inputs["b"]])
     hidden = layers.Dense(8, use_bias=False, kernel_regularizer="l2")(hidden)
     hidden = layers.Activation("tanh")(layers.BatchNormalization()(hidden))
-    model = keras.Model(inputs, layers.Dense(1)(MaskCounter(name="masks")(Doubled()(hidden))))
+    model = Reporting(inputs, layers.Dense(1)(MaskCounter(name="masks")(Doubled()(hidden))))
     optimizer = keras.optimizers.SGD(0.002, momentum=0.5, global_clipnorm=1.0)
     unnamed = keras.metrics.MeanMetricWrapper(keras.losses.huber)
     model.compile(optimizer, "mse", metrics=[unnamed, keras.metrics.RootMeanSquaredError()])
@@ -117,6 +127,7 @@ def test_the_weights_are_those_of_one_process(session):
 def test_the_history_is_that_of_one_process(session):
     kernel = session[0]
     expected = kernel.value("expected")
+    assert {"loss", "val_loss", "target"} < expected[0].keys()
     assert kernel.value("history.history") == {
         name: pytest.approx([logs[name] for logs in expected], rel=2e-4) for name in expected[0]
     }

@@ -46,6 +46,12 @@ def build_model(build: Callable[[], Any], rows: Rows) -> Any:
             "`build()` returned a model that is not compiled with an optimizer. "
             "Call `model.compile(optimizer, loss)` before returning it."
         )
+    for name, value in vars(model).items():
+        if isinstance(value, keras.Optimizer) and value is not model.optimizer:
+            raise TpuMagicError(
+                f"The model has a second optimizer, `{name}`, and `train` shares and saves the "
+                "state of only the one passed to `compile`. Use one optimizer, or call `fit`."
+            )
     for layer in model._flatten_layers():
         if getattr(layer, "stateful", False):
             raise TpuMagicError(
@@ -90,7 +96,14 @@ def begin_epoch(model: Any, seed: int, epoch: int) -> None:
         generator.state.assign([derived_seed(seed, epoch, place, 1), 0])
 
 
-def scalars(logs: dict[str, Any], prefix: str = "") -> Logs:
+def epoch_logs(model: Any, last_step: dict[str, Any]) -> Logs:
+    """What `train_step` logs: over the epoch where a metric tracks it, else from the last step."""
+    tracked = _scalars(model.get_metrics_result())
+    # A step of the user's own may log a loss and leave the model's tracker of it at 0.
+    return {name: tracked.get(name) or log for name, log in _scalars(last_step).items()}
+
+
+def _scalars(logs: dict[str, Any], prefix: str = "") -> Logs:
     """Metrics as floats. One with a value for each class becomes `name_0`, `name_1`, ..."""
     flat = {}
     for name, value in sorted(logs.items()):
@@ -119,7 +132,7 @@ class _InOrder(keras.utils.PyDataset):
 
 def validate(model: Any, rows: Rows, batch_size: int) -> Logs:
     logs = model.evaluate(_InOrder(rows, batch_size), verbose=0, return_dict=True)
-    return scalars(logs, "val_")
+    return _scalars(logs, "val_")
 
 
 def attach_history(model: Any, epochs: list[Logs], steps: int) -> Any:

@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tpu_magic.batching import BatchPlan
 from tpu_magic.cluster.session import START_SECONDS
 from tpu_magic.cluster.training.job import Job, Logs, Seat
-from tpu_magic.cluster.training.models import scalars
+from tpu_magic.cluster.training.models import epoch_logs
 from tpu_magic.cluster.training.rows import worker_batches
 from tpu_magic.errors import TpuMagicError
 from tpu_magic.patching import patched
@@ -59,11 +59,7 @@ class Engine:
         first = multihost_utils.broadcast_one_to_all([v.value for v in model.weights])
         for variable, value in zip(model.weights, first, strict=True):
             variable.assign(value)
-        self._step = jax.jit(
-            lambda state, batch: model.train_step(state, batch)[1],
-            donate_argnums=0,
-            out_shardings=self._whole,
-        )
+        self._step = jax.jit(model.train_step, donate_argnums=0, out_shardings=self._whole)
         return model
 
     def run_epoch(self, epoch: int) -> Logs:
@@ -77,11 +73,11 @@ class Engine:
         state = tuple([_spread(self._whole, np.array(v.value)) for v in group] for group in groups)
         for rows in worker_batches(self._plan, job.seed, epoch, self._worker):
             batch = job.training.take(rows, keras.config.floatx())
-            state = self._step(state, jax.tree.map(lambda a: _spread(self._split, a), batch))
+            logs, state = self._step(state, jax.tree.map(lambda a: _spread(self._split, a), batch))
         for group, values in zip(groups, state, strict=True):
             for variable, value in zip(group, values, strict=True):
                 variable.assign(np.asarray(value))
-        return scalars(model.get_metrics_result())
+        return epoch_logs(model, jax.tree.map(np.asarray, logs))
 
 
 def _spread(sharding: NamedSharding, local: np.ndarray) -> jax.Array:

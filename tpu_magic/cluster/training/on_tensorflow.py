@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tpu_magic.batching import BatchPlan
 from tpu_magic.cluster.training.job import Job, Logs, Seat
-from tpu_magic.cluster.training.models import scalars
+from tpu_magic.cluster.training.models import epoch_logs
 from tpu_magic.cluster.training.rows import worker_batches
 from tpu_magic.fitting.on_tensorflow.replicas import as_one_device, sharing_batches
 from tpu_magic.patching import patched
@@ -32,11 +32,13 @@ class Engine:
         with self._strategy.scope():
             self._model = model = build()
 
-        def replica_step(batch: Any) -> None:
-            model.train_step(batch)
+        def replica_step(batch: Any) -> Any:
+            return tf.nest.map_structure(
+                lambda log: tf.cast(log, "float32"), model.train_step(batch)
+            )
 
         @tf.function(autograph=False)
-        def step(batch: Any) -> None:
+        def step(batch: Any) -> Any:
             with (
                 as_one_device(model, self._strategy.num_replicas_in_sync),
                 sharing_batches(True),
@@ -45,16 +47,17 @@ class Engine:
                 patched(self._strategy.extended, "_use_merge_call", lambda: False),
                 patched(keras.optimizers.LossScaleOptimizer, "check_finite", _finite_everywhere),
             ):
-                self._strategy.run(replica_step, args=(batch,))
+                return self._strategy.run(replica_step, args=(batch,))
 
         self._step = step
         return model
 
     def run_epoch(self, epoch: int) -> Logs:
         for rows in worker_batches(self._plan, self._job.seed, epoch, self._worker):
-            self._step(self._per_replica(rows))
+            logs = self._step(self._per_replica(rows))
+        logs = {name: self._strategy.reduce("MEAN", log, None) for name, log in logs.items()}
         with self._strategy.scope():
-            return scalars(self._model.get_metrics_result())
+            return epoch_logs(self._model, logs)
 
     def _per_replica(self, rows: Any) -> Any:
         shares = np.split(rows, self.replicas)

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tpu_magic.batching import BatchPlan
 from tpu_magic.cluster.training.job import Job, Logs, Seat
-from tpu_magic.cluster.training.models import scalars
+from tpu_magic.cluster.training.models import epoch_logs
 from tpu_magic.cluster.training.on_tensorflow import resolver
 from tpu_magic.cluster.training.rows import global_batches
 from tpu_magic.errors import TpuMagicError
@@ -44,14 +44,14 @@ class Engine:
             self._model = model = build()
         _refuse_shared_tallies(model.optimizer)
 
-        def replica_step(batch: Any) -> None:
+        def replica_step(batch: Any) -> Any:
             with _adding_up(model.metrics_variables):
-                model.train_step(batch)
+                return model.train_step(batch)
 
         @tf.function(autograph=False)
-        def step(batch: Any, number: Any) -> None:
+        def step(batch: Any, number: Any) -> Any:
             with _own_random_draws(number), _counting_every_step(model.optimizer):
-                self._strategy.run(replica_step, args=(batch,))
+                return self._strategy.run(replica_step, args=(batch,))
 
         self._step = step
         return model
@@ -62,12 +62,12 @@ class Engine:
             batch = self._job.training.take(rows, keras.config.floatx())
             queued += sum(array.nbytes for array in tf.nest.flatten(batch))
             arguments = tf.nest.map_structure(tf.convert_to_tensor, (batch, number))
-            self._coordinator.schedule(self._step, args=arguments)
+            logs = self._coordinator.schedule(self._step, args=arguments)
             if queued > _QUEUED_BYTES and (number + 1) % self._plan.workers == 0:
                 self._coordinator.join()
                 queued = 0
         self._coordinator.join()
-        return scalars(self._model.get_metrics_result())
+        return epoch_logs(self._model, logs.fetch())
 
 
 def _refuse_shared_tallies(optimizer: Any) -> None:
