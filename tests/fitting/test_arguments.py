@@ -145,7 +145,10 @@ def test_callbacks_see_keras_s_events_in_keras_s_order(several, by_batch):
 def test_a_batch_callback_can_stop_training_at_once(several):
     with on(several):
         model = classifier()
-        stop = lambda *_: setattr(model, "stop_training", True)  # noqa: E731
+
+        def stop(batch, logs):
+            model.stop_training = True
+
         model.fit(X, Y, 24, 3, 0, [keras.callbacks.LambdaCallback(on_train_batch_end=stop)])
     assert steps_taken(model) == 1
 

@@ -145,7 +145,9 @@ def test_data_that_does_not_fit_is_streamed_with_the_same_results(several, monke
 def test_epoch_callbacks_work_on_the_fast_path(several, tmp_path):
     def results(name):
         callbacks = [
-            keras.callbacks.LearningRateScheduler(lambda epoch: [0.1, 0.3, 30, 30, 30][epoch]),
+            keras.callbacks.LearningRateScheduler(
+                lambda epoch: [0.1, 0.3, 30.0, 30.0, 30.0][epoch]
+            ),
             keras.callbacks.EarlyStopping(patience=1, restore_best_weights=True),
             keras.callbacks.ModelCheckpoint(tmp_path / f"{name}.keras", save_best_only=True),
         ]

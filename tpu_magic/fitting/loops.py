@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -14,6 +15,8 @@ from tpu_magic.fitting.engine import Devices, Logs, Phase, engine_for
 from tpu_magic.fitting.observation import current_observation
 from tpu_magic.fitting.passes import Passes, overrides, plain
 from tpu_magic.notices import notify, saying_once
+
+_running_fit: ContextVar[Passes] = ContextVar("running fit")
 
 
 def fit(
@@ -60,8 +63,7 @@ def fit(
         )
         fed: dict[Phase, feeds.Feed] = {"train": stack.enter_context(closing(training))}
         validation_batch_size = validation_batch_size or batch_size
-        own_evaluate = overrides(model, "evaluate")
-        if validation is not None and not own_evaluate:
+        if validation is not None:
             due = (model._should_eval(e, validation_freq) for e in range(initial_epoch, epochs))
             scoring = feeds.scoring_feed(
                 validation,
@@ -84,16 +86,18 @@ def fit(
         def validate(epoch: int) -> Logs:
             if validation is None or not model._should_eval(epoch, validation_freq):
                 return {}
-            if not own_evaluate:
-                return _score(model, passes, callbacks)
-            return model.evaluate(  # type: ignore[no-any-return]
+            if not overrides(model, "evaluate"):
+                return _score(model, passes)
+            return model.evaluate(
                 **validation.arguments(),
                 batch_size=validation_batch_size,
                 steps=validation_steps,
                 callbacks=callbacks,
                 return_dict=True,
+                _use_cached_eval_dataset=True,
             )
 
+        stack.callback(_running_fit.reset, _running_fit.set(passes))
         try:
             _train(model, passes, callbacks, validate, initial_epoch, epochs)
         finally:
@@ -115,15 +119,24 @@ def evaluate(
     steps: Any = None,
     callbacks: Any = None,
     return_dict: bool = False,
+    _use_cached_eval_dataset: bool = False,
 ) -> Any:
     model._assert_compile_called("evaluate")
-    engine = engine_for(model, devices)
-    with saying_once():
-        feed = _single_pass(feeds.read_input(x, y, sample_weight), batch_size, steps, devices)
-        with closing(feed), engine.session():
+    with ExitStack() as stack:
+        stack.enter_context(saying_once())
+        if _use_cached_eval_dataset:
+            # As in Keras, `fit` validates on its own data, whatever a subclass passes on here.
+            passes = _running_fit.get()
+        else:
+            engine = engine_for(model, devices)
+            feed = _single_pass(feeds.read_input(x, y, sample_weight), batch_size, steps, devices)
+            stack.enter_context(closing(feed))
+            stack.enter_context(engine.session())
             engine.build(feed.sample())
-            callbacks = _callback_list(callbacks, model, verbose, feed)
-            logs = _score(model, Passes(model, engine, {"test": feed}, callbacks), callbacks)
+            passes = Passes(
+                model, engine, {"test": feed}, _callback_list(callbacks, model, verbose, feed)
+            )
+        logs = _score(model, passes)
     return logs if return_dict else model._flatten_metrics_in_order(logs)
 
 
@@ -182,13 +195,13 @@ def _train(
     callbacks.on_train_end(logs=logs)
 
 
-def _score(model: Any, passes: Passes, callbacks: Any) -> Logs:
+def _score(model: Any, passes: Passes) -> Logs:
     model.make_test_function()
     if getattr(model, "stop_evaluating", True):  # Setting an attribute of a model is slow.
         model.stop_evaluating = False
-    callbacks.on_test_begin()
+    passes.callbacks.on_test_begin()
     logs = plain(passes.run("test"))
-    callbacks.on_test_end(logs)
+    passes.callbacks.on_test_end(logs)
     return logs
 
 

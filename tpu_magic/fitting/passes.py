@@ -29,7 +29,7 @@ class Passes:
         self._model = model
         self._engine = engine
         self._feeds = feeds
-        self._callbacks = callbacks
+        self.callbacks = callbacks
         self.ordinary_reasons = {
             phase: reason for phase in feeds if (reason := self._ordinary_reason(phase))
         }
@@ -54,8 +54,8 @@ class Passes:
 
     def _step_by_step(self, phase: Phase) -> Logs:
         model, engine = self._model, self._engine
-        begin = getattr(self._callbacks, f"on_{phase}_batch_begin")
-        end = getattr(self._callbacks, f"on_{phase}_batch_end")
+        begin = getattr(self.callbacks, f"on_{phase}_batch_begin")
+        end = getattr(self.callbacks, f"on_{phase}_batch_end")
         engine.reset_metrics(phase)
         batches = engine.batches(self._feeds[phase])
         logs: Logs = {}
@@ -72,7 +72,7 @@ class Passes:
         return engine.result(phase, logs)
 
     def _progress(self, phase: Phase) -> Progress | None:
-        for callback in self._callbacks.callbacks:
+        for callback in self.callbacks.callbacks:
             if isinstance(callback, keras.callbacks.ProgbarLogger) and callback.verbose == 1:
                 update = getattr(callback, f"on_{phase}_batch_end")
                 return lambda step, logs: update(step, plain(logs))
@@ -86,7 +86,7 @@ class Passes:
             return "the model runs eagerly"
         if overrides(model, f"make_{phase}_function"):
             return f"the model has its own make_{phase}_function"
-        if callback := _batch_callback(self._callbacks.callbacks, phase):
+        if callback := _batch_callback(self.callbacks.callbacks, phase):
             return f"the callback {type(callback).__name__} acts on each batch"
         return self._engine.obstacle(self._feeds[phase])
 

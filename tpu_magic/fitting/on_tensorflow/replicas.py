@@ -67,7 +67,12 @@ def _patches(count: int) -> list[tuple[Any, str, Callable[[Any], Any]]]:
         (TFOptimizer, "apply", _averaging_first),
         # So that an overflow on any replica makes all of them skip the step.
         (keras.optimizers.LossScaleOptimizer, "apply", _averaging_first),
-        (base_optimizer, "ops", _BranchingTogether),
+        # It reaches `cond` through `ops` in Keras 3.13, and through `backend.ops` in 3.16.
+        (
+            base_optimizer,
+            "ops" if hasattr(base_optimizer, "ops") else "backend",
+            _BranchingTogether,
+        ),
         (TFOptimizer, "_all_reduce_sum_gradients", lambda _: lambda self, pairs: list(pairs)),
         (keras.random.SeedGenerator, "next", _by_replica),
     ]
@@ -130,16 +135,17 @@ class _BranchingTogether:
     Mirrored replicas cannot meet for an update inside a branch, so they meet before it.
     """
 
-    def __init__(self, ops: Any) -> None:
-        self._ops = ops
+    def __init__(self, module: Any) -> None:
+        self._module = module
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
+        member = getattr(self._module, name)
+        return _BranchingTogether(member) if name == "ops" else member
 
     def cond(self, condition: Any, if_true: Any, if_false: Any) -> Any:
         context = tf.distribute.get_replica_context()
         if context is None or not context.strategy.extended._use_merge_call():
-            return self._ops.cond(condition, if_true, if_false)
+            return self._module.cond(condition, if_true, if_false)
 
         def together(strategy: Any, conditions: Any, if_true: Any, if_false: Any) -> None:
             def take(branches: Any) -> None:
