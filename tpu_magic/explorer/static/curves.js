@@ -32,9 +32,11 @@ export class CurvesView {
       },
     });
     const key = (kind, text) => [html("span", { class: `tmx-key tmx-key-${kind}` }), text];
+    this.runningKey = html("span", { class: "tmx-legend" }, key("running", "running"));
     const legend = html(
       "span",
       { class: "tmx-legend" },
+      this.runningKey,
       key("solid", "validation"),
       key("dashed", "training"),
     );
@@ -52,6 +54,7 @@ export class CurvesView {
     if (changes.has("progress") || changes.has("selection") || opened !== this.opened)
       this.#drawTrials(palette);
     this.opened = opened;
+    this.runningKey.hidden = this.store.head.finished;
     const outline = (trial, kind) =>
       this.#series(trial).map(({ points, dashed }) =>
         casedLine(kind, this.#path(points), dashed && DASH.join(" ")),
@@ -98,7 +101,7 @@ export class CurvesView {
       for (const { points, dashed } of this.#series(trial)) {
         context.setLineDash(dashed ? DASH : []);
         context.globalAlpha = few ? 0.9 : dashed ? 0.3 : 0.7;
-        context.lineWidth = few ? 1.5 : 1 / plot.ratio;
+        context.lineWidth = few ? 1.5 : 1;
         context.stroke(new Path2D(this.#path(points, (x, y) => this.marks.push([x, y, trial]))));
       }
     }

@@ -124,7 +124,7 @@ export class Store {
     return trial;
   }
 
-  // As in board.py: only a completed trial with a finite value competes, and the earlier wins a tie.
+  // As in board.py: only a completed trial with a finite value competes. The earlier wins a tie.
   #rank() {
     const { metric, maximizes } = this.head;
     const [scored, others] = [[], []];
