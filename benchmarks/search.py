@@ -78,18 +78,20 @@ def main():
             seed,
             search="tpe",
             prune=options.prune,
-            round_limit=3 * options.random_trials,
+            round_limit=10 * options.random_trials,  # A pruned trial takes few epochs.
             performance_target=["val_loss", target, True],
         )
         epochs = epochs_to_reach(guided, target)
         shares.append(epochs / budget)
-        spent = epochs if epochs < math.inf else f"not within {guided['round_epochs'].sum()}"
+        spent, share = epochs, f"{shares[-1]:.2f}"
+        if epochs == math.inf:
+            spent, share = f"not within {guided['round_epochs'].sum()}", "missed"
         print(
             f"| {seed} | {target:.4f} | {epochs_to_reach(blind, target)} | {len(guided)} "
-            f"| {spent} | {shares[-1]:.2f} |",
+            f"| {spent} | {share} |",
             flush=True,
         )
-    print(f"\nMedian share: {statistics.median(shares):.2f}; mean: {statistics.mean(shares):.2f}.")
+    print(f"\nMedian share: {statistics.median(shares):.2f}.")
 
 
 if __name__ == "__main__":
