@@ -19,7 +19,7 @@ def plain(value: Any) -> Any:
 
 def as_number(value: Any) -> float:
     """A metric as a float. What is not one number, such as a score for each class, is NaN."""
-    if isinstance(value, str) or getattr(value, "ndim", 0):
+    if isinstance(value, str) or getattr(value, "ndim", 0) > 0:
         return math.nan
     try:
         return float(value)
