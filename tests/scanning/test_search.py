@@ -9,7 +9,9 @@ from support.scans import GRID, Calls, points, quick_scan
 
 import tpu_magic
 from tpu_magic import TpuMagicError
+from tpu_magic.explorer import Explorer
 from tpu_magic.fitting.observation import current_observation
+from tpu_magic.scanning.runner import Outcome
 
 pytestmark = pytest.mark.usefixtures("runtime")
 WIDE = {"a": list(range(-20, 21)), "b": list(range(0, 4000, 100))}
@@ -97,6 +99,22 @@ class Curves(Calls):
             losses.append(math.exp(-len(losses)) + arguments[4]["a"])
             callback.on_epoch_end(len(losses) - 1, {"val_loss": losses[-1]})
         return {"val_loss": losses}, None
+
+
+@pytest.mark.once
+def test_a_trial_that_starts_again_starts_its_live_curve_again(monkeypatch):
+    shown = []
+
+    def wait(runner, on_epoch):
+        for epoch in (0, 1, 0):  # As when a worker dies.
+            on_epoch(0, epoch, {"val_loss": 1.0})
+        return 0, Outcome("completed", {"val_loss": 1.0})
+
+    monkeypatch.setattr("tpu_magic.scanning.trial.LocalRunner.wait", wait)
+    monkeypatch.setattr(Explorer, "trial_started", lambda *call: shown.append("start"))
+    monkeypatch.setattr(Explorer, "epoch_ended", lambda *call: shown.append("epoch"))
+    quick_scan(params={"a": [1]})
+    assert shown == ["start", "epoch", "epoch", "start", "epoch"]
 
 
 @pytest.mark.parametrize(

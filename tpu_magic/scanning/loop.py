@@ -66,6 +66,7 @@ class TrialLoop:
         self._pruning = None if rules.prune is None else Pruning(rules.prune, rules.objective)
         self._again = deque(p for p in self.trials if self.trials[p].number in inheritance.again)
         self._in_flight: dict[int, tuple[int, Point]] = {}
+        self._with_epochs: set[int] = set()
         self._next_position = len(self.trials)
         self._next_number = max(writer.run.trials, default=-1) + 1
         self._are_metrics_checked = False
@@ -138,6 +139,9 @@ class TrialLoop:
         return Trial(position, point.params, seed)
 
     def _epoch_ended(self, position: int, epoch: int, logs: Mapping[str, float]) -> bool:
+        if epoch == 0 and position in self._with_epochs:  # Its worker died, and it starts again.
+            self.explorer.trial_started(position, self._in_flight[position][1].params)
+        self._with_epochs.add(position)
         self.explorer.epoch_ended(position, logs)
         return self._pruning is not None and self._pruning.should_prune(position, epoch, logs)
 
