@@ -21,8 +21,8 @@ from statistics import median
 
 EPOCHS = 4
 MODELS = {
-    "small": {"units": 8, "length": 8, "batch": 64, "steps": 100},
-    "large": {"units": 128, "length": 64, "batch": 256, "steps": 10},
+    "small": {"filters": 8, "length": 16, "batch": 64, "steps": 100},
+    "large": {"filters": 128, "length": 128, "batch": 128, "steps": 8},
 }
 
 
@@ -47,12 +47,13 @@ def time_training(name, cores, options):
 
     from tpu_magic import train, windows
 
-    units, length, batch, steps = MODELS[name].values()
+    filters, length, batch, steps = MODELS[name].values()
     x, y = windows(np.sin(np.arange(batch * steps + length, dtype="float32") / 9)[:, None], length)
 
     def build():
-        layers = [keras.Input((length, 1)), keras.layers.GRU(units), keras.layers.Dense(1)]
-        model = keras.Sequential(layers)
+        body = [keras.layers.Conv1D(filters, 3, activation="relu") for _ in range(3)]
+        head = [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((length, 1)), *body, *head])
         model.compile("adam", "mse")
         return model
 
@@ -112,7 +113,7 @@ def main():
         runs = [measure(name, 1), measure(name, workers), measure(name, workers, options)]
         alone, _, together = runs
         cells = [
-            "GRU({units}), {length} time steps, batch {batch}".format(**model),
+            "3 Conv1D({filters}), {length} time steps, batch {batch}".format(**model),
             f"{together['fixed'] - alone['fixed']:.1f} s",
             *(f"{1000 * run['step']:.1f} ms" for run in runs),
             break_even(alone, together),

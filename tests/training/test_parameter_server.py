@@ -55,7 +55,7 @@ def builder():
     return build
 
 
-def call(folder, epochs):
+def call(folder, epochs, workers=2):
     return train(
         builder(),
         X,
@@ -63,6 +63,7 @@ def call(folder, epochs):
         epochs=epochs,
         batch_size=BATCH,
         validation_data=(VALIDATION_X, VALIDATION_Y[:, 0]),
+        workers=workers,
         parameter_servers=1,
         checkpoints=folder,
     )
@@ -141,7 +142,7 @@ def test_a_killed_server_is_a_clear_error_and_the_checkpoints_are_kept(survived,
         pytest.warns(UserWarning, match="goes on with epoch 4"),
         pytest.raises(TpuMagicError, match=r"Parameter server 0 died.* is kept up to epoch"),
     ):
-        call(folder, 1000)
+        call(folder, 1000, workers=1)
     assert CheckpointFolder(folder).ended() == "failed"
     with pytest.warns(UserWarning, match="nothing is trained"):
         history, model = call(folder, 4)

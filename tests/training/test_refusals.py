@@ -140,7 +140,7 @@ def test_under_the_magic_the_model_that_comes_back_works_on_its_devices(folder, 
     with runtime.scope():
         _, model, _ = notices()
         np.testing.assert_equal(models.get_state(model), epochs[-1][1])
-        model.fit(X, Y, batch_size=24, verbose=0)
+        model.fit(np.vstack([X, X]), np.hstack([Y, Y]), batch_size=24, verbose=0)
     assert model.optimizer.iterations.numpy() == 3
 
 

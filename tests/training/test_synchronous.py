@@ -46,7 +46,8 @@ def build():
     hidden = layers.Dense(8, use_bias=False, kernel_regularizer="l2")(hidden)
     hidden = layers.Activation("tanh")(layers.BatchNormalization()(hidden))
     model = Reporting(inputs, layers.Dense(1)(MaskCounter(name="masks")(Doubled()(hidden))))
-    optimizer = keras.optimizers.SGD(0.002, momentum=0.5, global_clipnorm=1.0)
+    sgd = keras.optimizers.SGD(0.004, 0.5, global_clipnorm=1.0, gradient_accumulation_steps=2)
+    optimizer = keras.optimizers.LossScaleOptimizer(sgd)
     unnamed = keras.metrics.MeanMetricWrapper(keras.losses.huber)
     model.compile(optimizer, "mse", metrics=[unnamed, keras.metrics.RootMeanSquaredError()])
     return model
@@ -72,6 +73,9 @@ for epoch in range(1, epochs + 1):
     rows = global_batches(plan_batches(43_846, 256, workers=2), 11, epoch).ravel()
     fit = alone.fit(*take(rows), 256, shuffle=False, validation_data=validation, verbose=0)
     expected.append({name: values[0] for name, values in fit.history.items()})
+
+def steps(model):
+    return model.optimizer.inner_optimizer._iterations.numpy()
 
 def weights(model):
     return [w.numpy() for w in model.weights if "masks" not in w.path]
@@ -113,12 +117,12 @@ def test_an_interrupt_stops_the_cell_and_a_second_call_does_only_the_rest(sessio
 
 def test_every_epoch_runs_in_full_and_the_filled_batch_is_said(session):
     kernel, interrupted, _ = session
-    assert kernel.value("model.optimizer.iterations.numpy() / epochs") == 172
+    assert kernel.value("steps(model) / epochs") == 172
     assert "172 steps an epoch; the last is filled up with 186 repeated rows" in interrupted.text
 
 
 def test_the_weights_are_those_of_one_process(session):
-    """With batch normalisation, a penalty, momentum and clipping, across the interrupt."""
+    """Across the interrupt, with batch normalisation, a penalty and an elaborate optimizer."""
     kernel = session[0]
     for ours, theirs in kernel.value("list(zip(weights(model), weights(alone), strict=True))"):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
@@ -150,4 +154,4 @@ def test_the_model_and_its_checkpoint_work_in_the_notebook(session):
     assert kernel.value(score.format("model")) == last
     assert kernel.value(score.format("loaded")) == last
     kernel.check("model.fit(*take(slice(256)), batch_size=256, verbose=0)")
-    assert kernel.value("model.optimizer.iterations.numpy() - 172 * epochs") == 1
+    assert kernel.value("steps(model) - 172 * epochs") == 1

@@ -15,9 +15,6 @@ from tpu_magic.cluster.training.job import Job, Logs, Seat
 from tpu_magic.cluster.training.models import epoch_logs
 from tpu_magic.cluster.training.rows import worker_batches
 from tpu_magic.fitting.on_tensorflow.replicas import as_one_device, sharing_batches
-from tpu_magic.patching import patched
-
-_finite_here = keras.optimizers.LossScaleOptimizer.check_finite
 
 
 class Engine:
@@ -39,14 +36,7 @@ class Engine:
 
         @tf.function(autograph=False)
         def step(batch: Any) -> Any:
-            with (
-                as_one_device(model, self._strategy.num_replicas_in_sync),
-                sharing_batches(True),
-                # As under XLA. Otherwise an update inside a condition fails, which is how Keras
-                # accumulates gradients and scales losses.
-                patched(self._strategy.extended, "_use_merge_call", lambda: False),
-                patched(keras.optimizers.LossScaleOptimizer, "check_finite", _finite_everywhere),
-            ):
+            with as_one_device(model, self._strategy.num_replicas_in_sync), sharing_batches(True):
                 return self._strategy.run(replica_step, args=(batch,))
 
         self._step = step
@@ -68,12 +58,6 @@ class Engine:
             return tf.nest.map_structure(tf.convert_to_tensor, batch)
 
         return self._strategy.experimental_distribute_values_from_function(share)
-
-
-def _finite_everywhere(optimizer: Any, gradients: list[Any]) -> Any:
-    """All replicas must skip a step together, or those that take it wait for ever."""
-    finite = tf.cast(_finite_here(optimizer, gradients), "float32")
-    return tf.distribute.get_replica_context().all_reduce("SUM", 1 - finite) == 0
 
 
 def resolver(seat: Seat, gpus: int) -> Any:
