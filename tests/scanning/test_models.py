@@ -102,6 +102,23 @@ def test_the_row_holds_the_epoch_whose_weights_were_kept(stops, keep, epochs, ke
     assert validation_loss(result.best_model()) == pytest.approx(row["val_loss"], 1e-4)
 
 
+def test_a_shared_callback_judges_each_trial_by_itself():
+    shared = [
+        keras.callbacks.EarlyStopping(patience=2),
+        keras.callbacks.ReduceLROnPlateau(patience=1),
+    ]
+
+    def model(x_train, y_train, x_val, y_val, params):
+        net = linear_model(params["rate"])
+        history = net.fit(
+            x_train, y_train, validation_data=(x_val, y_val), epochs=6, callbacks=shared, verbose=0
+        )
+        return history, None
+
+    slow = quick_scan(model, {"rate": [0.2, 0.01]}, **VALIDATION).round_history[1]
+    assert slow["learning_rate"] == pytest.approx([0.01] * 6)
+
+
 @pytest.mark.parametrize("fast", [True, False])
 def test_pruning_stops_a_real_fit(fast):
     import optuna

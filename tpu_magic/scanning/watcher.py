@@ -10,6 +10,8 @@ import keras
 from tpu_magic.scanning.runner import TrialSetup
 
 Logs = dict[str, float]
+# Keras 3.13 lets these keep their best score, so a shared one judges a trial by an earlier trial.
+_REMEMBER_A_BEST = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau)
 
 
 def has_diverged(logs: Mapping[str, float]) -> bool:
@@ -25,10 +27,15 @@ class TrialWatch:
         self.diverged = False
         self.pruned = False
         self._report = report
+        self._callbacks_seen: set[int] = set()
         # For each model's last `fit`: the logs of its epochs, and of the one whose weights stayed.
         self._fits: dict[int, tuple[list[Logs], Logs]] = {}
 
     def callbacks(self, model: Any, user_callbacks: Sequence[Any]) -> list["_FitWatcher"]:
+        for callback in user_callbacks:
+            if type(callback) in _REMEMBER_A_BEST and id(callback) not in self._callbacks_seen:
+                self._callbacks_seen.add(id(callback))
+                callback.best = None
         return [_FitWatcher(self, id(model), user_callbacks)]
 
     def epoch_ended(self, logs: Logs, *, is_last: bool) -> bool:

@@ -53,8 +53,8 @@ def encode(value: Any) -> Any:
         return {"path": str(value)}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size <= 1000:
         return {"array": [value.dtype.name, encode(value.tolist())]}
-    if isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is value:
-        return {"name": ["numpy", value.__name__]}
+    if isinstance(value, np.ufunc) and getattr(np, ufunc := value.__name__, None) is value:
+        return {"name": ["numpy", ufunc]}
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     if isinstance(module, str) and isinstance(name, str) and not inspect.ismethod(value):
         return {"name": [module, name]}
