@@ -84,12 +84,12 @@ def test_integers_that_would_wrap(model, several):
 
 
 def test_integers_that_would_wrap_in_the_model_s_input(several):
-    x = np.full((24, 1), 2**31 + 1)
+    x = np.full((24, 1), 300, "int32")
     with on(several):
-        ids = keras.Input((1,), dtype="int32")
+        ids = keras.Input((1,), dtype="uint8")
         model = keras.Model(ids, keras.layers.Dense(1)(ids))
         model.compile("sgd", "mse")
-        with refused(model, r"`x` holds 2147483649, which would wrap"):
+        with refused(model, r"`x` holds 300, which would wrap around in the model input's uint8"):
             model.fit(x, Y)
 
 

@@ -59,7 +59,6 @@ def own_layer(factor):
 def test_equal_programs_compile_once_across_scopes(middle, replicas, compiles):
     def trial(**options):
         with on(replicas):
-            keras.backend.clear_session(free_memory=False)
             fit(*middle(), **options)
 
     trial()

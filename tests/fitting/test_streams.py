@@ -142,12 +142,13 @@ def test_a_py_dataset_is_told_of_each_epoch():
     assert source.epochs_ended == 3
 
 
+@pytest.fixture(scope="module")
+def scores(runtime):
+    return classifier().evaluate(HELD_X, HELD_Y, verbose=0)
+
+
 @needs_tf_data
 class TestOldAdvice:
-    @pytest.fixture(scope="class")
-    def scores(self, runtime):
-        return classifier().evaluate(HELD_X, HELD_Y, verbose=0)
-
     @pytest.mark.parametrize(
         ("ending", "steps"),
         [

@@ -79,6 +79,10 @@ def is_sparse(value: Any) -> bool:
     return sparse is not None and bool(sparse.issparse(value))
 
 
+def dense(array: Any) -> NDArray[Any]:
+    return np.asarray(array.toarray() if is_sparse(array) else array)
+
+
 def _holds_several(items: list[Any] | tuple[Any, ...]) -> bool:
     """Whether a sequence is a nest of inputs, and not the rows of one input."""
     if not items:

@@ -121,9 +121,7 @@ class _Walk:
         elif isinstance(value, type):
             self._check_class(value)
             emit(value)
-        elif isinstance(value, enum.Enum):
-            emit(value)
-        elif kind is types.ModuleType and value.__name__.startswith("keras."):
+        elif isinstance(value, enum.Enum) or _is_keras_module(value):
             emit(value)
         elif kind.__module__.startswith("keras."):
             self._visit_object(value)
@@ -160,6 +158,10 @@ class _Walk:
                     raise _Opaque
             elif library not in _BASES:
                 raise _Opaque
+
+
+def _is_keras_module(value: Any) -> bool:
+    return type(value) is types.ModuleType and value.__name__.startswith("keras.")
 
 
 def _is_patch(name: str, member: Any) -> bool:

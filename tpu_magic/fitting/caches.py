@@ -15,7 +15,7 @@ CPU_DATA_BYTES = 256 << 20
 
 
 def cache(name: str) -> LRUCache[Any, Any]:
-    return process_state().setdefault(name, LRUCache(MAX_ENTRIES))  # type: ignore[no-any-return]
+    return process_state().setdefault(name, LRUCache(MAX_ENTRIES))
 
 
 def resident(feed: ArrayFeed, place: object, budget: int, put: Callable[[Any], Any]) -> Any:

@@ -11,7 +11,7 @@ from tpu_magic.errors import TpuMagicError
 from tpu_magic.fitting.array_feeds import ArrayFeed, ScoringRows, TrainingRows
 from tpu_magic.fitting.stream_feeds import StreamFeed, TrainingStream
 from tpu_magic.fitting.streams import Stream, is_stream, is_tf_dataset, open_stream
-from tpu_magic.fitting.table import Table, read_table, with_class_weights
+from tpu_magic.fitting.table import Table, read_table, refuse_narrow_inputs, with_class_weights
 from tpu_magic.notices import notify
 
 Feed = ArrayFeed | StreamFeed
@@ -32,21 +32,21 @@ class Input:
         return dict(zip(("x", "y", "sample_weight"), (*parts, None, None), strict=False))
 
 
-def read_input(x: Any, y: Any, sample_weight: Any) -> Input:
-    return _read({"x": x, "y": y, "sample_weight": sample_weight}, "x")
+def read_input(model: Any, x: Any, y: Any, sample_weight: Any) -> Input:
+    return _read(model, {"x": x, "y": y, "sample_weight": sample_weight}, "x")
 
 
-def read_validation(validation_data: Any) -> Input:
+def read_validation(model: Any, validation_data: Any) -> Input:
     name = "validation_data"
     if not isinstance(validation_data, list | tuple):
-        return _read({name: validation_data, "y": None, "sample_weight": None}, name)
+        return _read(model, {name: validation_data, "y": None, "sample_weight": None}, name)
     if not 1 <= len(validation_data) <= 3:
         raise TpuMagicError(
             f"`validation_data` has {len(validation_data)} parts. "
             "Pass (x, y) or (x, y, sample_weight)."
         )
     parts = (*validation_data, None, None)
-    return _read({f"{name}[{place}]": parts[place] for place in range(3)}, name)
+    return _read(model, {f"{name}[{place}]": parts[place] for place in range(3)}, name)
 
 
 def split_input(source: Input, fraction: float) -> tuple[Input, Input]:
@@ -99,10 +99,12 @@ def scoring_feed(
     return StreamFeed(stream, steps)
 
 
-def _read(named: dict[str, Any], name: str) -> Input:
+def _read(model: Any, named: dict[str, Any], name: str) -> Input:
     (x_name, x), *others = named.items()
     if not is_stream(x):
-        return Input(read_table(named), name)
+        table = read_table(named)
+        refuse_narrow_inputs(model, table.arrays[0], x_name)
+        return Input(table, name)
     for other, value in others:
         if value is not None:
             raise TpuMagicError(

@@ -46,9 +46,9 @@ def fit(
     with ExitStack() as stack:
         stack.enter_context(saying_once())
         engine = engine_for(model, devices)
-        source, validation = feeds.read_input(x, y, sample_weight), None
+        source, validation = feeds.read_input(model, x, y, sample_weight), None
         if validation_data is not None:
-            validation = feeds.read_validation(validation_data)
+            validation = feeds.read_validation(model, validation_data)
         elif validation_split:
             source, validation = feeds.split_input(source, validation_split)
         training = feeds.training_feed(
@@ -129,7 +129,9 @@ def evaluate(
             passes = _running_fit.get()
         else:
             engine = engine_for(model, devices)
-            feed = _single_pass(feeds.read_input(x, y, sample_weight), batch_size, steps, devices)
+            feed = _single_pass(
+                feeds.read_input(model, x, y, sample_weight), batch_size, steps, devices
+            )
             stack.enter_context(closing(feed))
             stack.enter_context(engine.session())
             engine.build(feed.sample())
@@ -152,7 +154,7 @@ def predict(
     engine = engine_for(model, devices)
     outputs = []
     with saying_once():
-        feed = _single_pass(feeds.read_input(x, None, None), batch_size, steps, devices)
+        feed = _single_pass(feeds.read_input(model, x, None, None), batch_size, steps, devices)
         with closing(feed), engine.session():
             callbacks = _callback_list(callbacks, model, verbose, feed)
             model.stop_predicting = False
@@ -228,7 +230,7 @@ def _epoch_count(epochs: Any) -> int:
 def _as_list(callbacks: Any) -> list[Any]:
     if isinstance(callbacks, keras.callbacks.CallbackList):
         return list(callbacks.callbacks)
-    return keras.tree.flatten(callbacks) if callbacks else []  # type: ignore[no-any-return]
+    return keras.tree.flatten(callbacks) if callbacks else []
 
 
 def _callback_list(

@@ -11,7 +11,8 @@ from keras.src.trainers import data_adapters
 
 from tpu_magic.errors import TpuMagicError
 from tpu_magic.fitting.arrays import as_arrays, count_rows, map_leaves, named_leaves
-from tpu_magic.fitting.table import Batch, for_device, has_nan, pack, warn_of_nan
+from tpu_magic.fitting.inspection import warn_of_nan
+from tpu_magic.fitting.table import Batch, for_device, pack
 
 _PARTS = ("x", "y", "sample_weight")
 
@@ -90,8 +91,7 @@ class Stream:
         for nest_name, nest in named.items():
             for name, array in named_leaves(nest, nest_name):
                 ready[id(array)] = for_device(array, name)
-                if has_nan(ready[id(array)]):
-                    warn_of_nan(self.name)
+                warn_of_nan(ready[id(array)], self.name)
         return tuple(map_leaves(lambda array: ready[id(array)], pack(*named.values())))
 
     def _arrays(self, part: Any, name: str) -> Any:
@@ -120,7 +120,7 @@ class PyDatasetStream(Stream):
 
     @property
     def length(self) -> int | None:  # type: ignore[override]
-        return self._adapter.num_batches  # type: ignore[no-any-return]
+        return self._adapter.num_batches
 
     @contextmanager
     def epoch(self) -> Iterator[None]:

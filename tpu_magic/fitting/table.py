@@ -2,8 +2,7 @@
 
 import hashlib
 import math
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,19 +14,15 @@ from tpu_magic.errors import TpuMagicError
 from tpu_magic.fitting.arrays import (
     as_arrays,
     count_rows,
+    dense,
     is_float,
-    is_sparse,
     leaves,
     map_leaves,
     named_leaves,
 )
-from tpu_magic.notices import notify
+from tpu_magic.fitting.inspection import refuse_wrapping, slabs, warn_of_nan
 
 Batch = tuple[Any, ...]  # (x,), (x, y) or (x, y, sample_weight), each a nest of arrays.
-
-_SLAB_BYTES = 1 << 24
-# Whether each large array has NaN, so that a scan reads it once and not in each trial.
-_inspected: dict[int, bool] = {}
 
 
 @dataclass(frozen=True)
@@ -61,7 +56,7 @@ class Table:
         digest = hashlib.sha256(keras.config.floatx().encode())
         digest.update(repr(map_leaves(lambda a: (a.shape, a.dtype.name), self.arrays)).encode())
         for array in leaves(self.arrays):
-            for slab in _slabs(array):
+            for slab in slabs(array):
                 digest.update(np.ascontiguousarray(slab).view(np.uint8))
         return digest.digest()
 
@@ -72,12 +67,25 @@ def read_table(named: Mapping[str, Any]) -> Table:
     rows = count_rows(named)
     for nest_name, nest in named.items():
         for name, array in named_leaves(nest, nest_name):
-            _inspect(array, name)
+            refuse_wrapping(array, name, device_dtype(array.dtype))
+            warn_of_nan(array, name)
     x, y, weights = named.values()
     if weights is not None and not keras.tree.is_nested(weights) and keras.tree.is_nested(y):
         shared = weights
         weights = map_leaves(lambda _: shared, y)
     return Table(tuple(_lists_as_tuples(pack(x, y, weights))), rows)
+
+
+def refuse_narrow_inputs(model: Any, x: Any, name: str) -> None:
+    """A graph model casts `x` to the types of its `keras.Input`s, without a look at the values."""
+    inputs = {tensor.name: tensor for tensor in getattr(model, "inputs", None) or ()}
+    if isinstance(x, Mapping) and inputs.keys() <= x.keys():
+        x = [x[key] for key in inputs]
+    arrays = keras.tree.flatten(x)
+    if len(arrays) == len(inputs):
+        for array, tensor in zip(arrays, inputs.values(), strict=True):
+            if array is not None and "int" in tensor.dtype:
+                refuse_wrapping(array, name, np.dtype(tensor.dtype), "model input")
 
 
 def pack(x: Any, y: Any, weights: Any) -> Batch:
@@ -93,7 +101,7 @@ def with_class_weights(batch: Batch, class_weight: Mapping[Any, float]) -> Batch
         raise TpuMagicError("Both `class_weight` and sample weights are given. Pass one of them.")
     if len(leaves(y)) != 1:
         raise TpuMagicError("`class_weight` needs exactly one target. Pass `sample_weight`.")
-    labels = _dense(leaves(y)[0])
+    labels = dense(leaves(y)[0])
     if labels.ndim > 1:
         labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(axis=-1)
     classes, places = np.unique(np.round(labels.astype("float64")), return_inverse=True)
@@ -112,59 +120,9 @@ def device_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def for_device(array: Any, name: str) -> NDArray[Any]:
-    array = _dense(array)
-    _refuse_wrapping(array, name)
-    return array.astype(device_dtype(array.dtype), copy=False)
-
-
-def warn_of_nan(name: str) -> None:
-    notify(
-        f"`{name}` contains NaN, which makes the loss NaN unless the model masks it. "
-        "Fill in or remove those values."
-    )
-
-
-def has_nan(array: NDArray[Any]) -> bool:
-    return is_float(array.dtype) and bool(np.isnan(array).any())
-
-
-def _inspect(array: Any, name: str) -> None:
-    found = _inspected.get(id(array))
-    if found is None:
-        values = array.data if is_sparse(array) else array
-        found = False
-        for slab in _slabs(values):
-            _refuse_wrapping(slab, name)
-            found = found or has_nan(slab)
-        if values.nbytes > _SLAB_BYTES:
-            _inspected[id(array)] = found
-            weakref.finalize(array, _inspected.pop, id(array), None)
-    if found:
-        warn_of_nan(name)
-
-
-def _refuse_wrapping(array: NDArray[Any], name: str) -> None:
-    target = device_dtype(array.dtype)
-    if array.dtype.kind not in "iu" or target.itemsize == array.dtype.itemsize or not array.size:
-        return
-    limits = np.iinfo(target)
-    for extreme in (int(array.min()), int(array.max())):
-        if not limits.min <= extreme <= limits.max:
-            raise TpuMagicError(
-                f"`{name}` holds {extreme}, which would wrap around in the device's {target}. "
-                "Scale the values and convert them to floats, or number the distinct ones from 0."
-            )
-
-
-def _slabs(array: Any) -> Iterator[NDArray[Any]]:
-    """The array in pieces, so that a memory map is never in memory whole."""
-    step = max(1, _SLAB_BYTES // max(1, math.prod(array.shape[1:]) * array.dtype.itemsize))
-    for start in range(0, array.shape[0], step):
-        yield _dense(array[start : start + step])
-
-
-def _dense(array: Any) -> NDArray[Any]:
-    return np.asarray(array.toarray() if is_sparse(array) else array)
+    array, target = dense(array), device_dtype(array.dtype)
+    refuse_wrapping(array, name, target)
+    return array.astype(target, copy=False)
 
 
 def _lists_as_tuples(nest: Any) -> Any:

@@ -27,6 +27,8 @@ Call = tuple[Callable[..., Any], Any, Any, Any, Any]
 
 
 class JaxPasses:
+    _blank: list[Any] | None  # The metrics' variables after a reset.
+
     def __init__(self, model: Any, placement: Placement) -> None:
         self.compile_seconds = 0.0
         self._model = model
@@ -47,22 +49,18 @@ class JaxPasses:
                     self._for_rows(phase, self._steps_in_a_call(phase, steps, size), size)
 
     def run(self, phase: Phase, feed: Feed, progress: Progress | None) -> Logs:
-        if getattr(self._model, f"{phase}_function") is not self._functions.setdefault(
-            phase, getattr(self._model, f"{phase}_function")
-        ):
+        function = getattr(self._model, f"{phase}_function")
+        if function is not self._functions.setdefault(phase, function):
             self._forget_steps()  # A callback asked Keras to trace the model again.
         variables = self._steps.variables[phase]
         *weights, _ = variables.read()
-        state = tuple(weights), self._blank_metrics(phase)
-        if isinstance(feed, ArrayFeed) and self._data[phase] is not None:
-            calls = (call for block in feed.blocks() for call in self._on_rows(phase, block))
-        else:
-            calls = self._on_batches(phase, feed)
-        done, logs = 0, {}
-        for compiled, constants, data, rows, count in calls:
+        metrics = self._blank_metrics(phase)
+        done = 0
+        logs: Logs = {}
+        for compiled, constants, data, rows, count in self._calls(phase, feed):
             earlier = logs
-            logs, *state = compiled(constants, *state, data, rows, count)  # type: ignore[assignment]
-            variables.write((*state[0], state[1]))
+            logs, weights, metrics = compiled(constants, tuple(weights), metrics, data, rows, count)
+            variables.write((*weights, metrics))
             # Stay one call ahead of the device: enough to keep it fed, and to stop on request.
             jax.block_until_ready(earlier)
             if progress and done:
@@ -72,6 +70,11 @@ class JaxPasses:
         if progress:
             progress(done - 1, logs)
         return logs
+
+    def _calls(self, phase: Phase, feed: Feed) -> Iterator[Call]:
+        if isinstance(feed, ArrayFeed) and self._data[phase] is not None:
+            return (call for block in feed.blocks() for call in self._on_rows(phase, block))
+        return self._on_batches(phase, feed)
 
     def _on_batches(self, phase: Phase, feed: Feed) -> Iterator[Call]:
         for batch in map(self._placement.put, feed.batches()):
@@ -153,7 +156,7 @@ class JaxPasses:
         self._functions: dict[Phase, Any] = {}
         self._programs: dict[Any, tuple[Future[Any], Any]] = {}
         self._forms: dict[tuple[Phase, int], LoopForm] = {}
-        self._blank: list[Any] | None = None
+        self._blank = None
 
     def _put(self, arrays: Any) -> Any:
         # Never an alias: the user may change the array while the cache still holds it.

@@ -17,7 +17,7 @@ _SMALL_STEP_ELEMENTS = 250_000
 
 
 def compiler_options(elements: float, steps: float, device: Any) -> dict[str, Any]:
-    """For a step of that many elements, which one call of `fit` or `evaluate` runs `steps` times."""
+    """For a step of that many elements, which one call of `fit` runs `steps` times."""
     if device.platform != "cpu":
         return {}
     if elements * steps < _TINY_CALL_ELEMENTS:

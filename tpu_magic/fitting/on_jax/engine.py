@@ -62,10 +62,10 @@ class JaxEngine:
         for batch in batches:
             logs, state = function(variables.read(), iter([batch]))
             variables.write(state)
-        return logs  # type: ignore[no-any-return]
+        return logs
 
     def result(self, phase: Phase, logs: Logs) -> Logs:
-        return self._model._get_metrics_result_or_logs(logs)  # type: ignore[no-any-return]
+        return self._model._get_metrics_result_or_logs(logs)
 
     def predictions(self, batches: Iterator[Batch]) -> Iterator[Any]:
         model, variables = self._model, None

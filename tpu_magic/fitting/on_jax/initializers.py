@@ -28,7 +28,7 @@ class _Random:
     """Stands in for Keras's `random` module, in the module of the initialisers alone."""
 
     def __init__(self, module: Any) -> None:
-        self._module = module._module if isinstance(module, _Random) else module
+        self._module: Any = module._module if isinstance(module, _Random) else module
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._module, name)

@@ -43,7 +43,7 @@ def program(
     if known is None or (known.done() and known.exception()):
         lowered = _lower(computation, placement, arguments)
         known = programs[key] = _compiler.submit(lowered.compile, options)
-    return known  # type: ignore[no-any-return]
+    return known
 
 
 def settings() -> str:

@@ -53,4 +53,4 @@ class Placement:
         return NamedSharding(self.mesh, PartitionSpec(self._axis))
 
     def put(self, batch: Batch) -> Batch:
-        return jax.device_put(batch, self.of_batch(len(leaves(batch)[0])))  # type: ignore[no-any-return]
+        return jax.device_put(batch, self.of_batch(len(leaves(batch)[0])))

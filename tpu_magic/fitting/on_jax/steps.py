@@ -34,7 +34,7 @@ class Steps:
         key = (self._blueprint, phase, structure, tuple((a.shape, a.dtype) for a in shapes))
         if key not in self._steps:
             self._steps[key] = self._trace(phase, batch)
-        return self._steps[key]  # type: ignore[no-any-return]
+        return self._steps[key]
 
     def _trace(self, phase: Phase, batch: Any) -> Step:
         model, variables = self._model, self.variables[phase]

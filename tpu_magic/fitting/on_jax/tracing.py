@@ -112,9 +112,10 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def _is_liftable(atom: Any) -> bool:
-    if not isinstance(atom, core.Literal) or atom.aval.shape:
+    aval = atom.aval
+    if not isinstance(atom, core.Literal) or aval.shape:
         return False
-    if not jax.dtypes.issubdtype(atom.aval.dtype, np.floating):
+    if not jax.dtypes.issubdtype(aval.dtype, np.floating):
         return False
     # The compiler simplifies around these, and nobody tunes them.
     return math.isfinite(value := float(atom.val)) and abs(value) not in (0.0, 1.0)
@@ -146,7 +147,7 @@ def _describe(jaxpr: Any) -> Hashable:
     return (*parts, use(jaxpr.outvars))
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     if isinstance(value, core.ClosedJaxpr):
         return _describe(value.jaxpr), _frozen(list(value.consts))
     if isinstance(value, core.Jaxpr):

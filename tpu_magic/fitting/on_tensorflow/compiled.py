@@ -50,7 +50,7 @@ class TensorFlowPasses:
                 done += len(lines)
                 if progress:
                     progress(done - 1, logs)
-        return logs  # type: ignore[no-any-return]
+        return logs
 
     def _pieces(self, phase: Phase, feed: ArrayFeed, block: Block) -> Iterator[tuple[Batch, Block]]:
         """Data, and the steps that one call takes over it."""
@@ -116,4 +116,4 @@ class TensorFlowPasses:
 
 def _as_tensors(batch: Batch) -> Batch:
     # A copy: the user may change the array while the cache still holds the tensor.
-    return map_leaves(lambda array: tf.convert_to_tensor(np.array(array)), batch)  # type: ignore[no-any-return]
+    return map_leaves(lambda array: tf.convert_to_tensor(np.array(array)), batch)

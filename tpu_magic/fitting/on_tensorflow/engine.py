@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -64,14 +64,14 @@ class TensorFlowEngine:
             for batch in batches:
                 shares = per_replica(self._strategy, batch) if phase == "train" else batch
                 logs = function(iter([shares]))
-        return logs  # type: ignore[no-any-return]
+        return logs
 
     def result(self, phase: Phase, logs: Logs) -> Logs:
         if phase == "train" or self._devices.replicas == 1:
-            return self._model._get_metrics_result_or_logs(logs)  # type: ignore[no-any-return]
+            return self._model._get_metrics_result_or_logs(logs)
         # Each replica has scored every row, and Keras would report their sum.
         results = self._strategy.experimental_local_results(self._results_of_each_replica())[0]
-        return results if set(results) == set(logs) else logs  # type: ignore[no-any-return]
+        return results if set(results) == set(logs) else logs
 
     def predictions(self, batches: Iterator[Batch]) -> Iterator[Any]:
         model, strategy, replicas = self._model, self._strategy, self._devices.replicas
@@ -84,8 +84,7 @@ class TensorFlowEngine:
             # A batch that the replicas do not divide is computed whole by each.
             copies = 1 if rows % replicas == 0 else replicas
             shares = per_replica(strategy, tensors, split=copies == 1)
-            outputs = map_leaves(np.asarray, model.predict_function([shares]))
-            yield map_leaves(lambda array, copies=copies: np.split(array, copies)[0], outputs)
+            yield map_leaves(partial(_first_copy, copies), model.predict_function([shares]))
 
     @cached_property
     def _reset_each_replica(self) -> Any:
@@ -93,7 +92,11 @@ class TensorFlowEngine:
 
     @cached_property
     def _results_of_each_replica(self) -> Any:
-        return _on_replicas(self._strategy, self._model.get_metrics_result)
+        def results() -> Logs:
+            # A metric may return its variable, which outside the replica reads as the sum.
+            return map_leaves(tf.convert_to_tensor, self._model.get_metrics_result())
+
+        return _on_replicas(self._strategy, results)
 
     def _refuse_outsiders(self) -> None:
         model, strategy = self._model, self._strategy
@@ -110,6 +113,10 @@ class TensorFlowEngine:
                 value = variable._value
                 if value is not None and not strategy.extended.variable_created_in_scope(value):
                     raise made_outside(what)
+
+
+def _first_copy(copies: int, outputs: Any) -> Any:
+    return np.split(np.asarray(outputs), copies)[0]
 
 
 def _on_replicas(strategy: Any, function: Any) -> Any:

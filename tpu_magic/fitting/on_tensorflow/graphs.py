@@ -3,9 +3,13 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import tensorflow as tf
+
+# Attributes that hold names, and that change no result once the gradients have been taken.
+_LABELS = frozenset({"_class", "_gradient_op_type", "_user_specified_name", "_original_func_name"})
 
 
 @dataclass(frozen=True)
@@ -37,37 +41,54 @@ def places_among(captures: Sequence[Any], known: Sequence[Any]) -> list[int] | N
 
 
 def digest(function: Any) -> bytes:
-    """A hash of a concrete function that ignores only the serial numbers of inner functions."""
+    """A hash of what a concrete function computes, without names: they hold serial numbers."""
     graph = function.graph.as_graph_def()
     library = {inner.signature.name: inner for inner in graph.library.function}
-    digests: dict[str, str] = {}
 
-    def rename(reference: Any) -> None:
-        name = reference.name
-        if name in library:
-            if name not in digests:
-                inner = library[name]
-                inner.signature.name = ""
-                visit(inner.node_def)
-                digests[name] = _hashed(inner).hex()
-            reference.name = digests[name]
+    @cache
+    def of_function(name: str) -> Any:
+        if name not in library:
+            return name
+        inner = library[name]
+        signature = inner.signature
+        names = [argument.name for argument in signature.input_arg]
+        results = [inner.ret[argument.name] for argument in signature.output_arg]
+        body = of_nodes(inner.node_def, names, results, inner.control_ret.values())
+        types = [argument.type for argument in signature.input_arg]
+        arguments = [(place, of_attributes(a.attr)) for place, a in sorted(inner.arg_attr.items())]
+        return _hashed(body, types, arguments, of_attributes(inner.attr))
 
-    def visit(nodes: Any) -> None:
-        for node in nodes:
-            for attribute in node.attr.values():
-                if attribute.HasField("func"):
-                    rename(attribute.func)
-                elif attribute.HasField("list"):
-                    for reference in attribute.list.func:
-                        rename(reference)
+    def of_attributes(attributes: Any) -> list[Any]:
+        return [
+            (key, of_value(attributes[key])) for key in sorted(attributes) if key not in _LABELS
+        ]
 
-    visit(graph.node)
-    graph.ClearField("library")
-    outputs = [tensor.name for tensor in function.outputs]
-    inputs = [(tensor.name, tensor.dtype.name, str(tensor.shape)) for tensor in function.inputs]
+    def of_value(value: Any) -> Any:
+        functions = [value.func] if value.HasField("func") else value.list.func
+        if functions:
+            return [(of_function(inner.name), of_attributes(inner.attr)) for inner in functions]
+        return value.SerializeToString(deterministic=True)
+
+    def of_nodes(nodes: Any, arguments: list[str], results: Any, effects: Any = ()) -> Any:
+        names = [*arguments, *(node.name for node in nodes)]
+        places = {name: place for place, name in enumerate(names)}
+
+        def source(reference: str) -> tuple[bool, int, str]:
+            name, _, output = reference.lstrip("^").partition(":")
+            return reference.startswith("^"), places[name], output
+
+        def sources(references: Any) -> list[Any]:
+            found = list(map(source, references))
+            return [item for item in found if not item[0]] + sorted(i for i in found if i[0])
+
+        steps = [(n.op, n.device, sources(n.input), of_attributes(n.attr)) for n in nodes]
+        return steps, list(map(source, results)), sorted(map(source, effects))
+
+    ends = [tensor.name for tensor in (*function.inputs, *function.outputs)]
+    effects = [operation.name for operation in function.graph.control_outputs]
     logs = tf.nest.map_structure(lambda _: None, function.structured_outputs)
-    return _hashed(graph) + repr((inputs, outputs, logs)).encode()
+    return _hashed(of_nodes(graph.node, [], ends, effects), len(function.inputs), logs)
 
 
-def _hashed(message: Any) -> bytes:
-    return hashlib.sha256(message.SerializeToString(deterministic=True)).digest()
+def _hashed(*parts: Any) -> bytes:
+    return hashlib.sha256(repr(parts).encode()).digest()

@@ -1,5 +1,6 @@
 """Many steps of a model as one TensorFlow function."""
 
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -36,7 +37,7 @@ def trace_pass(
 
     def one_round(number: Any, rows: Any, batches: Any, tensors: Batch) -> Any:
         lines = tf.unstack(tf.gather(rows, number), lanes)
-        shares = [map_leaves(lambda t, line=line: tf.gather(t, line), tensors) for line in lines]
+        shares = [map_leaves(partial(tf.gather, indices=line), tensors) for line in lines]
         batch, counts = shares[0], True
         if lanes > 1:
             columns = zip(*map(leaves, shares), strict=True)
