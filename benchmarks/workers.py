@@ -70,7 +70,9 @@ def time_scan(workers, trials, epochs):
 
 def measure(workers, trials, epochs):
     command = [sys.executable, __file__, "--child", json.dumps([workers, trials, epochs])]
-    done = subprocess.run(command, capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as empty_cache:
+        environment = {**os.environ, "XDG_CACHE_HOME": empty_cache}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     total, pace = json.loads(done.stdout.splitlines()[-1])
