@@ -12,12 +12,12 @@ import json
 import math
 import os
 import platform
-import subprocess
-import sys
 import time
 from contextlib import redirect_stdout
 from itertools import pairwise
 from statistics import median
+
+from fresh import in_fresh_process
 
 EPOCHS = 4
 MODELS = {
@@ -75,11 +75,7 @@ def time_training(name, cores, options):
 
 
 def measure(name, cores, options=None):
-    command = [sys.executable, __file__, "--child", json.dumps([name, cores, options])]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+    return in_fresh_process(__file__, name, cores, options)
 
 
 def break_even(alone, together):

@@ -10,14 +10,14 @@ import json
 import math
 import os
 import platform
-import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean
+
+from fresh import in_fresh_process
 
 EPOCHS = {"short": 5, "long": 150}
 
@@ -69,13 +69,7 @@ def time_scan(workers, trials, epochs):
 
 
 def measure(workers, trials, epochs):
-    command = [sys.executable, __file__, "--child", json.dumps([workers, trials, epochs])]
-    with tempfile.TemporaryDirectory() as empty_cache:
-        environment = {**os.environ, "XDG_CACHE_HOME": empty_cache}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    total, pace = json.loads(done.stdout.splitlines()[-1])
+    total, pace = in_fresh_process(__file__, workers, trials, epochs)
     return {"total": total, "pace": pace, "fixed": total - trials * pace}
 
 
