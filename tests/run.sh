@@ -9,7 +9,7 @@ source "$(dirname "$0")/environments/tools.sh"
 cd "$ROOT"
 
 # The longest first, as a free core takes the next one.
-JOBS=(colab-jax newest-tensorflow newest-jax install static)
+JOBS=(newest-tensorflow colab-jax tensorflow-fitting newest-jax install static)
 
 install_chromium() {
     command -v chromium >/dev/null && return
@@ -40,14 +40,15 @@ set_up() {
     wait "$browser"
 }
 
-# lane ENVIRONMENT BACKEND MARKERS. Not `python -m pytest`, which would test the checkout.
+# lane ENVIRONMENT BACKEND MARKERS [OPTIONS]. Not `python -m pytest`, which would test the checkout.
 lane() {
     PATH="$ENVS/$1/bin:$PATH" KERAS_BACKEND=$2 \
-        pytest -m "$3" -q -ra --durations=10 -p no:cacheprovider
+        pytest -m "$3" -q -ra --durations=10 -p no:cacheprovider "${@:4}"
 }
 
 job_colab-jax() { lane colab jax ""; }
-job_newest-tensorflow() { lane newest tensorflow "not once"; }
+job_newest-tensorflow() { lane newest tensorflow "not once" --ignore tests/fitting; }
+job_tensorflow-fitting() { lane newest tensorflow "not once" tests/fitting; }
 job_newest-jax() { lane newest jax "not once and not slow"; }
 
 job_static() {

@@ -28,7 +28,8 @@ class Gates(keras.callbacks.Callback):
 
 def model(x_train, y_train, x_val, y_val, params):
     started.append(params)
-    net = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    # The same start for all, so that the learning rate alone decides the ranking.
+    net = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="zeros")])
     net.compile(keras.optimizers.SGD(params["lr"]), "mse")
     history = net.fit(x_train, y_train, validation_data=(x_val, y_val), batch_size=14,
                       epochs=params["epochs"], verbose=0, callbacks=[Gates()])
@@ -39,7 +40,7 @@ x = np.random.default_rng(0).normal(size=(40, 2)).astype("float32")
 p = {"epochs": [3, 4, 5, 6], "lr": [0.001, 0.01, 0.1]}
 """
 SCAN = """%%tpu_scan
-(result := talos.Scan(x, x @ [[1.0], [2.0]], params=p, model=model, experiment_name="line"))
+(result := talos.Scan(x, x @ [[1.0], [2.0]], p, model, experiment_name="line", seed=0))
 """
 SELECTION = "sorted(result.selection.index.tolist())"
 
