@@ -68,6 +68,15 @@ def test_equal_programs_compile_once_across_scopes(middle, replicas, compiles):
     assert compiles() == first >= 2
 
 
+def test_layers_of_different_widths_do_not_share_a_program(compiles):
+    with on(1):
+        narrow, wide = (classifier(keras.layers.Dense(width)) for width in (6, 7))
+        narrow.evaluate(X, Y, 24, 0)
+        first = compiles()
+        wide.evaluate(X, Y, 24, 0)
+    assert compiles() > first
+
+
 @pytest.mark.jax
 def test_dropout_rates_and_other_floats_share_a_program(compiles):
     with on(1):

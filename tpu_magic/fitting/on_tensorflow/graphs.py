@@ -42,7 +42,8 @@ def places_among(captures: Sequence[Any], known: Sequence[Any]) -> list[int] | N
 
 def digest(function: Any) -> bytes:
     """A hash of what a concrete function computes, without names: they hold serial numbers."""
-    graph = function.graph.as_graph_def()
+    # With shapes: TensorFlow optimises a graph for those of the variables it was traced with.
+    graph = function.graph.as_graph_def(add_shapes=True)
     library = {inner.signature.name: inner for inner in graph.library.function}
 
     @cache
