@@ -7,3 +7,10 @@ class TpuMagicError(Exception):
 
 class TpuMagicWarning(UserWarning):
     """A notice of something that tpu_magic changed or found suspect."""
+
+
+def first_cause(error: BaseException) -> str:
+    """Keras wraps the real error in one per level of the model, each with a whole config."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return str(error).partition("Full object config")[0].strip()

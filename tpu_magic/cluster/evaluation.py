@@ -15,8 +15,14 @@ import numpy as np
 from tpu_magic.backends import choose_backend, load_backend
 from tpu_magic.connection import current_runtime
 from tpu_magic.detection import find_tpu
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.fitting.arrays import as_arrays, count_rows, is_sparse, map_leaves, named_leaves
+from tpu_magic.errors import TpuMagicError, first_cause
+from tpu_magic.fitting.arrays import (
+    as_arrays,
+    content,
+    count_rows,
+    map_leaves,
+    named_leaves,
+)
 from tpu_magic.notices import notify
 
 # TensorFlow takes its devices as it is imported, which Keras may do on either backend.
@@ -50,11 +56,8 @@ class Dataset:
         arrays = dict([*named_leaves(self.x, "x"), *named_leaves(self.y, "y")])
         for name, array in sorted(arrays.items()):
             digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
-            for part in (array.data, array.indices, array.indptr) if is_sparse(array) else (array,):
-                # In pieces, because windows are views that would be huge as one copy.
-                step = max(1, 2**24 // max(1, part[:1].nbytes))
-                for start in range(0, len(part), step):
-                    digest.update(part[start : start + step].tobytes())
+            for piece in content(array):
+                digest.update(piece)
         return digest.hexdigest()[:16]
 
 
@@ -86,20 +89,13 @@ def _load(path: Path) -> Any:
         raise TpuMagicError(
             f"Cannot load {path.name}. If it has layers, losses or metrics of your own, call "
             "`follow` from Python, after registering them or inside "
-            f"`keras.saving.custom_object_scope`. Keras said: {_first_cause(error)}"
+            f"`keras.saving.custom_object_scope`. Keras said: {first_cause(error)}"
         ) from error
     if not getattr(model, "compiled", False):
         raise TpuMagicError(
             f"{path.name} has no loss or metrics to evaluate. Compile the model before saving it."
         )
     return model
-
-
-def _first_cause(error: BaseException) -> str:
-    """Keras wraps the real error in one per level of the model, each with a whole config."""
-    while cause := error.__cause__ or error.__context__:
-        error = cause
-    return str(error).partition("Full object config")[0].strip()
 
 
 @contextmanager

@@ -18,9 +18,9 @@ from tpu_magic.batching import counted
 from tpu_magic.cluster.checkpoints import CheckpointFolder
 from tpu_magic.cluster.evaluation import Dataset, evaluate
 from tpu_magic.cluster.follower_record import Record
-from tpu_magic.cluster.options import refusing_unknown_options
 from tpu_magic.errors import TpuMagicError
 from tpu_magic.notices import notify
+from tpu_magic.option_names import refusing_unknown_options
 
 # Not the 0 of "5epoch-0.31.keras", which is a loss.
 _EPOCH = re.compile(r"epoch[-_=]?(\d++)(?!\.\d)", re.IGNORECASE)

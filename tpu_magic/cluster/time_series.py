@@ -7,8 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from tpu_magic.batching import counted, positive_integer
-from tpu_magic.cluster.options import refusing_unknown_options
 from tpu_magic.errors import TpuMagicError
+from tpu_magic.option_names import refusing_unknown_options
 
 
 @refusing_unknown_options

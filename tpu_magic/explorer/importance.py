@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tpu_magic.batching import counted
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.labels import counted
 from tpu_magic.explorer.levels import Level
 
 _FEWEST_TRIALS = 10

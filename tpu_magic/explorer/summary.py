@@ -2,8 +2,9 @@
 
 from html import escape
 
+from tpu_magic.batching import counted
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.labels import counted, score_text, span_text
+from tpu_magic.explorer.labels import score_text, span_text
 
 _LEADERS = 10
 _WIDEST_CELL = 40

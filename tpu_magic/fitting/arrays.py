@@ -83,6 +83,14 @@ def dense(array: Any) -> NDArray[Any]:
     return np.asarray(array.toarray() if is_sparse(array) else array)
 
 
+def content(array: Any) -> Iterator[bytes]:
+    """The values' bytes in pieces, because windows are views that would be huge as one copy."""
+    for part in (array.data, array.indices, array.indptr) if is_sparse(array) else (array,):
+        step = max(1, 2**24 // max(1, part[:1].nbytes))
+        for start in range(0, len(part), step):
+            yield part[start : start + step].tobytes()
+
+
 def _holds_several(items: list[Any] | tuple[Any, ...]) -> bool:
     """Whether a sequence is a nest of inputs, and not the rows of one input."""
     if not items:

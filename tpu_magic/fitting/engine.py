@@ -15,6 +15,9 @@ Phase = Literal["train", "test"]
 Logs = dict[str, Any]
 Progress = Callable[[int, Logs], None]  # Told the last finished step, and its logs.
 
+# A call cannot be interrupted and moves no progress bar, so a long epoch takes several.
+MAX_STEPS_IN_A_CALL = 256
+
 
 @dataclass(frozen=True)
 class Devices:

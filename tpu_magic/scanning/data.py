@@ -13,6 +13,7 @@ import pandas as pd
 
 from tpu_magic.batching import counted
 from tpu_magic.errors import TpuMagicError
+from tpu_magic.fitting.arrays import map_leaves, named_leaves
 from tpu_magic.notices import notify
 from tpu_magic.scanning.talos_adapter import split_rows
 
@@ -62,7 +63,7 @@ class ScanData:
         """x_train, y_train, x_val and y_val."""
         if self.val_split is None:
             return self.x, self.y, self.x_val, self.y_val
-        rows = next(_tables(self.x, "x"))[1].shape[0]
+        rows = next(named_leaves(self.x, "x"))[1].shape[0]
         train, validate = split_rows(rows, self.val_split, seed)
         x, y = self.x, self.y
         return _take(x, train), _take(y, train), _take(x, validate), _take(y, validate)
@@ -103,7 +104,9 @@ def _pair(x: Any, y: Any, suffix: str, multi_input: bool) -> tuple[Any, Any, int
         return x, None, None
     x = _as_tables(x, x_name, multi_input)
     y = None if y is None else _as_tables(y, y_name, several=False)
-    lengths = {name: part.shape[0] for name, part in (*_tables(x, x_name), *_tables(y, y_name))}
+    lengths = {
+        name: part.shape[0] for name, part in (*named_leaves(x, x_name), *named_leaves(y, y_name))
+    }
     (first, rows), *others = lengths.items()
     for name, length in others:
         if length != rows:
@@ -146,19 +149,8 @@ def _is_part(value: Any) -> bool:
     return isinstance(value, Mapping) or len(getattr(value, "shape", ())) > 0
 
 
-def _tables(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list | tuple):
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tables(part, f"{name}[{key!r}]")
-    elif value is not None:
-        yield name, value
-
-
-def _take(value: Any, rows: np.ndarray) -> Any:
-    if isinstance(value, dict):
-        return {key: _take(part, rows) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_take(part, rows) for part in value)
-    if isinstance(value, pd.DataFrame | pd.Series):
-        return value.iloc[rows]
-    return None if value is None else value[rows]
+def _take(nest: Any, rows: np.ndarray) -> Any:
+    return map_leaves(
+        lambda part: part.iloc[rows] if isinstance(part, pd.DataFrame | pd.Series) else part[rows],
+        nest,
+    )

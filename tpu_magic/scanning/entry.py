@@ -10,14 +10,15 @@ from typing import Any
 from tpu_magic import storage
 from tpu_magic.errors import TpuMagicError
 from tpu_magic.notices import saying_once
+from tpu_magic.option_names import refuse_unknown
 from tpu_magic.scan_flags import takes_flags
 from tpu_magic.scanning.data import ScanData
 from tpu_magic.scanning.loop import Rules
 from tpu_magic.scanning.objective import Objective
 from tpu_magic.scanning.options import (
+    REPLACED_OPTIONS,
     Limits,
     checked_seed,
-    refuse_unknown,
     require_one_of,
     require_switches,
 )
@@ -82,10 +83,10 @@ def scan(
     fresh: start a new run even if one matches.
     search: "grid", "random", "tpe" or an Optuna sampler.
     prune: "median", "hyperband" or an Optuna pruner.
-    fast: False trains through Keras's own loop.
+    fast: False trains with Keras's own step functions, a batch at a time.
     workers, cluster: run trials in parallel, on a local Ray or on the one at an address.
     """
-    refuse_unknown(unknown, list(inspect.signature(scan).parameters)[:-1])
+    refuse_unknown("scan", unknown, list(inspect.signature(scan).parameters)[:-1], REPLACED_OPTIONS)
     with saying_once():
         _check_model(model)
         require_one_of("keep", keep, ("last", "best"))

@@ -12,7 +12,7 @@ import keras
 from keras.src.saving import object_registration, saving_lib
 from keras.src.utils import module_utils
 
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.errors import TpuMagicError, first_cause
 from tpu_magic.patching import patched
 
 # Keras means to cache these, yet builds a new layer, metric and optimizer for each that it saves.
@@ -48,21 +48,18 @@ def load_model(path: Path, custom_objects: Mapping[str, Any], *, trusted: bool) 
         with _without_importing_tensorflow():
             return keras.saving.load_model(path, dict(custom_objects), safe_mode=not trusted)
     except Exception as error:  # Keras, h5py, zipfile and the user's own layers each have theirs.
-        cause: BaseException = error
-        while cause.__cause__ or cause.__context__:
-            cause = cause.__cause__ or cause.__context__  # type: ignore[assignment]
-        reason = str(cause).partition("Full object config")[0].strip()[:300]
+        cause = first_cause(error)
         if "safe_mode" in str(error):
             cure = (
                 f"If you trust it, use `keras.saving.load_model({str(path)!r}, safe_mode=False)`."
             )
-        elif "Could not locate" in f"{error} {cause}" or "Could not interpret" in str(cause):
+        elif "Could not locate" in f"{error} {cause}" or "Could not interpret" in cause:
             cure = (
                 "Pass your own layers and functions: `best_model(custom_objects={'Name': Name})`."
             )
         else:
             cure = "The file may be damaged, or a layer's `get_config` may be incomplete."
-        raise TpuMagicError(f"The model in {path} does not load: {reason}\n{cure}") from error
+        raise TpuMagicError(f"The model in {path} does not load: {cause[:300]}\n{cure}") from error
 
 
 def _without_importing_tensorflow() -> ExitStack:

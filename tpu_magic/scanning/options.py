@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,18 +13,11 @@ from tpu_magic.errors import TpuMagicError
 from tpu_magic.notices import notify
 
 MOST_TRIALS = 100_000
-_REPLACED = {
+REPLACED_OPTIONS = {
     "resume": "Running the same scan again resumes it.",
     "experiment_dir": "Pass `directory=`.",
     "objective": "Pass `metric=` and `direction=`.",
 }
-
-
-def refuse_unknown(unknown: Mapping[str, Any], known: Collection[str]) -> None:
-    for name in unknown:
-        nearest = get_close_matches(name, known, n=1)
-        hint = f"Did you mean `{nearest[0]}`?" if nearest else f"It has {', '.join(known)}."
-        raise TpuMagicError(f"`scan` has no option `{name}`. {_REPLACED.get(name, hint)}")
 
 
 def require_one_of(option: str, value: Any, allowed: Collection[str], also: str = "") -> None:

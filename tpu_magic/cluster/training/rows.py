@@ -12,6 +12,7 @@ from tpu_magic.batching import BatchPlan
 from tpu_magic.errors import TpuMagicError
 from tpu_magic.fitting.arrays import (
     as_arrays,
+    content,
     count_rows,
     is_float,
     is_sparse,
@@ -43,10 +44,8 @@ class Rows:
         digest = hashlib.sha256()
         for array in leaves(self._arrays):
             digest.update(f"{array.shape}{array.dtype}".encode())
-            for part in (array.data, array.indices, array.indptr) if is_sparse(array) else (array,):
-                step = max(1, 2**22 // max(1, part[:1].size))
-                for start in range(0, len(part), step):
-                    digest.update(part[start : start + step].tobytes())
+            for piece in content(array):
+                digest.update(piece)
         return digest.hexdigest()
 
     def refuse_wide_integers(self) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 from tpu_magic.backends import choose_backend, load_backend
 from tpu_magic.batching import counted, plan_batches, positive_integer
 from tpu_magic.cluster.checkpoints import CheckpointFolder
-from tpu_magic.cluster.options import refusing_unknown_options
 from tpu_magic.cluster.session import ray_session
 from tpu_magic.cluster.shipping import pack_function
 from tpu_magic.cluster.training.crew import Crew, ProcessLostError
@@ -20,6 +19,7 @@ from tpu_magic.cluster.training.job import Job, Logs
 from tpu_magic.cluster.training.rows import Rows, validation_rows
 from tpu_magic.errors import TpuMagicError
 from tpu_magic.notices import notify, saying_once
+from tpu_magic.option_names import refusing_unknown_options
 
 
 @refusing_unknown_options

@@ -12,15 +12,12 @@ import numpy as np
 
 from tpu_magic.fitting.array_feeds import ArrayFeed, Block
 from tpu_magic.fitting.caches import CPU_DATA_BYTES, cache, resident
-from tpu_magic.fitting.engine import Logs, Phase, Progress
+from tpu_magic.fitting.engine import MAX_STEPS_IN_A_CALL, Logs, Phase, Progress
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_jax.loop_form import LoopForm
 from tpu_magic.fitting.on_jax.programs import program
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.steps import Steps, shape_of
-
-# A call cannot be interrupted and moves no progress bar, so a long epoch takes several.
-_MAX_STEPS_IN_A_CALL = 256
 
 # A compiled program, the constants of its step, and the data, rows and count to call it with.
 Call = tuple[Callable[..., Any], Any, Any, Any, Any]
@@ -101,7 +98,7 @@ class JaxPasses:
             form.record(stride > 1, steps, time.perf_counter() - started)
 
     def _steps_in_a_call(self, phase: Phase, steps: int, size: int) -> int:
-        return min(steps, _MAX_STEPS_IN_A_CALL) if self._form(phase, size).looped else 1
+        return min(steps, MAX_STEPS_IN_A_CALL) if self._form(phase, size).looped else 1
 
     def _form(self, phase: Phase, size: int) -> LoopForm:
         if (phase, size) not in self._forms:

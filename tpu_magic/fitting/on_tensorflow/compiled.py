@@ -11,15 +11,12 @@ from tpu_magic.fitting.array_feeds import ArrayFeed, Block
 from tpu_magic.fitting.arrays import leaves, map_leaves
 from tpu_magic.fitting.blueprint import blueprint
 from tpu_magic.fitting.caches import CPU_DATA_BYTES, cache, resident
-from tpu_magic.fitting.engine import Devices, Logs, Phase, Progress
+from tpu_magic.fitting.engine import MAX_STEPS_IN_A_CALL, Devices, Logs, Phase, Progress
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_tensorflow.graphs import Graph, digest, handles, places_among
 from tpu_magic.fitting.on_tensorflow.inputs import dataset_of
 from tpu_magic.fitting.on_tensorflow.pass_function import trace_pass
 from tpu_magic.fitting.table import Batch
-
-# A call cannot be interrupted and moves no progress bar, so a long epoch takes several.
-_MAX_STEPS_IN_A_CALL = 256
 
 
 class TensorFlowPasses:
@@ -55,8 +52,8 @@ class TensorFlowPasses:
     def _pieces(self, phase: Phase, feed: ArrayFeed, block: Block) -> Iterator[tuple[Batch, Block]]:
         """Data, and the steps that one call takes over it."""
         if (data := self._data[phase]) is not None:
-            for start in range(0, len(block), _MAX_STEPS_IN_A_CALL):
-                yield data, block[start : start + _MAX_STEPS_IN_A_CALL]
+            for start in range(0, len(block), MAX_STEPS_IN_A_CALL):
+                yield data, block[start : start + MAX_STEPS_IN_A_CALL]
             return
         whole = np.arange(block.shape[1], dtype=np.int32)[None]
         if self._devices.remote:
