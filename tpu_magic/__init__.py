@@ -6,7 +6,7 @@ Only the magics and the names in `__all__` are public.
 import importlib as _importlib
 import typing as _typing
 
-from tpu_magic.errors import TpuMagicError, TpuMagicWarning
+from tpu_magic.common.errors import TpuMagicError, TpuMagicWarning
 
 __all__ = [
     "Runtime",
@@ -24,11 +24,11 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from tpu_magic.cluster.follower import follow
-    from tpu_magic.cluster.time_series import windows
-    from tpu_magic.cluster.training import train
     from tpu_magic.connection import Runtime, connect
+    from tpu_magic.data.time_series import windows
     from tpu_magic.scanning import ScanResult, load, scan
+    from tpu_magic.training import train
+    from tpu_magic.training.follower import follow
 else:
     # Imported on first use, so that `%load_ext` stays quick and imports no framework.
     _HOMES = {
@@ -37,9 +37,9 @@ else:
         "ScanResult": "tpu_magic.scanning",
         "load": "tpu_magic.scanning",
         "scan": "tpu_magic.scanning",
-        "follow": "tpu_magic.cluster.follower",
-        "train": "tpu_magic.cluster.training",
-        "windows": "tpu_magic.cluster.time_series",
+        "follow": "tpu_magic.training.follower",
+        "train": "tpu_magic.training",
+        "windows": "tpu_magic.data.time_series",
     }
 
     def __getattr__(name: str) -> object:

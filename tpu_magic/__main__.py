@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from tpu_magic.cluster.follower import follow
-from tpu_magic.cluster.follower_record import json_line
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.notices import notify
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.training.follower import follow
+from tpu_magic.training.follower_record import json_line
 
 _SAVE = "Write it with `numpy.savez(FILE, x=x, y=y)`, from numeric arrays."
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tpu_magic.backends import Devices, choose_backend, load_backend, obstacles
-from tpu_magic.detection import Tpu, find_tpu
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.hints import hinting
-from tpu_magic.notices import notify, saying_once
-from tpu_magic.process import process_state
+from tpu_magic.backends.detection import Tpu, find_tpu
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.hints import hinting
+from tpu_magic.common.notices import notify, saying_once
+from tpu_magic.common.process import process_state
 
 
 @dataclass(eq=False)  # Not frozen, because `%autoreload` sets the class of live instances.
@@ -50,7 +50,7 @@ def connect(*, emulate: int | None = None) -> Runtime:
     N virtual CPU devices; it must come before the first model or tensor is made.
     """
     if emulate is not None:
-        from tpu_magic.batching import positive_integer
+        from tpu_magic.common.arguments import positive_integer
 
         emulate = positive_integer("emulate", emulate)
     runtime = current_runtime() or _open(emulate)

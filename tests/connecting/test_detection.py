@@ -3,7 +3,7 @@ import os
 import pytest
 from support.machines import V5E
 
-from tpu_magic.detection import Tpu, chip_holder, find_tpu
+from tpu_magic.backends.detection import Tpu, chip_holder, find_tpu
 
 pytestmark = pytest.mark.once
 

@@ -161,7 +161,7 @@ def test_a_chip_in_use_is_not_called_unused(jax_devices, monkeypatch):
 
 @pytest.mark.jax
 def test_without_a_tpu_the_gpu_is_used_and_said(jax_devices, monkeypatch, tmp_path):
-    monkeypatch.setattr("tpu_magic.detection.PCI_DEVICES", tmp_path / "empty")
+    monkeypatch.setattr("tpu_magic.backends.detection.PCI_DEVICES", tmp_path / "empty")
     jax_devices.return_value = [SimpleNamespace(platform="gpu")]
     with pytest.warns(TpuMagicWarning, match="No TPU was found, so Keras runs on 1 GPU device"):
         assert connect().kind == "gpu"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.fitting import BACKEND, assert_close, classifier, on, outcome, rows_of
 
-from tpu_magic.patching import patched
+from tpu_magic.common.patching import patched
 
 X, Y, _ = rows_of(48)
 
@@ -75,12 +75,12 @@ PAIRS = {
 @pytest.mark.parametrize("difference", PAIRS)
 def test_a_cached_program_is_never_taken_for_another(difference):
     make, first, second = PAIRS[difference]
-    with on(1) as observation:
+    with on(1) as context:
         before = train(make(first))
         after = train(make(second))
     with on(1, fast=False):
         expected = train(make(second))
-    assert observation.ordinary_reason is None
+    assert context.ordinary_reason is None
     assert_close(after, expected)
     assert after["history"]["loss"] != pytest.approx(before["history"]["loss"], rel=1e-4)
 
@@ -132,7 +132,7 @@ def test_an_array_changed_in_place_is_read_again():
 
 
 def test_data_that_does_not_fit_is_streamed_with_the_same_results(several, monkeypatch):
-    from tpu_magic.process import process_state
+    from tpu_magic.common.process import process_state
 
     with on(several):
         expected = train(classifier(), validation_split=0.25)
@@ -155,9 +155,9 @@ def test_epoch_callbacks_work_on_the_fast_path(several, tmp_path):
         return train(classifier(), callbacks=callbacks, **options)
 
     expected = results("plain")
-    with on(several) as observation:
+    with on(several) as context:
         trained = results("fast")
-    assert observation.ordinary_reason is None
+    assert context.ordinary_reason is None
     assert len(trained["history"]["loss"]) == 3
     assert_close(trained, expected, rtol=1e-3)
     assert_close(
@@ -197,11 +197,11 @@ def test_a_callback_that_has_the_model_traced_again():
 def test_what_it_cannot_do_takes_the_ordinary_path(compiling, callbacks, reason):
     with on(1):
         expected = train(classifier())
-    with on(1) as observation:
+    with on(1) as context:
         assert_close(train(classifier(**compiling), callbacks=callbacks), expected)
-    assert observation.ordinary_reason == reason
-    assert observation.compile_seconds > 0
-    assert observation.train_seconds > 0
+    assert context.ordinary_reason == reason
+    assert context.compile_seconds > 0
+    assert context.train_seconds > 0
 
 
 @pytest.mark.jax

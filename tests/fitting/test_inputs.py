@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse
 from support.fitting import assert_close, classifier, on, outcome, rows_of, seeded
 
-from tpu_magic.fitting.arrays import as_arrays
+from tpu_magic.data.arrays import as_arrays
 
 # Small whole numbers, which every type holds exactly.
 X = np.random.default_rng(0).integers(0, 2, (48, 4))

@@ -74,9 +74,9 @@ def test_model(make, several):
         return outcome(model, history), model.predict(x[:5], verbose=0)
 
     expected = train()
-    with on(several) as observation:
+    with on(several) as context:
         assert_close(train(), expected)
-    assert observation.ordinary_reason is None
+    assert context.ordinary_reason is None
 
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])

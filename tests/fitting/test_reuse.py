@@ -10,8 +10,8 @@ import keras
 import pytest
 from support.fitting import BACKEND, classifier, on, rows_of
 
+from tpu_magic.common.process import process_state
 from tpu_magic.fitting import caches
-from tpu_magic.process import process_state
 
 X, Y, _ = rows_of(48)
 

@@ -82,7 +82,7 @@ def test_a_refusal_ends_at_the_users_line(kernel):
 
 def test_any_other_error_keeps_our_frames_below_the_users_line(kernel):
     cell = kernel.run(
-        "%%tpu\nfrom tpu_magic.patching import patched\nwith patched(1, 'a', 2): pass"
+        "%%tpu\nfrom tpu_magic.common.patching import patched\nwith patched(1, 'a', 2): pass"
     )
     assert cell.error.startswith("TypeError")
     assert re.findall(r"tpu_magic/(\S+)\.py", cell.text) == ["patching"]

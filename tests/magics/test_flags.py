@@ -1,8 +1,8 @@
 import pytest
 
 from tpu_magic import TpuMagicError
+from tpu_magic.common.scan_flags import scan_cell, takes_flags
 from tpu_magic.magics import flags
-from tpu_magic.scan_flags import scan_cell, takes_flags
 
 pytestmark = pytest.mark.once
 

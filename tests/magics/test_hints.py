@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tpu_magic import TpuMagicError
-from tpu_magic.hints import hint_for
+from tpu_magic.common.hints import hint_for
 
 LEFTOVERS = {
     "keras.losses.get('logcosh')": "'log_cosh'",

@@ -9,7 +9,7 @@ from support.scans import Calls, X, Y, formula, noticing, quick_scan
 
 import tpu_magic
 from tpu_magic import TpuMagicError
-from tpu_magic.scanning.objective import infer_direction
+from tpu_magic.scanning.search.objective import infer_direction
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
 HUGE = {name: list(range(10)) for name in "abcdefghijkl"}

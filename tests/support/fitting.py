@@ -8,7 +8,7 @@ import numpy as np
 
 from tpu_magic.backends import load_backend
 from tpu_magic.connection import Runtime
-from tpu_magic.fitting import observing
+from tpu_magic.fitting import fit_context
 
 BACKEND = keras.config.backend()
 
@@ -21,8 +21,8 @@ def runtime_of(replicas):
 
 @contextmanager
 def on(replicas, fast=True):
-    with runtime_of(replicas).scope(), observing(fast=fast) as observation:
-        yield observation
+    with runtime_of(replicas).scope(), fit_context(fast=fast) as context:
+        yield context
 
 
 def rows_of(count, seed=0):

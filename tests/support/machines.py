@@ -6,8 +6,8 @@ import sys
 from importlib import metadata
 from types import SimpleNamespace
 
-from tpu_magic import detection, process
-from tpu_magic.backends import installed
+from tpu_magic.backends import detection, installed
+from tpu_magic.common import process
 
 _VARIABLES = ("COLAB_", "TPU_", "KAGGLE_", "ISTPUVM", "JAX_PLATFORMS", "KERAS_", "PJRT_")
 _PLUGIN_VARIABLES = ("NEXT_PLUGGABLE_", "TF_PLUGGABLE_")

@@ -130,7 +130,7 @@ def actors(name):
 @contextmanager
 def killing(name, after_epoch):
     """Kill an actor of `train` a moment after a checkpoint, while the next epoch runs."""
-    from tpu_magic.cluster.checkpoints import CheckpointFolder
+    from tpu_magic.storage.checkpoints import CheckpointFolder
 
     save = CheckpointFolder.save
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import tpu_magic
-from tpu_magic.notices import recording
+from tpu_magic.common.notices import recording
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype("float32")
 Y = X @ np.array([[1.0], [-2.0], [0.5]], dtype="float32")

@@ -8,11 +8,11 @@ import pytest
 from support.ray_env import actors, killing, loopback_only, ray_cluster, wait_until
 
 from tpu_magic import TpuMagicError, TpuMagicWarning, train
-from tpu_magic.batching import plan_batches
 from tpu_magic.cluster import session
-from tpu_magic.cluster.checkpoints import CheckpointFolder
 from tpu_magic.cluster.session import ray_session
-from tpu_magic.cluster.training.rows import global_batches
+from tpu_magic.data.batches import plan_batches
+from tpu_magic.storage.checkpoints import CheckpointFolder
+from tpu_magic.training.rows import global_batches
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 

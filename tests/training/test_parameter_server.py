@@ -8,7 +8,7 @@ import pytest
 from support.ray_env import killing, loopback_only, no_process_left
 
 from tpu_magic import TpuMagicError, train, windows
-from tpu_magic.cluster.checkpoints import CheckpointFolder
+from tpu_magic.storage.checkpoints import CheckpointFolder
 
 pytestmark = [pytest.mark.slow, pytest.mark.tensorflow]
 
@@ -96,7 +96,7 @@ def first_epoch(survived, folder):
 
 @pytest.mark.parametrize("feature", ["loss scaling", "gradient accumulation"])
 def test_optimizers_that_keep_a_tally_are_refused(feature):
-    from tpu_magic.cluster.training.parameter_server import _refuse_shared_tallies
+    from tpu_magic.training.parameter_server import _refuse_shared_tallies
 
     optimizer = keras.optimizers.SGD(gradient_accumulation_steps=2)
     if feature == "loss scaling":

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tpu_magic import TpuMagicError, TpuMagicWarning, train
-from tpu_magic.cluster.checkpoints import CheckpointFolder
-from tpu_magic.cluster.training import models, run
-from tpu_magic.cluster.training.rows import Rows
+from tpu_magic.storage.checkpoints import CheckpointFolder
+from tpu_magic.training import models, run
+from tpu_magic.training.rows import Rows
 
 X = np.random.default_rng(0).normal(size=(12, 3))
 Y = X.sum(axis=1)

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_magic import windows
-from tpu_magic.batching import plan_batches
-from tpu_magic.cluster.training.rows import Rows, global_batches, worker_batches
+from tpu_magic.data.batches import plan_batches
+from tpu_magic.training.rows import Rows, global_batches, worker_batches
 
 pytestmark = pytest.mark.once
 

@@ -63,8 +63,8 @@ options = dict(batch_size=256, validation_data=validation, checkpoints="checkpoi
 
 # Plain Keras in one process, on the same rows in the same order.
 ONE_PROCESS = """
-from tpu_magic.batching import plan_batches
-from tpu_magic.cluster.training.rows import global_batches
+from tpu_magic.data.batches import plan_batches
+from tpu_magic.training.rows import global_batches
 
 keras.utils.clear_session()
 keras.utils.set_random_seed(11)
@@ -94,7 +94,7 @@ def session(tmp_path_factory):
             kernel.interrupt()
             interrupted = kernel.wait()
         kernel.check(
-            "from tpu_magic.cluster.checkpoints import CheckpointFolder\n"
+            "from tpu_magic.storage.checkpoints import CheckpointFolder\n"
             "folder = CheckpointFolder('checkpoints')\n"
             "ended, epochs = folder.ended(), folder.latest().epoch + 1"
         )

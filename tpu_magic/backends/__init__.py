@@ -5,7 +5,7 @@ from typing import cast
 
 from tpu_magic.backends.choice import choose_backend
 from tpu_magic.backends.protocol import Backend, Devices
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
 
 __all__ = ["Backend", "Devices", "choose_backend", "load_backend"]
 

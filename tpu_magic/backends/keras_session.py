@@ -7,7 +7,7 @@ from typing import Any
 
 from keras.src.backend.common import global_state
 
-from tpu_magic.patching import patched
+from tpu_magic.common.patching import patched
 
 
 def surviving_clear_session(distribution: Any = None) -> AbstractContextManager[None]:

@@ -6,8 +6,8 @@ from importlib import metadata
 
 from tpu_magic.backends import installed
 from tpu_magic.backends.choice import imported_backend, needs_plugin
-from tpu_magic.detection import Tpu, chip_holder
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.backends.detection import Tpu, chip_holder
+from tpu_magic.common.errors import TpuMagicError
 
 
 def software_obstacle(tpu: Tpu, backend: str) -> str | None:

@@ -8,10 +8,10 @@ import jax
 import jax.extend.backend
 import keras
 
+from tpu_magic.backends.detection import Tpu
 from tpu_magic.backends.keras_session import surviving_clear_session
 from tpu_magic.backends.protocol import Devices, too_late_to_emulate
-from tpu_magic.detection import Tpu
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
 
 
 class JaxStrategy:

@@ -9,12 +9,12 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
 
+from tpu_magic.backends.detection import Tpu
 from tpu_magic.backends.keras_session import surviving_clear_session
 from tpu_magic.backends.protocol import Devices, too_late_to_emulate
-from tpu_magic.detection import Tpu
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.patching import patched
-from tpu_magic.process import process_state
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.patching import patched
+from tpu_magic.common.process import process_state
 
 _refuse_scope = distribute_lib._wrong_strategy_scope
 

@@ -3,8 +3,8 @@
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from tpu_magic.detection import Tpu
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.backends.detection import Tpu
+from tpu_magic.common.errors import TpuMagicError
 
 
 class Devices(NamedTuple):

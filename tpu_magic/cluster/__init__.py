@@ -1,1 +1,1 @@
-"""Work in other processes: parallel trials, one model on many workers, and the follower."""
+"""Ray: sessions, the placing of workers, a pool of them, and what travels to and from it."""

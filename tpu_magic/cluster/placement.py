@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_magic.batching import counted
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.words import counted
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from tpu_magic.cluster.placement import live_nodes, worker_options
 from tpu_magic.cluster.pool_worker import Broken, Done, Event, Message, Program, Ready, Worker
 from tpu_magic.cluster.session import START_SECONDS, ray_session
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
 
 # A job that takes its worker down this often is the cause, not a victim.
 ATTEMPTS = 3

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Broken:
 Event = Ready | Message | Done | Broken
 
 
-class Line:
+class Channel:
     """A job's connection to whoever waits for the pool."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Line:
 
 # Entered once in each worker, with what all jobs share. It yields a greeting for the pool, and
 # the function that runs a job.
-Program = Callable[[Any], AbstractContextManager[tuple[Any, Callable[[Any, Line], Any]]]]
+Program = Callable[[Any], AbstractContextManager[tuple[Any, Callable[[Any, Channel], Any]]]]
 
 
 class Worker:
@@ -63,7 +63,7 @@ class Worker:
     """
 
     def __init__(self, program: Program, fetch_shared: Callable[[], Any]) -> None:
-        self._line = Line()
+        self._line = Channel()
         threading.Thread(target=self._serve, args=(program, fetch_shared), daemon=True).start()
 
     def exchange(self, *incoming: Any) -> list[Event]:

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from tpu_magic.backends.detection import find_tpu
 from tpu_magic.cluster.placement import pinned_to
-from tpu_magic.detection import find_tpu
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.notices import notify
-from tpu_magic.patching import patched
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.common.patching import patched
 
 # How long a cluster may take to start a process before we give up on it.
 START_SECONDS = 300

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tpu_magic.batching import counted
+from tpu_magic.common.words import counted
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.levels import Level
 

@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 from string import Template
 
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.explorer import assets, summary
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.feed import Feed

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from tpu_magic.batching import counted
+from tpu_magic.common.words import counted
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.labels import score_text, span_text
 

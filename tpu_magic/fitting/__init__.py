@@ -3,9 +3,9 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
-from tpu_magic.fitting.observation import Observation, observing
+from tpu_magic.fitting.context import FitContext, fit_context
 
-__all__ = ["Observation", "observing", "safe_fitting"]
+__all__ = ["FitContext", "fit_context", "safe_fitting"]
 
 
 def safe_fitting(strategy: Any, *, remote: bool = False) -> AbstractContextManager[None]:

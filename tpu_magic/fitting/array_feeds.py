@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from tpu_magic.batching import BatchPlan
-from tpu_magic.fitting.table import Batch, Table
+from tpu_magic.data.batches import BatchPlan
+from tpu_magic.data.table import Batch, Table
 
 Block = NDArray[np.int32]  # Steps of one batch size: a line of row numbers for each.
 

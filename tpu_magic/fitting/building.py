@@ -5,12 +5,12 @@ from typing import Any
 import keras
 from keras.src.models.functional import Functional
 
-from tpu_magic.fitting.observation import current_observation
-from tpu_magic.fitting.table import Batch
+from tpu_magic.data.table import Batch
+from tpu_magic.fitting.context import current_context
 
 
 def build(model: Any, batch: Batch) -> None:
-    if current_observation().fast:
+    if current_context().fast:
         _build_from_known_output(model, batch)
     model._symbolic_build(data_batch=batch)
 

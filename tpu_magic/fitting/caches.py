@@ -5,9 +5,9 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from tpu_magic.common.process import process_state
+from tpu_magic.data.arrays import is_sparse, leaves
 from tpu_magic.fitting.array_feeds import ArrayFeed
-from tpu_magic.fitting.arrays import is_sparse, leaves
-from tpu_magic.process import process_state
 
 MAX_ENTRIES = 128
 # A CPU reads the host's arrays as fast as a copy of them, so only small ones are worth copying.

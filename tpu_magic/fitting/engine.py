@@ -7,9 +7,9 @@ from typing import Any, Literal, Protocol
 
 import keras
 
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.data.table import Batch
 from tpu_magic.fitting.feeds import Feed
-from tpu_magic.fitting.table import Batch
 
 Phase = Literal["train", "test"]
 Logs = dict[str, Any]

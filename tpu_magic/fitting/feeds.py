@@ -6,13 +6,14 @@ from typing import Any
 
 import keras
 
-from tpu_magic.batching import plan_batches, positive_integer
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.arguments import positive_integer
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.data.batches import plan_batches
+from tpu_magic.data.streams import Stream, is_stream, is_tf_dataset, open_stream
+from tpu_magic.data.table import Table, read_table, refuse_narrow_inputs, with_class_weights
 from tpu_magic.fitting.array_feeds import ArrayFeed, ScoringRows, TrainingRows
 from tpu_magic.fitting.stream_feeds import StreamFeed, TrainingStream
-from tpu_magic.fitting.streams import Stream, is_stream, is_tf_dataset, open_stream
-from tpu_magic.fitting.table import Table, read_table, refuse_narrow_inputs, with_class_weights
-from tpu_magic.notices import notify
 
 Feed = ArrayFeed | StreamFeed
 
@@ -91,7 +92,7 @@ def scoring_feed(
     if isinstance(data, Table):
         return ScoringRows(data, _batch_size(batch_size, data.rows, steps), steps, passes)
     if is_tf_dataset(data):
-        from tpu_magic.fitting.pipelines import with_all_rows
+        from tpu_magic.data.pipelines import with_all_rows
 
         data, steps = with_all_rows(data, steps, source.name)
     stream = open_stream(data, source.name)
@@ -111,7 +112,7 @@ def _read(model: Any, named: dict[str, Any], name: str) -> Input:
                 f"`{x_name}` is a stream, so `{other}` must be None. Put it in the batches."
             )
     if is_tf_dataset(x):
-        from tpu_magic.fitting.pipelines import undistributed
+        from tpu_magic.data.pipelines import undistributed
 
         x = undistributed(x, name)
     return Input(x, name)

@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 
+from tpu_magic.common.patching import patched
 from tpu_magic.fitting import loops
 from tpu_magic.fitting.engine import Devices
-from tpu_magic.patching import patched
 
 
 @contextmanager

@@ -9,12 +9,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_magic.batching import positive_integer
+from tpu_magic.common.arguments import positive_integer
+from tpu_magic.common.notices import notify, saying_once
 from tpu_magic.fitting import feeds
+from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import Devices, Logs, Phase, engine_for
-from tpu_magic.fitting.observation import current_observation
 from tpu_magic.fitting.passes import Passes, overrides, plain
-from tpu_magic.notices import notify, saying_once
 
 _running_fit: ContextVar[Passes] = ContextVar("running fit")
 
@@ -41,7 +41,7 @@ def fit(
 ) -> Any:
     model._assert_compile_called("fit")
     started = time.perf_counter()
-    observation = current_observation()
+    context = current_context()
     epochs = _epoch_count(epochs)
     with ExitStack() as stack:
         stack.enter_context(saying_once())
@@ -77,9 +77,9 @@ def fit(
 
         stack.enter_context(engine.session())
         engine.build(training.sample())
-        if observation.extra_callbacks:
+        if context.extra_callbacks:
             given = _as_list(callbacks)
-            callbacks = [*given, *observation.extra_callbacks(model, given)]
+            callbacks = [*given, *context.extra_callbacks(model, given)]
         callbacks = _callback_list(callbacks, model, verbose, training, epochs, add_history=True)
         passes = Passes(model, engine, fed, callbacks)
 
@@ -101,10 +101,10 @@ def fit(
         try:
             _train(model, passes, callbacks, validate, initial_epoch, epochs)
         finally:
-            observation.compile_seconds += passes.compile_seconds
-            observation.train_seconds += time.perf_counter() - started - passes.compile_seconds
+            context.compile_seconds += passes.compile_seconds
+            context.train_seconds += time.perf_counter() - started - passes.compile_seconds
             reason = next(iter(passes.ordinary_reasons.values()), None)
-            observation.ordinary_reason = observation.ordinary_reason or reason
+            context.ordinary_reason = context.ordinary_reason or reason
     return model.history
 
 

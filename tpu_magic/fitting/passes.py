@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import Engine, Logs, Phase, Progress
 from tpu_magic.fitting.feeds import Feed
-from tpu_magic.fitting.observation import current_observation
 
 _BATCH_HOOKS = {
     "train": ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),
@@ -80,7 +80,7 @@ class Passes:
 
     def _ordinary_reason(self, phase: Phase) -> str | None:
         model = self._model
-        if not current_observation().fast:
+        if not current_context().fast:
             return "fast=False"
         if model.run_eagerly:
             return "the model runs eagerly"

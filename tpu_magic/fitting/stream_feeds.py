@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tpu_magic.batching import counted, round_up
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.fitting.arrays import leaves, map_leaves
-from tpu_magic.fitting.streams import Stream
-from tpu_magic.fitting.table import Batch, with_class_weights
-from tpu_magic.notices import notify
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.common.words import counted
+from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.batches import round_up
+from tpu_magic.data.streams import Stream
+from tpu_magic.data.table import Batch, with_class_weights
 
 
 class StreamFeed:

@@ -6,7 +6,7 @@ from functools import wraps
 from typing import Any
 
 from tpu_magic.backends import choose_backend
-from tpu_magic.hints import hint_for
+from tpu_magic.common.hints import hint_for
 from tpu_magic.magics import commands
 from tpu_magic.magics.tracebacks import drop_our_frames
 

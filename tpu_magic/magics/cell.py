@@ -10,9 +10,9 @@ import tokenize
 from types import CodeType
 from typing import Any
 
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
 from tpu_magic.magics.boilerplate import set_aside
-from tpu_magic.notices import notify
 
 _NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.DEDENT, tokenize.ENDMARKER)
 

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from tpu_magic.backends.choice import backend_set_too_late
+from tpu_magic.common.notices import notify
+from tpu_magic.common.process import notify_once_per_process
+from tpu_magic.common.scan_flags import scan_cell
 from tpu_magic.connection import Runtime, connect
 from tpu_magic.magics import flags
 from tpu_magic.magics.cell import Cell
 from tpu_magic.magics.report import report
 from tpu_magic.magics.talos_redirect import redirecting_talos
-from tpu_magic.notices import notify
-from tpu_magic.process import notify_once_per_process
-from tpu_magic.scan_flags import scan_cell
 
 _NO_SCAN = """\
 This `%%tpu_scan` cell started no scan. The form is:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
 
 # A `bool` is a switch: `--fresh` sets it, and `--no-fresh` clears it.
 TPU: dict[str, type] = {"emulate": int}

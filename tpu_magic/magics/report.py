@@ -4,8 +4,8 @@ import platform
 
 from tpu_magic.backends import installed
 from tpu_magic.backends.choice import backend_set_too_late
+from tpu_magic.backends.detection import find_tpu
 from tpu_magic.connection import Runtime, describe_devices
-from tpu_magic.detection import find_tpu
 
 _TENSORFLOW = ("tensorflow-tpu", "tensorflow", "tensorflow-cpu", "tf-nightly")
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.patching import patched
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.patching import patched
 
 
 @contextmanager

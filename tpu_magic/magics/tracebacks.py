@@ -4,7 +4,7 @@ from itertools import zip_longest
 from types import TracebackType
 from typing import Any
 
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
 
 
 def drop_our_frames(error: BaseException, notebook_globals: dict[str, Any]) -> None:

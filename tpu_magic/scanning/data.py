@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tpu_magic.batching import counted
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.fitting.arrays import map_leaves, named_leaves
-from tpu_magic.notices import notify
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.common.words import counted
+from tpu_magic.data.arrays import map_leaves, named_leaves
 from tpu_magic.scanning.talos_adapter import split_rows
 
 

@@ -8,13 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 from tpu_magic import storage
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.notices import saying_once
-from tpu_magic.option_names import refuse_unknown
-from tpu_magic.scan_flags import takes_flags
+from tpu_magic.common.arguments import refuse_unknown
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import saying_once
+from tpu_magic.common.scan_flags import takes_flags
 from tpu_magic.scanning.data import ScanData
 from tpu_magic.scanning.loop import Rules
-from tpu_magic.scanning.objective import Objective
 from tpu_magic.scanning.options import (
     REPLACED_OPTIONS,
     Limits,
@@ -24,9 +23,10 @@ from tpu_magic.scanning.options import (
 )
 from tpu_magic.scanning.request import Request
 from tpu_magic.scanning.result import ScanResult
-from tpu_magic.scanning.runner import TrialSetup
-from tpu_magic.scanning.space import Space
+from tpu_magic.scanning.search.objective import Objective
+from tpu_magic.scanning.search.space import Space
 from tpu_magic.scanning.talos_adapter import Reduction, unpack_space
+from tpu_magic.scanning.trials.runner import TrialSetup
 
 
 @takes_flags

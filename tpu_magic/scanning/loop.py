@@ -8,20 +8,20 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from tpu_magic.batching import counted
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.common.words import counted
 from tpu_magic.explorer import Explorer
-from tpu_magic.notices import notify
-from tpu_magic.scanning.fingerprint import digest_of
-from tpu_magic.scanning.grid_search import Searcher
-from tpu_magic.scanning.objective import Objective, require_metric
+from tpu_magic.scanning.identity.fingerprint import digest_of
+from tpu_magic.scanning.identity.resuming import ResumePlan
 from tpu_magic.scanning.options import Limits
-from tpu_magic.scanning.pruning import Pruning
-from tpu_magic.scanning.resuming import Inheritance
-from tpu_magic.scanning.runner import Outcome, Runner, Trial
-from tpu_magic.scanning.space import Point
+from tpu_magic.scanning.search.grid_search import Searcher
+from tpu_magic.scanning.search.objective import Objective, require_metric
+from tpu_magic.scanning.search.pruning import Pruning
+from tpu_magic.scanning.search.space import Point
 from tpu_magic.scanning.table import metric_names
 from tpu_magic.scanning.talos_adapter import Reduction
+from tpu_magic.scanning.trials.runner import Outcome, Runner, Trial
 from tpu_magic.scanning.view import heading_of, row_of
 from tpu_magic.storage import RunWriter, Session, TrialRecord, disk_error
 
@@ -53,7 +53,7 @@ class TrialLoop:
         self,
         writer: RunWriter,
         session: Session,
-        inheritance: Inheritance,
+        inheritance: ResumePlan,
         searcher: Searcher,
         rules: Rules,
     ) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tpu_magic.batching import positive_integer
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.notices import notify
+from tpu_magic.common.arguments import positive_integer
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
 
 MOST_TRIALS = 100_000
 REPLACED_OPTIONS = {

@@ -9,25 +9,25 @@ from typing import Any
 
 from tpu_magic import storage
 from tpu_magic.backends import choose_backend
-from tpu_magic.batching import counted
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.common.words import counted
 from tpu_magic.connection import connect, describe_devices
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.notices import notify
-from tpu_magic.scanning import resuming
 from tpu_magic.scanning.data import ScanData, is_stream, shape_of
-from tpu_magic.scanning.grid_search import (
+from tpu_magic.scanning.identity import resuming
+from tpu_magic.scanning.loop import Rules, TrialLoop
+from tpu_magic.scanning.result import LiveParts, ScanResult
+from tpu_magic.scanning.search.grid_search import (
     GridSearch,
     Searcher,
     check_grid,
     plan_grid,
     plan_of_points,
 )
-from tpu_magic.scanning.loop import Rules, TrialLoop
-from tpu_magic.scanning.optuna_search import OptunaSearch, check_search
-from tpu_magic.scanning.pruning import check_pruner
-from tpu_magic.scanning.result import LiveParts, ScanResult
-from tpu_magic.scanning.runner import Runner, TrialSetup
-from tpu_magic.scanning.space import Space
+from tpu_magic.scanning.search.optuna_search import OptunaSearch, check_search
+from tpu_magic.scanning.search.pruning import check_pruner
+from tpu_magic.scanning.search.space import Space
+from tpu_magic.scanning.trials.runner import Runner, TrialSetup
 from tpu_magic.storage import RunWriter, Session
 from tpu_magic.storage.values import label
 
@@ -70,7 +70,7 @@ class Request:
             try:
                 loop.run(partial(self._runner, writer.run.header.seed))
             finally:
-                identity.record_state_left(writer)
+                identity.record_mutated_globals(writer)
         x, y = (None, None) if is_stream(self.data.x) else (self.data.x, self.data.y)
         live = LiveParts(x, y, identity.definitions, loop.custom_objects)
         trials = [loop.trials[position] for position in sorted(loop.trials)]
@@ -154,12 +154,12 @@ class Request:
     def _runner(self, seed: int) -> Iterator[Runner]:
         setup = replace(self.setup, data=self.data.split(seed))
         if self._is_parallel:
-            from tpu_magic.scanning.parallel import start_workers
+            from tpu_magic.scanning.trials.parallel import start_workers
 
             with start_workers(setup, self.workers, self.cluster) as runner:
                 yield runner
         else:
-            from tpu_magic.scanning.trial import LocalRunner
+            from tpu_magic.scanning.trials.evaluating import LocalRunner
 
             runtime = connect()
             with runtime.scope():

@@ -11,9 +11,9 @@ import pandas as pd
 
 from tpu_magic import storage
 from tpu_magic.backends import choose_backend
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.explorer import Explorer
-from tpu_magic.scanning.objective import Objective, infer_direction, require_metric
+from tpu_magic.scanning.search.objective import Objective, infer_direction, require_metric
 from tpu_magic.scanning.table import make_table, metric_names, parameter_columns
 from tpu_magic.scanning.view import heading_of, row_of
 from tpu_magic.storage import Session, StoredRun, TrialRecord
@@ -141,7 +141,7 @@ class ScanResult:
                 f"`history, model` from the model function. {' '.join(trial.notices)}".strip()
             )
         choose_backend()
-        from tpu_magic.scanning.model_files import load_model
+        from tpu_magic.storage.model_files import load_model
 
         written = self._live.written
         known = {**self._live.definitions, **written.get(trial.number, {}), **custom_objects}

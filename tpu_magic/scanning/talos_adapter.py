@@ -17,10 +17,10 @@ from talos.parameters.ParamSpace import ParamSpace, normalize_domains
 from talos.reducers.sample_reducer import sample_reducer
 from talos.utils.validation_split import validation_split
 
-from tpu_magic.batching import positive_integer
-from tpu_magic.errors import TpuMagicError
-from tpu_magic.scanning.objective import require_metric
+from tpu_magic.common.arguments import positive_integer
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.scanning.options import require_one_of
+from tpu_magic.scanning.search.objective import require_metric
 from tpu_magic.scanning.table import make_table, parameter_columns
 from tpu_magic.storage import TrialRecord
 

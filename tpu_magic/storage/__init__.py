@@ -1,7 +1,7 @@
 """The run folder: a versioned JSON header, an append-only journal and `.keras` models."""
 
 from tpu_magic.storage.experiment import create_run, experiment_folder, find_run, runs_of
-from tpu_magic.storage.records import FORMAT, Header, Sample, Session, StateLeft, TrialRecord
+from tpu_magic.storage.records import FORMAT, Header, MutatedGlobals, Sample, Session, TrialRecord
 from tpu_magic.storage.run_folder import (
     RunWriter,
     StoredRun,
@@ -14,10 +14,10 @@ from tpu_magic.storage.run_folder import (
 __all__ = [
     "FORMAT",
     "Header",
+    "MutatedGlobals",
     "RunWriter",
     "Sample",
     "Session",
-    "StateLeft",
     "StoredRun",
     "TrialRecord",
     "create_run",

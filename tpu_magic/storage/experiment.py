@@ -7,7 +7,7 @@ import secrets
 import shutil
 from pathlib import Path, PureWindowsPath
 
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.storage.journal import write_durably
 from tpu_magic.storage.records import Header, to_json
 from tpu_magic.storage.run_folder import HEADER, JOURNAL, reporting_disk_errors

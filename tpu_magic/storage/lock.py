@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
 
 HEARTBEAT_SECONDS = 10
 SILENCE_SECONDS = 60

@@ -57,7 +57,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class StateLeft:
+class MutatedGlobals:
     """Digests of the globals that the trials themselves changed, such as a counter."""
 
     identity: dict[str, str]
@@ -92,11 +92,11 @@ class TrialRecord:
             raise ValueError(f"`model` is {self.model!r}")
 
 
-Entry = Session | Sample | StateLeft | TrialRecord
+Entry = Session | Sample | MutatedGlobals | TrialRecord
 KINDS: dict[str, type[Entry]] = {
     "session": Session,
     "sample": Sample,
-    "state": StateLeft,
+    "state": MutatedGlobals,
     "trial": TrialRecord,
 }
 _NAMES = {kind: name for name, kind in KINDS.items()}

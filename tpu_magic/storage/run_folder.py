@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tpu_magic.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.storage.journal import append_to_journal, mend_journal, read_journal, write_durably
 from tpu_magic.storage.lock import WriterLock
 from tpu_magic.storage.records import (
@@ -15,9 +15,9 @@ from tpu_magic.storage.records import (
     KINDS,
     Entry,
     Header,
+    MutatedGlobals,
     Sample,
     Session,
-    StateLeft,
     TrialRecord,
     from_json,
     to_json,
@@ -37,7 +37,7 @@ class StoredRun:
     session: Session | None = None
     trials: dict[int, TrialRecord] = field(default_factory=dict)
     samples: dict[str, list[int]] = field(default_factory=dict)
-    states_left: list[dict[str, str]] = field(default_factory=list)
+    mutated_globals: list[dict[str, str]] = field(default_factory=list)
     trial_entries: int = 0  # Replaced ones included.
     sound_bytes: int = 0  # Of the journal, when it was read.
 
@@ -47,8 +47,8 @@ class StoredRun:
                 self.session = entry
             case Sample():
                 self.samples[entry.drawn_for] = entry.points
-            case StateLeft():
-                self.states_left.append(entry.identity)
+            case MutatedGlobals():
+                self.mutated_globals.append(entry.identity)
             case TrialRecord():
                 self.trials[entry.number] = entry
                 self.trial_entries += 1

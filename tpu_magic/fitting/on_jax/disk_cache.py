@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from tpu_magic.process import process_state
+from tpu_magic.common.process import process_state
 
 MAX_BYTES = 512 << 20
 MAX_FILES = 4096

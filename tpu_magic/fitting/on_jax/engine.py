@@ -8,13 +8,13 @@ import jax
 import keras
 import numpy as np
 
+from tpu_magic.common.patching import patched
+from tpu_magic.data.table import Batch
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, made_outside
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
 from tpu_magic.fitting.on_jax.state import Placement, Variables
-from tpu_magic.fitting.table import Batch
-from tpu_magic.patching import patched
 
 
 class JaxEngine:

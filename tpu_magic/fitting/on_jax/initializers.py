@@ -13,8 +13,8 @@ import jax
 import numpy as np
 from keras.src.initializers import random_initializers
 
-from tpu_magic.fitting.observation import current_observation
-from tpu_magic.patching import patched
+from tpu_magic.common.patching import patched
+from tpu_magic.fitting.context import current_context
 
 _LENGTHS = (1 << 13, 1 << 16, 1 << 19)
 _DRAWS = ("uniform", "normal", "truncated_normal")
@@ -53,6 +53,6 @@ def _length_for(shape: Any, options: dict[str, Any]) -> int | None:
     by_place = config.jax_threefry_partitionable and config.jax_default_prng_impl == "threefry2x32"
     plain = isinstance(shape, tuple | list) and all(type(size) is int for size in shape)
     broadcasts = any(getattr(value, "ndim", 0) for name, value in options.items() if name != "seed")
-    if not (current_observation().fast and by_place and plain) or broadcasts:
+    if not (current_context().fast and by_place and plain) or broadcasts:
         return None
     return next((length for length in _LENGTHS if length >= math.prod(shape)), None)

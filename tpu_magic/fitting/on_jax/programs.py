@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from tpu_magic.fitting.caches import cache
-from tpu_magic.fitting.on_jax.effort import compiler_options
+from tpu_magic.fitting.on_jax.compiler_options import compiler_options
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.tracing import Computation, Key
 

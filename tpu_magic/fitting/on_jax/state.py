@@ -7,8 +7,8 @@ import jax
 import keras
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from tpu_magic.fitting.arrays import leaves
-from tpu_magic.fitting.table import Batch
+from tpu_magic.data.arrays import leaves
+from tpu_magic.data.table import Batch
 
 State = tuple[list[Any], ...]
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from tpu_magic.fitting.blueprint import blueprint
 from tpu_magic.fitting.caches import cache
 from tpu_magic.fitting.engine import Phase
+from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.programs import settings
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
@@ -23,15 +23,15 @@ class Steps:
             "train": Variables(model, "train"),
             "test": Variables(model, "test"),
         }
-        plan = blueprint(model, list(self.variables["train"]))
+        plan = model_key(model, list(self.variables["train"]))
         self.is_stock = plan is not None
-        self._blueprint = Key(plan, placement.mesh, settings())
+        self._model_key = Key(plan, placement.mesh, settings())
         self._steps = cache("JAX steps") if self.is_stock else {}
 
     def step(self, phase: Phase, batch: Any) -> Step:
         """The step for batches with the shapes and types of `batch`."""
         shapes, structure = jax.tree.flatten(batch)
-        key = (self._blueprint, phase, structure, tuple((a.shape, a.dtype) for a in shapes))
+        key = (self._model_key, phase, structure, tuple((a.shape, a.dtype) for a in shapes))
         if key not in self._steps:
             self._steps[key] = self._trace(phase, batch)
         return self._steps[key]

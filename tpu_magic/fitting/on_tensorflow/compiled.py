@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed, Block
-from tpu_magic.fitting.arrays import leaves, map_leaves
-from tpu_magic.fitting.blueprint import blueprint
 from tpu_magic.fitting.caches import CPU_DATA_BYTES, cache, resident
 from tpu_magic.fitting.engine import MAX_STEPS_IN_A_CALL, Devices, Logs, Phase, Progress
 from tpu_magic.fitting.feeds import Feed
+from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_tensorflow.graphs import Graph, digest, handles, places_among
 from tpu_magic.fitting.on_tensorflow.inputs import dataset_of
 from tpu_magic.fitting.on_tensorflow.pass_function import trace_pass
-from tpu_magic.fitting.table import Batch
 
 
 class TensorFlowPasses:
@@ -67,7 +67,7 @@ class TensorFlowPasses:
         if phase == "train":
             return lines.reshape(len(lines), replicas, -1), len(lines) * replicas
         # Only Keras's own metrics are known to add up over replicas that score different rows.
-        lanes = replicas if self._blueprint is not None else 1
+        lanes = replicas if self._model_key is not None else 1
         return np.resize(lines, (-(-len(lines) // lanes), lanes, lines.shape[1])), len(lines)
 
     def _graph(self, phase: Phase, data: Batch, lanes: int, size: int) -> tuple[Graph, list[Any]]:
@@ -82,10 +82,10 @@ class TensorFlowPasses:
     ) -> tuple[Graph, list[Any]]:
         strategy = self._devices.strategy
         layout = repr(map_leaves(lambda tensor: (tensor.shape[1:], tensor.dtype), data))
-        key = (self._blueprint, strategy, phase, layout, size)
-        by_blueprint = cache("TensorFlow graphs by blueprint")
-        if self._blueprint is not None and key in by_blueprint:
-            graph, places = by_blueprint[key]
+        key = (self._model_key, strategy, phase, layout, size)
+        by_model_key = cache("TensorFlow graphs by model_key")
+        if self._model_key is not None and key in by_model_key:
+            graph, places = by_model_key[key]
             return graph, [self._handles[place] for place in places]
 
         alike = lanes < strategy.num_replicas_in_sync
@@ -93,8 +93,8 @@ class TensorFlowPasses:
         # An equal graph that has run before is already optimised and placed on the devices.
         graph = cache("TensorFlow graphs").setdefault((digest(function), strategy), Graph(function))
         captures = function.captured_inputs
-        if self._blueprint is not None and (places := places_among(captures, self._handles)):
-            by_blueprint[key] = graph, places
+        if self._model_key is not None and (places := places_among(captures, self._handles)):
+            by_model_key[key] = graph, places
         return graph, captures
 
     def _forget_graphs(self) -> None:
@@ -105,7 +105,7 @@ class TensorFlowPasses:
             *(model.optimizer.variables if model.optimizer else []),
             *model.metrics_variables,
         ]
-        self._blueprint = blueprint(model, variables)
+        self._model_key = model_key(model, variables)
         self._handles = handles(variables)
         self._functions: dict[Phase, Any] = {}
         self._graphs: dict[tuple[Phase, int], tuple[Graph, list[Any]]] = {}

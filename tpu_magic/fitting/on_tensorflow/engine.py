@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed
-from tpu_magic.fitting.arrays import leaves, map_leaves
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.engine import CompiledPasses, Devices, Logs, Phase, made_outside
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
 from tpu_magic.fitting.on_tensorflow.inputs import dataset_of, per_replica
 from tpu_magic.fitting.on_tensorflow.replicas import as_one_device, sharing_batches
-from tpu_magic.fitting.table import Batch
 
 
 class TensorFlowEngine:

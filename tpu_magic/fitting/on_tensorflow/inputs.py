@@ -4,9 +4,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.table import Batch, Table
 from tpu_magic.fitting.array_feeds import Block
-from tpu_magic.fitting.arrays import leaves, map_leaves
-from tpu_magic.fitting.table import Batch, Table
 
 
 def dataset_of(table: Table, block: Block) -> Any:

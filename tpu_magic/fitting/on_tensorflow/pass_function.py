@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu_magic.fitting.arrays import leaves, map_leaves
+from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.table import Batch
 from tpu_magic.fitting.engine import Phase
 from tpu_magic.fitting.on_tensorflow.inputs import nested_like, spread
 from tpu_magic.fitting.on_tensorflow.replicas import sharing_batches
-from tpu_magic.fitting.table import Batch
 
 
 def trace_pass(

@@ -18,7 +18,7 @@ from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.losses import loss as keras_loss
 from keras.src.optimizers import base_optimizer
 
-from tpu_magic.patching import patched
+from tpu_magic.common.patching import patched
 
 _SEED_STRIDE = 1_000_003
 _active: ContextVar[bool] = ContextVar("replicas act as one device", default=False)

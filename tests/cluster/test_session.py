@@ -1,0 +1,114 @@
+"""What parallel trials and `train` share: Ray's start, placement, and sending a function."""
+
+import functools
+import socket
+import sys
+import threading
+
+import numpy as np
+import pytest
+from support.ray_env import loopback_only
+
+from tpu_magic import TpuMagicError
+from tpu_magic.backends.detection import Tpu
+from tpu_magic.cluster import session
+from tpu_magic.cluster.pickling import pack_function
+from tpu_magic.cluster.placement import Place, actor_options, plan_places
+from tpu_magic.training.worker_group import place_members
+
+pytestmark = pytest.mark.once
+
+
+def refusal(address):
+    with (
+        loopback_only(),
+        pytest.raises(TpuMagicError) as caught,
+        session.ray_session(address, 2),
+    ):
+        pass
+    return str(caught.value)
+
+
+def test_missing_ray_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(TpuMagicError, match=r"pip install 'tpu_magic\[ray\]'"):
+        session.import_ray()
+
+
+def test_local_workers_do_not_fight_over_the_tpu(monkeypatch):
+    monkeypatch.setattr(session, "find_tpu", lambda: Tpu("Colab", "v5e"))
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    assert "local workers would fight over it" in refusal(None)
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    session.refuse_sharing_the_tpu()
+
+
+def test_a_wrong_address_is_refused_at_once():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert "Cannot join the Ray cluster" in refusal(f"127.0.0.1:{closed.getsockname()[1]}")
+    assert "'host:port'" in refusal("no-port")
+    assert "`cluster` is 6379" in refusal(6379)
+
+
+def test_workers_go_to_the_nodes_with_the_best_devices_and_share_them():
+    nodes = {"head": {"CPU": 8}, "a": {"CPU": 2, "TPU": 8}, "b": {"GPU": 4}, "c": {"TPU": 1}}
+    assert plan_places(nodes, 2) == [Place("a", "TPU", 8), Place("c", "TPU", 1)]
+    assert [place.amount for place in plan_places(nodes, 4)] == [2, 1, 2, 2]
+    assert plan_places({"b": nodes["b"]}, 2) == [Place("b", "GPU", 2)] * 2
+    cpus = plan_places({"a": {"CPU": 2}, "b": {"CPU": 2}, "head": {}}, 3)
+    assert cpus == [Place(node, "CPU", 1) for node in "aba"]
+    with pytest.raises(TpuMagicError, match="9 TPUs for 10 workers"):
+        plan_places(nodes, 10)
+
+
+def test_a_worker_asks_for_its_accelerator_and_a_cpu_worker_sees_none():
+    node = "a" * 56
+    assert actor_options(Place(node, "TPU", 4), "jax")["resources"] == {"TPU": 4}
+    assert actor_options(Place(node, "GPU", 2), "jax")["num_gpus"] == 2
+    variables = actor_options(Place(node, "CPU", 1), "jax")["runtime_env"]["env_vars"]
+    assert variables == {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_one_model_on_tpus_needs_jax_and_a_host_for_each_worker():
+    with pytest.raises(TpuMagicError, match="Use the JAX backend"):
+        place_members([Place("a", "TPU", 4), Place("b", "TPU", 4)], "tensorflow", 0)
+    with pytest.raises(TpuMagicError, match="a TPU host each"):
+        place_members([Place("a", "TPU", 2)] * 2, "jax", 0)
+
+
+def cell(source, **variables):
+    """The function `f`, as a notebook would define it."""
+    namespace = {"__name__": "__main__", "functools": functools, **variables}
+    exec(source, namespace)
+    return namespace["f"]
+
+
+@pytest.mark.parametrize(
+    ("source", "blamed"),
+    [
+        ("def f(): return lock", "`lock`,"),
+        ("def f(): return [lock for _ in (lambda: f)()]", "`lock`,"),
+        ("def f(guard=lock): pass", "`guard`,"),
+        ("def g(): return f, lock\ndef f(): return g()", "`lock` (through `g`),"),
+        ("f = functools.partial(lambda guard: 1, guard=lock)", "`guard`,"),
+        (
+            "class A:\n def call(self): return lock\ndef f(): return A()",
+            "`lock` (through `A`, `A.call`),",
+        ),
+    ],
+)
+def test_an_unpicklable_capture_is_named(source, blamed):
+    with pytest.raises(TpuMagicError) as caught:
+        pack_function(cell(source, lock=threading.Lock()), "model")
+    assert f"It captures {blamed} which cannot be pickled" in str(caught.value)
+
+
+def test_a_large_capture_is_named_and_one_that_is_not_used_does_no_harm():
+    variables = {"table": np.zeros(60_000_000, "uint16"), "a": np.zeros(60_000_000, "uint8")}
+    variables["b"] = variables["a"].copy()
+    with pytest.raises(TpuMagicError, match="captures `table`, which takes 120 MB"):
+        pack_function(cell("def f(): return table", **variables), "model")
+    with pytest.raises(TpuMagicError, match=r"captures \(`a`, `b`\), it takes 120 MB"):
+        pack_function(cell("def f(): return a, b", **variables), "model")
+    assert len(pack_function(cell("def f(x): return x.table", **variables), "model")) < 100_000

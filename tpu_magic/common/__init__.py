@@ -1,0 +1,1 @@
+"""What every part needs: errors, notices, patches and argument checks."""

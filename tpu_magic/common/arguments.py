@@ -1,0 +1,47 @@
+"""Checks of arguments that several public functions share."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from difflib import get_close_matches
+from numbers import Integral
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+
+from tpu_magic.common.errors import TpuMagicError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def refuse_unknown(
+    function: str, given: Iterable[str], known: Collection[str], cures: Mapping[str, str]
+) -> None:
+    """`cures` has advice of its own for names that other tools use."""
+    for name in given:
+        if name not in known:
+            nearest = get_close_matches(name, known, n=1)
+            hint = f"Did you mean `{nearest[0]}`?" if nearest else f"It has {', '.join(known)}."
+            raise TpuMagicError(f"`{function}` has no option `{name}`. {cures.get(name, hint)}")
+
+
+def refusing_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
+    known = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        refuse_unknown(function.__name__, sorted(kwargs), known, cures={})
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def positive_integer(name: str, value: object) -> int:
+    """`value` as an int. Whole floats pass, because Talos's ranges and `/` produce them."""
+    whole = isinstance(value, Integral) or (
+        isinstance(value, float | np.floating) and float(value).is_integer()
+    )
+    if not whole or isinstance(value, bool) or int(value) < 1:  # type: ignore[call-overload]
+        raise TpuMagicError(f"`{name}` is {value!r}. Pass a whole number of 1 or more.")
+    return int(value)  # type: ignore[call-overload]

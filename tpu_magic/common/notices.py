@@ -1,0 +1,64 @@
+"""Saying each change once, and recording it for whoever keeps the books."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from tpu_magic.common.errors import TpuMagicWarning
+from tpu_magic.common.patching import patched
+
+_said: ContextVar[set[str] | None] = ContextVar("said", default=None)
+_records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
+
+
+def notify(message: str) -> None:
+    """Warn of something that the user may have to act on."""
+    _say(message, lambda *_: f"Warning: {message}\n")
+
+
+def inform(message: str) -> None:
+    """Give plain information. It can be caught like a warning, but shows as ordinary output."""
+
+    def show(*_: object) -> str:
+        print(message, flush=True)
+        return ""
+
+    _say(message, show)
+
+
+def _say(message: str, formatter: Callable[..., str]) -> None:
+    """Record `message`, and show it unless this `saying_once` block already has."""
+    for record in _records.get():
+        if message not in record:
+            record.append(message)
+    said = _said.get()
+    if said is not None:
+        if message in said:
+            return
+        said.add(message)
+    # Python formats only the warnings that no filter drops and no `catch_warnings` collects.
+    with patched(warnings, "formatwarning", formatter):
+        warnings.warn_explicit(message, TpuMagicWarning, filename="tpu_magic", lineno=0)
+
+
+@contextmanager
+def saying_once() -> Iterator[None]:
+    """Warn of each message once in this block. A nested block shares the outer one's memory."""
+    said = _said.get()
+    token = _said.set(set() if said is None else said)
+    try:
+        yield
+    finally:
+        _said.reset(token)
+
+
+@contextmanager
+def recording() -> Iterator[list[str]]:
+    """Collect the distinct messages of this block, those not shown again included."""
+    record: list[str] = []
+    token = _records.set((*_records.get(), record))
+    try:
+        yield record
+    finally:
+        _records.reset(token)

@@ -1,0 +1,36 @@
+"""Patches that are undone exactly, in whatever order their blocks end."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_ABSENT = object()
+_lock = threading.RLock()
+# For each patched attribute: its original, then the value of each open block, by that block.
+_layers: dict[tuple[int, str], dict[object, object]] = {}
+
+
+@contextmanager
+def patched(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set `owner.name` for a block. An attribute that was only inherited is removed again.
+
+    Blocks of different threads may overlap: the newest open one decides the value.
+    """
+    attribute, block = (id(owner), name), object()
+    with _lock:
+        original = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        layers = _layers.setdefault(attribute, {None: original})
+        layers[block] = value
+    try:
+        yield
+    finally:
+        with _lock:
+            del layers[block]
+            remaining = next(reversed(layers.values()))
+            if len(layers) == 1:
+                del _layers[attribute]
+            if remaining is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, remaining)

@@ -1,0 +1,1 @@
+"""Rows: one table, streams, batches and windows."""

@@ -1,0 +1,171 @@
+"""Any ordinary in-memory input as NumPy arrays, or a refusal. Imports no framework."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.words import counted
+
+_NUMERIC_KINDS = "biufc"
+
+
+def as_arrays(value: Any, name: str) -> Any:
+    """`value` with the same nesting and NumPy arrays as leaves. Arrays are not copied.
+
+    A list of arrays is several inputs, as in Keras; a list of numbers, or of lists of numbers,
+    is one array. A SciPy sparse matrix stays sparse. `name` is what refusals call the value.
+    """
+    if value is None:
+        return None
+    if isinstance(value, Mapping):
+        return {key: as_arrays(item, f"{name}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple) and _holds_several(value):
+        items = [as_arrays(item, f"{name}[{place}]") for place, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    return _as_array(value, name)
+
+
+def named_leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each array of a nest, with the expression that selects it."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from named_leaves(item, f"{name}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for place, item in enumerate(value):
+            yield from named_leaves(item, f"{name}[{place}]")
+    elif value is not None:
+        yield name, value
+
+
+def leaves(value: Any) -> list[Any]:
+    return [leaf for _, leaf in named_leaves(value, "")]
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to each array of a nest, in the order of `leaves`. None stays None."""
+    if isinstance(value, Mapping):
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [map_leaves(function, item) for item in value]
+        if hasattr(value, "_fields"):
+            return type(value)(*items)
+        return items if isinstance(value, list) else tuple(items)
+    return None if value is None else function(value)
+
+
+def count_rows(named: Mapping[str, Any]) -> int:
+    """The number of rows that all arrays of the named nests share."""
+    lengths = {}
+    for nest_name, nest in named.items():
+        for name, array in named_leaves(nest, nest_name):
+            if not array.shape:
+                raise TpuMagicError(f"`{name}` is a single value. Pass one row for each sample.")
+            lengths[name] = array.shape[0]
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"`{name}` has {counted(n, 'row')}" for name, n in lengths.items())
+        raise TpuMagicError(f"The lengths differ: {found}. Pass one row of each for each sample.")
+    rows = next(iter(lengths.values()), 0)
+    if not rows:
+        raise TpuMagicError(f"`{next(iter(named))}` has no rows. Pass at least one.")
+    return int(rows)
+
+
+def is_sparse(value: Any) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and bool(sparse.issparse(value))
+
+
+def dense(array: Any) -> NDArray[Any]:
+    return np.asarray(array.toarray() if is_sparse(array) else array)
+
+
+def content(array: Any) -> Iterator[bytes]:
+    """The values' bytes in pieces, because windows are views that would be huge as one copy."""
+    for part in (array.data, array.indices, array.indptr) if is_sparse(array) else (array,):
+        step = max(1, 2**24 // max(1, part[:1].nbytes))
+        for start in range(0, len(part), step):
+            yield part[start : start + step].tobytes()
+
+
+def _holds_several(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether a sequence is a nest of inputs, and not the rows of one input."""
+    if not items:
+        return False
+    first = items[0]
+    if isinstance(first, list | tuple):
+        return _holds_several(first)
+    if first is None:
+        return any(_holds_several([item]) for item in items if item is not None)
+    return isinstance(first, Mapping) or len(getattr(first, "shape", ())) > 0
+
+
+def _as_array(value: Any, name: str) -> Any:
+    pandas = sys.modules.get("pandas")
+    if pandas is not None and isinstance(value, pandas.DataFrame):
+        columns = [
+            _from_column(column, f"Column {label!r} of `{name}`") for label, column in value.items()
+        ]
+        if not columns:
+            raise TpuMagicError(f"`{name}` has no columns. Pass at least one.")
+        if len(set(value.dtypes)) == 1 and value.dtypes.iloc[0] == columns[0].dtype:
+            return value.to_numpy()  # A view, where pandas holds the frame as one block.
+        return np.stack(columns, axis=1)
+    if pandas is not None and isinstance(value, pandas.Series):
+        return _from_column(value, f"`{name}`")[:, None]  # One column, as Keras reads it.
+    if is_sparse(value):
+        return value.tocsr()
+    if type(value).__name__ in ("RaggedTensor", "SparseTensor", "BCOO"):
+        raise TpuMagicError(
+            f"`{name}` is a {type(value).__name__}, which has no static shape. Pass a dense "
+            "array, padded where rows differ in length."
+        )
+    try:
+        array = value if isinstance(value, np.ndarray) else np.asarray(value)
+    except ValueError as error:
+        raise TpuMagicError(
+            f"The rows of `{name}` differ in length. Pad them to one length, for example with "
+            "keras.utils.pad_sequences. For several inputs, pass a list of arrays."
+        ) from error
+    if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+        raise TpuMagicError(f"`{name}` has masked values. Fill them in with .filled(value).")
+    if isinstance(array, np.ma.MaskedArray | np.matrix):
+        array = np.asarray(array)
+    _require_numbers(array.dtype, f"`{name}`")
+    return array
+
+
+def _from_column(column: Any, label: str) -> NDArray[Any]:
+    dtype = column.dtype
+    if isinstance(dtype, np.dtype):
+        _require_numbers(dtype, label)
+        return np.asarray(column)
+    # Nullable, Arrow, sparse and categorical columns: find the plain type behind each.
+    plain = getattr(dtype, "numpy_dtype", None) or getattr(dtype, "subtype", None)
+    if hasattr(dtype, "categories"):
+        plain = dtype.categories.dtype
+    _require_numbers(plain if isinstance(plain, np.dtype) else dtype, label)
+    if missing := int(column.isna().sum()):
+        raise TpuMagicError(
+            f"{label} has {counted(missing, 'missing value')}. "
+            "Fill in with .fillna(value), or remove those rows with .dropna()."
+        )
+    return np.asarray(column.to_numpy(dtype=plain))
+
+
+def _require_numbers(dtype: Any, label: str) -> None:
+    if isinstance(dtype, np.dtype) and (dtype.kind in _NUMERIC_KINDS or is_float(dtype)):
+        return
+    raise TpuMagicError(
+        f"{label} holds text or objects (dtype {dtype}), and devices compute on numbers. Encode "
+        "it, for example with pandas.get_dummies or keras.layers.StringLookup, or convert it "
+        'with .astype("float32").'
+    )
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    # NumPy gives bfloat16 and the 8-bit floats no kind of their own.
+    return dtype.kind == "f" or "float" in dtype.name

@@ -1,0 +1,181 @@
+"""Every kind of streamed input behind one interface that yields checked NumPy batches."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.trainers import data_adapters
+
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.data.arrays import as_arrays, count_rows, map_leaves, named_leaves
+from tpu_magic.data.inspection import warn_of_nan
+from tpu_magic.data.table import Batch, for_device, pack
+
+_PARTS = ("x", "y", "sample_weight")
+
+
+def is_stream(value: Any) -> bool:
+    return (
+        isinstance(value, Iterator | keras.utils.PyDataset)
+        or is_tf_dataset(value)
+        or data_adapters.is_torch_dataloader(value)
+        or data_adapters.is_grain_dataset(value)
+    )
+
+
+def is_tf_dataset(value: Any) -> bool:
+    # By name, because importing TensorFlow only to ask would take seconds, and perhaps the TPU.
+    return any(
+        kind.__name__ in ("DatasetV2", "DistributedDatasetInterface")
+        and kind.__module__.startswith("tensorflow")
+        for kind in type(value).__mro__
+    )
+
+
+class Stream:
+    """A source of batches. This base class reads any Python iterable."""
+
+    length: int | None = None  # Batches in a pass, where that is known.
+    endless = False
+    restartable = True
+
+    def __init__(self, source: Any, name: str) -> None:
+        self.source = source
+        self.name = name
+        self._first: Batch | None = None
+
+    def open(self) -> Iterator[Batch]:
+        """A new pass."""
+        return map(self._checked, self._items())
+
+    def peek(self) -> Batch:
+        """The first batch, which stays in the stream."""
+        if self._first is None:
+            item = self._first_item()
+            if item is None:
+                raise TpuMagicError(
+                    f"`{self.name}` yields no batch. Check its filters and its batch size, and "
+                    "remove drop_remainder=True if it has fewer rows than one batch."
+                )
+            self._first = self._checked(item)
+        return self._first
+
+    @contextmanager
+    def epoch(self) -> Iterator[None]:
+        yield
+
+    def rewind(self) -> None:
+        """Prepare for a new pass in the middle of an epoch."""
+
+    def close(self) -> None:
+        """Stop any workers."""
+
+    def _items(self) -> Iterator[Any]:
+        return iter(self.source)
+
+    def _first_item(self) -> Any:
+        return next(self._items(), None)
+
+    def _checked(self, item: Any) -> Batch:
+        parts = keras.utils.unpack_x_y_sample_weight(item)
+        named = {
+            f"{label} in a batch of {self.name}": part
+            for label, part in zip(_PARTS, parts, strict=True)
+        }
+        named = {name: self._arrays(part, name) for name, part in named.items()}
+        count_rows(named)
+        ready = {}
+        for nest_name, nest in named.items():
+            for name, array in named_leaves(nest, nest_name):
+                ready[id(array)] = for_device(array, name)
+                warn_of_nan(ready[id(array)], self.name)
+        return tuple(map_leaves(lambda array: ready[id(array)], pack(*named.values())))
+
+    def _arrays(self, part: Any, name: str) -> Any:
+        # A copy, because a generator may refill one buffer while the device still reads it.
+        return map_leaves(lambda array: array.copy(), as_arrays(part, name))
+
+
+class IteratorStream(Stream):
+    """A generator, or anything else that can be read only once."""
+
+    restartable = False
+
+    def _first_item(self) -> Any:
+        item = next(self.source, None)
+        self.source = itertools.chain([item], self.source)
+        return item
+
+
+class PyDatasetStream(Stream):
+    """Keras's adapter supplies the workers, the shuffling and the epoch hooks."""
+
+    def __init__(self, source: Any, name: str, shuffle: bool) -> None:
+        super().__init__(source, name)
+        self._adapter = data_adapters.py_dataset_adapter.PyDatasetAdapter(source, shuffle=shuffle)
+        self.endless = self.length is None
+
+    @property
+    def length(self) -> int | None:  # type: ignore[override]
+        return self._adapter.num_batches
+
+    @contextmanager
+    def epoch(self) -> Iterator[None]:
+        self._adapter.on_epoch_begin()
+        try:
+            yield
+        finally:
+            self._adapter.on_epoch_end()
+
+    def rewind(self) -> None:
+        self._adapter.on_epoch_end()
+        self._adapter.on_epoch_begin()
+
+    def close(self) -> None:
+        if self._adapter.enqueuer:
+            self._adapter.enqueuer.stop()
+
+    def _items(self) -> Iterator[Any]:
+        return iter(self._adapter._get_iterator())
+
+    def _first_item(self) -> Any:
+        return None if self.length == 0 else self.source[0]
+
+
+class DatasetStream(Stream):
+    """A tf.data set, which prefetches by itself."""
+
+    def __init__(self, source: Any, name: str) -> None:
+        import tensorflow as tf
+
+        super().__init__(source.prefetch(2), name)
+        batches = int(source.cardinality())
+        self.length = batches if batches >= 0 else None
+        self.endless = batches == tf.data.INFINITE_CARDINALITY
+        specs = tf.nest.flatten(source.element_spec)
+        if any(isinstance(spec, tf.TensorSpec) and spec.shape.rank == 0 for spec in specs):
+            raise TpuMagicError(f"`{name}` yields single values. End it with .batch(batch_size).")
+
+    def _arrays(self, part: Any, name: str) -> Any:
+        import tensorflow as tf
+
+        def convert(tensor: Any) -> Any:
+            if isinstance(tensor, tf.SparseTensor):
+                tensor = tf.sparse.to_dense(tf.sparse.reorder(tensor))
+            on_tensorflow = keras.config.backend() == "tensorflow"
+            if on_tensorflow and isinstance(tensor, tf.Tensor) and tensor.dtype == tf.string:
+                return np.asarray(tensor)  # Text layers take it there.
+            return as_arrays(tensor, name)
+
+        return map_leaves(convert, part)
+
+
+def open_stream(source: Any, name: str, *, shuffle: bool = False) -> Stream:
+    if isinstance(source, keras.utils.PyDataset):
+        return PyDatasetStream(source, name, shuffle)
+    if is_tf_dataset(source):
+        return DatasetStream(source, name)
+    return IteratorStream(source, name) if isinstance(source, Iterator) else Stream(source, name)

@@ -1,0 +1,42 @@
+"""How a caller, such as a scan, steers and times the `fit` calls of code that it does not own."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+ExtraCallbacks = Callable[[Any, Sequence[Any]], Sequence[Any]]
+
+
+@dataclass
+class FitContext:
+    """Settings for the `fit` calls of a block, and their totals."""
+
+    fast: bool = True
+    # Given the model and the user's callbacks, returns callbacks that run after those.
+    extra_callbacks: ExtraCallbacks | None = None
+    compile_seconds: float = 0.0
+    train_seconds: float = 0.0
+    # Why a call took the ordinary path. None while every call took the fast one.
+    ordinary_reason: str | None = None
+
+
+_current: ContextVar[FitContext | None] = ContextVar("context", default=None)
+
+
+@contextmanager
+def fit_context(
+    *, fast: bool = True, extra_callbacks: ExtraCallbacks | None = None
+) -> Iterator[FitContext]:
+    """Apply the settings to each hooked `fit` call of this block, and yield their totals."""
+    context = FitContext(fast, extra_callbacks)
+    token = _current.set(context)
+    try:
+        yield context
+    finally:
+        _current.reset(token)
+
+
+def current_context() -> FitContext:
+    return _current.get() or FitContext()

@@ -1,0 +1,186 @@
+"""A key for everything that tracing a model could read, where that can be known without tracing.
+
+Tracing is most of a small trial. A model made of nothing but Keras's own classes and functions
+traces to the same computation whenever all of its objects hold the same values, so those values
+can stand in for the trace. Unlike `get_config()`, the walk below reads every attribute, and it
+gives up at the first thing that it cannot see into: a subclass, a closure, a patched method.
+"""
+
+import enum
+import os
+import types
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+# Code is known by its file, because functools.wraps copies a function's module.
+_KERAS_CODE = os.path.dirname(keras.__file__) + os.sep
+# Keras's classes also get methods from its dependencies, from Python and from our hook.
+_LIBRARY_CODE = (
+    os.path.dirname(os.path.dirname(keras.__file__)) + os.sep,
+    os.path.dirname(os.__file__) + os.sep,
+    os.path.dirname(__file__) + os.sep,
+    "<frozen",
+)
+_PLAIN = frozenset({type(None), bool, int, str, bytes})
+# Where the base classes of Keras's objects and containers come from.
+_BASES = frozenset({"builtins", "collections", "abc", "typing", "tensorflow", "wrapt", "_wrappers"})
+_MAX_CONSTANT_SIZE = 1 << 16
+
+# Attributes that no step reads, and that would differ between equal models.
+_UNREAD = frozenset(
+    {
+        *("_value", "_initializer"),  # A variable's value is an input of the program.
+        *("history", "_compile_config", "_auto_config", "_call_signature"),
+        *("train_function", "test_function", "predict_function"),
+        *("stop_training", "stop_evaluating", "stop_predicting"),
+        *("_tracker", "_nodes", "_operation_keys"),  # Ids inside text.
+        *("_distribute_strategy", "_distribution_strategy", "_layout"),  # The caller keys on them.
+    }
+)
+# Keras wraps these methods for each instance. They only build.
+_WRAPPED = frozenset({"build", "quantize"})
+
+
+class _Opaque(Exception):
+    """The walk met something whose behaviour it cannot know."""
+
+
+def model_key(model: Any, variables: Sequence[Any]) -> Hashable | None:
+    """Equal for models that trace alike; None if only a trace can tell.
+
+    `variables` are all of those that the step takes as inputs, in the step's order.
+    """
+    walk = _Walk(variables)
+    try:
+        walk.visit(model)
+    except (_Opaque, RecursionError):
+        return None
+    settings = (
+        keras.config.floatx(),
+        keras.config.epsilon(),
+        keras.config.image_data_format(),
+        keras.config.is_flash_attention_enabled(),
+        keras.config.dtype_policy().name,
+    )
+    return walk.finished(), settings
+
+
+class _Walk:
+    def __init__(self, variables: Sequence[Any]) -> None:
+        self._places = {id(variable): place for place, variable in enumerate(variables)}
+        self._serial_names = {
+            variable._value._unique_id: place
+            for place, variable in enumerate(variables)
+            if hasattr(variable._value, "_unique_id")
+        }
+        self._seen: dict[int, int] = {}
+        self._classes: set[type] = set()
+        self._tokens: list[Any] = []
+
+    def finished(self) -> tuple[Any, ...]:
+        # Keras refers to tensors and variables by id, or on TensorFlow by a name with a serial
+        # number. Between models, only their places can be compared.
+        places = {**self._seen, **self._serial_names}
+        return tuple(
+            ("place", places[token]) if type(token) in (int, str) and token in places else token
+            for token in self._tokens
+        )
+
+    def visit(self, value: Any) -> None:
+        kind, emit = type(value), self._tokens.append
+        emit(kind)
+        if kind in _PLAIN:
+            emit(value)
+        elif kind is float:
+            emit(value.hex())
+        elif isinstance(value, list | tuple):
+            self._check_class(kind)
+            emit(len(value))
+            for item in value:
+                self.visit(item)
+        elif isinstance(value, dict):
+            self._check_class(kind)
+            emit(len(value))
+            for key, item in value.items():
+                self.visit(key)
+                self.visit(item)
+        elif isinstance(value, set | frozenset):
+            if not all(type(item) in _PLAIN for item in value):
+                raise _Opaque
+            emit(frozenset(value))
+        elif kind is types.FunctionType:
+            if not value.__code__.co_filename.startswith(_KERAS_CODE):
+                raise _Opaque
+            emit(value.__code__)
+            self.visit([cell.cell_contents for cell in value.__closure__ or ()])
+        elif kind is types.MethodType:
+            self.visit((value.__func__, value.__self__))
+        elif isinstance(value, type):
+            self._check_class(value)
+            emit(value)
+        elif isinstance(value, enum.Enum) or _is_keras_module(value):
+            emit(value)
+        elif kind.__module__.startswith("keras."):
+            self._visit_object(value)
+        else:
+            emit(_constant(value))
+
+    def _visit_object(self, value: Any) -> None:
+        emit = self._tokens.append
+        if id(value) in self._seen:
+            emit(("seen", self._seen[id(value)]))
+            return
+        self._seen[id(value)] = len(self._seen)
+        self._check_class(type(value))
+        if isinstance(value, keras.Initializer):
+            return  # The weights exist already, and each initialiser has a seed of its own.
+        if isinstance(value, keras.Variable):
+            if id(value) not in self._places:
+                raise _Opaque
+            emit(("input", self._places[id(value)]))
+        for name, attribute in vars(value).items():
+            if name not in _UNREAD and name not in _WRAPPED and not name.startswith("_self_"):
+                emit(name)
+                self.visit(attribute)
+        emit(...)
+
+    def _check_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if base in self._classes:
+                continue
+            self._classes.add(base)
+            library = base.__module__.partition(".")[0]
+            if library == "keras":
+                if any(_is_patch(name, member) for name, member in vars(base).items()):
+                    raise _Opaque
+            elif library not in _BASES:
+                raise _Opaque
+
+
+def _is_keras_module(value: Any) -> bool:
+    return type(value) is types.ModuleType and value.__name__.startswith("keras.")
+
+
+def _is_patch(name: str, member: Any) -> bool:
+    if type(member) is not types.FunctionType:
+        return False
+    file = member.__code__.co_filename
+    generated = file == "<string>" and name in ("__init__", "__eq__", "__repr__")
+    return not (generated or file.startswith(_LIBRARY_CODE))
+
+
+def _constant(value: Any) -> Hashable:
+    if isinstance(value, np.dtype):
+        return value
+    if type(value).__name__ == "TensorShape":
+        return repr(value)
+    is_array = isinstance(value, np.ndarray | np.generic) or keras.ops.is_tensor(value)
+    if not is_array or hasattr(value, "assign") or np.prod(value.shape) > _MAX_CONSTANT_SIZE:
+        raise _Opaque
+    array = np.asarray(value)
+    if array.dtype.hasobject:
+        raise _Opaque
+    return array.dtype, array.shape, array.tobytes()

@@ -1,0 +1,1 @@
+"""What makes two scans the same run."""

@@ -1,0 +1,1 @@
+"""Which trials run, on which rows, and which of them wins."""

@@ -1,0 +1,1 @@
+"""Running evaluations: alone, together, or on Ray workers."""

@@ -1,0 +1,193 @@
+"""The checkpoint folder, which `train` writes and `follow` reads.
+
+    checkpoints.json    {"format": 1, "settings": {...}, "ended": null | "finished" | ...}
+    epoch-0001.json     that epoch's metrics
+    epoch-0001.keras    the model after it; its arrival is what makes the epoch count
+
+Each file is written aside and then renamed, so that no reader ever sees half of one.
+"""
+
+import errno
+import fcntl
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tpu_magic.common.errors import TpuMagicError
+
+FORMAT = 1
+HEADER = "checkpoints.json"
+_ASIDE = ".partial"
+_LOCK = ".lock"
+_MODEL_NAME = re.compile(r"epoch-(\d{4,})\.keras")
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    epoch: int  # Counted from 1, so it is also the number of epochs done.
+    path: Path
+
+
+class CheckpointFolder:
+    """One training's checkpoints. Reading works on a folder that does not exist yet."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "://" in str(path):
+            raise TpuMagicError(
+                f"`checkpoints` is {path!r}. Pass the path of a folder on a local or mounted disk."
+            )
+        self.path = Path(path).expanduser().absolute()
+        if self.path.exists() and not self.path.is_dir():
+            raise TpuMagicError(f"`checkpoints` names the file {self.path}. Pass a folder.")
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """The finished epochs, oldest first."""
+        matches = ((_MODEL_NAME.fullmatch(path.name), path) for path in self.path.glob("*.keras"))
+        return sorted(Checkpoint(int(match[1]), path) for match, path in matches if match)
+
+    def latest(self) -> Checkpoint | None:
+        return max(self.checkpoints(), default=None)
+
+    def history(self) -> dict[str, list[float]]:
+        """Each metric of each epoch up to the latest, as in Keras's `History.history`."""
+        latest = self.latest()
+        # By number, not by model file: users delete old models to make room.
+        epochs = [self._logs(epoch) for epoch in range(1, latest.epoch + 1 if latest else 1)]
+        names = dict.fromkeys(name for logs in epochs for name in logs)
+        return {name: [logs.get(name, math.nan) for logs in epochs] for name in names}
+
+    def settings(self) -> dict[str, Any] | None:
+        """What the last training gave to `training`, or None if none has used this folder."""
+        header = self._header()
+        return None if header is None else header["settings"]
+
+    def ended(self) -> str | None:
+        """How the last training ended: "finished", "failed", "interrupted", or None if not yet."""
+        header = self._header()
+        return None if header is None else header["ended"]
+
+    @contextmanager
+    def training(self, settings: Mapping[str, Any] | None = None) -> Iterator[None]:
+        """Hold the folder for one training, and mark its end for followers however it ends."""
+        if self._header() is None and any(self.path.glob("*.keras")):
+            raise TpuMagicError(
+                f"{self.path} holds .keras files that `train` did not write. "
+                "Pass a new or empty folder as `checkpoints`."
+            )
+        with self._locked():
+            shutil.rmtree(self.path / _ASIDE, ignore_errors=True)
+            header = {"format": FORMAT, "settings": dict(settings or {}), "ended": None}
+            self._write_json(HEADER, header)
+            ended = "failed"
+            try:
+                yield
+                ended = "finished"
+            except KeyboardInterrupt:
+                ended = "interrupted"
+                raise
+            finally:
+                self._write_json(HEADER, {**header, "ended": ended})
+                shutil.rmtree(self.path / _ASIDE, ignore_errors=True)
+
+    def save(
+        self, epoch: int, model: bytes | Callable[[Path], object], logs: Mapping[str, float]
+    ) -> Checkpoint:
+        """Add an epoch. `model` is a .keras file's bytes, or a writer such as `model.save`."""
+        self._write_json(f"epoch-{epoch:04d}.json", {k: json_number(v) for k, v in logs.items()})
+        return Checkpoint(epoch, self._write(f"epoch-{epoch:04d}.keras", model))
+
+    def _header(self) -> dict[str, Any] | None:
+        path = self.path / HEADER
+        if not path.exists():
+            return None
+        header = _read_object(path)
+        if isinstance(header.get("format"), int) and header["format"] > FORMAT:
+            raise TpuMagicError(
+                f"{self.path} has checkpoint format {header['format']}, and this tpu_magic reads "
+                f"up to format {FORMAT}. Upgrade tpu_magic."
+            )
+        if (
+            header.get("format") != FORMAT
+            or not isinstance(header.get("settings"), dict)
+            or header.get("ended", "") not in (None, "finished", "failed", "interrupted")
+        ):
+            raise _damaged(path, "it lacks a valid format, settings or ended entry")
+        return header
+
+    def _logs(self, epoch: int) -> dict[str, float]:
+        path = self.path / f"epoch-{epoch:04d}.json"
+        try:
+            return {name: float(value) for name, value in _read_object(path).items()}
+        except (TypeError, ValueError) as error:
+            raise _damaged(path, error) from None
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / _LOCK).open("a")
+        except OSError as error:
+            raise TpuMagicError(
+                f"Cannot write to {self.path}: {error.strerror}. Pass another `checkpoints` folder."
+            ) from None
+        with lock:
+            if not try_lock(lock.fileno()):
+                raise TpuMagicError(
+                    f"Another training is writing to {self.path}. "
+                    "Wait for it, or pass another `checkpoints` folder."
+                )
+            yield
+
+    def _write_json(self, name: str, value: object) -> None:
+        self._write(name, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+
+    def _write(self, name: str, content: bytes | Callable[[Path], object]) -> Path:
+        # A subfolder rather than a suffix, because Keras insists on the extension.
+        aside = self.path / _ASIDE / name
+        aside.parent.mkdir(parents=True, exist_ok=True)
+        if callable(content):
+            content(aside)
+        else:
+            aside.write_bytes(content)
+        with aside.open("rb") as file:
+            os.fsync(file.fileno())
+        return aside.replace(self.path / name)
+
+
+def try_lock(descriptor: int) -> bool:
+    """Lock a file until it is closed or its process dies. False if another holds it."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        # Any other error is from a mounted drive without locks, which must stay usable.
+        return error.errno not in (errno.EAGAIN, errno.EACCES)
+    return True
+
+
+def json_number(value: float) -> float | str:
+    """JSON has no NaN or infinity: they are stored as the strings that `float` reads back."""
+    number = float(value)
+    return number if math.isfinite(number) else str(number)
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise _damaged(path, error) from None
+    if not isinstance(value, dict):
+        raise _damaged(path, "it holds no JSON object")
+    return value
+
+
+def _damaged(path: Path, cause: object) -> TpuMagicError:
+    return TpuMagicError(
+        f"Cannot read {path}: {cause}. Restore the file, or use a new `checkpoints` folder."
+    )

@@ -1,0 +1,62 @@
+"""What the caller and the processes of a training tell each other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tpu_magic.data.batches import BatchPlan
+from tpu_magic.training.rows import Rows
+
+Logs = dict[str, float]
+State = list[NDArray[Any]]  # The model's weights, then its optimizer's variables.
+
+
+@dataclass(frozen=True)
+class Job:
+    build: bytes
+    training: Rows
+    validation: Rows | None
+    seed: int
+    saves: bool  # Whether each epoch comes back as a .keras file.
+    resumes_from: bytes | None  # The .keras file of the last finished epoch.
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One process's place in the group."""
+
+    role: str  # TensorFlow's job names: "worker", "ps" or "chief".
+    index: int
+    addresses: dict[str, list[str]]  # By role.
+    device: str  # What the workers compute on: "CPU", "GPU" or "TPU".
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that validates and saves."""
+        return self.index == 0 and self.role == ("chief" if "chief" in self.addresses else "worker")
+
+
+@dataclass(frozen=True)
+class Epoch:
+    logs: Logs
+    checkpoint: bytes | None
+
+
+class Engine(Protocol):
+    """Takes training steps together with the other processes of the group."""
+
+    replicas: int  # In this process.
+
+    def start(self, build: Callable[[], Any], job: Job, plan: BatchPlan) -> Any:
+        """Call `build` so that its model is distributed, and return that model."""
+
+    def run_epoch(self, epoch: int) -> Logs:
+        """Take every step of an epoch, and leave the result in the model's variables."""
+
+
+def derived_seed(*keys: int) -> int:
+    """A seed for Keras, small enough to leave room in 31 bits for an offset."""
+    return int(np.random.default_rng(keys).integers(2**30))

@@ -1,0 +1,205 @@
+"""Building the user's model, and moving its state between processes and files."""
+
+import io
+import json
+import random
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.utils import naming
+
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.data.arrays import map_leaves
+from tpu_magic.training.job import Logs, State, derived_seed
+from tpu_magic.training.rows import Rows
+
+# Parts of a saved configuration that differ between two runs of the same code.
+_INCIDENTAL = {"name", "shared_object_id", "keras_history", "code", "input_layers", "output_layers"}
+
+
+def start_afresh(seed: int) -> None:
+    """Make the next `build()` repeat the first one's random draws and automatic names."""
+    naming.reset_uids()  # Or a second model's metrics are "auc_1" and the like.
+    if keras.backend.backend() == "tensorflow":
+        keras.utils.set_random_seed(seed)
+    else:  # Keras's function would import TensorFlow, if it is installed.
+        random.seed(seed)
+        np.random.seed(seed)
+
+
+def build_model(build: Callable[[], Any], rows: Rows) -> Any:
+    """The user's model with every variable made: weights, optimizer slots and metrics."""
+    model = build()
+    if not isinstance(model, keras.Model):
+        raise TpuMagicError(
+            f"`build()` returned {type(model).__name__}. Return a compiled Keras model."
+        )
+    if getattr(model, "optimizer", None) is None:
+        raise TpuMagicError(
+            "`build()` returned a model that is not compiled with an optimizer. "
+            "Call `model.compile(optimizer, loss)` before returning it."
+        )
+    for name, value in vars(model).items():
+        if isinstance(value, keras.Optimizer) and value is not model.optimizer:
+            raise TpuMagicError(
+                f"The model has a second optimizer, `{name}`, and `train` shares and saves the "
+                "state of only the one passed to `compile`. Use one optimizer, or call `fit`."
+            )
+    for layer in model._flatten_layers():
+        if getattr(layer, "stateful", False):
+            raise TpuMagicError(
+                f"The layer {layer.name!r} is stateful, and workers take their rows in shuffled "
+                "order. Leave out `stateful=True`, and give it its context through `windows`."
+            )
+    sample = rows.take(slice(2), keras.config.floatx())
+    model._symbolic_build(data_batch=map_leaves(_as_computed, sample))
+    return model
+
+
+def _as_computed(array: Any) -> Any:
+    """The array with the type that it will have on the device: JAX narrows to 32 bits."""
+    narrowed = keras.backend.backend() == "jax" and array.dtype == np.int64
+    return array.astype(np.int32) if narrowed else array
+
+
+def get_state(model: Any) -> State:
+    return [keras.ops.convert_to_numpy(variable) for variable in _state_variables(model)]
+
+
+def set_state(model: Any, state: State) -> None:
+    variables = _state_variables(model)
+    if [tuple(variable.shape) for variable in variables] != [value.shape for value in state]:
+        raise TpuMagicError(
+            "`build()` made different models in two calls. Make it return the same layers and "
+            "optimizer each time."
+        )
+    for variable, value in zip(variables, state, strict=True):
+        variable.assign(value)
+
+
+def _state_variables(model: Any) -> list[Any]:
+    return [*model.weights, *model.optimizer.variables]
+
+
+def begin_epoch(model: Any, seed: int, epoch: int) -> None:
+    """Reset the metrics, and reseed dropout, whose state no checkpoint holds."""
+    model.reset_metrics()
+    generators = [g for layer in model._flatten_layers() for g in layer._seed_generators]
+    for place, generator in enumerate(generators):
+        generator.state.assign([derived_seed(seed, epoch, place, 1), 0])
+
+
+def epoch_logs(model: Any, last_step: dict[str, Any]) -> Logs:
+    """What `train_step` logs: over the epoch where a metric tracks it, else from the last step."""
+    tracked = _scalars(model.get_metrics_result())
+    # A step of the user's own may log a loss and leave the model's tracker of it at 0.
+    return {name: tracked.get(name) or log for name, log in _scalars(last_step).items()}
+
+
+def _scalars(logs: dict[str, Any], prefix: str = "") -> Logs:
+    """Metrics as floats. One with a value for each class becomes `name_0`, `name_1`, ..."""
+    flat = {}
+    for name, value in sorted(logs.items()):
+        values = np.ravel(keras.ops.convert_to_numpy(value))
+        for place, number in enumerate(values):
+            flat[prefix + (name if len(values) == 1 else f"{name}_{place}")] = float(number)
+    return flat
+
+
+class _InOrder(keras.utils.PyDataset):
+    """Batches cut on demand, because Keras would first copy an array of windows whole."""
+
+    def __init__(self, rows: Rows, batch_size: int) -> None:
+        super().__init__()
+        self._rows, self._batch_size = rows, batch_size
+        self._floatx = keras.config.floatx()
+
+    def __len__(self) -> int:
+        return -(-self._rows.count // self._batch_size)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        start = index * self._batch_size
+        batch = self._rows.take(slice(start, start + self._batch_size), self._floatx)
+        return keras.tree.lists_to_tuples(batch)
+
+
+def validate(model: Any, rows: Rows, batch_size: int) -> Logs:
+    logs = model.evaluate(_InOrder(rows, batch_size), verbose=0, return_dict=True)
+    return _scalars(logs, "val_")
+
+
+def attach_history(model: Any, epochs: list[Logs], steps: int) -> Any:
+    """The `History` that `fit` would return, which it also leaves in `model.history`."""
+    history = keras.callbacks.History()
+    history.set_model(model)
+    history.set_params({"epochs": len(epochs), "steps": steps, "verbose": 2})
+    history.on_train_begin()
+    # A metric that only some calls asked for has NaN in the other epochs.
+    missing = dict.fromkeys((name for logs in epochs for name in logs), float("nan"))
+    for epoch, logs in enumerate(epochs):
+        history.on_epoch_end(epoch, missing | logs)
+    return history
+
+
+def to_file(model: Any) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.keras")
+        try:
+            model.save(path)
+        except (NotImplementedError, TypeError) as error:
+            raise TpuMagicError(
+                "The model cannot be saved as a checkpoint. Give its own layers, losses and "
+                f"metrics a `get_config`, or leave out `checkpoints`. Keras said: {error}"
+            ) from error
+        return path.read_bytes()
+
+
+def restore(model: Any, checkpoint: bytes) -> None:
+    """Load a checkpoint's weights and optimizer state. All settings stay those of `build()`."""
+    rate = _learning_rate(model)
+    fresh = to_file(model)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("error", "Skipping variable loading")
+        path = Path(folder, "model.keras")
+        path.write_bytes(checkpoint)
+        try:
+            model.load_weights(path)
+        except (zipfile.BadZipFile, OSError) as error:
+            raise TpuMagicError(
+                f"The last checkpoint is damaged ({error}). Delete its .keras file to go on from "
+                "the one before."
+            ) from error
+        except (ValueError, UserWarning) as error:
+            raise TpuMagicError(
+                "The last checkpoint does not fit the model or optimizer that `build()` makes. "
+                f"Pass a new `checkpoints` folder to start afresh. Keras said: {error}"
+            ) from error
+    if rate is not None and _learning_rate(model) is not None:
+        model.optimizer.learning_rate = rate
+    if _outline(fresh) != _outline(checkpoint):
+        notify(
+            "`build()` now has other settings than the model in `checkpoints`. That model's "
+            "weights are used with the new settings; pass a new folder to start afresh."
+        )
+
+
+def _learning_rate(model: Any) -> float | None:
+    """The learning rate, where it is a plain number and so would be overwritten by loading."""
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    rate = getattr(optimizer, "_learning_rate", None)
+    return float(rate.numpy()) if isinstance(rate, keras.Variable) else None
+
+
+def _outline(file: bytes) -> Any:
+    def essential(entry: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in entry.items() if key not in _INCIDENTAL}
+
+    with zipfile.ZipFile(io.BytesIO(file)) as archive:
+        return json.loads(archive.read("config.json"), object_hook=essential)

@@ -1,0 +1,84 @@
+"""Synchronous training on JAX: Keras's `train_step`, compiled over the devices of all workers.
+
+The batch is one global array, so batch statistics, clipping and dropout are one process's.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax._src.lib import _jax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from tpu_magic.cluster.session import START_SECONDS
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.patching import patched
+from tpu_magic.data.batches import BatchPlan
+from tpu_magic.training.job import Job, Logs, Rank
+from tpu_magic.training.models import epoch_logs
+from tpu_magic.training.rows import worker_batches
+
+
+class Engine:
+    def __init__(self, rank: Rank) -> None:
+        addresses = rank.addresses["worker"]
+        jax.config.update("jax_cpu_collectives_implementation", "gloo")
+        jax.distributed.initialize(
+            addresses[0],
+            len(addresses),
+            rank.index,
+            coordinator_bind_address=addresses[0],
+            cluster_detection_method="deactivate",  # Or it asks a cloud's metadata server.
+            initialization_timeout=START_SECONDS,
+        )
+        # Gloo would listen wherever the host's name leads, which need not be where Ray is.
+        host = addresses[rank.index].rpartition(":")[0].strip("[]")
+        gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname=host)
+        with patched(_jax, "make_gloo_tcp_collectives", gloo):
+            devices = sorted(jax.devices(), key=lambda device: device.process_index)
+        if jax.default_backend() != rank.device.lower() or jax.process_count() != len(addresses):
+            raise TpuMagicError(
+                f"{len(addresses)} workers asked for {rank.device}s, and JAX sees "
+                f"{jax.process_count()} on {jax.default_backend().upper()}s. Install JAX for that "
+                "device on each node. TPU workers must be all the hosts of one slice."
+            )
+        mesh = Mesh(np.array(devices), "batch")
+        self._whole = NamedSharding(mesh, PartitionSpec())
+        self._split = NamedSharding(mesh, PartitionSpec("batch"))
+        self._worker = jax.process_index()
+        self.replicas = jax.local_device_count()
+
+    def start(self, build: Callable[[], Any], job: Job, plan: BatchPlan) -> Any:
+        self._job, self._plan = job, plan
+        self._model = model = build()
+        # The seed is the same everywhere, but `build` may have drawn from a source of its own.
+        first = multihost_utils.broadcast_one_to_all([v.value for v in model.weights])
+        for variable, value in zip(model.weights, first, strict=True):
+            variable.assign(value)
+        self._step = jax.jit(model.train_step, donate_argnums=0, out_shardings=self._whole)
+        return model
+
+    def run_epoch(self, epoch: int) -> Logs:
+        model, job = self._model, self._job
+        groups = (
+            model.trainable_variables,
+            model.non_trainable_variables,
+            model.optimizer.variables,
+            model.metrics_variables,
+        )
+        state = tuple([_spread(self._whole, np.array(v.value)) for v in group] for group in groups)
+        for rows in worker_batches(self._plan, job.seed, epoch, self._worker):
+            batch = job.training.take(rows, keras.config.floatx())
+            logs, state = self._step(state, jax.tree.map(lambda a: _spread(self._split, a), batch))
+        for group, values in zip(groups, state, strict=True):
+            for variable, value in zip(group, values, strict=True):
+                variable.assign(np.asarray(value))
+        return epoch_logs(model, jax.tree.map(np.asarray, logs))
+
+
+def _spread(sharding: NamedSharding, local: np.ndarray) -> jax.Array:
+    return jax.make_array_from_process_local_data(sharding, local)

@@ -1,0 +1,128 @@
+"""Asynchronous training: Keras's `train_step` under `ParameterServerStrategy`.
+
+The chief hands each batch to whichever worker is free, and TensorFlow hands a dead worker's batch
+to another. So an epoch is every batch of the plan, however many workers are left.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.patching import patched
+from tpu_magic.data.batches import BatchPlan
+from tpu_magic.training.job import Job, Logs, Rank
+from tpu_magic.training.models import epoch_logs
+from tpu_magic.training.on_tensorflow import resolver
+from tpu_magic.training.rows import global_batches
+
+# The most data that waits in the coordinator's queue, which would take a whole epoch's.
+_QUEUED_BYTES = 64_000_000
+
+
+def start_server(rank: Rank) -> Any:
+    os.environ["GRPC_FAIL_FAST"] = "use_caller"  # Report a dead peer; do not wait for it.
+    return tf.distribute.Server(tf.train.ClusterSpec(rank.addresses), rank.role, rank.index, "grpc")
+
+
+class Engine:
+    replicas = 1
+
+    def __init__(self, rank: Rank) -> None:
+        os.environ["GRPC_FAIL_FAST"] = "use_caller"
+        gpus = int(rank.device == "GPU")
+        self._strategy = tf.distribute.ParameterServerStrategy(resolver(rank, gpus))
+        self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
+
+    def start(self, build: Callable[[], Any], job: Job, plan: BatchPlan) -> Any:
+        self._job, self._plan = job, plan
+        with self._strategy.scope():
+            self._model = model = build()
+        _refuse_shared_tallies(model.optimizer)
+
+        def replica_step(batch: Any) -> Any:
+            with _adding_up(model.metrics_variables):
+                return model.train_step(batch)
+
+        @tf.function(autograph=False)
+        def step(batch: Any, number: Any) -> Any:
+            with _own_random_draws(number), _counting_every_step(model.optimizer):
+                return self._strategy.run(replica_step, args=(batch,))
+
+        self._step = step
+        return model
+
+    def run_epoch(self, epoch: int) -> Logs:
+        queued = 0
+        for number, rows in enumerate(global_batches(self._plan, self._job.seed, epoch)):
+            batch = self._job.training.take(rows, keras.config.floatx())
+            queued += sum(array.nbytes for array in tf.nest.flatten(batch))
+            arguments = tf.nest.map_structure(tf.convert_to_tensor, (batch, number))
+            logs = self._coordinator.schedule(self._step, args=arguments)
+            if queued > _QUEUED_BYTES and (number + 1) % self._plan.workers == 0:
+                self._coordinator.join()
+                queued = 0
+        self._coordinator.join()
+        return epoch_logs(self._model, logs.fetch())
+
+
+def _refuse_shared_tallies(optimizer: Any) -> None:
+    """Both features decide on a running tally, which asynchronous workers would trample."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        feature, cure = "loss scaling", "Use 'mixed_bfloat16' in place of 'mixed_float16'"
+    elif optimizer.gradient_accumulation_steps:
+        feature, cure = "gradient accumulation", "Pass a larger `batch_size` in its place"
+    else:
+        return
+    raise TpuMagicError(
+        f"Asynchronous workers cannot share {feature}. {cure}, or leave out `parameter_servers`."
+    )
+
+
+@contextmanager
+def _own_random_draws(step: Any) -> Iterator[None]:
+    """Shift each seed by the step's number: two workers may read the same seed from the server."""
+    draw = keras.random.SeedGenerator.next
+
+    def shifted(generator: Any, *args: Any, **kwargs: Any) -> Any:
+        seed = draw(generator, *args, **kwargs)
+        return seed + tf.cast(tf.stack([step, 0]), seed.dtype)
+
+    with patched(keras.random.SeedGenerator, "next", shifted):
+        yield
+
+
+# Keras adds to a variable by reading it and writing the sum back, which loses whatever another
+# worker added in between. The two contexts below send the server the addition itself.
+
+
+@contextmanager
+def _counting_every_step(optimizer: Any) -> Iterator[None]:
+    counter = optimizer._iterations
+    with patched(
+        counter, "assign_add", lambda one: counter.value.assign_add(one, use_locking=True)
+    ):
+        yield
+
+
+@contextmanager
+def _adding_up(variables: list[Any]) -> Iterator[None]:
+    """Let the block count from zero in tensors of its own, then add those to `variables`."""
+    with ExitStack() as stack:
+        for variable in variables:
+            stack.enter_context(
+                patched(variable, "_value", tf.zeros(variable.shape, variable.dtype))
+            )
+            stack.enter_context(patched(variable, "_direct_assign", _setter(variable)))
+        yield
+        amounts = [variable._value for variable in variables]
+    for variable, amount in zip(variables, amounts, strict=True):
+        variable.value.assign_add(amount, use_locking=True)
+
+
+def _setter(variable: Any) -> Callable[[Any], None]:
+    return lambda value: setattr(variable, "_value", tf.cast(value, variable.dtype))

@@ -1,0 +1,180 @@
+"""`train`: checking the call, going on from a checkpoint, and collecting the epochs."""
+
+import inspect
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any
+
+from tpu_magic.backends import choose_backend, load_backend
+from tpu_magic.cluster.pickling import pack_function
+from tpu_magic.cluster.session import ray_session
+from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify, saying_once
+from tpu_magic.common.words import counted
+from tpu_magic.data.batches import plan_batches
+from tpu_magic.storage.checkpoints import CheckpointFolder
+from tpu_magic.training.job import Job, Logs
+from tpu_magic.training.rows import Rows, validation_rows
+from tpu_magic.training.worker_group import ProcessLostError, WorkerGroup
+
+
+@refusing_unknown_options
+def train(
+    build: Callable[[], Any],
+    x: Any,
+    y: Any,
+    *,
+    epochs: int,
+    batch_size: int,
+    validation_data: Any = None,
+    workers: int = 2,
+    parameter_servers: int = 0,
+    cluster: str | None = None,
+    checkpoints: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+) -> tuple[Any, Any]:
+    """Train the compiled Keras model that `build()` returns, and return `(history, model)`.
+
+    `batch_size` is global. The workers take each step together, or with `parameter_servers`
+    (TensorFlow only) each at its own pace. They run on a local Ray, or on the one at `cluster`.
+    Every epoch is written to the folder `checkpoints`, and a second call goes on from the last.
+    `seed` fixes the initial weights, the shuffling and dropout.
+    """
+    backend = choose_backend()
+    epochs = positive_integer("epochs", epochs)
+    workers = positive_integer("workers", workers)
+    servers = _count("parameter_servers", parameter_servers)
+    seed = None if seed is None else _count("seed", seed)
+    _check_call(build, x, backend, servers)
+    training, validation = Rows({"x": x, "y": y}), validation_rows(validation_data)
+    if backend == "jax":
+        for rows in filter(None, (training, validation)):
+            rows.refuse_wide_integers()
+    plan = plan_batches(training.count, batch_size, workers=workers)
+    folder = None if checkpoints is None else CheckpointFolder(checkpoints)
+    packed = pack_function(build, "build")
+
+    with saying_once(), _going_on(folder, epochs, training, seed) as (seed, history, file):
+        state = None
+        if len(history) < epochs:
+            job = Job(packed, training, validation, seed, folder is not None, file)
+            with ray_session(cluster, workers) as ray:
+                group = WorkerGroup(ray, backend, workers, servers)
+                with group.started() as replicas:
+                    plan = plan_batches(training.count, batch_size, replicas, workers)
+                    if change := plan.describe():
+                        notify(change[0].upper() + change[1:])
+                    group.prepare(job, plan)
+                    _run_epochs(group, epochs, history, folder)
+                    state = group.state()
+
+        # Only now: a model in this process would take an accelerator that the workers need.
+        from tpu_magic.training import models
+
+        model = models.build_model(build, training)
+        if state is not None:
+            models.set_state(model, state)
+        elif file is not None:
+            models.restore(model, file)
+    model.optimizer.finalize_variable_values(model.trainable_weights)
+    return models.attach_history(model, history, plan.steps), model
+
+
+def _run_epochs(
+    group: WorkerGroup, epochs: int, history: list[Logs], folder: CheckpointFolder | None
+) -> None:
+    for epoch in range(len(history) + 1, epochs + 1):
+        began = time.monotonic()
+        result = group.run_epoch(epoch)
+        if folder is not None and result.checkpoint is not None:
+            folder.save(epoch, result.checkpoint, result.logs)
+        history.append(result.logs)
+        metrics = "".join(f" - {name}: {value:.4g}" for name, value in result.logs.items())
+        print(f"Epoch {epoch}/{epochs} - {time.monotonic() - began:.1f}s{metrics}", flush=True)
+
+
+@contextmanager
+def _going_on(
+    folder: CheckpointFolder | None, epochs: int, rows: Rows, seed: int | None
+) -> Iterator[tuple[int, list[Logs], bytes | None]]:
+    """Hold the folder, and yield the seed, the epochs that are done and the last one's file."""
+    earlier = (folder and folder.latest() and folder.settings()) or {}
+    if seed is None:
+        seed = earlier.get("seed", secrets.randbelow(2**31))
+    try:
+        if folder is None:
+            yield seed, [], None
+            return
+        data = rows.digest()
+        if earlier.get("data", data) != data:
+            notify(
+                f"The model in {folder.path} was trained on other data, and is used all the same. "
+                "Pass a new `checkpoints` folder to start afresh."
+            )
+        with folder.training({"seed": seed, "data": data}):
+            yield seed, *_done(folder, epochs)
+    except ProcessLostError as error:
+        raise TpuMagicError(f"{error} {_what_is_kept(folder)}") from error.__cause__
+
+
+def _done(folder: CheckpointFolder, epochs: int) -> tuple[list[Logs], bytes | None]:
+    files = {checkpoint.epoch: checkpoint.path for checkpoint in folder.checkpoints()}
+    if not files:
+        return [], None
+    done = min(max(files), epochs)
+    held = f"{folder.path} holds {counted(max(files), 'epoch')}"
+    if done not in files:
+        raise TpuMagicError(
+            f"{held}, but no longer the model of epoch {epochs}. Pass `epochs={max(files)}` or "
+            "more, or a new `checkpoints` folder."
+        )
+    if done == epochs:
+        notify(f"{held}, so nothing is trained: this is the model of epoch {done}.")
+    else:
+        notify(f"{held}, so training goes on with epoch {done + 1}.")
+    columns = folder.history()
+    history = [{name: values[epoch] for name, values in columns.items()} for epoch in range(done)]
+    return history, files[done].read_bytes()
+
+
+def _what_is_kept(folder: CheckpointFolder | None) -> str:
+    if folder is None:
+        return "Pass `checkpoints=` to be able to go on from the last finished epoch."
+    if latest := folder.latest():
+        return f"{folder.path} is kept up to epoch {latest.epoch}: call `train` again to go on."
+    return "No epoch had finished: call `train` again."
+
+
+def _check_call(build: Any, x: Any, backend: str, servers: int) -> None:
+    if not callable(build) or hasattr(build, "compile"):
+        raise TpuMagicError(
+            f"`build` is a {type(build).__name__}. Pass a function that returns a compiled Keras "
+            "model, so that each worker can make its own."
+        )
+    try:
+        inspect.signature(build).bind()
+    except TypeError as error:
+        raise TpuMagicError(
+            f"`build` is called without arguments ({error}). Bind them with `functools.partial`."
+        ) from None
+    if x is None:
+        raise TpuMagicError("`x` is None. Pass the training inputs.")
+    if backend not in ("jax", "tensorflow"):
+        load_backend(backend)  # Refuses it.
+    if servers and backend != "tensorflow":
+        raise TpuMagicError(
+            f"Parameter servers need the TensorFlow backend, and Keras runs on {backend}. Leave "
+            "out `parameter_servers` to train synchronously, or restart with "
+            "KERAS_BACKEND=tensorflow set before Keras is imported."
+        )
+
+
+def _count(name: str, value: Any) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not 0 <= int(value) < 2**32:
+        raise TpuMagicError(f"`{name}` is {value!r}. Pass a whole number from 0 to 2**32 - 1.")
+    return int(value)

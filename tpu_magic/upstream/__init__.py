@@ -1,0 +1,1 @@
+"""Every private name of Keras, JAX, TensorFlow, Talos and Ray that this package uses."""

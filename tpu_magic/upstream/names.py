@@ -1,0 +1,67 @@
+"""Looking up a private name, and what happens when a new release has dropped it.
+
+A name is looked up at each use, never on import, so that one which is gone costs only the
+feature that needs it.
+"""
+
+from dataclasses import dataclass
+from importlib import import_module, metadata
+from typing import Any
+
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.process import notify_once_per_process
+
+TESTED_VERSIONS = {
+    "keras": "3.13 and 3.16",
+    "jax": "0.7, 0.11 and 0.12",
+    "tensorflow": "2.22",
+    "talos": "2.0",
+    "ray": "2.61",
+}
+ALL: list["PrivateName"] = []
+
+
+@dataclass(eq=False)
+class PrivateName:
+    """The attribute `name` of the module `home`, or of objects that `home` describes.
+
+    `home` starts with the library, as in "keras.src.utils.naming" or "keras.Variable". `speeds_up`
+    names the speed-up that needs it; without that, the name is essential.
+    """
+
+    home: str
+    name: str
+    speeds_up: str | None = None
+
+    def __post_init__(self) -> None:
+        ALL.append(self)
+
+    def get(self) -> Any:
+        """The member of the module `home`. None if it is gone and only serves speed."""
+        try:
+            module = import_module(self.home)
+        except ImportError:
+            return self.missing()
+        return self.of(module)
+
+    def of(self, owner: object) -> Any:
+        """The attribute of `owner`. None if it is gone and only serves speed."""
+        try:
+            return getattr(owner, self.name)
+        except AttributeError:
+            return self.missing()
+
+    def missing(self) -> Any:
+        library = self.home.partition(".")[0]
+        cause = (
+            f"{library} {_version(library)} has no `{self.home}.{self.name}`. tpu_magic is tested "
+            f"with {library} {TESTED_VERSIONS[library]}"
+        )
+        if self.speeds_up is None:
+            raise TpuMagicError(f"{cause}. Install one of those, or upgrade tpu_magic.") from None
+        notify_once_per_process(f"{cause}, and here it goes without {self.speeds_up}.")
+        return None
+
+
+def _version(library: str) -> str:
+    return str(getattr(import_module(library), "__version__", None) or metadata.version(library))
