@@ -6,7 +6,6 @@ Bytecode is what really runs. Source text may be missing, or newer than the func
 import dis
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import zip_longest
 from types import CodeType
 from typing import Any
 
@@ -29,33 +28,21 @@ def operations(code: CodeType) -> list[tuple[str, Any]]:
     return [("arguments", arguments), *listing]
 
 
-def reads(code: CodeType) -> Iterator[tuple[str, str | None]]:
-    """Each global or enclosing variable that is read, with the attribute taken from it."""
-    for block in _nested(code):
-        steps = _steps(block)
-        for (_, operation, name), following in zip_longest(steps, steps[1:]):
-            if operation in ("LOAD_GLOBAL", "LOAD_NAME") or (
-                operation == "LOAD_DEREF" and name in code.co_freevars
-            ):
-                has_attribute = following and following[1] in ("LOAD_ATTR", "LOAD_METHOD")
-                yield name, following[2] if has_attribute else None
-
-
 def imports(code: CodeType) -> list[str]:
-    steps = (step for block in _nested(code) for step in _steps(block))
+    steps = (step for block in nested(code) for step in _steps(block))
     return [module for _, operation, module in steps if operation == "IMPORT_NAME" and module]
 
 
 def names(code: CodeType) -> set[str]:
     """Every name that could be an attribute."""
-    return {name for block in _nested(code) for name in block.co_names}
+    return {name for block in nested(code) for name in block.co_names}
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested(constant)
 
 
 def _steps(code: CodeType) -> list[tuple[int, str, Any]]:

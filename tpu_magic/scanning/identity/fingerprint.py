@@ -7,13 +7,11 @@ counts by name, and a library's object by the arguments that it was made with.
 import datetime
 import functools
 import hashlib
-import importlib
 import inspect
 import numbers
 import re
 from argparse import Namespace
 from collections import ChainMap, UserDict, deque
-from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
 from pathlib import PurePath
@@ -35,9 +33,9 @@ from tpu_magic.scanning.identity.provenance import (
     attributes_that_matter,
     is_users,
     is_users_file,
-    is_users_import,
     library_name,
 )
+from tpu_magic.scanning.identity.variables import variables_of
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _KNOWN_BY_REPR = (Enum, range, slice, PurePath, numbers.Number, np.dtype, datetime.timedelta)
@@ -111,7 +109,7 @@ class Fingerprints:
         if isinstance(value, CodeType):
             return [(name, self.of(argument)) for name, argument in bytecode.operations(value)]
         if isinstance(value, FunctionType) and is_users(value):
-            self._follow_reads(value.__code__, value.__globals__, _enclosed(value))
+            self._follow_reads(value)
             parts = (value.__code__, value.__defaults__, value.__kwdefaults__)
             return ["function", value.__name__, self._each(parts)]
         if isinstance(value, type) and is_users(value):
@@ -131,7 +129,7 @@ class Fingerprints:
             frame = value.gi_frame
             if frame is None or not is_users_file(value.gi_code.co_filename):
                 return ["generator", value.gi_code.co_name]
-            self._follow_reads(value.gi_code, frame.f_globals, {})
+            self._follow_reads(value)
             return ["generator", self.of(value.gi_code), self.of(dict(frame.f_locals))]
         return None
 
@@ -152,40 +150,18 @@ class Fingerprints:
             attributes = attributes_that_matter(value)
         return ["object", self.of(type(value)), self.of(attributes)]
 
-    def _follow_reads(
-        self, code: CodeType, globals_: Mapping[str, Any], enclosed: Mapping[str, Any]
-    ) -> None:
-        names = bytecode.names(code)
-        for name, attribute in bytecode.reads(code):
-            scope = enclosed if name in enclosed else globals_
-            # `%time` and `!ls` call `get_ipython`, whose shell holds the whole notebook.
-            if name not in scope or name.startswith("__") or name == "get_ipython":
-                continue
-            value = scope[name]
-            if attribute in _ONLY_COLLECT and isinstance(value, list | set | deque):
+    def _follow_reads(self, owner: FunctionType | GeneratorType) -> None:
+        for variable in variables_of(owner):
+            name, value, use = variable.name, variable.value, variable.use
+            if use.attribute in _ONLY_COLLECT and isinstance(value, list | set | deque):
                 continue  # After `log.append(...)`, nothing in `log` has touched the result.
-            if isinstance(value, ModuleType):
-                self._follow_module(value, names, set())
+            if not use.is_load:
+                continue
             self._follow(name, value)
-            if attribute and not isinstance(value, ModuleType | type) and not callable(value):
+            if use.attribute and not isinstance(value, ModuleType | type) and not callable(value):
                 with suppress(Exception):  # Such as `earlier_scan.best_params`.
-                    if not callable(taken := getattr(value, attribute)):
-                        self._follow(f"{name}.{attribute}", taken, once_as=value)
-        for name in bytecode.imports(code):
-            with suppress(Exception):  # The trial will report an import that fails.
-                if is_users_import(name):
-                    self._follow_module(importlib.import_module(name), names, set())
-
-    def _follow_module(self, module: ModuleType, names: set[str], visited: set[int]) -> None:
-        if id(module) in visited or not is_users(module):
-            return
-        visited.add(id(module))
-        for name in sorted(names & vars(module).keys()):
-            value = vars(module)[name]
-            if isinstance(value, ModuleType):
-                self._follow_module(value, names, visited)
-            elif not name.startswith("__"):
-                self._follow(f"{module.__name__}.{name}", value)
+                    if not callable(taken := getattr(value, use.attribute)):
+                        self._follow(f"{name}.{use.attribute}", taken, once_as=value)
 
     def _follow(self, name: str, value: Any, once_as: Any = None) -> None:
         owner = value if once_as is None else once_as
@@ -198,14 +174,6 @@ class Fingerprints:
         self.variables[name] = digest if earlier == digest else _hash(earlier, digest)
         if isinstance(value, type | FunctionType) and is_users(value):
             self.definitions[value.__name__] = value
-
-
-def _enclosed(function: FunctionType) -> dict[str, Any]:
-    variables = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # Not assigned yet.
-            variables[name] = cell.cell_contents
-    return variables
 
 
 def _hash(*parts: Any) -> str:

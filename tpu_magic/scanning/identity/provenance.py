@@ -5,10 +5,12 @@ import importlib.util
 import inspect
 import sys
 import sysconfig
+from abc import ABC
+from argparse import Namespace
 from functools import lru_cache
 from pathlib import Path
-from types import FunctionType, ModuleType
-from typing import Any
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, Generic
 
 import numpy as np
 
@@ -59,6 +61,37 @@ def library_name(thing: Any) -> str:
     """Without the inner modules, which libraries rearrange."""
     package = str(getattr(thing, "__module__", "")).partition(".")[0]
     return f"{package}.{getattr(thing, '__name__', '')}"
+
+
+def members_of(owner: type | ModuleType) -> dict[str, Any]:
+    """What a class or module defines, without what Python adds to each."""
+    return {
+        name: member
+        for name, member in vars(owner).items()
+        if not name.startswith("__") or isinstance(member, FunctionType)
+    }
+
+
+def has_users_state(instance: Any) -> bool:
+    """Whether its attributes are the user's to set."""
+    is_own = any(map(is_users, type(instance).__mro__[:-1]))
+    return is_own or isinstance(instance, SimpleNamespace | Namespace)
+
+
+def state_of(instance: Any) -> dict[str, Any]:
+    """The attributes that are the user's, and not the bookkeeping of a library's base class."""
+    state = dict(getattr(instance, "__dict__", {}))
+    kinds = type(instance).__mro__[:-1]
+    own = [kind for kind in kinds if is_users(kind)]
+    if not own or all(kind in (ABC, Generic) for kind in kinds if kind not in own):
+        return state
+    named = set()
+    for kind in own:
+        named |= inspect.get_annotations(kind).keys()  # The fields of a dataclass or of pydantic.
+        for member in vars(kind).values():
+            if isinstance(function := getattr(member, "fget", member), FunctionType):
+                named |= bytecode.names(inspect.unwrap(function).__code__)
+    return {name: value for name, value in state.items() if name in named}
 
 
 def attributes_that_matter(instance: Any) -> dict[str, Any]:
