@@ -59,11 +59,13 @@ def tpu_scan_cell(shell: Any, line: str, body: str) -> None:
     Usage::
 
         %%tpu_scan [--metric NAME] [--direction min|max] [--directory PATH] [--keep best]
-                   [--retry] [--fresh] [--search NAME] [--prune NAME] [--no-fast]
-                   [--workers N] [--cluster ADDRESS]
+                   [--cv N] [--repeats N] [--confirm N] [--search NAME] [--prune NAME]
+                   [--time-limit 2h] [--round-limit N] [--seed N] [--keep-models N]
+                   [--retry] [--fresh] [--ignore-changes [NAME,NAME]]
+                   [--together N] [--no-fast] [--workers N] [--cluster ADDRESS]
         scan = talos.Scan(x, y, params=p, model=model_function, experiment_name="name")
 
-    Each flag is the option of `tpu_magic.scan` with the same name.
+    Each option of `tpu_magic.scan` that is a number, a text or a switch has a flag, with hyphens.
     """
     options = flags.parse(line, flags.TPU_SCAN, "%%tpu_scan")
     cell = Cell(shell, f"%%tpu_scan {line}", body)
