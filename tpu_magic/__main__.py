@@ -1,6 +1,7 @@
 """`python -m tpu_magic follow DIR --data FILE.npz`: `follow`, from a shell."""
 
 import argparse
+import json
 import os
 import sys
 import warnings
@@ -15,8 +16,8 @@ import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
+from tpu_magic.storage.values import with_named_floats
 from tpu_magic.training.follower import follow
-from tpu_magic.training.follower_record import json_line
 
 _SAVE = "Write it with `numpy.savez(FILE, x=x, y=y)`, from numeric arrays."
 
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 timeout=options.timeout,
             )
             for row in rows:
-                print(json_line(row), flush=True)
+                print(json.dumps(with_named_floats(row)), flush=True)
     except TpuMagicError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -7,25 +7,26 @@
 Each file is written aside and then renamed, so that no reader ever sees half of one.
 """
 
-import errno
-import fcntl
 import json
 import math
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.storage.journal import replace_durably
+from tpu_magic.storage.lock import Writer, WriterLock
+from tpu_magic.storage.values import with_named_floats
 
 FORMAT = 1
 HEADER = "checkpoints.json"
 _ASIDE = ".partial"
-_LOCK = ".lock"
+_TRAINING = Writer("training", "pass another `checkpoints` folder")
 _MODEL_NAME = re.compile(r"epoch-(\d{4,})\.keras")
 
 
@@ -44,6 +45,7 @@ class CheckpointFolder:
                 f"`checkpoints` is {path!r}. Pass the path of a folder on a local or mounted disk."
             )
         self.path = Path(path).expanduser().absolute()
+        self._lock: WriterLock | None = None
         if self.path.exists() and not self.path.is_dir():
             raise TpuMagicError(f"`checkpoints` names the file {self.path}. Pass a folder.")
 
@@ -100,7 +102,7 @@ class CheckpointFolder:
         self, epoch: int, model: bytes | Callable[[Path], object], logs: Mapping[str, float]
     ) -> Checkpoint:
         """Add an epoch. `model` is a .keras file's bytes, or a writer such as `model.save`."""
-        self._write_json(f"epoch-{epoch:04d}.json", {k: json_number(v) for k, v in logs.items()})
+        self._write_json(f"epoch-{epoch:04d}.json", {k: float(v) for k, v in logs.items()})
         return Checkpoint(epoch, self._write(f"epoch-{epoch:04d}.keras", model))
 
     def _header(self) -> dict[str, Any] | None:
@@ -130,51 +132,29 @@ class CheckpointFolder:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / _LOCK).open("a")
-        except OSError as error:
-            raise TpuMagicError(
-                f"Cannot write to {self.path}: {error.strerror}. Pass another `checkpoints` folder."
-            ) from None
-        with lock:
-            if not try_lock(lock.fileno()):
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._lock = stack.enter_context(WriterLock(self.path, _TRAINING))
+            except OSError as error:
                 raise TpuMagicError(
-                    f"Another training is writing to {self.path}. "
-                    "Wait for it, or pass another `checkpoints` folder."
-                )
+                    f"Cannot write to {self.path}: {error.strerror}. "
+                    "Pass another `checkpoints` folder."
+                ) from None
+            stack.callback(setattr, self, "_lock", None)
             yield
 
     def _write_json(self, name: str, value: object) -> None:
-        self._write(name, json.dumps(value, indent=1, allow_nan=False).encode() + b"\n")
+        self._write(name, json.dumps(with_named_floats(value), indent=1).encode() + b"\n")
 
     def _write(self, name: str, content: bytes | Callable[[Path], object]) -> Path:
+        if self._lock is not None:
+            self._lock.check()
         # A subfolder rather than a suffix, because Keras insists on the extension.
         aside = self.path / _ASIDE / name
         aside.parent.mkdir(parents=True, exist_ok=True)
-        if callable(content):
-            content(aside)
-        else:
-            aside.write_bytes(content)
-        with aside.open("rb") as file:
-            os.fsync(file.fileno())
-        return aside.replace(self.path / name)
-
-
-def try_lock(descriptor: int) -> bool:
-    """Lock a file until it is closed or its process dies. False if another holds it."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Any other error is from a mounted drive without locks, which must stay usable.
-        return error.errno not in (errno.EAGAIN, errno.EACCES)
-    return True
-
-
-def json_number(value: float) -> float | str:
-    """JSON has no NaN or infinity: they are stored as the strings that `float` reads back."""
-    number = float(value)
-    return number if math.isfinite(number) else str(number)
+        replace_durably(self.path / name, content, aside)
+        return self.path / name
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -3,15 +3,22 @@
 import codecs
 import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 
+class DamagedLineError(ValueError):
+    def __init__(self, number: int, fault: str) -> None:
+        super().__init__(f"line {number} is {fault}")
+        self.number = number
+
+
 def read_journal(path: Path) -> tuple[list[tuple[int, dict[str, Any]]], int]:
     """The objects with their line numbers, and the count of bytes before a torn last line.
 
-    Raises ValueError, naming the line, for damage that an unfinished write cannot explain.
+    Raises DamagedLineError for damage that an unfinished write cannot explain.
     """
     content = path.read_bytes().rstrip(b"\0")  # After a power cut a file can end in zeros.
     end = len(content.rstrip(b"\0 \t\r\n"))
@@ -26,9 +33,9 @@ def read_journal(path: Path) -> tuple[list[tuple[int, dict[str, Any]]], int]:
             except ValueError:
                 if offset + len(line) >= end and _is_torn(line):
                     break
-                raise ValueError(f"line {number} is not JSON in UTF-8") from None
+                raise DamagedLineError(number, "not JSON in UTF-8") from None
             if not isinstance(entry, dict):
-                raise ValueError(f"line {number} is not a JSON object")
+                raise DamagedLineError(number, "not a JSON object")
             entries.append((number, entry))
         offset += len(line)
     return entries, offset
@@ -72,3 +79,21 @@ def write_durably(path: Path, content: bytes, mode: str = "wb") -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def replace_durably(path: Path, content: bytes | Callable[[Path], object], aside: Path) -> None:
+    """Write to `aside` and then rename, so that no reader sees half a file.
+
+    `content` is the bytes, or a function that writes to the path that it is given.
+    """
+    try:
+        if callable(content):
+            content(aside)
+            write_durably(aside, b"", mode="ab")
+        else:
+            write_durably(aside, content)
+        aside.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            aside.unlink()
+        raise

@@ -13,6 +13,7 @@ import secrets
 import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -23,8 +24,20 @@ SILENCE_SECONDS = 60
 _NAME = re.compile(r"writer-(?P<machine>\w+)-(?P<pid>\d+)-(?P<start>\w+)-\w+\.lock")
 
 
+@dataclass(frozen=True)
+class Writer:
+    """The words of a refusal: what writes to the folder, and what else its user can do."""
+
+    noun: str
+    way_out: str
+
+
+_SCAN = Writer("scan", "pass `fresh=True` for a separate run. `tpu_magic.load` reads it meanwhile")
+
+
 class WriterLock:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, writer: Writer = _SCAN) -> None:
+        self._writer = writer
         pid = os.getpid()
         name = f"writer-{_machine()}-{pid}-{_start_of(pid)}-{secrets.token_hex(4)}.lock"
         self._path = folder / name
@@ -35,7 +48,7 @@ class WriterLock:
         try:
             others = [path for path in self._path.parent.glob("writer-*") if path != self._path]
             for other in others:
-                _refuse_if_alive(other)
+                _refuse_if_alive(other, self._writer)
                 other.unlink(missing_ok=True)
             threading.Thread(target=self._beat, name="tpu_magic writer", daemon=True).start()
         except BaseException:
@@ -51,24 +64,25 @@ class WriterLock:
     def check(self) -> None:
         """Refuse to go on if this process was silent for so long that another took its place."""
         if not self._path.exists():
+            noun = self._writer.noun
             raise TpuMagicError(
-                f"This scan no longer holds {self._path.parent}: another scan took it over, or the "
-                "folder was moved or unmounted. Run the cell again once the folder is free."
+                f"This {noun} no longer holds {self._path.parent}: another {noun} took it over, or "
+                "the folder was moved or unmounted. Run the cell again once the folder is free."
             )
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT_SECONDS):
-            with suppress(OSError):  # `check` reports it, on the scan's own thread.
+            with suppress(OSError):  # `check` reports it, on the writer's own thread.
                 os.utime(self._path)
 
 
-def _refuse_if_alive(path: Path) -> None:
+def _refuse_if_alive(path: Path, writer: Writer) -> None:
     owner = _NAME.fullmatch(path.name)
-    cure = "or pass `fresh=True` for a separate run. `tpu_magic.load` reads it meanwhile."
+    cure = f"or {writer.way_out}."
     if owner and owner["machine"] == _machine() and os.name == "posix":
         if _start_of(int(owner["pid"])) == owner["start"]:
             raise TpuMagicError(
-                f"Another scan (process {owner['pid']}) is writing to {path.parent}. "
+                f"Another {writer.noun} (process {owner['pid']}) is writing to {path.parent}. "
                 f"Stop it or wait for it, {cure}"
             )
         return
@@ -76,8 +90,8 @@ def _refuse_if_alive(path: Path) -> None:
         silence = max(0.0, time.time() - path.stat().st_mtime)
         if silence < SILENCE_SECONDS:
             raise TpuMagicError(
-                f"A scan on another machine was writing to {path.parent} {silence:.0f} s ago. "
-                f"If it has died, try again in {SILENCE_SECONDS - silence:.0f} s, {cure}"
+                f"A {writer.noun} on another machine was writing to {path.parent} {silence:.0f} s "
+                f"ago. If it has died, try again in {SILENCE_SECONDS - silence:.0f} s, {cure}"
             )
 
 

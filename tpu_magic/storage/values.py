@@ -35,7 +35,7 @@ def encode(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
-        return value if math.isfinite(value) else {"float": repr(value)}
+        return value if math.isfinite(value) else {"float": with_named_floats(value)}
     if isinstance(value, list):
         return [encode(item) for item in value]
     for kind in (tuple, set, frozenset):
@@ -72,6 +72,15 @@ def decode(stored: Any) -> Any:
         return _DECODERS[kind](content)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{stored!r} is not a stored value") from error
+
+
+def with_named_floats(value: Any) -> Any:
+    """Metrics as strict JSON, which has no NaN or infinity: those become "nan", "inf", "-inf"."""
+    if isinstance(value, dict):
+        return {key: with_named_floats(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_named_floats(item) for item in value]
+    return repr(float(value)) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def label(value: Any) -> str:

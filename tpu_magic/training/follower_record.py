@@ -4,14 +4,18 @@ DATA is the fingerprint of the data, so that followers with other data keep othe
 is `{"format": 1, "checkpoint": NAME, "fingerprint": ..., "epoch": ..., "metrics": {...}}`.
 """
 
-import json
-import os
 from pathlib import Path
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.storage.checkpoints import json_number
+from tpu_magic.storage.journal import (
+    DamagedLineError,
+    append_to_journal,
+    mend_journal,
+    read_journal,
+)
+from tpu_magic.storage.values import with_named_floats
 
 FORMAT = 1
 
@@ -34,7 +38,7 @@ class Record:
             return
         entry = {"checkpoint": checkpoint, "fingerprint": fingerprint, "epoch": epoch}
         try:
-            self._append(json_line({"format": FORMAT, **entry, "metrics": metrics}))
+            self._append({"format": FORMAT, **entry, "metrics": with_named_floats(metrics)})
         except OSError as error:
             self._writable = False
             notify(
@@ -42,37 +46,31 @@ class Record:
                 "but a restart will evaluate these checkpoints again."
             )
 
-    def _append(self, line: str) -> None:
+    def _append(self, entry: dict[str, Any]) -> None:
         self.path.parent.mkdir(exist_ok=True)
-        with self.path.open("a+b") as file:
-            file.seek(0)
-            last = file.read().rpartition(b"\n")[2]
-            if _is_torn(last):
-                file.truncate(file.tell() - len(last))
-            elif last:
-                line = "\n" + line
-            file.write(line.encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        self.path.touch()
+        # Read again, because another follower of the same data may have added lines.
+        mend_journal(self.path, self._entries()[1])
+        append_to_journal(self.path, entry)
 
     def _read(self) -> set[tuple[str, str | None]]:
         try:
-            lines = self.path.read_bytes().split(b"\n")
+            entries, _ = self._entries()
         except (FileNotFoundError, NotADirectoryError):
             return set()
         except OSError as error:
             raise TpuMagicError(
                 f"Cannot read {self.path}: {error.strerror}. Make it a readable file."
             ) from None
-        if _is_torn(lines[-1]):
-            lines.pop()
-        return {self._parse(line, number) for number, line in enumerate(lines, 1) if line.strip()}
+        return {self._parse(entry, number) for number, entry in entries}
 
-    def _parse(self, line: bytes, number: int) -> tuple[str, str]:
+    def _entries(self) -> tuple[list[tuple[int, dict[str, Any]]], int]:
         try:
-            entry = json.loads(line)
-        except ValueError:
-            entry = None
+            return read_journal(self.path)
+        except DamagedLineError as error:
+            raise self._damaged(error.number) from None
+
+    def _parse(self, entry: dict[str, Any], number: int) -> tuple[str, str]:
         match entry:
             case {"format": 1, "checkpoint": str(checkpoint), "fingerprint": str(fingerprint)}:
                 return checkpoint, fingerprint
@@ -81,29 +79,10 @@ class Record:
                     f"{self.path} has format {newer}, and this tpu_magic reads up to format "
                     f"{FORMAT}. Upgrade tpu_magic."
                 )
-        raise TpuMagicError(
-            f"Line {number} of {self.path} is damaged. Delete that line, and its checkpoint is "
+        raise self._damaged(number)
+
+    def _damaged(self, line: int) -> TpuMagicError:
+        return TpuMagicError(
+            f"Line {line} of {self.path} is damaged. Delete that line, and its checkpoint is "
             "evaluated again."
         )
-
-
-def json_line(value: dict[str, Any]) -> str:
-    """`value` as one line of standard JSON, whatever its floats are."""
-
-    def standard(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: standard(part) for key, part in item.items()}
-        if isinstance(item, list):
-            return [standard(part) for part in item]
-        return json_number(item) if isinstance(item, float) else item
-
-    return json.dumps(standard(value), allow_nan=False)
-
-
-def _is_torn(last: bytes) -> bool:
-    """Whether a last line without a line end is what a kill in mid-write leaves."""
-    try:
-        json.loads(last)
-    except ValueError:
-        return bool(last)
-    return False
