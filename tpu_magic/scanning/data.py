@@ -3,19 +3,27 @@
 Frames stay frames, as in Talos, because a model function may pick or encode their columns.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from cachetools import LRUCache
+from numpy.typing import NDArray
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import map_leaves, named_leaves
-from tpu_magic.scanning.talos_adapter import split_rows
+from tpu_magic.data.subsets import take_rows
+
+Rows = tuple[NDArray[np.integer], NDArray[np.integer]]  # To train on, and to validate on.
+Arguments = tuple[Any, Any, Any, Any]
+
+# Each split is a copy of the data, so only this much is kept between evaluations.
+_COPIED_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -56,17 +64,34 @@ class ScanData:
             )
         return cls(x, y, None, None, float(val_split))
 
+    @property
+    def rows(self) -> int:
+        return int(next(named_leaves(self.x, "x"))[1].shape[0])
+
     def named(self) -> dict[str, Any]:
         return {"x": self.x, "y": self.y, "x_val": self.x_val, "y_val": self.y_val}
 
-    def split(self, seed: int) -> tuple[Any, Any, Any, Any]:
+
+class Splits:
+    """The ways in which a scan divides its rows: its folds first, then those that confirm."""
+
+    def __init__(self, data: ScanData, folds: Sequence[Rows], fresh: Sequence[Rows] = ()) -> None:
+        self.data = data
+        self.folds = list(folds)  # Empty where the user has divided the data.
+        self._rows = [*folds, *fresh]
+        self._taken: LRUCache[int, Arguments] | None = None
+
+    def arguments(self, split: int) -> Arguments:
         """x_train, y_train, x_val and y_val."""
-        if self.val_split is None:
-            return self.x, self.y, self.x_val, self.y_val
-        rows = next(named_leaves(self.x, "x"))[1].shape[0]
-        train, validate = split_rows(rows, self.val_split, seed)
-        x, y = self.x, self.y
-        return _take(x, train), _take(y, train), _take(x, validate), _take(y, validate)
+        x, y = self.data.x, self.data.y
+        if not self._rows:
+            return x, y, self.data.x_val, self.data.y_val
+        if self._taken is None:
+            self._taken = LRUCache(max(1, _COPIED_BYTES // _size_of((x, y))))
+        if split not in self._taken:
+            fit, score = self._rows[split]
+            self._taken[split] = _take(x, fit), _take(y, fit), _take(x, score), _take(y, score)
+        return self._taken[split]
 
 
 def is_stream(value: Any) -> bool:
@@ -149,8 +174,10 @@ def _is_part(value: Any) -> bool:
     return isinstance(value, Mapping) or len(getattr(value, "shape", ())) > 0
 
 
-def _take(nest: Any, rows: np.ndarray) -> Any:
-    return map_leaves(
-        lambda part: part.iloc[rows] if isinstance(part, pd.DataFrame | pd.Series) else part[rows],
-        nest,
-    )
+def _take(nest: Any, rows: NDArray[np.integer]) -> Any:
+    return map_leaves(lambda part: take_rows(part, rows), nest)
+
+
+def _size_of(nest: Any) -> int:
+    """In bytes, roughly: `size` is what arrays, frames and sparse matrices have in common."""
+    return max(1, 4 * sum(int(part.size) for _, part in named_leaves(nest, "")))

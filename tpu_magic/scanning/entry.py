@@ -12,7 +12,7 @@ from tpu_magic.common.arguments import refuse_unknown
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import saying_once
 from tpu_magic.common.scan_flags import takes_flags
-from tpu_magic.scanning.data import ScanData
+from tpu_magic.scanning.data import ScanData, Splits
 from tpu_magic.scanning.loop import Rules
 from tpu_magic.scanning.options import (
     REPLACED_OPTIONS,
@@ -26,7 +26,7 @@ from tpu_magic.scanning.result import ScanResult
 from tpu_magic.scanning.search.objective import Objective
 from tpu_magic.scanning.search.space import Space
 from tpu_magic.scanning.talos_adapter import Reduction, unpack_space
-from tpu_magic.scanning.trials.runner import TrialSetup
+from tpu_magic.scanning.trials.runner import Setup
 
 
 @takes_flags
@@ -112,23 +112,29 @@ def scan(
             minimize_loss,
         )
         space = Space(params, as_grid=search == "grid")
+        data = ScanData.given(x, y, x_val, y_val, val_split, multi_input)
         request = Request(
-            data=ScanData.given(x, y, x_val, y_val, val_split, multi_input),
+            data=data,
             space=space,
             points=points,
             search=search,
             rules=Rules(
-                objective, limits, reduction, prune, print_params, not disable_progress_bar
+                objective,
+                limits,
+                reduction,
+                prune,
+                print_params,
+                not disable_progress_bar,
+                bool(save_weights or save_models),
             ),
-            setup=TrialSetup(
-                model,
-                (None, None, None, None),  # Until the run, and so the seed of the split, is known.
+            setup=Setup(
+                model=model,
+                splits=Splits(data, []),  # Until the run, and so the seed of the split, is known.
                 metric=objective.metric,
                 direction=objective.direction,
                 keep=keep,
                 fast=fast,
                 clear_session=clear_session,
-                save_model=bool(save_weights or save_models),
                 dtype_policy=_dtype_policy(),
                 prunes=prune is not None,
                 choices={name: choices.values for name, choices in space.choices.items()},

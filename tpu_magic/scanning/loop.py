@@ -3,9 +3,9 @@
 import errno
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
@@ -21,14 +21,18 @@ from tpu_magic.scanning.search.pruning import Pruning
 from tpu_magic.scanning.search.space import Point
 from tpu_magic.scanning.table import metric_names
 from tpu_magic.scanning.talos_adapter import Reduction
-from tpu_magic.scanning.trials.runner import Outcome, Runner, Trial
+from tpu_magic.scanning.trials.runner import (
+    EpochEnded,
+    Evaluation,
+    Event,
+    Listener,
+    Outcome,
+    Runner,
+)
 from tpu_magic.scanning.view import heading_of, row_of
 from tpu_magic.storage import RunWriter, Session, TrialRecord, disk_error
 
 _FAILURES_BEFORE_GIVING_UP = 3
-_COPIED_FIELDS = {f.name for f in fields(Outcome)} & {f.name for f in fields(TrialRecord)} - {
-    "model"
-}
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Rules:
     prune: Any
     print_params: bool
     show: bool
+    save_models: bool
 
 
 class TrialLoop:
@@ -60,8 +65,8 @@ class TrialLoop:
         self.session = session
         self.objective = rules.objective
         self.trials = dict(enumerate(inheritance.known))
-        # By trial number, for the models that this process has written.
-        self.custom_objects: dict[int, dict[str, Any]] = {}
+        # By file name, for the models that this process has written.
+        self.custom_objects: dict[str, dict[str, Any]] = {}
         self._writer, self._searcher, self._rules = writer, searcher, rules
         self._pruning = None if rules.prune is None else Pruning(rules.prune, rules.objective)
         self._again = deque(p for p in self.trials if self.trials[p].number in inheritance.again)
@@ -86,12 +91,12 @@ class TrialLoop:
                 self._pruning.remember(trial)
         self._update_session(planned=self._planned())
 
-    def run(self, open_runner: Callable[[], AbstractContextManager[Runner]]) -> None:
+    def run(self, open_runner: Callable[[Listener], AbstractContextManager[Runner]]) -> None:
         try:
             if self._rules.show:
                 self.explorer.show()
             if (self._again or self._searcher.remaining) and not self._reason_to_stop():
-                with open_runner() as runner:
+                with open_runner(self._epoch_ended) as runner:
                     self._update_session(device=runner.device)
                     self._run_on(runner)
             self._give_up_if_all_failed(at_least=1)
@@ -109,13 +114,13 @@ class TrialLoop:
 
     def _run_on(self, runner: Runner) -> None:
         while True:
-            while len(self._in_flight) < runner.capacity and (trial := self._start_next()):
+            while runner.has_room and (trial := self._start_next()):
                 runner.submit(trial)
             if not self._in_flight:
                 return
-            self._finish(*runner.wait(self._epoch_ended))
+            self._finish(*runner.wait())
 
-    def _start_next(self) -> Trial | None:
+    def _start_next(self) -> Evaluation | None:
         if self._reason_to_stop():
             return None
         if self._again:
@@ -136,9 +141,21 @@ class TrialLoop:
         self.explorer.trial_started(position, point.params)
         # From the point and not from its turn, so that order and interruptions change no score.
         seed = int(digest_of((self._writer.run.header.seed, point.key))[:8], 16) >> 1
-        return Trial(position, point.params, seed)
+        run = self._writer.run.path
+        return Evaluation(
+            key=position,
+            trial=position,
+            params=point.params,
+            seed=seed,
+            save_model=self._rules.save_models,
+            folder=run / "trials" / str(number),
+            progress_folder=run / "progress" / f"{seed:08x}",
+        )
 
-    def _epoch_ended(self, position: int, epoch: int, logs: Mapping[str, float]) -> bool:
+    def _epoch_ended(self, position: int, event: Event) -> bool:
+        if not isinstance(event, EpochEnded):
+            return False
+        epoch, logs = event.epoch, event.logs
         if epoch == 0 and position in self._with_epochs:  # Its worker died, and it starts again.
             self.explorer.trial_started(position, self._in_flight[position][1].params)
         self._with_epochs.add(position)
@@ -150,17 +167,19 @@ class TrialLoop:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise disk_error(self._writer.run.path, error) from error  # Not the trial's fault.
         number, point = self._in_flight.pop(position)
-        copied = {name: getattr(outcome, name) for name in _COPIED_FIELDS}
-        trial = TrialRecord(number, point.params, point.keys, **copied)
+        trial = TrialRecord(
+            number=number, params=point.params, keys=point.keys, **outcome.result.result_fields()
+        )
         if self._pruning:
             trial = replace(trial, pruner_notes=self._pruning.finish(position, trial))
-        trial = self.trials[position] = self._writer.add_trial(trial, outcome.model)
-        self.custom_objects[number] = outcome.custom_objects
-        for notice in outcome.notices:
+        trial = self.trials[position] = self._writer.add_result(trial, outcome.model)
+        if trial.model:
+            self.custom_objects[trial.model] = outcome.custom_objects
+        for notice in trial.notices:
             notify(notice)
         self.explorer.trial_finished(row_of(position, trial))
 
-        if outcome.status != "failed":
+        if trial.status != "failed":
             self._early_failures = None
         elif self._early_failures is not None:
             self._early_failures[position] = outcome
@@ -181,7 +200,9 @@ class TrialLoop:
         first = failures[0]
         which = f"The first {len(failures)} trials all" if len(failures) > 1 else "The only trial"
         notify(f"{which} failed, so the scan stops with the error of {self.trials[0].params}.")
-        raise first.exception or TpuMagicError(f"{first.error}\n{first.traceback or ''}")
+        raise first.exception or TpuMagicError(
+            f"{first.result.error}\n{first.result.traceback or ''}"
+        )
 
     def _check_metrics(self, reported: Collection[str]) -> None:
         """Find a wrong name at the first trial that has metrics, and not hours later."""

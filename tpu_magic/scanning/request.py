@@ -13,7 +13,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
 from tpu_magic.connection import connect, describe_devices
-from tpu_magic.scanning.data import ScanData, is_stream, shape_of
+from tpu_magic.scanning.data import ScanData, Splits, is_stream, shape_of
 from tpu_magic.scanning.identity import resuming
 from tpu_magic.scanning.loop import Rules, TrialLoop
 from tpu_magic.scanning.result import LiveParts, ScanResult
@@ -27,7 +27,8 @@ from tpu_magic.scanning.search.grid_search import (
 from tpu_magic.scanning.search.optuna_search import OptunaSearch, check_search
 from tpu_magic.scanning.search.pruning import check_pruner
 from tpu_magic.scanning.search.space import Space
-from tpu_magic.scanning.trials.runner import Runner, TrialSetup
+from tpu_magic.scanning.talos_adapter import split_rows
+from tpu_magic.scanning.trials.runner import Listener, Runner, Setup
 from tpu_magic.storage import RunWriter, Session
 from tpu_magic.storage.values import label
 
@@ -41,7 +42,7 @@ class Request:
     points: list[dict[str, Any]] | None  # Those that a Talos `ParamSpace` has chosen already.
     search: Any
     rules: Rules
-    setup: TrialSetup
+    setup: Setup
     seed: int | None
     retry: bool
     workers: int | None
@@ -67,12 +68,14 @@ class Request:
         resuming.warn_if_ephemeral(path)
         with storage.writing(path) as writer:
             loop = self._loop(writer, device, backend)
+            share, seed = self.data.val_split, writer.run.header.seed
+            splits = Splits(self.data, [split_rows(self.data.rows, share, seed)] if share else [])
             try:
-                loop.run(partial(self._runner, writer.run.header.seed))
+                loop.run(partial(self._runner, splits))
             finally:
                 identity.record_mutated_globals(writer)
         x, y = (None, None) if is_stream(self.data.x) else (self.data.x, self.data.y)
-        live = LiveParts(x, y, identity.definitions, loop.custom_objects)
+        live = LiveParts(x, y, identity.definitions, loop.custom_objects, splits)
         trials = [loop.trials[position] for position in sorted(loop.trials)]
         return ScanResult(writer.run, loop.session, trials, loop.explorer, live)
 
@@ -90,7 +93,7 @@ class Request:
             "the epoch to keep": (setup.metric, setup.direction)
             if setup.keep == "best"
             else "last",
-            "the saving of models": setup.save_model,
+            "the saving of models": self.rules.save_models,
             "the dtype policy": setup.dtype_policy,
         }
 
@@ -151,16 +154,16 @@ class Request:
         return details | {"x_shape": shape_of(self.data.x), "y_shape": shape_of(self.data.y)}
 
     @contextmanager
-    def _runner(self, seed: int) -> Iterator[Runner]:
-        setup = replace(self.setup, data=self.data.split(seed))
+    def _runner(self, splits: Splits, listener: Listener) -> Iterator[Runner]:
+        setup = replace(self.setup, splits=splits)
         if self._is_parallel:
             from tpu_magic.scanning.trials.parallel import start_workers
 
-            with start_workers(setup, self.workers, self.cluster) as runner:
+            with start_workers(setup, listener, self.workers, self.cluster) as runner:
                 yield runner
         else:
             from tpu_magic.scanning.trials.evaluating import LocalRunner
 
             runtime = connect()
             with runtime.scope():
-                yield LocalRunner(setup, describe_devices(runtime))
+                yield LocalRunner(setup, listener, describe_devices(runtime))

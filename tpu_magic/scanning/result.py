@@ -13,6 +13,7 @@ from tpu_magic import storage
 from tpu_magic.backends import choose_backend
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.explorer import Explorer
+from tpu_magic.scanning.data import Splits
 from tpu_magic.scanning.search.objective import Objective, infer_direction, require_metric
 from tpu_magic.scanning.table import make_table, metric_names, parameter_columns
 from tpu_magic.scanning.view import heading_of, row_of
@@ -26,9 +27,10 @@ class LiveParts:
     x: Any = None
     y: Any = None
     # The user's classes and functions: those that the model function reads, and those in each
-    # model that this process wrote, by trial number.
+    # model that this process wrote, by its file's name.
     definitions: Mapping[str, Any] = field(default_factory=dict)
-    written: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    written: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    splits: Splits | None = None
 
 
 class ScanResult:
@@ -144,8 +146,8 @@ class ScanResult:
         from tpu_magic.storage.model_files import load_model
 
         written = self._live.written
-        known = {**self._live.definitions, **written.get(trial.number, {}), **custom_objects}
-        return load_model(path, known, trusted=trial.number in written)
+        known = {**self._live.definitions, **written.get(path.name, {}), **custom_objects}
+        return load_model(path, known, trusted=path.name in written)
 
     def _ipython_display_(self) -> None:
         self._explorer.show()

@@ -1,7 +1,21 @@
 """The run folder: a versioned JSON header, an append-only journal and `.keras` models."""
 
 from tpu_magic.storage.experiment import create_run, experiment_folder, find_run, runs_of
-from tpu_magic.storage.records import FORMAT, Header, MutatedGlobals, Sample, Session, TrialRecord
+from tpu_magic.storage.records import (
+    FORMAT,
+    RULES,
+    Confirmation,
+    EvaluationRecord,
+    Header,
+    ModelsRemoved,
+    MutatedGlobals,
+    Result,
+    Sample,
+    Session,
+    Started,
+    StoredResult,
+    TrialRecord,
+)
 from tpu_magic.storage.run_folder import (
     RunWriter,
     StoredRun,
@@ -13,11 +27,18 @@ from tpu_magic.storage.run_folder import (
 
 __all__ = [
     "FORMAT",
+    "RULES",
+    "Confirmation",
+    "EvaluationRecord",
     "Header",
+    "ModelsRemoved",
     "MutatedGlobals",
+    "Result",
     "RunWriter",
     "Sample",
     "Session",
+    "Started",
+    "StoredResult",
     "StoredRun",
     "TrialRecord",
     "create_run",

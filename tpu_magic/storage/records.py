@@ -4,6 +4,7 @@ Format 1 is kept for ever. A later version may add fields that have defaults, an
 record, which this one passes over; any other change needs a new format number.
 """
 
+import math
 import re
 from dataclasses import MISSING, dataclass, field, fields
 from types import UnionType
@@ -13,6 +14,10 @@ from tpu_magic.storage.values import decode, encode
 
 FORMAT = 1
 STATUSES = ("completed", "failed", "diverged", "pruned")
+# A run goes on under the rules that it was started with, so that its trials stay comparable.
+# Under 1, last batches are filled up, windows are shuffled, and the digests see less.
+RULES = 2
+_ALWAYS_STORED = {"always stored": True}
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Header:
     # A digest for each thing that the results depend on, under its name for the user.
     identity: dict[str, str]
     python: str
+    rules: int = 1
+    source: str | None = None  # Of the model function, to read and never to run.
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,10 @@ class Session:
     details: dict[str, Any] = field(default_factory=dict)
     # Numbers of finished trials that this call's parameters no longer include.
     left_out: list[int] = field(default_factory=list)
+    # A list of dicts that was given as `params`. `params` then has all of their names.
+    branches: list[dict[str, Any]] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)  # What changed, and started no new run.
+    remarks: list[str] = field(default_factory=list)  # Sentences for the summary.
 
     def __post_init__(self) -> None:
         if self.direction not in ("min", "max", None):
@@ -63,41 +74,135 @@ class MutatedGlobals:
     identity: dict[str, str]
 
 
-@dataclass(frozen=True)
-class TrialRecord:
-    """A finished trial. It replaces any earlier record with its number."""
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What one evaluation gave, or the sum of those of a trial."""
 
-    number: int
-    params: dict[str, Any]
-    # A digest of each parameter's value, by which a later scan knows the trial.
-    keys: dict[str, str]
-    status: str
-    metrics: dict[str, float]
-    history: dict[str, list[float]]
-    epochs: int
-    duration: float
+    status: str = field(default="completed", metadata=_ALWAYS_STORED)
+    metrics: dict[str, float] = field(default_factory=dict, metadata=_ALWAYS_STORED)
+    history: dict[str, list[float]] = field(default_factory=dict, metadata=_ALWAYS_STORED)
+    epochs: int = field(default=0, metadata=_ALWAYS_STORED)
+    duration: float = field(default=0.0, metadata=_ALWAYS_STORED)
     compile_seconds: float = 0.0
     train_seconds: float = 0.0
-    ordinary_reason: str | None = None
+    ordinary_reason: str | None = None  # Why it did not take the fast path.
     notices: list[str] = field(default_factory=list)
     error: str | None = None
     traceback: str | None = None
-    model: str | None = None  # A file in models/.
-    pruner_notes: dict[str, Any] = field(default_factory=dict)
+    # The epochs of each model that was fitted. Empty where `history` says the same.
+    curves: list[dict[str, list[float]]] = field(default_factory=list)
+    reported: list[list[float]] = field(default_factory=list)  # Pairs of a step and a score.
 
     def __post_init__(self) -> None:
         if self.status not in STATUSES:
             raise ValueError(f"`status` is {self.status!r}")
+
+    def result_fields(self) -> dict[str, Any]:
+        """The keyword arguments that give another kind of record this result."""
+        return {spec.name: getattr(self, spec.name) for spec in fields(Result)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredResult(Result):
+    number: int  # The trial's, in the journal. Its row in a table may have another.
+    model: str | None = None  # A file in models/.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.model is not None and not re.fullmatch(r"\d+\.keras", self.model):
             raise ValueError(f"`model` is {self.model!r}")
 
 
-Entry = Session | Sample | MutatedGlobals | TrialRecord
+@dataclass(frozen=True, kw_only=True)
+class EvaluationRecord(StoredResult):
+    """One of several evaluations of a trial. It replaces any earlier one in its place."""
+
+    fold: int = 0
+    repeat: int = 0
+    confirms: bool = False  # It was run for the confirmation, and is no part of the search.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialRecord(StoredResult):
+    """A finished trial. It replaces any earlier record with its number."""
+
+    params: dict[str, Any]
+    # A digest of each parameter's value, by which a later scan knows the trial.
+    keys: dict[str, str]
+    pruner_notes: dict[str, Any] = field(default_factory=dict)
+    # The fold and repeat of each evaluation that it sums up. Empty if it is its only one.
+    evaluations: list[list[int]] = field(default_factory=list)
+    spread: dict[str, float] = field(default_factory=dict)  # Each metric's standard deviation.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any(len(place) != 2 for place in self.evaluations):
+            raise ValueError(f"`evaluations` is {self.evaluations!r:.60}")
+
+
+@dataclass(frozen=True)
+class Started:
+    """A trial that has work on disk before its own record: evaluations, or epochs."""
+
+    number: int
+    params: dict[str, Any]
+    keys: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    """The finalists of the session before it, best first, as the columns of a table.
+
+    One that failed or diverged has NaN as its mean, and comes last.
+    """
+
+    metric: str
+    numbers: list[int]
+    mean: list[float]
+    low: list[float]
+    high: list[float]
+    evaluations: list[int]
+    tied: list[bool]
+
+    def __post_init__(self) -> None:
+        columns = (self.mean, self.low, self.high, self.evaluations, self.tied)
+        if any(len(column) != len(self.numbers) for column in columns):
+            raise ValueError("its lists differ in length")
+
+    @property
+    def ranking(self) -> list[int]:
+        """The numbers of the finalists that can win."""
+        pairs = zip(self.numbers, self.mean, strict=True)
+        return [number for number, mean in pairs if math.isfinite(mean)]
+
+
+@dataclass(frozen=True)
+class ModelsRemoved:
+    """Files in models/ that were deleted on purpose."""
+
+    models: list[str]
+    keep_models: int
+
+
+Entry = (
+    Session
+    | Sample
+    | MutatedGlobals
+    | TrialRecord
+    | EvaluationRecord
+    | Started
+    | Confirmation
+    | ModelsRemoved
+)
 KINDS: dict[str, type[Entry]] = {
     "session": Session,
     "sample": Sample,
     "state": MutatedGlobals,
     "trial": TrialRecord,
+    "evaluation": EvaluationRecord,
+    "started": Started,
+    "confirmation": Confirmation,
+    "removed": ModelsRemoved,
 }
 _NAMES = {kind: name for name, kind in KINDS.items()}
 _Record = TypeVar("_Record", bound=Header | Entry)
@@ -116,7 +221,7 @@ def from_json(kind: type[_Record], content: dict[str, Any]) -> _Record:
     arguments: dict[str, Any] = {}
     for spec in fields(kind):
         if spec.name not in content:
-            if spec.default is MISSING and spec.default_factory is MISSING:
+            if spec.metadata or (spec.default is MISSING and spec.default_factory is MISSING):
                 raise ValueError(f"`{spec.name}` is missing")
             continue
         stored = content[spec.name]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.storage.journal import append_to_journal, mend_journal, read_journal, write_durably
@@ -13,11 +14,16 @@ from tpu_magic.storage.lock import WriterLock
 from tpu_magic.storage.records import (
     FORMAT,
     KINDS,
+    Confirmation,
     Entry,
+    EvaluationRecord,
     Header,
+    ModelsRemoved,
     MutatedGlobals,
     Sample,
     Session,
+    Started,
+    StoredResult,
     TrialRecord,
     from_json,
     to_json,
@@ -26,6 +32,7 @@ from tpu_magic.storage.records import (
 HEADER = "run.json"
 JOURNAL = "journal.jsonl"
 MODELS = "models"
+_Stored = TypeVar("_Stored", TrialRecord, EvaluationRecord)
 
 
 @dataclass
@@ -38,23 +45,50 @@ class StoredRun:
     trials: dict[int, TrialRecord] = field(default_factory=dict)
     samples: dict[str, list[int]] = field(default_factory=dict)
     mutated_globals: list[dict[str, str]] = field(default_factory=list)
-    trial_entries: int = 0  # Replaced ones included.
+    # By the trial's number, whether it confirms, the fold and the repeat.
+    evaluations: dict[tuple[int, bool, int, int], EvaluationRecord] = field(default_factory=dict)
+    started: dict[int, Started] = field(default_factory=dict)
+    confirmation: Confirmation | None = None  # Of the last session.
+    removed_models: dict[str, int] = field(default_factory=dict)  # With the `keep_models`.
+    result_entries: int = 0  # Replaced ones included.
     sound_bytes: int = 0  # Of the journal, when it was read.
 
     def add(self, entry: Entry) -> None:
         match entry:
             case Session():
-                self.session = entry
+                self.session, self.confirmation = entry, None
             case Sample():
                 self.samples[entry.drawn_for] = entry.points
             case MutatedGlobals():
                 self.mutated_globals.append(entry.identity)
             case TrialRecord():
+                self.evaluations_of(entry)  # Refuses one whose evaluations are not there.
                 self.trials[entry.number] = entry
-                self.trial_entries += 1
+                self.result_entries += 1
+            case EvaluationRecord():
+                self.evaluations[entry.number, entry.confirms, entry.fold, entry.repeat] = entry
+                self.result_entries += 1
+            case Started():
+                self.started[entry.number] = entry
+            case Confirmation():
+                if not self.trials.keys() >= set(entry.numbers):
+                    raise ValueError("a finalist is not among the trials")
+                self.confirmation = entry
+            case ModelsRemoved():
+                self.removed_models |= dict.fromkeys(entry.models, entry.keep_models)
 
-    def model_path(self, trial: TrialRecord) -> Path | None:
-        return None if trial.model is None else self.path / MODELS / trial.model
+    def evaluations_of(self, trial: TrialRecord) -> list[EvaluationRecord]:
+        """Those that the trial sums up. Without folds and repeats, that is the trial itself."""
+        if not trial.evaluations:
+            fields = trial.result_fields()
+            return [EvaluationRecord(number=trial.number, model=trial.model, **fields)]
+        try:
+            return [self.evaluations[trial.number, False, f, r] for f, r in trial.evaluations]
+        except KeyError:
+            raise ValueError(f"an evaluation of trial {trial.number} is missing") from None
+
+    def model_path(self, result: StoredResult) -> Path | None:
+        return None if result.model is None else self.path / MODELS / result.model
 
 
 def read_header(path: Path) -> Header:
@@ -116,20 +150,30 @@ class RunWriter:
             append_to_journal(self.run.path / JOURNAL, to_json(entry))
         self.run.add(entry)
 
-    def add_trial(self, trial: TrialRecord, model: bytes | None) -> TrialRecord:
+    def add_result(self, record: _Stored, model: bytes | None) -> _Stored:
         """Store the model first, so that no record ever names half a file."""
         if model is not None:
             self._lock.check()
-            trial = replace(trial, model=self._write_model(model))
-        self.add(trial)
-        return trial
+            record = replace(record, model=self._write_model(model))
+        self.add(record)
+        return record
+
+    def remove_models(self, models: list[str], keep_models: int) -> None:
+        """Note it first, so that a missing file is never taken for a lost one."""
+        if new := [name for name in models if name not in self.run.removed_models]:
+            self.add(ModelsRemoved(new, keep_models))
+        with reporting_disk_errors(self.run.path):
+            for name in models:
+                (self.run.path / MODELS / name).unlink(missing_ok=True)
 
     def _write_model(self, content: bytes) -> str:
-        number = self.run.trial_entries
+        number = self.run.result_entries
         with reporting_disk_errors(self.run.path):
             (self.run.path / MODELS).mkdir(exist_ok=True)
             # Taken after a kill between model and record, or if lines were deleted by hand.
-            while (path := self.run.path / MODELS / f"{number}.keras").exists():
+            while (path := self.run.path / MODELS / f"{number}.keras").exists() or (
+                path.name in self.run.removed_models
+            ):
                 number += 1
             try:
                 write_durably(path, content)

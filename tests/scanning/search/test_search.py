@@ -11,7 +11,8 @@ import tpu_magic
 from tpu_magic import TpuMagicError
 from tpu_magic.explorer import Explorer
 from tpu_magic.fitting.context import current_context
-from tpu_magic.scanning.trials.runner import Outcome
+from tpu_magic.scanning.trials.runner import EpochEnded, Outcome
+from tpu_magic.storage import Result
 
 pytestmark = pytest.mark.usefixtures("runtime")
 WIDE = {"a": list(range(-20, 21)), "b": list(range(0, 4000, 100))}
@@ -105,10 +106,10 @@ class Curves(Calls):
 def test_a_trial_that_starts_again_starts_its_live_curve_again(monkeypatch):
     shown = []
 
-    def wait(runner, on_epoch):
+    def wait(runner):
         for epoch in (0, 1, 0):  # As when a worker dies.
-            on_epoch(0, epoch, {"val_loss": 1.0})
-        return 0, Outcome("completed", {"val_loss": 1.0})
+            runner._listener(0, EpochEnded(0, epoch, {"val_loss": 1.0}))
+        return runner._submitted.pop().key, Outcome(Result(metrics={"val_loss": 1.0}))
 
     monkeypatch.setattr("tpu_magic.scanning.trials.evaluating.LocalRunner.wait", wait)
     monkeypatch.setattr(Explorer, "trial_started", lambda *call: shown.append("start"))

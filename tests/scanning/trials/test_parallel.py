@@ -20,7 +20,7 @@ from tpu_magic.cluster import session
 from tpu_magic.cluster.pool import Lost
 from tpu_magic.explorer import Explorer
 from tpu_magic.scanning.trials.parallel import _ParallelRunner
-from tpu_magic.scanning.trials.runner import Trial
+from tpu_magic.scanning.trials.runner import Evaluation
 
 X = np.random.default_rng(0).normal(size=(72, 3)).astype("float32")
 Y = X.sum(axis=1, keepdims=True)
@@ -231,11 +231,15 @@ class TestTwoNodes:
 def test_a_trial_that_kills_every_worker_fails_with_the_likely_cause():
     # The pool's own tests have the real deaths, on workers that start far sooner.
     pool = mock.Mock(size=1, **{"wait.return_value": (7, Lost("Ray's account"))})
-    runner = _ParallelRunner(pool, "1 CPU device", [])
-    runner.submit(Trial(7, {}, seed=0))
-    number, outcome = runner.wait(pytest.fail)
-    assert (number, outcome.status, outcome.traceback) == (7, "failed", "Ray's account")
-    assert "too little memory" in outcome.error
+    runner = _ParallelRunner(pool, pytest.fail, "1 CPU device", [])
+    runner.submit(Evaluation(key=7, trial=7, params={}, seed=0, folder=None, progress_folder=None))
+    number, outcome = runner.wait()
+    assert (number, outcome.result.status, outcome.result.traceback) == (
+        7,
+        "failed",
+        "Ray's account",
+    )
+    assert "too little memory" in outcome.result.error
 
 
 def small_scan(**changes):

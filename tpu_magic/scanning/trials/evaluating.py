@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -20,37 +20,46 @@ from tpu_magic.fitting import fit_context
 from tpu_magic.scanning.table import OWN_COLUMNS
 from tpu_magic.scanning.talos_adapter import unpack_return
 from tpu_magic.scanning.trials.garbage import collect_if_worthwhile
-from tpu_magic.scanning.trials.runner import EpochListener, Outcome, Trial, TrialSetup
+from tpu_magic.scanning.trials.runner import EpochEnded, Evaluation, Listener, Outcome, Setup
 from tpu_magic.scanning.trials.watcher import TrialWatch, has_diverged
+from tpu_magic.storage import Result
 from tpu_magic.storage.model_files import serialise
 
 
-def run_trial(setup: TrialSetup, trial: Trial, on_epoch: EpochListener) -> Outcome:
+def run_evaluation(setup: Setup, evaluation: Evaluation, listener: Listener) -> Outcome:
     """Train, score and serialise one model. An error is an outcome; an interrupt is raised."""
     started = time.perf_counter()
-    watch = TrialWatch(setup, partial(on_epoch, trial.number))
+    watch = TrialWatch(
+        setup, lambda epoch, logs: listener(evaluation.key, EpochEnded(0, epoch, logs))
+    )
     with (
         recording() as notices,
-        _clean_slate(setup, trial.seed),
-        fit_context(fast=setup.fast, extra_callbacks=watch.callbacks) as context,
+        _clean_slate(setup, evaluation.seed),
+        fit_context(
+            fast=setup.fast, fill_batches=setup.fill_batches, extra_callbacks=watch.callbacks
+        ) as context,
     ):
         try:
-            outcome, model_bytes = _train(setup, trial, watch)
+            outcome, model_bytes = _train(setup, evaluation, watch)
         except Exception as error:
             outcome, model_bytes = _failure(error, watch), None
-    outcome.epochs = max(map(len, outcome.history.values()), default=0)
-    outcome.compile_seconds = context.compile_seconds
-    outcome.train_seconds = context.train_seconds
-    outcome.ordinary_reason = context.ordinary_reason
-    outcome.notices = notices
-    outcome.duration = time.perf_counter() - started
-    collect_if_worthwhile(model_bytes, outcome.duration)
+    outcome.result = replace(
+        outcome.result,
+        epochs=max(map(len, outcome.result.history.values()), default=0),
+        compile_seconds=context.compile_seconds,
+        train_seconds=context.train_seconds,
+        ordinary_reason=context.ordinary_reason,
+        notices=notices,
+        duration=time.perf_counter() - started,
+    )
+    collect_if_worthwhile(model_bytes, outcome.result.duration)
     return outcome
 
 
-def _train(setup: TrialSetup, trial: Trial, watch: TrialWatch) -> tuple[Outcome, int]:
+def _train(setup: Setup, evaluation: Evaluation, watch: TrialWatch) -> tuple[Outcome, int]:
     """The outcome, and the size of the model that is now garbage."""
-    metrics, history, model = unpack_return(setup.model(*setup.data, _own_copy(trial.params)))
+    data = setup.splits.arguments(evaluation.split)
+    metrics, history, model = unpack_return(setup.model(*data, _own_copy(evaluation.params)))
     if clashes := sorted(metrics.keys() & OWN_COLUMNS):
         raise TpuMagicError(f"The table has its own column {clashes[0]!r}. Rename that metric.")
     is_keras = isinstance(model, keras.Model)
@@ -64,14 +73,16 @@ def _train(setup: TrialSetup, trial: Trial, watch: TrialWatch) -> tuple[Outcome,
             "epoch in spite of `keep='best'`. Compute it in a Keras metric or a callback."
         )
     status = "pruned" if watch.pruned else "completed"
-    outcome = Outcome(status, watch.describing(model, metrics), history)
-    if setup.save_model and is_keras:
+    outcome = Outcome(
+        Result(status=status, metrics=watch.describing(model, metrics), history=history)
+    )
+    if evaluation.save_model and is_keras:
         try:
             outcome.model, outcome.custom_objects = serialise(model)
         except (NotImplementedError, TypeError, ValueError) as error:
             reason = " ".join(str(error).split())[:200]
             notify(f"The scores are kept, but not the models, which Keras cannot save: {reason}")
-    elif setup.save_model and model is not None:
+    elif evaluation.save_model and model is not None:
         notify(f"Only Keras models are saved, and the function returned a {type(model).__name__}.")
     return outcome, size
 
@@ -90,7 +101,9 @@ def _size_of(model: keras.Model) -> int:
 
 def _divergence(history: dict[str, list[float]]) -> Outcome:
     # No metrics: a finite accuracy beside a NaN loss could win in Talos's own commands.
-    return Outcome("diverged", history=history, error="The loss became NaN or infinite.")
+    return Outcome(
+        Result(status="diverged", history=history, error="The loss became NaN or infinite.")
+    )
 
 
 def _failure(error: Exception, watch: TrialWatch) -> Outcome:
@@ -108,12 +121,13 @@ def _failure(error: Exception, watch: TrialWatch) -> Outcome:
             traceback.clear_frames(link.__traceback__)
             link = link.__cause__ or link.__context__
     return Outcome(
-        "failed", history=watch.history(), error=summary, traceback=text, exception=error
+        Result(status="failed", history=watch.history(), error=summary, traceback=text),
+        exception=error,
     )
 
 
 @contextmanager
-def _clean_slate(setup: TrialSetup, seed: int) -> Iterator[None]:
+def _clean_slate(setup: Setup, seed: int) -> Iterator[None]:
     """Make the trial depend on its seed and not on the trials before it, and leave no trace."""
     policy, python_state, numpy_state = (
         keras.config.dtype_policy(),
@@ -140,18 +154,23 @@ def _clean_slate(setup: TrialSetup, seed: int) -> Iterator[None]:
 
 
 class LocalRunner:
-    """Runs one trial at a time, in this process."""
+    """Runs one evaluation at a time, in this process."""
 
-    capacity = 1
+    together = 1
+    note = ""
 
-    def __init__(self, setup: TrialSetup, device: str) -> None:
+    def __init__(self, setup: Setup, listener: Listener, device: str) -> None:
         self.device = device
-        self._setup = setup
-        self._submitted: list[Trial] = []
+        self._setup, self._listener = setup, listener
+        self._submitted: list[Evaluation] = []
 
-    def submit(self, trial: Trial) -> None:
-        self._submitted.append(trial)
+    @property
+    def has_room(self) -> bool:
+        return not self._submitted
 
-    def wait(self, on_epoch: EpochListener) -> tuple[int, Outcome]:
-        trial = self._submitted.pop()
-        return trial.number, run_trial(self._setup, trial, on_epoch)
+    def submit(self, evaluation: Evaluation) -> None:
+        self._submitted.append(evaluation)
+
+    def wait(self) -> tuple[int, Outcome]:
+        evaluation = self._submitted.pop()
+        return evaluation.key, run_evaluation(self._setup, evaluation, self._listener)

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,21 +19,24 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify, recording
 from tpu_magic.common.words import counted
 from tpu_magic.connection import connect, describe_devices
-from tpu_magic.scanning.trials.evaluating import run_trial
-from tpu_magic.scanning.trials.runner import EpochListener, Outcome, Runner, Trial, TrialSetup
+from tpu_magic.scanning.trials.evaluating import run_evaluation
+from tpu_magic.scanning.trials.runner import Evaluation, Event, Listener, Outcome, Runner, Setup
+from tpu_magic.storage import Result
 
 _NAME_IT = "Put a name in `params`, and make the object from it inside the model function."
 _PLAIN = (type(None), int, float, str)
 
 
 @contextmanager
-def start_workers(setup: TrialSetup, workers: int | None, cluster: str | None) -> Iterator[Runner]:
+def start_workers(
+    setup: Setup, listener: Listener, workers: int | None, cluster: str | None
+) -> Iterator[Runner]:
     """Refuse what cannot travel, then start the workers, and end them with the block."""
     if workers is not None:
         workers = positive_integer("workers", workers)
     for name, values in setup.choices.items():
         _refuse_unpicklable(values, f"A value of the parameter {name!r}", _NAME_IT)
-    for name, part in zip(("x", "y", "x_val", "y_val"), setup.data, strict=True):
+    for name, part in setup.splits.data.named().items():
         _refuse_unpicklable(part, f"`{name}`", "Pass arrays or a PyDataset, or use no workers.")
     objects = [v for values in setup.choices.values() for v in values if not isinstance(v, _PLAIN)]
     function = pack_function(setup.model, "model", beside=objects)
@@ -43,7 +46,7 @@ def start_workers(setup: TrialSetup, workers: int | None, cluster: str | None) -
         devices, notices = pool.greeting
         for notice in notices:
             notify(notice if cluster is None else f"On the cluster: {notice}")
-        yield _ParallelRunner(pool, devices, objects)
+        yield _ParallelRunner(pool, listener, devices, objects)
 
 
 @dataclass(frozen=True)
@@ -66,23 +69,31 @@ class _Report:
 
 
 class _ParallelRunner:
-    def __init__(self, pool: Pool, devices: str, objects: list[Any]) -> None:
-        self._pool = pool
+    together = 1
+    note = ""
+
+    def __init__(self, pool: Pool, listener: Listener, devices: str, objects: list[Any]) -> None:
+        self._pool, self._listener = pool, listener
         self._sent = {id(value): _Sent(index) for index, value in enumerate(objects)}
         self._params: dict[int, dict[str, Any]] = {}
-        self.capacity = pool.size
         self.device = (
             f"{counted(pool.size, 'Ray worker')} with {devices}{' each' * (pool.size > 1)}"
         )
 
-    def submit(self, trial: Trial) -> None:
-        self._params[trial.number] = trial.params
-        params = {name: self._sent.get(id(value), value) for name, value in trial.params.items()}
-        self._pool.submit(trial.number, replace(trial, params=params))
+    @property
+    def has_room(self) -> bool:
+        return len(self._params) < self._pool.size
 
-    def wait(self, on_epoch: EpochListener) -> tuple[int, Outcome]:
+    def submit(self, evaluation: Evaluation) -> None:
+        self._params[evaluation.key] = evaluation.params
+        params = {
+            name: self._sent.get(id(value), value) for name, value in evaluation.params.items()
+        }
+        self._pool.submit(evaluation.key, replace(evaluation, params=params))
+
+    def wait(self) -> tuple[int, Outcome]:
         number, report = self._pool.wait(
-            on_message=lambda number, epoch: on_epoch(number, *epoch),
+            on_message=self._listener,
             on_retry=lambda number: notify(
                 f"A worker died, so the trial of {self._params[number]} runs again."
             ),
@@ -94,7 +105,8 @@ class _ParallelRunner:
                 "try a smaller model or batch, or fewer `workers`."
             )
             return number, Outcome(
-                "failed", error=error, traceback=report.cause, exception=TpuMagicError(error)
+                Result(status="failed", error=error, traceback=report.cause),
+                exception=TpuMagicError(error),
             )
         sys.stdout.write(report.printed)
         return number, _unpacked(report)
@@ -104,37 +116,39 @@ def _unpacked(report: _Report) -> Outcome:
     outcome = report.outcome
     outcome.custom_objects = unpickling.unpack(report.custom_objects) or {}
     outcome.exception = unpickling.unpack(report.exception)
-    if outcome.traceback:
-        outcome.traceback = unpickling.with_source(outcome.traceback)
+    if text := outcome.result.traceback:
+        outcome.result = replace(outcome.result, traceback=unpickling.with_source(text))
     if outcome.exception is not None:
-        outcome.exception.__cause__ = unpickling.WorkerTraceback(f"\n{outcome.traceback}")
+        outcome.exception.__cause__ = unpickling.WorkerTraceback(f"\n{outcome.result.traceback}")
     return outcome
 
 
 @contextmanager
 def _run_trials(
     shared: dict[str, Any],
-) -> Iterator[tuple[Any, Callable[[Trial, Channel], _Report]]]:
+) -> Iterator[tuple[Any, Callable[[Evaluation, Channel], _Report]]]:
     """A worker's program. It connects once, so that later trials reuse compiled programs."""
     with recording() as notices:
         runtime = connect()
     function, objects = unpack(shared["model"])
-    setup = TrialSetup(**{**shared, "model": function})
+    setup = Setup(**{**shared, "model": function})
     with runtime.scope():
         yield (describe_devices(runtime), notices), partial(_run, setup, objects)
 
 
-def _run(setup: TrialSetup, objects: list[Any], trial: Trial, line: Channel) -> _Report:
-    params = {n: objects[v.index] if isinstance(v, _Sent) else v for n, v in trial.params.items()}
+def _run(setup: Setup, objects: list[Any], evaluation: Evaluation, line: Channel) -> _Report:
+    params = {
+        n: objects[v.index] if isinstance(v, _Sent) else v for n, v in evaluation.params.items()
+    }
 
-    def on_epoch(number: int, epoch: int, logs: Mapping[str, float]) -> bool:
+    def listener(key: int, event: Event) -> bool:
         if setup.prunes:
-            return bool(line.ask((epoch, dict(logs))))
-        line.tell((epoch, dict(logs)))
+            return bool(line.ask(event))
+        line.tell(event)
         return False
 
     with redirect_stdout(io.StringIO()) as printed:
-        outcome = run_trial(setup, replace(trial, params=params), on_epoch)
+        outcome = run_evaluation(setup, replace(evaluation, params=params), listener)
     return _Report(
         replace(outcome, exception=None, custom_objects={}),
         printed.getvalue(),

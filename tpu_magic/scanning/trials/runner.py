@@ -1,80 +1,101 @@
-"""What the trial loop asks of whatever runs trials, in this process or on workers.
+"""What the trial loop asks of whatever runs evaluations, in this process or on workers.
 
-Everything that crosses the boundary can be sent with cloudpickle, and needs no shared disk.
+A trial is one point of the parameters. An evaluation is one call of the model function for it,
+on one fold and with one seed. Everything here can be sent to a worker with cloudpickle.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from tpu_magic.scanning.data import Splits
+from tpu_magic.storage import Result
 
 
-@dataclass(frozen=True)
-class TrialSetup:
-    """What all the trials of a scan share. A worker gets it once."""
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What all the evaluations of a scan share. A worker gets it once."""
 
     model: Callable[..., Any]
-    data: tuple[Any, Any, Any, Any]  # x_train, y_train, x_val, y_val
+    splits: Splits
     metric: str = "val_loss"
     direction: str = "min"
     keep: str = "last"
     fast: bool = True
+    together: int | Literal["auto"] = "auto"
+    fill_batches: bool = False  # The rule of runs that were started before batches were exact.
     clear_session: bool = True
-    save_model: bool = True
     dtype_policy: str = "float32"
-    prunes: bool = True  # If not, nobody need wait for the answer to an epoch.
+    prunes: bool = True  # If not, nobody need wait for the answer to an event.
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Trial:
-    number: int
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    key: int  # Tells it from the other evaluations of this scan.
+    trial: int  # Its trial's row in `ScanResult.data`.
+    fold: int = 0
+    repeat: int = 0
+    split: int = 0  # Which of the setup's splits it trains on.
     params: dict[str, Any]
     seed: int
+    save_model: bool = True
+    # Both are the same when the evaluation runs again, and exist only once something uses them.
+    folder: Path  # For the user's own files.
+    progress_folder: Path  # For its state in mid-training. Removed when its result is stored.
 
 
 @dataclass
 class Outcome:
-    """How a trial ended. A failure is an outcome like any other."""
+    """How an evaluation ended. A failure is an outcome like any other."""
 
-    status: str  # "completed", "failed", "diverged" or "pruned"
-    metrics: dict[str, float] = field(default_factory=dict)
-    history: dict[str, list[float]] = field(default_factory=dict)
-    epochs: int = 0
-    duration: float = 0.0
-    compile_seconds: float = 0.0
-    train_seconds: float = 0.0
-    ordinary_reason: str | None = None
-    notices: list[str] = field(default_factory=list)
-    error: str | None = None
-    traceback: str | None = None
-    # The content of a `.keras` file.
-    model: bytes | None = None
+    result: Result
+    model: bytes | None = None  # The content of a `.keras` file.
     # The user's own classes and functions that the file names.
     custom_objects: dict[str, Any] = field(default_factory=dict)
-    # The original of `error`, to raise again. None where it cannot travel.
+    # The original of the result's `error`, to raise again. None where it cannot travel.
     exception: BaseException | None = None
 
 
-# Given a trial's number, an epoch counted from 0 and its logs, says whether to prune the trial.
-# A trial that starts again, after its worker died, counts from 0 again.
-EpochListener = Callable[[int, int, Mapping[str, float]], bool]
+@dataclass(frozen=True)
+class EpochEnded:
+    """An evaluation that starts again, as after its worker died, counts from 0 again."""
+
+    curve: int  # Which of the models that the evaluation fits, from 0.
+    epoch: int  # From 0, over all fits of that model.
+    logs: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class ScoreReported:
+    """The model function has called `trial().report`."""
+
+    step: int
+    value: float
+
+
+Event = EpochEnded | ScoreReported
+# Given an evaluation's key and an event of it, says whether to prune it. Runners call it on the
+# loop's own thread, inside `submit` and `wait`.
+Listener = Callable[[int, Event], bool]
 
 
 class Runner(Protocol):
-    """Runs up to `capacity` trials at a time, each through `trial.run_trial`.
+    """Runs evaluations. It is opened with a setup and a listener, as a context manager.
 
-    `parallel.start_workers(setup, workers, cluster)` is a context manager that yields one.
-    Leaving it abandons the trials in flight.
+    Leaving the context abandons the evaluations in flight.
     """
 
-    capacity: int
     device: str  # For the heading, such as "2 Ray workers".
+    together: int  # The most evaluations that have trained in one device call.
+    note: str  # Why evaluations ran one at a time, if they might have trained together.
 
-    def submit(self, trial: Trial) -> None:
-        """Take a trial, without waiting for it. Called only while there is a free place."""
+    @property
+    def has_room(self) -> bool:
+        """Whether it takes another evaluation now. Always true while none is in flight."""
 
-    def wait(self, on_epoch: EpochListener) -> tuple[int, Outcome]:
-        """Block until a submitted trial ends, and return its number and outcome.
+    def submit(self, evaluation: Evaluation) -> None: ...
 
-        Meanwhile `on_epoch` is called, on this thread, for each epoch of each trial in flight.
-        """
+    def wait(self) -> tuple[int, Outcome]:
+        """Block until a submitted evaluation ends, and return its key and outcome."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from tpu_magic.scanning.trials.runner import TrialSetup
+from tpu_magic.scanning.trials.runner import Setup
 
 Logs = dict[str, float]
 # Keras 3.13 lets these keep their best score, so a shared one judges a trial by an earlier trial.
@@ -21,7 +21,7 @@ def has_diverged(logs: Mapping[str, float]) -> bool:
 class TrialWatch:
     """What the `fit` calls of one trial have done so far."""
 
-    def __init__(self, setup: TrialSetup, report: Callable[[int, Logs], bool]) -> None:
+    def __init__(self, setup: Setup, report: Callable[[int, Logs], bool]) -> None:
         self.setup = setup
         self.epochs: list[Logs] = []
         self.diverged = False
