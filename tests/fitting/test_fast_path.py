@@ -105,6 +105,16 @@ def test_dropout_and_shuffling_on_several_devices_equal_the_ordinary_path(severa
     assert_close(results(fast=True), results(fast=False))
 
 
+@pytest.mark.jax
+def test_a_batch_that_the_devices_do_not_divide_is_split_exactly(several):
+    def scores():
+        return classifier(keras.layers.BatchNormalization()).evaluate(X[:25], Y[:25], 20, 0)
+
+    expected = scores()
+    with on(several):
+        assert_close(scores(), expected)
+
+
 def test_convolutions_and_epochs_longer_than_one_call():
     x, y, _ = rows_of(600)
 
@@ -136,7 +146,8 @@ def test_data_that_does_not_fit_is_streamed_with_the_same_results(several, monke
 
     with on(several):
         expected = train(classifier(), validation_split=0.25)
-        monkeypatch.setattr(f"tpu_magic.fitting.on_{BACKEND}.compiled.CPU_DATA_BYTES", 64)
+        home = "on_jax.resident" if BACKEND == "jax" else "on_tensorflow.compiled"
+        monkeypatch.setattr(f"tpu_magic.fitting.{home}.CPU_DATA_BYTES", 64)
         process_state().pop("resident tables")
         assert_close(train(classifier(), validation_split=0.25), expected)
     assert "resident tables" not in process_state()
@@ -170,12 +181,13 @@ def test_a_callback_that_has_the_model_traced_again():
         layer = keras.layers.LeakyReLU(0.1)
         model = classifier(layer)
 
-        def change(*_):
-            layer.negative_slope = 0.9
+        def change(epoch, logs):
+            layer.negative_slope = [0.9, 0.5, 0.2, 0.7][epoch]
             model.make_train_function(force=True)
 
         callback = keras.callbacks.LambdaCallback(on_epoch_end=change)
-        return train(model, callbacks=[callback], shuffle=False)
+        # Validation goes on with its first trace.
+        return train(model, callbacks=[callback], shuffle=False, epochs=4, validation_data=(X, Y))
 
     expected = results()
     with on(1):

@@ -15,6 +15,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from tpu_magic.upstream.keras_variables import serial_name, values_of
+
 # Code is known by its file, because functools.wraps copies a function's module.
 _KERAS_CODE = os.path.dirname(keras.__file__) + os.sep
 # Keras's classes also get methods from its dependencies, from Python and from our hook.
@@ -71,11 +73,10 @@ def model_key(model: Any, variables: Sequence[Any]) -> Hashable | None:
 class _Walk:
     def __init__(self, variables: Sequence[Any]) -> None:
         self._places = {id(variable): place for place, variable in enumerate(variables)}
-        self._serial_names = {
-            variable._value._unique_id: place
-            for place, variable in enumerate(variables)
-            if hasattr(variable._value, "_unique_id")
-        }
+        self._serial_names: dict[Any, int] = {}
+        if keras.config.backend() == "tensorflow":
+            names = map(serial_name, values_of(variables))
+            self._serial_names = {name: place for place, name in enumerate(names) if name}
         self._seen: dict[int, int] = {}
         self._classes: set[type] = set()
         self._tokens: list[Any] = []

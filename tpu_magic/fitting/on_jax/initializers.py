@@ -11,27 +11,26 @@ from typing import Any
 
 import jax
 import numpy as np
-from keras.src.initializers import random_initializers
 
-from tpu_magic.common.patching import patched
 from tpu_magic.fitting.context import current_context
+from tpu_magic.upstream.keras_initializers import drawing_from
 
 _LENGTHS = (1 << 13, 1 << 16, 1 << 19)
 _DRAWS = ("uniform", "normal", "truncated_normal")
 
 
 def sharing_programs() -> AbstractContextManager[None]:
-    return patched(random_initializers, "random", _Random(random_initializers.random))
+    return drawing_from(_Random)
 
 
 class _Random:
     """Stands in for Keras's `random` module, in the module of the initialisers alone."""
 
     def __init__(self, module: Any) -> None:
-        self._module: Any = module._module if isinstance(module, _Random) else module
+        self.module: Any = module.module if isinstance(module, _Random) else module
 
     def __getattr__(self, name: str) -> Any:
-        member = getattr(self._module, name)
+        member = getattr(self.module, name)
         return _cut_from_longer(member) if name in _DRAWS else member
 
 
@@ -41,9 +40,10 @@ def _cut_from_longer(draw: Callable[..., Any]) -> Callable[..., Any]:
         if length is None:
             return draw(shape, **options)
         values = draw((length,), **options)
-        if isinstance(values, jax.core.Tracer):
+        try:
+            return jax.device_put(np.asarray(values)[: math.prod(shape)].reshape(shape).copy())
+        except jax.errors.TracerArrayConversionError:
             return values[: math.prod(shape)].reshape(shape)
-        return jax.device_put(np.asarray(values)[: math.prod(shape)].reshape(shape).copy())
 
     return cut
 

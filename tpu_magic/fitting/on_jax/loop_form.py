@@ -1,6 +1,10 @@
 """Whether a step runs in a loop on the device, or is called from Python for each batch."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from tpu_magic.fitting.caches import cache
+from tpu_magic.fitting.on_jax.tracing import Computation
 
 # Above this, calling from Python costs a few percent at most, so a loop has nothing to win.
 _SLOW_STEP_SECONDS = 0.002
@@ -31,3 +35,13 @@ class LoopForm:
         else:
             self.looped = self._loop_seconds / self._loop_steps < seconds / steps
             self.settled = True
+
+
+def loop_form(computation: Computation, device: Any) -> LoopForm:
+    """The process's one choice for this computation."""
+    forms = cache("JAX loop forms")
+    if computation.key not in forms:
+        on_cpu = device.platform == "cpu"
+        looped = not (on_cpu and computation.uses("conv_general_dilated"))
+        forms[computation.key] = LoopForm(looped, settled=not (on_cpu and looped))
+    return forms[computation.key]

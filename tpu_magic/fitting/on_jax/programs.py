@@ -3,80 +3,108 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tpu_magic.fitting.caches import cache
 from tpu_magic.fitting.on_jax.compiler_options import compiler_options
+from tpu_magic.fitting.on_jax.resident import Layout
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.tracing import Computation, Key
 
 # Keeping the old state beside the new one makes an interrupt harmless, and is worth that much.
 _DONATE_ABOVE_BYTES = 64 << 20
 
-# XLA releases the GIL, so training and validation compile side by side.
+# XLA releases the GIL, so programs compile side by side.
 _compiler = ThreadPoolExecutor(2, thread_name_prefix="tpu_magic-compile")
 
 
-def program(
-    computation: Computation, placement: Placement, arguments: tuple[Any, ...], steps: float
-) -> Future[Callable[..., Any]]:
-    """The compiled `(constants, weights, metrics, data, rows, count) -> (logs, weights, metrics)`.
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`(constants, weights, metrics, data, rows, count) -> (logs, weights, metrics)`.
 
-    It runs the step on the first `count` lines of row numbers in `rows`. Where `rows` is None,
-    `data` is the batch. `steps` is how often the caller expects to run the step in all.
+    It runs a step on the first `count` lines of row numbers in `rows`, which has `stride` lines.
+    Without a `layout`, `data` is the one batch and `rows` is None. A program holds only shapes,
+    so it can be lowered for devices that are not at hand.
     """
-    shapes, structure = jax.tree.flatten(arguments)
-    options = compiler_options(computation.elements, steps, placement.device)
-    key = Key(
-        computation.key,
-        structure,
-        tuple((array.shape, array.dtype) for array in shapes),
-        placement.mesh,
-        settings(),
-        tuple(options.items()),
-    )
+
+    computation: Computation
+    state: tuple[Any, Any, Any]  # The shapes of the constants, weights and metrics.
+    batch: Any
+    layout: Layout | None
+    stride: int
+    steps: float  # How often one call of `fit` expects to run the step.
+
+    @property
+    def batch_size(self) -> int:
+        return jax.tree.leaves(self.batch)[0].shape[0]
+
+    @cached_property
+    def key(self) -> Key:
+        shapes, structure = jax.tree.flatten(self.state)
+        return Key(self.computation.key, structure, *shapes, self.layout, self.stride, settings())
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(math.prod(a.shape) * a.dtype.itemsize for a in jax.tree.leaves(self.state[1]))
+
+    def inputs(self) -> tuple[Any, Any, Any]:
+        """The shapes of `data`, `rows` and `count`."""
+        count = jax.ShapeDtypeStruct((), np.int32)
+        if self.layout is None:
+            return self.batch, None, count
+        rows = jax.ShapeDtypeStruct((self.stride, self.batch_size), np.int32)
+        return self.layout.stored(), rows, count
+
+    def function(self, spread: Callable[[Any], Any] = lambda batch: batch) -> Callable[..., Any]:
+        """The program before compiling. `spread` places each batch on the devices."""
+
+        def run(constants: Any, weights: Any, metrics: Any, data: Any, rows: Any, n: Any) -> Any:
+            def step(number: Any, carry: Any) -> Any:
+                batch = self.layout.gather(data, rows[number]) if self.layout else data
+                return self.computation(constants, *carry[1:], spread(batch))
+
+            if self.stride == 1:
+                return step(0, (None, weights, metrics))
+            shapes = self.computation.outputs[0]
+            logs = jax.tree.map(lambda log: jnp.zeros(log.shape, log.dtype), shapes)
+            return jax.lax.fori_loop(0, n, step, (logs, weights, metrics))
+
+        return run
+
+    def lower(self, placement: Placement) -> jax.stages.Lowered:
+        """For one evaluation, with each batch split among the devices."""
+        options: dict[str, Any] = {}
+        if self.weight_bytes > _DONATE_ABOVE_BYTES:
+            options["donate_argnums"] = 1
+        if everywhere := placement.replicated:
+            data = everywhere if self.layout else placement.of_batch(self.batch_size)
+            inputs = (everywhere, everywhere, everywhere, data, everywhere, everywhere)
+            options |= {"in_shardings": inputs, "out_shardings": everywhere}
+        return jax.jit(self.function(placement.split), **options).lower(*self.state, *self.inputs())
+
+    def compiled(self, placement: Placement) -> Future[jax.stages.Compiled]:
+        options = compiler_options(self.computation.elements, self.steps, placement.device)
+        return compile_once((self.key, placement.mesh), lambda: self.lower(placement), options)
+
+
+def compile_once(
+    key: tuple[Any, ...], lower: Callable[[], jax.stages.Lowered], options: dict[str, Any]
+) -> Future[jax.stages.Compiled]:
+    """Lower now and compile in the background, unless the process has done so before."""
     programs = cache("JAX programs")
+    key = (*key, *options.items())
     known = programs.get(key)
     if known is None or (known.done() and known.exception()):
-        lowered = _lower(computation, placement, arguments)
-        known = programs[key] = _compiler.submit(lowered.compile, options)
+        known = programs[key] = _compiler.submit(lower().compile, options)
     return known
 
 
 def settings() -> str:
     """JAX's options, such as the precision of matrix products, which shape traces and programs."""
     return repr(list(jax.config.values.values()))
-
-
-def _lower(computation: Computation, placement: Placement, arguments: tuple[Any, ...]) -> Any:
-    def run(constants: Any, weights: Any, metrics: Any, data: Any, rows: Any, count: Any) -> Any:
-        def step(number: Any, carry: Any) -> Any:
-            batch = data if rows is None else _gather(data, rows[number], placement)
-            return computation(constants, *carry[1:], batch)
-
-        if rows is None or len(rows) == 1:
-            return step(0, (None, weights, metrics))
-        logs = jax.tree.map(lambda log: jnp.zeros(log.shape, log.dtype), computation.outputs[0])
-        return jax.lax.fori_loop(0, count, step, (logs, weights, metrics))
-
-    _, weights, _, data, rows, _ = arguments
-    size = sum(math.prod(a.shape) * a.dtype.itemsize for a in jax.tree.leaves(weights))
-    options: dict[str, Any] = {"donate_argnums": 1} if size > _DONATE_ABOVE_BYTES else {}
-    if everywhere := placement.replicated:
-        batch = placement.of_batch(jax.tree.leaves(data)[0].shape[0])
-        inputs = (*[everywhere] * 3, batch if rows is None else everywhere, everywhere, everywhere)
-        options |= {"in_shardings": inputs, "out_shardings": everywhere}
-    return jax.jit(run, **options).lower(*arguments)
-
-
-def _gather(data: Any, rows: Any, placement: Placement) -> Any:
-    sharding = placement.of_batch(len(rows))
-
-    def take(array: Any) -> Any:
-        batch = array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return jax.lax.with_sharding_constraint(batch, sharding) if sharding else batch
-
-    return jax.tree.map(take, data)

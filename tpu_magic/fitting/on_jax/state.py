@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import keras
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tpu_magic.data.arrays import leaves
 from tpu_magic.data.table import Batch
+from tpu_magic.upstream.keras_variables import set_values, values_of
 
 State = tuple[list[Any], ...]
 
@@ -26,31 +27,45 @@ class Variables:
     def __iter__(self) -> Iterator[Any]:
         return (variable for group in self.groups for variable in group)
 
+    def shapes(self) -> State:
+        return tuple([shape_of(value) for value in group] for group in self.read())
+
     def read(self) -> State:
-        return tuple([variable._value for variable in group] for group in self.groups)
+        return tuple(map(values_of, self.groups))
 
     def write(self, state: State) -> None:
         # A step keeps shapes, types and shardings, so the checks of `assign` would only cost time.
         for group, values in zip(self.groups, state, strict=True):
-            for variable, value in zip(group, values, strict=True):
-                variable._value = value
+            set_values(group, values)
 
 
 class Placement:
-    """Shardings on the scope's devices. On one device, JAX's defaults need none."""
+    """Shardings on the scope's devices, or on those of `mesh`. One device needs none."""
 
-    def __init__(self) -> None:
+    def __init__(self, mesh: Mesh | None = None) -> None:
         distribution = keras.distribution.distribution()
-        self.mesh = distribution.device_mesh.backend_mesh if distribution else None
-        self.device = self.mesh.devices.flat[0] if self.mesh else jax.local_devices()[0]
-        self.replicated = NamedSharding(self.mesh, PartitionSpec()) if self.mesh else None
-        self._axis = distribution.batch_dim_name if distribution else None
+        if mesh is None and distribution:
+            mesh = distribution.device_mesh.backend_mesh
+        self.mesh = mesh
+        self.count = mesh.size if mesh else 1
+        self.device = mesh.devices.flat[0] if mesh else jax.local_devices()[0]
+        self.replicated = NamedSharding(mesh, PartitionSpec()) if mesh else None
+        # Splits an array's first axis among all devices.
+        self.divided = NamedSharding(mesh, PartitionSpec(mesh.axis_names)) if mesh else None
 
     def of_batch(self, rows: int) -> Sharding | None:
-        """Split by rows where that is even. Otherwise each device computes the whole batch."""
-        if self.mesh is None or rows % self.mesh.size:
-            return self.replicated
-        return NamedSharding(self.mesh, PartitionSpec(self._axis))
+        """How a batch arrives. Only inside a program can its rows be split unevenly."""
+        return self.replicated if rows % self.count else self.divided
 
     def put(self, batch: Batch) -> Batch:
         return jax.device_put(batch, self.of_batch(len(leaves(batch)[0])))
+
+    def split(self, batch: Batch) -> Batch:
+        """Inside a program, share out a batch's rows. The compiler masks what it pads."""
+        if self.divided is None:
+            return batch
+        return jax.lax.with_sharding_constraint(batch, self.divided)
+
+
+def shape_of(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)

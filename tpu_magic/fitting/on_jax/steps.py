@@ -49,12 +49,10 @@ class Steps:
             )
             if not self.is_stock:  # Keras's own steps already return the metrics' results.
                 with keras.StatelessScope(list(zip(variables.groups[-1], metrics, strict=True))):
-                    logs = model._get_metrics_result_or_logs(logs)
+                    results = model.get_metrics_result()
+                if isinstance(logs, dict) and logs.keys() == results.keys():
+                    logs = results
             return logs, tuple(weights), metrics
 
-        *weights, metrics = jax.tree.map(shape_of, variables.read())
+        *weights, metrics = variables.shapes()
         return trace(step, tuple(weights), metrics, batch)
-
-
-def shape_of(array: Any) -> Any:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)

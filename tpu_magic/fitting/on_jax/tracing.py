@@ -49,9 +49,8 @@ class Computation:
             jax.lax.index_in_dim(packed, place, keepdims=False).astype(dtype)
             for place, dtype in enumerate(self.literal_types)
         ]
-        results = jax.core.eval_jaxpr(
-            self.jaxpr, [], *captured, *literals, *jax.tree.leaves(arguments)
-        )
+        function = core.jaxpr_as_fun(core.ClosedJaxpr(self.jaxpr, []))
+        results = function(*captured, *literals, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
 
     @cached_property
@@ -98,7 +97,9 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Step:
         outputs,
     )
     packed = np.array([float(value) for _, value in lifted], jax.dtypes.canonicalize_dtype(float))
-    return Step(computation, (list(closed.consts), packed))
+    # Copies, because the user may change a captured array while the cache still holds the step.
+    captured = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
+    return Step(computation, (captured, packed))
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:

@@ -1,0 +1,98 @@
+"""A pass as a request: programs, state and rows. And running one by itself."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpu_magic.fitting.array_feeds import Block
+from tpu_magic.fitting.engine import Logs, Progress
+from tpu_magic.fitting.on_jax.programs import Program
+from tpu_magic.fitting.on_jax.state import Placement, Variables
+
+
+@dataclass(frozen=True)
+class Call:
+    """Steps of one shape: a line of row numbers for each, or without `rows`, one batch."""
+
+    program: Program
+    constants: Any
+    data: Any
+    rows: Block | None
+
+
+@dataclass(frozen=True)
+class Request:
+    calls: Iterable[Call]
+    variables: Variables
+    blank_metrics: list[Any]
+    progress: Progress | None
+
+
+class Alone:
+    """Runs the requests of one model, on all devices."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.compile_seconds = 0.0
+        self._placement = placement
+        self._ready: dict[Program, tuple[jax.stages.Compiled, Any]] = {}
+
+    def announce(self, programs: Iterable[Program]) -> None:
+        with self.compiling():
+            for program in programs:
+                program.compiled(self._placement)
+
+    def run(self, request: Request) -> Logs:
+        """The logs of the pass. The device may still be computing them."""
+        *weights, _ = request.variables.read()
+        metrics, progress = request.blank_metrics, request.progress
+        done = 0
+        logs: Logs = {}
+        for call in request.calls:
+            compiled, constants = self.ready(call)
+            for rows, count in _strides(call):
+                earlier = logs
+                logs, weights, metrics = compiled(
+                    constants, tuple(weights), metrics, call.data, rows, np.int32(count)
+                )
+                request.variables.write((*weights, metrics))
+                # Stay one call ahead of the device: enough to keep it fed, and to stop on request.
+                jax.block_until_ready(earlier)
+                if progress and done:
+                    progress(done - 1, earlier)
+                done += count
+        if progress:
+            progress(done - 1, logs)
+        return logs
+
+    def ready(self, call: Call) -> tuple[jax.stages.Compiled, Any]:
+        """The call's compiled program, and its constants on the devices."""
+        if call.program not in self._ready:
+            with self.compiling():
+                constants = jax.device_put(call.constants, self._placement.replicated)
+                compiled = call.program.compiled(self._placement).result()
+                self._ready[call.program] = compiled, constants
+        return self._ready[call.program]
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.compile_seconds += time.perf_counter() - started
+
+
+def _strides(call: Call) -> Iterator[tuple[Block | None, int]]:
+    """The rows for each run of the program, and how many of their lines count."""
+    if call.rows is None:
+        yield None, 1
+        return
+    stride = call.program.stride
+    for start in range(0, len(call.rows), stride):
+        lines = call.rows[start : start + stride]
+        rows = np.zeros((stride, lines.shape[1]), np.int32)
+        rows[: len(lines)] = lines
+        yield rows, len(lines)
