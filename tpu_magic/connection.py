@@ -9,8 +9,12 @@ from tpu_magic.backends import Devices, choose_backend, load_backend, obstacles
 from tpu_magic.backends.detection import Tpu, find_tpu
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.hints import hinting
-from tpu_magic.common.notices import notify, saying_once
+from tpu_magic.common.notices import inform, notify, saying_once
 from tpu_magic.common.process import process_state
+from tpu_magic.common.words import counted
+
+# Each device takes threads and a copy of the model. The largest single TPU host has 8.
+MAX_EMULATED_DEVICES = 256
 
 
 @dataclass(eq=False)  # Not frozen, because `%autoreload` sets the class of live instances.
@@ -53,6 +57,11 @@ def connect(*, emulate: int | None = None) -> Runtime:
         from tpu_magic.common.arguments import positive_integer
 
         emulate = positive_integer("emulate", emulate)
+        if emulate > MAX_EMULATED_DEVICES:
+            raise TpuMagicError(
+                f"`emulate` is {emulate}, and the limit is {MAX_EMULATED_DEVICES} devices. Pass "
+                "the number that your TPU has: 1 on Colab, and 8 on Kaggle."
+            )
     runtime = current_runtime() or _open(emulate)
     if emulate is not None and (runtime.kind, runtime.replicas) != ("cpu", emulate):
         raise TpuMagicError(
@@ -72,8 +81,8 @@ def current_runtime() -> Runtime | None:
 
 
 def describe_devices(runtime: Runtime) -> str:
-    kind = f"{'emulated ' * runtime._emulated}{runtime.kind.upper()}"
-    return f"{runtime.replicas} {kind} device{'s' * (runtime.replicas != 1)}"
+    kind = "emulated CPU" if runtime._emulated else runtime.kind.upper()
+    return counted(runtime.replicas, f"{kind} device")
 
 
 def _open(emulate: int | None) -> Runtime:
@@ -115,7 +124,7 @@ def _open_real(name: str, tpu: Tpu | None) -> Runtime:
         notify(unused)
     runtime = _runtime(name, devices, problems=tuple(filter(None, [mismatch, unused])))
     if tpu is None and devices.kind != "tpu":
-        notify(f"No TPU was found, so Keras runs on {describe_devices(runtime)}.")
+        inform(f"No TPU was found, so Keras runs on {describe_devices(runtime)}.")
     return runtime
 
 

@@ -55,6 +55,8 @@ def test_workers_go_to_the_nodes_with_the_best_devices_and_share_them():
     nodes = {"head": {"CPU": 8}, "a": {"CPU": 2, "TPU": 8}, "b": {"GPU": 4}, "c": {"TPU": 1}}
     assert plan_places(nodes, 2) == [Place("a", "TPU", 8), Place("c", "TPU", 1)]
     assert [place.amount for place in plan_places(nodes, 4)] == [2, 1, 2, 2]
+    assert [place.amount for place in plan_places({"a": nodes["a"]}, 2)] == [2, 2]
+    assert [place.amount for place in plan_places({"a": nodes["a"]}, 5)] == [1] * 5
     assert plan_places({"b": nodes["b"]}, 2) == [Place("b", "GPU", 2)] * 2
     cpus = plan_places({"a": {"CPU": 2}, "b": {"CPU": 2}, "head": {}}, 3)
     assert cpus == [Place(node, "CPU", 1) for node in "aba"]

@@ -109,6 +109,15 @@ def test_the_holder_of_the_chip_shows_in_its_links(machine, chip):
     assert chip_holder() == os.getpid() + 1
 
 
+@pytest.mark.parametrize("chip", ["/dev/accel0", "/dev/vfio/0"])
+def test_workers_with_chips_of_their_own_do_not_hold_each_others(machine, chip):
+    machine.open_in_process(os.getpid() + 1, chip)
+    machine.env["TPU_VISIBLE_CHIPS"] = "2,3"
+    assert chip_holder() is None
+    machine.open_in_process(os.getpid() + 2, "/dev/accel3")
+    assert chip_holder() == os.getpid() + 2
+
+
 def test_we_are_not_another_process(machine):
     machine.open_in_process(os.getpid(), "/dev/accel0")
     assert chip_holder() is None

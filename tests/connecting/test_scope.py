@@ -36,6 +36,11 @@ def test_emulate_takes_a_whole_number(count):
         connect(emulate=count)
 
 
+def test_emulate_has_a_limit():
+    with pytest.raises(TpuMagicError, match="`emulate` is 100000, and the limit is 256"):
+        connect(emulate=100_000)
+
+
 def test_only_models_of_the_scope_are_distributed(runtime, keras):
     with runtime.scope():
         with runtime.scope(), runtime.strategy.scope():

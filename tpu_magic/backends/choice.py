@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tpu_magic.backends import installed
 from tpu_magic.backends.detection import Tpu, find_tpu
+from tpu_magic.common.notices import inform
 from tpu_magic.common.process import notify_once_per_process
 
 
@@ -51,7 +52,7 @@ def _pick(tpu: Tpu | None) -> str:
             reason = f"the installed {own} cannot drive the {tpu}"
         else:
             reason = f"it is already imported and may hold the {tpu}"
-        notify_once_per_process(f"Keras will run on {backend}, because {reason}.")
+        notify_once_per_process(f"Keras will run on {backend}, because {reason}.", inform)
     return backend
 
 

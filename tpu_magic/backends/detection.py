@@ -44,7 +44,7 @@ def find_tpu() -> Tpu | None:
 
 
 def chip_holder() -> int | None:
-    """The id of another process that has the chip open.
+    """The id of another process that has a chip open which this one would use.
 
     Only links are read. Opening libtpu's lock file, and closing it, would drop our own lock.
     """
@@ -90,9 +90,14 @@ def _platform() -> str:
 
 def _leads_to_chip(link: Path) -> bool:
     try:
-        return _CHIP_FILE.fullmatch(os.readlink(link)) is not None
+        file = os.readlink(link)
     except OSError:
         return False
+    if visible := os.environ.get("TPU_VISIBLE_CHIPS"):
+        # The host is shared out, as Ray does. A vfio file's number does not tell which chip it
+        # is, so there a clash is left for libtpu to report.
+        return file in [f"/dev/accel{chip.strip()}" for chip in visible.split(",")]
+    return _CHIP_FILE.fullmatch(file) is not None
 
 
 def _entries(folder: Path) -> list[Path]:

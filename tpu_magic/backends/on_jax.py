@@ -8,10 +8,11 @@ import jax
 import jax.extend.backend
 import keras
 
+from tpu_magic.backends.attention import correct_attention
 from tpu_magic.backends.detection import Tpu
-from tpu_magic.backends.keras_session import surviving_clear_session
 from tpu_magic.backends.protocol import Devices, too_late_to_emulate
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.upstream.keras_state import surviving_clear_session
 
 
 class JaxStrategy:
@@ -36,7 +37,7 @@ class JaxStrategy:
             )
         keras.distribution.set_distribution(self._distribution)
         try:
-            with surviving_clear_session(self._distribution):
+            with surviving_clear_session(self._distribution), correct_attention():
                 yield self
         finally:
             keras.distribution.set_distribution(outer)

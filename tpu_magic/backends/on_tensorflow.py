@@ -7,16 +7,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib
 
 from tpu_magic.backends.detection import Tpu
-from tpu_magic.backends.keras_session import surviving_clear_session
 from tpu_magic.backends.protocol import Devices, too_late_to_emulate
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import patched
 from tpu_magic.common.process import process_state
-
-_refuse_scope = distribute_lib._wrong_strategy_scope
+from tpu_magic.upstream.keras_state import surviving_clear_session
+from tpu_magic.upstream.tensorflow_scopes import explaining_mixed_strategies
 
 
 def adopt() -> Devices | None:
@@ -38,7 +36,7 @@ def emulate(count: int) -> Devices:
     devices = tf.config.list_logical_devices("CPU")
     if len(devices) < count:
         raise too_late_to_emulate("TensorFlow", count)
-    return _mirrored("cpu", devices[:count])
+    return _spanning("cpu", devices[:count])
 
 
 def attach(tpu: Tpu | None) -> Devices:
@@ -46,14 +44,16 @@ def attach(tpu: Tpu | None) -> Devices:
         strategy = tf.distribute.TPUStrategy(_initialised_resolver(tpu))
         return Devices("tpu", strategy, remote=tpu.address is not None)
     if gpus := tf.config.list_logical_devices("GPU"):
-        return _mirrored("gpu", gpus)
-    return _mirrored("cpu", tf.config.list_logical_devices("CPU"))
+        return _spanning("gpu", gpus)
+    return _spanning("cpu", tf.config.list_logical_devices("CPU"))
 
 
 @contextmanager
 def scope(strategy: Any) -> Iterator[None]:
+    if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not strategy:
+        raise _second_strategy()
     with (
-        patched(distribute_lib, "_wrong_strategy_scope", _explain_wrong_scope),
+        explaining_mixed_strategies(_second_strategy),
         # `clear_session()` calls this, and the graph that it discards holds the open scopes.
         patched(tf.compat.v1, "reset_default_graph", lambda: None),
         surviving_clear_session(),
@@ -91,7 +91,7 @@ def _initialised_resolver(tpu: Tpu) -> Any:
     return state["tpu_resolver"]
 
 
-def _mirrored(kind: str, devices: list[Any]) -> Devices:
+def _spanning(kind: str, devices: list[Any]) -> Devices:
     # The default reduction fails with `steps_per_execution > 1`.
     reduction = tf.distribute.ReductionToOneDevice()
     names = [device.name for device in devices]
@@ -111,14 +111,9 @@ def _in_notebook() -> Any:
     return None
 
 
-def _explain_wrong_scope(strategy: Any, context: Any) -> None:
-    try:
-        _refuse_scope(strategy, context)
-    except RuntimeError as error:
-        if "Mixing different" not in str(error):
-            raise
-        raise TpuMagicError(
-            "A second, different tf.distribute strategy is in use, and TensorFlow cannot mix two. "
-            "This kernel already has one, `tpu_magic.connect().strategy`. Delete the code that "
-            "makes the other, and build and compile the model again under `%%tpu`."
-        ) from None
+def _second_strategy() -> TpuMagicError:
+    return TpuMagicError(
+        "A second, different tf.distribute strategy is in use, and TensorFlow cannot mix two. "
+        "This kernel already has one, `tpu_magic.connect().strategy`. Delete the code that "
+        "makes the other, and build and compile the model again under `%%tpu`."
+    )

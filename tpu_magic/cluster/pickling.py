@@ -1,5 +1,6 @@
 """Sending a user's function to workers, and naming the variable that keeps it from going."""
 
+import dataclasses
 import dis
 import functools
 import inspect
@@ -29,9 +30,9 @@ def pack_function(function: Callable[..., Any], argument: str, beside: object = 
     # A class arrives without its decorator's side effect, and would be saved under another name.
     registered = dict(keras.saving.get_custom_objects()) if keras else {}
     own = {k: v for k, v in registered.items() if not _importable(v) and _obstacle(v) is None}
-    policy = (keras.config.floatx(), keras.config.dtype_policy().name) if keras else None
+    settings = _sendable_settings() if keras else None
     packed = io.BytesIO()
-    _pickler()(packed, protocol=5).dump((function, beside, own, policy))
+    _pickler()(packed, protocol=5).dump((function, beside, own, settings))
     return packed.getvalue()
 
 
@@ -44,7 +45,7 @@ def unpack(packed: bytes) -> tuple[Callable[..., Any], Any]:
     import keras
 
     try:
-        function, beside, registered, policy = pickle.loads(packed)
+        function, beside, registered, settings = pickle.loads(packed)
     except ImportError as error:
         raise TpuMagicError(
             f"A worker cannot import `{error.name}`, which the function needs. Install it on "
@@ -56,10 +57,18 @@ def unpack(packed: bytes) -> tuple[Callable[..., Any], Any]:
             keras.saving.register_keras_serializable(package, name)(value)
         else:
             keras.saving.get_custom_objects()[key] = value
-    if policy is not None:
-        keras.config.set_floatx(policy[0])
-        keras.config.set_dtype_policy(policy[1])
+    if settings is not None:
+        settings.apply()
     return function, beside
+
+
+def _sendable_settings() -> object:
+    from tpu_magic.backends.settings import Settings
+
+    settings = Settings.current()
+    # A scope of custom objects may hold anything, and the function may well not need it.
+    sendable = {name: v for name, v in settings.of_thread.items() if _obstacle(v) is None}
+    return dataclasses.replace(settings, of_thread=sendable)
 
 
 @functools.cache

@@ -26,13 +26,16 @@ def plan_places(nodes: Mapping[str, Mapping[str, float]], workers: int) -> list[
             "each worker needs one. Pass fewer `workers`, or add nodes."
         )
     chosen = turns[:workers]
-    return [Place(node, kind, _share(kind, devices[node] // chosen.count(node))) for node in chosen]
+    return [Place(node, kind, _share(kind, devices[node], chosen.count(node))) for node in chosen]
 
 
-def _share(kind: str, available: int) -> int:
-    if kind == "TPU":  # A host's chips can be split only into powers of two.
-        return 1 << (available.bit_length() - 1)
-    return available if kind == "GPU" else 1
+def _share(kind: str, devices: int, workers: int) -> int:
+    if kind == "CPU":
+        return 1
+    if kind == "TPU" and workers > 1:
+        # Ray can tell libtpu the shape of a part of a host only if that part is 1 or 2 chips.
+        return min(devices // workers, 2)
+    return devices // workers
 
 
 def live_nodes(ray: Any) -> dict[str, Mapping[str, float]]:

@@ -19,8 +19,8 @@ from unittest import mock
 from tpu_magic.backends.detection import find_tpu
 from tpu_magic.cluster.placement import pinned_to
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify
-from tpu_magic.common.patching import patched
+from tpu_magic.common.notices import inform
+from tpu_magic.upstream.ray_startup import staying_local
 
 # How long a cluster may take to start a process before we give up on it.
 START_SECONDS = 300
@@ -109,7 +109,7 @@ def check_versions(ray: Any) -> None:
 def _borrow(ray: Any, address: str | None) -> None:
     connected = ray.get_runtime_context().gcs_address
     if address is None:
-        notify(f"Ray is already connected to {connected}, so the workers run there.")
+        inform(f"Ray is already connected to {connected}, so the workers run there.")
     elif address != "auto" and "://" not in address and _resolved(address) != _resolved(connected):
         raise TpuMagicError(
             f"Ray is already connected to {connected}, not to {address}. "
@@ -154,7 +154,7 @@ def _local(ray: Any, workers: int) -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as logs:
         try:
             try:
-                with _on_loopback(ray), _keeping_sigterm():
+                with _on_loopback(), _keeping_sigterm():
                     ray.init(
                         "local",
                         num_cpus=workers,
@@ -182,7 +182,7 @@ def _local(ray: Any, workers: int) -> Iterator[None]:
 
 
 @contextmanager
-def _on_loopback(ray: Any) -> Iterator[None]:
+def _on_loopback() -> Iterator[None]:
     """Start servers that listen on loopback, call nobody, and import what this process does."""
     environment = {
         "PYTHONPATH": os.pathsep.join([*map(os.path.abspath, sys.path), str(_PACKAGE.parent)]),
@@ -191,11 +191,7 @@ def _on_loopback(ray: Any) -> Iterator[None]:
     }
     with (
         mock.patch.dict(os.environ, environment),
-        # Ray read that last variable when it was imported.
-        patched(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Without a dashboard, this server's one job is to ask three clouds' metadata addresses
-        # where it runs, even with usage statistics off.
-        patched(ray._private.node.Node, "start_api_server", lambda *_, **__: None),
+        staying_local(),
         warnings.catch_warnings(),
     ):
         # JAX warns of any fork, but each of Ray's starts another program at once.

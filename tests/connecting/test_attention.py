@@ -1,0 +1,74 @@
+"""Attention with Keras's TPU branch forced. JAX interprets the TPU's kernel on the CPU."""
+
+import functools
+import warnings
+
+import numpy as np
+import pytest
+from support.keras_on_tpu import keras_sees_a_tpu
+
+from tpu_magic import TpuMagicWarning
+from tpu_magic.common.process import process_state
+
+pytestmark = pytest.mark.jax
+
+X = np.random.default_rng(0).normal(size=(1, 128, 4)).astype("float32")
+
+
+@pytest.fixture
+def keras(runtime, monkeypatch):
+    import keras
+    from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
+
+    interpreted = functools.partial(splash.make_splash_mha, interpret=True)
+    monkeypatch.setattr(splash, "make_splash_mha", interpreted)
+    monkeypatch.setitem(process_state(), "said", set())
+    return keras
+
+
+def attend(layer):
+    """As one compiled function, which is quicker than an operation at a time."""
+    import jax
+
+    return np.asarray(jax.jit(lambda x: layer(x, x))(X))
+
+
+def new_layer(keras):
+    keras.utils.set_random_seed(0)
+    layer = keras.layers.MultiHeadAttention(1, 128)
+    layer.build(X.shape, X.shape)
+    return layer
+
+
+def test_attention_is_right_in_the_scope_and_that_is_said_once(runtime, keras):
+    older = new_layer(keras)
+    expected = attend(older)
+    with keras_sees_a_tpu():
+        # Once Keras has mended its fault this fails, and the correction can go.
+        assert np.abs(attend(older) - expected).max() > 1e-2
+        with pytest.warns(TpuMagicWarning, match="Flash attention") as said, runtime.scope():  # noqa: PT031
+            keras.backend.clear_session(free_memory=False)
+            newer = new_layer(keras)
+            np.testing.assert_allclose(attend(newer), expected, atol=1e-5)
+            np.testing.assert_allclose(attend(older), expected, atol=1e-5)
+        np.testing.assert_allclose(attend(newer), expected, atol=1e-5)
+    assert [each.category for each in said].count(TpuMagicWarning) == 1
+
+
+def test_nothing_is_said_without_attention_or_changed_without_a_tpu(runtime, keras):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", TpuMagicWarning)
+        with keras_sees_a_tpu(), runtime.scope():
+            keras.layers.Dense(1)(X)
+        with runtime.scope():
+            attend(new_layer(keras))
+            assert keras.config.is_flash_attention_enabled() is None
+
+
+def test_a_soft_cap_is_not_dropped_in_silence(runtime, keras):
+    import jax
+
+    heads = jax.ShapeDtypeStruct((1, 128, 1, 128), "float32")
+    capped = functools.partial(keras.ops.dot_product_attention, attn_logits_soft_cap=5.0)
+    with keras_sees_a_tpu(), runtime.scope(), pytest.warns(TpuMagicWarning, match="soft_cap"):
+        jax.eval_shape(capped, heads, heads, heads)

@@ -1,0 +1,67 @@
+"""Keras's thread-local state, and its backend's attention."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from importlib import import_module
+from types import SimpleNamespace
+from typing import Any
+
+from tpu_magic.common.patching import patched
+from tpu_magic.upstream.names import PrivateName
+
+_STATE = "keras.src.backend.common.global_state"
+_GET = PrivateName(_STATE, "get_global_attribute")
+_SET = PrivateName(_STATE, "set_global_attribute")
+_THREADING = PrivateName(_STATE, "threading")
+_NN = PrivateName("keras.src.backend", "nn")
+_ATTENTION = PrivateName("keras.src.backend.nn", "dot_product_attention")
+
+# What users set, as opposed to name counters, seeds and open calls. The public getters will not
+# do: some settings have none, and that of the dtype policy fixes a policy that was still open.
+_SETTINGS = (
+    "dtype_policy",
+    "flash_attention",
+    "interactive_logging",
+    "traceback_filtering",
+    "safe_mode_saving",
+    "custom_objects_scope_dict",
+)
+
+
+def thread_settings() -> dict[str, Any]:
+    """The settings that belong to this thread, and that `clear_session()` forgets."""
+    get = _GET.get()
+    return {name: get(name) for name in _SETTINGS}
+
+
+def set_thread_settings(settings: Mapping[str, Any]) -> None:
+    assign = _SET.get()
+    for name, value in settings.items():
+        assign(name, value)
+
+
+def surviving_clear_session(distribution: Any = None) -> AbstractContextManager[None]:
+    """Keep the thread's settings, and `distribution`, through each `clear_session()` of a block.
+
+    This stands in for the `threading` module, from which that function takes its blank state.
+    Wrapping the function itself would miss every `from keras.backend import clear_session`.
+    """
+
+    def blank_state() -> threading.local:
+        state = threading.local()
+        vars(state).update(thread_settings())
+        state.distribution = distribution  # Newer Keras has unset it in the old state by now.
+        return state
+
+    _THREADING.get()
+    return patched(import_module(_STATE), _THREADING.name, SimpleNamespace(local=blank_state))
+
+
+def wrapping_attention(
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]],
+) -> AbstractContextManager[None]:
+    """Wrap the backend's function behind `keras.ops.dot_product_attention` for a block."""
+    backend = import_module(_NN.home)
+    nn = _NN.of(getattr(backend, "ops", backend))  # Later releases moved it down a level.
+    return patched(nn, _ATTENTION.name, wrap(_ATTENTION.of(nn)))

@@ -1,0 +1,29 @@
+"""What keeps a local Ray from listening or calling beyond its machine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+
+from tpu_magic.common.patching import patched
+from tpu_magic.upstream.names import PrivateName
+
+_CLUSTER_SWITCH = PrivateName("ray._private.ray_constants", "ENABLE_RAY_CLUSTER")
+_NODE = PrivateName("ray._private.node", "Node")
+_API_SERVER = PrivateName("ray._private.node.Node", "start_api_server")
+
+
+@contextmanager
+def staying_local() -> Iterator[None]:
+    """A block for `ray.init`."""
+    node = _NODE.get()
+    # Patching a name that Ray no longer reads would fail in silence.
+    _API_SERVER.of(node)
+    _CLUSTER_SWITCH.get()
+    with (
+        # Ray read this from RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER when it was imported.
+        patched(import_module(_CLUSTER_SWITCH.home), _CLUSTER_SWITCH.name, False),
+        # Without a dashboard, this server's one job is to ask three clouds' metadata addresses
+        # where it runs, even with usage statistics off.
+        patched(node, _API_SERVER.name, lambda *_, **__: None),
+    ):
+        yield
