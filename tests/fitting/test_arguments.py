@@ -59,6 +59,7 @@ def test_evaluate_and_predict_take_steps_and_return_what_keras_returns(several):
         assert_close(results(), expected, rtol=1e-5)
 
 
+@pytest.mark.tensorflow
 def test_101_rows_with_a_split_train_and_validate_and_the_change_is_said_once(several, said):
     x, y, _ = rows_of(101)
     with on(several):

@@ -20,6 +20,8 @@ from support.fitting import (
     visits,
 )
 
+from tpu_magic.data.batches import round_up
+
 # Reduced to the devices that there are, so that 8 stands for all of them.
 REPLICAS = st.sampled_from([1, 2, 3, 8])
 
@@ -51,13 +53,17 @@ def test_scores_and_predictions_count_each_row_once(several, rows, size, replica
         assert_close(results(scored_model()), expected, rtol=1e-5, atol=1e-7)
 
 
-@settings(max_examples=3)
-@given(st.integers(1, 4), st.integers(1, 4), REPLICAS, st.integers(1, 30), st.booleans())
-@example(2, 3, 8, 5, True)
-def test_even_batches_train_as_on_one_device(several, steps, share, replicas, held_out, fast):
+@settings(max_examples=5)
+@given(st.integers(1, 70), st.integers(1, 40), REPLICAS, st.integers(1, 30), st.booleans())
+@example(45, 20, 8, 5, True)
+@example(45, 20, 8, 5, False)
+@example(21, 20, 1, 5, True)
+def test_training_is_that_of_plain_keras(several, rows, size, replicas, held_out, fast):
     replicas = min(replicas, several)
-    size = share * replicas
-    x, y, weights = rows_of(steps * size)
+    if BACKEND == "tensorflow" and replicas > 1:  # Any other batches are rounded and filled.
+        size = round_up(size, replicas)
+        rows = round_up(rows, size)
+    x, y, weights = rows_of(rows)
     options = {"sample_weight": weights, "validation_data": rows_of(held_out, seed=1)}
 
     def train():
@@ -83,13 +89,14 @@ def test_every_epoch_trains_on_every_row(several, rows, size, replicas, shuffle,
         count = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: counts.append(visits(model)))
         model.fit(x, y, size, 3, 0, [count], shuffle=shuffle)
 
-    batch = -(-min(size, rows) // replicas) * replicas
+    fills = BACKEND == "tensorflow" and replicas > 1
+    batch = round_up(min(size, rows), replicas if fills else 1)
     steps = -(-rows // batch)
     assert steps_taken(model) == 3 * steps
     for epoch in np.diff(counts, axis=0):
         assert epoch.min() >= 1
         assert epoch.max() - epoch.min() <= 1
-        assert epoch.sum() == steps * batch  # No replica's share was empty.
+        assert epoch.sum() == (steps * batch if fills else rows)
 
 
 def test_replicas_do_not_share_a_dropout_mask(several, fast):

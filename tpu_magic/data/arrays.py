@@ -1,5 +1,6 @@
 """Any ordinary in-memory input as NumPy arrays, or a refusal. Imports no framework."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.words import counted
+from tpu_magic.data.kinds import SHAPELESS_TENSORS
 
+SLAB_BYTES = 1 << 24
 _NUMERIC_KINDS = "biufc"
 
 
@@ -83,6 +86,13 @@ def dense(array: Any) -> NDArray[Any]:
     return np.asarray(array.toarray() if is_sparse(array) else array)
 
 
+def slabs(array: Any) -> Iterator[NDArray[Any]]:
+    """The array in pieces, because windows and memory maps would be huge as one copy."""
+    step = max(1, SLAB_BYTES // max(1, math.prod(array.shape[1:]) * array.dtype.itemsize))
+    for start in range(0, array.shape[0], step):
+        yield dense(array[start : start + step])
+
+
 def content(array: Any) -> Iterator[bytes]:
     """The values' bytes in pieces, because windows are views that would be huge as one copy."""
     for part in (array.data, array.indices, array.indptr) if is_sparse(array) else (array,):
@@ -118,7 +128,7 @@ def _as_array(value: Any, name: str) -> Any:
         return _from_column(value, f"`{name}`")[:, None]  # One column, as Keras reads it.
     if is_sparse(value):
         return value.tocsr()
-    if type(value).__name__ in ("RaggedTensor", "SparseTensor", "BCOO"):
+    if type(value).__name__ in SHAPELESS_TENSORS:
         raise TpuMagicError(
             f"`{name}` is a {type(value).__name__}, which has no static shape. Pass a dense "
             "array, padded where rows differ in length."

@@ -49,8 +49,11 @@ class BatchPlan:
         """One sentence on what differs from the request, or None if nothing does."""
         devices = self.replicas * self.workers
         if self.batch_size != self.requested:
-            causes = [counted(self.rows, "row")] * (self.requested > self.rows)
-            causes += [counted(devices, "device")] * (devices > 1)
+            causes = []
+            if self.requested > self.rows:
+                causes.append(counted(self.rows, "row"))
+            if devices > 1:
+                causes.append(counted(devices, "device"))
             batch = f"batch {self.requested} became {self.batch_size} for {' on '.join(causes)}"
         elif self.filler_rows:
             batch = f"batch {self.batch_size} on {counted(self.rows, 'row')}"

@@ -11,28 +11,10 @@ from keras.src.trainers import data_adapters
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.arrays import as_arrays, count_rows, map_leaves, named_leaves
+from tpu_magic.data.device_types import for_device
 from tpu_magic.data.inspection import warn_of_nan
-from tpu_magic.data.table import Batch, for_device, pack
-
-_PARTS = ("x", "y", "sample_weight")
-
-
-def is_stream(value: Any) -> bool:
-    return (
-        isinstance(value, Iterator | keras.utils.PyDataset)
-        or is_tf_dataset(value)
-        or data_adapters.is_torch_dataloader(value)
-        or data_adapters.is_grain_dataset(value)
-    )
-
-
-def is_tf_dataset(value: Any) -> bool:
-    # By name, because importing TensorFlow only to ask would take seconds, and perhaps the TPU.
-    return any(
-        kind.__name__ in ("DatasetV2", "DistributedDatasetInterface")
-        and kind.__module__.startswith("tensorflow")
-        for kind in type(value).__mro__
-    )
+from tpu_magic.data.kinds import is_tf_dataset
+from tpu_magic.data.table import PARTS, Batch, pack
 
 
 class Stream:
@@ -83,7 +65,7 @@ class Stream:
         parts = keras.utils.unpack_x_y_sample_weight(item)
         named = {
             f"{label} in a batch of {self.name}": part
-            for label, part in zip(_PARTS, parts, strict=True)
+            for label, part in zip(PARTS, parts, strict=True)
         }
         named = {name: self._arrays(part, name) for name, part in named.items()}
         count_rows(named)
@@ -178,4 +160,9 @@ def open_stream(source: Any, name: str, *, shuffle: bool = False) -> Stream:
         return PyDatasetStream(source, name, shuffle)
     if is_tf_dataset(source):
         return DatasetStream(source, name)
+    if not hasattr(source, "__iter__") and not hasattr(source, "__getitem__"):
+        raise TpuMagicError(
+            f"`{name}` is a {type(source).__name__}, which holds no batches. If it is a generator "
+            "function, call it."
+        )
     return IteratorStream(source, name) if isinstance(source, Iterator) else Stream(source, name)

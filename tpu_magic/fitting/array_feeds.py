@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from tpu_magic.data.batches import BatchPlan
 from tpu_magic.data.table import Batch, Table
 
 Block = NDArray[np.int32]  # Steps of one batch size: a line of row numbers for each.
@@ -15,16 +14,16 @@ Block = NDArray[np.int32]  # Steps of one batch size: a line of row numbers for 
 class ArrayFeed(ABC):
     table: Table
     steps: int
-    shapes: list[tuple[int, int]]  # Of the blocks of each epoch.
+    shapes: list[tuple[int, int]]  # For each batch size: the most steps in a block, and the size.
     epochs: int  # In the whole call.
 
     @property
     def rows_to_read(self) -> int:
-        return self.epochs * sum(steps * size for steps, size in self.shapes)
+        return self.epochs * self.steps * self.shapes[0][1]
 
     @abstractmethod
     def blocks(self) -> list[Block]:
-        """The steps of the next epoch."""
+        """The steps of the current epoch."""
 
     def batches(self) -> Iterator[Batch]:
         return (self.table.take(line) for block in self.blocks() for line in block)
@@ -37,34 +36,70 @@ class ArrayFeed(ABC):
 
 
 class TrainingRows(ArrayFeed):
-    """Batches of one shape from pass after pass over the rows, so that they never run out."""
+    """Batches from pass after pass over the rows, so that they never run out.
+
+    The last batch of a pass is short, or with `fill` is filled up from the start of the pass. The
+    rows of an epoch depend only on its number and on one seed, which is drawn here.
+    """
 
     def __init__(
-        self, table: Table, plan: BatchPlan, shuffle: bool | str, steps: int | None, epochs: int
+        self,
+        table: Table,
+        batch_size: int,
+        shuffle: bool | str,
+        steps: int | None,
+        epochs: int,
+        *,
+        fill: bool,
     ) -> None:
         self.table = table
-        self.steps = steps or plan.steps
-        self.shapes = [(self.steps, plan.batch_size)]
         self.epochs = epochs
-        self._plan = plan
+        self._batch_size = batch_size
         self._shuffle = shuffle
+        self._pass_steps = -(-table.rows // batch_size)
+        self._pass_rows = self._pass_steps * batch_size if fill else table.rows
+        self.steps = steps or self._pass_steps
+        self.shapes = [(self.steps, batch_size)]
+        short = self._pass_rows % batch_size
+        if short and self.steps * epochs >= self._pass_steps:
+            self.shapes = [(min(self.steps, self._pass_steps - 1), batch_size), (1, short)]
         # Seeded from NumPy's global generator, which keras.utils.set_random_seed sets.
         self._random = np.random.default_rng(np.random.randint(2**31) if shuffle else 0)
-        self._unread: Block = np.empty((0, plan.batch_size), np.int32)
+        self._epoch = 0
+        self._passes_drawn = 0
+        self._last_pass = np.empty(0, np.int32)
+
+    def go_to_epoch(self, epoch: int) -> None:
+        """Counted from the call's `initial_epoch`. Epochs may be skipped, but never go back."""
+        self._epoch = epoch
 
     def blocks(self) -> list[Block]:
-        passes = -(-(self.steps - len(self._unread)) // self._plan.steps)
-        lines = np.concatenate([self._unread, *(self._one_pass() for _ in range(passes))])
-        self._unread = lines[self.steps :]
-        return [lines[: self.steps]]
+        size = self._batch_size
+        step, end = self._epoch * self.steps, (self._epoch + 1) * self.steps
+        pieces = []
+        while step < end:
+            number, first = divmod(step, self._pass_steps)
+            count = min(end - step, self._pass_steps - first)
+            pieces.append(self._pass(number)[first * size : (first + count) * size])
+            step += count
+        if self._pass_rows % size == 0:
+            pieces = [np.concatenate(pieces)]
+        return [block for piece in pieces for block in _cut(piece, size)]
 
-    def _one_pass(self) -> Block:
+    def _pass(self, number: int) -> NDArray[np.int32]:
+        while self._passes_drawn <= number:  # Skipped passes are drawn too, for the later ones.
+            self._last_pass = self._draw_pass()
+            self._passes_drawn += 1
+        return self._last_pass
+
+    def _draw_pass(self) -> NDArray[np.int32]:
         order = np.arange(self.table.rows, dtype=np.int32)
         if self._shuffle == "batch":
-            return self._random.permuted(self._plan.batches(order), axis=1)
+            blocks = _cut(np.resize(order, self._pass_rows), self._batch_size)
+            return np.concatenate([self._random.permuted(b, axis=1).ravel() for b in blocks])
         if self._shuffle:
             self._random.shuffle(order)
-        return self._plan.batches(order).astype(np.int32, copy=False)
+        return np.resize(order, self._pass_rows)
 
 
 class ScoringRows(ArrayFeed):
@@ -72,10 +107,7 @@ class ScoringRows(ArrayFeed):
 
     def __init__(self, table: Table, batch_size: int, steps: int | None, passes: int) -> None:
         rows = min(table.rows, batch_size * steps) if steps else table.rows
-        order = np.arange(rows, dtype=np.int32)
-        cut = rows - rows % batch_size
-        blocks = [order[:cut].reshape(-1, batch_size), order[None, cut:]]
-        self._blocks = [block for block in blocks if block.size]
+        self._blocks = _cut(np.arange(rows, dtype=np.int32), batch_size)
         self.table = table
         self.steps = sum(map(len, self._blocks))
         self.shapes = [(len(block), block.shape[1]) for block in self._blocks]
@@ -83,3 +115,10 @@ class ScoringRows(ArrayFeed):
 
     def blocks(self) -> list[Block]:
         return self._blocks
+
+
+def _cut(order: NDArray[np.int32], batch_size: int) -> list[Block]:
+    """The whole batches, and the short one that remains."""
+    whole = len(order) - len(order) % batch_size
+    blocks = [order[:whole].reshape(-1, batch_size), order[None, whole:]]
+    return [block for block in blocks if block.size]

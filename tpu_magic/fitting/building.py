@@ -15,6 +15,11 @@ def build(model: Any, batch: Batch) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def is_stateful(model: Any) -> bool:
+    """Whether each row of a batch goes on from the same row of the batch before."""
+    return any(getattr(layer, "stateful", False) is True for layer in model._flatten_layers())
+
+
 def _build_from_known_output(model: Any, batch: Batch) -> None:
     """Keras traces the model, its loss and its metrics to learn a shape that a graph model knows.
 

@@ -5,8 +5,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-import keras
-
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.feeds import Feed
@@ -44,6 +42,7 @@ class Engine(Protocol):
     """One call on one model. Its own methods are the ordinary path: Keras's step functions."""
 
     steps_per_call: int  # The model's `steps_per_execution`.
+    shares: int  # Into how many equal parts each training batch must divide.
 
     def session(self) -> AbstractContextManager[None]:
         """The block in which the model is built, traced and run."""
@@ -67,16 +66,6 @@ class Engine(Protocol):
 
     def predictions(self, batches: Iterator[Batch]) -> Iterator[Any]:
         """The NumPy outputs of each batch."""
-
-
-def engine_for(model: Any, devices: Devices) -> Engine:
-    if keras.config.backend() == "jax":
-        from tpu_magic.fitting.on_jax.engine import JaxEngine
-
-        return JaxEngine(model)
-    from tpu_magic.fitting.on_tensorflow.engine import TensorFlowEngine
-
-    return TensorFlowEngine(model, devices)
 
 
 def made_outside(what: str) -> TpuMagicError:

@@ -8,14 +8,17 @@ import keras
 
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify
+from tpu_magic.common.notices import inform, notify
 from tpu_magic.data.batches import plan_batches
-from tpu_magic.data.streams import Stream, is_stream, is_tf_dataset, open_stream
-from tpu_magic.data.table import Table, read_table, refuse_narrow_inputs, with_class_weights
+from tpu_magic.data.kinds import is_stream, is_tf_dataset
+from tpu_magic.data.streams import Stream, open_stream
+from tpu_magic.data.table import Table
 from tpu_magic.fitting.array_feeds import ArrayFeed, ScoringRows, TrainingRows
 from tpu_magic.fitting.stream_feeds import StreamFeed, TrainingStream
+from tpu_magic.fitting.tables import read_table, with_class_weights
 
 Feed = ArrayFeed | StreamFeed
+TrainingFeed = TrainingRows | TrainingStream
 
 _KERAS_BATCH_SIZE = 32
 
@@ -67,21 +70,25 @@ def training_feed(
     epochs: int,
     shuffle: bool | str,
     class_weight: Mapping[Any, float] | None,
-    replicas: int,
+    fill_to: int | None,
     remote: bool,
-) -> Feed:
+) -> TrainingFeed:
+    """Keras's own batches, or with `fill_to` batches of one size that is a multiple of it."""
     steps = _step_count("steps_per_epoch", steps)
     if not isinstance(source.data, Table):
         stream = open_stream(source.data, source.name, shuffle=bool(shuffle))
         _check_stream(stream, "steps_per_epoch", steps, epochs, remote)
-        return TrainingStream(stream, steps, replicas, class_weight)
+        return TrainingStream(stream, steps, fill_to, class_weight)
     table = source.data
     if class_weight:
         table = Table(with_class_weights(table.arrays, class_weight), table.rows)
-    plan = plan_batches(table.rows, _batch_size(batch_size, table.rows, steps), replicas)
+    size = _batch_size(batch_size, table.rows, steps)
+    if fill_to is None:
+        return TrainingRows(table, min(size, table.rows), shuffle, steps, epochs, fill=False)
+    plan = plan_batches(table.rows, size, fill_to)
     if change := plan.describe(steps):
-        notify(change)
-    return TrainingRows(table, plan, shuffle, steps, epochs)
+        inform(change)
+    return TrainingRows(table, plan.batch_size, shuffle, steps, epochs, fill=True)
 
 
 def scoring_feed(
@@ -103,9 +110,7 @@ def scoring_feed(
 def _read(model: Any, named: dict[str, Any], name: str) -> Input:
     (x_name, x), *others = named.items()
     if not is_stream(x):
-        table = read_table(named)
-        refuse_narrow_inputs(model, table.arrays[0], x_name)
-        return Input(table, name)
+        return Input(read_table(model, named), name)
     for other, value in others:
         if value is not None:
             raise TpuMagicError(

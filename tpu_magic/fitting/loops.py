@@ -12,8 +12,10 @@ import numpy as np
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.notices import notify, saying_once
 from tpu_magic.fitting import feeds
+from tpu_magic.fitting.building import is_stateful
+from tpu_magic.fitting.choice import engine_for
 from tpu_magic.fitting.context import current_context
-from tpu_magic.fitting.engine import Devices, Logs, Phase, engine_for
+from tpu_magic.fitting.engine import Devices, Engine, Logs, Phase
 from tpu_magic.fitting.passes import Passes, overrides, plain
 
 _running_fit: ContextVar[Passes] = ContextVar("running fit")
@@ -58,7 +60,7 @@ def fit(
             epochs=epochs - initial_epoch,
             shuffle=shuffle,
             class_weight=class_weight,
-            replicas=devices.replicas,
+            fill_to=_fill_to(model, engine, devices),
             remote=devices.remote,
         )
         fed: dict[Phase, feeds.Feed] = {"train": stack.enter_context(closing(training))}
@@ -99,7 +101,7 @@ def fit(
 
         stack.callback(_running_fit.reset, _running_fit.set(passes))
         try:
-            _train(model, passes, callbacks, validate, initial_epoch, epochs)
+            _train(model, passes, training, validate, initial_epoch, epochs)
         finally:
             context.compile_seconds += passes.compile_seconds
             context.train_seconds += time.perf_counter() - started - passes.compile_seconds
@@ -172,11 +174,12 @@ def predict(
 def _train(
     model: Any,
     passes: Passes,
-    callbacks: Any,
+    training: feeds.TrainingFeed,
     validate: Callable[[int], Logs],
     initial_epoch: int,
     epochs: int,
 ) -> None:
+    callbacks = passes.callbacks
     model.make_train_function()
     model.stop_training = False
     logs: Logs = {}
@@ -184,6 +187,7 @@ def _train(
     try:
         # BackupAndRestore sets `_initial_epoch` when training begins.
         for epoch in range(model._initial_epoch or initial_epoch, epochs):
+            training.go_to_epoch(max(0, epoch - initial_epoch))
             callbacks.on_epoch_begin(epoch)
             trained = passes.run("train")
             scores = {f"val_{name}": value for name, value in validate(epoch).items()}
@@ -216,6 +220,15 @@ def _single_pass(source: feeds.Input, batch_size: Any, steps: Any, devices: Devi
         remote=devices.remote,
         steps_name="steps",
     )
+
+
+def _fill_to(model: Any, engine: Engine, devices: Devices) -> int | None:
+    """What the one size of all training batches is a multiple of. None keeps Keras's batches."""
+    if is_stateful(model):  # Its state has a line for each row, so no batch may be short.
+        return 1
+    if getattr(current_context(), "fill_batches", False):
+        return devices.replicas
+    return engine.shares if engine.shares > 1 else None
 
 
 def _epoch_count(epochs: Any) -> int:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify
+from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import leaves, map_leaves
 from tpu_magic.data.batches import round_up
 from tpu_magic.data.streams import Stream
-from tpu_magic.data.table import Batch, with_class_weights
+from tpu_magic.data.table import Batch
+from tpu_magic.fitting.tables import with_class_weights
 
 
 class StreamFeed:
@@ -46,23 +47,29 @@ class StreamFeed:
 
 
 class TrainingStream(StreamFeed):
-    """Batches of one size that the replicas divide. With a step count, they never run out."""
+    """The stream's own batches, which with a step count never run out.
+
+    With `fill_to`, they are filled up to one size that is a multiple of it.
+    """
 
     def __init__(
         self,
         stream: Stream,
         steps: int | None,
-        replicas: int,
+        fill_to: int | None,
         class_weight: Mapping[Any, float] | None,
     ) -> None:
         super().__init__(stream, steps)
         self.steps = steps or stream.length
-        self._replicas = replicas
+        self._fill_to = fill_to
         self._class_weight = class_weight
         self._largest = self._size = 0
         self._filler = 0  # Moves on with each batch, so that no row is always the one repeated.
         self._open: Iterator[Batch] = iter(())
         self._read = 0
+
+    def go_to_epoch(self, epoch: int) -> None:
+        """A stream keeps its own place."""
 
     def sample(self) -> Batch:
         return self._prepared(super().sample())
@@ -89,16 +96,19 @@ class TrainingStream(StreamFeed):
     def _prepared(self, batch: Batch) -> Batch:
         if self._class_weight:
             batch = with_class_weights(batch, self._class_weight)
+        return batch if self._fill_to is None else self._filled(batch, self._fill_to)
+
+    def _filled(self, batch: Batch, replicas: int) -> Batch:
         rows = len(leaves(batch)[0])
         if rows > self._largest:
-            self._largest, self._size = rows, round_up(rows, self._replicas)
+            self._largest, self._size = rows, round_up(rows, replicas)
             if rows < self._size:
-                notify(
-                    f"batch {rows} became {self._size} for {counted(self._replicas, 'device')}; "
+                inform(
+                    f"batch {rows} became {self._size} for {counted(replicas, 'device')}; "
                     "each batch of the stream is filled up with repeats of its own rows."
                 )
         elif rows < self._largest:
-            notify(f"A short batch of the stream is filled up to {self._size} with its own rows.")
+            inform(f"A short batch of the stream is filled up to {self._size} with its own rows.")
         if rows == self._size:
             return batch
         repeats = (self._filler + np.arange(self._size - rows)) % rows

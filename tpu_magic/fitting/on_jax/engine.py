@@ -18,6 +18,8 @@ from tpu_magic.fitting.on_jax.state import Placement, Variables
 
 
 class JaxEngine:
+    shares = 1  # A step is one computation over the whole batch, however the devices split it.
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self._placement = Placement()

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tpu_magic.data.arrays import leaves, map_leaves
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed
-from tpu_magic.fitting.building import build
+from tpu_magic.fitting.building import build, is_stateful
 from tpu_magic.fitting.engine import CompiledPasses, Devices, Logs, Phase, made_outside
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
@@ -27,6 +27,7 @@ class TensorFlowEngine:
         self._devices = devices
         self._strategy = devices.strategy
         self.steps_per_call = model.steps_per_execution
+        self.shares = 1 if is_stateful(model) else devices.replicas
         self._refuse_outsiders()
 
     def session(self) -> AbstractContextManager[None]:
