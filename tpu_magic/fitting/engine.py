@@ -30,7 +30,8 @@ class Devices:
 class CompiledPasses(Protocol):
     """The fast path: whole passes over the data, from programs that outlive the model."""
 
-    compile_seconds: float
+    @property
+    def compile_seconds(self) -> float: ...
 
     def prepare(self, feeds: dict[Phase, Feed]) -> None:
         """Announce the passes to come, so that their programs can compile side by side."""

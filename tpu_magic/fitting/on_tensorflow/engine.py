@@ -102,7 +102,7 @@ class TensorFlowEngine:
     def _refuse_outsiders(self) -> None:
         model, strategy = self._model, self._strategy
         optimizer = getattr(model, "optimizer", None)
-        if model._distribute_strategy is not strategy:
+        if model.distribute_strategy is not strategy:
             raise made_outside("model")
         parts = {
             "model": model.variables,
