@@ -170,7 +170,8 @@ import itertools, pathlib, sys
 from tpu_magic import storage
 with storage.writing(pathlib.Path(sys.argv[1])) as writer:
     for number in itertools.count(max(writer.run.trials) + 1):
-        trial = storage.TrialRecord(number=number, params={}, keys={}, history={"loss": [0.5] * 3000})
+        history = {"loss": [0.5] * 3000}
+        trial = storage.TrialRecord(number=number, params={}, keys={}, history=history)
         writer.add_result(trial, b"m" * 50_000)
         print(number, flush=True)
 """
