@@ -74,6 +74,11 @@ class JaxPasses:
                         plan = traces.resident[size] = self._plan(step, phase, feed, layout, size)
                     self._alone.announce([plan.program])
 
+    def reload(self, phase: Phase, feed: Feed) -> None:
+        """Look the table up again, since a callback may have changed its arrays in place."""
+        if isinstance(feed, ArrayFeed) and phase in self._rows:
+            self._rows[phase] = ResidentRows(feed, self._placement)
+
     def programs(self) -> list[Program]:
         """Those of the prepared passes over resident tables."""
         return [p.program for traces in self._traces.values() for p in traces.resident.values()]
