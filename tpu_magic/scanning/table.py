@@ -1,26 +1,31 @@
-"""Finished trials as Talos's table."""
+"""Finished trials as Talos's table, and the tables of their evaluations and finalists."""
 
 import math
 from collections.abc import Iterable, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tpu_magic.storage import TrialRecord
+from tpu_magic.storage import Confirmation, EvaluationRecord, Result, TrialRecord
 
 OWN_COLUMNS = ("round_epochs", "duration", "status", "error")
 
 
-def metric_names(trials: Iterable[TrialRecord]) -> list[str]:
-    return list(dict.fromkeys(name for trial in trials for name in trial.metrics))
+def metric_names(results: Iterable[Result]) -> list[str]:
+    return list(dict.fromkeys(name for result in results for name in result.metrics))
+
+
+def parameter_names(trials: Iterable[TrialRecord], names: Iterable[str]) -> list[str]:
+    """`names`, and any that only trials of an earlier scan's branches have."""
+    return list(dict.fromkeys([*names, *(name for trial in trials for name in trial.params)]))
 
 
 def parameter_columns(trials: Sequence[TrialRecord], names: Iterable[str]) -> dict[str, str]:
     """As in Talos, a parameter called `loss` gives way to the metric: it is `param__loss`."""
     columns = {name: name for name in names}
-    reserved = {*OWN_COLUMNS, *metric_names(trials)}
+    reserved = {*OWN_COLUMNS, *metric_names(trials), *_spread_columns(trials).values()}
     for name in [name for name in columns if name in reserved]:
         taken = reserved | set(columns.values())
         while columns[name] in taken:
@@ -33,14 +38,70 @@ def make_table(trials: Sequence[TrialRecord], names: Iterable[str]) -> pd.DataFr
         "round_epochs": pd.Series([trial.epochs for trial in trials], dtype="int64"),
         "duration": pd.Series([trial.duration for trial in trials], dtype="float64"),
     }
+    spreads = _spread_columns(trials)
     for name in metric_names(trials):
-        values = [trial.metrics.get(name, math.nan) for trial in trials]
-        columns[name] = pd.Series(values, dtype="float64")
+        columns[name] = _scores([trial.metrics for trial in trials], name)
+        if name in spreads:
+            columns[spreads[name]] = _scores([trial.spread for trial in trials], name)
     for name, column in parameter_columns(trials, names).items():
-        columns[column] = _column([trial.params.get(name) for trial in trials])
+        columns[column] = _parameter(trials, name)
     columns["status"] = _column([trial.status for trial in trials])
     columns["error"] = _as_they_are([trial.error for trial in trials])
     return pd.DataFrame(columns)
+
+
+def folds_table(by_trial: Sequence[Sequence[EvaluationRecord]]) -> pd.DataFrame:
+    evaluations = [evaluation for own in by_trial for evaluation in own]
+    counts = {
+        "trial": [row for row, own in enumerate(by_trial) for _ in own],
+        "fold": [evaluation.fold for evaluation in evaluations],
+        "repeat": [evaluation.repeat for evaluation in evaluations],
+        "round_epochs": [evaluation.epochs for evaluation in evaluations],
+    }
+    columns = {name: pd.Series(values, dtype="int64") for name, values in counts.items()}
+    columns["status"] = _column([evaluation.status for evaluation in evaluations])
+    for name in metric_names(evaluations):
+        column = f"metric__{name}" if name in columns else name
+        columns[column] = _scores([evaluation.metrics for evaluation in evaluations], name)
+    return pd.DataFrame(columns).sort_values(["trial", "fold", "repeat"], ignore_index=True)
+
+
+def confirmation_table(confirmation: Confirmation, trials: Sequence[TrialRecord]) -> pd.DataFrame:
+    rows = {trial.number: row for row, trial in enumerate(trials)}
+    columns = {
+        name: getattr(confirmation, name) for name in ("mean", "low", "high", "evaluations", "tied")
+    }
+    return pd.DataFrame({"trial": [rows[number] for number in confirmation.numbers], **columns})
+
+
+def _spread_columns(trials: Sequence[TrialRecord]) -> dict[str, str]:
+    """The column of each metric's standard deviation, where trials have several evaluations."""
+    if not any(trial.evaluations for trial in trials):
+        return {}
+    metrics = metric_names(trials)
+    columns: dict[str, str] = {}
+    for name in metrics:
+        column = f"{name}_std"
+        while column in metrics or column in columns.values():
+            column = f"spread__{column}"
+        columns[name] = column
+    return columns
+
+
+def _scores(rows: list[dict[str, float]], name: str) -> pd.Series:
+    return pd.Series([row.get(name, math.nan) for row in rows], dtype="float64")
+
+
+def _parameter(trials: Sequence[TrialRecord], name: str) -> pd.Series:
+    """Blank where a trial's branch lacks it. Whole numbers stay whole beside the blanks."""
+    values = [trial.params.get(name, math.nan) for trial in trials]
+    given = [trial.params[name] for trial in trials if name in trial.params]
+    if len(given) < len(values):
+        if any(isinstance(value, bool) for value in given):
+            return _as_they_are(values)
+        if all(isinstance(value, Integral) and abs(value) < 2**53 for value in given):
+            return pd.Series(values, dtype="Int64")
+    return _column(values)
 
 
 def _column(values: list[Any]) -> pd.Series:

@@ -1,6 +1,6 @@
-"""Everything that a scan takes from Talos: ranges, sampling, the split, returns and reducers.
+"""What a scan takes from Talos: ranges, sampling, the split, returns, reducers and evaluation.
 
-No other module imports Talos, and contract tests hold this one against the real `talos.Scan`.
+Contract tests hold it against the real `talos.Scan`.
 """
 
 import random
@@ -12,10 +12,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from talos.backends import normalise_result
-from talos.parameters.ParamSpace import ParamSpace, normalize_domains
-from talos.reducers.sample_reducer import sample_reducer
-from talos.utils.validation_split import validation_split
+from talos.parameters.ParamSpace import ParamSpace
 
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
@@ -23,6 +22,7 @@ from tpu_magic.scanning.options import require_one_of
 from tpu_magic.scanning.search.objective import require_metric
 from tpu_magic.scanning.table import make_table, parameter_columns
 from tpu_magic.storage import TrialRecord
+from tpu_magic.upstream import talos_internals
 
 # These build an array with a place for each point of the grid.
 _WHOLE_GRID_METHODS = ("sobol", "halton", "latin_matrix", "latin_sudoku", "latin_improved")
@@ -35,7 +35,7 @@ _CORRELATIONS = ("correlation", "spearman", "pearson", "kendall")
 
 
 def expand_range(bounds: tuple[Any, ...]) -> list[Any]:
-    return normalize_domains({"range": bounds})["range"]
+    return talos_internals.expand_range(bounds)
 
 
 def unpack_space(params: Any) -> tuple[Any, list[dict[str, Any]] | None, str | None]:
@@ -60,7 +60,7 @@ def draw_sample(count: int, grid_size: int, method: str, seed: int) -> list[int]
     if grid_size > sys.maxsize and method.startswith("uniform"):  # Too long for a `range`.
         generator = random.Random(seed)
         return list(dict.fromkeys(generator.randrange(grid_size) for _ in range(count)))
-    return [int(index) for index in sample_reducer(count, grid_size, method, seed)]
+    return talos_internals.sample_indices(count, grid_size, method, seed)
 
 
 def split_rows(rows: int, val_split: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -68,7 +68,7 @@ def split_rows(rows: int, val_split: float, seed: int) -> tuple[np.ndarray, np.n
     numbers = np.arange(rows)
     scan = SimpleNamespace(x=numbers, y=numbers, val_split=val_split, seed=seed)
     scan.multi_input = scan.custom_val_split = False
-    validation_split(scan)
+    talos_internals.split_for_validation(scan)
     return scan.x_train, scan.x_val
 
 
@@ -77,15 +77,41 @@ def unpack_return(returned: Any) -> tuple[dict[str, float], dict[str, list[float
     try:
         result = normalise_result(returned)
     except TypeError as error:
+        cause = "" if "SFD" in str(error) else f" ({error})"  # A term that users do not know.
         raise TpuMagicError(
-            f"The model function returned a {type(returned).__name__} that Talos cannot read "
-            f"({error}). End it with `return history, model`."
+            f"The model function returned a {type(returned).__name__} that Talos cannot "
+            f"read{cause}. End it with `return history, model`."
         ) from None
     if not result["metrics"]:
         raise TpuMagicError("The model function returned no metrics. Train for at least one epoch.")
     metrics = {name: float(value) for name, value in result["metrics"].items()}
     history = {name: list(map(float, values)) for name, values in result["history"].items()}
     return metrics, history, result["model"]
+
+
+def evaluate_models(data: pd.DataFrame, artifacts: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """The columns that Talos's `evaluate_models` adds for the rows of `data`."""
+    from talos.commands.evaluate import evaluate_models
+
+    scan = SimpleNamespace(data=data.copy(), artifacts=artifacts)
+    evaluate_models(scan, *args, **kwargs)
+    return scan.data.filter(regex=r"^eval_(mae|f1score)_(mean|std)$")
+
+
+def with_talos_metrics(definitions: Mapping[str, Any]) -> dict[str, Any]:
+    """`definitions`, and what loads Talos's F1, precision and recall, whose own class cannot."""
+    named = definitions.get("ClassificationMetric")
+    if named is not None and not named.__module__.startswith("talos."):
+        return dict(definitions)
+    return {**definitions, "ClassificationMetric": _ClassificationMetric}
+
+
+class _ClassificationMetric:
+    @staticmethod
+    def from_config(config: dict[str, Any]) -> Any:
+        from talos.metrics.keras_metrics import classification_metric
+
+        return classification_metric(*map(config.get, ("kind", "beta", "num_classes", "name")))
 
 
 @dataclass(frozen=True)
@@ -102,8 +128,6 @@ class Reduction:
     def __post_init__(self) -> None:
         if self.reduction_method is None:
             return
-        from talos.reducers.reduce_run import _REDUCERS
-
         if self.reduction_method == "local_strategy":
             raise TpuMagicError(
                 "`reduction_method='local_strategy'` is not supported: it can swap the model and "
@@ -111,7 +135,7 @@ class Reduction:
                 "function as `reduction_method`, with `reduction_interval=1`."
             )
         if not callable(self.reduction_method):
-            names = (*_CORRELATIONS, *_REDUCERS, "gamify")
+            names = (*_CORRELATIONS, *talos_internals.reducer_names(), "gamify")
             require_one_of("reduction_method", self.reduction_method, names, ", or a function")
         positive_integer("reduction_interval", self.reduction_interval)
         positive_integer("reduction_window", self.reduction_window)
@@ -141,18 +165,14 @@ class Reducer:
             **vars(reduction),
             param_object=space,
             params=dict(grid),
-            _param_dict_keys=list(grid),
             performance_target=None,
             seed=seed,
-            # Together they name gamify's file.
-            experiment_name=str(run),
-            _experiment_id="gamify",
+            experiment_name=str(run),  # With the id below, it names gamify's file.
         )
+        talos_internals.prepare_for_reducers(self._scan, list(grid), experiment_id="gamify")
 
     def reduce(self, trials: Sequence[TrialRecord], pending: Collection[int]) -> list[int] | None:
         """After the last of `trials`, which of the pending points stay. None if it is not due."""
-        from talos.reducers.reduce_run import reduce_run
-
         scan = self._scan
         if scan.reduction_method != "gamify" and len(trials) % scan.reduction_interval:
             return None
@@ -164,5 +184,5 @@ class Reducer:
         scan.round_history = [trial.history for trial in trials]
         scan.round_params = dict(trials[-1].params)
         scan.model_history = SimpleNamespace(history=trials[-1].history)
-        reduce_run(scan)
+        talos_internals.reduce(scan)
         return list(scan.param_object.param_index)

@@ -1,70 +1,106 @@
-"""A trained model to the content of a `.keras` file, and a file back to a model."""
+"""A trained model as the content of a `.keras` file, with the code that the file lacks."""
 
-import io
-import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
-from functools import cache
-from pathlib import Path
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
-from keras.src.saving import object_registration, saving_lib
-from keras.src.utils import module_utils
+import numpy as np
 
-from tpu_magic.common.errors import TpuMagicError, first_cause
+from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
+from tpu_magic.storage.model_configs import WEIGHTS_ONLY, Config, code_of, lambdas_in
+from tpu_magic.upstream.keras_saving import (
+    file_content,
+    without_importing_tensorflow,
+    wrapping_lambdas,
+    wrapping_names,
+)
 
-# Keras means to cache these, yet builds a new layer, metric and optimizer for each that it saves.
-_attributes_to_skip = cache(saving_lib.get_attr_skipset)
-
-
-def serialise(model: keras.Model) -> tuple[bytes, dict[str, Any]]:
-    """The file's content, and the classes and functions in it that are not Keras's own."""
-    custom_objects = {}
-    registered_name = object_registration.get_registered_name
-
-    def noting(definition: Any) -> str:
-        name = registered_name(definition)
-        if not str(getattr(definition, "__module__", "")).startswith("keras."):
-            custom_objects[name] = definition
-        return name
-
-    content = io.BytesIO()
-    with _without_importing_tensorflow() as stack:
-        stack.enter_context(patched(object_registration, "get_registered_name", noting))
-        stack.enter_context(patched(saving_lib, "get_attr_skipset", _attributes_to_skip))
-        saving_lib.save_model(model, content)
-    return content.getvalue(), custom_objects
+Definitions = dict[str, Any]  # Classes, functions and lambdas that are not Keras's own, by name.
+# What Keras raises for a layer whose arguments it cannot store.
+UNSAVABLE = (NotImplementedError, TypeError, ValueError)
 
 
-def load_model(path: Path, custom_objects: Mapping[str, Any], *, trusted: bool) -> keras.Model:
-    """`trusted` files were written by this process, so the Python lambdas in them may run."""
-    if not path.is_file():
-        raise TpuMagicError(
-            f"The model file {path} is missing. Restore it, or scan with `fresh=True`."
-        )
+def serialise(model: keras.Model) -> tuple[bytes, Definitions]:
+    """The file's content and its definitions. Of a model without a configuration, the weights."""
     try:
-        with _without_importing_tensorflow():
-            return keras.saving.load_model(path, dict(custom_objects), safe_mode=not trusted)
-    except Exception as error:  # Keras, h5py, zipfile and the user's own layers each have theirs.
-        cause = first_cause(error)
-        if "safe_mode" in str(error):
-            cure = (
-                f"If you trust it, use `keras.saving.load_model({str(path)!r}, safe_mode=False)`."
-            )
-        elif "Could not locate" in f"{error} {cause}" or "Could not interpret" in cause:
-            cure = (
-                "Pass your own layers and functions: `best_model(custom_objects={'Name': Name})`."
-            )
-        else:
-            cure = "The file may be damaged, or a layer's `get_config` may be incomplete."
-        raise TpuMagicError(f"The model in {path} does not load: {cause[:300]}\n{cure}") from error
+        with _noting() as (named, lambdas):
+            content = file_content(model)
+    except UNSAVABLE as error:
+        with _by_its_weights(model):
+            content = file_content(model)
+        reason = " ".join(str(error).split())[:200]
+        notify(
+            f"Only the weights are stored of a model that Keras cannot save: {reason}\n"
+            "`best_model()` rebuilds it with your function. To use it anywhere else, give your "
+            "own layers and models a `get_config`."
+        )
+        return content, {}
+    return content, describe(model)[1] if lambdas else named
 
 
-def _without_importing_tensorflow() -> ExitStack:
-    """Keras imports it, for seconds, only to see whether a value is one of its types."""
-    stack = ExitStack()
-    if "tensorflow" not in sys.modules:
-        stack.enter_context(patched(module_utils.tensorflow, "_available", False))
-    return stack
+def describe(model: keras.Model) -> tuple[Config, Definitions]:
+    """The configuration that `serialise` would store, but for the code of its lambdas."""
+    try:
+        with _noting(numbering=True) as (named, lambdas):
+            config = _config_of(model)
+    except UNSAVABLE:
+        with _by_its_weights(model):
+            return _config_of(model), {}
+    placed = {name: lambdas[int(code_of(entry))] for name, entry in lambdas_in(config).items()}
+    return config, named | placed
+
+
+def _config_of(model: keras.Model) -> Config:
+    with without_importing_tensorflow():
+        return dict(json.loads(json.dumps(keras.saving.serialize_keras_object(model))))
+
+
+@contextmanager
+def _noting(numbering: bool = False) -> Iterator[tuple[Definitions, list[Any]]]:
+    """Collect what Keras names or dumps. `numbering` stores each lambda's number as its code."""
+    named: Definitions = {}
+    lambdas: list[Any] = []
+
+    def noting_names(name_of: Callable[[Any], str]) -> Callable[[Any], str]:
+        def noted(definition: Any) -> str:
+            name = name_of(definition)
+            if not str(getattr(definition, "__module__", "")).startswith("keras."):
+                named[name] = definition
+            return name
+
+        return noted
+
+    def noting_lambdas(dump: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def noted(function: Any) -> Any:
+            code, defaults, closure = dump(function)
+            lambdas.append(function)
+            return len(lambdas) - 1 if numbering else code, _if_plain(defaults), _if_plain(closure)
+
+        return noted
+
+    with wrapping_names(noting_names), wrapping_lambdas(noting_lambdas), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The object being serialized includes a `lambda`")
+        yield named, lambdas
+
+
+def _if_plain(values: Any) -> Any:
+    """Keras reads a lambda's values back only as JSON, and fails to save many other kinds."""
+    try:
+        json.dumps(values, default=np.generic.item)
+    except (TypeError, ValueError):
+        return None
+    return values
+
+
+@contextmanager
+def _by_its_weights(model: keras.Model) -> Iterator[None]:
+    shapes = sorted(list(weight.shape) for weight in model.weights)
+    with (
+        patched(model, "get_config", lambda: {WEIGHTS_ONLY: shapes}),
+        patched(model, "get_compile_config", lambda: None),
+    ):
+        yield

@@ -1,0 +1,174 @@
+"""The models of a run's trials, from their files and whatever code of the user's is at hand."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import inform, notify, saying_once
+from tpu_magic.scanning.identity.reach import reach
+from tpu_magic.scanning.result.ensembles import averaged
+from tpu_magic.scanning.result.live import LiveParts
+from tpu_magic.scanning.result.replay import Replay, Stop
+from tpu_magic.scanning.talos_adapter import with_talos_metrics
+from tpu_magic.storage import EvaluationRecord, StoredRun, TrialRecord
+from tpu_magic.storage.model_configs import lambdas_in, outline
+from tpu_magic.storage.model_files import Definitions, describe
+from tpu_magic.storage.model_loading import ModelFile, UnloadableError
+
+
+class Models:
+    def __init__(self, run: StoredRun, live: LiveParts) -> None:
+        self._run, self._live = run, live
+        self._found: dict[str, Definitions] = {}  # By replaying, under each file's name.
+
+    def of_trials(
+        self, trials: Sequence[TrialRecord], custom_objects: Mapping[str, Any] | None = None
+    ) -> keras.Model:
+        """The one model that the trials have, or else a model that averages all of theirs."""
+        parts = [(trial, each) for trial in trials for each in self._run.evaluations_of(trial)]
+        if len(parts) == 1:
+            return self.of_evaluation(*parts[0], custom_objects)
+        with saying_once():
+            members = [self.of_evaluation(*part, custom_objects, compiled=False) for part in parts]
+        ensemble = averaged(members)
+        file = self._file(parts[0][1])
+        try:
+            file.compile(ensemble, self._definitions(file, custom_objects))
+        except UnloadableError as error:
+            _say_not_compiled(error)
+        return ensemble
+
+    def of_evaluation(
+        self,
+        trial: TrialRecord,
+        evaluation: EvaluationRecord,
+        custom_objects: Mapping[str, Any] | None = None,
+        *,
+        compiled: bool = True,
+    ) -> keras.Model:
+        file = self._file(evaluation)
+        known = self._definitions(file, custom_objects)
+        replay = self.replay(trial, evaluation)
+        try:
+            if replay is None or file.is_trusted or file.path.name in self._found:
+                return _load(file, known, compiled)
+            return file.load(known, compiled=compiled)  # Its loss may be in the function, too.
+        except UnloadableError as error:
+            if replay is None:
+                raise
+            failure = error
+        rebuilding = _Rebuilding(file, replay, known, dict(custom_objects or {}), compiled)
+        model = replay.until(rebuilding.look)
+        if model is None:
+            raise failure
+        self._found[file.path.name] = rebuilding.known
+        return model
+
+    def replay(self, trial: TrialRecord, evaluation: EvaluationRecord) -> Replay | None:
+        live = self._live
+        if live.model is None or live.splits is None:
+            return None
+        seed = live.seed_of(trial, evaluation.fold, evaluation.repeat) if live.seed_of else 0
+        return Replay(live.model, live.splits.arguments(evaluation.fold), trial.params, seed)
+
+    def _file(self, evaluation: EvaluationRecord) -> ModelFile:
+        path = self._run.model_path(evaluation)
+        if path is None and evaluation.status in ("failed", "diverged"):
+            raise TpuMagicError(
+                f"This trial {evaluation.status}, so it has no model. Ask only for those whose "
+                "`status` is 'completed', such as with a smaller `n_models`."
+            )
+        if path is None:
+            raise TpuMagicError(
+                "This trial's model was not saved. Scan with `save_weights=True`, and return "
+                f"`history, model` from the model function. {' '.join(evaluation.notices)}".strip()
+            )
+        if path.name in self._run.removed_models:
+            kept = self._run.removed_models[path.name]
+            raise TpuMagicError(
+                f"This trial's model was removed, because `keep_models={kept}` keeps only those "
+                "of the best trials. Its scores are kept. To train it again, scan its parameters "
+                "with `fresh=True`."
+            )
+        return ModelFile(path, trusted=path.name in self._live.written)
+
+    def _definitions(self, file: ModelFile, given: Mapping[str, Any] | None) -> Definitions:
+        name = file.path.name
+        noted = {**self._live.written.get(name, {}), **self._found.get(name, {})}
+        return {**with_talos_metrics({**self._live.definitions, **noted}), **(given or {})}
+
+
+@dataclass
+class _Rebuilding:
+    """Takes from each model of a replay what a file needs in order to load."""
+
+    file: ModelFile
+    replay: Replay
+    known: Definitions
+    given: Definitions
+    compiled: bool
+
+    def look(self, stop: Stop) -> keras.Model | None:
+        model, stored = stop.model, self.file.config
+        if not isinstance(model, keras.Model):
+            return None
+        if not model.built and type(model).__name__ == stored.get("class_name"):
+            with suppress(Exception):  # It may be another model, for inputs of another shape.
+                model.build_from_config(stored["build_config"])
+        config, found = describe(model)
+        is_alike = outline(config) == outline(stored)
+        if not is_alike:  # A lambda is known only by its place in the model.
+            found = {name: found[name] for name in found.keys() - lambdas_in(config).keys()}
+        self.known = with_talos_metrics(self.known | found) | self.given
+        with suppress(UnloadableError):
+            return _load(self.file, self.known, self.compiled)
+        if is_alike:
+            return self._filled(model)
+        if stop.arguments is not None:
+            inform(
+                "The stored model needs code that the model function reaches only after a `fit`, "
+                "so that `fit` runs again."
+            )
+        return None
+
+    def _filled(self, model: keras.Model) -> keras.Model:
+        """The function's own model with the stored weights, unless that alters the notebook's."""
+        objects = reach(self.replay.function, self.replay.params).objects
+        outer = {
+            id(w) for _, each in objects if isinstance(each, keras.Layer) for w in each.weights
+        }
+        shared = [(w, np.array(w.numpy())) for w in model.weights if id(w) in outer]
+        self.file.load_weights(model)
+        if not all(np.array_equal(weight.numpy(), before) for weight, before in shared):
+            for weight, before in shared:
+                weight.assign(before)
+            raise TpuMagicError(
+                f"Keras cannot make the model in {self.file.path} from its configuration, and "
+                "rebuilding it would overwrite a layer of the notebook's. Give your own layers a "
+                "`get_config` and `**kwargs`, or make that layer inside the model function."
+            )
+        return model
+
+
+def _load(file: ModelFile, definitions: Definitions, compiled: bool) -> keras.Model:
+    """A loss or a metric that does not load is no reason to go without the predictions."""
+    try:
+        return file.load(definitions, compiled=compiled)
+    except UnloadableError as error:
+        if not compiled:
+            raise
+        model = file.load(definitions, compiled=False)
+        _say_not_compiled(error)
+        return model
+
+
+def _say_not_compiled(error: UnloadableError) -> None:
+    notify(
+        "The model predicts, but needs `compile` before `evaluate` or `fit`, because its loss or a "
+        f"metric does not load: {error.cause[:200]}"
+    )

@@ -1,0 +1,87 @@
+"""Calling the model function again for one evaluation, and leaving it before it trains.
+
+That gives what no file holds: the layers and lambdas that the function defines, and the data as it
+prepares them.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import keras
+
+from tpu_magic.backends.seeding import seeded
+from tpu_magic.backends.settings import Settings
+from tpu_magic.common.patching import patched
+from tpu_magic.scanning.data import Arguments
+from tpu_magic.scanning.talos_adapter import unpack_return
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A model that the function is about to train with `arguments`, or else returns."""
+
+    model: Any
+    arguments: dict[str, Any] | None = None
+
+
+class _Leave(BaseException):
+    """Carries an answer or an error out of the function, past any `except Exception` in it."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    function: Callable[..., Any]
+    data: Arguments
+    params: dict[str, Any]
+    seed: int
+
+    def until(self, look: Callable[[Stop], T | None]) -> T | None:
+        """The first answer of `look`. While it gives None, the function goes on, and trains."""
+        with ExitStack() as stack:
+            stack.enter_context(Settings.current().applied())
+            stack.enter_context(seeded(self.seed))
+            for name in ("fit", "train_on_batch"):
+                method = _stopping(getattr(keras.Model, name), look)
+                stack.enter_context(patched(keras.Model, name, method))
+            try:
+                returned = self.function(*self.data, _own_copy(self.params))
+            except _Leave as leave:
+                (answer,) = leave.args
+            else:
+                answer = look(Stop(unpack_return(returned)[2]))
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+
+def _stopping(method: Callable[..., Any], look: Callable[[Stop], Any]) -> Callable[..., Any]:
+    """`method`, which first shows `look` each model that this thread has not yet shown it."""
+    thread, shown = threading.get_ident(), []
+
+    @functools.wraps(method)
+    def stopping(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread and not any(model is other for other in shown):
+            shown.append(model)
+            arguments = inspect.signature(method).bind(model, *args, **kwargs).arguments
+            try:
+                answer = look(Stop(model, arguments))
+            except Exception as error:
+                answer = error
+            if answer is not None:
+                raise _Leave(answer)
+        return method(model, *args, **kwargs)
+
+    return stopping
+
+
+def _own_copy(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _own_copy(item) for key, item in value.items()}
+    return list(map(_own_copy, value)) if type(value) is list else value

@@ -1,0 +1,216 @@
+"""`ScanResult`: the tables of a run, its winner, and its models."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tpu_magic.common.arguments import positive_integer
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.common.words import counted
+from tpu_magic.explorer import Explorer
+from tpu_magic.scanning.result.live import LiveParts
+from tpu_magic.scanning.result.talos_interface import TalosInterface
+from tpu_magic.scanning.search.objective import infer_direction, require_metric
+from tpu_magic.scanning.table import (
+    confirmation_table,
+    folds_table,
+    make_table,
+    metric_names,
+    parameter_names,
+)
+from tpu_magic.storage import Session, StoredRun, TrialRecord
+
+
+class ScanResult(TalosInterface):
+    """The trials of a run. `scan` and `load` return it, and it displays as the explorer.
+
+    `data` has a row for each trial, and `round_history` the epochs of each. `metric` and
+    `direction` ("min" or "max") decide `best_params` and `best_model()`. `path` is the run's
+    folder. Talos's `Analyze`, `Predict`, `Evaluate` and `Deploy` accept it.
+    """
+
+    def __init__(
+        self,
+        run: StoredRun,
+        session: Session,
+        trials: Sequence[TrialRecord],
+        explorer: Explorer,
+        live: LiveParts,
+    ) -> None:
+        names = parameter_names(trials, session.params)
+        super().__init__(run, trials, names, live)
+        self._session, self._explorer = session, explorer
+        self.path: Path = run.path
+        self.params = session.params
+        self.metric = session.metric
+        self.direction = session.direction
+        self.data = make_table(trials, names)
+        self.details = pd.Series(
+            {
+                "experiment_name": run.header.experiment_name,
+                "experiment_id": run.path.name,
+                "rounds": len(trials),
+                "grid_size": session.grid_size,
+                "seed": run.header.seed,
+                "device": session.device,
+                "backend": session.backend,
+                "compile_seconds": sum(trial.compile_seconds for trial in trials),
+                "train_seconds": sum(trial.train_seconds for trial in trials),
+                **session.details,
+            },
+            dtype=object,
+        )
+
+    @cached_property
+    def folds(self) -> pd.DataFrame:
+        """A row for each evaluation. `trial` is its trial's row in `data`."""
+        return folds_table([self._run.evaluations_of(trial) for trial in self._trials])
+
+    @cached_property
+    def confirmation(self) -> pd.DataFrame | None:
+        """A row for each finalist of `confirm`, best first. None without `confirm`.
+
+        `low` and `high` bound its mean with 95% confidence. `tied` says that these evaluations
+        cannot tell it from the best.
+        """
+        confirmed = self._run.confirmation
+        return confirmed and confirmation_table(confirmed, self._trials)
+
+    @property
+    def best_params(self) -> dict[str, Any]:
+        """The parameters of the winner of the confirmation, or else of the best completed trial."""
+        return dict(self._ranking()[0].params)
+
+    def best_model(
+        self,
+        metric: str | None = None,
+        asc: bool | None = None,
+        saved: bool = False,
+        custom_objects: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Load the best trial's model. With folds or repeats, it averages that trial's models.
+
+        The arguments are those of Talos. `metric` and `asc` (lower is better) rank by another
+        column of `data`. `saved` changes nothing, because models always come from disk. After
+        `load`, pass your own layers and functions as `custom_objects`.
+        """
+        return self._models.of_trials(self._ranking(metric, asc)[:1], custom_objects)
+
+    def best_models(self, n: int) -> list[Any]:
+        """The models of the `n` best trials, best first, each as `best_model` would give it."""
+        return [self._models.of_trials([trial]) for trial in self._top(n)]
+
+    def ensemble(self, n: int = 1) -> Any:
+        """One Keras model that averages the outputs of all the models of the `n` best trials."""
+        return self._models.of_trials(self._top(n))
+
+    def out_of_fold(self, trial: int | None = None) -> Any:
+        """Each row's prediction by the model that did not train on it, in the order of `x`.
+
+        `trial` is a row of `data`, and by default the best. Repeats are averaged, and a row that
+        no fold validated on is NaN.
+        """
+        splits = self._live.splits
+        if splits is None:
+            raise TpuMagicError(
+                "`out_of_fold` needs the scan's data, which a run does not store. Run the scan's "
+                "cell again: it reuses every trial, and its result has the data."
+            )
+        if not splits.folds:
+            raise TpuMagicError(
+                "This scan did not divide `x`, so every row was trained on. Scan with `cv=5`, on "
+                "arrays and without `x_val`."
+            )
+        record = self._ranking()[0] if trial is None else self._completed(trial)
+        models = self._models  # Picks the backend.
+        from tpu_magic.scanning.result.out_of_fold import predict_out_of_fold
+
+        return predict_out_of_fold(models, splits, record, self._run.evaluations_of(record))
+
+    @property
+    def selection(self) -> pd.DataFrame:
+        """The rows of `data` that are selected in the explorer, or all if nothing is selected."""
+        positions = self._explorer.selected()
+        return (
+            self.data.copy()
+            if positions is None
+            else self.data.loc[self.data.index.isin(positions)]
+        )
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write the explorer as one file that needs no kernel and no network."""
+        self._explorer.to_html(path)
+
+    def _ranking(self, metric: str | None = None, asc: bool | None = None) -> list[TrialRecord]:
+        """The trials that can win, best first. By the scan's own objective, finalists lead."""
+        metric = metric or self.metric
+        scores = self._scores(metric)
+        direction = self.direction if metric == self.metric else infer_direction(metric)
+        if asc is not None:
+            direction = "min" if asc else "max"
+        if direction is None:
+            raise TpuMagicError(
+                f"The direction of {metric!r} is unknown. Pass `direction=` to `scan`, or to "
+                "`best_model` pass `asc=True` if lower is better and `asc=False` if higher is."
+            )
+        rows = sorted(scores, key=scores.__getitem__, reverse=direction == "max")
+        ranking = [self._trials[row] for row in rows]
+        if not ranking:
+            raise TpuMagicError(
+                f"No trial in {self.path} has completed with a finite {metric!r}. "
+                "See the `status` and `error` columns of `data`."
+            )
+        confirmed = self._run.confirmation
+        if confirmed and confirmed.ranking and (metric, direction) == (self.metric, self.direction):
+            places = {number: place for place, number in enumerate(confirmed.ranking)}
+            failed = set(confirmed.numbers) - places.keys()
+            ranking.sort(key=lambda t: (t.number in failed, places.get(t.number, math.inf)))
+        return ranking
+
+    def _scores(self, metric: str) -> dict[int, float]:
+        """By row, the finite scores of the completed trials."""
+        reported = metric_names(self._trials)
+        if metric not in reported and metric in self.data.select_dtypes("number"):
+            column = self.data[metric].dropna().to_dict()  # Such as one of `evaluate_models`.
+        else:
+            if reported:
+                require_metric("metric", metric, reported)
+            column = {row: t.metrics.get(metric, math.nan) for row, t in enumerate(self._trials)}
+        return {
+            row: score
+            for row, score in column.items()
+            if self._trials[row].status == "completed" and math.isfinite(score)
+        }
+
+    def _top(self, n: int) -> list[TrialRecord]:
+        n = positive_integer("n", n)
+        trials = self._ranking()[:n]
+        if len(trials) < n:
+            notify(f"`n` is {n}, and the scan has only {counted(len(trials), 'completed trial')}.")
+        return trials
+
+    def _completed(self, row: Any) -> TrialRecord:
+        if not isinstance(row, Integral) or not 0 <= int(row) < len(self._trials):
+            raise TpuMagicError(
+                f"`trial` is {row!r}. Pass a row of `data`, from 0 to {len(self._trials) - 1}."
+            )
+        trial = self._trials[int(row)]
+        if trial.status != "completed":
+            raise TpuMagicError(
+                f"Trial {row} has the status {trial.status!r}, so it lacks finished models. Pass "
+                "one that is 'completed'."
+            )
+        return trial
+
+    def _ipython_display_(self) -> None:
+        self._explorer.show()
+
+    def __repr__(self) -> str:
+        return self._explorer.mimebundle()["text/plain"]

@@ -1,0 +1,51 @@
+"""The parts of Talos that its `Scan` is made of, and that it does not document."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tpu_magic.upstream.names import PrivateName
+
+_DOMAINS = PrivateName("talos.parameters.ParamSpace", "normalize_domains")
+_SAMPLE = PrivateName("talos.reducers.sample_reducer", "sample_reducer")
+_SPLIT = PrivateName("talos.utils.validation_split", "validation_split")
+_REDUCE = PrivateName("talos.reducers.reduce_run", "reduce_run")
+_REDUCERS = PrivateName("talos.reducers.reduce_run", "_REDUCERS")
+_ENTROPY = PrivateName("talos.experiment.runner", "_entropy")
+_ENCODE = PrivateName("talos.experiment.serialization", "encode")
+_DECODE = PrivateName("talos.experiment.serialization", "decode")
+
+
+def expand_range(bounds: tuple[Any, ...]) -> list[Any]:
+    return list(_DOMAINS.get()({"range": bounds})["range"])
+
+
+def sample_indices(count: int, grid_size: int, method: str, seed: int) -> list[int]:
+    return [int(index) for index in _SAMPLE.get()(count, grid_size, method, seed)]
+
+
+def split_for_validation(scan: Any) -> None:
+    """Set `x_train`, `x_val` and so on, as Talos does on its `Scan`."""
+    _SPLIT.get()(scan)
+
+
+def reducer_names() -> Collection[str]:
+    return list(_REDUCERS.get())
+
+
+def prepare_for_reducers(scan: Any, parameters: list[str], experiment_id: str) -> None:
+    scan._param_dict_keys, scan._experiment_id = parameters, experiment_id
+
+
+def reduce(scan: Any) -> None:
+    _REDUCE.get()(scan)
+
+
+def learning_entropy(history: Mapping[str, list[float]]) -> dict[str, float]:
+    return dict(_ENTROPY.get()(history))
+
+
+def stored_form(value: Any) -> Any:
+    """`value` as in Talos's own run folders. Raises ValueError if Talos could not read it back."""
+    stored = _ENCODE.get()(value)
+    _DECODE.get()(stored)
+    return stored
