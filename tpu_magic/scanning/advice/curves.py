@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpu_magic.explorer.labels import score_text
 from tpu_magic.scanning.advice.axes import Axis, Categories
-from tpu_magic.scanning.advice.findings import Finding, Proposal
+from tpu_magic.scanning.advice.findings import Finding, Proposal, of_the_best
 from tpu_magic.scanning.advice.ranking import Ranking
 from tpu_magic.storage import TrialRecord
 
@@ -94,24 +93,21 @@ def learning_curves(ranking: Ranking, axes: Mapping[str, Axis]) -> Iterator[Prop
         None,
     )
 
-    def share(found: Sequence[Curve]) -> str:
-        return f"{len(found)} of the {len(leaders)} best trials"
-
     if worse := _most(curves, [curve.late_loss() for curve in curves], len(leaders)):
-        example, turn = worse[0], statistics.median_high(curve.best_epoch() for curve in worse)
+        turn = statistics.median_high(curve.best_epoch() for curve in worse)
+        loss = statistics.median(curve.values[-1] - curve.values.min() for curve in worse)
         message = (
-            f"In {share(worse)}, `{metric}` turned worse after about epoch {turn} (in the first of "
-            f"them from {score_text(sign * example.values.min())} to "
-            f"{score_text(sign * example.values[-1])}), so pass `keep='best'`, stop earlier or "
-            "regularise more."
+            f"In {of_the_best(len(worse), len(leaders))}, `{metric}` was best near epoch {turn} "
+            f"and ended about {loss:.2g} worse, so pass `keep='best'`, stop earlier or regularise "
+            "more."
         )
         if metric.startswith("val_"):
             yield Proposal(Finding("overfit", epochs, message), {epochs: [turn]} if epochs else {})
     elif rising := _most(curves, [curve.late_gain() for curve in curves], len(leaders)):
         gain = statistics.median(curve.late_gain().size for curve in rising)
         message = (
-            f"In {share(rising)}, `{metric}` was still improving at the end, by about {gain:.2g} "
-            "over the last quarter of the epochs, so train for longer."
+            f"In {of_the_best(len(rising), len(leaders))}, `{metric}` still improved by about "
+            f"{gain:.2g} over the last quarter of the epochs, so train for longer."
         )
         changes = {epochs: [2 * max(c.trial.params[epochs] for c in rising)]} if epochs else {}
         yield Proposal(Finding("undertrained", epochs, message), changes)

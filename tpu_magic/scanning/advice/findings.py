@@ -19,3 +19,14 @@ class Proposal:
 
     finding: Finding
     changes: dict[str, Any] = field(default_factory=dict)
+
+
+def of_the_best(count: int, total: int) -> str:
+    """Such as "4 of the 5 best trials"."""
+    if total == 1:
+        return "the best trial"
+    return (
+        f"each of the {total} best trials"
+        if count == total
+        else f"{count} of the {total} best trials"
+    )

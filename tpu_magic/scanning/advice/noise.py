@@ -2,11 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from tpu_magic.scanning.advice.curves import Curve
 from tpu_magic.scanning.advice.findings import Finding, Proposal
 from tpu_magic.scanning.advice.ranking import Ranking
+from tpu_magic.storage import TrialRecord
 
 _RIVALS = 3
 _MOST_FINALISTS = 5
@@ -18,15 +21,7 @@ def close_race(ranking: Ranking) -> Iterator[Proposal]:
         return
     gaps = [ranking.badness(trial) - ranking.badness(finalists[0]) for trial in finalists]
     metric = ranking.metric
-    spreads = [trial.spread.get(metric, 0.0) for trial in finalists]
-    curves = [Curve(trial, metric, ranking.sign) for trial in finalists]
-    spread = statistics.median(spreads)
-    if spread > 0:
-        margin = spread / math.sqrt(len(finalists[0].evaluations) or 1)  # The error of a mean.
-        evidence = f"it varies by ±{spread:.2g} among one trial's folds and repeats"
-    else:
-        jitter = statistics.median(curve.jitter() if curve.is_usable else 0.0 for curve in curves)
-        margin, evidence = 2 * jitter, f"it moves by ±{jitter:.2g} from one epoch to the next"
+    margin, evidence = _noise(finalists, ranking)
     close = [gap for gap in gaps if gap <= margin]
     if len(close) < _RIVALS:
         return
@@ -38,3 +33,25 @@ def close_race(ranking: Ranking) -> Iterator[Proposal]:
         "the winner is better or lucky."
     )
     yield Proposal(Finding("noise", None, message))
+
+
+def _noise(finalists: Sequence[TrialRecord], ranking: Ranking) -> tuple[float, str]:
+    """The gap that luck can make, and the evidence. A single evaluation shows only part of it."""
+    spread = statistics.median(trial.spread.get(ranking.metric, 0.0) for trial in finalists)
+    if spread > 0:
+        error_of_a_mean = spread / math.sqrt(len(finalists[0].evaluations) or 1)
+        return error_of_a_mean, f"it varies by ±{spread:.2g} among one trial's folds and repeats"
+    curves = [c for t in finalists if (c := Curve(t, ranking.metric, ranking.sign)).is_usable]
+    if len(curves) < 2:
+        return 0.0, ""
+    # Gaps between curves are free of the trend that they share.
+    late = max(2, min(len(curve.values) for curve in curves) // 4)
+    gaps = [curve.values[-late:] - curves[0].values[-late:] for curve in curves[1:]]
+    swing = float(np.median(np.std(gaps, axis=1, ddof=1)))
+    # An accuracy moves in steps of one row, so that many epochs share a value.
+    values = np.concatenate([curve.values for curve in curves])
+    distinct = np.unique(values.round(6))
+    step = np.diff(distinct).min() if 1 < len(distinct) < len(values) / 2 else 0.0
+    if step > 1.5 * swing:
+        return float(1.01 * step), "it cannot move by less than that"
+    return 1.5 * swing, f"their gaps swing by ±{swing:.2g} over the last epochs"

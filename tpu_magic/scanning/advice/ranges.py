@@ -7,7 +7,7 @@ import numpy as np
 
 from tpu_magic.explorer.labels import label
 from tpu_magic.scanning.advice.axes import Axis, Categories, Interval, Numbers
-from tpu_magic.scanning.advice.findings import Finding, Proposal
+from tpu_magic.scanning.advice.findings import Finding, Proposal, of_the_best
 from tpu_magic.scanning.advice.ranking import Ranking
 from tpu_magic.scanning.advice.regression import Effects
 
@@ -62,7 +62,7 @@ def _edge(ranking: Ranking, name: str, axis: Numbers | Interval, side: int) -> P
     where = "there" if typical == end else f"at {typical:.3g} or {further}"
     message = (
         f"`{ranking.metric}` still improves towards the {which} of `{name}`'s range, {label(end)}, "
-        f"and {count} of the {len(values)} best trials are {where}, so try {further} values."
+        f"with {of_the_best(count, len(values))} {where}, so try {further} values."
     )
     return Proposal(Finding("edge", name, message), {name: wider})
 
@@ -71,15 +71,14 @@ def irrelevant(ranking: Ranking, axes: Mapping[str, Axis], effects: Effects) -> 
     # Where a search has closed in on the best point, ranks are mostly noise. Scores show that.
     by_score = Effects(ranking.completed, ranking.shortfalls(), axes)
     for name in effects.names:
-        if effects.chance_of_no_effect(name) < _CHANCE:
+        models = [model for model in (effects, by_score) if name in model.names]
+        if any(model.chance_of_no_effect(name) < _CHANCE for model in models):
             continue
         # Finding no effect is not enough: the trials must also rule out a large one.
         is_small = _largest_shift(name, effects) < _LARGEST_SHIFT or (
-            name in by_score.names
-            and _largest_shift(name, by_score) < _LARGEST_SHIFT / 2
-            and by_score.chance_of_no_effect(name) > _CHANCE
+            by_score in models and _largest_shift(name, by_score) < _LARGEST_SHIFT / 2
         )
-        if not is_small or effects.chance_of_no_interaction(name) < _CHANCE:
+        if not is_small or any(model.chance_of_no_interaction(name) < _CHANCE for model in models):
             continue
         value = ranking.leaders[0].params[name]
         message = (

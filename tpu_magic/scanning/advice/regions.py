@@ -127,7 +127,7 @@ def _proposal(
         message = f"{evidence}, and the best trial is among them, so check it with `repeats=3`."
         return Proposal(Finding("diverged", region[0].name, message))
     name, axis = avoidable.name, axes[avoidable.name]
-    cure = "mend the error or leave that out" if failed else "leave that out"
+    cure = "mend the error or leave that region out" if failed else "leave that region out"
     if not failed and _borders(best.params[name], avoidable, axis):
         evidence += f", and the best trial is right beside that at {best.params[name]:.3g}"
         cure = "stay short of it, or try gradient clipping or a warm-up to get further"
