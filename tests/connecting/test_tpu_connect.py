@@ -7,6 +7,7 @@ import os
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 from support.machines import V5E
 
@@ -122,6 +123,30 @@ def test_a_cpu_build_runs_on_the_cpu_and_says_how_to_use_the_chip(machine, tf_ca
     assert tf_calls.mock_calls == []
     assert "NOT in use" in report(runtime)
     assert "Problem:  A TPU v5e (Cloud TPU VM) is attached but unused" in report(runtime)
+
+
+@pytest.mark.tensorflow
+def test_one_gpu_gets_the_xla_of_plain_keras(machine, monkeypatch):
+    import keras
+    import tensorflow as tf
+
+    def trained():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        x = np.arange(8.0).reshape(4, 2)
+        return model.jit_compile, model.fit(x, x[:, :1], 2, verbose=0, shuffle=False).history
+
+    gpus = [tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")]
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda *_: gpus)
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda *_: gpus)
+    with pytest.warns(TpuMagicWarning, match="1 GPU device"):
+        runtime = connect()
+    _, expected = trained()
+    with runtime.scope():
+        uses_xla, history = trained()
+    assert uses_xla
+    assert history["loss"] == pytest.approx(expected["loss"], rel=1e-5)
 
 
 @pytest.mark.jax

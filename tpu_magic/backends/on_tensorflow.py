@@ -92,6 +92,10 @@ def _initialised_resolver(tpu: Tpu) -> Any:
 
 
 def _spanning(kind: str, devices: list[Any]) -> Devices:
+    # Under any strategy but the default one, Keras goes without XLA. A lone CPU beside a GPU
+    # needs a real one all the same, or TensorFlow would pick the GPU.
+    if len(devices) == 1 and (kind == "gpu" or not tf.config.list_logical_devices("GPU")):
+        return Devices(kind, tf.distribute.get_strategy())
     # The default reduction fails with `steps_per_execution > 1`.
     reduction = tf.distribute.ReductionToOneDevice()
     names = [device.name for device in devices]
