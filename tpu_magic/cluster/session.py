@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
+
 from tpu_magic.backends.detection import find_tpu
 from tpu_magic.cluster.placement import pinned_to
 from tpu_magic.common.errors import TpuMagicError
@@ -145,8 +147,6 @@ def _joined(ray: Any, address: str) -> Iterator[None]:
 
 @contextmanager
 def _local(ray: Any, workers: int) -> Iterator[None]:
-    import psutil  # Ray brings its own copy.
-
     me = psutil.Process()
     earlier = set(me.children())
     servers: set[Any] = set()

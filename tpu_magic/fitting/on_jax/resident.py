@@ -1,14 +1,23 @@
 """A table that stays on the devices, from which programs gather their batches."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 
+from tpu_magic.data.device_types import device_dtype
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.array_feeds import ArrayFeed, Block
-from tpu_magic.fitting.caches import CPU_DATA_BYTES, resident
+from tpu_magic.fitting import device_memory
+from tpu_magic.fitting.array_feeds import ArrayFeed
+from tpu_magic.fitting.caches import CPU_DATA_BYTES
+from tpu_magic.fitting.on_jax.columns import Column, column_for
 from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.fitting.resident_table import ResidentTable, Store
+
+# The rest is for what no program's figures show: other models, code, and gaps between arrays.
+_USABLE_MEMORY = 0.9
 
 
 @dataclass(frozen=True)
@@ -16,21 +25,25 @@ class Layout:
     """How a table is stored. It holds no data, and is part of a program's key."""
 
     structure: Any
-    columns: tuple[jax.ShapeDtypeStruct, ...]
+    columns: tuple[Column, ...]
 
     @classmethod
-    def of(cls, batch: Batch) -> "Layout":
-        """The layout of a table with the shapes and types of `batch`."""
+    def of(cls, batch: Batch, device: Any, rows: int | None = None) -> "Layout":
+        """For a table on `device` with the shapes and types of `batch`, or with that many rows."""
         arrays, structure = jax.tree.flatten(batch)
-        return cls(structure, tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in arrays))
+        return cls(structure, tuple(_column(device, rows or a.shape[0], a) for a in arrays))
 
     @property
     def rows(self) -> int:
         return self.columns[0].shape[0]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(map(_nbytes, self.columns))
+
     def stored(self) -> Any:
         """The shapes and types of the arrays on the devices."""
-        return jax.tree.unflatten(self.structure, self.columns)
+        return jax.tree.unflatten(self.structure, [column.stored for column in self.columns])
 
     def batch(self, size: int) -> Batch:
         """The shapes and types of a batch of that many rows."""
@@ -39,36 +52,54 @@ class Layout:
 
     def gather(self, arrays: Any, rows: jax.Array) -> Batch:
         """Inside a program, the batch with these row numbers. It must work under `vmap`."""
-        return jax.tree.map(
-            lambda array: array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False),
-            arrays,
-        )
+        pairs = zip(self.columns, jax.tree.leaves(arrays), strict=True)
+        return jax.tree.unflatten(self.structure, [c.gather(array, rows) for c, array in pairs])
 
 
-class ResidentRows:
-    """One feed's rows on the devices."""
+class ResidentRows(ResidentTable):
+    """One feed's rows on the devices.
+
+    Evaluations train together only while `arrays()` gives them the very same object.
+    """
 
     def __init__(self, feed: ArrayFeed, placement: Placement) -> None:
-        self._placement = placement
-        self._arrays = resident(feed, placement.mesh, self._budget(), self._put)
+        device = placement.device
+        limit = _memory_limit(device)
+        store = Store(
+            placement.mesh,
+            budget=limit // 2 if limit else CPU_DATA_BYTES,
+            put=partial(_put, placement),
+            size=lambda rows, array: _nbytes(_column(device, rows, array)),
+        )
+        super().__init__(feed, store)
         # None where the rows are better streamed.
-        self.layout = None if self._arrays is None else Layout.of(self._arrays)
+        self.layout = self.arrays() and Layout.of(feed.table.arrays, device, self.length)
 
-    def arrays(self) -> Any:
-        """The table for the next pass, or None if that must be streamed.
 
-        Evaluations train together only while they get the very same object.
-        """
-        return self._arrays
+def leave_room_for(compiled: jax.stages.Compiled, layout: Layout | None, device: Any) -> None:
+    """Drop as many tables as the compiler's figures say that this program needs gone."""
+    limit = _memory_limit(device)
+    if limit and (memory := compiled.memory_analysis()):
+        arrays = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        needed = arrays - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+        own_table = layout.nbytes if layout else 0
+        device_memory.drop_tables(down_to=int(limit * _USABLE_MEMORY) - needed + own_table)
 
-    def row_numbers(self, block: Block) -> Block:
-        """Where the feed's rows are in the table."""
-        return block
 
-    def _put(self, arrays: Batch) -> Any:
-        # Never an alias: the user may change the array while the cache still holds it.
-        return jax.device_put(arrays, self._placement.replicated, may_alias=False)
+def _memory_limit(device: Any) -> int | None:
+    """A CPU states none."""
+    return (device.memory_stats() or {}).get("bytes_limit")
 
-    def _budget(self) -> int:
-        memory = self._placement.device.memory_stats() or {}
-        return int(memory.get("bytes_limit", 0)) // 4 or CPU_DATA_BYTES
+
+def _column(device: Any, rows: int, array: Any) -> Column:
+    return column_for((rows, *array.shape[1:]), device_dtype(array.dtype), device.platform == "tpu")
+
+
+def _nbytes(column: Column) -> int:
+    return math.prod(column.stored.shape) * column.dtype.itemsize
+
+
+def _put(placement: Placement, array: Any) -> jax.Array:
+    packed = _column(placement.device, array.shape[0], array).pack(array)
+    # Wait, so that running out of memory shows here and not in some later step.
+    return jax.block_until_ready(jax.device_put(packed, placement.replicated))
