@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path, PureWindowsPath
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.storage.drive import refuse_unmounted_drive
 from tpu_magic.storage.journal import write_durably
 from tpu_magic.storage.records import Header, to_json
 from tpu_magic.storage.run_folder import HEADER, JOURNAL, reporting_disk_errors
@@ -26,7 +27,9 @@ def experiment_folder(directory: str | os.PathLike[str], name: str) -> Path:
             f"`experiment_name` is {name!r}. Pass a plain folder name, such as 'iris', and "
             "choose its place with `directory=`."
         )
-    return Path(directory).expanduser().resolve() / name
+    folder = Path(directory).expanduser().resolve() / name
+    refuse_unmounted_drive(folder)
+    return folder
 
 
 def runs_of(experiment: Path) -> list[Path]:

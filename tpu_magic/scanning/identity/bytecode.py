@@ -33,6 +33,37 @@ def imports(code: CodeType) -> list[str]:
     return [module for _, operation, module in steps if operation == "IMPORT_NAME" and module]
 
 
+def import_statements(code: CodeType) -> Iterator[tuple[str, str, str | None]]:
+    """For each name that an import binds: that name, the module, and the member taken from it."""
+    for block in nested(code):
+        steps = _steps(block)
+        module = ""
+        for index, (_, operation, argument) in enumerate(steps[:-1]):
+            _, following, alias = steps[index + 1]
+            if operation == "IMPORT_NAME":
+                level, members = steps[index - 2][2], steps[index - 1][2]
+                module = "." * level + argument
+            if operation in ("IMPORT_NAME", "IMPORT_FROM") and following.startswith("STORE_"):
+                if members:  # from a.b import c
+                    yield alias, module, argument
+                elif operation == "IMPORT_FROM":  # import a.b as c
+                    yield alias, module, None
+                else:
+                    yield alias, module.partition(".")[0], None
+
+
+def attributes_stored(code: CodeType) -> set[str]:
+    return {name for _, operation, name in _steps(code) if operation == "STORE_ATTR"}
+
+
+def texts(code: CodeType) -> list[str]:
+    """The strings that the code uses, which a docstring is not."""
+    steps = (step for block in nested(code) for step in _steps(block))
+    constants = [argument for _, operation, argument in steps if operation.endswith("_CONST")]
+    items = (item for each in constants for item in (each if type(each) is tuple else [each]))
+    return [item for item in items if isinstance(item, str)]
+
+
 def names(code: CodeType) -> set[str]:
     """Every name that could be an attribute."""
     return {name for block in nested(code) for name in block.co_names}

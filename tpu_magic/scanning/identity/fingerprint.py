@@ -2,6 +2,9 @@
 
 The user's own code counts by what it does, with everything that it reads. A library's code
 counts by name, and a library's object by the arguments that it was made with.
+
+These digests are stored, as the keys of parameter values and as the identity of a run with
+rules 1, so they must never change. `run_fingerprint` sees more.
 """
 
 import datetime
@@ -28,27 +31,34 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tpu_magic.scanning.identity import bytecode
+from tpu_magic.data import digest as arrays
+from tpu_magic.scanning.identity import bytecode, origins
 from tpu_magic.scanning.identity.provenance import (
+    PLAIN,
     attributes_that_matter,
+    is_on_disk,
     is_users,
     is_users_file,
     library_name,
+    members_of,
 )
 from tpu_magic.scanning.identity.variables import variables_of
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _KNOWN_BY_REPR = (Enum, range, slice, PurePath, numbers.Number, np.dtype, datetime.timedelta)
-_ONLY_COLLECT = ("append", "extend", "add")
-_CHUNK_BYTES = 1 << 24
-_DEEPEST = 60
+DEEPEST = 60
 
 
 def digest_of(value: Any) -> str:
-    """One digest for a value and for whatever its code reads."""
+    """The key of a parameter's value: one digest for it and for whatever its code reads."""
+    if type(value) in PLAIN:
+        return hash_of(value)
+    return origins.before_trials("", value, digest_as_it_is(value))
+
+
+def digest_as_it_is(value: Any) -> str:
     fingerprints = Fingerprints()
     own = fingerprints.of(value)
-    return _hash(own, *sorted(fingerprints.variables.items())) if fingerprints.variables else own
+    return hash_of(own, *sorted(fingerprints.variables.items())) if fingerprints.variables else own
 
 
 class Fingerprints:
@@ -65,20 +75,20 @@ class Fingerprints:
     def of(self, value: Any) -> str:
         if isinstance(value, np.generic):
             value = value.item()
-        if type(value) in _PLAIN:
-            return _hash(value)
-        if id(value) not in self._seen and self._depth < _DEEPEST:
+        if type(value) in PLAIN:
+            return hash_of(value)
+        if id(value) not in self._seen and self._depth < DEEPEST:
             self._seen[id(value)] = (value, "cycle")  # The reference keeps the id from reuse.
             self._depth += 1
-            self._seen[id(value)] = (value, _hash(*self._describe(value)))
+            self._seen[id(value)] = (value, hash_of(*self._describe(value)))
             self._depth -= 1
         return self._seen.get(id(value), (None, "deep"))[1]
 
     def _each(self, values: Any) -> list[Any]:
-        return [item if type(item) in _PLAIN else self.of(item) for item in values]
+        return [item if type(item) in PLAIN else self.of(item) for item in values]
 
     def _describe(self, value: Any) -> list[Any]:
-        if isinstance(value, (*_KNOWN_BY_REPR, *_PLAIN, datetime.date, bytearray, re.Pattern)):
+        if isinstance(value, (*_KNOWN_BY_REPR, *PLAIN, datetime.date, bytearray, re.Pattern)):
             return [repr(value)]
         if isinstance(value, list | tuple | deque):
             return ["tuple" if isinstance(value, tuple) else "list", self._each(value)]
@@ -95,15 +105,10 @@ class Fingerprints:
             return ["module", value.__name__.partition(".")[0]]
         return self._code(value) or self._instance(value)
 
-    def _array(self, array: np.ndarray) -> list[Any]:
+    def _array(self, array: Any) -> list[Any]:
         if array.dtype.hasobject:
-            return ["objects", array.shape, self._each(array.ravel().tolist())]
-        content = hashlib.sha256()
-        rows = np.atleast_1d(array)
-        step = max(1, _CHUNK_BYTES * len(rows) // max(1, rows.nbytes))
-        for start in range(0, len(rows), step):  # In pieces, so that no array is copied whole.
-            content.update(np.ascontiguousarray(rows[start : start + step]).view(np.uint8).data)
-        return ["array", array.dtype.str, array.shape, content.hexdigest()]
+            return ["objects", array.shape, self._each(np.ravel(array).tolist())]
+        return ["array", array.dtype.str, array.shape, arrays.digest_of([("", array)])]
 
     def _code(self, value: Any) -> list[Any] | None:
         if isinstance(value, CodeType):
@@ -113,11 +118,7 @@ class Fingerprints:
             parts = (value.__code__, value.__defaults__, value.__kwdefaults__)
             return ["function", value.__name__, self._each(parts)]
         if isinstance(value, type) and is_users(value):
-            body = {
-                name: member
-                for name, member in vars(value).items()
-                if not name.startswith("__") or isinstance(member, FunctionType)
-            }
+            body = members_of(value)
             return ["class", value.__name__, self.of(value.__bases__), self.of(body)]
         if isinstance(value, functools.partial):
             return ["partial", self._each((value.func, value.args, value.keywords))]
@@ -144,7 +145,7 @@ class Fingerprints:
             return ["namespace", self.of(vars(value))]
         with suppress(Exception):
             if hasattr(value, "__array__") and not is_users(type(value)):
-                return self._array(np.asarray(value))
+                return self._array(value if is_on_disk(value) else np.asarray(value))
         attributes: dict[str, Any] = {}
         with suppress(Exception):
             attributes = attributes_that_matter(value)
@@ -153,9 +154,7 @@ class Fingerprints:
     def _follow_reads(self, owner: FunctionType | GeneratorType) -> None:
         for variable in variables_of(owner):
             name, value, use = variable.name, variable.value, variable.use
-            if use.attribute in _ONLY_COLLECT and isinstance(value, list | set | deque):
-                continue  # After `log.append(...)`, nothing in `log` has touched the result.
-            if not use.is_load:
+            if variable.only_collects or not use.is_load:
                 continue
             self._follow(name, value)
             if use.attribute and not isinstance(value, ModuleType | type) and not callable(value):
@@ -171,10 +170,10 @@ class Fingerprints:
         digest = self.of(value)
         # Two modules or two closures may each have a variable of this name.
         earlier = self.variables.get(name, digest)
-        self.variables[name] = digest if earlier == digest else _hash(earlier, digest)
+        self.variables[name] = digest if earlier == digest else hash_of(earlier, digest)
         if isinstance(value, type | FunctionType) and is_users(value):
             self.definitions[value.__name__] = value
 
 
-def _hash(*parts: Any) -> str:
+def hash_of(*parts: Any) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]

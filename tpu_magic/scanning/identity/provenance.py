@@ -7,23 +7,21 @@ import sys
 import sysconfig
 from abc import ABC
 from argparse import Namespace
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, Generic
 
 import numpy as np
 
 from tpu_magic.scanning.identity import bytecode
+from tpu_magic.upstream import tf_data_steps
 
+PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _LIBRARY_FOLDERS = (
     Path(sysconfig.get_path("stdlib")).resolve(),
     Path(__file__).resolve().parents[2],
-)
-# What a `tf.data` step keeps of its arguments. Its seeds are left out: they differ each time.
-_DATASET_FIELDS = (
-    *("_tensors", "_filenames", "_batch_size", "_drop_remainder", "_count", "_start", "_stop"),
-    *("_input_dataset", "_dataset_to_concatenate", "_datasets"),
 )
 
 
@@ -63,6 +61,17 @@ def library_name(thing: Any) -> str:
     return f"{package}.{getattr(thing, '__name__', '')}"
 
 
+def is_routine(value: Any) -> bool:
+    return isinstance(value, np.ufunc) or inspect.isroutine(value)
+
+
+def is_on_disk(value: Any) -> bool:
+    """Whether it is an array that reads its rows when they are asked for, as those of HDF5 do."""
+    is_array = hasattr(value, "__array__") and isinstance(getattr(value, "dtype", None), np.dtype)
+    is_tensor = hasattr(value, "device") or hasattr(value, "numpy")
+    return is_array and not is_tensor and type(value.shape) is tuple and bool(value.shape)
+
+
 def members_of(owner: type | ModuleType) -> dict[str, Any]:
     """What a class or module defines, without what Python adds to each."""
     return {
@@ -78,24 +87,32 @@ def has_users_state(instance: Any) -> bool:
     return is_own or isinstance(instance, SimpleNamespace | Namespace)
 
 
-def state_of(instance: Any) -> dict[str, Any]:
-    """The attributes that are the user's, and not the bookkeeping of a library's base class."""
-    state = dict(getattr(instance, "__dict__", {}))
-    kinds = type(instance).__mro__[:-1]
-    own = [kind for kind in kinds if is_users(kind)]
-    if not own or all(kind in (ABC, Generic) for kind in kinds if kind not in own):
-        return state
-    named = set()
-    for kind in own:
-        named |= inspect.get_annotations(kind).keys()  # The fields of a dataclass or of pydantic.
+def users_methods(instance: Any) -> Iterator[FunctionType]:
+    for kind in filter(is_users, type(instance).__mro__[:-1]):
         for member in vars(kind).values():
             if isinstance(function := getattr(member, "fget", member), FunctionType):
-                named |= bytecode.names(inspect.unwrap(function).__code__)
+                yield inspect.unwrap(function)
+
+
+def state_of(instance: Any) -> dict[str, Any]:
+    """The attributes that are the user's, and not the bookkeeping of a library's base class."""
+    kinds = type(instance).__mro__[:-1]
+    own = [kind for kind in kinds if is_users(kind)]
+    state = dict(getattr(instance, "__dict__", {}))
+    for kind in own:
+        slots = [n for n, item in vars(kind).items() if isinstance(item, MemberDescriptorType)]
+        state |= {name: getattr(instance, name) for name in slots if hasattr(instance, name)}
+    if not own or all(kind in (ABC, Generic) for kind in kinds if kind not in own):
+        return state
+    # The fields of a dataclass or of pydantic, and what the user's own methods name.
+    named = {name for kind in own for name in inspect.get_annotations(kind)}
+    for method in users_methods(instance):
+        named |= bytecode.names(method.__code__)
     return {name: value for name, value in state.items() if name in named}
 
 
 def attributes_that_matter(instance: Any) -> dict[str, Any]:
-    """What an object was made from, without a library's own bookkeeping."""
+    """What an object was made from. Stored keys rest on this, so it must never change."""
     kinds = type(instance).__mro__[:-1]
     own = [kind for kind in kinds if is_users(kind)]
     state = getattr(instance, "__dict__", {})
@@ -109,10 +126,10 @@ def attributes_that_matter(instance: Any) -> dict[str, Any]:
         state = {name: value for name, value in state.items() if name in used}
     elif not own:
         return _library_arguments(instance)
-    return {name: value for name, value in state.items() if not _is_row_order(value)}
+    return {name: value for name, value in state.items() if not is_row_order(value)}
 
 
-def _is_row_order(value: Any) -> bool:
+def is_row_order(value: Any) -> bool:
     """A dataset that shuffles its row numbers is still the same dataset."""
     if isinstance(value, list) and all(isinstance(item, int | np.integer) for item in value):
         value = np.array(value)
@@ -125,10 +142,7 @@ def _is_row_order(value: Any) -> bool:
 def _library_arguments(instance: Any) -> dict[str, Any]:
     bases = {kind.__name__ for kind in type(instance).__mro__}
     if "DatasetV2" in bases:
-        state = vars(instance)
-        steps = {name: state[name] for name in _DATASET_FIELDS if name in state}
-        functions = (state.get(name) for name in ("_map_func", "_predicate"))
-        return steps | {"functions": [getattr(item, "_func", None) for item in functions]}
+        return tf_data_steps.key_fields(instance)
     if "Model" in bases and hasattr(instance, "weights"):
         return {"shapes": [tuple(weight.shape) for weight in instance.weights]}
     if hasattr(instance, "tocoo"):
@@ -139,10 +153,10 @@ def _library_arguments(instance: Any) -> dict[str, Any]:
     return {
         name: config[name]
         for name, parameter in inspect.signature(type(instance).__init__).parameters.items()
-        if name in config and name != "name" and not _is_default(config[name], parameter.default)
+        if name in config and name != "name" and not is_default(config[name], parameter.default)
     }
 
 
-def _is_default(value: Any, default: Any) -> bool:
+def is_default(value: Any, default: Any) -> bool:
     is_plain = isinstance(value, bool | int | float | str) and not isinstance(default, np.ndarray)
     return value is default or (is_plain and value == default)

@@ -9,15 +9,14 @@ from types import FunctionType, GeneratorType, MappingProxyType, ModuleType
 from typing import Any
 
 from tpu_magic.scanning.identity.provenance import (
+    PLAIN,
     has_users_state,
     is_users,
     is_users_file,
     members_of,
     state_of,
 )
-from tpu_magic.scanning.identity.variables import Variable, variables_of
-
-_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+from tpu_magic.scanning.identity.variables import Variable, imports_of, variables_of
 
 
 @dataclass
@@ -43,15 +42,17 @@ def reach(function: Any, extra: Mapping[str, Any] | None = None) -> Reach:
     waiting = deque([(getattr(function, "__name__", "model"), function), *(extra or {}).items()])
     while waiting:
         name, value = waiting.popleft()
-        if type(value) in _PLAIN or id(value) in seen:
+        if type(value) in PLAIN or id(value) in seen:
             continue
         seen.add(id(value))
         found.objects.append((name, value))
         for variable in _variables(value):
             found.variables.append(variable)
             # `zoo.build()` needs only that member, which is a variable of its own.
-            if not (isinstance(variable.value, ModuleType) and variable.use.attribute):
+            if not isinstance(variable.value, ModuleType):
                 waiting.append((variable.name, variable.value))
+            elif module := variable.module_handed_on:
+                waiting.append((module.__name__, module))
         waiting.extend(_parts(name, value))
     return found
 
@@ -61,14 +62,15 @@ def _variables(value: Any) -> Iterator[Variable]:
     is_generator = isinstance(value, GeneratorType) and is_users_file(value.gi_code.co_filename)
     if is_function or is_generator:
         yield from variables_of(value)
+        yield from imports_of(value)
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """What `value` holds. Names are made only for objects, because a list may be very long."""
     if isinstance(value, list | tuple | deque | set | frozenset):
-        yield from ((f"{name}[{i}]", v) for i, v in enumerate(value) if type(v) not in _PLAIN)
+        yield from ((f"{name}[{i}]", v) for i, v in enumerate(value) if type(v) not in PLAIN)
     elif isinstance(value, dict | MappingProxyType | ChainMap | UserDict):
-        yield from ((f"{name}[{k!r}]", v) for k, v in value.items() if type(v) not in _PLAIN)
+        yield from ((f"{name}[{k!r}]", v) for k, v in value.items() if type(v) not in PLAIN)
     elif isinstance(value, FunctionType) and is_users(value):
         code = value.__code__
         last_first = reversed(code.co_varnames[: code.co_argcount])

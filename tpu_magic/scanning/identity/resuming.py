@@ -1,107 +1,154 @@
-"""Finding the run that a scan goes on with, and the trials in it that still count."""
+"""Finding the run that a scan goes on with, or starting a new one and saying why."""
 
-import os
+import re
 import secrets
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from tpu_magic import storage
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify
-from tpu_magic.common.process import notify_once_per_process, process_state
-from tpu_magic.scanning.data import ScanData, is_stream
-from tpu_magic.scanning.identity.fingerprint import Fingerprints
+from tpu_magic.common.notices import inform, notify
+from tpu_magic.scanning.identity import parts
+from tpu_magic.scanning.identity.identity import Identity
+from tpu_magic.scanning.identity.source import source_of
 from tpu_magic.scanning.options import Limits
 from tpu_magic.scanning.search.space import Space
-from tpu_magic.storage import Header, MutatedGlobals, RunWriter, StoredRun, TrialRecord
+from tpu_magic.storage import Header, StoredRun, TrialRecord
+from tpu_magic.storage.drive import warn_if_ephemeral
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-_ABSENT = "absent"
-_MOUNTS = Path("/proc/mounts")
+# Only variables and streams can have been changed by the trials themselves.
+_CHANGEABLE = ("`", parts.DATA, *parts.OPTIONAL)
 
 
-class Identity:
-    """Everything that a trial's result depends on, apart from its parameters."""
+class _Candidate:
+    """A stored run, compared with this scan. Its journal is read only if it could match."""
 
-    def __init__(
-        self, model: Callable[..., Any], data: ScanData, settings: Mapping[str, Any]
-    ) -> None:
-        streams = {name: part for name, part in data.named().items() if is_stream(part)}
-        self._code = {"the model function": model} | {f"the data {n}": streams[n] for n in streams}
-        self._code_parts, self.definitions = self._digest_code()
-        arrays = Fingerprints()
-        self.parts = {
-            f"the data {n}": arrays.of(v) for n, v in data.named().items() if n not in streams
-        }
-        self.parts |= self._code_parts | {name: repr(value) for name, value in settings.items()}
+    def __init__(self, path: Path, identity: Identity) -> None:
+        self.path, self.header = path, storage.read_header(path)
+        self.comparison = identity.compare(self.header)
+        if all(part.startswith(_CHANGEABLE) for part in self.comparison.changed):
+            self.comparison = identity.compare(self.header, self.run.mutated_globals)
+        mine = identity.parts(self.header.rules)
+        self.changed = parts.essential(self.comparison.changed, mine, self.header.identity)
 
-    def record_mutated_globals(self, writer: RunWriter) -> None:
-        """Store what the trials have changed, such as a counter, so that it starts no new run."""
-        now, before = self._digest_code()[0], self._code_parts
-        changed = {n: now.get(n, _ABSENT) for n in before | now if now.get(n) != before.get(n)}
-        if changed:
-            try:
-                writer.add(MutatedGlobals(changed))
-            except TpuMagicError:  # The disk is full, and the scan has its own error for that.
-                _unstored_states(writer.run.path).append(changed)
+    @cached_property
+    def run(self) -> StoredRun:
+        return storage.read_run(self.path)
 
-    def differences(self, header: Header, mutated_globals: list[dict[str, str]]) -> list[str]:
-        return [
-            name
-            for name in self.parts | header.identity
-            if self.parts.get(name) != header.identity.get(name)
-            and not any(
-                state.get(name) == self.parts.get(name, _ABSENT) for state in mutated_globals
-            )
-        ]
+    @property
+    def replaces_older_runs(self) -> bool:
+        """Whether `fresh=True` started it, or may have."""
+        return parts.FRESH in self.header.identity or self.header.rules == 1
 
-    def _digest_code(self) -> tuple[dict[str, str], dict[str, Any]]:
-        fingerprints = Fingerprints()
-        parts = {name: fingerprints.of(value) for name, value in self._code.items()}
-        parts |= {f"`{name}`": digest for name, digest in fingerprints.variables.items()}
-        return parts, fingerprints.definitions
+    @property
+    def is_unfinished(self) -> bool:
+        try:
+            session = self.run.session
+        except TpuMagicError:  # It is damaged, and nothing here needs it.
+            return False
+        return session is not None and 0 < len(self.run.trials) < session.planned
 
 
 def choose_run(
     experiment: Path, name: str, identity: Identity, seed: int | None, fresh: bool
 ) -> Path:
-    """The newest run of this code and data, or else a new one."""
-    runs = [] if fresh else storage.runs_of(experiment)
-    changes = ""
-    for path in runs:
-        header = storage.read_header(path)
-        changed = identity.differences(header, [])
-        # Only variables and streams can have been changed by the trials themselves.
-        if changed and all(part.startswith(("`", "the data")) for part in changed):
-            states = storage.read_run(path).mutated_globals + _unstored_states(path)
-            changed = identity.differences(header, states)
-        if not changed:
-            return path
-        changes = changes or _in_words(changed, header)
-    created = datetime.now(UTC).isoformat(timespec="seconds")
-    seed = secrets.randbits(32) if seed is None else seed
-    path = storage.create_run(
-        experiment, Header(storage.FORMAT, name, created, seed, identity.parts, _PYTHON)
-    )
-    if runs:
-        notify(f"Starting {path.name} beside {runs[0].name} in {experiment}: {changes} changed.")
+    """The run of this code and data, or else a new one."""
+    paths = storage.runs_of(experiment)
+    candidates = [] if fresh else _candidates(paths, identity)
+    identity.say_unknown_names([candidate.header for candidate in candidates])
+    if chosen := _best_match(candidates, identity):
+        path, identity.comparison = chosen.path, chosen.comparison
+    else:
+        nearest = min(candidates, key=lambda each: len(each.changed), default=None)
+        path = storage.create_run(experiment, _header(name, identity, seed, fresh, nearest))
+        if nearest is not None:
+            _say_why(path, nearest)
+        elif paths:
+            inform(f"Starting {path.name} beside {paths[0].name} in {experiment}, afresh.")
+    warn_if_ephemeral(path)
     return path
 
 
-def _unstored_states(run: Path) -> list[dict[str, str]]:
-    return process_state().setdefault("unstored states", {}).setdefault(str(run), [])
+def say_if_device_differs(run: StoredRun, device: str) -> None:
+    """For a scan that adds trials to stored ones. `device` is such as "8 TPU devices"."""
+    earlier = "" if run.session is None else run.session.device
+    before, now = (re.search(r"\b[CGT]PU\b", text) for text in (earlier, device))
+    if before and now and before[0] != now[0]:
+        notify(
+            f"This run was on {earlier} and goes on with {device}. They round differently, so "
+            "close scores of old and new trials cannot be told apart. Pass `fresh=True` to score "
+            "them all here."
+        )
 
 
-def _in_words(changed: list[str], header: Header) -> str:
-    if header.python != _PYTHON:
-        return f"Python (from {header.python} to {_PYTHON})"
-    words = changed[:5] + [f"{len(changed) - 5} more"] * (len(changed) > 5)
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+def _candidates(paths: list[Path], identity: Identity) -> list[_Candidate]:
+    """Newest first, up to the one that makes the older ones needless."""
+    found = []
+    for path in paths:
+        found.append(candidate := _Candidate(path, identity))
+        is_last = candidate.replaces_older_runs or not identity.ignored_names
+        is_exact = not candidate.comparison.ignored
+        if not candidate.changed and (is_exact if identity.ignores_all else is_last):
+            break
+    return found
+
+
+def _best_match(candidates: list[_Candidate], identity: Identity) -> _Candidate | None:
+    matches = [candidate for candidate in candidates if not candidate.changed]
+    if identity.ignores_all:  # Every run matches, so the number of trials says nothing.
+        return min(matches, key=lambda each: bool(each.comparison.ignored), default=None)
+    # A name is often ignored only after it has started a run by accident.
+    return max(matches, key=lambda each: len(each.run.trials), default=None)
+
+
+def _header(
+    name: str, identity: Identity, seed: int | None, fresh: bool, nearest: _Candidate | None
+) -> Header:
+    if seed is None:
+        # The same seed gives the same split, so that scores can be compared across an edit.
+        inherits = nearest is not None and "the seed" not in nearest.changed
+        seed = nearest.header.seed if nearest and inherits else secrets.randbits(32)
+    return Header(
+        format=storage.FORMAT,
+        experiment_name=name,
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        seed=seed,
+        identity=identity.parts() | ({parts.FRESH: "True"} if fresh else {}),
+        python=_PYTHON,
+        rules=storage.RULES,
+        source=source_of(identity.model),
+    )
+
+
+def _say_why(path: Path, nearest: _Candidate) -> None:
+    changed, old = nearest.changed, nearest.path.name
+    is_upgrade = nearest.header.python != _PYTHON
+    what = parts.in_words(changed)
+    if is_upgrade:
+        what = f"Python (from {nearest.header.python} to {_PYTHON})"
+    names = list(dict.fromkeys(map(parts.variable_in, changed)))
+    data = [part for part in changed if parts.DATA in part]
+    others = [part for part in changed if part not in data and not parts.variable_in(part)]
+    advice = ""
+    if data and not others:
+        advice = (
+            " If your cells split or shuffle the data at random, give that a seed, or each "
+            "restart will start over."
+        )
+    elif not others and not is_upgrade:
+        advice = f" If no score depends on that, `ignore_changes={names}` goes on with {old}."
+    elif not data and all(parts.MODEL in part for part in others):
+        advice = (
+            f" If no score depends on that, delete {path.name} and pass `ignore_changes=True` to "
+            f"go on with {old}."
+        )
+    # An edit is everyday work. Leaving a run half done, with the same code, is seldom meant.
+    say = notify if not others and nearest.is_unfinished else inform
+    say(f"Starting {path.name} beside {old} in {path.parent}: {what} changed.{advice}")
 
 
 @dataclass
@@ -133,20 +180,3 @@ def inherit(
     statuses = ["failed"] * retry + ["pruned"] * (not prunes)
     inheritance.again = {trial.number for trial in inheritance.known if trial.status in statuses}
     return inheritance
-
-
-def warn_if_ephemeral(run: Path) -> None:
-    is_colab = "COLAB_RELEASE_TAG" in os.environ or "google.colab" in sys.modules
-    if is_colab and not any(map(run.is_relative_to, _remote_mounts())):
-        notify_once_per_process(
-            "This run is stored on a disk that Colab erases with the machine. To resume on a new "
-            "one, mount Google Drive and pass `directory='/content/drive/MyDrive/scans'`."
-        )
-
-
-def _remote_mounts() -> list[str]:
-    with suppress(OSError):
-        mounts = [line.split()[1:3] for line in _MOUNTS.read_text().splitlines()]
-        remote = ("fuse", "nfs", "cifs")
-        return [place.replace(r"\040", " ") for place, kind in mounts if kind.startswith(remote)]
-    return []

@@ -1,0 +1,79 @@
+"""An experiment's runs, side by side."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tpu_magic import storage
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.scanning.identity import parts
+from tpu_magic.scanning.search.objective import Objective
+from tpu_magic.storage import StoredRun
+
+_COLUMNS = ["run", "created", "trials", "metric", "best", "changed", "megabytes"]
+
+
+def runs(path: str | os.PathLike[str]) -> pd.DataFrame:
+    """A row for each run of an experiment, oldest first. `path` is its folder, or a run's.
+
+    `best` is the score of the run's winner, and `changed` says how the run differs from the one
+    before it. Nothing is written, and no code that a file names is run.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TpuMagicError(f"`path` is {path!r:.60}. Pass a folder, such as 'scans/digits'.")
+    newest = storage.find_run(path)
+    folders = storage.runs_of(newest.parent)[::-1]
+    rows, before = [], None
+    for folder in folders if newest in folders else [newest]:
+        row: dict[str, Any] = {"run": folder.name, "megabytes": _megabytes(folder)}
+        try:
+            run = storage.read_run(folder)
+        except TpuMagicError as error:  # One damaged run should not hide the others.
+            notify(str(error))
+        else:
+            row |= _summary(run) | {"changed": "" if before is None else _changes(before, run)}
+            before = run
+        rows.append(row)
+    table = pd.DataFrame(rows, columns=_COLUMNS).astype({"trials": "Int64", "best": float})
+    return table.assign(created=pd.to_datetime(table["created"], utc=True, errors="coerce"))
+
+
+def _summary(run: StoredRun) -> dict[str, Any]:
+    session = run.session
+    if session is None:
+        return {"created": run.header.created, "trials": 0}
+    trials = [run.trials[number] for number in run.trials.keys() - session.left_out]
+    best = None
+    if run.confirmation is not None and run.confirmation.ranking:
+        best = run.trials[run.confirmation.ranking[0]]
+    elif session.direction is not None:
+        best = Objective(session.metric, session.direction).best(trials)
+    return {
+        "created": run.header.created,
+        "trials": len(trials),
+        "metric": session.metric,
+        "best": None if best is None else best.metrics.get(session.metric),
+    }
+
+
+def _changes(before: StoredRun, run: StoredRun) -> str:
+    old, new = before.header, run.header
+    changed = parts.differing(new.identity, old.identity, before.mutated_globals)
+    changed = parts.essential(changed, new.identity, old.identity)
+    if (old.python, old.rules) != (new.python, new.rules):  # Their code cannot be compared.
+        version = "Python" if old.python != new.python else "tpu_magic"
+        changed = [part for part in changed if not part.startswith(("`", parts.MODEL))]
+        changed.insert(0, f"the version of {version}")
+    return parts.in_words(changed) or "nothing"
+
+
+def _megabytes(folder: Path) -> float:
+    size = 0
+    for path in folder.rglob("*"):
+        with suppress(OSError):  # A running scan may just have removed it.
+            size += path.stat().st_size if path.is_file() else 0
+    return round(size / 1e6, 3)
