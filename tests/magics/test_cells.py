@@ -105,11 +105,14 @@ def test_top_level_await_is_refused(kernel):
 
 
 def test_an_interrupt_stops_the_cell_and_leaves_the_scope(kernel):
-    kernel.check("import keras, time\nfrom support.placement import device_count")
-    kernel.start("%%tpu\nprint('inside', flush=True)\nwhile True: time.sleep(0.05)")
+    kernel.check("import keras, queue\nfrom support.placement import device_count")
+    kernel.start("%%tpu\nprint('inside', flush=True)\nqueue.Queue().get(timeout=400)")
     kernel.wait_for("inside")
     kernel.interrupt()
-    assert kernel.wait().error.startswith("KeyboardInterrupt")
+    cell = kernel.wait()
+    assert cell.error.startswith("KeyboardInterrupt")
+    assert "queue.Queue().get" in cell.text
+    assert not re.search(r"(queue|threading|tpu_magic/\S+)\.py", cell.text)
     assert kernel.value(f"device_count({BUILD})") == 1
 
 

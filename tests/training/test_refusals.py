@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from tpu_magic import TpuMagicError, TpuMagicWarning, train
+from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder
 from tpu_magic.training import models, run
-from tpu_magic.training.rows import Rows
+from tpu_magic.training.rows import stored_digest
 
 X = np.random.default_rng(0).normal(size=(12, 3))
 Y = X.sum(axis=1)
@@ -54,7 +55,7 @@ def locked(lock):
         ({"build": locked(threading.Lock())}, "captures `lock`, which cannot be pickled"),
         ({"x": None}, "`x` is None"),
         ({"x": iter(X)}, "shares out rows by their number"),
-        ({"x": np.full((12, 3), 2**40)}, "`x` holds integers that do not fit"),
+        ({"x": np.full((12, 3), 2**40)}, "`x` holds 1099511627776, which would wrap"),
         ({"y": Y[:5]}, "`x` has 12 rows, `y` has 5 rows"),
         ({"validation_data": X}, r"must be `\(x, y\)`"),
         ({"validation_data": (X, Y[:5])}, r"`validation_data\[1\]` has 5 rows"),
@@ -90,11 +91,11 @@ def adversarial():
 )
 def test_a_model_that_cannot_be_trained_is_refused(build, message):
     with pytest.raises(TpuMagicError, match=message):
-        models.build_model(build, Rows({"x": X, "y": Y}))
+        models.build_model(build, Table.read({"x": X, "y": Y}))
 
 
 def test_a_loss_that_a_step_logs_without_tracking_it_is_not_reported_as_zero():
-    model = models.build_model(builder(), Rows({"x": X, "y": Y}))
+    model = models.build_model(builder(), Table.read({"x": X, "y": Y}))
     assert models.epoch_logs(model, {"loss": 3.0}) == {"loss": 3}
     model.metrics[0].update_state(2.0)
     assert models.epoch_logs(model, {"loss": 3.0, "own": 5.0}) == {"loss": 2, "own": 5}
@@ -102,7 +103,7 @@ def test_a_loss_that_a_step_logs_without_tracking_it_is_not_reported_as_zero():
 
 @pytest.fixture(scope="module")
 def epochs():
-    model = models.build_model(builder(), Rows({"x": X, "y": Y}))
+    model = models.build_model(builder(), Table.read({"x": X, "y": Y}))
     files = []
     for _ in range(2):
         model.train_on_batch(X, Y)
@@ -113,7 +114,7 @@ def epochs():
 @pytest.fixture
 def folder(epochs):
     folder = CheckpointFolder("folder")
-    with folder.training({"seed": 5, "data": Rows({"x": X, "y": Y}).digest()}):
+    with folder.training({"seed": 5, "data": stored_digest(Table.read({"x": X, "y": Y}))}):
         for epoch, (file, _) in enumerate(epochs, 1):
             folder.save(epoch, file, {"loss": 1 / epoch})
     return folder

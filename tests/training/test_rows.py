@@ -9,11 +9,16 @@ import scipy.sparse
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpu_magic import windows
+from tpu_magic import TpuMagicWarning, windows
 from tpu_magic.data.batches import plan_batches
-from tpu_magic.training.rows import Rows, global_batches, worker_batches
+from tpu_magic.training.evaluation import fingerprint, read_data
+from tpu_magic.training.rows import global_batches, read_rows, stored_digest, worker_batches
 
 pytestmark = pytest.mark.once
+
+
+def table(named):
+    return read_rows(named, "jax")
 
 
 def sent(rows):
@@ -60,7 +65,7 @@ def test_windows_arrive_whole(layout, length, horizon, stride):
     series = LAYOUTS[layout](np.arange(180.0).reshape(60, 3))
     x, y = windows(series, length, horizon=horizon, stride=stride)
     for part in (slice(None), slice(2, None), slice(None, None, -1), slice(1)):
-        arrived = sent(Rows({"x": x[part], "y": y[part]})).take(slice(None), "float64")
+        arrived = sent(table({"x": x[part], "y": y[part]})).arrays
         np.testing.assert_array_equal(arrived[0], x[part])
         np.testing.assert_array_equal(arrived[1], y[part])
 
@@ -69,7 +74,7 @@ def test_windows_arrive_whole(layout, length, horizon, stride):
 def test_windows_travel_and_stay_as_the_series(layout):
     series = LAYOUTS[layout](np.random.default_rng(0).normal(size=(5_000, 3)))
     x, _ = windows(series, 100)
-    rows = Rows({"x": {"past": x[:4_000, :, None]}})
+    rows = table({"x": {"past": x[:4_000, :, None]}})
     assert len(pickle.dumps(rows)) < np.asarray(series).nbytes
     assert len(pickle.dumps(sent(rows))) < np.asarray(series).nbytes
 
@@ -77,15 +82,26 @@ def test_windows_travel_and_stay_as_the_series(layout):
 def test_a_batch_keeps_its_nesting_and_rows_aligned():
     ids = np.arange(6)
     x = {"dense": pd.DataFrame({"a": ids * 1.0}), "sparse": scipy.sparse.coo_matrix(ids[:, None])}
-    (inputs, targets) = sent(Rows({"x": x, "y": [ids, ids * 0.5]})).take([4, 1], "float32")
+    (inputs, targets) = sent(table({"x": x, "y": [ids, ids * 0.5]})).take([4, 1])
     assert inputs["dense"].tolist() == inputs["sparse"].tolist() == [[4], [1]]
     assert [target.tolist() for target in targets] == [[4, 1], [2, 0.5]]
-    assert [target.dtype for target in targets] == [np.int64, np.float32]
+    assert [target.dtype for target in targets] == [np.int32, np.float32]
 
 
 def test_the_digest_follows_values_and_not_layout():
     x, _ = windows(np.arange(50.0), 5)
     changed = x.copy()
     changed[-1, -1] += 1
-    assert Rows({"x": x}).digest() == Rows({"x": np.asfortranarray(x)}).digest()
-    assert Rows({"x": x}).digest() != Rows({"x": changed}).digest()
+    assert stored_digest(table({"x": x})) == stored_digest(table({"x": np.asfortranarray(x)}))
+    assert stored_digest(table({"x": x})) != stored_digest(table({"x": changed}))
+
+
+def test_stored_digests_keep_the_values_of_the_first_release():
+    x = {"b": np.arange(12, dtype=">f4").reshape(6, 2), "a": scipy.sparse.csr_matrix(np.eye(6))}
+    assert stored_digest(table({"x": x, "y": np.arange(6)})).startswith("381e83b015bcc13f")
+    assert fingerprint(read_data(x, np.arange(6))) == "28b3f2a1d13a6154"
+
+
+def test_nan_is_warned_of_as_in_fit():
+    with pytest.warns(TpuMagicWarning, match="`y` contains NaN"):
+        table({"x": np.zeros(2), "y": np.array([0, np.nan])})

@@ -11,7 +11,7 @@ from types import CodeType
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify
+from tpu_magic.common.notices import inform
 from tpu_magic.magics.boilerplate import set_aside
 
 _NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.DEDENT, tokenize.ENDMARKER)
@@ -32,7 +32,7 @@ class Cell:
 
     def run(self) -> None:
         if self._notice:
-            notify(self._notice)
+            inform(self._notice)
         for step in self._steps:
             exec(step, self._shell.user_global_ns, self._shell.user_ns)
 

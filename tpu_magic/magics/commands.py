@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tpu_magic.backends.choice import backend_set_too_late
-from tpu_magic.common.notices import notify
+from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.common.scan_flags import scan_cell
 from tpu_magic.connection import Runtime, connect
@@ -90,5 +90,6 @@ def _bind_strategy(shell: Any, runtime: Runtime) -> None:
     if shell.user_ns.setdefault("strategy", runtime.strategy) is not runtime.strategy:
         notify_once_per_process(
             "Your own variable `strategy` was left as it is. This kernel's strategy is "
-            "`tpu_magic.connect().strategy`."
+            "`tpu_magic.connect().strategy`.",
+            inform,
         )

@@ -9,6 +9,8 @@ from typing import Any
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import patched
 
+_KERAS_BACKENDS = ("keras", "tensorflow", "tf", "tf.keras")
+
 
 @contextmanager
 def redirecting_talos() -> Iterator[None]:
@@ -32,6 +34,8 @@ def redirecting_talos() -> Iterator[None]:
             )
         if len(args) > len(names):
             raise TpuMagicError(f"`talos.Scan` takes at most {len(names)} positional arguments.")
+        if kwargs.get("backend") in _KERAS_BACKENDS:  # A hint, which `AutoScan` passes on.
+            del kwargs["backend"]
         result = scan(**dict(zip(names, args, strict=False)), **kwargs)
         self.__class__ = type(result)
         # Copied, because Python 3.13's collector can empty a `__dict__` that two objects share.

@@ -11,6 +11,7 @@ def drop_our_frames(error: BaseException, notebook_globals: dict[str, Any]) -> N
     """Unlink the frames of ours that only lead to the notebook's code, or to a refusal.
 
     Those below the notebook's last line stay for any other error, which may be a bug of ours.
+    An interrupt keeps only the notebook's own frames: where a library was at that moment is chance.
     """
     entries: list[TracebackType] = []
     entry = error.__traceback__
@@ -21,6 +22,9 @@ def drop_our_frames(error: BaseException, notebook_globals: dict[str, Any]) -> N
     # The first entry is the frame that is handling the error, and cannot be unlinked.
     kept, below = entries[:1], entries[1:]
     dropping = isinstance(error, TpuMagicError | SyntaxError)
+    if isinstance(error, KeyboardInterrupt):
+        below = [entry for entry in below if entry.tb_frame.f_globals is notebook_globals]
+        error.__cause__ = error.__context__ = None
     for entry in reversed(below):
         dropping |= entry.tb_frame.f_globals is notebook_globals
         if not (dropping and _is_ours(entry)):

@@ -1,11 +1,10 @@
 """Evaluating a saved model on the CPU, without ever opening an accelerator."""
 
-import hashlib
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,13 +16,11 @@ from tpu_magic.backends.detection import find_tpu
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.notices import notify
 from tpu_magic.connection import current_runtime
-from tpu_magic.data.arrays import (
-    as_arrays,
-    content,
-    count_rows,
-    map_leaves,
-    named_leaves,
-)
+from tpu_magic.data.arrays import map_leaves
+from tpu_magic.data.digest import digest_of
+from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.table import Table
+from tpu_magic.upstream.train_internals import jax_has_opened_devices
 
 # TensorFlow takes its devices as it is imported, which Keras may do on either backend.
 _NO_ACCELERATOR = {
@@ -33,32 +30,21 @@ _NO_ACCELERATOR = {
 }
 
 
-@dataclass(frozen=True)
-class Dataset:
-    x: Any
-    y: Any
+def read_data(x: Any, y: Any) -> Table:
+    # Before NumPy sees it, which would read a whole dataset into memory.
+    if x is None or is_stream(x):
+        raise TpuMagicError(
+            f"`x` is a {type(x).__name__}, and `follow` needs the same rows for every "
+            "checkpoint. Pass arrays; `numpy.load(FILE, mmap_mode='r')` keeps one on disk."
+        )
+    table = Table.read({"x": x, "y": y})
+    return replace(table, arrays=map_leaves(_in_native_order, table.arrays))
 
-    @classmethod
-    def of(cls, x: Any, y: Any) -> "Dataset":
-        # Before NumPy sees it, which would read a whole dataset into memory.
-        if not isinstance(x, Mapping | Sequence) and not hasattr(x, "shape"):
-            raise TpuMagicError(
-                f"`x` is a {type(x).__name__}, and `follow` needs the same rows for every "
-                "checkpoint. Pass arrays; `numpy.load(FILE, mmap_mode='r')` keeps one on disk."
-            )
-        x, y = as_arrays(x, "x"), as_arrays(y, "y")
-        count_rows({"x": x, "y": y})
-        return cls(map_leaves(_in_native_order, x), map_leaves(_in_native_order, y))
 
-    def fingerprint(self) -> str:
-        """Names a follower's record, so it must never change for the same data."""
-        digest = hashlib.sha256()
-        arrays = dict([*named_leaves(self.x, "x"), *named_leaves(self.y, "y")])
-        for name, array in sorted(arrays.items()):
-            digest.update(f"{name} {array.dtype.str} {array.shape}".encode())
-            for piece in content(array):
-                digest.update(piece)
-        return digest.hexdigest()[:16]
+def fingerprint(data: Table) -> str:
+    """Names a follower's record, so it must never change for the same data."""
+    arrays = sorted(dict(data.named_arrays()).items())
+    return digest_of((f"{name} {a.dtype.str} {a.shape}", a) for name, a in arrays)[:16]
 
 
 def _in_native_order(array: Any) -> Any:
@@ -66,12 +52,12 @@ def _in_native_order(array: Any) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def evaluate(path: Path, data: Dataset) -> dict[str, Any]:
+def evaluate(path: Path, data: Table) -> dict[str, Any]:
     """The metrics of the model in `path`, as floats, or as lists where there is one per class."""
     with _on_cpu():
         model = _load(path)
         try:
-            logs = model.evaluate(data.x, data.y, verbose=0, return_dict=True)
+            logs = model.evaluate(*data.arrays, verbose=0, return_dict=True)
         except Exception as error:  # Each backend has its own errors for a wrong shape or type.
             raise TpuMagicError(
                 f"Cannot evaluate {path.name} on this data. Pass `x` and `y` in the form that the "
@@ -112,16 +98,17 @@ def _on_cpu() -> Iterator[None]:
 def _jax_on_cpu() -> Iterator[None]:
     import jax
     import keras
-    from jax._src import xla_bridge
+
+    from tpu_magic.backends.attention import correct_attention
 
     if keras.distribution.distribution() is not None:  # Under `%%tpu`, whose devices are ours.
         yield
         return
     # JAX opens every platform at its first operation, whichever device that is for.
-    if not xla_bridge.backends_are_initialized() and jax.config.jax_platforms != "cpu":
+    if not jax_has_opened_devices() and jax.config.jax_platforms != "cpu":
         jax.config.update("jax_platforms", "cpu")
         _say_tpu_is_left()
-    with jax.default_device(jax.devices("cpu")[0]):
+    with jax.default_device(jax.devices("cpu")[0]), correct_attention():
         yield
 
 

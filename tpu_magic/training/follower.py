@@ -16,10 +16,11 @@ from typing import Any
 
 from tpu_magic.common.arguments import refusing_unknown_options
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify
+from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted
+from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training.evaluation import Dataset, evaluate
+from tpu_magic.training.evaluation import evaluate, fingerprint, read_data
 from tpu_magic.training.follower_record import Record
 
 # Not the 0 of "5epoch-0.31.keras", which is a loss.
@@ -52,7 +53,7 @@ def follow(
     delay = _seconds("delay", delay)
     patience = math.inf if timeout in (None, math.inf) else _seconds("timeout", timeout)
     # Not itself a generator, so that bad arguments are refused by the call.
-    return _rows(folder, Dataset.of(x, y), every, delay, patience)
+    return _rows(folder, read_data(x, y), every, delay, patience)
 
 
 @dataclass(frozen=True)
@@ -71,12 +72,12 @@ class _File:
 
 
 def _rows(
-    folder: CheckpointFolder, data: Dataset, every: float, delay: float, patience: float
+    folder: CheckpointFolder, data: Table, every: float, delay: float, patience: float
 ) -> Iterator[dict[str, Any]]:
     time.sleep(delay)
-    record = Record(folder.path, data.fingerprint())
+    record = Record(folder.path, fingerprint(data))
     if record.earlier:
-        notify(
+        inform(
             f"Skipping {counted(record.earlier, 'checkpoint')} evaluated on this data before. "
             f"The rows are in {record.path}."
         )
@@ -130,7 +131,7 @@ def _fingerprint(path: Path, *, verify: bool = False) -> str | None:
     return hashlib.sha256(repr(index).encode()).hexdigest()[:16]
 
 
-def _evaluate_copy(file: _File, data: Dataset) -> dict[str, Any] | None:
+def _evaluate_copy(file: _File, data: Table) -> dict[str, Any] | None:
     """Evaluate a private copy, which no trainer writes over. None if the file was not whole."""
     with tempfile.TemporaryDirectory(prefix="tpu_magic-") as scratch:
         copy = Path(scratch, file.path.name)

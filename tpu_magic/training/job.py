@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpu_magic.data.batches import BatchPlan
-from tpu_magic.training.rows import Rows
+from tpu_magic.data.table import Table
 
 Logs = dict[str, float]
 State = list[NDArray[Any]]  # The model's weights, then its optimizer's variables.
@@ -17,8 +17,8 @@ State = list[NDArray[Any]]  # The model's weights, then its optimizer's variable
 @dataclass(frozen=True)
 class Job:
     build: bytes
-    training: Rows
-    validation: Rows | None
+    training: Table
+    validation: Table | None
     seed: int
     saves: bool  # Whether each epoch comes back as a .keras file.
     resumes_from: bytes | None  # The .keras file of the last finished epoch.

@@ -2,7 +2,6 @@
 
 import io
 import json
-import random
 import tempfile
 import warnings
 import zipfile
@@ -12,13 +11,14 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.utils import naming
 
+from tpu_magic.backends.seeding import set_seed
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.data.arrays import map_leaves
+from tpu_magic.data.table import Table
 from tpu_magic.training.job import Logs, State, derived_seed
-from tpu_magic.training.rows import Rows
+from tpu_magic.upstream import train_internals
+from tpu_magic.upstream.keras_saving import file_content
 
 # Parts of a saved configuration that differ between two runs of the same code.
 _INCIDENTAL = {"name", "shared_object_id", "keras_history", "code", "input_layers", "output_layers"}
@@ -26,15 +26,11 @@ _INCIDENTAL = {"name", "shared_object_id", "keras_history", "code", "input_layer
 
 def start_afresh(seed: int) -> None:
     """Make the next `build()` repeat the first one's random draws and automatic names."""
-    naming.reset_uids()  # Or a second model's metrics are "auc_1" and the like.
-    if keras.backend.backend() == "tensorflow":
-        keras.utils.set_random_seed(seed)
-    else:  # Keras's function would import TensorFlow, if it is installed.
-        random.seed(seed)
-        np.random.seed(seed)
+    train_internals.reset_automatic_names()  # Or a second model's metrics are "auc_1" and the like.
+    set_seed(seed)
 
 
-def build_model(build: Callable[[], Any], rows: Rows) -> Any:
+def build_model(build: Callable[[], Any], rows: Table) -> Any:
     """The user's model with every variable made: weights, optimizer slots and metrics."""
     model = build()
     if not isinstance(model, keras.Model):
@@ -52,21 +48,14 @@ def build_model(build: Callable[[], Any], rows: Rows) -> Any:
                 f"The model has a second optimizer, `{name}`, and `train` shares and saves the "
                 "state of only the one passed to `compile`. Use one optimizer, or call `fit`."
             )
-    for layer in model._flatten_layers():
+    for layer in train_internals.all_layers(model):
         if getattr(layer, "stateful", False):
             raise TpuMagicError(
                 f"The layer {layer.name!r} is stateful, and workers take their rows in shuffled "
                 "order. Leave out `stateful=True`, and give it its context through `windows`."
             )
-    sample = rows.take(slice(2), keras.config.floatx())
-    model._symbolic_build(data_batch=map_leaves(_as_computed, sample))
+    train_internals.build_for(model, rows.take(slice(2)))
     return model
-
-
-def _as_computed(array: Any) -> Any:
-    """The array with the type that it will have on the device: JAX narrows to 32 bits."""
-    narrowed = keras.backend.backend() == "jax" and array.dtype == np.int64
-    return array.astype(np.int32) if narrowed else array
 
 
 def get_state(model: Any) -> State:
@@ -91,8 +80,7 @@ def _state_variables(model: Any) -> list[Any]:
 def begin_epoch(model: Any, seed: int, epoch: int) -> None:
     """Reset the metrics, and reseed dropout, whose state no checkpoint holds."""
     model.reset_metrics()
-    generators = [g for layer in model._flatten_layers() for g in layer._seed_generators]
-    for place, generator in enumerate(generators):
+    for place, generator in enumerate(train_internals.seed_generators(model)):
         generator.state.assign([derived_seed(seed, epoch, place, 1), 0])
 
 
@@ -116,21 +104,20 @@ def _scalars(logs: dict[str, Any], prefix: str = "") -> Logs:
 class _InOrder(keras.utils.PyDataset):
     """Batches cut on demand, because Keras would first copy an array of windows whole."""
 
-    def __init__(self, rows: Rows, batch_size: int) -> None:
+    def __init__(self, rows: Table, batch_size: int) -> None:
         super().__init__()
         self._rows, self._batch_size = rows, batch_size
-        self._floatx = keras.config.floatx()
 
     def __len__(self) -> int:
-        return -(-self._rows.count // self._batch_size)
+        return -(-self._rows.rows // self._batch_size)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         start = index * self._batch_size
-        batch = self._rows.take(slice(start, start + self._batch_size), self._floatx)
+        batch = self._rows.take(slice(start, start + self._batch_size))
         return keras.tree.lists_to_tuples(batch)
 
 
-def validate(model: Any, rows: Rows, batch_size: int) -> Logs:
+def validate(model: Any, rows: Table, batch_size: int) -> Logs:
     logs = model.evaluate(_InOrder(rows, batch_size), verbose=0, return_dict=True)
     return _scalars(logs, "val_")
 
@@ -149,16 +136,13 @@ def attach_history(model: Any, epochs: list[Logs], steps: int) -> Any:
 
 
 def to_file(model: Any) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.keras")
-        try:
-            model.save(path)
-        except (NotImplementedError, TypeError) as error:
-            raise TpuMagicError(
-                "The model cannot be saved as a checkpoint. Give its own layers, losses and "
-                f"metrics a `get_config`, or leave out `checkpoints`. Keras said: {error}"
-            ) from error
-        return path.read_bytes()
+    try:
+        return file_content(model)
+    except (NotImplementedError, TypeError) as error:
+        raise TpuMagicError(
+            "The model cannot be saved as a checkpoint. Give its own layers, losses and "
+            f"metrics a `get_config`, or leave out `checkpoints`. Keras said: {error}"
+        ) from error
 
 
 def restore(model: Any, checkpoint: bytes) -> None:
@@ -193,7 +177,7 @@ def restore(model: Any, checkpoint: bytes) -> None:
 def _learning_rate(model: Any) -> float | None:
     """The learning rate, where it is a plain number and so would be overwritten by loading."""
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    rate = getattr(optimizer, "_learning_rate", None)
+    rate = train_internals.rate_or_schedule(optimizer)
     return float(rate.numpy()) if isinstance(rate, keras.Variable) else None
 
 

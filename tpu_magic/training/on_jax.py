@@ -3,24 +3,23 @@
 The batch is one global array, so batch statistics, clipping and dropout are one process's.
 """
 
-import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import jax
-import keras
 import numpy as np
-from jax._src.lib import _jax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tpu_magic.backends.attention import correct_attention
 from tpu_magic.cluster.session import START_SECONDS
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.patching import patched
 from tpu_magic.data.batches import BatchPlan
 from tpu_magic.training.job import Job, Logs, Rank
 from tpu_magic.training.models import epoch_logs
 from tpu_magic.training.rows import worker_batches
+from tpu_magic.upstream.train_internals import gloo_listening_on
 
 
 class Engine:
@@ -37,8 +36,7 @@ class Engine:
         )
         # Gloo would listen wherever the host's name leads, which need not be where Ray is.
         host = addresses[rank.index].rpartition(":")[0].strip("[]")
-        gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname=host)
-        with patched(_jax, "make_gloo_tcp_collectives", gloo):
+        with gloo_listening_on(host):
             devices = sorted(jax.devices(), key=lambda device: device.process_index)
         if jax.default_backend() != rank.device.lower() or jax.process_count() != len(addresses):
             raise TpuMagicError(
@@ -51,9 +49,12 @@ class Engine:
         self._split = NamedSharding(mesh, PartitionSpec("batch"))
         self._worker = jax.process_index()
         self.replicas = jax.local_device_count()
+        self._for_life = ExitStack()
 
     def start(self, build: Callable[[], Any], job: Job, plan: BatchPlan) -> Any:
         self._job, self._plan = job, plan
+        # Here, because the settings that arrive with `build` would undo it.
+        self._for_life.enter_context(correct_attention())
         self._model = model = build()
         # The seed is the same everywhere, but `build` may have drawn from a source of its own.
         first = multihost_utils.broadcast_one_to_all([v.value for v in model.weights])
@@ -72,7 +73,7 @@ class Engine:
         )
         state = tuple([_spread(self._whole, np.array(v.value)) for v in group] for group in groups)
         for rows in worker_batches(self._plan, job.seed, epoch, self._worker):
-            batch = job.training.take(rows, keras.config.floatx())
+            batch = job.training.take(rows)
             logs, state = self._step(state, jax.tree.map(lambda a: _spread(self._split, a), batch))
         for group, values in zip(groups, state, strict=True):
             for variable, value in zip(group, values, strict=True):

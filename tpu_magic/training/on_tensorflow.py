@@ -6,7 +6,6 @@ Keras 3's own `fit` does not run under that strategy.
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -54,7 +53,7 @@ class Engine:
 
         def share(context: Any) -> Any:
             own = shares[context.replica_id_in_sync_group % self.replicas]
-            batch = self._job.training.take(own, keras.config.floatx())
+            batch = self._job.training.take(own)
             return tf.nest.map_structure(tf.convert_to_tensor, batch)
 
         return self._strategy.experimental_distribute_values_from_function(share)

@@ -4,6 +4,7 @@ The chief hands each batch to whichever worker is free, and TensorFlow hands a d
 to another. So an epoch is every batch of the plan, however many workers are left.
 """
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from tpu_magic.training.job import Job, Logs, Rank
 from tpu_magic.training.models import epoch_logs
 from tpu_magic.training.on_tensorflow import resolver
 from tpu_magic.training.rows import global_batches
+from tpu_magic.upstream.train_internals import standing_in, step_counter
 
 # The most data that waits in the coordinator's queue, which would take a whole epoch's.
 _QUEUED_BYTES = 64_000_000
@@ -59,7 +61,7 @@ class Engine:
     def run_epoch(self, epoch: int) -> Logs:
         queued = 0
         for number, rows in enumerate(global_batches(self._plan, self._job.seed, epoch)):
-            batch = self._job.training.take(rows, keras.config.floatx())
+            batch = self._job.training.take(rows)
             queued += sum(array.nbytes for array in tf.nest.flatten(batch))
             arguments = tf.nest.map_structure(tf.convert_to_tensor, (batch, number))
             logs = self._coordinator.schedule(self._step, args=arguments)
@@ -102,7 +104,7 @@ def _own_random_draws(step: Any) -> Iterator[None]:
 
 @contextmanager
 def _counting_every_step(optimizer: Any) -> Iterator[None]:
-    counter = optimizer._iterations
+    counter = step_counter(optimizer)
     with patched(
         counter, "assign_add", lambda one: counter.value.assign_add(one, use_locking=True)
     ):
@@ -113,16 +115,11 @@ def _counting_every_step(optimizer: Any) -> Iterator[None]:
 def _adding_up(variables: list[Any]) -> Iterator[None]:
     """Let the block count from zero in tensors of its own, then add those to `variables`."""
     with ExitStack() as stack:
+        amounts = []
         for variable in variables:
-            stack.enter_context(
-                patched(variable, "_value", tf.zeros(variable.shape, variable.dtype))
-            )
-            stack.enter_context(patched(variable, "_direct_assign", _setter(variable)))
+            zero = tf.zeros(variable.shape, variable.dtype)
+            cast = functools.partial(tf.cast, dtype=variable.dtype)
+            amounts.append(stack.enter_context(standing_in(variable, zero, cast)))
         yield
-        amounts = [variable._value for variable in variables]
-    for variable, amount in zip(variables, amounts, strict=True):
+    for variable, (amount,) in zip(variables, amounts, strict=True):
         variable.value.assign_add(amount, use_locking=True)
-
-
-def _setter(variable: Any) -> Callable[[Any], None]:
-    return lambda value: setattr(variable, "_value", tf.cast(value, variable.dtype))

@@ -14,12 +14,13 @@ from tpu_magic.cluster.pickling import pack_function
 from tpu_magic.cluster.session import ray_session
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify, saying_once
+from tpu_magic.common.notices import inform, notify, saying_once
 from tpu_magic.common.words import counted
 from tpu_magic.data.batches import plan_batches
+from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder
 from tpu_magic.training.job import Job, Logs
-from tpu_magic.training.rows import Rows, validation_rows
+from tpu_magic.training.rows import read_rows, stored_digest, validation_rows
 from tpu_magic.training.worker_group import ProcessLostError, WorkerGroup
 
 
@@ -51,11 +52,9 @@ def train(
     servers = _count("parameter_servers", parameter_servers)
     seed = None if seed is None else _count("seed", seed)
     _check_call(build, x, backend, servers)
-    training, validation = Rows({"x": x, "y": y}), validation_rows(validation_data)
-    if backend == "jax":
-        for rows in filter(None, (training, validation)):
-            rows.refuse_wide_integers()
-    plan = plan_batches(training.count, batch_size, workers=workers)
+    training = read_rows({"x": x, "y": y}, backend)
+    validation = validation_rows(validation_data, backend)
+    plan = plan_batches(training.rows, batch_size, workers=workers)
     folder = None if checkpoints is None else CheckpointFolder(checkpoints)
     packed = pack_function(build, "build")
 
@@ -66,9 +65,9 @@ def train(
             with ray_session(cluster, workers) as ray:
                 group = WorkerGroup(ray, backend, workers, servers)
                 with group.started() as replicas:
-                    plan = plan_batches(training.count, batch_size, replicas, workers)
+                    plan = plan_batches(training.rows, batch_size, replicas, workers)
                     if change := plan.describe():
-                        notify(change[0].upper() + change[1:])
+                        inform(change[0].upper() + change[1:])
                     group.prepare(job, plan)
                     _run_epochs(group, epochs, history, folder)
                     state = group.state()
@@ -100,7 +99,7 @@ def _run_epochs(
 
 @contextmanager
 def _going_on(
-    folder: CheckpointFolder | None, epochs: int, rows: Rows, seed: int | None
+    folder: CheckpointFolder | None, epochs: int, rows: Table, seed: int | None
 ) -> Iterator[tuple[int, list[Logs], bytes | None]]:
     """Hold the folder, and yield the seed, the epochs that are done and the last one's file."""
     earlier = (folder and folder.latest() and folder.settings()) or {}
@@ -110,7 +109,7 @@ def _going_on(
         if folder is None:
             yield seed, [], None
             return
-        data = rows.digest()
+        data = stored_digest(rows)
         if earlier.get("data", data) != data:
             notify(
                 f"The model in {folder.path} was trained on other data, and is used all the same. "
@@ -134,9 +133,9 @@ def _done(folder: CheckpointFolder, epochs: int) -> tuple[list[Logs], bytes | No
             "more, or a new `checkpoints` folder."
         )
     if done == epochs:
-        notify(f"{held}, so nothing is trained: this is the model of epoch {done}.")
+        inform(f"{held}, so nothing is trained: this is the model of epoch {done}.")
     else:
-        notify(f"{held}, so training goes on with epoch {done + 1}.")
+        inform(f"{held}, so training goes on with epoch {done + 1}.")
     columns = folder.history()
     history = [{name: values[epoch] for name, values in columns.items()} for epoch in range(done)]
     return history, files[done].read_bytes()

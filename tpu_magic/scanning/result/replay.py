@@ -19,6 +19,7 @@ from tpu_magic.backends.settings import Settings
 from tpu_magic.common.patching import patched
 from tpu_magic.scanning.data import Arguments
 from tpu_magic.scanning.talos_adapter import unpack_return
+from tpu_magic.scanning.trials.copying import own_copy
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ class Replay:
                 method = _stopping(getattr(keras.Model, name), look)
                 stack.enter_context(patched(keras.Model, name, method))
             try:
-                returned = self.function(*self.data, _own_copy(self.params))
+                returned = self.function(*self.data, own_copy(self.params))
             except _Leave as leave:
                 (answer,) = leave.args
             else:
@@ -63,7 +64,8 @@ class Replay:
 
 def _stopping(method: Callable[..., Any], look: Callable[[Stop], Any]) -> Callable[..., Any]:
     """`method`, which first shows `look` each model that this thread has not yet shown it."""
-    thread, shown = threading.get_ident(), []
+    thread = threading.get_ident()
+    shown: list[Any] = []
 
     @functools.wraps(method)
     def stopping(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -79,9 +81,3 @@ def _stopping(method: Callable[..., Any], look: Callable[[Stop], Any]) -> Callab
         return method(model, *args, **kwargs)
 
     return stopping
-
-
-def _own_copy(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _own_copy(item) for key, item in value.items()}
-    return list(map(_own_copy, value)) if type(value) is list else value

@@ -1,0 +1,72 @@
+"""What `train` and `follow` need of Keras and JAX to run steps in processes of their own."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from tpu_magic.common.patching import patched
+from tpu_magic.upstream.names import PrivateName
+
+_RESET_NAMES = PrivateName("keras.src.utils.naming", "reset_uids")
+_LAYERS = PrivateName("keras.Layer", "_flatten_layers")
+_GENERATORS = PrivateName("keras.Layer", "_seed_generators")
+_BUILD = PrivateName("keras.Model", "_symbolic_build")
+_RATE = PrivateName("keras.Optimizer", "_learning_rate")
+_STEPS = PrivateName("keras.Optimizer", "_iterations")
+_VALUE = PrivateName("keras.Variable", "_value")
+_ASSIGN = PrivateName("keras.Variable", "_direct_assign")
+_IS_OPEN = PrivateName("jax._src.xla_bridge", "backends_are_initialized")
+_JAXLIB = PrivateName("jax._src.lib", "_jax")
+_GLOO = PrivateName("jax._src.lib._jax", "make_gloo_tcp_collectives")
+
+
+def reset_automatic_names() -> None:
+    _RESET_NAMES.get()()
+
+
+def all_layers(model: Any) -> list[Any]:
+    return list(_LAYERS.of(model)())
+
+
+def seed_generators(model: Any) -> list[Any]:
+    return [generator for layer in all_layers(model) for generator in _GENERATORS.of(layer)]
+
+
+def build_for(model: Any, batch: Any) -> None:
+    """Make the variables of the model, its metrics and its optimizer, without computing."""
+    _BUILD.of(model)(data_batch=batch)
+
+
+def rate_or_schedule(optimizer: Any) -> Any:
+    """The public `learning_rate` gives a schedule's current value, and not the schedule."""
+    return _RATE.of(optimizer)
+
+
+def step_counter(optimizer: Any) -> Any:
+    """The public `iterations` is a quotient of it where gradients accumulate."""
+    return _STEPS.of(optimizer)
+
+
+@contextmanager
+def standing_in(variable: Any, start: Any, cast: Callable[[Any], Any]) -> Iterator[list[Any]]:
+    """For a block, the variable reads and assigns a tensor. The list gets the last one."""
+    _VALUE.of(variable)
+    _ASSIGN.of(variable)
+    last: list[Any] = []
+    with (
+        patched(variable, _VALUE.name, start),
+        patched(variable, _ASSIGN.name, lambda value: setattr(variable, _VALUE.name, cast(value))),
+    ):
+        yield last
+        last.append(_VALUE.of(variable))
+
+
+def jax_has_opened_devices() -> bool:
+    return bool(_IS_OPEN.get()())
+
+
+def gloo_listening_on(host: str) -> AbstractContextManager[None]:
+    """A block in which JAX opens its devices."""
+    jaxlib = _JAXLIB.get()
+    return patched(jaxlib, _GLOO.name, functools.partial(_GLOO.of(jaxlib), hostname=host))
