@@ -11,6 +11,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Many TensorFlow replicas on a busy CPU can idle for a minute in an iterator's destructor.
 REPLICAS = 8 if BACKEND == "jax" else 3
 
+# These need libtpu, so they run only when they are named.
+collect_ignore = ["tpu_compiler"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -26,6 +29,8 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="test-cache-", ignore_cleanup_errors=True)
     config.add_cleanup(cache.cleanup)
     os.environ["XDG_CACHE_HOME"] = cache.name
+    # Keras imports Matplotlib, which would list all fonts again in each new cache.
+    os.environ["MPLCONFIGDIR"] = os.path.join(cache.name, "matplotlib")
 
 
 def pytest_collection_modifyitems(config, items):

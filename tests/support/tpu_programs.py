@@ -1,0 +1,76 @@
+"""The product's own programs, made as they would be for a TPU. Only the upload is left out."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+from support.fitting import runtime_of
+from support.keras_on_tpu import keras_sees_a_tpu
+from support.libtpu import TPUS, mesh_of
+
+from tpu_magic.data.table import Table
+from tpu_magic.fitting import device_memory
+from tpu_magic.fitting.array_feeds import ScoringRows, TrainingRows
+from tpu_magic.fitting.building import build
+from tpu_magic.fitting.on_jax import resident
+from tpu_magic.fitting.on_jax.compiled import JaxPasses
+from tpu_magic.fitting.on_jax.state import Placement
+
+# Each is (the shape of x, its type), with one class label for each row.
+TABLES = [
+    ((50_000, 32, 32, 3), "float32"),
+    ((12_000, 224, 224, 3), "uint8"),
+    ((40_000_000, 10), "float32"),
+]
+
+
+class _NotUploaded:
+    def __init__(self, placement, array):
+        pass
+
+
+@contextmanager
+def on_tpu(tpu):
+    """The scope, with Keras on its TPU branches. Yields the placement to compile for."""
+    mesh = mesh_of(tpu)
+    with (
+        keras_sees_a_tpu(),
+        runtime_of(mesh.size).scope(),
+        mock.patch.object(resident, "_put", _NotUploaded),
+        mock.patch.object(resident, "_memory_limit", lambda device: int(TPUS[tpu][1])),
+    ):
+        try:
+            yield Placement(mesh)
+        finally:
+            device_memory.drop_tables()
+
+
+def blank_table(shape, dtype):
+    """Zeros that take no memory."""
+    x = np.broadcast_to(np.zeros(shape[1:], dtype), shape)
+    return Table((x, np.zeros(shape[0], "int32")), shape[0])
+
+
+def fit_programs(model, placement, batch_size, training, validation=None):
+    """Those of one `fit`: the whole batches first. They are compiling already."""
+    feeds = {"train": TrainingRows(training, batch_size, True, None, 10, fill=False)}
+    if validation is not None:
+        feeds["test"] = ScoringRows(validation, batch_size, None, 10)
+    build(model, feeds["train"].sample())
+    passes = JaxPasses(model, placement)
+    passes.prepare(feeds)
+    return passes.programs()
+
+
+def reader_of(shape, dtype):
+    """A small model for one of `TABLES`."""
+    import keras
+
+    if len(shape) == 4:
+        hidden = [keras.layers.Conv2D(8, 4, 4), keras.layers.GlobalAveragePooling2D()]
+    else:
+        hidden = [keras.layers.Dense(8)]
+    inputs = [keras.Input(shape[1:], dtype=dtype), keras.layers.Rescaling(1 / 255)]
+    model = keras.Sequential([*inputs[: 2 if dtype == "uint8" else 1], *hidden])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model

@@ -1,0 +1,78 @@
+"""The programs of `fit` and `predict` compile for each TPU, and fit beside a full budget."""
+
+import keras
+import pytest
+from keras import layers
+from support.libtpu import TPUS, collectives
+from support.tpu_programs import blank_table, fit_programs, on_tpu
+
+from tpu_magic.fitting.on_jax.predicting import program_for
+
+pytestmark = pytest.mark.filterwarnings("ignore:Flash attention is turned off")
+
+
+def dense_in_bfloat16():
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    inputs = keras.Input((64,))
+    return inputs, layers.Dropout(0.2)(layers.Dense(32, "relu")(inputs))
+
+
+def convolution_with_batch_normalisation():
+    inputs = keras.Input((8, 8, 3))
+    hidden = layers.BatchNormalization()(layers.Conv2D(8, 3, activation="relu")(inputs))
+    return inputs, layers.GlobalAveragePooling2D()(hidden)
+
+
+def embedding_attention_and_recurrence():
+    inputs = keras.Input((128,), dtype="int32")  # The length at which Keras picks its kernel.
+    hidden = layers.Embedding(50, 8)(inputs)
+    return inputs, layers.GRU(8)(layers.MultiHeadAttention(1, 8)(hidden, hidden))
+
+
+MODELS = [
+    dense_in_bfloat16,
+    convolution_with_batch_normalisation,
+    embedding_attention_and_recurrence,
+]
+
+
+def classifier(body):
+    inputs, hidden = body()
+    model = keras.Model(inputs, layers.Dense(3, "softmax", dtype="float32")(hidden))
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
+def rows_for(model, count):
+    return blank_table((count, *model.input.shape[1:]), model.input.dtype)
+
+
+@pytest.mark.parametrize("tpu", TPUS)
+@pytest.mark.parametrize("body", MODELS)
+def test_training_validation_and_prediction_compile(body, tpu):
+    with on_tpu(tpu) as placement:
+        model = classifier(body)
+        training, validation = rows_for(model, 16 * 4 + 5), rows_for(model, 16 * 2)
+        programs = fit_programs(model, placement, 16, training, validation)
+        compiled = [program.compiled(placement).result() for program in programs]
+        predicting = program_for(model, placement, validation.take(slice(16))[:1], steps=2)
+        compiled.append(predicting.compiled(placement, steps=2))
+
+    shapes = [(program.stride, program.batch_size) for program in programs]
+    assert shapes == [(4, 16), (1, 5), (2, 16)]  # The last batch of an epoch stays short.
+    assert ("all-reduce" in collectives(compiled[0])) == (placement.count > 1)
+    for program in compiled:
+        assert "tpu_custom_call" not in program.as_text()  # Such as the attention kernel.
+        memory = program.memory_analysis()
+        needed = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        assert 0 < needed + memory.temp_size_in_bytes < 16 << 20
+
+
+def test_without_the_scope_keras_attention_does_not_compile_for_eight_chips(monkeypatch):
+    """So the test above does meet the branch that the scope corrects."""
+    monkeypatch.setattr("tpu_magic.backends.attention._without_kernel", lambda function: function)
+    with on_tpu("v5e-8") as placement:
+        keras.config.enable_flash_attention()
+        model = classifier(embedding_attention_and_recurrence)
+        with pytest.raises(NotImplementedError, match="cannot be automatically partitioned"):
+            fit_programs(model, placement, 16, rows_for(model, 16))
