@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up two environments under .envs/, installs the built wheel in both, and runs the jobs.
+# Sets up environments under .envs/, installs the built wheel in them, and runs the jobs.
 #
 #   tests/run.sh                   every job
 #   tests/run.sh static install    the named jobs
@@ -9,7 +9,10 @@ source "$(dirname "$0")/environments/tools.sh"
 cd "$ROOT"
 
 # The longest first, as a free core takes the next one.
-JOBS=(newest-tensorflow colab-jax tensorflow-fitting newest-jax install static)
+JOBS=(
+    newest-tensorflow colab-jax-slow colab-jax tensorflow-fitting newest-jax tpu-compiler
+    kaggle-jax install static
+)
 
 install_chromium() {
     command -v chromium >/dev/null && return
@@ -29,13 +32,13 @@ set_up() {
     install_chromium &
     browser=$!
     wheel=$(build_wheel)
-    local packages=("${wheel}[optuna,ray]" --requirements tests/environments/requirements.txt)
+    PACKAGES=("${wheel}[optuna,ray]" --requirements tests/environments/requirements.txt)
     new_environment "$ENVS/colab"
     # JupyterLab draws the controls of Colab's ipywidgets 7 only with the old front end.
-    "$UV" pip install --quiet --python "$ENVS/colab" "${packages[@]}" \
+    "$UV" pip install --quiet --python "$ENVS/colab" "${PACKAGES[@]}" \
         --constraints "$COLAB_VERSIONS" "jupyterlab_widgets<2"
     new_environment "$ENVS/newest"
-    "$UV" pip install --quiet --python "$ENVS/newest" "${packages[@]}" \
+    "$UV" pip install --quiet --python "$ENVS/newest" "${PACKAGES[@]}" \
         --upgrade tensorflow-cpu import-linter mypy ruff types-cachetools
     wait "$browser"
 }
@@ -46,10 +49,27 @@ lane() {
         pytest -m "$3" -q -ra --durations=10 -p no:cacheprovider "${@:4}"
 }
 
-job_colab-jax() { lane colab jax ""; }
+job_colab-jax() { lane colab jax "not slow"; }
+job_colab-jax-slow() { lane colab jax slow; }
 job_newest-tensorflow() { lane newest tensorflow "not once" --ignore tests/fitting; }
 job_tensorflow-fitting() { lane newest tensorflow "not once" tests/fitting; }
-job_newest-jax() { lane newest jax "not once and not slow"; }
+
+# Only the parts that work with JAX itself. The TensorFlow jobs meet the other new releases.
+job_newest-jax() {
+    lane newest jax "not once and not slow" tests/{connecting,fitting,upstream,scanning/trials}
+}
+
+job_kaggle-jax() {
+    new_environment "$ENVS/kaggle"
+    "$UV" pip install --quiet --python "$ENVS/kaggle" "${PACKAGES[@]}" \
+        --constraints tests/environments/kaggle-constraints.txt
+    lane kaggle jax "jax and not once and not slow"
+}
+
+job_tpu-compiler() {
+    tests/environments/with-libtpu.sh \
+        "$ENVS/colab/bin/pytest" tests/tpu_compiler -q -ra --durations=10 -p no:cacheprovider
+}
 
 job_static() {
     local failed=0

@@ -67,10 +67,11 @@ def reader_of(shape, dtype):
     import keras
 
     if len(shape) == 4:
-        hidden = [keras.layers.Conv2D(8, 4, 4), keras.layers.GlobalAveragePooling2D()]
+        hidden = [keras.layers.Conv2D(16, 3, 2), keras.layers.GlobalAveragePooling2D()]
     else:
         hidden = [keras.layers.Dense(8)]
-    inputs = [keras.Input(shape[1:], dtype=dtype), keras.layers.Rescaling(1 / 255)]
-    model = keras.Sequential([*inputs[: 2 if dtype == "uint8" else 1], *hidden])
+    if dtype == "uint8":
+        hidden.insert(0, keras.layers.Rescaling(1 / 255))
+    model = keras.Sequential([keras.Input(shape[1:], dtype=dtype), *hidden])
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from support.libtpu import TPUS
 from support.tpu_programs import TABLES, blank_table, fit_programs, on_tpu, reader_of
 
 from tpu_magic.fitting import device_memory
@@ -16,11 +15,11 @@ def check(memory, layout, table):
     assert memory.temp_size_in_bytes < 0.05 * table.nbytes
 
 
-@pytest.mark.parametrize(("table", "tpu"), list(zip(TABLES, TPUS, strict=True)), ids=str)
+@pytest.mark.parametrize(("table", "tpu"), list(zip(TABLES, ["v6e-1", "v5e-1", "v5e-8"], strict=True)), ids=str)
 def test_training_on_a_large_table(table, tpu):
     with on_tpu(tpu) as placement:
         rows = blank_table(*table)
-        program = fit_programs(reader_of(*table), placement, 16, rows)[0]
+        program = fit_programs(reader_of(*table), placement, 128, rows)[0]
         check(program.compiled(placement).result().memory_analysis(), program.layout, rows)
 
 
