@@ -126,9 +126,9 @@ def test_the_ranking_arrives_once_the_kernel_is_free(done):
 
 def test_results_show_once_though_the_cell_ends_in_the_result(done, notebook):
     expect(notebook.page.locator(".tmx")).to_have_count(1)
-    for fallback in (".tpu-magic-summary", ".widget-hprogress"):
-        expect(notebook.page.locator(fallback)).to_have_count(1)
-        expect(notebook.page.locator(fallback)).to_be_hidden()
+    expect(notebook.page.locator(".tpu-magic-summary")).to_have_count(1)
+    expect(notebook.page.locator(".tpu-magic-summary")).to_be_hidden()
+    expect(notebook.page.locator(".widget-hprogress")).to_have_count(0)
 
 
 def test_it_follows_the_notebooks_theme(done, notebook):
@@ -183,12 +183,13 @@ def test_without_anywidget_in_the_front_end_progress_and_summary_show(browser, l
     progress = tab.page.locator(".widget-hbox:has(.widget-hprogress)")
     expect(progress).to_contain_text("1 of 4 trials done")
     expect(progress).to_contain_text("left")
+    expect(progress).to_be_visible()
     expect(summary.locator("tbody tr")).to_have_count(1)
     (lab.folder / "plain-go-on").touch()
     notebook.wait()
-    expect(progress).to_contain_text("2 of 4 trials done")
+    expect(summary).to_contain_text("2 of 4 trials done")
     expect(summary.locator("tbody tr")).to_have_count(2)
-    expect(progress).to_be_visible()
+    expect(progress).to_have_count(0)
     expect(summary).to_be_visible()
     expect(tab.page.locator(".tmx")).to_have_count(0)
     with pytest.raises(AssertionError, match="ZeroDivisionError"):  # The harness sees failures.

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpu_magic.explorer.labels import label, source, span_text
+from tpu_magic.explorer.labels import label, span_text
 from tpu_magic.explorer.levels import Levels
+from tpu_magic.explorer.python_text import source
 
 
 class Schedule:

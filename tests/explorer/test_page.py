@@ -204,7 +204,7 @@ def test_columns_sort_both_ways_and_constants_unfold(explorer):
         explorer.button("dropout").or_(explorer.button("dropout ↑")).click()
         assert [ROWS[number].params["dropout"] for number in explorer.listed()] == wanted[:10]
     assert explorer.text(".tmx-constants") == "In every trial: batch_size=32"
-    explorer.find("summary").click()
+    explorer.find(".tmx-chooser summary").click()
     explorer.root.get_by_role("checkbox", name="batch_size").check()
     assert "batch_size" in explorer.text("thead")
     assert explorer.text(".tmx-constants") == ""

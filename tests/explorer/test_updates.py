@@ -1,6 +1,8 @@
 """What the live view sends and how often, counted in a real kernel or against a made-up clock."""
 
+import base64
 import json
+import struct
 
 import pytest
 from support.kernel import Kernel
@@ -52,13 +54,20 @@ def test_a_costly_job_keeps_to_its_share():
 def test_a_page_holds_only_what_is_new():
     board = Board(heading(500), rows(300))
     feed = Feed(board)
-    board.running[301] = Running({"lr": 1}, [{"loss": 3}, {"loss": 2}])
+    board.running[301] = Running({"lr": 1})
+    epochs = board.running[301].curves[0].epochs
+    epochs += [{"loss": 3}, {"loss": 2}]
     feed.next_page(Importance())
     board.finish_trial(row(300))
-    board.running[301].epochs.append({"loss": float("-inf")})
+    epochs.append({"loss": float("-inf")})
     page = json.loads(feed.next_page(Importance()))
     assert [new["number"] for new in page["rows"]] == [300]
-    assert page["running"] == [{"number": 301, "first": 2, "epochs": [[["loss", "-Infinity"]]]}]
+    ((curve,),) = [trial["curves"] for trial in page["running"]]
+    ((name, packed),) = curve["values"]
+    assert (curve["first"], name) == (2, "loss")
+    assert struct.unpack("<f", base64.b64decode(packed)) == (float("-inf"),)
+    assert "about" not in page
+    assert "params" not in page["running"][0]
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,13 @@
 """Headless Chromium that keeps to this machine, and the explorer as a user handles it."""
 
+import os
 import shutil
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 from playwright.sync_api import expect, sync_playwright
 
-PATIENCE_MS = 120_000
+PATIENCE_MS = int(os.environ.get("BROWSER_PATIENCE_MS", 120_000))
 _FLAGS = [
     "--disable-gpu",
     "--disable-quic",

@@ -5,15 +5,17 @@ from functools import cache
 from importlib.resources import files
 
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
+_STYLE_SHEETS = ["explorer.css", "controls.css", "plots.css", "tables.css", "findings.css"]
 _EXPORT = re.compile(r"^export (?!default)", re.MULTILINE)
 
 
+@cache
 def read(name: str) -> str:
     return files(__package__).joinpath("static", name).read_text(encoding="utf-8")
 
 
 def style_sheet() -> str:
-    return "\n".join(map(read, ["explorer.css", "plots.css", "tables.css"]))
+    return "\n".join(map(read, _STYLE_SHEETS))
 
 
 @cache

@@ -1,25 +1,38 @@
 """The state that every view draws from. No operation on one trial slows as trials add up."""
 
 import bisect
+import itertools
 import math
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpu_magic.explorer.labels import as_number
+from tpu_magic.explorer.labels import as_number, digits_to_tell_apart
 from tpu_magic.explorer.levels import Level, Levels
-from tpu_magic.explorer.records import Heading, Row
+from tpu_magic.explorer.records import Advice, Finalists, Heading, Row
 
 # Time left follows the later half of the trials, within bounds: early ones pay for compilation.
 _FEWEST_RECENT, _MOST_RECENT = 8, 32
+LEADERS = 10
+_serials = itertools.count()
+
+
+@dataclass
+class Curve:
+    """The epochs of one evaluation so far."""
+
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+    serial: int = field(default_factory=_serials.__next__)
+    """Tells it from an earlier attempt at the same evaluation."""
 
 
 @dataclass
 class Running:
     params: Mapping[str, Any]
-    epochs: list[dict[str, Any]] = field(default_factory=list)
+    curves: defaultdict[Hashable, Curve] = field(default_factory=lambda: defaultdict(Curve))
+    evaluations_done: int = 0
 
 
 class Board:
@@ -29,14 +42,19 @@ class Board:
         """Every row in order of arrival, so that a view can ask for those it has not seen."""
         self.running: dict[int, Running] = {}
         self.finished = False
+        self.confirmation: Finalists | None = None
+        self.advice = Advice()
         self._finish_times = deque([time.monotonic()], maxlen=2 * _MOST_RECENT + 1)
         self.rows: dict[int, Row] = {}
         self.levels: dict[int, dict[str, Level]] = {}
         """Each row's parameters as they are shown, by its number."""
         self.statuses: Counter[str] = Counter()
+        self.failures: defaultdict[str, set[int]] = defaultdict(set)
+        """The numbers of the failed rows, by their error."""
         self.compile_seconds = self.train_seconds = 0.0
         self._ranking: list[tuple[float, int]] = []
         self._params: defaultdict[str, Levels] = defaultdict(Levels)
+        self._rows_with: Counter[str] = Counter()
         for row in rows:
             self._add(row)
 
@@ -64,19 +82,39 @@ class Board:
     def scored(self) -> int:
         return len(self._ranking)
 
+    @property
+    def unscored(self) -> int:
+        """How many trials completed with NaN, or nothing, as their score."""
+        return self.statuses["completed"] - self.scored if self.heading.metric else 0
+
     def leaders(self, count: int) -> list[Row]:
-        """The best rows, best first. Of equals the earlier trial leads."""
-        return [self.rows[number] for _, number in self._ranking[:count]]
+        """The best rows, best first: the confirmed finalists, then by score, then the earlier."""
+        finalists = self.confirmation.ranking if self.confirmation else []
+        numbers = dict.fromkeys([*finalists, *(number for _, number in self._ranking[:count])])
+        return [self.rows[number] for number in numbers][:count]
+
+    def digits(self) -> dict[str, int]:
+        """For each metric, the significant digits that tell the leaders apart."""
+        leaders = [row.metrics for row in self.leaders(LEADERS)]
+        names = leaders[0] if leaders else ()
+        return {name: digits_to_tell_apart(each.get(name) for each in leaders) for name in names}
 
     def varying_params(self) -> list[str]:
-        return [name for name, levels in self._params.items() if len(levels.labels) > 1]
+        """Those with several values, and those that some trials lack."""
+        return [
+            name
+            for name, levels in self._params.items()
+            if len(levels.labels) > 1 or self._rows_with[name] < len(self.rows)
+        ]
 
     def constant_params(self) -> dict[str, str]:
-        labels = {name: levels.labels for name, levels in self._params.items()}
-        return {name: min(seen) for name, seen in labels.items() if len(seen) == 1}
+        varying = self.varying_params()
+        return {
+            name: min(seen.labels) for name, seen in self._params.items() if name not in varying
+        }
 
     def seconds_left(self) -> float | None:
-        if self.finished:
+        if self.finished or self.heading.activity:
             return None
         limits = []
         recent = max(_FEWEST_RECENT, len(self._finish_times) // 2)
@@ -102,8 +140,11 @@ class Board:
 
     def _tally(self, row: Row, sign: int) -> None:
         self.statuses[row.status] += sign
-        self.compile_seconds += sign * (row.compile_seconds or 0.0)
-        self.train_seconds += sign * (row.train_seconds or 0.0)
+        self.compile_seconds += sign * row.compile_seconds
+        self.train_seconds += sign * row.train_seconds
+        self._rows_with.update(dict.fromkeys(row.params, sign))
+        if row.status == "failed":
+            self.failures[row.error or "no message"] ^= {row.number}
         if (key := self._rank_key(row)) is None:
             return
         if sign > 0:

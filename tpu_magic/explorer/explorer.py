@@ -3,18 +3,20 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from tpu_magic.explorer import summary
 from tpu_magic.explorer.board import Board, Running
-from tpu_magic.explorer.records import Heading, Row
+from tpu_magic.explorer.records import Advice, Finalists, Heading, Row
 
 
 class _View(Protocol):
     def show(self) -> None: ...
     def update(self, *, milestone: bool) -> None: ...
     def finish(self) -> None: ...
+    def add_conclusions(self) -> None: ...
     def selected(self) -> list[int] | None: ...
 
 
@@ -28,6 +30,7 @@ class Explorer:
     def __init__(self, heading: Heading, rows: Iterable[Row] = ()) -> None:
         self._board = Board(heading, rows)
         self._view: _View | None = None
+        self._in_batch = False
 
     def show(self) -> None:
         """Display the explorer in a notebook, or text anywhere else."""
@@ -44,14 +47,41 @@ class Explorer:
         self._board.running[number] = Running(dict(params))
         self._update(milestone=True)
 
-    def epoch_ended(self, number: int, logs: Mapping[str, Any]) -> None:
+    def epoch_ended(self, number: int, logs: Mapping[str, Any], evaluation: Hashable = 0) -> None:
+        """`evaluation` tells the folds and repeats of a trial apart, which may run side by side."""
         if running := self._board.running.get(number):
-            running.epochs.append(dict(logs))
-            self._update(milestone=False)
+            running.curves[evaluation].epochs.append(dict(logs))
+        self._update(milestone=False)
+
+    def evaluation_restarted(self, number: int, evaluation: Hashable) -> None:
+        if running := self._board.running.get(number):
+            running.curves.pop(evaluation, None)
+
+    def evaluation_ended(self, number: int, evaluation: Hashable) -> None:
+        if running := self._board.running.get(number):
+            running.curves.pop(evaluation, None)
+            running.evaluations_done += 1
+        self._update(milestone=False)
 
     def trial_finished(self, row: Row) -> None:
         self._board.finish_trial(row)
         self._update(milestone=True)
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Make one update of this block's events, so that the throttle drops none of many."""
+        outer, self._in_batch = self._in_batch, True
+        try:
+            yield
+        finally:
+            self._in_batch = outer
+        self._update(milestone=True)
+
+    def conclude(self, confirmation: Finalists | None, advice: Advice) -> None:
+        """Add what follows from all trials."""
+        self._board.confirmation, self._board.advice = confirmation, advice
+        if self._board.finished and self._view is not None:
+            self._view.add_conclusions()
 
     def finish(self) -> None:
         """No more will come. Trials still running were interrupted, and leave the view."""
@@ -63,7 +93,10 @@ class Explorer:
             self._view.finish()
 
     def selected(self) -> list[int] | None:
-        """The numbers of the trials selected in the browser, or None if there is no selection."""
+        """The numbers of the trials selected in the browser, or None if there is no selection.
+
+        It gives a notice if the browser may show another selection than the one it last reported.
+        """
         return None if self._view is None else self._view.selected()
 
     def mimebundle(self) -> dict[str, str]:
@@ -77,7 +110,7 @@ class Explorer:
         write_page(self._board, path)
 
     def _update(self, *, milestone: bool) -> None:
-        if self._view is not None:
+        if self._view is not None and not self._in_batch:
             self._view.update(milestone=milestone)
 
 

@@ -4,74 +4,136 @@
 """
 
 import base64
-import dataclasses
 import json
 import math
+import operator
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tpu_magic.explorer import summary
-from tpu_magic.explorer.board import Board
+from tpu_magic.explorer import sentences
+from tpu_magic.explorer.board import Board, Curve
 from tpu_magic.explorer.importance import Importance
 from tpu_magic.explorer.labels import as_number, span_text
 from tpu_magic.explorer.levels import Level
-from tpu_magic.explorer.records import Row
+from tpu_magic.explorer.python_text import distribution_class, params_source
+from tpu_magic.explorer.records import Advice, Finalists, Range, Row
+from tpu_magic.storage import EvaluationRecord
+
+_AS_THEY_ARE = ("name", "device", "backend", "metric", "direction", "planned", "path", "activity")
 
 
 class Feed:
-    """One reader's place in the board. A new feed's first page holds everything."""
+    """One reader's place in the board. A new feed's first page holds all rows from `start` on."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: Board, start: int = 0) -> None:
         self._board = board
-        self._rows_sent = 0
+        self._rows_sent = start
+        self._running_sent: set[int] = set()
         self._epochs_sent: dict[int, int] = {}
+        self._about_sent: tuple[object, ...] | None = None
 
-    def next_page(self, importance: Importance, *, importance_due: bool = False) -> str:
+    def next_page(
+        self, importance: Importance, *, importance_due: bool = False, **extras: Any
+    ) -> str:
         board = self._board
         rows = board.log[self._rows_sent :]
-        self._rows_sent += len(rows)
-        running = [self._running(number) for number in board.running]
-        self._epochs_sent = {number: len(trial.epochs) for number, trial in board.running.items()}
         page = {
             "head": _head(board),
+            "first": self._rows_sent,
             "rows": [_row(row, board.levels[row.number]) for row in rows],
-            "running": running,
+            "running": self._running(),
             "importance": {
                 "shares": list(importance.shares.items()),
                 "note": importance.note,
                 "due": importance_due,
             },
+            **extras,
         }
+        self._rows_sent += len(rows)
+        about = (board.heading.source, board.heading.space, board.confirmation, board.advice)
+        if self._about_sent is None or not all(map(operator.is_, about, self._about_sent)):
+            self._about_sent = about
+            page["about"] = _about(board)
         return json.dumps(page, separators=(",", ":"), allow_nan=False)
 
-    def _running(self, number: int) -> dict[str, Any]:
-        trial = self._board.running[number]
-        first = self._epochs_sent.get(number, 0)
-        entry = {"number": number, "first": first, "epochs": [*map(_metrics, trial.epochs[first:])]}
-        if number not in self._epochs_sent:
-            entry["params"] = _params({k: Level.of(v) for k, v in trial.params.items()})
-        return entry
+    def _running(self) -> list[dict[str, Any]]:
+        entries, epochs_sent = [], {}
+        for number, trial in self._board.running.items():
+            curves = trial.curves.values()
+            news = [_curve(curve, self._epochs_sent.get(curve.serial, 0)) for curve in curves]
+            entry = {"number": number, "done": trial.evaluations_done, "curves": news}
+            if number not in self._running_sent:
+                entry["params"] = _params({k: Level.of(v) for k, v in trial.params.items()})
+            entries.append(entry)
+            epochs_sent |= {curve.serial: len(curve.epochs) for curve in curves}
+        self._running_sent, self._epochs_sent = set(self._board.running), epochs_sent
+        return entries
 
 
 def _head(board: Board) -> dict[str, Any]:
     left = board.seconds_left()
     return {
-        **dataclasses.asdict(board.heading),
+        **{name: getattr(board.heading, name) for name in _AS_THEY_ARE},
         "maximizes": board.maximizes,
         "finished": board.finished,
-        "extent": summary.extent(board),
+        "extent": sentences.extent(board),
+        "ending": sentences.ending(board),
+        "remarks": list(board.heading.remarks),
+        "digits": list(board.digits().items()),
         "left": None if left is None else span_text(left),
         "compiling": span_text(board.compile_seconds),
         "training": span_text(board.train_seconds),
     }
 
 
+def _about(board: Board) -> dict[str, Any]:
+    """What is large and seldom changes."""
+    return {
+        "source": board.heading.source,
+        "space": [
+            [(name, _dimension(values)) for name, values in branch.items()]
+            for branch in board.heading.space
+        ],
+        "confirmation": board.confirmation and _confirmation(board.confirmation),
+        "advice": _advice(board.advice),
+    }
+
+
+def _dimension(values: Sequence[Any] | Range) -> dict[str, Any]:
+    if isinstance(values, Range):
+        is_whole = isinstance(values.low, int)
+        return {**values._asdict(), "whole": is_whole, "maker": distribution_class(values)}
+    return {"levels": [_level(Level.of(value)) for value in values]}
+
+
+def _confirmation(table: Finalists) -> dict[str, Any]:
+    finalists = [
+        {
+            "number": number,
+            **{name: _number(getattr(table, name)[place]) for name in ("mean", "low", "high")},
+            "evaluations": int(table.evaluations[place]),
+            "tied": bool(table.tied[place]),
+        }
+        for place, number in enumerate(table.numbers)
+    ]
+    return {"summary": table.summary, "finalists": finalists}
+
+
+def _advice(advice: Advice) -> dict[str, Any]:
+    gaps: list[str] = []
+    text = params_source(advice.next_params, gaps) if advice.next_params else ""
+    findings = [finding._asdict() for finding in advice.findings]
+    return {"findings": findings, "next": {"text": text, "gaps": gaps}}
+
+
 def _row(row: Row, levels: Mapping[str, Level]) -> dict[str, Any]:
     times = {"duration": row.duration, "compile": row.compile_seconds, "train": row.train_seconds}
-    remarks = {
+    extras = {
+        "spread": _metrics(row.spread),
+        "folds": [_fold(fold) for fold in row.folds],
         "error": row.error,
         "traceback": row.traceback,
         "notices": list(row.notices),
@@ -80,17 +142,34 @@ def _row(row: Row, levels: Mapping[str, Level]) -> dict[str, Any]:
     return {
         "number": int(row.number),
         "status": row.status,
+        "epochs": row.epochs,
         "params": _params(levels),
         "metrics": _metrics(row.metrics),
         "history": [(str(name), _packed(values)) for name, values in row.history.items()],
-        **{name: _number(seconds) for name, seconds in times.items() if seconds is not None},
-        **{name: remark for name, remark in remarks.items() if remark},
+        **{name: _number(seconds) for name, seconds in times.items()},
+        **{name: extra for name, extra in extras.items() if extra},
     }
+
+
+def _fold(fold: EvaluationRecord) -> tuple[Any, ...]:
+    return fold.fold, fold.repeat, fold.status, fold.epochs, _metrics(fold.metrics)
+
+
+def _curve(curve: Curve, first: int) -> dict[str, Any]:
+    epochs = curve.epochs[first:]
+    names = dict.fromkeys(name for logs in epochs for name in logs)
+    values = [(name, _packed([logs.get(name, math.nan) for logs in epochs])) for name in names]
+    return {"serial": curve.serial, "first": first, "values": values}
 
 
 # Users' names travel in lists of pairs: a JavaScript object would reorder "1" and lose "__proto__".
 def _params(levels: Mapping[str, Level]) -> list[tuple[Any, ...]]:
-    return [(name, *level) for name, level in levels.items()]
+    return [(name, *_level(level)) for name, level in levels.items()]
+
+
+def _level(level: Level) -> tuple[Any, ...]:
+    is_plain = level.runs and level.exact in (None, level.label)
+    return level[:3] if is_plain else level
 
 
 def _metrics(metrics: Mapping[str, Any]) -> list[tuple[str, float | str]]:

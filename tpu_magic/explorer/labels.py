@@ -2,10 +2,12 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tpu_magic.storage.values import label as describe_object
+
+_FEWEST_DIGITS, _MOST_DIGITS = 4, 7  # Keras's float32 holds no more than 7.
 
 
 def plain(value: Any) -> Any:
@@ -42,36 +44,33 @@ def label(value: Any) -> str:
         return f"{value:.6g}"
     if isinstance(value, list | tuple):
         items = ", ".join(map(label, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items})"
+        comma = "," if len(value) == 1 else ""
+        return f"[{items}]" if isinstance(value, list) else f"({items}{comma})"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{label(key)}: {label(item)}" for key, item in value.items()) + "}"
     return describe_object(value)
 
 
-def source(value: Any) -> str:
-    """A parameter's value as Python text to paste into a cell, exact for plain data."""
-    value = plain(value)
-    if isinstance(value, float) and not math.isfinite(value):
-        return f'float("{value}")'
-    if isinstance(value, list):
-        return f"[{', '.join(map(source, value))}]"
-    if isinstance(value, tuple):
-        return f"({', '.join(map(source, value))}{',' * (len(value) == 1)})"
-    if isinstance(value, Mapping):
-        pairs = (f"{source(key)}: {source(item)}" for key, item in value.items())
-        return "{" + ", ".join(pairs) + "}"
-    # Keras keeps the path by which users reach a class or function apart from where it is defined.
-    export = getattr(value, "__dict__", {}).get("_api_export_path")
-    if export:
-        return export if isinstance(export, str) else export[0]
-    return repr(value) if isinstance(value, str | bytes | int) else describe_object(value)
-
-
-def score_text(value: Any) -> str:
+def score_text(value: Any, digits: int = _FEWEST_DIGITS) -> str:
     number = as_number(value)
-    return (
-        "NaN" if math.isnan(number) else f"{number:.4g}" if abs(number) < 1e3 else f"{number:.6g}"
-    )
+    if math.isnan(number):
+        return "NaN"
+    return f"{number:.{digits if abs(number) < 1e3 else max(digits, 6)}g}"
+
+
+def digits_to_tell_apart(values: Iterable[Any]) -> int:
+    """The fewest significant digits at which different scores read differently."""
+    scores = [as_number(value) for value in values]
+
+    def readings(digits: int) -> int:
+        return len({f"{score:.{digits}g}" for score in scores})
+
+    choices = range(_FEWEST_DIGITS, _MOST_DIGITS + 1)
+    return next(digits for digits in choices if readings(digits) >= readings(_MOST_DIGITS))
+
+
+def spread_text(value: float) -> str:
+    return f"± {float(f'{value:.2g}'):g}" if math.isfinite(value) else ""
 
 
 def span_text(seconds: float) -> str:
@@ -82,3 +81,13 @@ def span_text(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60:02} min"
     return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"
+
+
+def one_line(text: str, width: int = 400) -> str:
+    """Text that can neither break a table's row nor steer a terminal.
+
+    What is too long loses its middle, since long names and paths often differ only at the end.
+    """
+    if len(text) > width:
+        text = f"{text[: width // 2]}…{text[width // 2 + 1 - width :]}"
+    return "".join(character if character.isprintable() else " " for character in text)

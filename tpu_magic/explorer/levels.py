@@ -3,19 +3,29 @@
 import itertools
 from typing import Any, NamedTuple
 
-from tpu_magic.explorer.labels import as_number, is_quantity, label, plain, source
+from tpu_magic.explorer.labels import as_number, is_quantity, label, plain
+from tpu_magic.explorer.python_text import source
 
 
 class Level(NamedTuple):
     label: str
     source: str
     number: float | None
+    exact: str | None = None
+    """For a CSV file, where the label has fewer digits or quotes than the value."""
+    runs: bool = True
+    """Whether `source` makes the value again, and does not only describe it."""
 
     @classmethod
     def of(cls, value: Any) -> "Level":
         value = plain(value)
         number = as_number(value) if is_quantity(value) else None
-        return cls(label(value) or '""', source(value), number)
+        gaps: list[str] = []
+        text = source(value, gaps)
+        exact = text if isinstance(value, list | tuple | dict) else None
+        if isinstance(value, str):
+            exact = value
+        return cls(label(value) or '""', text, number, exact, not gaps)
 
 
 class Levels:

@@ -1,7 +1,7 @@
 """The view in a notebook: three outputs, of which a reader sees either the first or the others.
 
 1. The explorer.
-2. A plain ipywidgets progress bar.
+2. A plain ipywidgets progress bar, while the scan runs.
 3. The static summary, which is all that a saved notebook keeps.
 
 The explorer hides the other two once it has drawn itself. So they show wherever it cannot load,
@@ -13,14 +13,16 @@ from html import escape
 from typing import Any
 
 import ipywidgets
-from IPython.display import display
+from IPython.display import DisplayHandle, display
 
-from tpu_magic.explorer import summary
+from tpu_magic.explorer import sentences, summary
 from tpu_magic.explorer.board import Board
+from tpu_magic.explorer.clearing import ClearWatch
 from tpu_magic.explorer.pacing import Throttle
 
 _SECONDS_BETWEEN_UPDATES = 0.5
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_NOTHING = {"text/html": "", "text/plain": ""}
 
 
 class NotebookView:
@@ -31,42 +33,58 @@ class NotebookView:
         self._widget = _explorer_widget(board, self._fallback_class)
         self._progress = None if board.finished else _Progress(self._fallback_class)
         self._throttle = Throttle(_SECONDS_BETWEEN_UPDATES)
-        self._live_summary: Any = None
-        self._summarised: tuple[Any, ...] = ()
+        self._outputs: dict[str, DisplayHandle] = {}
+        self._summarised: tuple[int, object] = (0, None)
         self._shown_in: str | None = None
+        self._watch: ClearWatch | None = None
 
     def show(self) -> None:
         cell = self._shell.get_parent().get("header", {}).get("msg_id")
-        is_last_expression = getattr(self._shell.displayhook, "msg", None) is not None
-        if is_last_expression and cell == self._shown_in:
-            return  # A cell that ends in `talos.Scan(...)` has shown its result already.
-        self._shown_in = cell
-        if self._widget is not None:
-            data, metadata = self._widget._repr_mimebundle_()
-            _display_widget(data[_WIDGET_VIEW], metadata)
-        if self._progress is None or self._board.finished:
-            display(self._summary(), raw=True)
-            return
-        self._progress.update(self._board)
-        _display_widget({"version_major": 2, "version_minor": 0, "model_id": self._progress.id}, {})
-        self._live_summary = display(self._summary(), raw=True, display_id=True)
+        if self._watch is None or cell != self._shown_in:
+            self._shown_in, self._watch = cell, ClearWatch(self._shell)
+        elif not self._watch.cleared:
+            if getattr(self._shell.displayhook, "msg", None) is not None:
+                return  # A cell that ends in `talos.Scan(...)` has shown its result already.
+            for output in self._outputs.values():  # It moves to where `display` asks for it.
+                output.update(_NOTHING, raw=True)
+        self._display()
 
     def update(self, *, milestone: bool) -> None:
         if self._throttle.allows(milestone=milestone):
             self._send()
 
     def finish(self) -> None:
+        if progress := self._outputs.pop("progress", None):
+            progress.update(_NOTHING, raw=True)
+        self._send()
+
+    def add_conclusions(self) -> None:
         self._send()
 
     def selected(self) -> list[int] | None:
         return None if self._widget is None else self._widget.selected()
 
+    def _display(self) -> None:
+        self._outputs = {}
+        if self._watch is not None:
+            self._watch.cleared = False
+        if self._widget is not None:
+            data, metadata = self._widget._repr_mimebundle_()
+            self._outputs["explorer"] = _display_widget(data[_WIDGET_VIEW], metadata)
+        if self._progress is not None and not self._board.finished:
+            self._progress.update(self._board)
+            view = {"version_major": 2, "version_minor": 0, "model_id": self._progress.id}
+            self._outputs["progress"] = _display_widget(view, {})
+        self._outputs["summary"] = display(self._summary(), raw=True, display_id=True)
+
     def _send(self) -> None:
         board = self._board
-        news = (len(board.log), board.heading, board.finished)
-        if self._live_summary is not None and news != self._summarised:
-            self._summarised = news
-            self._live_summary.update(self._summary(), raw=True)
+        rows, heading = self._summarised
+        if self._watch is not None and self._watch.cleared:
+            self._display()
+        elif board.finished or rows != len(board.log) or heading is not board.heading:
+            self._outputs["summary"].update(self._summary(), raw=True)
+        self._summarised = (len(board.log), board.heading)
         if self._progress is not None:
             self._progress.update(board)
         if self._widget is not None:
@@ -87,7 +105,7 @@ class _Progress:
     def update(self, board: Board) -> None:
         planned = board.heading.planned
         self._bar.value = len(board.rows) / planned if planned else float(board.finished)
-        self._text.value = escape(summary.progress(board))
+        self._text.value = escape(sentences.progress(board))
 
 
 def _explorer_widget(board: Board, fallback_class: str) -> Any:
@@ -100,6 +118,6 @@ def _explorer_widget(board: Board, fallback_class: str) -> Any:
     return ExplorerWidget(board, fallback_class)
 
 
-def _display_widget(view: dict[str, Any], metadata: dict[str, Any]) -> None:
+def _display_widget(view: dict[str, Any], metadata: dict[str, Any]) -> DisplayHandle:
     # Where no widget can be drawn the summary speaks, so there is no "HBox(children=...)" to save.
-    display({_WIDGET_VIEW: view, "text/html": "", "text/plain": ""}, metadata=metadata, raw=True)
+    return display({_WIDGET_VIEW: view, **_NOTHING}, metadata=metadata, raw=True, display_id=True)

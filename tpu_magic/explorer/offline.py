@@ -6,7 +6,7 @@ from pathlib import Path
 from string import Template
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.explorer import assets, summary
+from tpu_magic.explorer import assets, sentences, summary
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.feed import Feed
 from tpu_magic.explorer.importance import rank_parameters
@@ -16,7 +16,7 @@ def write_page(board: Board, path: str | os.PathLike[str]) -> None:
     if not isinstance(path, str | os.PathLike):
         raise TpuMagicError(f"to_html needs a file's path, such as 'scan.html', not {path!r}.")
     page = Template(assets.read("offline.html")).substitute(
-        title=escape(summary.title(board)),
+        title=escape(sentences.title(board)),
         style=assets.style_sheet(),
         summary=summary.as_html(board),
         # With no "<" in it, no text of a user's can end the element that holds the data.

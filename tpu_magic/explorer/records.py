@@ -1,8 +1,19 @@
-"""What the explorer is told: one heading for the scan, and one row for each finished trial."""
+"""What the explorer is told: a heading for the scan, a row for each finished trial, and advice."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
+
+from tpu_magic.storage import Confirmation, EvaluationRecord, Result
+
+
+class Range(NamedTuple):
+    """The numbers that a sampler draws from. They are whole if `low` is an int."""
+
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,26 +34,49 @@ class Heading:
     """The `time.time()` at which a time limit ends the scan."""
     path: str = ""
     note: str = ""
-    """A sentence on the scan as a whole, such as why it stopped early."""
+    """Why the scan stopped early. Without it, one that ends short of its plan is "unfinished"."""
+    interrupted: bool = False
+    activity: str = ""
+    """What goes on besides trials, such as the confirmation."""
+    remarks: Sequence[str] = ()
+    """Sentences on the scan as a whole, such as why evaluations ran one at a time."""
+    source: str | None = None
+    """The text of the model function."""
+    space: Sequence[Mapping[str, Sequence[Any] | Range]] = ()
+    """For each branch of the search, what its parameters may be, whether drawn or not."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class Row(Result):
+    """A finished trial. Only a completed one can win."""
+
     number: int
     """Identifies the trial. A later row with the same number replaces this one."""
     params: Mapping[str, Any]
     """Values of any kind: classes and functions are shown by name."""
     keys: Mapping[str, str] = field(default_factory=dict)
     """For any parameter, text that tells its value from others that read alike, such as lambdas."""
-    metrics: Mapping[str, Any] = field(default_factory=dict)
-    history: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    status: str = "completed"
-    """One of "completed", "failed", "diverged", "pruned". Only a completed trial can win."""
-    error: str | None = None
-    traceback: str | None = None
-    duration: float | None = None
-    compile_seconds: float | None = None
-    train_seconds: float | None = None
-    notices: Sequence[str] = ()
-    ordinary_reason: str | None = None
-    """Why the trial did not take the fast path."""
+    spread: Mapping[str, float] = field(default_factory=dict)
+    """Each metric's standard deviation over `folds`."""
+    folds: Sequence[EvaluationRecord] = ()
+    """The evaluations that it sums up, if it has several."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finalists(Confirmation):
+    """A confirmation whose `numbers` are those of rows."""
+
+    summary: str
+
+
+class Finding(NamedTuple):
+    kind: str
+    parameter: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class Advice:
+    findings: Sequence[Finding] = ()
+    next_params: Any = None
+    """A dict, or a list of dicts, for the next scan. A `Range` stands for a distribution."""

@@ -1,70 +1,16 @@
-"""The static summary and leaderboard, as text and as HTML that needs no script or style sheet."""
+"""The static summary and leaderboard, as text and as HTML that needs no script."""
 
+import time
 from html import escape
 
-from tpu_magic.common.words import counted
-from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.labels import score_text, span_text
+from tpu_magic.explorer import assets, sentences
+from tpu_magic.explorer.board import LEADERS, Board
+from tpu_magic.explorer.labels import one_line, score_text, spread_text
+from tpu_magic.explorer.python_text import params_source
+from tpu_magic.explorer.records import Row
 
-_LEADERS = 10
 _WIDEST_CELL = 40
-
-
-def title(board: Board) -> str:
-    heading = board.heading
-    place = ", ".join(filter(None, [heading.device, heading.backend]))
-    return one_line(f"{heading.name} on {place}" if place else heading.name)
-
-
-def plan(board: Board) -> str:
-    """What will run and what counts as best: said first, so that a small sample is no surprise."""
-    return "; ".join(filter(None, [extent(board), goal(board)]))
-
-
-def extent(board: Board) -> str:
-    heading = board.heading
-    parts = []
-    if heading.grid_size is not None:
-        parts.append(f"{counted(heading.grid_size, 'combination')} in the grid")
-    if heading.planned is not None:
-        parts.append(f"{counted(heading.planned, 'trial')} planned")
-    if heading.reused:
-        parts.append(f"{heading.reused:,} reused")
-    return ", ".join(parts)
-
-
-def goal(board: Board) -> str:
-    if not (board.heading.metric and board.heading.direction):
-        return ""
-    return one_line(f"{'highest' if board.maximizes else 'lowest'} {board.heading.metric} wins")
-
-
-def progress(board: Board) -> str:
-    done, planned = len(board.rows), board.heading.planned
-    total = (
-        counted(done, "trial") if planned is None else f"{done:,} of {counted(planned, 'trial')}"
-    )
-    parts = [f"{total} done"]
-    for status in ("failed", "diverged", "pruned"):
-        if board.statuses[status]:
-            parts.append(f"{board.statuses[status]:,} {status}")
-    if (left := board.seconds_left()) is not None:
-        parts.append(f"{span_text(left)} left")
-    return ", ".join(parts)
-
-
-def best(board: Board) -> str:
-    for row in board.leaders(1):
-        return f"best {board.heading.metric} {score_text(board.score(row))} (trial {row.number})"
-    return ""
-
-
-def opening(board: Board) -> str:
-    return ": ".join(filter(None, [title(board), plan(board)]))
-
-
-def standing(board: Board) -> str:
-    return "; ".join(filter(None, [progress(board), best(board)]))
+_LONGEST_SENTENCE = 1000
 
 
 def as_bundle(board: Board, css_class: str = "") -> dict[str, str]:
@@ -72,54 +18,99 @@ def as_bundle(board: Board, css_class: str = "") -> dict[str, str]:
 
 
 def as_text(board: Board) -> str:
-    return f"{opening(board)}\n{outcome_text(board)}"
+    return f"{sentences.opening(board)}\n{outcome_text(board)}"
 
 
 def outcome_text(board: Board) -> str:
     """All of the summary but its first line."""
     table = _leaderboard(board)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.rjust, cells, widths)) for cells in table]
-    return "\n".join([*_facts(board), *lines, *_footnotes(board)])
+    lines = ["  ".join(map(str.rjust, cells, widths)).rstrip() for cells in table]
+    facts = [sentences.standing(board), sentences.times(board), *_cautions(board)]
+    parts = [*facts, *_remarks(board), *lines, *_footnotes(board), conclusions_text(board)]
+    return "\n".join(filter(None, parts))
+
+
+def conclusions_text(board: Board) -> str:
+    advice = [f"advice ({kind}): {message}" for kind, message in _findings(board)]
+    return "\n".join(filter(None, [_verdict(board), *advice]))
 
 
 def as_html(board: Board, css_class: str = "") -> str:
-    name = f"<b>{escape(title(board))}</b>"
-    facts = map(escape, filter(None, [plan(board), *_facts(board)]))
-    parts = [f"<p>{'<br>'.join([name, *facts])}</p>"]
-    if table := _leaderboard(board):
-        head = _html_row(table[0], "th")
-        body = "".join(_html_row(cells, "td") for cells in table[1:])
-        parts.append(f'<table class="dataframe"><thead>{head}</thead><tbody>{body}</tbody></table>')
-    parts += [f"<p>{escape(line)}</p>" for line in _footnotes(board)]
+    facts = [sentences.plan(board), sentences.times(board), *_remarks(board)]
+    parts = [
+        f"<style>{assets.read('summary.css')}</style>",
+        _paragraph("title", [sentences.title(board)]),
+        _paragraph("standing", [sentences.standing(board)]),
+        _paragraph("quiet", facts),
+        _paragraph("caution", _cautions(board)),
+        _paragraph("verdict", [_verdict(board)]),
+        _table_html(_leaderboard(board)),
+        _advice_html(board),
+        _paragraph("quiet", _footnotes(board)),
+    ]
     # The two "ignore" classes stop MathJax from reading a user's dollar signs as formulas.
     classes = f"tpu-magic-summary tex2jax_ignore mathjax_ignore {css_class}".strip()
     return f'<div class="{classes}">{"".join(parts)}</div>'
 
 
-def _facts(board: Board) -> list[str]:
-    lines = [standing(board)]
-    if board.compile_seconds or board.train_seconds:
-        compiling, training = span_text(board.compile_seconds), span_text(board.train_seconds)
-        lines.append(f"compile time {compiling}, training time {training}")
-    return [*lines, *filter(None, [one_line(board.heading.note)])]
+def _cautions(board: Board) -> list[str]:
+    if board.finished:
+        return [sentences.ending(board)]
+    # A page that was reloaded, or saved early, keeps this text while the scan goes on.
+    return [
+        f"Not final: this is how the scan stood at {time.strftime('%H:%M:%S %Z on %Y-%m-%d')}. "
+        "If it stands still, display the result or run the cell again."
+    ]
+
+
+def _remarks(board: Board) -> list[str]:
+    return [one_line(remark, _LONGEST_SENTENCE) for remark in board.heading.remarks]
+
+
+def _verdict(board: Board) -> str:
+    return one_line(board.confirmation.summary, _LONGEST_SENTENCE) if board.confirmation else ""
+
+
+def _findings(board: Board) -> list[tuple[str, str]]:
+    findings = board.advice.findings
+    return [(each.kind, one_line(each.message, _LONGEST_SENTENCE)) for each in findings]
 
 
 def _leaderboard(board: Board) -> list[list[str]]:
     """A header and the best rows, or nothing while no trial has a score."""
-    leaders = board.leaders(_LEADERS)
+    leaders = board.leaders(LEADERS)
     if not leaders:
         return []
-    metric = board.heading.metric or ""
+    metric, digits = board.heading.metric or "", board.digits()
     validation = [name for name in leaders[0].metrics if name.startswith("val_") and name != metric]
-    metrics, params = [metric, *validation], board.varying_params()
-    table = [["trial", *metrics, *params]]
-    for row in leaders:
-        scores = [score_text(row.metrics[name]) if name in row.metrics else "" for name in metrics]
-        levels = board.levels[row.number]
-        values = [levels[name].label if name in levels else "" for name in params]
-        table.append([str(row.number), *scores, *values])
-    return [[one_line(cell, _WIDEST_CELL) for cell in cells] for cells in table]
+
+    def score(row: Row, name: str) -> str:
+        if name not in row.metrics:
+            return ""
+        spread = spread_text(row.spread[name]) if name == metric and name in row.spread else ""
+        return f"{score_text(row.metrics[name], digits.get(name, 4))} {spread}".rstrip()
+
+    columns = [["trial", *(str(row.number) for row in leaders)]]
+    if intervals := _intervals(board):
+        columns.append(["confirmed (95%)", *(intervals.get(row.number, "") for row in leaders)])
+    columns += [[name, *(score(row, name) for row in leaders)] for name in [metric, *validation]]
+    for name in board.varying_params():
+        levels = [board.levels[row.number].get(name) for row in leaders]
+        columns.append([name, *(level.label if level else "" for level in levels)])
+    return [[one_line(cell, _WIDEST_CELL) for cell in row] for row in zip(*columns, strict=True)]
+
+
+def _intervals(board: Board) -> dict[int, str]:
+    if (table := board.confirmation) is None:
+        return {}
+    finalists = zip(table.numbers, table.mean, table.low, table.high, strict=True)
+    return {
+        number: "{} ({} to {})".format(*map(score_text, interval))
+        if number in table.ranking
+        else "failed"
+        for number, *interval in finalists
+    }
 
 
 def _footnotes(board: Board) -> list[str]:
@@ -127,19 +118,37 @@ def _footnotes(board: Board) -> list[str]:
     if constants := board.constant_params():
         pairs = (one_line(f"{name}={text}", 2 * _WIDEST_CELL) for name, text in constants.items())
         lines.append(f"in every trial: {', '.join(pairs)}")
-    if board.statuses["failed"]:
-        first = next(row for row in board.rows.values() if row.status == "failed")
-        lines.append(f"trial {first.number} failed: {one_line(first.error or 'no message', 200)}")
+    lines += sentences.failures(board)
     if board.heading.path:
         lines.append(one_line(f"saved in {board.heading.path}"))
     return lines
 
 
-def one_line(text: str, width: int = 400) -> str:
-    """Text that can neither break a table's row nor steer a terminal."""
-    text = "".join(character if character.isprintable() else " " for character in text[: width + 1])
-    return text if len(text) <= width else text[: width - 1] + "…"
+def _paragraph(kind: str, lines: list[str]) -> str:
+    text = "<br>".join(map(escape, filter(None, lines)))
+    return text and f'<p class="tms-{kind}">{text}</p>'
 
 
-def _html_row(cells: list[str], tag: str) -> str:
-    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+def _table_html(table: list[list[str]]) -> str:
+    def line(cells: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    if not table:
+        return ""
+    head = line(table[0], "th").replace("_", "_<wbr>")
+    body = "".join(line(cells, "td") for cells in table[1:])
+    return (
+        '<div class="tms-scroller"><table class="dataframe">'
+        f"<thead>{head}</thead><tbody>{body}</tbody></table></div>"
+    )
+
+
+def _advice_html(board: Board) -> str:
+    if not (findings := _findings(board)):
+        return ""
+    items = "".join(f"<li><b>{escape(kind)}</b> {escape(text)}</li>" for kind, text in findings)
+    advice = f'<ul class="tms-advice">{items}</ul>'
+    if not board.advice.next_params:
+        return advice
+    text = escape(params_source(board.advice.next_params, []))
+    return f"{advice}<details><summary>next_params</summary><pre>{text}</pre></details>"

@@ -6,7 +6,7 @@ import time
 
 from tqdm.std import tqdm
 
-from tpu_magic.explorer import summary
+from tpu_magic.explorer import sentences, summary
 from tpu_magic.explorer.board import Board
 
 _SECONDS_BETWEEN_DRAWS = 0.1
@@ -24,7 +24,7 @@ class TerminalView:
     def __init__(self, board: Board) -> None:
         self._board = board
         self._bar: _Bar | None = None
-        self._goal_said = summary.goal(board)
+        self._goal_said = sentences.goal(board)
         self._drawn_at = time.monotonic()
 
     def show(self) -> None:
@@ -32,21 +32,21 @@ class TerminalView:
         if board.finished:
             _say(summary.as_text(board))
             return
-        _say(summary.opening(board))
+        _say(sentences.opening(board))
         if sys.stderr.isatty():
             self._bar = _Bar(
                 total=board.heading.planned,
                 initial=len(board.rows),
                 bar_format="{percentage:3.0f}%|{bar:20}| {desc}",
-                desc=summary.progress(board),
+                desc=sentences.progress(board),
                 dynamic_ncols=True,
                 leave=False,
             )
 
     def update(self, *, milestone: bool) -> None:
         board = self._board
-        if summary.goal(board) != self._goal_said:
-            self._goal_said = summary.goal(board)
+        if sentences.goal(board) != self._goal_said:
+            self._goal_said = sentences.goal(board)
             _say(self._goal_said)
         now = time.monotonic()
         pause = _SECONDS_BETWEEN_LOG_LINES if self._bar is None else _SECONDS_BETWEEN_DRAWS
@@ -54,15 +54,19 @@ class TerminalView:
             return
         self._drawn_at = now
         if self._bar is None:
-            print(summary.standing(board), file=sys.stderr, flush=True)
+            _say(sentences.standing(board))
         else:
             self._bar.total, self._bar.n = board.heading.planned, len(board.rows)
-            self._bar.set_description_str(summary.standing(board))
+            self._bar.set_description_str(sentences.standing(board))
 
     def finish(self) -> None:
         if self._bar is not None:
             self._bar.close()
         _say(summary.outcome_text(self._board))
+
+    def add_conclusions(self) -> None:
+        if text := summary.conclusions_text(self._board):
+            _say(text)
 
     def selected(self) -> None:
         return None

@@ -7,7 +7,8 @@ from typing import Any
 import anywidget
 import traitlets
 
-from tpu_magic.explorer import assets
+from tpu_magic.common.notices import inform, notify
+from tpu_magic.explorer import assets, summary
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.feed import Feed
 from tpu_magic.explorer.importance import Importance, obstacle, rank_parameters
@@ -31,10 +32,16 @@ class ExplorerWidget(anywidget.AnyWidget):
     fallback_class = traitlets.Unicode().tag(sync=True)
     """What bears this CSS class is hidden for as long as the explorer is on the page."""
     selection = traitlets.Unicode("null").tag(sync=True)
-    """JSON from the browser: the selected trials' `numbers`, and the `choices` that select them."""
+    """The newest report of any browser tab, as JSON, which the other tabs follow.
+
+    It has the selected trials' `numbers`, the `choices` that select them, a `stamp` that orders
+    the choices of all tabs, and how many `rows` the tab had if the scan had ended, or else -1.
+    """
 
     def __init__(self, board: Board, fallback_class: str) -> None:
         self._board = board
+        self._was_live = not board.finished
+        self._summary_class = fallback_class
         self._feed = Feed(board)
         self._page_count = 1
         self._importance = obstacle(board) or _UNRANKED
@@ -44,7 +51,7 @@ class ExplorerWidget(anywidget.AnyWidget):
         self._first_page: str | None = self._page(self._feed)
         super().__init__(fallback_class=fallback_class)
         self._first_page = None
-        self.on_msg(self._rank_on_request)
+        self.on_msg(self._answer)
 
     def send_news(self) -> None:
         if refusal := obstacle(self._board):
@@ -57,8 +64,17 @@ class ExplorerWidget(anywidget.AnyWidget):
         self.send_state("page_count")
 
     def selected(self) -> list[int] | None:
-        selection = json.loads(self.selection)
-        return None if selection is None else selection["numbers"]
+        report = json.loads(self.selection)
+        numbers = report and report["numbers"]
+        is_final = report["rows"] == len(self._board.log) if report else not self._was_live
+        if not is_final:
+            # Clicks wait behind every cell that was started before them.
+            say, stand_in = (inform, "all rows") if numbers is None else (notify, "an earlier one")
+            say(
+                "The selection cannot be known yet, as the explorer has not reported it since the "
+                f"scan ended, so this gives {stand_in}. Run this cell again for what is on screen."
+            )
+        return numbers
 
     def get_state(self, key: Any = None, drop_defaults: bool = False) -> dict[str, Any]:
         if key == "page_count":
@@ -75,12 +91,24 @@ class ExplorerWidget(anywidget.AnyWidget):
     def _page(self, feed: Feed) -> str:
         # A ranking that a short scan could not afford is left for the browser to ask for.
         due = self._board.finished and self._importance_is_stale()
-        return feed.next_page(self._importance, importance_due=due)
+        # For a page that has missed the last update of the summary, and would save an older one.
+        final = (
+            summary.as_bundle(self._board, self._summary_class) if self._board.finished else None
+        )
+        return feed.next_page(self._importance, importance_due=due, summary=final)
 
-    def _rank_on_request(self, *_: Any) -> None:
-        if self._importance_is_stale():
-            self._rank()
-            self.send_news()
+    def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
+        match request:
+            case {"kind": "rank"} if self._importance_is_stale():
+                self._rank()
+                self.send_news()
+            case {"kind": "catch up", "rows": rows}:
+                self._feed = Feed(self._board, rows)
+                self.send_news()
+            case {"kind": "selection", "report": report}:
+                known = json.loads(self.selection) or report
+                if (report["stamp"], report["rows"]) >= (known["stamp"], known["rows"]):
+                    self.selection = json.dumps(report)
 
     def _rank(self) -> None:
         with self._budget.spending():

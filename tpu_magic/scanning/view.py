@@ -1,7 +1,20 @@
 """A run's records in the explorer's terms."""
 
-from tpu_magic.explorer import Heading, Row
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tpu_magic import explorer as shown
+from tpu_magic.explorer import Explorer, Finalists, Finding, Heading, Range, Row
+from tpu_magic.scanning.advice import Advice, advise
+from tpu_magic.scanning.advice.axes import revived
+from tpu_magic.scanning.search.confirmation import summary_of
+from tpu_magic.scanning.talos_adapter import expand_range
 from tpu_magic.storage import Session, StoredRun, TrialRecord
+
+_MOST_LISTED = 10_000  # Of a longer list, the explorer knows only the values that were drawn.
 
 
 def heading_of(run: StoredRun, session: Session) -> Heading:
@@ -14,23 +27,80 @@ def heading_of(run: StoredRun, session: Session) -> Heading:
         planned=session.planned,
         grid_size=session.grid_size,
         path=str(run.path),
+        remarks=session.remarks,
+        source=run.header.source,
+        space=[
+            {name: _dimension(values) for name, values in branch.items()}
+            for branch in session.branches or [session.params]
+        ],
     )
 
 
-def row_of(position: int, trial: TrialRecord) -> Row:
-    """`position` is the trial's row in `ScanResult.data`."""
+def row_of(position: int, trial: TrialRecord, run: StoredRun | None = None) -> Row:
+    """`position` is the trial's row in `ScanResult.data`, and `run` holds its folds."""
     return Row(
         number=position,
         params=trial.params,
         keys=trial.keys,
-        metrics=trial.metrics,
-        history=trial.history,
-        status=trial.status,
-        error=trial.error,
-        traceback=trial.traceback,
-        duration=trial.duration,
-        compile_seconds=trial.compile_seconds,
-        train_seconds=trial.train_seconds,
-        notices=trial.notices,
-        ordinary_reason=trial.ordinary_reason,
+        spread=trial.spread,
+        folds=run.evaluations_of(trial) if run and trial.evaluations else (),
+        **trial.result_fields(),
     )
+
+
+def explorer_of(run: StoredRun, session: Session, trials: Sequence[TrialRecord]) -> Explorer:
+    """The explorer of a stored run. `trials` are in the order of their rows."""
+    rows = [row_of(position, trial, run) for position, trial in enumerate(trials)]
+    explorer = Explorer(heading_of(run, session), rows)
+    conclude(explorer, run, session, trials)
+    explorer.finish()
+    return explorer
+
+
+def conclude(
+    explorer: Explorer, run: StoredRun, session: Session, trials: Sequence[TrialRecord]
+) -> None:
+    """Add the confirmation and the advice. `trials` are in the order of their rows."""
+    advice = advice_of(run, session, trials)
+    findings = [Finding(each.kind, each.parameter, each.message) for each in advice.findings]
+    explorer.conclude(
+        _finalists(run, trials), shown.Advice(findings, _with_ranges(advice.next_params))
+    )
+
+
+def advice_of(run: StoredRun, session: Session, trials: Sequence[TrialRecord]) -> Advice:
+    params = session.branches or session.params
+    return advise(trials, params, session.metric, session.direction, run.confirmation is not None)
+
+
+def _finalists(run: StoredRun, trials: Sequence[TrialRecord]) -> Finalists | None:
+    if (table := run.confirmation) is None:
+        return None
+    rows = {trial.number: position for position, trial in enumerate(trials)}
+    columns = vars(table) | {"numbers": [rows[number] for number in table.numbers]}
+    return Finalists(**columns, summary=summary_of(table, rows))
+
+
+def _with_ranges(params: Any) -> Any:
+    if not isinstance(params, Mapping):
+        return [_with_ranges(branch) for branch in params]
+    return {name: _without_optuna(values) for name, values in params.items()}
+
+
+def _without_optuna(values: Any) -> Any:
+    distributions = sys.modules.get("optuna.distributions")
+    if distributions is None or not isinstance(values, distributions.BaseDistribution):
+        return values
+    if hasattr(values, "choices"):
+        return list(values.choices)
+    return Range(values.low, values.high, values.log, values.step)
+
+
+def _dimension(given: Any) -> Sequence[Any] | Range:
+    values = _without_optuna(revived(given))
+    if isinstance(values, Range):
+        return values
+    if isinstance(values, tuple):
+        values = expand_range(values)
+    is_listed = isinstance(values, list | range | np.ndarray) and not len(values[_MOST_LISTED:])
+    return list(values) if is_listed else []

@@ -1,19 +1,30 @@
 // Puts the views on the page, and redraws them at most once a frame.
+import { AdviceView } from "./advice.js";
 import { BestSoFarView } from "./best-so-far.js";
+import { ConfirmationView } from "./confirmation.js";
 import { CurvesView } from "./curves.js";
 import { DetailView } from "./detail.js";
 import { html } from "./dom.js";
+import { EffectsView } from "./effects.js";
 import { HeaderView } from "./header.js";
-import { EffectsView, ImportanceView } from "./influence.js";
+import { ImportanceView } from "./importance.js";
 import { LeaderboardView } from "./leaderboard.js";
 import { ParallelView } from "./parallel.js";
+import { SourceView } from "./source.js";
 import { paletteOf, watchTheme } from "./theme.js";
 import { ToolbarView } from "./toolbar.js";
+
+const MOST_BESIDE_DETAIL = 7; // With more parameters, the leaderboard takes the whole width.
+const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
+
+const isSave = (event) => (event.ctrlKey || event.metaKey) && event.key.toLowerCase() === "s";
 
 // Returns a function that takes the explorer off the page again.
 export function mount(parent, store, { followsSystemTheme }) {
   const views = [
     new HeaderView(store),
+    new ConfirmationView(store),
+    new AdviceView(store),
     new ToolbarView(store),
     new ParallelView(store),
     new LeaderboardView(store),
@@ -22,6 +33,7 @@ export function mount(parent, store, { followsSystemTheme }) {
     new BestSoFarView(store),
     new ImportanceView(store),
     new EffectsView(store),
+    new SourceView(store),
   ];
   const layout = html(
     "div",
@@ -31,11 +43,7 @@ export function mount(parent, store, { followsSystemTheme }) {
   // To a notebook, a letter or an arrow typed here would be a command, such as "delete cell".
   const root = html(
     "div",
-    {
-      class: "tmx",
-      "data-lm-suppress-shortcuts": "true",
-      onkeydown: (event) => event.stopPropagation(),
-    },
+    { class: "tmx", onkeydown: (event) => isSave(event) || event.stopPropagation() },
     layout,
   );
   parent.append(root);
@@ -53,6 +61,7 @@ export function mount(parent, store, { followsSystemTheme }) {
     frame = 0;
     if (pressed || !root.clientWidth) return; // A release or a resize schedules it again.
     width = root.clientWidth;
+    root.classList.toggle("tmx-wide", store.varying.length > MOST_BESIDE_DETAIL);
     const pending = changes;
     changes = new Set();
     for (const view of views) view.draw(palette, pending);
@@ -63,7 +72,8 @@ export function mount(parent, store, { followsSystemTheme }) {
   const listening = new AbortController();
   root.addEventListener(
     "pointerdown",
-    (event) => (pressed = event.button === 0 && !!event.target.closest("table, .tmx-menu")),
+    (event) =>
+      (pressed = event.button === 0 && !!event.target.closest("table, .tmx-menu, .tmx-finalist")),
   );
   for (const type of ["pointerup", "pointercancel"]) {
     const release = () => {
@@ -72,6 +82,11 @@ export function mount(parent, store, { followsSystemTheme }) {
     };
     addEventListener(type, release, { capture: true, signal: listening.signal });
   }
+  // JupyterLab looks for this attribute as soon as a key goes down, and must still get "save".
+  addEventListener("keydown", (event) => root.toggleAttribute(NO_SHORTCUTS, !isSave(event)), {
+    capture: true,
+    signal: listening.signal,
+  });
 
   const resizing = new ResizeObserver(
     () => (root.clientWidth !== width || changes.size) && schedule("trials"),

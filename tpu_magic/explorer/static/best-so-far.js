@@ -1,7 +1,7 @@
 // Every score by trial number, and the line of the best so far.
 import { html, panel } from "./dom.js";
 import { placedTicks, wholeTicks } from "./plot.js";
-import { numberScale } from "./scales.js";
+import { numberScale, scoreScale } from "./scales.js";
 import { Scatter } from "./scatter.js";
 
 export class BestSoFarView {
@@ -23,8 +23,9 @@ export class BestSoFarView {
     this.caption.textContent = `${store.score.name} by trial`;
     plot.fit();
     const xScale = numberScale(store.trials.keys(), { linear: true, pad: 0.02 });
-    const yScale = numberScale(
+    const yScale = scoreScale(
       store.ranked.map((trial) => trial.score),
+      store.head.maximizes,
       { pad: 0.05 },
     );
     if (store.scored) plot.frame(wholeTicks(xScale, 6), placedTicks(yScale, 5));

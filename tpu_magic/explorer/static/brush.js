@@ -1,6 +1,6 @@
 // One brushable axis of the parallel coordinates, for the pointer and for the keyboard.
+import { NAME_LINE } from "./axes-layout.js";
 import { pointerIn, refill, svg } from "./dom.js";
-import { shortened } from "./format.js";
 import { thinned } from "./scales.js";
 
 const GRIP = 16; // Half the width that takes the pointer, in pixels.
@@ -32,12 +32,12 @@ export class BrushAxis {
     );
   }
 
-  // `layout` gives the axis's `x`, `top` and `bottom`, and the `room` that its labels have.
+  // `layout` gives the axis's `x`, `top` and `bottom`, its name's `lines` and its `ticks`.
   draw(column, axis, layout) {
     Object.assign(this, { axis, layout });
-    const { x, top, bottom, room } = layout;
+    const { x, top, bottom, lines } = layout;
     const isScore = column.kind === "score";
-    this.ticks = axis.ticks(5);
+    this.ticks = layout.ticks;
     this.element.setAttribute("transform", `translate(${x},0)`);
     this.element.setAttribute("aria-label", `${column.name} axis. ${HELP}`);
     this.grip.setAttribute("y", top - 6);
@@ -47,11 +47,13 @@ export class BrushAxis {
       this.drawing,
       svg(
         "text",
-        { class: "tmx-axis-name", y: 12 },
-        shortened(column.name, 0.88 * room),
+        { class: "tmx-axis-name" },
+        lines.map((line, index) =>
+          svg("tspan", { x: 0, y: top - 20 - NAME_LINE * (lines.length - 1 - index) }, line),
+        ),
         svg("title", {}, column.name),
       ),
-      svg("text", { class: "tmx-axis-hint", y: 24 }, shortened(hints.join(", "), room)),
+      svg("text", { class: "tmx-axis-hint", y: top - 8 }, hints.join(", ")),
       this.#spans().map(([from, to]) =>
         svg("rect", {
           class: "tmx-brush",
@@ -63,7 +65,7 @@ export class BrushAxis {
         }),
       ),
       svg("line", { class: "tmx-spine", y1: top, y2: bottom }),
-      thinned(this.ticks, () => 12 / (bottom - top)).map(({ place, label }) => [
+      thinned(this.ticks, () => 12 / (bottom - top)).map(({ place, label, text }) => [
         svg("line", { class: "tmx-spine", x1: -3, x2: 3, y1: this.y(place), y2: this.y(place) }),
         svg(
           "text",
@@ -73,7 +75,7 @@ export class BrushAxis {
             y: this.y(place) + 3.5,
             "text-anchor": isScore ? "start" : "end",
           },
-          shortened(label, isScore ? 64 : layout.tickRoom),
+          text,
           svg("title", {}, label),
         ),
       ]),
@@ -94,8 +96,8 @@ export class BrushAxis {
     return (bottom - pointerIn(this.surface, event)[1]) / (bottom - top);
   }
 
-  #cover(from, to) {
-    const brush = this.axis.brush(Math.min(from, to), Math.max(from, to));
+  #cover(from, to, closed) {
+    const brush = this.axis.brush(Math.min(from, to), Math.max(from, to), closed);
     if (!brush.range && !brush.ids.length) this.#clear();
     else this.store.choose((choices) => choices.brushes.set(this.key, brush));
   }
@@ -104,13 +106,14 @@ export class BrushAxis {
     this.store.choose((choices) => choices.brushes.delete(this.key));
   }
 
-  // Each tick owns the stretch that is nearer to it than to its neighbours.
+  // Each tick owns the stretch that is nearer to it than to its neighbours, and no later value.
   #coverTicks(first, last) {
     const between = (i) => (this.ticks[i - 1].place + this.ticks[i].place) / 2;
     const [low, high] = [Math.min(first, last), Math.max(first, last)];
     this.#cover(
       low === 0 ? 0 : between(low),
       high === this.ticks.length - 1 ? 1 : between(high + 1),
+      true,
     );
   }
 

@@ -1,6 +1,6 @@
 // A column is one thing that trials have: a parameter, a metric, a time. Every view reads
 // trials through columns, and `cell(trial)` gives `{ id, label, number }` for all kinds.
-import { formatNumber, formatSeconds } from "./format.js";
+import { formatNumber, formatSeconds, formatSpread } from "./format.js";
 
 export const ABSENT = { id: "", label: "", number: null };
 const NO_SCORE = { id: "no score", label: "no score", number: null };
@@ -37,14 +37,27 @@ const makeColumn = (kind, name, cell) => ({
   cell,
 });
 
-// A parameter's cell also has `source`, the value as Python text.
+// A parameter's cell is a `Level` of levels.py. Its `source` is the value as Python text.
+export function levelCell([label, source, number, exact, runs = true]) {
+  return { id: label, label, source, number, exact: exact ?? label, runs };
+}
+
 export function paramColumn(name) {
   const cell = (trial) => trial.params.get(name) ?? ABSENT;
   return { ...makeColumn("param", name, cell), levels: new Map() };
 }
 
-export function metricColumn(name) {
-  return makeColumn("metric", name, (trial) => measured(trial.metrics.get(name), formatNumber));
+export function metricColumn(name, format) {
+  return makeColumn("metric", name, (trial) => measured(trial.metrics.get(name), format));
+}
+
+export function spreadColumn(name) {
+  const cell = (trial) => measured(trial.spread.get(name), formatSpread);
+  return makeColumn("spread", `${name}_std`, cell);
+}
+
+export function confirmedColumn(format) {
+  return makeColumn("fact", "confirmed", (trial) => measured(trial.finalist?.mean, format));
 }
 
 // As in `result.data`, a parameter called `loss` gives way to the metric: it is `param__loss`.
@@ -56,9 +69,8 @@ export function settleHeadings(columns) {
 }
 
 // The scan's metric, but only for trials that can win.
-export function scoreColumn(name) {
-  const cell = (trial) =>
-    Number.isNaN(trial.score) ? NO_SCORE : measured(trial.score, formatNumber);
+export function scoreColumn(name, format) {
+  const cell = (trial) => (Number.isNaN(trial.score) ? NO_SCORE : measured(trial.score, format));
   return { ...makeColumn("score", name ?? "score", cell), key: "score" };
 }
 
@@ -74,6 +86,17 @@ export const FACT_COLUMNS = [
   STATUS_COLUMN,
   factColumn("error", (trial) => worded(trial.error)),
 ];
+
+// The number that a reader takes from a cell: 0.3 for 0.30000000000000004.
+export function shownNumber({ label, number }) {
+  const shown = label.includes(" min ") ? Math.round(number) : Number(label.replace(/ s$/, ""));
+  return Number.isNaN(shown) ? number : shown;
+}
+
+// A condition on one column. `range` holds the numbers that it keeps, with null for an open end.
+export function conditionOn(column, keeps, range) {
+  return { column, keeps, range, test: (trial) => keeps(column.cell(trial)) };
+}
 
 const collator = new Intl.Collator("en", { numeric: true });
 

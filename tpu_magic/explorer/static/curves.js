@@ -2,11 +2,12 @@
 import { html, panel, refill } from "./dom.js";
 import { counted, formatCount } from "./format.js";
 import { Plot, REACH, casedLine, circlePath, placedTicks, wholeTicks } from "./plot.js";
-import { numberScale } from "./scales.js";
+import { numberScale, scoreScale } from "./scales.js";
 import { shadeOf } from "./theme.js";
 
 const MOST_TRIALS = 50; // More than these cannot be told apart.
 const MOST_POINTS = 400;
+const MOST_OUTLINED = 6; // More running curves than these are drawn thin.
 const DASH = [3, 3];
 
 const withoutVal = (name) => name.replace(/^val_/, "");
@@ -54,7 +55,7 @@ export class CurvesView {
     if (changes.has("progress") || changes.has("selection") || opened !== this.opened)
       this.#drawTrials(palette);
     this.opened = opened;
-    this.runningKey.hidden = this.store.head.finished;
+    this.runningKey.hidden = !this.store.isLive;
     const outline = (trial, kind) =>
       this.#series(trial).map(({ points, dashed }) =>
         casedLine(kind, this.#path(points), dashed && DASH.join(" ")),
@@ -62,8 +63,10 @@ export class CurvesView {
     refill(
       this.plot.overlay,
       this.yScale && [
-        this.trials.includes(highlighted) && outline(highlighted, "tmx-highlight"),
-        [...running.values()].map((trial) => outline(trial, "tmx-running")),
+        !this.isCrowded && [...running.values()].map((trial) => outline(trial, "tmx-running")),
+        (this.trials.includes(highlighted) ||
+          (this.isCrowded && running.has(highlighted?.number))) &&
+          outline(highlighted, "tmx-highlight"),
       ],
     );
   }
@@ -71,7 +74,7 @@ export class CurvesView {
   #drawTrials(palette) {
     const { store, plot } = this;
     this.#offerMetrics();
-    const withCurves = store.selected.filter((trial) => trial.epochs);
+    const withCurves = store.selected.filter((trial) => trial.longest);
     const cut = withCurves.length > MOST_TRIALS;
     const evenly = (_, index) =>
       withCurves[Math.round((index * (withCurves.length - 1)) / (MOST_TRIALS - 1))];
@@ -85,15 +88,14 @@ export class CurvesView {
 
     const context = plot.clear();
     this.marks = [];
-    const curves = [...this.trials, ...store.running.values()].flatMap((trial) =>
-      this.#series(trial),
-    );
-    const values = curves.flatMap(({ points }) => points.map(([, value]) => value));
-    this.yScale = values.some(Number.isFinite) ? numberScale(values, { pad: 0.03 }) : null;
+    const growing = [...store.running.values()].flatMap((trial) => this.#series(trial));
+    const curves = [...this.trials.flatMap((trial) => this.#series(trial)), ...growing];
+    this.isCrowded = growing.length > MOST_OUTLINED;
+    this.yScale = this.#scaleOf(curves);
     if (!this.yScale) return plot.explain("No curve to draw");
     const lastEpochs = curves.map(({ points }) => points.at(-1)[0]);
     this.xScale = numberScale([1, 2, ...lastEpochs], { linear: true, pad: 0.01 });
-    plot.frame(wholeTicks(this.xScale, 6), placedTicks(this.yScale, 5), "epoch");
+    plot.frame(wholeTicks(this.xScale, 6), placedTicks(this.yScale, 5), { xUnit: "epoch" });
 
     const few = this.trials.length <= 12;
     for (const trial of [...this.trials].reverse()) {
@@ -105,6 +107,23 @@ export class CurvesView {
         context.stroke(new Path2D(this.#path(points, (x, y) => this.marks.push([x, y, trial]))));
       }
     }
+    if (!this.isCrowded) return;
+    Object.assign(context, { strokeStyle: palette.running, lineWidth: 1 });
+    for (const { points, dashed } of growing) {
+      context.setLineDash(dashed ? DASH : []);
+      context.globalAlpha = dashed ? 0.3 : 0.8;
+      context.stroke(new Path2D(this.#path(points)));
+    }
+  }
+
+  // Whole curves are judged, by their ends, since every curve starts far from its best.
+  #scaleOf(curves) {
+    const lists = curves
+      .map(({ points }) => points.map(([, value]) => value).filter(Number.isFinite))
+      .filter((values) => values.length);
+    const samples = lists.flatMap((values) => [Math.min(...values), Math.max(...values)]);
+    const rises = lists.filter((values) => values.at(-1) > values[0]).length > lists.length / 2;
+    return lists.length ? scoreScale(lists.flat(), rises, { pad: 0.03, samples }) : null;
   }
 
   #trialAt(x, y) {
@@ -128,10 +147,9 @@ export class CurvesView {
   }
 
   #series(trial) {
-    const both = [
-      { points: thinnedOut(trial.curve(this.metric)), dashed: true },
-      { points: thinnedOut(trial.curve(`val_${this.metric}`)), dashed: false },
-    ];
+    const series = (name, dashed) =>
+      trial.curves(name).map((points) => ({ points: thinnedOut(points), dashed }));
+    const both = [...series(this.metric, true), ...series(`val_${this.metric}`, false)];
     return both.filter(({ points }) => points.length);
   }
 

@@ -1,6 +1,8 @@
 // Everything about one trial.
 import { html, panel, refill } from "./dom.js";
-import { formatCount, formatNumber, formatSeconds } from "./format.js";
+import { formatCount, formatSeconds, formatSpread } from "./format.js";
+import { breakable } from "./names.js";
+import { numberScale } from "./scales.js";
 
 export class DetailView {
   constructor(store) {
@@ -17,24 +19,30 @@ export class DetailView {
     refill(
       this.badges,
       trial && html("span", { class: `tmx-badge tmx-${trial.status}` }, trial.status),
-      trial?.rank !== undefined &&
-        html(
-          "span",
-          { class: "tmx-hint" },
-          `rank ${formatCount(trial.rank + 1)} of ${formatCount(scored)}`,
-        ),
+      trial?.rank !== undefined && html("span", { class: "tmx-hint" }, standingOf(trial, scored)),
     );
     // Redrawing the same trial would undo the reader's scrolling and their selected text.
-    if (this.body.firstChild && trial === this.trial && trial?.epochs === this.epochs) return;
-    [this.trial, this.epochs] = [trial, trial?.epochs];
+    const version = `${trial?.epochs} ${[...this.store.digits.values()]}`;
+    if (this.body.firstChild && trial === this.trial && version === this.version) return;
+    [this.trial, this.version] = [trial, version];
     refill(
       this.body,
-      trial ? describeTrial(trial) : html("div", { class: "tmx-note" }, "No trial to show."),
+      trial
+        ? describeTrial(trial, this.store)
+        : html("div", { class: "tmx-note" }, "No trial to show."),
     );
   }
 }
 
-function describeTrial(trial) {
+function standingOf({ finalist, rank }, scored) {
+  if (finalist?.holds && finalist.place === 0) return "confirmed winner";
+  return `rank ${formatCount(rank + 1)} of ${formatCount(scored)}${finalist ? " in the search" : ""}`;
+}
+
+function describeTrial(trial, store) {
+  const withSpread = (name, value) =>
+    store.format(name, value) +
+    (Number.isFinite(trial.spread.get(name)) ? ` ± ${formatSpread(trial.spread.get(name))}` : "");
   const times = [
     ["epochs", trial.epochs ? String(trial.epochs) : ""],
     ["duration", formatSeconds(trial.duration)],
@@ -48,6 +56,7 @@ function describeTrial(trial) {
   return [
     trial.error && html("div", { class: "tmx-error" }, trial.error),
     trial.traceback && html("pre", { class: "tmx-traceback" }, trial.traceback),
+    trial.folds.length > 0 && foldList(trial, store),
     html(
       "div",
       { class: "tmx-lists" },
@@ -57,7 +66,7 @@ function describeTrial(trial) {
       ),
       pairList(
         "Metrics",
-        [...trial.metrics].map(([name, value]) => [name, formatNumber(value, 5)]),
+        [...trial.metrics].map(([name, value]) => [name, withSpread(name, value)]),
       ),
       pairList(
         "Time",
@@ -71,9 +80,42 @@ function describeTrial(trial) {
   ];
 }
 
+// Each evaluation's score, as a dot beside the trial's mean.
+function foldList(trial, store) {
+  const { metric } = store.head;
+  const folds = trial.folds.map(([fold, repeat, status, epochs, metrics]) => {
+    return { fold, repeat, status, epochs, score: Number(new Map(metrics).get(metric)) };
+  });
+  const parts = ["fold", "repeat"].filter((part) => folds.some((each) => each[part] > 0));
+  const scale = numberScale(
+    folds.map(({ score }) => score),
+    { linear: true, pad: 0.06 },
+  );
+  const mark = (kind, value) =>
+    Number.isFinite(value) &&
+    html("span", { class: `tmx-${kind}`, style: `left: ${100 * scale.place(value)}%` });
+  const lines = folds.map((each) => [
+    html(
+      "span",
+      { class: "tmx-hint" },
+      parts.map((part) => `${part} ${each[part]}`).join(", ") || "first",
+    ),
+    html("span", { class: "tmx-strip" }, mark("datum", trial.score), mark("dot", each.score)),
+    html(
+      "span",
+      { class: `tmx-figure tmx-${each.status}`, title: `${each.epochs} epochs` },
+      each.status === "completed" ? store.format(metric, each.score) : each.status,
+    ),
+  ]);
+  return [
+    html("div", { class: "tmx-label" }, parts.length === 1 ? `${parts[0]}s` : "Evaluations"),
+    html("div", { class: "tmx-folds" }, lines),
+  ];
+}
+
 function pairList(title, pairs) {
   const entries = pairs.map(([name, text]) =>
-    html("div", { class: "tmx-pair" }, html("span", {}, name), html("span", {}, text)),
+    html("div", { class: "tmx-pair" }, html("span", {}, breakable(name)), html("span", {}, text)),
   );
   return pairs.length > 0 && html("div", {}, html("div", { class: "tmx-label" }, title), entries);
 }

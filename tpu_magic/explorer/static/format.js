@@ -10,6 +10,8 @@ export function formatNumber(value, digits = 4) {
   return String(size >= 10 ** digits ? Math.round(value) : Number(value.toPrecision(digits)));
 }
 
+export const formatSpread = (value) => formatNumber(value, 2);
+
 export function formatSeconds(seconds) {
   if (!Number.isFinite(seconds)) return "";
   if (seconds < 60) return `${seconds.toFixed(seconds < 10 ? 2 : 1)} s`;
@@ -20,9 +22,3 @@ export function formatSeconds(seconds) {
 export const formatCount = (count) => count.toLocaleString("en-US");
 
 export const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
-
-// Cuts text to about `pixels` at the plots' font size.
-export function shortened(text, pixels) {
-  const room = Math.max(3, Math.floor(pixels / 6.2));
-  return text.length <= room ? text : `${text.slice(0, room - 1)}…`;
-}

@@ -1,6 +1,7 @@
 // Where the scan runs, how far it is, and what leads.
+import { withCode } from "./advice.js";
 import { html, refill } from "./dom.js";
-import { formatCount, formatNumber } from "./format.js";
+import { counted, formatCount, formatSpread } from "./format.js";
 
 const OUTCOMES = ["completed", "pruned", "diverged", "failed"];
 
@@ -12,12 +13,14 @@ export class HeaderView {
 
   draw(_palette, changes) {
     if (!changes.has("progress")) return;
-    const { head, trials, best } = this.store;
+    const { head, trials, scored, staleness, isLive } = this.store;
     const counts = new Map(OUTCOMES.map((status) => [status, 0]));
     for (const { status } of trials.values()) counts.set(status, counts.get(status) + 1);
-    const setbacks = [...counts].slice(1).filter(([, count]) => count);
+    const unscored = head.metric ? counts.get("completed") - scored : 0;
+    const setbacks = [...counts, ["without a score", unscored]]
+      .slice(1)
+      .filter(([, count]) => count);
     const total = Math.max(head.planned ?? 0, trials.size, 1);
-    const goal = head.direction ? `${head.maximizes ? "highest" : "lowest"} wins` : "";
     const chips = [head.device, head.backend].filter(Boolean);
     refill(
       this.element,
@@ -31,7 +34,7 @@ export class HeaderView {
           chips.map((text) => html("span", { class: "tmx-badge" }, text)),
         ),
         html("div", { class: "tmx-hint" }, head.extent),
-        head.note && html("div", { class: "tmx-hint" }, head.note),
+        head.remarks.map((remark) => html("div", { class: "tmx-hint" }, withCode(remark))),
       ),
       html(
         "div",
@@ -44,14 +47,9 @@ export class HeaderView {
           setbacks.map(([status, count]) => `${formatCount(count)} ${status}`).join(", ") ||
             "0 failed",
         ),
-        !head.finished && stat("left", "Time left", head.left ?? "–", this.#activity()),
+        isLive && stat("left", "Time left", head.left ?? "–", head.activity || this.#activity()),
         stat("time", "Training time", head.training, `${head.compiling} compiling`),
-        stat(
-          "winner",
-          `Best ${head.metric ?? "score"}`,
-          best ? formatNumber(best.score) : "–",
-          [best && `trial ${best.number}`, goal].filter(Boolean).join(", "),
-        ),
+        this.#winner(),
       ),
       html(
         "div",
@@ -66,6 +64,26 @@ export class HeaderView {
           html("span", { class: `tmx-${status}`, style: `width: ${(100 * count) / total}%` }),
         ),
       ),
+      [staleness, head.ending].map(
+        (text) => text && html("div", { class: "tmx-alert" }, withCode(text)),
+      ),
+    );
+  }
+
+  #winner() {
+    const { head, best } = this.store;
+    const confirmed = best?.finalist?.holds;
+    const spread = confirmed ? undefined : best?.spread.get(head.metric);
+    const goal = head.direction && `${head.maximizes ? "highest" : "lowest"} wins`;
+    return stat(
+      "winner",
+      `${confirmed ? "Confirmed" : "Best"} ${head.metric ?? "score"}`,
+      [
+        best ? this.store.format(head.metric, confirmed ? best.finalist.mean : best.score) : "–",
+        Number.isFinite(spread) &&
+          html("span", { class: "tmx-spread" }, ` ± ${formatSpread(spread)}`),
+      ],
+      [best && `trial ${best.number}`, goal].filter(Boolean).join(", "),
     );
   }
 
@@ -73,8 +91,14 @@ export class HeaderView {
     const running = [...this.store.running.values()];
     if (running.length !== 1)
       return running.length ? `${running.length} trials running` : "running";
-    const [{ number, epochs }] = running;
-    return `trial ${number}, ${epochs ? `epoch ${epochs}` : "starting"}`;
+    const [{ number, epochs, evaluations, done }] = running;
+    const which =
+      evaluations.size > 1
+        ? counted(evaluations.size, "evaluation")
+        : done && `evaluation ${done + 1}`;
+    return [`trial ${number}`, which, epochs ? `epoch ${epochs}` : "starting"]
+      .filter(Boolean)
+      .join(", ");
   }
 }
 

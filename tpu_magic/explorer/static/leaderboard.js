@@ -1,41 +1,36 @@
 // The table of matching trials, a page at a time.
+import { ColumnChooser } from "./chooser.js";
 import { STATUS_COLUMN, TRIAL_COLUMN, compareCells } from "./columns.js";
 import { button, byKey, html, panel, refill } from "./dom.js";
-import { formatCount } from "./format.js";
+import { formatCount, formatSpread } from "./format.js";
+import { breakable, distinctLabels } from "./names.js";
+import { finalistsFirst } from "./ranking.js";
 import { shadeOf } from "./theme.js";
 
 const PAGE = 10;
+const LONGEST_CELL = 26;
 
 export class LeaderboardView {
   constructor(store) {
     this.store = store;
     this.page = 0;
     this.order = null; // `{ column, descending }`, or null for best first.
-    this.chosen = new Map(); // The columns that the user turned on or off, by key.
+    this.chooser = new ColumnChooser(() => this.#turnTo(this.page));
     this.head = html("thead");
     this.body = html("tbody", { onpointerleave: () => store.hover(undefined) });
-    this.menu = html("div", { class: "tmx-menu" });
     this.constants = html("div", { class: "tmx-constants" });
     this.range = html("span", { class: "tmx-figure" });
     this.previous = button("‹", () => this.#turnTo(this.page - 1), {
       "aria-label": "Previous page",
     });
     this.next = button("›", () => this.#turnTo(this.page + 1), { "aria-label": "Next page" });
-    const chooser = html(
-      "details",
-      { class: "tmx-chooser" },
-      html("summary", { class: "tmx-button" }, "Columns"),
-      this.menu,
-    );
-    const close = (event) => {
-      if (event.relatedTarget && !chooser.contains(event.relatedTarget)) chooser.open = false;
-    };
-    chooser.addEventListener("focusout", close);
-    chooser.addEventListener("keydown", (event) => (chooser.open &&= event.key !== "Escape"));
     this.element = panel(
       "leaderboard",
       "Leaderboard",
-      [html("span", { class: "tmx-legend" }, this.range, this.previous, this.next), chooser],
+      [
+        html("span", { class: "tmx-legend" }, this.range, this.previous, this.next),
+        this.chooser.element,
+      ],
       html("div", { class: "tmx-scroller" }, html("table", {}, this.head, this.body)),
       this.constants,
     );
@@ -65,10 +60,12 @@ export class LeaderboardView {
     const trials = (this.onPage = this.trials.slice(first, first + PAGE));
 
     const metric = store.metrics.get(store.head.metric);
+    const leading = store.about.confirmation ? store.confirmed : metric;
     const offered = [
-      ...new Set([TRIAL_COLUMN, metric, ...store.params.values(), ...store.columns]),
+      ...new Set([TRIAL_COLUMN, leading, metric, ...store.params.values(), ...store.columns]),
     ].filter(Boolean);
     const columns = offered.filter((column) => this.#shows(column));
+    this.texts = new Map(columns.map((column) => [column, textsOf(column, trials)]));
     const corner = html("th", { scope: "col", "aria-label": "Select" });
     refill(
       this.head,
@@ -76,7 +73,7 @@ export class LeaderboardView {
         "tr",
         {},
         corner,
-        columns.map((column) => this.#heading(column, metric)),
+        columns.map((column) => this.#heading(column, leading)),
       ),
     );
     const nothing = store.trials.size
@@ -88,24 +85,24 @@ export class LeaderboardView {
       !trials.length &&
         html("tr", {}, html("td", { class: "tmx-empty", colspan: columns.length + 1 }, nothing)),
     );
-    refill(
-      this.menu,
-      offered.slice(1).map((column) => this.#option(column)),
-    );
+    this.chooser.draw(offered.slice(1), columns);
     const total = formatCount(this.trials.length);
     this.range.textContent = trials.length
       ? `${first + 1}–${first + trials.length} of ${total}`
       : "";
-    this.previous.disabled = this.page === 0;
-    this.next.disabled = this.page === lastPage;
+    // A disabled button would lose the keyboard.
+    this.previous.setAttribute("aria-disabled", this.page === 0);
+    this.next.setAttribute("aria-disabled", this.page === lastPage);
     const folded = store.constants.filter((column) => !this.#shows(column));
     const pairs = folded.map(({ name, levels }) => `${name}=${[...levels.values()][0].label}`);
     this.constants.textContent = pairs.length ? `In every trial: ${pairs.join(", ")}` : "";
   }
 
   #shows(column) {
-    if (this.chosen.has(column.key)) return this.chosen.get(column.key);
-    if (column.kind === "param") return column.levels.size > 1;
+    const { chosen } = this.chooser;
+    if (chosen.has(column.key)) return chosen.get(column.key);
+    if (column.kind === "param") return this.store.varying.includes(column);
+    if (column === this.store.confirmed) return true;
     if (column.kind === "metric")
       return column.name === this.store.head.metric || column.name.startsWith("val_");
     if (column === STATUS_COLUMN) return this.onPage.some((trial) => trial.status !== "completed");
@@ -114,7 +111,7 @@ export class LeaderboardView {
 
   // Cells without a number stay last whichever way a column of numbers is sorted.
   #sorted() {
-    if (!this.order) return this.store.matching;
+    if (!this.order) return finalistsFirst(this.store.matching);
     const { column, descending } = this.order;
     const pairs = this.store.matching.map((trial) => [column.cell(trial), trial]);
     const lateness = (cell) => (cell.number !== null ? 0 : cell.label ? 1 : 2);
@@ -124,23 +121,21 @@ export class LeaderboardView {
     return pairs.map(([, trial]) => trial);
   }
 
-  #heading(column, metric) {
-    const bestFirst = { column: metric, descending: this.store.head.maximizes };
-    const order = this.order ?? bestFirst;
+  #heading(column, leading) {
+    const { maximizes, metric } = this.store.head;
+    const order = this.order ?? { column: leading, descending: maximizes };
     const sorted = order.column === column;
+    const isScore = column === leading || column.key === `metric:${metric}`;
     const sort = () => {
-      const next = {
-        column,
-        descending: sorted ? !order.descending : column === metric && bestFirst.descending,
-      };
-      this.order = next.column === metric && next.descending === bestFirst.descending ? null : next;
+      const descending = sorted ? !order.descending : isScore && maximizes;
+      this.order = column === leading && descending === maximizes ? null : { column, descending };
       this.#turnTo(0);
     };
     return html(
       "th",
       { scope: "col", "aria-sort": sorted && (order.descending ? "descending" : "ascending") },
-      button(column.heading, sort, {
-        class: "tmx-sort tmx-clipped",
+      button(breakable(column.heading), sort, {
+        class: "tmx-sort",
         title: column.heading,
         "data-key": column.key,
       }),
@@ -161,12 +156,17 @@ export class LeaderboardView {
     const cells = columns.map((column) => {
       const { label } = column.cell(trial);
       const swatch = `background: ${this.palette.shades[shadeOf(trial, store)]}`;
+      const spread = column === metric ? trial.spread.get(metric.name) : undefined;
       const kind =
-        column === metric ? "tmx-score" : column === STATUS_COLUMN && `tmx-${trial.status}`;
+        column === metric || column === store.confirmed
+          ? "tmx-score"
+          : column === STATUS_COLUMN && `tmx-${trial.status}`;
       return html(
         "td",
         { class: kind, title: label },
-        label,
+        this.texts.get(column)[index % PAGE],
+        Number.isFinite(spread) &&
+          html("span", { class: "tmx-spread" }, ` ± ${formatSpread(spread)}`),
         column === metric && label && html("span", { class: "tmx-swatch", style: swatch }),
       );
     });
@@ -189,19 +189,6 @@ export class LeaderboardView {
     return html("tr", attributes, html("td", {}, tick), cells);
   }
 
-  #option(column) {
-    const box = html("input", {
-      type: "checkbox",
-      "data-key": column.key,
-      checked: this.#shows(column) && "",
-      onchange: () => {
-        this.chosen.set(column.key, box.checked);
-        this.#turnTo(this.page);
-      },
-    });
-    return html("label", {}, box, html("span", { class: "tmx-clipped" }, column.heading));
-  }
-
   #moveTo(index) {
     const target = Math.min(Math.max(index, 0), this.trials.length - 1);
     const { number } = this.trials[target];
@@ -215,4 +202,9 @@ export class LeaderboardView {
     this.#drawTable();
     this.draw(this.palette, new Set());
   }
+}
+
+function textsOf(column, trials) {
+  const labels = trials.map((trial) => column.cell(trial).label);
+  return column.kind === "param" ? distinctLabels(labels, LONGEST_CELL) : labels;
 }

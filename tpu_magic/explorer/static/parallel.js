@@ -1,13 +1,12 @@
 // Parallel coordinates: an axis for each varying parameter, then the score.
+import { layOutAxes } from "./axes-layout.js";
+import { Axis, paramAxis } from "./axis.js";
 import { BrushAxis } from "./brush.js";
 import { html, panel, refill, svg } from "./dom.js";
 import { Plot, casedLine, colourLegend } from "./plot.js";
-import { Axis, paramAxis } from "./scales.js";
 import { SHADES, shadeOf } from "./theme.js";
 
-const NARROWEST_GAP = 72;
 const WIDEST_FAN = 10;
-const [LEFT, RIGHT, TOP, BOTTOM] = [70, 72, 32, 8];
 const FEW = 300; // Up to this many lines are curved, and drawn one by one.
 
 export class ParallelView {
@@ -20,9 +19,14 @@ export class ParallelView {
     this.axisLayer = this.plot.front.appendChild(svg("g"));
     this.brushAxes = new Map();
     this.legend = html("span", { class: "tmx-legend" });
-    const hint = html("span", { class: "tmx-hint" }, "Drag along an axis to select");
-    const scroller = html("div", { class: "tmx-scroller" }, this.plot.element);
-    this.element = panel("parallel", "Parallel coordinates", [hint, this.legend], scroller);
+    this.hint = html("span", { class: "tmx-hint" });
+    this.scroller = html("div", { class: "tmx-scroller" }, this.plot.element);
+    this.element = panel(
+      "parallel",
+      "Parallel coordinates",
+      [this.hint, this.legend],
+      this.scroller,
+    );
   }
 
   draw(palette, changes) {
@@ -30,10 +34,9 @@ export class ParallelView {
     if (changes.has("trials")) {
       // Before anything varies, the constants at least show what was tried.
       this.columns = [...(store.varying.length ? store.varying : store.constants), store.score];
-      plot.element.style.minWidth = `${LEFT + RIGHT + (this.columns.length - 1) * NARROWEST_GAP}px`;
-      plot.fit();
-      plot.explain(store.ranked.length ? "" : "No trial has finished yet");
       if (store.ranked.length) this.#layOut(palette);
+      else plot.fit();
+      plot.explain(store.ranked.length ? "" : "No trial has finished yet");
     }
     if (!this.axes) return;
     if (changes.has("selection")) {
@@ -49,27 +52,26 @@ export class ParallelView {
 
   #layOut(palette) {
     const { store, plot, columns } = this;
-    const gap = (plot.width - LEFT - RIGHT) / Math.max(1, columns.length - 1);
-    const bottom = plot.height - BOTTOM;
-    this.axes = columns.map((column, index) => {
-      const axis =
+    this.axes = columns.map((column) => ({
+      column,
+      axis:
         column.kind === "score"
-          ? new Axis(store.ranked.map(column.cell), {
-              reversed: !store.head.maximizes,
-              continuous: true,
-            })
-          : paramAxis(column, store.ranked);
-      const outer = index === 0 || index === columns.length - 1;
-      const room = outer ? Math.min(gap, 2 * LEFT) : gap;
-      const tickRoom = (index ? gap : LEFT) - 12;
-      return { column, axis, layout: { x: LEFT + index * gap, top: TOP, bottom, room, tickRoom } };
-    });
+          ? new Axis(store.ranked.map(column.cell), store.head.maximizes)
+          : paramAxis(column, store.ranked),
+    }));
+    const available = this.scroller.clientWidth;
+    const { width, height } = layOutAxes(this.axes, available);
+    Object.assign(plot.element.style, { minWidth: `${width}px`, height: `${height}px` });
+    plot.fit();
+    const more = width > available ? ", and scroll sideways for more axes" : "";
+    this.hint.textContent = `Drag along an axis to select${more}`;
+    const { top, bottom } = this.axes[0].layout;
     // Lines through one step fan out by rank, or the best trial's would hide all the others.
     const fan = Math.min(WIDEST_FAN, store.ranked.length - 1);
     const heightsOf = (trial, index) =>
       this.axes.map(({ column, axis }) => {
         const offset = axis.stepped ? fan * ((index + 0.5) / store.ranked.length - 0.5) : 0;
-        return bottom - axis.place(column.cell(trial)) * (bottom - TOP) + offset;
+        return bottom - axis.place(column.cell(trial)) * (bottom - top) + offset;
       });
     this.heights = new Map(store.ranked.map((trial, index) => [trial, heightsOf(trial, index)]));
     this.curved = store.ranked.length <= FEW;

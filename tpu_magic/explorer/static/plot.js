@@ -1,11 +1,15 @@
 // A plotting surface: a canvas for the thousands of marks, under SVG for axes and highlights.
 // Its owner gives it `trialAt(x, y)`, by which marks answer the pointer.
 import { html, pointerIn, refill, svg } from "./dom.js";
-import { shortened } from "./format.js";
+import { textWidth } from "./names.js";
 import { thinned } from "./scales.js";
 import { SHADES } from "./theme.js";
 
 export const REACH = 14; // How near, in pixels, the pointer must be to a mark.
+export const SLANT = 50; // In degrees.
+
+export const leftMargin = (yTicks) =>
+  10 + Math.max(18, ...yTicks.map(({ label }) => textWidth(label)));
 
 export class Plot {
   constructor(store, description) {
@@ -42,14 +46,23 @@ export class Plot {
   }
 
   // Draws the axes. Ticks are `{ place, label }`; afterwards `x` and `y` turn places into pixels.
-  frame(xTicks, yTicks, xUnit) {
-    const left = 12 + 6.2 * Math.max(3, ...yTicks.map((tick) => tick.label.length));
-    const [right, top, bottom] = [this.width - 10, 6, this.height - 20];
+  // With `slantRoom`, the labels below are slanted, and get that many more pixels.
+  frame(xTicks, yTicks, { xUnit, slantRoom = 0 } = {}) {
+    const left = leftMargin(yTicks);
+    const [right, top, bottom] = [this.width - 10, 6, this.height - 20 - slantRoom];
     this.x = (place) => left + place * (right - left);
     this.y = (place) => bottom - place * (bottom - top);
-    const room = Math.max(44, (right - left) / xTicks.length);
-    const labelled = xTicks.map((tick) => ({ ...tick, label: shortened(tick.label, room) }));
+    const labelled = xTicks.map((tick) => ({ ...tick }));
     if (xUnit) labelled[0].label = `${xUnit} ${labelled[0].label}`;
+    const room = ({ label }) => (slantRoom ? 11 : textWidth(label) + 4) / (right - left);
+    const below = ({ place, label }) => {
+      if (slantRoom) {
+        const transform = `translate(${this.x(place) + 3},${bottom + 10}) rotate(-${SLANT})`;
+        return svg("text", { transform, "text-anchor": "end" }, label);
+      }
+      const x = Math.min(this.x(place), this.width - textWidth(label) / 2);
+      return svg("text", { x, y: bottom + 14, "text-anchor": "middle" }, label);
+    };
     refill(
       this.grid,
       yTicks.map(({ place, label }) => [
@@ -63,12 +76,7 @@ export class Plot {
         svg("text", { x: left - 6, y: this.y(place) + 3.5, "text-anchor": "end" }, label),
       ]),
       svg("line", { class: "tmx-baseline", x1: left, x2: right, y1: bottom, y2: bottom }),
-      thinned(labelled, (tick) => (6 * tick.label.length + 4) / (right - left)).map(
-        ({ place, label }) => {
-          const x = Math.min(this.x(place), this.width - 3.1 * label.length);
-          return svg("text", { x, y: bottom + 14, "text-anchor": "middle" }, label);
-        },
-      ),
+      thinned(labelled, room).map(below),
     );
   }
 

@@ -1,9 +1,10 @@
 // From values to places between 0 and 1, and back.
-import { compareCells } from "./columns.js";
 import { formatNumber } from "./format.js";
 
 const LOG_RATIO = 10; // Values closer together than this gain little from a logarithm.
-const MOST_STEPS = 12; // A parameter with more values than this is drawn as continuous.
+const BULK = 0.8; // This share of the scores, from the best on,
+const LEAST_ROOM = 0.15; // must get this share of an axis, or the worst ones are set aside.
+const [MAIN_PART, SIDELINE] = [0.88, 0.97];
 
 // Values drawn evenly from 0 to 1 span decades too, but only crowded ones gain from a logarithm.
 function wantsLog(values, low, high) {
@@ -32,12 +33,59 @@ export function numberScale(candidates, { linear = false, pad = 0 } = {}) {
     valueAt,
     place: (value) => (warp(value) - start) / span,
     ticks(count) {
-      if (low === high) return [{ value: low, label: formatNumber(low) }];
+      if (low === high) return [{ value: low, label: formatNumber(low, 6) }];
       const [from, to] = [valueAt(0), valueAt(1)].map((x) => Math.min(Math.max(x, -1e308), 1e308));
       const ticks = (log ? logTicks : roundTicks)(from, to, count);
-      return ticks.map((value) => ({ value, label: formatNumber(value, 6) }));
+      return ticks.map((value) => ({ value, label: formatNumber(value, 12) }));
     },
   };
+}
+
+// A number line on which a few exploded scores do not flatten the rest: they share a sideline at
+// the bad end. Which they are is judged by `samples`, where those are not all the values.
+export function scoreScale(candidates, maximizes, { samples, ...options } = {}) {
+  const values = [...candidates].filter(Number.isFinite);
+  const full = numberScale(values, options);
+  const sorted = Float64Array.from(samples ?? values)
+    .filter(Number.isFinite)
+    .sort();
+  if (maximizes) sorted.reverse();
+  const distance = (value) => Math.abs(full.place(value) - full.place(sorted[0]));
+  const bulk = sorted[Math.floor(BULK * (sorted.length - 1))];
+  if (sorted.length < 4 || bulk === sorted[0] || distance(bulk) >= LEAST_ROOM) return full;
+
+  const sign = maximizes ? -1 : 1;
+  const isNear = (value) => sign * value <= sign * bulk || distance(value) <= 3 * distance(bulk);
+  const main = numberScale(values.filter(isNear), options);
+  const toBad = (place) => (maximizes ? 1 - place : place);
+  const edge = main.valueAt(toBad(1));
+  const isBeyond = (value) => sign * value > sign * edge;
+  const beyond = values.filter(isBeyond);
+  if (!beyond.length) return full;
+  const nearest = beyond.reduce((a, b) => (sign * a < sign * b ? a : b));
+  const sideline = { value: nearest, label: `${maximizes ? "≤" : "≥"} ${formatNumber(nearest)}` };
+  return {
+    log: main.log,
+    place: (value) => toBad(isBeyond(value) ? SIDELINE : MAIN_PART * toBad(main.place(value))),
+    valueAt: (place) =>
+      toBad(place) > SIDELINE
+        ? sign * Number.MAX_VALUE
+        : main.valueAt(toBad(Math.min(1, toBad(place) / MAIN_PART))),
+    ticks: (count) =>
+      maximizes ? [sideline, ...main.ticks(count)] : [...main.ticks(count), sideline],
+  };
+}
+
+// Rising values at even steps, and straight lines between them.
+export function stepScale(values) {
+  const places = values.map((_, index) => (index + 0.5) / values.length);
+  const along = (from, to) => (x) => {
+    const next = from.findIndex((each) => each >= x);
+    if (next <= 0) return to.at(next);
+    const share = (x - from[next - 1]) / (from[next] - from[next - 1]);
+    return to[next - 1] * (1 - share) + to[next] * share;
+  };
+  return { log: false, place: along(values, places), valueAt: along(places, values) };
 }
 
 function roundTicks(low, high, count) {
@@ -63,104 +111,6 @@ function logTicks(low, high, count) {
     ticks.push(...factors.map((factor) => Number(`${factor}e${power}`)));
   }
   return ticks.filter((tick) => tick >= low * 0.999 && tick <= high * 1.001);
-}
-
-// An axis for any mixture of cells. Each category has a band at the start, as has a zero among
-// numbers that span decades, and the other numbers share a line over the rest.
-export class Axis {
-  constructor(cells, { reversed = false, continuous = false } = {}) {
-    const words = new Map(
-      cells.filter((cell) => cell.number === null).map((cell) => [cell.id, cell]),
-    );
-    let numbers = cells.filter((cell) => cell.number !== null);
-    this.bands = [...words.values()].sort(compareCells);
-    const nonZero = numbers.filter((cell) => cell.number !== 0);
-    if (!continuous && nonZero.length < numbers.length && scaleOf(nonZero).log) {
-      this.zero = numbers.find((cell) => cell.number === 0);
-      this.bands.push(this.zero);
-      numbers = nonZero;
-    }
-    this.line = numbers.length ? scaleOf(numbers) : null;
-    this.reversed = reversed;
-    this.bandWidth = this.line ? Math.min(0.13, 0.5 / this.bands.length) : 1 / this.bands.length;
-    this.lineStart = this.bands.length * this.bandWidth;
-    this.bandOf = new Map(this.bands.map((cell, index) => [cell.id, index]));
-    this.levels = numbers.length <= (continuous ? 0 : MOST_STEPS) ? numbers : null;
-  }
-
-  place(cell) {
-    if (cell.number === null) return (this.bandOf.get(cell.id) + 0.5) * this.bandWidth;
-    return this.#placeNumber(cell.number);
-  }
-
-  // Whether trials meet at a few steps, and do not spread along a line.
-  get stepped() {
-    return this.levels !== null;
-  }
-
-  // A few values label themselves; many get round ticks.
-  ticks(count) {
-    const numbers =
-      this.levels ?? this.line.ticks(count).map(({ value, label }) => ({ label, number: value }));
-    const ticks = [...this.bands, ...numbers].map((cell) => ({
-      label: cell.label,
-      place: this.place(cell),
-    }));
-    return ticks.sort((a, b) => a.place - b.place);
-  }
-
-  // The brush that covers two places. At an end of the line it is open, to take in later trials.
-  brush(from, to) {
-    const covered = this.bands.filter((cell) => this.place(cell) >= from && this.place(cell) <= to);
-    const ids = covered.filter((cell) => cell.number === null).map((cell) => cell.id);
-    const hasZero = covered.includes(this.zero);
-    if (!this.line || to <= this.lineStart) return { ids, range: hasZero ? [0, 0] : null };
-    const edge = (place) =>
-      this.line.valueAt(this.#oriented((place - this.lineStart) / (1 - this.lineStart)));
-    const open = from <= this.lineStart && (!this.zero || hasZero);
-    const range = [open ? null : edge(Math.max(from, this.lineStart)), to >= 1 ? null : edge(to)];
-    return { ids, range: this.reversed ? range.reverse() : range };
-  }
-
-  // The stretches of the axis that a brush covers.
-  spans({ ids, range }) {
-    const half = this.bandWidth / 2;
-    const covers = (cell) =>
-      cell === this.zero ? range && !(range[0] > 0) : ids.includes(cell.id);
-    const spans = this.bands
-      .filter(covers)
-      .map((cell) => [this.place(cell) - half, this.place(cell) + half]);
-    if (range && this.line && !(this.zero && range[1] === 0)) {
-      const [from, to] = this.reversed ? [range[1], range[0]] : range;
-      const clamp = (place) => Math.min(1, Math.max(this.lineStart, place || 0));
-      spans.push([
-        from === null ? this.lineStart : clamp(this.#placeNumber(from)),
-        to === null ? 1 : clamp(this.#placeNumber(to)),
-      ]);
-    }
-    return spans;
-  }
-
-  #placeNumber(number) {
-    if (this.zero && number === 0) return this.lineStart - this.bandWidth / 2;
-    return this.lineStart + this.#oriented(this.line.place(number)) * (1 - this.lineStart);
-  }
-
-  #oriented(place) {
-    return this.reversed ? 1 - place : place;
-  }
-}
-
-const scaleOf = (cells) =>
-  numberScale(
-    cells.map((cell) => cell.number),
-    { pad: 0.06 },
-  );
-
-// The axis of a parameter. Trials that lack it, as in a run whose grid changed, get a band.
-export function paramAxis(column, trials) {
-  const lacking = trials.find((trial) => !trial.params.has(column.name));
-  return new Axis([...column.levels.values(), ...(lacking ? [column.cell(lacking)] : [])]);
 }
 
 // Leaves out ticks whose labels would overlap. `room(tick)` is a label's size, in places.

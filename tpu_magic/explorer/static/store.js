@@ -3,25 +3,36 @@ import { Choices } from "./choices.js";
 import {
   FACT_COLUMNS,
   TRIAL_COLUMN,
+  confirmedColumn,
+  levelCell,
   metricColumn,
   paramColumn,
   scoreColumn,
   settleHeadings,
+  spreadColumn,
 } from "./columns.js";
-import { Trial } from "./trial.js";
+import { formatNumber } from "./format.js";
+import { finalistsFirst, markFinalists, rankTrials } from "./ranking.js";
+import { RunningTrial, Trial } from "./trial.js";
 
 export class Store {
   constructor() {
     this.head = {};
+    this.about = { space: [], advice: { findings: [] } };
     this.importance = { shares: [], note: "" };
     this.trials = new Map(); // The finished ones by number, in order of arrival.
     this.running = new Map();
     this.params = new Map();
     this.metrics = new Map();
+    this.spreads = new Map();
+    this.digits = new Map();
+    this.confirmed = confirmedColumn((value) => this.format(this.head.metric, value));
     this.curveNames = new Set();
     this.choices = new Choices();
     this.opened = undefined; // The number of the trial that was clicked,
     this.hovered = undefined; // and of the one under the pointer.
+    this.staleness = ""; // Why what is shown may be out of date.
+    this.isOrphaned = false; // The kernel went away before the scan ended.
     this.listeners = new Set();
     this.#rank();
   }
@@ -36,19 +47,30 @@ export class Store {
     const before = this.#outline();
     for (const page of pages) {
       this.head = page.head;
+      this.about = page.about ?? this.about;
       this.importance = page.importance;
       for (const row of page.rows) this.#addRow(row);
       this.running = new Map(page.running.map((news) => [news.number, this.#advance(news)]));
     }
-    settleHeadings(this.columns);
-    const changed = pages.some((page) => page.rows.length) || before !== this.#outline();
+    this.digits = new Map(this.head.digits);
+    const changed =
+      pages.some((page) => page.rows.length || page.about) || before !== this.#outline();
     if (changed) this.#rank();
     this.#announce(changed ? "trials" : "progress");
+  }
+
+  doubt(staleness, isOrphaned) {
+    if (staleness === this.staleness) return;
+    Object.assign(this, { staleness, isOrphaned });
+    if (isOrphaned) this.running = new Map();
+    this.#announce("progress");
   }
 
   choose(change) {
     change(this.choices);
     this.#select();
+    if (this.trials.has(this.opened) && !this.selected.includes(this.trials.get(this.opened)))
+      this.opened = undefined;
     this.#announce("selection");
   }
 
@@ -63,25 +85,31 @@ export class Store {
     this.#announce("focus");
   }
 
+  // Every view writes a metric with the same digits, and the filter compares what is written.
+  format(metric, value) {
+    return formatNumber(value, this.digits.get(metric));
+  }
+
   get columns() {
-    return [TRIAL_COLUMN, ...this.metrics.values(), ...this.params.values(), ...FACT_COLUMNS];
+    return [
+      TRIAL_COLUMN,
+      ...(this.about.confirmation ? [this.confirmed] : []),
+      ...this.metrics.values(),
+      ...this.spreads.values(),
+      ...this.params.values(),
+      ...FACT_COLUMNS,
+    ];
   }
 
-  get varying() {
-    return [...this.params.values()].filter((column) => column.levels.size > 1);
-  }
-
-  get constants() {
-    return [...this.params.values()].filter((column) => column.levels.size === 1);
-  }
-
-  get best() {
-    return this.scored ? this.ranked[0] : undefined;
+  get isLive() {
+    return !this.head.finished && !this.isOrphaned;
   }
 
   // The trial in the detail panel: the one clicked, or else the best of the selection.
   get detailed() {
-    return this.#find(this.opened) ?? this.selected[0] ?? [...this.running.values()][0];
+    const opened = this.#find(this.opened);
+    const isShown = opened && (opened.status === "running" || this.matching.includes(opened));
+    return isShown ? opened : (this.leader ?? this.running.values().next().value);
   }
 
   get highlighted() {
@@ -93,65 +121,62 @@ export class Store {
   }
 
   #outline() {
-    return JSON.stringify([
-      this.head.metric,
-      this.head.maximizes,
-      this.head.finished,
-      this.importance,
-    ]);
+    const { metric, maximizes, finished } = this.head;
+    return JSON.stringify([metric, maximizes, finished, this.importance]);
   }
 
   #addRow(row) {
     const params = new Map();
-    for (const [name, label, source, number] of row.params) {
+    for (const [name, ...level] of row.params) {
       if (!this.params.has(name)) this.params.set(name, paramColumn(name));
-      const { levels } = this.params.get(name);
-      if (!levels.has(label)) levels.set(label, { id: label, label, source, number });
+      const [{ levels }, [label]] = [this.params.get(name), level];
+      if (!levels.has(label)) levels.set(label, levelCell(level));
       params.set(name, levels.get(label));
     }
     for (const [name] of row.metrics) {
-      if (!this.metrics.has(name)) this.metrics.set(name, metricColumn(name));
+      if (!this.metrics.has(name))
+        this.metrics.set(name, metricColumn(name, this.format.bind(this, name)));
+    }
+    for (const [name] of row.spread ?? []) {
+      if (!this.spreads.has(name)) this.spreads.set(name, spreadColumn(name));
     }
     for (const [name] of row.history) this.curveNames.add(name);
     this.trials.set(row.number, new Trial(row, params));
   }
 
-  #advance({ number, params = [], first, epochs }) {
-    const cells = params.map(([name, label]) => [name, { label }]);
-    const trial = this.running.get(number) ?? new Trial({ number }, new Map(cells));
-    epochs.forEach((logs, index) => trial.recordEpoch(first + index, logs));
-    for (const name of trial.curves.keys()) this.curveNames.add(name);
+  #advance(news) {
+    const cells = (news.params ?? []).map(([name, ...level]) => [name, levelCell(level)]);
+    const trial = this.running.get(news.number) ?? new RunningTrial(news.number, new Map(cells));
+    trial.advance(news);
+    for (const name of trial.metrics.keys()) this.curveNames.add(name);
     return trial;
   }
 
-  // As in board.py: only a completed trial with a finite value competes. The earlier wins a tie.
+  // `ranked`, `matching` and `selected` are in the order of the search's own scores.
   #rank() {
-    const { metric, maximizes } = this.head;
-    const [scored, others] = [[], []];
-    for (const trial of this.trials.values()) {
-      const value = trial.metrics.get(metric);
-      const competes = trial.status === "completed" && Number.isFinite(value);
-      trial.score = competes ? value : NaN;
-      trial.rank = undefined;
-      (competes ? scored : others).push(trial);
-    }
-    scored.sort(
-      (a, b) => (maximizes ? b.score - a.score : a.score - b.score) || a.number - b.number,
-    );
-    scored.forEach((trial, rank) => (trial.rank = rank));
-    this.score = scoreColumn(metric);
-    this.scored = scored.length;
-    this.ranked = scored.concat(others);
+    settleHeadings(this.columns);
+    Object.assign(this, rankTrials(this.trials.values(), this.head));
+    this.finalists = markFinalists(this.trials, this.about.confirmation);
+    this.best = this.scored ? finalistsFirst(this.ranked)[0] : undefined;
+    this.score = scoreColumn(this.head.metric, this.format.bind(this, this.head.metric));
+    // A parameter that some trials lack varies, even with one value.
+    const varies = ({ name, levels }) =>
+      levels.size > 1 || this.ranked.some((trial) => !trial.params.has(name));
+    this.varying = [...this.params.values()].filter(varies);
+    this.constants = [...this.params.values()].filter((column) => !this.varying.includes(column));
     this.#select();
   }
 
-  // `matching` passes the brushes and the filter. Ticks among those narrow `selected` further.
+  // `matching` passes the brushes and the filter. Ticks narrow `selected` further.
   #select() {
-    const tests = this.choices.tests([...this.columns, this.score]);
-    this.matching = this.ranked.filter((trial) => tests.every((test) => test(trial)));
-    this.ticked = this.matching.filter((trial) => this.choices.ticks.has(trial.number));
-    this.selected = this.ticked.length ? this.ticked : this.matching;
-    this.hasSelection = this.choices.narrows || this.ticked.length > 0;
+    const { ticks } = this.choices;
+    this.conditions = this.choices.conditions([...this.columns, this.score]);
+    this.matching = this.ranked.filter((trial) => this.conditions.every(({ test }) => test(trial)));
+    this.selected = ticks.size
+      ? this.matching.filter((trial) => ticks.has(trial.number))
+      : this.matching;
+    this.leader = (this.finalists.length ? finalistsFirst(this.selected) : this.selected)[0];
+    this.hasSelection = this.conditions.length > 0 || ticks.size > 0;
   }
 
   #announce(change) {

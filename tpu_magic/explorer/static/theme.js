@@ -7,6 +7,7 @@ export const SHADES = 12;
 const VIRIDIS = ["#440154", "#443983", "#31688e", "#21918c", "#35b779", "#90d743", "#fde725"];
 const RAMPS = { light: VIRIDIS.slice(0, 6), dark: VIRIDIS.slice(1).reverse() };
 const MUTED = { light: "#d9dde3", dark: "#363b43" };
+const RUNNING = { light: "#c2528f", dark: "#f0a0cd" };
 
 export const channelsOf = (hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16));
 
@@ -24,7 +25,11 @@ function shadesOf(ramp) {
 
 // `shades[SHADES]`, one past the ramp, is for trials without a score.
 export function paletteOf(theme) {
-  return { shades: [...shadesOf(RAMPS[theme]), "#8b939e"], muted: MUTED[theme] };
+  return {
+    shades: [...shadesOf(RAMPS[theme]), "#8b939e"],
+    muted: MUTED[theme],
+    running: RUNNING[theme],
+  };
 }
 
 // By rank, so that one exploded loss does not leave all other trials the same colour.

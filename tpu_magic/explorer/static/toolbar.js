@@ -1,9 +1,12 @@
 // The filter, the size of the selection, and the buttons that take results away.
+import { Copier } from "./copying.js";
 import { button, html } from "./dom.js";
-import { bestParamsSource, regionSource, selectionCsv } from "./exports.js";
+import { bestParamsSource, selectionCsv } from "./exports.js";
+import { firstExplanation } from "./filter.js";
 import { counted, formatCount } from "./format.js";
+import { regionSource } from "./region.js";
 
-const FILTER_HELP = "Words and comparisons, all of which must hold: relu lr<0.01 status!=failed";
+const FILTER_HELP = "Words and comparisons, joined by “and” or “or”: relu lr<0.01 status!=failed";
 
 export class ToolbarView {
   constructor(store) {
@@ -18,19 +21,15 @@ export class ToolbarView {
       oninput: () => store.choose((choices) => (choices.filter = this.filter.value)),
     });
     this.count = html("span", { class: "tmx-count", role: "status" });
-    this.complaint = html("span", { class: "tmx-complaint" });
-    this.clear = button("Clear", () => store.choose((choices) => choices.clear()));
-    this.copyBest = this.#copyButton("Copy best params", bestParamsSource);
-    this.copyRegion = this.#copyButton("Copy region as params", regionSource);
-    this.download = button("Download CSV", () => this.#download());
-    this.byHand = html("textarea", {
-      class: "tmx-by-hand",
-      readonly: "",
-      rows: 6,
-      hidden: "",
-      "aria-label": "Text to copy",
+    this.complaint = html("span", { class: "tmx-complaint", role: "status" });
+    this.clear = button("Clear", () => {
+      store.choose((choices) => choices.clear());
+      this.filter.focus(); // The button is about to go, and would take the keyboard with it.
     });
-    this.byHand.addEventListener("blur", () => (this.byHand.hidden = true));
+    const copier = new Copier();
+    this.copyBest = copier.button("Copy best params", () => bestParamsSource(store));
+    this.copyRegion = copier.button("Copy region as params", () => regionSource(store));
+    this.download = button("Download CSV", () => this.#download());
     const actions = html(
       "span",
       { class: "tmx-actions" },
@@ -46,46 +45,31 @@ export class ToolbarView {
       this.clear,
       this.complaint,
       actions,
-      this.byHand,
+      copier.element,
     );
   }
 
   draw(_palette, changes) {
     if (!changes.has("selection")) return;
-    const { best, choices, columns, hasSelection, selected, trials } = this.store;
+    const { best, choices, hasSelection, selected, trials } = this.store;
     if (this.filter.value !== choices.filter) this.filter.value = choices.filter;
     const count = hasSelection
       ? `${formatCount(selected.length)} of ${counted(trials.size, "trial")} selected`
       : "";
     if (this.count.textContent !== count) this.count.textContent = count;
-    this.complaint.textContent = trials.size && !selected.length ? choices.complaint(columns) : "";
+    this.complaint.textContent = this.#complaint();
     this.clear.hidden = !hasSelection;
     this.copyBest.disabled = !best;
     this.copyRegion.disabled = this.download.disabled = !selected.length;
   }
 
-  #copyButton(label, sourceOf) {
-    const element = button(label, async () => {
-      if (!(await this.#copy(sourceOf(this.store)))) return;
-      element.style.minWidth = `${element.offsetWidth}px`;
-      element.textContent = "Copied";
-      setTimeout(() => (element.textContent = label), 1200);
-    });
-    return element;
-  }
-
-  // Plain HTTP and sandboxed frames have no clipboard API. If the old way fails too, the text
-  // stays on show, selected, for the user to copy.
-  async #copy(text) {
-    try {
-      await navigator.clipboard.writeText(text);
-      return true;
-    } catch {
-      Object.assign(this.byHand, { value: text, hidden: false });
-      this.byHand.focus();
-      this.byHand.select();
-      return (this.byHand.hidden = document.execCommand("copy"));
-    }
+  #complaint() {
+    const { choices, conditions, ranked, selected } = this.store;
+    const hidden = choices.ticks.size && choices.ticks.size - selected.length;
+    const ticks = hidden
+      ? `The filter or a brush leaves out ${counted(hidden, "ticked trial")}.`
+      : "";
+    return ranked.length ? firstExplanation(conditions, ranked) || ticks : "";
   }
 
   #download() {

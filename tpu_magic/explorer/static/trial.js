@@ -1,45 +1,74 @@
 // One trial, finished or running, as the views see it.
 
-const optional = (value) => (value === undefined ? undefined : Number(value));
+const numbers = (pairs = []) => new Map(pairs.map(([name, value]) => [name, Number(value)]));
 
 export class Trial {
   constructor(row, params) {
     this.number = row.number;
-    this.status = row.status ?? "running";
+    this.status = row.status;
     this.params = params;
-    this.metrics = new Map((row.metrics ?? []).map(([name, value]) => [name, Number(value)]));
-    this.curves = new Map(row.history);
-    this.epochs = Math.max(0, ...[...this.curves.values()].map(packedLength));
-    this.duration = optional(row.duration);
-    this.compile = optional(row.compile);
-    this.train = optional(row.train);
+    this.metrics = numbers(row.metrics);
+    this.spread = numbers(row.spread);
+    this.folds = row.folds ?? [];
+    this.history = new Map(row.history);
+    this.longest = Math.max(0, ...[...this.history.values()].map(packedLength));
+    this.epochs = row.epochs || this.longest;
+    this.duration = Number(row.duration);
+    this.compile = Number(row.compile);
+    this.train = Number(row.train);
     this.error = row.error;
     this.traceback = row.traceback;
     this.notices = row.notices ?? [];
     this.ordinary = row.ordinary;
     this.score = NaN;
     this.rank = undefined;
+    this.finalist = undefined; // Its line in the confirmation.
   }
 
-  // The points `[epoch, value]`. Curves stay packed until drawn, and most never are.
-  curve(name) {
-    if (typeof this.curves.get(name) === "string") {
-      const values = unpack(this.curves.get(name));
+  // Each curve is points `[epoch, value]`. They stay packed until drawn, and most never are.
+  curves(name) {
+    if (typeof this.history.get(name) === "string") {
+      const values = unpack(this.history.get(name));
       // With `validation_freq`, Keras's history is shorter and does not say which epochs it has.
-      const period = Math.floor(this.epochs / values.length);
+      const period = Math.floor(this.longest / values.length);
       const points = Array.from(values, (value, index) => [(index + 1) * period, value]);
-      this.curves.set(name, points);
+      this.history.set(name, points);
     }
-    return (this.curves.get(name) ?? []).filter(Boolean);
+    return this.history.has(name) ? [this.history.get(name)] : [];
+  }
+}
+
+// It has a curve for each of its evaluations that is training.
+export class RunningTrial extends Trial {
+  constructor(number, params) {
+    super({ number, status: "running" }, params);
+    this.evaluations = new Map();
+    this.done = 0;
   }
 
-  recordEpoch(index, logs) {
-    this.epochs = Math.max(this.epochs, index + 1);
-    for (const [name, value] of logs) {
-      if (!this.curves.has(name)) this.curves.set(name, []);
-      this.curves.get(name)[index] = [index + 1, Number(value)];
-      this.metrics.set(name, this.curves.get(name).at(-1)[1]);
+  advance({ done, curves }) {
+    const earlier = this.evaluations;
+    [this.done, this.epochs, this.evaluations] = [done, 0, new Map()];
+    for (const { serial, first, values } of curves) {
+      const evaluation = earlier.get(serial) ?? { epochs: 0, points: new Map() };
+      for (const [name, packed] of values) {
+        if (!evaluation.points.has(name)) evaluation.points.set(name, []);
+        unpack(packed).forEach((value, index) => {
+          evaluation.epochs = Math.max(evaluation.epochs, first + index + 1);
+          if (Number.isNaN(value)) return; // Such as an epoch without validation.
+          evaluation.points.get(name)[first + index] = [first + index + 1, value];
+          this.metrics.set(name, value);
+        });
+      }
+      this.evaluations.set(serial, evaluation);
+      this.epochs = Math.max(this.epochs, evaluation.epochs);
     }
+  }
+
+  curves(name) {
+    return [...this.evaluations.values()].map(({ points }) =>
+      (points.get(name) ?? []).filter(Boolean),
+    );
   }
 }
 

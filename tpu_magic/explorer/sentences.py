@@ -1,0 +1,117 @@
+"""The sentences about a scan that every view shares."""
+
+import heapq
+
+from tpu_magic.common.words import counted, listed
+from tpu_magic.explorer.board import Board
+from tpu_magic.explorer.labels import one_line, score_text, span_text
+
+_MOST_ERRORS = 5
+_MOST_NUMBERS = 5
+
+
+def title(board: Board) -> str:
+    heading = board.heading
+    place = ", ".join(filter(None, [heading.device, heading.backend]))
+    return one_line(f"{heading.name} on {place}" if place else heading.name)
+
+
+def plan(board: Board) -> str:
+    """What will run and what counts as best: said first, so that a small sample is no surprise."""
+    return "; ".join(filter(None, [extent(board), goal(board)]))
+
+
+def extent(board: Board) -> str:
+    heading = board.heading
+    parts = []
+    if heading.grid_size is not None:
+        parts.append(f"{counted(heading.grid_size, 'combination')} in the grid")
+    if heading.planned is not None:
+        parts.append(f"{counted(heading.planned, 'trial')} planned")
+    if heading.reused:
+        parts.append(f"{heading.reused:,} reused")
+    return ", ".join(parts)
+
+
+def goal(board: Board) -> str:
+    if not (board.heading.metric and board.heading.direction):
+        return ""
+    return one_line(f"{'highest' if board.maximizes else 'lowest'} {board.heading.metric} wins")
+
+
+def progress(board: Board) -> str:
+    done, planned = len(board.rows), board.heading.planned
+    total = (
+        counted(done, "trial") if planned is None else f"{done:,} of {counted(planned, 'trial')}"
+    )
+    parts = [f"{total} done"]
+    for status in ("failed", "diverged", "pruned"):
+        if board.statuses[status]:
+            parts.append(f"{board.statuses[status]:,} {status}")
+    if board.unscored:
+        parts.append(f"{board.unscored:,} without a score")
+    if board.heading.activity and not board.finished:
+        parts.append(board.heading.activity)
+    if (left := board.seconds_left()) is not None:
+        parts.append(f"{span_text(left)} left")
+    return ", ".join(parts)
+
+
+def best(board: Board) -> str:
+    """Nothing where the confirmation names the winner."""
+    metric, leaders = board.heading.metric, board.leaders(1)
+    if not (metric and leaders) or board.confirmation:
+        return ""
+    score = score_text(board.score(leaders[0]), board.digits()[metric])
+    return one_line(f"best {metric} {score} (trial {leaders[0].number})")
+
+
+def opening(board: Board) -> str:
+    return ": ".join(filter(None, [title(board), plan(board)]))
+
+
+def standing(board: Board) -> str:
+    return "; ".join(filter(None, [progress(board), best(board)]))
+
+
+def times(board: Board) -> str:
+    if not (board.compile_seconds or board.train_seconds):
+        return ""
+    compiling, training = span_text(board.compile_seconds), span_text(board.train_seconds)
+    return f"compile time {compiling}, training time {training}"
+
+
+def ending(board: Board) -> str:
+    """Why the scan has fewer trials than were planned."""
+    heading = board.heading
+    unrun = (heading.planned or 0) - len(board.rows)
+    if heading.interrupted:
+        return (
+            f"Interrupted, with {counted(unrun, 'trial')} not run." if unrun > 0 else "Interrupted."
+        )
+    if heading.note or not board.finished or unrun <= 0:
+        return one_line(heading.note)
+    return (
+        f"Unfinished, with {counted(unrun, 'trial')} not run: the scan was interrupted, "
+        "stopped early, or is still running."
+    )
+
+
+def failures(board: Board) -> list[str]:
+    """A line for each different error, the commonest first."""
+    errors = [(error, numbers) for error, numbers in board.failures.items() if numbers]
+    errors.sort(key=lambda pair: -len(pair[1]))
+    lines = [
+        f"{_trials(numbers)} failed: {one_line(error, 200)}"
+        for error, numbers in errors[:_MOST_ERRORS]
+    ]
+    if others := {number for _, numbers in errors[_MOST_ERRORS:] for number in numbers}:
+        lines.append(f"{_trials(others)} failed in other ways: see the `error` column")
+    return lines
+
+
+def _trials(numbers: set[int]) -> str:
+    named = [str(number) for number in heapq.nsmallest(_MOST_NUMBERS, numbers)]
+    if len(numbers) > len(named):
+        named.append(f"{len(numbers) - len(named):,} more")
+    return f"{'trial' if len(numbers) == 1 else 'trials'} {listed(named)}"
