@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.storage.drive import refuse_unmounted_drive
 from tpu_magic.storage.journal import replace_durably
 from tpu_magic.storage.lock import Writer, WriterLock
 from tpu_magic.storage.values import with_named_floats
@@ -78,6 +79,7 @@ class CheckpointFolder:
     @contextmanager
     def training(self, settings: Mapping[str, Any] | None = None) -> Iterator[None]:
         """Hold the folder for one training, and mark its end for followers however it ends."""
+        refuse_unmounted_drive(self.path.resolve())
         if self._header() is None and any(self.path.glob("*.keras")):
             raise TpuMagicError(
                 f"{self.path} holds .keras files that `train` did not write. "

@@ -1,12 +1,16 @@
 """The `config.json` of a `.keras` file: its lambdas, and what tells one model from another."""
 
+import base64
+import marshal
 from collections.abc import Container, Iterator
+from types import CodeType, FunctionType
 from typing import Any
 
 Config = dict[str, Any]
 # The only key for a model that Keras cannot describe. Its value lists the weights' shapes.
 WEIGHTS_ONLY = "weights_only"
 _SETTINGS = {"compile_config", "build_config"}
+_INCIDENTAL = {"code", "seed", "shared_object_id"}
 
 
 def lambdas_in(config: Config) -> dict[str, Config]:
@@ -18,10 +22,24 @@ def lambdas_in(config: Config) -> dict[str, Config]:
     }
 
 
-def code_of(entry: Config) -> str:
-    """A `Lambda` layer stores its function in one form, and everything else in another."""
+def parts_of(entry: Config) -> list[Any]:
+    """A lambda's code, defaults and closure. A `Lambda` layer stores them in a form of its own."""
     stored = entry["config"]
-    return str(stored["code"] if "code" in stored else stored["value"][0])
+    return list(stored.get("value") or map(stored.get, ("code", "defaults", "closure")))
+
+
+def is_stored_as(function: FunctionType, entry: Config) -> bool:
+    """Whether the entry has the function's instructions. It is read, and never run."""
+
+    def essence(code: CodeType) -> tuple[Any, ...]:
+        constants = [value for value in code.co_consts if not isinstance(value, CodeType)]
+        return code.co_code, code.co_names, constants
+
+    try:
+        stored = marshal.loads(base64.b64decode(parts_of(entry)[0]))
+        return essence(stored) == essence(function.__code__)
+    except (AttributeError, EOFError, TypeError, ValueError):
+        return False
 
 
 def refer_by_name(entry: Config, name: str) -> None:
@@ -31,11 +49,14 @@ def refer_by_name(entry: Config, name: str) -> None:
 
 
 def outline(config: Config) -> list[Any]:
-    """What the same code gives each time, before and after training: no names, rates or flags."""
+    """What the same code gives each time, before and after training: kinds and sizes, not rates."""
     parts: list[Any] = []
     for _, entry in _entries(config, skipped=_SETTINGS):
-        parts += [entry[key] for key in ("class_name", "closure", WEIGHTS_ONLY) if key in entry]
-    return parts
+        sizes = {k: v for k, v in entry.items() if type(v) is int and k not in _INCIDENTAL}
+        parts += [entry.get("class_name"), entry.get(WEIGHTS_ONLY), sizes]
+        if entry.get("class_name") == "__lambda__":
+            parts += parts_of(entry)[1:]
+    return [part for part in parts if part]
 
 
 def _entries(

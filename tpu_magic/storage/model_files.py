@@ -11,7 +11,7 @@ import numpy as np
 
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
-from tpu_magic.storage.model_configs import WEIGHTS_ONLY, Config, code_of, lambdas_in
+from tpu_magic.storage.model_configs import WEIGHTS_ONLY, Config, lambdas_in, parts_of
 from tpu_magic.upstream.keras_saving import (
     file_content,
     without_importing_tensorflow,
@@ -50,7 +50,7 @@ def describe(model: keras.Model) -> tuple[Config, Definitions]:
     except UNSAVABLE:
         with _by_its_weights(model):
             return _config_of(model), {}
-    placed = {name: lambdas[int(code_of(entry))] for name, entry in lambdas_in(config).items()}
+    placed = {name: lambdas[parts_of(entry)[0]] for name, entry in lambdas_in(config).items()}
     return config, named | placed
 
 

@@ -1,20 +1,25 @@
 """One ordinary Keras model that averages the outputs of several."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError, first_cause
 
 
-def averaged(members: Sequence[keras.Model]) -> keras.Model:
-    """It has the inputs and the outputs of the first member, under the same names."""
+def averaged(members: Sequence[keras.Model], x: Any = None) -> keras.Model:
+    """It has the inputs and the outputs of the first member, under the same names.
+
+    `x` is data for it, which tells the types of the inputs where the member does not.
+    """
     first = members[0]
     for number, member in enumerate(members):
         member.name = f"member_{number}"  # Each evaluation gave its model the same one.
     try:
-        inputs = _inputs_like(first)
+        inputs = _inputs_like(first, x)
         outputs = [member(inputs) for member in members]
         shapes = [keras.tree.map_structure(lambda part: str(part.shape), each) for each in outputs]
         if other := next((shape for shape in shapes if shape != shapes[0]), None):
@@ -34,7 +39,7 @@ def averaged(members: Sequence[keras.Model]) -> keras.Model:
     return keras.Model(inputs, keras.tree.pack_sequence_as(outputs[0], means), name="ensemble")
 
 
-def _inputs_like(model: keras.Model) -> Any:
+def _inputs_like(model: keras.Model, x: Any) -> Any:
     def like(tensor: Any) -> Any:
         return keras.Input(
             batch_shape=tensor.shape, dtype=tensor.dtype, sparse=tensor.sparse, name=tensor.name
@@ -45,13 +50,24 @@ def _inputs_like(model: keras.Model) -> Any:
     if inputs := getattr(model, "inputs", None):  # A Sequential has them only as a list.
         return like(inputs[0]) if len(inputs) == 1 else [like(tensor) for tensor in inputs]
     # A subclass knows only the shapes that it was built for.
-    built = model.get_build_config()
+    built = json.loads(json.dumps(model.get_build_config()))  # As plain lists and dicts.
     shapes = (
         built["input_shape"]
         if "input_shape" in built
         else next(iter(built["shapes_dict"].values()))
     )
-    return keras.tree.map_shape_structure(lambda shape: keras.Input(tuple(shape[1:])), shapes)
+    inputs = keras.tree.map_shape_structure(lambda shape: keras.Input(tuple(shape[1:])), shapes)
+    tensors, arrays = keras.tree.flatten(inputs), keras.tree.flatten(x)
+    if [tensor.shape[1:] for tensor in tensors] == [np.shape(array)[1:] for array in arrays]:
+        tensors = [
+            keras.Input(tensor.shape[1:], dtype="int32") if _holds_codes(array) else tensor
+            for tensor, array in zip(tensors, arrays, strict=True)
+        ]
+    return keras.tree.pack_sequence_as(inputs, tensors)
+
+
+def _holds_codes(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype.kind == "i"
 
 
 def _output_names(model: keras.Model, count: int) -> list[str | None]:

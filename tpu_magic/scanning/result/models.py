@@ -16,7 +16,7 @@ from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.replay import Replay, Stop
 from tpu_magic.scanning.talos_adapter import with_talos_metrics
 from tpu_magic.storage import EvaluationRecord, StoredRun, TrialRecord
-from tpu_magic.storage.model_configs import lambdas_in, outline
+from tpu_magic.storage.model_configs import is_stored_as, lambdas_in, outline
 from tpu_magic.storage.model_files import Definitions, describe
 from tpu_magic.storage.model_loading import ModelFile, UnloadableError
 
@@ -35,7 +35,7 @@ class Models:
             return self.of_evaluation(*parts[0], custom_objects)
         with saying_once():
             members = [self.of_evaluation(*part, custom_objects, compiled=False) for part in parts]
-        ensemble = averaged(members)
+        ensemble = averaged(members, self._live.x)
         file = self._file(parts[0][1])
         try:
             file.compile(ensemble, self._definitions(file, custom_objects))
@@ -120,10 +120,15 @@ class _Rebuilding:
         if not model.built and type(model).__name__ == stored.get("class_name"):
             with suppress(Exception):  # It may be another model, for inputs of another shape.
                 model.build_from_config(stored["build_config"])
+                model.built = True
         config, found = describe(model)
-        is_alike = outline(config) == outline(stored)
-        if not is_alike:  # A lambda is known only by its place in the model.
-            found = {name: found[name] for name in found.keys() - lambdas_in(config).keys()}
+        # A lambda has no name, so it counts only in the same place of the same kind of model.
+        lambdas, wanted = {name: found.pop(name) for name in lambdas_in(config)}, lambdas_in(stored)
+        is_alike = outline(config) == outline(stored) and all(
+            is_stored_as(lambdas[name], wanted[name]) for name in lambdas.keys() & wanted.keys()
+        )
+        if is_alike:
+            found |= lambdas
         self.known = with_talos_metrics(self.known | found) | self.given
         with suppress(UnloadableError):
             return _load(self.file, self.known, self.compiled)
