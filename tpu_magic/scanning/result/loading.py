@@ -5,11 +5,10 @@ import os
 from tpu_magic import storage
 from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
-from tpu_magic.explorer import Explorer
 from tpu_magic.scanning.options import require_switches
 from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.scan_result import ScanResult
-from tpu_magic.scanning.view import heading_of, row_of
+from tpu_magic.scanning.view import explorer_of
 from tpu_magic.storage import Session
 
 
@@ -29,7 +28,4 @@ def load(path: str | os.PathLike[str], *, all_trials: bool = False) -> ScanResul
             "left out. Pass `all_trials=True` to include all."
         )
     trials = [run.trials[number] for number in sorted(run.trials.keys() - hidden)]
-    rows = [row_of(position, trial) for position, trial in enumerate(trials)]
-    explorer = Explorer(heading_of(run, session), rows)
-    explorer.finish()
-    return ScanResult(run, session, trials, explorer, LiveParts())
+    return ScanResult(run, session, trials, explorer_of(run, session, trials), LiveParts())

@@ -25,6 +25,8 @@ from tpu_magic.scanning.table import (
     metric_names,
     parameter_names,
 )
+from tpu_magic.scanning.trials.copying import own_copy
+from tpu_magic.scanning.view import advice_of
 from tpu_magic.storage import Session, StoredRun, TrialRecord
 
 
@@ -82,6 +84,18 @@ class ScanResult(TalosInterface):
         """
         confirmed = self._run.confirmation
         return confirmed and confirmation_table(confirmed, self._trials)
+
+    @cached_property
+    def advice(self) -> pd.DataFrame:
+        """What to change in the next scan, most pressing first. Empty if nothing stands out."""
+        findings = advice_of(self._run, self._session, self._trials).findings
+        rows = [(finding.kind, finding.parameter, finding.message) for finding in findings]
+        return pd.DataFrame(rows, columns=["kind", "parameter", "message"], dtype=object)
+
+    @property
+    def next_params(self) -> Any:
+        """A `params` for the next scan that follows the advice."""
+        return own_copy(advice_of(self._run, self._session, self._trials).next_params)
 
     @property
     def best_params(self) -> dict[str, Any]:
