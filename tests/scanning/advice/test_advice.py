@@ -213,3 +213,45 @@ def test_the_next_params_run_as_they_are(search):
         result = quick_scan(params=following, name=fault, search=search, round_limit=3)
         assert list(result.data["status"]) == ["completed"] * 3
         assert result.data["units"].dtype.kind == "i"
+
+
+ODD_VALUES = [
+    [1],
+    [0, 1],
+    [True, False],
+    [None, 2, 4],
+    [1, 1, 2],
+    [0, 0.5, 1],
+    [-1, 0, 1],
+    [1e-300, 1, 1e300],
+    [10**30, 10**31, 10**32],
+    [math.nan, 1.0, math.inf],
+    [[64], [64, 32], (8,)],
+    [{"a": 1}, {"a": 2}],
+    [np.zeros(2), np.ones(2)],
+    np.array([0.1, 0.2, 0.4], "float32"),
+    range(100, 0, -3),
+    range(0, 5),
+]
+
+
+def test_odd_values_and_curves_never_break_the_end_of_a_scan():
+    random = np.random.default_rng(0)
+    for _ in range(150):
+        names = random.permutation(["epochs", "a", "b"])[: random.integers(1, 4)]
+        params = {str(name): ODD_VALUES[random.integers(len(ODD_VALUES))] for name in names}
+        slope, noise, bend = random.choice([-1, 0, 1]), random.choice([0, 0.1]), random.normal()
+        cliff, trials = random.choice([0, 0.6, 2]), []
+        for number in range(random.integers(8, 40)):
+            places = {name: random.integers(len(values)) for name, values in params.items()}
+            along = places[names[0]] / len(params[names[0]])
+            time = np.linspace(0, 1, random.choice([1, 2, 3, 20]))
+            curve = slope * along + bend * time + random.normal(0, noise, len(time))
+            curve[random.random(len(time)) < 0.01] = math.nan
+            status = random.choice(["completed", "pruned", "failed"], p=[0.8, 0.15, 0.05])
+            point = {name: params[name][place] for name, place in places.items()}
+            trials.append(record(number, point, curve, "diverged" if along > cliff else status))
+        with np.errstate(all="raise", under="ignore"):
+            advice = advise(trials, params, "val_loss", random.choice(["min", "max"]))
+        assert advice.next_params.keys() == params.keys()
+        assert all(len(values) for values in advice.next_params.values())

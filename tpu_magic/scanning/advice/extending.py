@@ -1,5 +1,6 @@
 """How a row of numbers goes on, without leaving the values that are likely to be valid."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ def _next(row: Sequence[Any]) -> Any:
         value = last * later / earlier
     else:
         value = 2 * last - row[-2]
+    if not math.isfinite(value):
+        return None
     if round(value / last, 9) <= 0:
         value = last / 2
     if all(isinstance(number, int) for number in row):
@@ -51,5 +54,5 @@ def _is_geometric(row: Sequence[Any]) -> bool:
     numbers = np.array([number for number in row if number], float)  # 0 often means "off".
     if len(numbers) < 3 or min(row[-3:]) <= 0 or numbers.min() < 0:
         return False
-    steps, ratios = np.diff(numbers), np.diff(np.log(numbers))
+    steps, ratios = np.diff(numbers / numbers.max()), np.diff(np.log(numbers))
     return bool(ratios.std() / abs(ratios.mean()) < steps.std() / abs(steps.mean()))

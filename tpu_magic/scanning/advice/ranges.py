@@ -75,8 +75,9 @@ def irrelevant(ranking: Ranking, axes: Mapping[str, Axis], effects: Effects) -> 
         if any(model.chance_of_no_effect(name) < _CHANCE for model in models):
             continue
         # Finding no effect is not enough: the trials must also rule out a large one.
-        is_small = _largest_shift(name, effects) < _LARGEST_SHIFT or (
-            by_score in models and _largest_shift(name, by_score) < _LARGEST_SHIFT / 2
+        is_small = any(
+            _largest_shift(name, model) < _LARGEST_SHIFT and model.explains_most()
+            for model in models
         )
         if not is_small or any(model.chance_of_no_interaction(name) < _CHANCE for model in models):
             continue

@@ -17,7 +17,8 @@ from tpu_magic.storage import TrialRecord
 _MOST_REGIONS = 3
 _MOST_CATEGORIES = 30
 _CHANCE = 0.02  # For a whole scan, that failures at random look like a region.
-_MOSTLY = 0.75
+# Shares of broken trials: the least that makes a region, and what needs no second condition.
+_OFTEN, _MOSTLY = 0.25, 0.75
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,14 @@ def broken_regions(ranking: Ranking, axes: Mapping[str, Axis]) -> Iterator[Propo
                 region, inside = [first, second], inside & second.inside
                 chance = _chance(inside, broken, unexplained) * len(axes)
         members = [trial for trial, is_in in zip(trials, inside, strict=True) if is_in]
-        # Too high a rate diverges, so at the end of a range one such trial is evidence enough.
-        is_cliff = first.side and all(is_broken(t) and t.status != "failed" for t in members)
-        if chance * len(axes) > _CHANCE and not (
-            is_cliff and broken[unexplained].sum() == len(members)
-        ):
+        # Too high a rate diverges, so at the end of a range even one such trial is evidence.
+        is_cliff = (
+            first.side != 0
+            and np.array_equal(inside, broken & unexplained)
+            and all(trial.status != "failed" for trial in members)
+        )
+        is_clear = chance * len(axes) < _CHANCE and broken[inside].mean() >= _OFTEN
+        if not (is_clear or is_cliff):
             return
         yield _proposal(ranking, axes, region, members)
         unexplained &= ~inside

@@ -66,6 +66,10 @@ class Effects:
             self.names = list(self._blocks)
             self.model = self._fit(list(self._blocks.values()))
 
+    def explains_most(self) -> bool:
+        """Whether the parameters do more than chance does."""
+        return self.model.variance <= max(float(self._y.var(ddof=1)) / 2, _LEAST_ERROR**2)
+
     def columns_of(self, name: str) -> range:
         """A parameter's weights in the model: one a category, or its knots from low to high."""
         widths = [block.shape[1] for block in self._blocks.values()]
