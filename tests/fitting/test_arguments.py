@@ -125,17 +125,18 @@ class Events(keras.callbacks.Callback):
         self.seen.append((hook, numbers, names))
 
 
-@pytest.mark.parametrize("by_batch", [False, True])
-def test_callbacks_see_keras_s_events_in_keras_s_order(several, by_batch):
+@pytest.mark.parametrize(("by_batch", "together"), [(False, 1), (True, 1), (True, 3)])
+def test_callbacks_see_keras_s_events_in_keras_s_order(several, by_batch, together):
     hooks = [name for name in dir(keras.callbacks.Callback) if name.startswith("on_")]
 
     def events():
         callback = Events([hook for hook in hooks if by_batch or "batch" not in hook])
         # Keras runs batch hooks on other threads unless one is known to need the order.
         ordered = [keras.callbacks.TerminateOnNaN()] * by_batch
-        model = classifier()
+        model = classifier(steps_per_execution=together)
         model.fit(X, Y, 24, 2, 0, [callback, *ordered], validation_data=HELD_OUT[:2])
         model.evaluate(X, Y, 24, 0, callbacks=[callback, *ordered])
+        model.predict(X, 24, 0, callbacks=[callback, *ordered])
         return callback.seen, callback.params
 
     expected = events()

@@ -1,12 +1,17 @@
 """Where the hook applies, and that it leaves nothing behind."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import keras
 import numpy as np
 import pytest
+from greenlet import greenlet
 from sklearn.linear_model import LogisticRegression
-from support.fitting import assert_close, classifier, on, outcome, rows_of, seeded, tally, visits
+from support.fitting import BACKEND, assert_close, classifier, on, outcome, rows_of, seeded
+
+from tpu_magic import TpuMagicError
 
 X, Y, _ = rows_of(48)
 
@@ -39,24 +44,62 @@ def test_keras_is_as_it_was_after_an_error_in_fit(several, fast, error):
     assert np.isfinite(model.get_weights()[0]).all()  # The model is still whole.
 
 
-def rows_trained_on(model, x, y):
-    before = visits(model).sum()
-    model.fit(x, y, 4, verbose=0)
-    return visits(model).sum() - before
+def is_hooked(model):
+    """Only our `fit` refuses in our words."""
+    with pytest.raises((TpuMagicError, ValueError)) as refusal:
+        model.fit(X, Y[:5], verbose=0)
+    return refusal.type is TpuMagicError
 
 
-def test_only_the_scope_and_its_thread_are_hooked():
-    counts = []
+def test_only_the_scope_and_its_thread_are_hooked_and_another_thread_is_told_once(said):
+    model = classifier()
     with on(1):
-        counts.append(rows_trained_on(*tally(7)))
-        thread = threading.Thread(target=lambda: counts.append(rows_trained_on(*tally(7))))
-        thread.start()
-        thread.join()
+        assert is_hooked(model)
+        assert greenlet(is_hooked).switch(model)
+        with ThreadPoolExecutor(1) as thread:
+            assert list(thread.map(is_hooked, [model, model])) == [False, False]
         with on(1):
             pass
-        counts.append(rows_trained_on(*tally(7)))
-    counts.append(rows_trained_on(*tally(7)))
-    assert counts == [8, 7, 8, 7]
+        assert is_hooked(model)
+    assert not is_hooked(model)
+    assert [notice.partition(",")[0] for notice in said()] == [
+        "A model is trained in another thread"
+    ]
+
+
+@pytest.mark.parametrize("first_to_end", [0, 1])
+def test_scopes_may_overlap_in_two_threads(first_to_end, said):
+    model, before = classifier(), dict(vars(keras.Model))
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        users = [(one, ExitStack()), (other, ExitStack())]
+        for thread, stack in users:
+            thread.submit(stack.enter_context, on(1)).result()
+        assert [thread.submit(is_hooked, model).result() for thread, _ in users] == [True, True]
+        thread, stack = users.pop(first_to_end)
+        thread.submit(stack.close).result()
+        [(thread, stack)] = users
+        assert thread.submit(is_hooked, model).result()
+        thread.submit(stack.close).result()
+    assert dict(vars(keras.Model)) == before
+    assert said() == []
+
+
+def test_two_threads_train_at_once_as_plain_keras_does():
+    meeting = threading.Barrier(2, timeout=120)
+
+    def train(*callbacks):
+        model = classifier()
+        return outcome(model, model.fit(X, Y, 24, 2, 0, list(callbacks), shuffle=False))
+
+    def in_a_scope(_):
+        with on(2 if BACKEND == "tensorflow" else 1):
+            return train(keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: meeting.wait()))
+
+    expected = train()
+    before = keras_as_it_is()
+    with ThreadPoolExecutor(2) as threads:
+        assert_close(list(threads.map(in_a_scope, range(2))), [expected, expected])
+    assert keras_as_it_is() == before
 
 
 def test_another_library_s_fit_is_untouched(several, said):

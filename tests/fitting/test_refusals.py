@@ -9,6 +9,8 @@ import pytest
 from support.fitting import classifier, on, rows_of, runtime_of, steps_taken
 
 from tpu_magic import TpuMagicError
+from tpu_magic.data.inspection import refuse_wrapping
+from tpu_magic.data.table import Table
 from tpu_magic.fitting import safe_fitting
 
 X, Y, WEIGHTS = rows_of(24)
@@ -51,6 +53,7 @@ CASES = [
     ({"batch_size": 0}, r"`batch_size` is 0"),
     ({"steps_per_epoch": 2.5}, r"`steps_per_epoch` is 2.5"),
     ({"class_weight": {0: 2}, "sample_weight": WEIGHTS}, r"Both `class_weight` and sample weights"),
+    ({"x": batches, "y": None}, r"`x` is a function.*call it"),
     ({"x": batches()}, r"`x` is a stream, so `y` must be None"),
     ({"x": batches(), "y": None, "validation_split": 0.5}, r"needs arrays.*validation_data"),
     ({"x": batches(), "y": None, "epochs": 2}, r"`x` can be read only once.*steps_per_epoch"),
@@ -102,22 +105,21 @@ def test_a_generator_on_a_remote_tpu_node(model, several):
             model.fit(X, Y, validation_data=batches())
 
 
-def test_a_model_made_outside_the_scope(several):
-    model = classifier()
-    with on(several):
-        for call in (model.fit, model.evaluate):
-            with refused(model, r"The model was made outside the scope.*%%tpu"):
-                call(X, Y)
-        with refused(model, r"The model was made outside the scope"):
-            model.predict(X)
+def test_a_large_array_that_was_mended_in_place_is_accepted(said):
+    x = np.zeros((2_200_000, 2), "float32")
+    x[7] = np.nan
+    ids = np.zeros(len(x), "int64")
+    ids[7] = 2**40
 
+    def check():
+        Table.read({"x": x})
+        refuse_wrapping(ids, "y", np.dtype("int32"))
 
-def test_an_optimizer_made_outside_the_scope(several):
-    optimizer = keras.optimizers.SGD()
-    with on(several):
-        model = classifier(optimizer=optimizer)
-        with refused(model, r"The optimizer was made outside the scope.*names or classes"):
-            model.fit(X, Y)
+    with pytest.raises(TpuMagicError, match="would wrap"):
+        check()
+    x[7] = ids[7] = 0
+    check()
+    assert len(said()) == 1
 
 
 def test_nan_gets_one_warning(several, said):

@@ -1,13 +1,16 @@
 """Patches that are undone exactly, in whatever order their blocks end."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 _ABSENT = object()
 _lock = threading.RLock()
 # For each patched attribute: its original, then the value of each open block, by that block.
 _layers: dict[tuple[int, str], dict[object, object]] = {}
+# For each wrapped attribute: its wrapper, once for each open block.
+_wrappers: dict[tuple[int, str], list[object]] = {}
 
 
 @contextmanager
@@ -34,3 +37,23 @@ def patched(owner: object, name: str, value: object) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, remaining)
+
+
+@contextmanager
+def wrapped(owner: object, name: str, wrap: Callable[[Any], object]) -> Iterator[None]:
+    """Set `owner.name` to `wrap(original)` for a block.
+
+    Blocks that nest or overlap share the first one's wrapper, so that nothing is wrapped twice.
+    """
+    with ExitStack() as stack:
+        with _lock:
+            wrappers = _wrappers.setdefault((id(owner), name), [])
+            wrapper = wrappers[0] if wrappers else wrap(getattr(owner, name))
+            stack.enter_context(patched(owner, name, wrapper))
+            wrappers.append(wrapper)
+        try:
+            yield
+        finally:
+            with _lock:
+                wrappers.pop()
+                stack.close()

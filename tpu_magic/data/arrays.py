@@ -16,19 +16,22 @@ SLAB_BYTES = 1 << 24
 _NUMERIC_KINDS = "biufc"
 
 
-def as_arrays(value: Any, name: str) -> Any:
+def as_arrays(value: Any, name: str, *, text: bool = False) -> Any:
     """`value` with the same nesting and NumPy arrays as leaves. Arrays are not copied.
 
     A list of arrays is several inputs, as in Keras; a list of numbers, or of lists of numbers,
     is one array. A SciPy sparse matrix stays sparse. `name` is what refusals call the value.
+    With `text`, an array of strings passes too, as objects.
     """
     if value is None:
         return None
     if isinstance(value, Mapping):
-        return {key: as_arrays(item, f"{name}[{key!r}]") for key, item in value.items()}
+        return {key: as_arrays(item, f"{name}[{key!r}]", text=text) for key, item in value.items()}
     if isinstance(value, list | tuple) and _holds_several(value):
-        items = [as_arrays(item, f"{name}[{place}]") for place, item in enumerate(value)]
+        items = [as_arrays(item, f"{name}[{place}]", text=text) for place, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
+    if text and (strings := _as_text(value)) is not None:
+        return strings
     return _as_array(value, name)
 
 
@@ -111,6 +114,17 @@ def _holds_several(items: list[Any] | tuple[Any, ...]) -> bool:
     if first is None:
         return any(_holds_several([item]) for item in items if item is not None)
     return isinstance(first, Mapping) or len(getattr(first, "shape", ())) > 0
+
+
+def _as_text(value: Any) -> NDArray[Any] | None:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):
+        return None
+    if array.dtype.kind not in "USO" or not all(isinstance(v, str | bytes) for v in array.flat):
+        return None
+    is_column = type(value).__name__ == "Series"
+    return (array[:, None] if is_column else array).astype(object)
 
 
 def _as_array(value: Any, name: str) -> Any:

@@ -6,18 +6,16 @@ import tensorflow as tf
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
+from tpu_magic.upstream import tf_pipelines
 
-_BATCHING = ("_BatchDataset", "_ParallelBatchDataset", "_PaddedBatchDataset")
-_MAPPING = ("_MapDataset", "_ParallelMapDataset")
-# Steps that change neither which rows there are nor what they hold.
-_NEUTRAL = ("_PrefetchDataset", "_OptionsDataset", "CacheDataset", "_ShuffleDataset")
+_KEEPING_BATCHES = ("map", "neutral", "repeat")
 
 
 def undistributed(dataset: Any, name: str) -> Any:
     """The plain dataset behind one that the user has already spread over the replicas."""
     if isinstance(dataset, tf.data.Dataset):
         return dataset
-    original = getattr(dataset, "_original_dataset", None)
+    original = tf_pipelines.before_distribution(dataset)
     if original is None:
         raise TpuMagicError(
             f"`{name}` is already distributed. Pass the tf.data set itself, batched with the "
@@ -36,11 +34,9 @@ def with_all_rows(dataset: Any, steps: int | None, name: str) -> tuple[Any, int 
         return dataset, steps
     if steps:
         # `rows // batch_size` belongs to the same advice. Fewer steps ask for a subset.
-        rows = _rebuilt(batching._input_dataset, batching).take((steps + 1) * batching._batch_size)
-        if (
-            rows.reduce(tf.constant(0, tf.int64), lambda n, _: n + 1) // batching._batch_size
-            > steps
-        ):
+        size = tf_pipelines.batch_size(batching)
+        rows = _rebuilt(tf_pipelines.input_of(batching), batching).take((steps + 1) * size)
+        if rows.reduce(tf.constant(0, tf.int64), lambda n, _: n + 1) // size > steps:
             return dataset, steps
     notify(
         f"`{name}` ends in drop_remainder=True, which would leave rows out of the score. "
@@ -51,27 +47,27 @@ def with_all_rows(dataset: Any, steps: int | None, name: str) -> tuple[Any, int 
 
 def _dropping_step(dataset: Any) -> Any:
     """The pipeline's last batching step, if that drops a short batch."""
-    while type(dataset).__name__ in (*_MAPPING, *_NEUTRAL, "_RepeatDataset"):
-        dataset = dataset._input_dataset
-    drops = type(dataset).__name__ in _BATCHING and bool(dataset._drop_remainder)
+    while (kind := tf_pipelines.kind_of(dataset)) in _KEEPING_BATCHES:
+        dataset = tf_pipelines.input_of(dataset)
+    drops = kind in ("batch", "padded batch") and tf_pipelines.drops_remainder(dataset)
     return dataset if drops else None
 
 
 def _rebuilt(step: Any, batching: Any) -> Any:
     """The pipeline up to `step`, with the short batch of `batching` kept and no endless repeat."""
-    kind = type(step).__name__
-    if step is batching:
-        rows = _rebuilt(step._input_dataset, batching)
-        if kind == "_PaddedBatchDataset":
-            return rows.padded_batch(step._batch_size, step._padded_shapes, step._padding_values)
-        return rows.batch(step._batch_size)
-    if kind not in (*_MAPPING, *_NEUTRAL, "_RepeatDataset"):
+    kind = tf_pipelines.kind_of(step)
+    if step is not batching and kind not in _KEEPING_BATCHES:
         return step
-    source = _rebuilt(step._input_dataset, batching)
-    if kind == "_RepeatDataset":
-        return source if step._count < 0 else source.repeat(step._count)
-    if source is step._input_dataset:
+    source = _rebuilt(tf_pipelines.input_of(step), batching)
+    if kind == "padded batch":
+        return source.padded_batch(tf_pipelines.batch_size(step), *tf_pipelines.padding(step))
+    if kind == "batch":
+        return source.batch(tf_pipelines.batch_size(step))
+    if kind == "repeat":
+        count = tf_pipelines.repeat_count(step)
+        return source if count < 0 else source.repeat(count)
+    if source is tf_pipelines.input_of(step):
         return step
-    if kind in _MAPPING:
-        return source.map(step._map_func._func, num_parallel_calls=tf.data.AUTOTUNE)
+    if kind == "map":
+        return source.map(tf_pipelines.mapped_function(step), num_parallel_calls=tf.data.AUTOTUNE)
     return source

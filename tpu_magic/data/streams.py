@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import keras
-import numpy as np
-from keras.src.trainers import data_adapters
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.arrays import as_arrays, count_rows, map_leaves, named_leaves
@@ -15,6 +13,7 @@ from tpu_magic.data.device_types import for_device
 from tpu_magic.data.inspection import warn_of_nan
 from tpu_magic.data.kinds import is_tf_dataset
 from tpu_magic.data.table import PARTS, Batch, pack
+from tpu_magic.upstream.keras_adapters import PyDatasetReader
 
 
 class Stream:
@@ -23,6 +22,7 @@ class Stream:
     length: int | None = None  # Batches in a pass, where that is known.
     endless = False
     restartable = True
+    bare = False  # Whether a batch is `x` alone, in no tuple. Known after `peek`.
 
     def __init__(self, source: Any, name: str) -> None:
         self.source = source
@@ -43,6 +43,7 @@ class Stream:
                     "remove drop_remainder=True if it has fewer rows than one batch."
                 )
             self._first = self._checked(item)
+            self.bare = not isinstance(item, tuple | list)
         return self._first
 
     @contextmanager
@@ -67,7 +68,12 @@ class Stream:
             f"{label} in a batch of {self.name}": part
             for label, part in zip(PARTS, parts, strict=True)
         }
-        named = {name: self._arrays(part, name) for name, part in named.items()}
+        # Only TensorFlow has layers that take text, and they take it as `x`.
+        may_be_text = (keras.config.backend() == "tensorflow", False, False)
+        named = {
+            name: self._arrays(part, name, text)
+            for (name, part), text in zip(named.items(), may_be_text, strict=True)
+        }
         count_rows(named)
         ready = {}
         for nest_name, nest in named.items():
@@ -76,9 +82,9 @@ class Stream:
                 warn_of_nan(ready[id(array)], self.name)
         return tuple(map_leaves(lambda array: ready[id(array)], pack(*named.values())))
 
-    def _arrays(self, part: Any, name: str) -> Any:
+    def _arrays(self, part: Any, name: str, text: bool) -> Any:
         # A copy, because a generator may refill one buffer while the device still reads it.
-        return map_leaves(lambda array: array.copy(), as_arrays(part, name))
+        return map_leaves(lambda array: array.copy(), as_arrays(part, name, text=text))
 
 
 class IteratorStream(Stream):
@@ -93,35 +99,32 @@ class IteratorStream(Stream):
 
 
 class PyDatasetStream(Stream):
-    """Keras's adapter supplies the workers, the shuffling and the epoch hooks."""
-
     def __init__(self, source: Any, name: str, shuffle: bool) -> None:
         super().__init__(source, name)
-        self._adapter = data_adapters.py_dataset_adapter.PyDatasetAdapter(source, shuffle=shuffle)
+        self._reader = PyDatasetReader(source, shuffle)
         self.endless = self.length is None
 
     @property
     def length(self) -> int | None:  # type: ignore[override]
-        return self._adapter.num_batches
+        return self._reader.length
 
     @contextmanager
     def epoch(self) -> Iterator[None]:
-        self._adapter.on_epoch_begin()
+        self._reader.begin_epoch()
         try:
             yield
         finally:
-            self._adapter.on_epoch_end()
+            self._reader.end_epoch()
 
     def rewind(self) -> None:
-        self._adapter.on_epoch_end()
-        self._adapter.on_epoch_begin()
+        self._reader.end_epoch()
+        self._reader.begin_epoch()
 
     def close(self) -> None:
-        if self._adapter.enqueuer:
-            self._adapter.enqueuer.stop()
+        self._reader.stop()
 
     def _items(self) -> Iterator[Any]:
-        return iter(self._adapter._get_iterator())
+        return self._reader.items()
 
     def _first_item(self) -> Any:
         return None if self.length == 0 else self.source[0]
@@ -141,16 +144,13 @@ class DatasetStream(Stream):
         if any(isinstance(spec, tf.TensorSpec) and spec.shape.rank == 0 for spec in specs):
             raise TpuMagicError(f"`{name}` yields single values. End it with .batch(batch_size).")
 
-    def _arrays(self, part: Any, name: str) -> Any:
+    def _arrays(self, part: Any, name: str, text: bool) -> Any:
         import tensorflow as tf
 
         def convert(tensor: Any) -> Any:
             if isinstance(tensor, tf.SparseTensor):
                 tensor = tf.sparse.to_dense(tf.sparse.reorder(tensor))
-            on_tensorflow = keras.config.backend() == "tensorflow"
-            if on_tensorflow and isinstance(tensor, tf.Tensor) and tensor.dtype == tf.string:
-                return np.asarray(tensor)  # Text layers take it there.
-            return as_arrays(tensor, name)
+            return as_arrays(tensor, name, text=keras.config.backend() == "tensorflow")
 
         return map_leaves(convert, part)
 

@@ -27,13 +27,23 @@ class Table:
     names: tuple[str, ...] = PARTS  # What messages call the parts.
 
     @classmethod
-    def read(cls, named: Mapping[str, Any]) -> "Table":
-        """Check x, y and the sample weights, given in that order under their arguments' names."""
-        named = {name: as_arrays(value, name) for name, value in named.items()}
+    def read(cls, named: Mapping[str, Any], *, text: bool = False) -> "Table":
+        """Check x, y and the sample weights, given in that order under their arguments' names.
+
+        With `text`, x may hold strings.
+        """
+        named = {
+            name: as_arrays(value, name, text=text and place == 0)
+            for place, (name, value) in enumerate(named.items())
+        }
         table = cls(pack(*named.values()), count_rows(named), tuple(named))
         for name, array in table.named_arrays():
             warn_of_nan(array, name)
         return table
+
+    @property
+    def holds_text(self) -> bool:
+        return any(array.dtype.hasobject for array in leaves(self.arrays))
 
     def named_arrays(self) -> Iterator[tuple[str, Any]]:
         """Each array, with the expression that selects it."""

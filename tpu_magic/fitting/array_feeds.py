@@ -21,6 +21,15 @@ class ArrayFeed(ABC):
     def rows_to_read(self) -> int:
         return self.epochs * self.steps * self.shapes[0][1]
 
+    @property
+    def bare(self) -> bool:
+        """Whether Keras would hand a step `x` alone, in no tuple."""
+        return len(self.table.arrays) == 1 and not isinstance(self.table.arrays[0], tuple | list)
+
+    def digest(self) -> str:
+        """Equal for feeds that give the same batches in the same order."""
+        return f"{self.table.digest()} {self.steps} {self.shapes[0][1]}"
+
     @abstractmethod
     def blocks(self) -> list[Block]:
         """The steps of the current epoch."""
@@ -64,10 +73,14 @@ class TrainingRows(ArrayFeed):
         if short and self.steps * epochs >= self._pass_steps:
             self.shapes = [(min(self.steps, self._pass_steps - 1), batch_size), (1, short)]
         # Seeded from NumPy's global generator, which keras.utils.set_random_seed sets.
-        self._random = np.random.default_rng(np.random.randint(2**31) if shuffle else 0)
+        self._seed = np.random.randint(2**31) if shuffle else 0
+        self._random = np.random.default_rng(self._seed)
         self._epoch = 0
         self._passes_drawn = 0
         self._last_pass = np.empty(0, np.int32)
+
+    def digest(self) -> str:
+        return f"{super().digest()} {self._pass_rows} {self._shuffle} {self._seed}"
 
     def go_to_epoch(self, epoch: int) -> None:
         """Counted from the call's `initial_epoch`. Epochs may be skipped, but never go back."""
@@ -83,7 +96,7 @@ class TrainingRows(ArrayFeed):
             pieces.append(self._pass(number)[first * size : (first + count) * size])
             step += count
         if self._pass_rows % size == 0:
-            pieces = [np.concatenate(pieces)]
+            return [np.concatenate(pieces).reshape(-1, size)]
         return [block for piece in pieces for block in _cut(piece, size)]
 
     def _pass(self, number: int) -> NDArray[np.int32]:
@@ -99,7 +112,7 @@ class TrainingRows(ArrayFeed):
             return np.concatenate([self._random.permuted(b, axis=1).ravel() for b in blocks])
         if self._shuffle:
             self._random.shuffle(order)
-        return np.resize(order, self._pass_rows)
+        return order if len(order) == self._pass_rows else np.resize(order, self._pass_rows)
 
 
 class ScoringRows(ArrayFeed):

@@ -3,21 +3,22 @@
 from typing import Any
 
 import keras
-from keras.src.models.functional import Functional
 
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.context import current_context
+from tpu_magic.upstream import keras_trainer
 
 
 def build(model: Any, batch: Batch) -> None:
     if current_context().fast:
         _build_from_known_output(model, batch)
-    model._symbolic_build(data_batch=batch)
+    keras_trainer.build_symbolically(model, batch)
 
 
 def is_stateful(model: Any) -> bool:
     """Whether each row of a batch goes on from the same row of the batch before."""
-    return any(getattr(layer, "stateful", False) is True for layer in model._flatten_layers())
+    layers = keras_trainer.all_layers(model)
+    return any(getattr(layer, "stateful", False) is True for layer in layers)
 
 
 def _build_from_known_output(model: Any, batch: Batch) -> None:
@@ -31,10 +32,10 @@ def _build_from_known_output(model: Any, batch: Batch) -> None:
         return
     y_true = keras.KerasTensor(y.shape, keras.backend.standardize_dtype(y.dtype))
     y_pred = keras.KerasTensor((y.shape[0], *output.shape[1:]), output.dtype)
-    metrics, loss = model._compile_metrics, model._compile_loss
+    metrics, loss = keras_trainer.compiled_metrics(model), keras_trainer.compiled_loss(model)
     if metrics is not None and not metrics.built:
-        given = keras.tree.flatten([metrics._user_metrics, metrics._user_weighted_metrics])
-        if not all(map(_is_plain_mean, given)):
+        given = keras_trainer.given_metrics(metrics)
+        if given is None or not all(map(_is_plain_mean, keras.tree.flatten(given))):
             return
         metrics.build(y_true, y_pred)
     if loss is not None and not loss.built:
@@ -43,12 +44,10 @@ def _build_from_known_output(model: Any, batch: Batch) -> None:
 
 def _only_output(model: Any) -> Any:
     """The symbolic output of a model that is nothing but a graph, if it has one of known shape."""
-    if type(model) not in (keras.Sequential, Functional):
+    graph = keras_trainer.graph_of(model)
+    if graph is None or vars(model).keys() & {"call", "compute_loss", "compute_metrics"}:
         return None
-    if vars(model).keys() & {"call", "compute_loss", "compute_metrics"}:
-        return None
-    graph = model._functional if type(model) is keras.Sequential else model
-    output = getattr(graph, "_outputs_struct", None)
+    output = graph.output
     return output if isinstance(output, keras.KerasTensor) and all(output.shape[1:]) else None
 
 

@@ -9,6 +9,16 @@ from typing import Any
 ExtraCallbacks = Callable[[Any, Sequence[Any]], Sequence[Any]]
 
 
+@dataclass(frozen=True)
+class RunningFit:
+    """What the extra callbacks may ask of the `fit` call that they are in."""
+
+    # Equal, in any process, for calls that read the same batches. None where one reads a stream.
+    rows_digest: Callable[[], str | None]
+    # One more validation pass, unseen by the callbacks, as {"val_loss": ...}. Empty without data.
+    validate: Callable[[], dict[str, Any]]
+
+
 @dataclass
 class FitContext:
     """Settings for the `fit` calls of a block, and their totals."""
@@ -21,6 +31,7 @@ class FitContext:
     train_seconds: float = 0.0
     # Why a call took the ordinary path. None while every call took the fast one.
     ordinary_reason: str | None = None
+    current: RunningFit | None = None
 
 
 _current: ContextVar[FitContext | None] = ContextVar("context", default=None)

@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from tpu_magic.common.errors import TpuMagicError
+import keras
+
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.feeds import Feed
 
@@ -34,7 +35,10 @@ class CompiledPasses(Protocol):
     def compile_seconds(self) -> float: ...
 
     def prepare(self, feeds: dict[Phase, Feed]) -> None:
-        """Announce the passes to come, so that their programs can compile side by side."""
+        """Trace these phases from the model as it is now. Their programs compile side by side."""
+
+    def reload(self, phase: Phase, feed: Feed) -> None:
+        """Read a prepared feed's table again, which may have been changed in place."""
 
     def run(self, phase: Phase, feed: Feed, progress: Progress | None) -> Logs: ...
 
@@ -65,14 +69,32 @@ class Engine(Protocol):
     def result(self, phase: Phase, logs: Logs) -> Logs:
         """The logs of a pass, given those of its last step."""
 
-    def predictions(self, batches: Iterator[Batch]) -> Iterator[Any]:
-        """The NumPy outputs of each batch."""
+    def prepare_predictions(self, batch: Batch) -> None:
+        """Build the model, if it is not built yet."""
+
+    def predict(self, batch: Batch) -> Any:
+        """The NumPy outputs."""
+
+    def single_batch(self, phase: Phase, batch: Batch, method: Callable[..., Logs]) -> Logs:
+        """Run Keras's own `train_on_batch` or `test_on_batch`, as `method`, on the devices."""
 
 
-def made_outside(what: str) -> TpuMagicError:
-    return TpuMagicError(
-        f"The {what} was made outside the scope, so its variables are not on the scope's devices. "
-        "Create or load the model, its optimizer and its metrics, and call compile(), in a "
-        "%%tpu or %%tpu_scan cell or under `with strategy.scope():`. In a scan, put optimizer "
-        "names or classes in `params`, not instances."
-    )
+def final_logs(model: Any, logs: Logs) -> Logs:
+    """The model's metrics, unless its own step logs something else: then the last step's logs."""
+    results = model.get_metrics_result()
+    return results if isinstance(logs, dict) and logs.keys() == results.keys() else logs
+
+
+def all_variables(model: Any) -> list[Any]:
+    """Those of the model, its optimizer and its metrics, in the order of a training step's."""
+    optimizer = getattr(model, "optimizer", None)
+    return [
+        *model.trainable_variables,
+        *model.non_trainable_variables,
+        *(optimizer.variables if optimizer else []),
+        *model.metrics_variables,
+    ]
+
+
+def overrides(model: Any, method: str) -> bool:
+    return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)

@@ -107,6 +107,13 @@ def scoring_feed(
     return StreamFeed(stream, steps)
 
 
+def single_pass(source: Input, batch_size: Any, steps: Any, remote: bool) -> Feed:
+    """The feed of `evaluate` or `predict`."""
+    return scoring_feed(
+        source, batch_size=batch_size, steps=steps, passes=1, remote=remote, steps_name="steps"
+    )
+
+
 def _read(model: Any, named: dict[str, Any], name: str) -> Input:
     (x_name, x), *others = named.items()
     if not is_stream(x):

@@ -1,42 +1,79 @@
-"""The hook on `keras.Model`, which exists only inside the scope."""
+"""The hook on `keras.Model`, which exists only while a scope is open."""
 
 import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 
-from tpu_magic.common.patching import patched
-from tpu_magic.fitting import loops
+from tpu_magic.common.notices import notify
+from tpu_magic.common.patching import wrapped
+from tpu_magic.common.words import counted
+from tpu_magic.fitting import loops, scoring, single_batches
 from tpu_magic.fitting.engine import Devices
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "fit": loops.fit,
+    "evaluate": scoring.evaluate,
+    "predict": scoring.predict,
+}
+
+
+@dataclass(eq=False)
+class _Scope:
+    """It belongs to its thread, as Keras's and TensorFlow's do, and so to all its greenlets."""
+
+    devices: Devices
+    thread: int
+    told_of_threads: bool = False
+
+
+_open_scopes: list[_Scope] = []
 
 
 @contextmanager
 def hooked(strategy: Any, remote: bool) -> Iterator[None]:
-    devices = Devices(strategy, remote)
     with ExitStack() as stack:
-        for loop in (loops.fit, loops.evaluate, loops.predict):
-            stack.enter_context(patched(keras.Model, loop.__name__, _method(loop, devices)))
+        for name in (*_METHODS, *single_batches.METHODS):
+            stack.enter_context(wrapped(keras.Model, name, functools.partial(_method, name)))
         if keras.config.backend() == "jax":
             from tpu_magic.fitting.on_jax import disk_cache, initializers
 
             disk_cache.keep_programs_on_disk()
             stack.enter_context(initializers.sharing_programs())
+        scope = _Scope(Devices(strategy, remote), threading.get_ident())
+        _open_scopes.append(scope)
+        stack.callback(_open_scopes.remove, scope)
         yield
 
 
-def _method(loop: Callable[..., Any], devices: Devices) -> Callable[..., Any]:
-    original = getattr(keras.Model, loop.__name__)
-    owner = threading.get_ident()
+def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    loop = _METHODS.get(name) or functools.partial(single_batches.METHODS[name], original)
 
     @functools.wraps(original)
     def method(model: Any, *args: Any, **kwargs: Any) -> Any:
-        # A scope belongs to its thread, in Keras and in TensorFlow. A bound method that was
-        # kept can also outlive it.
-        if threading.get_ident() != owner or loop.__name__ not in vars(keras.Model):
-            return original(model, *args, **kwargs)
-        return loop(devices, model, *args, **kwargs)
+        scopes = _open_scopes[::-1]
+        for scope in scopes:
+            if scope.thread == threading.get_ident():
+                return loop(scope.devices, model, *args, **kwargs)
+        if scopes and name in ("fit", "train_on_batch"):
+            _tell_of_threads(scopes[0])
+        return original(model, *args, **kwargs)
 
     return method
+
+
+def _tell_of_threads(scope: _Scope) -> None:
+    if scope.told_of_threads:
+        return
+    scope.told_of_threads = True
+    replicas = scope.devices.replicas
+    loss = f"on 1 of {counted(replicas, 'device')}" if replicas > 1 else "without the fast path"
+    notify(
+        f"A model is trained in another thread, where it runs as in plain Keras, {loss}. The scope "
+        "belongs to the thread that opened it. Train in that thread (in Optuna, `n_jobs=1`), or "
+        "start the thread's function with `with tpu_magic.connect().scope():`."
+    )

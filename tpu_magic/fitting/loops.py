@@ -1,24 +1,25 @@
-"""`fit`, `evaluate` and `predict` with Keras's arguments and Keras's order of events."""
+"""`fit`, with Keras's arguments and Keras's order of events."""
 
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.notices import notify, saying_once
 from tpu_magic.fitting import feeds
+from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.building import is_stateful
+from tpu_magic.fitting.callbacks import as_list, callback_list
 from tpu_magic.fitting.choice import engine_for
-from tpu_magic.fitting.context import current_context
-from tpu_magic.fitting.engine import Devices, Engine, Logs, Phase
-from tpu_magic.fitting.passes import Passes, overrides, plain
-
-_running_fit: ContextVar[Passes] = ContextVar("running fit")
+from tpu_magic.fitting.context import RunningFit, current_context
+from tpu_magic.fitting.engine import Devices, Engine, Logs, Phase, overrides
+from tpu_magic.fitting.passes import Passes, plain, steps_fed_as_in_keras
+from tpu_magic.fitting.scoring import passes_of_fit, score
+from tpu_magic.upstream.keras_trainer import assert_compiled, restored_epoch
 
 
 def fit(
@@ -41,7 +42,7 @@ def fit(
     validation_batch_size: Any = None,
     validation_freq: Any = 1,
 ) -> Any:
-    model._assert_compile_called("fit")
+    assert_compiled(model, "fit")
     started = time.perf_counter()
     context = current_context()
     epochs = _epoch_count(epochs)
@@ -66,7 +67,7 @@ def fit(
         fed: dict[Phase, feeds.Feed] = {"train": stack.enter_context(closing(training))}
         validation_batch_size = validation_batch_size or batch_size
         if validation is not None:
-            due = (model._should_eval(e, validation_freq) for e in range(initial_epoch, epochs))
+            due = (_is_due(e, validation_freq) for e in range(initial_epoch, epochs))
             scoring = feeds.scoring_feed(
                 validation,
                 batch_size=validation_batch_size,
@@ -78,18 +79,27 @@ def fit(
             fed["test"] = stack.enter_context(closing(scoring))
 
         stack.enter_context(engine.session())
+        stack.enter_context(steps_fed_as_in_keras(model, fed))
         engine.build(training.sample())
+        stack.callback(setattr, context, "current", context.current)
+        context.current = RunningFit(
+            partial(_rows_digest, fed), partial(_validate_unseen, model, engine, fed.get("test"))
+        )
         if context.extra_callbacks:
-            given = _as_list(callbacks)
+            given = as_list(callbacks)
             callbacks = [*given, *context.extra_callbacks(model, given)]
-        callbacks = _callback_list(callbacks, model, verbose, training, epochs, add_history=True)
+        callbacks = callback_list(
+            callbacks, model, verbose, training.steps, epochs, add_history=True
+        )
         passes = Passes(model, engine, fed, callbacks)
 
+        has_own_evaluate = overrides(model, "evaluate")
+
         def validate(epoch: int) -> Logs:
-            if validation is None or not model._should_eval(epoch, validation_freq):
+            if validation is None or not _is_due(epoch, validation_freq):
                 return {}
-            if not overrides(model, "evaluate"):
-                return _score(model, passes)
+            if not has_own_evaluate:
+                return score(model, passes)
             return model.evaluate(
                 **validation.arguments(),
                 batch_size=validation_batch_size,
@@ -99,7 +109,7 @@ def fit(
                 _use_cached_eval_dataset=True,
             )
 
-        stack.callback(_running_fit.reset, _running_fit.set(passes))
+        stack.callback(passes_of_fit.reset, passes_of_fit.set(passes))
         try:
             _train(model, passes, training, validate, initial_epoch, epochs)
         finally:
@@ -108,67 +118,6 @@ def fit(
             reason = next(iter(passes.ordinary_reasons.values()), None)
             context.ordinary_reason = context.ordinary_reason or reason
     return model.history
-
-
-def evaluate(
-    devices: Devices,
-    model: Any,
-    x: Any = None,
-    y: Any = None,
-    batch_size: Any = None,
-    verbose: Any = "auto",
-    sample_weight: Any = None,
-    steps: Any = None,
-    callbacks: Any = None,
-    return_dict: bool = False,
-    _use_cached_eval_dataset: bool = False,
-) -> Any:
-    model._assert_compile_called("evaluate")
-    with ExitStack() as stack:
-        stack.enter_context(saying_once())
-        if _use_cached_eval_dataset:
-            # As in Keras, `fit` validates on its own data, whatever a subclass passes on here.
-            passes = _running_fit.get()
-        else:
-            engine = engine_for(model, devices)
-            feed = _single_pass(
-                feeds.read_input(model, x, y, sample_weight), batch_size, steps, devices
-            )
-            stack.enter_context(closing(feed))
-            stack.enter_context(engine.session())
-            engine.build(feed.sample())
-            passes = Passes(
-                model, engine, {"test": feed}, _callback_list(callbacks, model, verbose, feed)
-            )
-        logs = _score(model, passes)
-    return logs if return_dict else model._flatten_metrics_in_order(logs)
-
-
-def predict(
-    devices: Devices,
-    model: Any,
-    x: Any,
-    batch_size: Any = None,
-    verbose: Any = "auto",
-    steps: Any = None,
-    callbacks: Any = None,
-) -> Any:
-    engine = engine_for(model, devices)
-    outputs = []
-    with saying_once():
-        feed = _single_pass(feeds.read_input(model, x, None, None), batch_size, steps, devices)
-        with closing(feed), engine.session():
-            callbacks = _callback_list(callbacks, model, verbose, feed)
-            model.stop_predicting = False
-            callbacks.on_predict_begin()
-            for step, output in enumerate(engine.predictions(feed.batches())):
-                callbacks.on_predict_batch_begin(step)
-                outputs.append(output)
-                callbacks.on_predict_batch_end(step, {"outputs": output})
-                if model.stop_predicting:
-                    break
-            callbacks.on_predict_end()
-    return keras.tree.map_structure(_joined, *outputs)
 
 
 def _train(
@@ -185,12 +134,13 @@ def _train(
     logs: Logs = {}
     callbacks.on_train_begin()
     try:
-        # BackupAndRestore sets `_initial_epoch` when training begins.
-        for epoch in range(model._initial_epoch or initial_epoch, epochs):
+        for epoch in range(restored_epoch(model) or initial_epoch, epochs):
             training.go_to_epoch(max(0, epoch - initial_epoch))
+            if passes.is_watched:  # Each pass resets them too, but only after this callback.
+                model.reset_metrics()
             callbacks.on_epoch_begin(epoch)
             trained = passes.run("train")
-            scores = {f"val_{name}": value for name, value in validate(epoch).items()}
+            scores = _as_validation(validate(epoch))
             logs = plain(trained) | scores
             callbacks.on_epoch_end(epoch, logs)
             if model.stop_training:
@@ -201,32 +151,33 @@ def _train(
     callbacks.on_train_end(logs=logs)
 
 
-def _score(model: Any, passes: Passes) -> Logs:
-    model.make_test_function()
-    if getattr(model, "stop_evaluating", True):  # Setting an attribute of a model is slow.
-        model.stop_evaluating = False
-    passes.callbacks.on_test_begin()
-    logs = plain(passes.run("test"))
-    passes.callbacks.on_test_end(logs)
-    return logs
+def _validate_unseen(model: Any, engine: Engine, feed: feeds.Feed | None) -> Logs:
+    if feed is None or not (isinstance(feed, ArrayFeed) or feed.stream.restartable):
+        return {}
+    passes = Passes(model, engine, {"test": feed}, callback_list(None, model, 0, feed.steps))
+    return _as_validation(score(model, passes))
 
 
-def _single_pass(source: feeds.Input, batch_size: Any, steps: Any, devices: Devices) -> feeds.Feed:
-    return feeds.scoring_feed(
-        source,
-        batch_size=batch_size,
-        steps=steps,
-        passes=1,
-        remote=devices.remote,
-        steps_name="steps",
-    )
+def _as_validation(logs: Logs) -> Logs:
+    return {f"val_{name}": value for name, value in logs.items()}
+
+
+def _is_due(epoch: int, frequency: Any) -> bool:
+    if isinstance(frequency, list):
+        return epoch + 1 in frequency
+    return (epoch + 1) % positive_integer("validation_freq", frequency) == 0
+
+
+def _rows_digest(fed: dict[Phase, feeds.Feed]) -> str | None:
+    digests = [feed.digest() for feed in fed.values() if isinstance(feed, ArrayFeed)]
+    return ", ".join(digests) if len(digests) == len(fed) else None
 
 
 def _fill_to(model: Any, engine: Engine, devices: Devices) -> int | None:
     """What the one size of all training batches is a multiple of. None keeps Keras's batches."""
     if is_stateful(model):  # Its state has a line for each row, so no batch may be short.
         return 1
-    if getattr(current_context(), "fill_batches", False):
+    if current_context().fill_batches:
         return devices.replicas
     return engine.shares if engine.shares > 1 else None
 
@@ -238,34 +189,3 @@ def _epoch_count(epochs: Any) -> int:
         notify(f"keras.config.max_epochs limits `epochs` to {limit}.")
         return int(limit)
     return count
-
-
-def _as_list(callbacks: Any) -> list[Any]:
-    if isinstance(callbacks, keras.callbacks.CallbackList):
-        return list(callbacks.callbacks)
-    return keras.tree.flatten(callbacks) if callbacks else []
-
-
-def _callback_list(
-    callbacks: Any,
-    model: Any,
-    verbose: Any,
-    feed: feeds.Feed,
-    epochs: int = 1,
-    add_history: bool = False,
-) -> Any:
-    if isinstance(callbacks, keras.callbacks.CallbackList):
-        return callbacks
-    return keras.callbacks.CallbackList(
-        _as_list(callbacks),
-        add_history=add_history,
-        add_progbar=verbose != 0,
-        verbose=verbose,
-        epochs=epochs,
-        steps=feed.steps,
-        model=model,
-    )
-
-
-def _joined(*parts: Any) -> Any:
-    return None if parts[0] is None else np.concatenate(parts)

@@ -2,26 +2,29 @@
 
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import keras
 import numpy as np
 
+from tpu_magic.common.patching import patched
+from tpu_magic.fitting.array_feeds import ArrayFeed
+from tpu_magic.fitting.callbacks import batch_callback, progress_bar, runs_users_code
 from tpu_magic.fitting.context import current_context
-from tpu_magic.fitting.engine import Engine, Logs, Phase, Progress
+from tpu_magic.fitting.engine import Engine, Logs, Phase, Progress, overrides
 from tpu_magic.fitting.feeds import Feed
+from tpu_magic.fitting.tables import as_keras_holds_it
 
-_BATCH_HOOKS = {
-    "train": ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),
-    "test": ("on_test_batch_begin", "on_test_batch_end"),
-}
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating"}
-_SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
 
 
 class Passes:
-    """Runs the passes of one call, and knows how long their compilation took."""
+    """Runs the passes of one call, and knows how long their compilation took.
+
+    Keras traces a phase at its first step, and again after `make_train_function(force=True)`.
+    Where a callback could tell, the fast path traces at those same moments.
+    """
 
     def __init__(
         self, model: Any, engine: Engine, feeds: dict[Phase, Feed], callbacks: Any
@@ -30,12 +33,17 @@ class Passes:
         self._engine = engine
         self._feeds = feeds
         self.callbacks = callbacks
-        self.ordinary_reasons = {
-            phase: reason for phase in feeds if (reason := self._ordinary_reason(phase))
-        }
+        # Whether the user's code runs between passes, where it may change anything.
+        self.is_watched = overrides(model, "evaluate") or any(
+            map(runs_users_code, callbacks.callbacks)
+        )
+        self.ordinary_reasons: dict[Phase, str] = {}
         self._first_steps: dict[Phase, float] = {}
         self._compiled = engine.compiled()
-        self._prepared = False
+        self._functions: dict[Phase, Any] = {}  # Keras's step function, at each phase's last pass.
+        self._traced_early: set[Phase] = set()
+        if "train" in feeds:
+            self._hold("train")
 
     @property
     def compile_seconds(self) -> float:
@@ -44,13 +52,35 @@ class Passes:
 
     def run(self, phase: Phase) -> Logs:
         """The logs of the pass. The device may still be computing them."""
-        if phase in self.ordinary_reasons:
+        feed = self._feeds[phase]
+        if phase == "test" and phase not in self._functions:
+            self._hold(phase)
+        elif self.is_watched and phase in self._functions and phase not in self.ordinary_reasons:
+            self._compiled.reload(phase, feed)
+        function = getattr(self._model, f"{phase}_function")
+        if phase not in self._functions or function is not self._functions[phase]:
+            self._functions[phase] = function
+            self._choose_path(phase)
+        # Told to stop before a pass, Keras still takes its first step.
+        if phase in self.ordinary_reasons or getattr(self._model, _STOP_FLAGS[phase]):
             return self._step_by_step(phase)
-        if not self._prepared:  # Only now, since a callback may change the model at the start.
-            self._prepared = True
-            fast = {p: feed for p, feed in self._feeds.items() if p not in self.ordinary_reasons}
-            self._compiled.prepare(fast)
-        return self._compiled.run(phase, self._feeds[phase], self._progress(phase))
+        return self._compiled.run(phase, feed, self._progress(phase))
+
+    def _hold(self, phase: Phase) -> None:
+        feed = self._feeds[phase]
+        if self.is_watched and isinstance(feed, ArrayFeed):
+            feed.table = as_keras_holds_it(feed.table)
+
+    def _choose_path(self, phase: Phase) -> None:
+        if reason := self.ordinary_reasons.get(phase) or self._ordinary_reason(phase):
+            self.ordinary_reasons[phase] = reason
+        elif phase in self._traced_early:
+            self._traced_early.remove(phase)
+        else:
+            if not self.is_watched and len(self._functions) == 1:
+                others = self._feeds.keys() - {phase}
+                self._traced_early = {p for p in others if not self._ordinary_reason(p)}
+            self._compiled.prepare({p: self._feeds[p] for p in (phase, *self._traced_early)})
 
     def _step_by_step(self, phase: Phase) -> Logs:
         model, engine = self._model, self._engine
@@ -65,30 +95,58 @@ class Passes:
             started = time.perf_counter()
             logs = engine.step(phase, group)
             self._first_steps.setdefault(phase, time.perf_counter() - started)
-            step += len(group)
+            step += engine.steps_per_call
             end(step - 1, logs)
             if getattr(model, _STOP_FLAGS[phase]):
                 break
         return engine.result(phase, logs)
 
     def _progress(self, phase: Phase) -> Progress | None:
-        for callback in self.callbacks.callbacks:
-            if isinstance(callback, keras.callbacks.ProgbarLogger) and callback.verbose == 1:
-                update = getattr(callback, f"on_{phase}_batch_end")
-                return lambda step, logs: update(step, plain(logs))
-        return None
+        bar = progress_bar(self.callbacks.callbacks)
+        if bar is None:
+            return None
+        update = getattr(bar, f"on_{phase}_batch_end")
+        return lambda step, logs: update(step, plain(logs))
 
     def _ordinary_reason(self, phase: Phase) -> str | None:
-        model = self._model
-        if not current_context().fast:
-            return "fast=False"
-        if model.run_eagerly:
-            return "the model runs eagerly"
-        if overrides(model, f"make_{phase}_function"):
-            return f"the model has its own make_{phase}_function"
-        if callback := _batch_callback(self.callbacks.callbacks, phase):
-            return f"the callback {type(callback).__name__} acts on each batch"
-        return self._engine.obstacle(self._feeds[phase])
+        reason = why_step_by_step(self._model, phase, self.callbacks)
+        return reason or self._engine.obstacle(self._feeds[phase])
+
+
+def why_step_by_step(model: Any, phase: str, callbacks: Any) -> str | None:
+    """Why the fast path cannot be exact on any backend, if so."""
+    if not current_context().fast:
+        return "fast=False"
+    if model.run_eagerly:
+        return "the model runs eagerly"
+    if overrides(model, f"make_{phase}_function"):
+        return f"the model has its own make_{phase}_function"
+    function = getattr(model, f"{phase}_function")
+    if function is not None and not str(getattr(function, "__module__", "")).startswith("keras."):
+        return f"the model has its own {phase}_function"
+    if callback := batch_callback(callbacks.callbacks, phase):
+        return f"the callback {type(callback).__name__} acts on each batch"
+    return None
+
+
+@contextmanager
+def steps_fed_as_in_keras(model: Any, feeds: dict[Any, Feed]) -> Iterator[None]:
+    """Our batches are always tuples. Give a model's own step `x` alone where Keras would."""
+
+    def unwrapping(step: Callable[..., Any]) -> Callable[..., Any]:
+        def unwrapped(*arguments: Any) -> Any:
+            *state, batch = arguments
+            is_single = isinstance(batch, tuple) and len(batch) == 1
+            return step(*state, batch[0] if is_single else batch)
+
+        return unwrapped
+
+    with ExitStack() as stack:
+        for phase, feed in feeds.items():
+            name = f"{phase}_step"
+            if feed.bare and overrides(model, name):
+                stack.enter_context(patched(model, name, unwrapping(getattr(model, name))))
+        yield
 
 
 def plain(logs: Logs) -> Logs:
@@ -104,19 +162,3 @@ def plain(logs: Logs) -> Logs:
             array = np.asarray(value)
             flat[name] = float(array.item()) if array.size == 1 else array
     return flat
-
-
-def overrides(model: Any, method: str) -> bool:
-    return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
-
-
-def _batch_callback(callbacks: Iterable[Any], phase: Phase) -> Any:
-    for callback in callbacks:
-        idle = [keras.callbacks.Callback, keras.callbacks.ProgbarLogger]
-        if getattr(callback, "save_freq", None) == "epoch":
-            idle += _SAVERS
-        for hook in _BATCH_HOOKS[phase]:
-            function = getattr(getattr(callback, hook), "__func__", None)
-            if not any(function is getattr(kind, hook) for kind in idle):
-                return callback
-    return None

@@ -24,6 +24,10 @@ class StreamFeed:
         self.steps = min(filter(None, (steps, stream.length)), default=None)
         self._asked_steps = steps
 
+    @property
+    def bare(self) -> bool:
+        return self.stream.bare
+
     def sample(self) -> Batch:
         return self.stream.peek()
 

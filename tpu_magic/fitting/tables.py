@@ -11,11 +11,14 @@ from tpu_magic.data.arrays import dense, leaves, map_leaves
 from tpu_magic.data.device_types import device_dtype
 from tpu_magic.data.inspection import refuse_wrapping
 from tpu_magic.data.table import Batch, Table, pack
+from tpu_magic.upstream.keras_trainer import all_layers
+
+_MAX_COPIED_BYTES = 256 << 20
 
 
 def read_table(model: Any, named: Mapping[str, Any]) -> Table:
     """Check x, y and the sample weights, given in that order under their arguments' names."""
-    table = Table.read(named)
+    table = Table.read(named, text=_takes_text(model))
     for name, array in table.named_arrays():
         refuse_wrapping(array, name, device_dtype(array.dtype))
     x, y, weights = (*table.arrays, None, None)[:3]
@@ -24,6 +27,17 @@ def read_table(model: Any, named: Mapping[str, Any]) -> Table:
         shared = weights
         weights = map_leaves(lambda _: shared, y)
     return Table(tuple(_lists_as_tuples(pack(x, y, weights))), table.rows, table.names)
+
+
+def as_keras_holds_it(table: Table) -> Table:
+    """The table to read while a callback may change its arrays in place.
+
+    Keras on JAX reads the arrays anew in each epoch. On TensorFlow it keeps to a copy, and so do
+    we, unless the table is too large for one.
+    """
+    if keras.config.backend() == "jax" or table.nbytes > _MAX_COPIED_BYTES:
+        return table
+    return Table(map_leaves(lambda array: array.copy(), table.arrays), table.rows, table.names)
 
 
 def with_class_weights(batch: Batch, class_weight: Mapping[Any, float]) -> Batch:
@@ -39,6 +53,15 @@ def with_class_weights(batch: Batch, class_weight: Mapping[Any, float]) -> Batch
     classes, places = np.unique(np.round(labels.astype("float64")), return_inverse=True)
     by_class = np.array([class_weight.get(int(c), 1.0) for c in classes], keras.config.floatx())
     return x, y, by_class[places].reshape(labels.shape)
+
+
+def _takes_text(model: Any) -> bool:
+    if keras.config.backend() != "tensorflow":
+        return False
+    if any(tensor.dtype == "string" for tensor in getattr(model, "inputs", None) or ()):
+        return True
+    kinds = keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.Hashing
+    return any(isinstance(layer, kinds) for layer in all_layers(model))
 
 
 def _refuse_narrow_inputs(model: Any, x: Any, name: str) -> None:

@@ -44,12 +44,18 @@ class PrivateName:
             return self.missing()
         return self.of(module)
 
-    def of(self, owner: object) -> Any:
-        """The attribute of `owner`. None if it is gone and only serves speed."""
+    def of(self, owner: object, if_gone: Any = None) -> Any:
+        """The attribute of `owner`. `if_gone` if it is gone and only serves speed."""
         try:
             return getattr(owner, self.name)
         except AttributeError:
-            return self.missing()
+            self.missing()
+            return if_gone
+
+    def set(self, owner: object, value: Any) -> None:
+        """Replace the attribute. A bare `setattr` would succeed on a name that nothing reads."""
+        if self.of(owner, if_gone=...) is not ...:
+            setattr(owner, self.name, value)
 
     def missing(self) -> Any:
         library = self.home.partition(".")[0]

@@ -1,6 +1,6 @@
 """The ordinary path on JAX: Keras's own step functions, a batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,10 +11,13 @@ import numpy as np
 from tpu_magic.common.patching import patched
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.building import build
-from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, made_outside
+from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables, final_logs
 from tpu_magic.fitting.feeds import Feed
+from tpu_magic.fitting.on_jax.augmentation import compiled_if_exact
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
 from tpu_magic.fitting.on_jax.state import Placement, Variables
+from tpu_magic.upstream.keras_placement import set_layout
+from tpu_magic.upstream.keras_trainer import all_layers
 
 
 class JaxEngine:
@@ -25,11 +28,12 @@ class JaxEngine:
         self._placement = Placement()
         self._variables: dict[str, Variables] = {}
         self.steps_per_call = model.steps_per_execution
-        self._refuse_outsiders()
+        self._move_to_devices()
 
     @contextmanager
     def session(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(compiled_if_exact(self._model, all_variables(self._model)))
             if self.steps_per_call > 1:
                 # Keras's functions for several steps want input that differs by version.
                 stack.enter_context(patched(self._model, "steps_per_execution", 1))
@@ -67,33 +71,37 @@ class JaxEngine:
         return logs
 
     def result(self, phase: Phase, logs: Logs) -> Logs:
-        return self._model._get_metrics_result_or_logs(logs)
+        return final_logs(self._model, logs)
 
-    def predictions(self, batches: Iterator[Batch]) -> Iterator[Any]:
-        model, variables = self._model, None
-        for batch in map(self._placement.put, batches):
-            if variables is None:
-                if not all(layer.built for layer in model._flatten_layers()):
-                    with keras.StatelessScope():
-                        model(batch[0])
-                model.make_predict_function()
-                variables = Variables(model, "predict")
-            outputs, state = model.predict_function(variables.read(), iter([batch]))
-            variables.write(state)
-            yield jax.tree.map(np.asarray, outputs)
+    def prepare_predictions(self, batch: Batch) -> None:
+        if not all(layer.built for layer in all_layers(self._model)):
+            with keras.StatelessScope():
+                self._model(self._placement.put(batch)[0])
+        self._variables["predict"] = Variables(self._model, "predict")
 
-    def _refuse_outsiders(self) -> None:
-        mesh = self._placement.mesh
-        if mesh is None:
+    def predict(self, batch: Batch) -> Any:
+        variables = self._variables["predict"]
+        batches = iter([self._placement.put(batch)])
+        outputs, state = self._model.predict_function(variables.read(), batches)
+        variables.write(state)
+        return jax.tree.map(np.array, outputs)
+
+    def single_batch(self, phase: Phase, batch: Batch, method: Callable[..., Logs]) -> Logs:
+        getattr(self._model, f"make_{phase}_function")()
+        # Under a distribution, Keras would place the batch again, and fail on an uneven one.
+        distribution = keras.distribution.distribution()
+        keras.distribution.set_distribution(None)
+        try:
+            return method(*self._placement.put(batch))
+        finally:
+            keras.distribution.set_distribution(distribution)
+
+    def _move_to_devices(self) -> None:
+        """Adopt the variables of a layer, model or optimizer that was made outside the scope."""
+        everywhere = self._placement.replicated
+        if everywhere is None:
             return
-        model = self._model
-        parts = {
-            "model": model.variables,
-            "optimizer": getattr(getattr(model, "optimizer", None), "variables", []),
-            "model's compile() call": model.metrics_variables,
-        }
-        devices = set(mesh.devices.flat)
-        for what, variables in parts.items():
-            for variable in variables:
-                if variable._value is not None and variable._value.devices() != devices:
-                    raise made_outside(what)
+        for variable in all_variables(self._model):
+            if variable.value.devices() != everywhere.device_set:
+                set_layout(variable, everywhere)
+                variable.assign(np.asarray(variable.value))

@@ -1,7 +1,8 @@
 """The fast path on TensorFlow: data held as tensors, and a pass over it as one function call."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,28 @@ from tpu_magic.data.arrays import leaves, map_leaves
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed, Block
 from tpu_magic.fitting.caches import CPU_DATA_BYTES, cache, resident
-from tpu_magic.fitting.engine import MAX_STEPS_IN_A_CALL, Devices, Logs, Phase, Progress
+from tpu_magic.fitting.engine import (
+    MAX_STEPS_IN_A_CALL,
+    Devices,
+    Logs,
+    Phase,
+    Progress,
+    all_variables,
+)
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_tensorflow.graphs import Graph, digest, handles, places_among
 from tpu_magic.fitting.on_tensorflow.inputs import dataset_of
 from tpu_magic.fitting.on_tensorflow.pass_function import trace_pass
+
+
+@dataclass
+class _Traces:
+    """A phase's graphs, by batch size, and the model as it was when the phase was prepared."""
+
+    model_key: Hashable | None
+    handles: list[Any]
+    graphs: dict[int, tuple[Graph, list[Any]]] = field(default_factory=dict)
 
 
 class TensorFlowPasses:
@@ -25,18 +42,22 @@ class TensorFlowPasses:
         self._model = model
         self._devices = devices
         self._data: dict[Phase, Any] = {}
+        self._traces: dict[Phase, _Traces] = {}
 
     def prepare(self, feeds: dict[Phase, Feed]) -> None:
+        variables = all_variables(self._model)
+        key, known = model_key(self._model, variables), handles(variables)
         for phase, feed in feeds.items():
             assert isinstance(feed, ArrayFeed)
-            self._data[phase] = resident(feed, "tensorflow", CPU_DATA_BYTES, _as_tensors)
-        self._forget_graphs()
+            if phase not in self._data:
+                self._data[phase] = resident(feed, "tensorflow", CPU_DATA_BYTES, _as_tensors)
+            self._traces[phase] = _Traces(key, known)
+
+    def reload(self, phase: Phase, feed: Feed) -> None:
+        """Keras on TensorFlow keeps to the arrays as they were when the call started."""
 
     def run(self, phase: Phase, feed: Feed, progress: Progress | None) -> Logs:
         assert isinstance(feed, ArrayFeed)
-        function = getattr(self._model, f"{phase}_function")
-        if function is not self._functions.setdefault(phase, function):
-            self._forget_graphs()  # A callback asked Keras to trace the model again.
         done = 0
         for block in feed.blocks():
             for data, lines in self._pieces(phase, feed, block):
@@ -67,48 +88,38 @@ class TensorFlowPasses:
         if phase == "train":
             return lines.reshape(len(lines), replicas, -1), len(lines) * replicas
         # Only Keras's own metrics are known to add up over replicas that score different rows.
-        lanes = replicas if self._model_key is not None else 1
+        lanes = replicas if self._traces[phase].model_key is not None else 1
         return np.resize(lines, (-(-len(lines) // lanes), lanes, lines.shape[1])), len(lines)
 
     def _graph(self, phase: Phase, data: Batch, lanes: int, size: int) -> tuple[Graph, list[Any]]:
-        if (phase, size) not in self._graphs:
+        graphs = self._traces[phase].graphs
+        if size not in graphs:
             started = time.perf_counter()
-            self._graphs[phase, size] = self._find_graph(phase, data, lanes, size)
+            graphs[size] = self._find_graph(phase, data, lanes, size)
             self.compile_seconds += time.perf_counter() - started
-        return self._graphs[phase, size]
+        return graphs[size]
 
     def _find_graph(
         self, phase: Phase, data: Batch, lanes: int, size: int
     ) -> tuple[Graph, list[Any]]:
-        strategy = self._devices.strategy
+        strategy, traces = self._devices.strategy, self._traces[phase]
         layout = repr(map_leaves(lambda tensor: (tensor.shape[1:], tensor.dtype), data))
-        key = (self._model_key, strategy, phase, layout, size)
+        key = (traces.model_key, strategy, phase, layout, size)
         by_model_key = cache("TensorFlow graphs by model_key")
-        if self._model_key is not None and key in by_model_key:
+        if traces.model_key is not None and key in by_model_key:
             graph, places = by_model_key[key]
-            return graph, [self._handles[place] for place in places]
+            return graph, [traces.handles[place] for place in places]
 
         alike = lanes < strategy.num_replicas_in_sync
         function = trace_pass(self._model, strategy, phase, data, size, lanes, alike)
+        if not Graph(function).can_be_shared:
+            return Graph(function), []
         # An equal graph that has run before is already optimised and placed on the devices.
         graph = cache("TensorFlow graphs").setdefault((digest(function), strategy), Graph(function))
         captures = function.captured_inputs
-        if self._model_key is not None and (places := places_among(captures, self._handles)):
+        if traces.model_key is not None and (places := places_among(captures, traces.handles)):
             by_model_key[key] = graph, places
         return graph, captures
-
-    def _forget_graphs(self) -> None:
-        model = self._model
-        variables = [
-            *model.trainable_variables,
-            *model.non_trainable_variables,
-            *(model.optimizer.variables if model.optimizer else []),
-            *model.metrics_variables,
-        ]
-        self._model_key = model_key(model, variables)
-        self._handles = handles(variables)
-        self._functions: dict[Phase, Any] = {}
-        self._graphs: dict[tuple[Phase, int], tuple[Graph, list[Any]]] = {}
 
 
 def _as_tensors(batch: Batch) -> Batch:

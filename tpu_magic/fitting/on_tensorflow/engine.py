@@ -1,7 +1,7 @@
 """The ordinary path on TensorFlow: tf.data input to Keras's own step functions."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,15 +12,20 @@ from tpu_magic.data.arrays import leaves, map_leaves
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.building import build, is_stateful
-from tpu_magic.fitting.engine import CompiledPasses, Devices, Logs, Phase, made_outside
+from tpu_magic.fitting.engine import CompiledPasses, Devices, Logs, Phase, final_logs, overrides
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
 from tpu_magic.fitting.on_tensorflow.inputs import dataset_of, per_replica
-from tpu_magic.fitting.on_tensorflow.replicas import as_one_device, sharing_batches
+from tpu_magic.fitting.on_tensorflow.moving import move_to_devices
+from tpu_magic.fitting.on_tensorflow.replicas import as_one_device, same_batch, sharing_batches
+from tpu_magic.fitting.passes import plain
 
 
 class TensorFlowEngine:
-    """Training splits each batch among the replicas. Scoring gives each of them whole batches."""
+    """Training splits each batch among the replicas. Scoring gives each of them whole batches.
+
+    A stateful model cannot have its batches split, so each replica computes all of each batch.
+    """
 
     def __init__(self, model: Any, devices: Devices) -> None:
         self._model = model
@@ -28,7 +33,7 @@ class TensorFlowEngine:
         self._strategy = devices.strategy
         self.steps_per_call = model.steps_per_execution
         self.shares = 1 if is_stateful(model) else devices.replicas
-        self._refuse_outsiders()
+        move_to_devices(model, self._strategy)
 
     def session(self) -> AbstractContextManager[None]:
         return as_one_device(self._model, self._devices.replicas)
@@ -36,13 +41,22 @@ class TensorFlowEngine:
     def build(self, batch: Batch) -> None:
         # Keras takes no NumPy text for a symbolic input.
         batch = map_leaves(lambda a: tf.constant(a) if a.dtype.hasobject else a, batch)
-        build(self._model, batch)
+        if not overrides(self._model, "train_step"):
+            build(self._model, batch)
+            return
+        # Such a model need not be callable. Its first step then creates its variables.
+        with suppress(NotImplementedError, RuntimeError, TypeError, ValueError):
+            build(self._model, batch)
 
     def obstacle(self, feed: Feed) -> str | None:
         if tf.config.functions_run_eagerly():
             return "the model runs eagerly"
         if not isinstance(feed, ArrayFeed):
             return "on TensorFlow, a stream is fed a batch at a time"
+        if feed.table.holds_text:
+            return "text is fed a batch at a time"
+        if self.shares < self._devices.replicas:
+            return "a stateful model runs whole on each device"
         return None
 
     def compiled(self) -> CompiledPasses:
@@ -54,38 +68,52 @@ class TensorFlowEngine:
         return (map_leaves(tf.convert_to_tensor, batch) for batch in feed.batches())
 
     def reset_metrics(self, phase: Phase) -> None:
-        if phase == "test" and self._devices.replicas > 1:
+        if self._each_has_all(phase):
             self._reset_each_replica()
         else:
             self._model.reset_metrics()
 
     def step(self, phase: Phase, batches: list[Batch]) -> Logs:
         function = getattr(self._model, f"{phase}_function")
-        with sharing_batches(phase == "train"):
+        whole = self._each_has_all(phase)
+        with same_batch() if whole else sharing_batches(True):
             for batch in batches:
-                shares = per_replica(self._strategy, batch) if phase == "train" else batch
-                logs = function(iter([shares]))
+                logs = function(iter([batch if whole else per_replica(self._strategy, batch)]))
         return logs
 
     def result(self, phase: Phase, logs: Logs) -> Logs:
-        if phase == "train" or self._devices.replicas == 1:
-            return self._model._get_metrics_result_or_logs(logs)
-        # Each replica has scored every row, and Keras would report their sum.
+        if not self._each_has_all(phase):
+            return final_logs(self._model, logs)
+        # Each replica has seen every row, and Keras would report their sum.
         results = self._strategy.experimental_local_results(self._results_of_each_replica())[0]
         return results if set(results) == set(logs) else logs
 
-    def predictions(self, batches: Iterator[Batch]) -> Iterator[Any]:
-        model, strategy, replicas = self._model, self._strategy, self._devices.replicas
-        for batch in batches:
-            rows = len(leaves(batch)[0])
-            tensors = map_leaves(tf.convert_to_tensor, batch)
-            if not model.built:
-                model(tensors[0])
-            model.make_predict_function()
-            # A batch that the replicas do not divide is computed whole by each.
-            copies = 1 if rows % replicas == 0 else replicas
-            shares = per_replica(strategy, tensors, split=copies == 1)
-            yield map_leaves(partial(_first_copy, copies), model.predict_function([shares]))
+    def prepare_predictions(self, batch: Batch) -> None:
+        if not self._model.built and not overrides(self._model, "predict_step"):
+            self._model(map_leaves(tf.convert_to_tensor, batch[0]))
+
+    def predict(self, batch: Batch) -> Any:
+        split = self._can_split(batch)
+        shares = per_replica(self._strategy, map_leaves(tf.convert_to_tensor, batch), split)
+        with sharing_batches(False):
+            outputs = self._model.predict_function([shares])
+        return map_leaves(partial(_first_copy, 1 if split else self._devices.replicas), outputs)
+
+    def single_batch(self, phase: Phase, batch: Batch, method: Callable[..., Logs]) -> Logs:
+        tensors = map_leaves(tf.convert_to_tensor, batch)
+        if phase == "test" or not self._can_split(batch):
+            with same_batch():
+                return method(*tensors)
+        with sharing_batches(True):
+            logs = method(*per_replica(self._strategy, tensors))
+        # Keras averages the replicas' results, which is right only for means.
+        return plain(final_logs(self._model, logs))
+
+    def _each_has_all(self, phase: Phase) -> bool:
+        return self._devices.replicas > 1 and (phase == "test" or self.shares == 1)
+
+    def _can_split(self, batch: Batch) -> bool:
+        return self.shares == self._devices.replicas and len(leaves(batch)[0]) % self.shares == 0
 
     @cached_property
     def _reset_each_replica(self) -> Any:
@@ -98,22 +126,6 @@ class TensorFlowEngine:
             return map_leaves(tf.convert_to_tensor, self._model.get_metrics_result())
 
         return _on_replicas(self._strategy, results)
-
-    def _refuse_outsiders(self) -> None:
-        model, strategy = self._model, self._strategy
-        optimizer = getattr(model, "optimizer", None)
-        if model.distribute_strategy is not strategy:
-            raise made_outside("model")
-        parts = {
-            "model": model.variables,
-            "optimizer": getattr(optimizer, "variables", []),
-            "model's compile() call": model.metrics_variables,
-        }
-        for what, variables in parts.items():
-            for variable in variables:
-                value = variable._value
-                if value is not None and not strategy.extended.variable_created_in_scope(value):
-                    raise made_outside(what)
 
 
 def _first_copy(copies: int, outputs: Any) -> Any:

@@ -8,6 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tpu_magic.upstream.tf_replicas import call_with_captures, packed_handle
+
 # Attributes that hold names, and that change no result once the gradients have been taken.
 _LABELS = frozenset({"_class", "_gradient_op_type", "_user_specified_name", "_original_func_name"})
 
@@ -19,7 +21,12 @@ class Graph:
     function: Any
 
     def __call__(self, arguments: Sequence[Any], captures: Sequence[Any]) -> Any:
-        return self.function._call_flat(list(arguments), list(captures))
+        call = call_with_captures(self.function)
+        return call(list(arguments), list(captures)) if call else self.function(*arguments)
+
+    @property
+    def can_be_shared(self) -> bool:
+        return call_with_captures(self.function) is not None
 
 
 def handles(variables: Sequence[Any]) -> list[Any]:
@@ -28,8 +35,8 @@ def handles(variables: Sequence[Any]) -> list[Any]:
     for variable in variables:
         value = variable.value
         found += [part.handle for part in getattr(value, "values", [value])]
-        if packed := getattr(value, "_packed_var", None):  # How a TPU graph sees them.
-            found.append(packed.packed_handle)
+        if hasattr(value, "values") and (packed := packed_handle(value)) is not None:
+            found.append(packed)
     return found
 
 

@@ -53,10 +53,10 @@ def trace_pass(
 
         def body(number: Any, _: Any) -> Any:
             layout[:] = [one_round(number, rows, batches, tensors)]
-            return number + 1, tf.experimental.Optional.from_value(layout[0])._variant_tensor
+            return number + 1, tf.raw_ops.OptionalFromValue(components=tf.nest.flatten(layout[0]))
 
         # The last step's logs leave the loop boxed, since their types are unknown before it.
-        empty = tf.experimental.Optional.empty(tf.TensorSpec(()))._variant_tensor
+        empty = tf.raw_ops.OptionalNone()
         _, boxed = tf.while_loop(
             lambda number, _: number < tf.shape(rows)[0], body, (0, empty), parallel_iterations=1
         )

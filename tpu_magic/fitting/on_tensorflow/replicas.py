@@ -7,75 +7,86 @@ device of its own: its loss is the loss of its rows, and gradients are averaged 
 optimizer sees them.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
-from typing import Any
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
-from keras.src.backend.tensorflow.optimizer import TFOptimizer
-from keras.src.losses import loss as keras_loss
-from keras.src.optimizers import base_optimizer
 
-from tpu_magic.common.patching import patched
+from tpu_magic.common.patching import patched, wrapped
+from tpu_magic.upstream import tf_replicas
+from tpu_magic.upstream.keras_trainer import all_layers
 
 _SEED_STRIDE = 1_000_003
-_active: ContextVar[bool] = ContextVar("replicas act as one device", default=False)
+Rows = Literal["a share of one batch", "a batch of its own", "the same batch"]
 
 
-class Replicas:
-    """Whether the replicas now share the rows of a batch (training) or each have a whole one."""
+class _Replicas:
+    """What each replica has. No context variable will do: each runs in a thread of its own."""
 
-    sharing = False
+    rows: Rows = "a batch of its own"
+    lock = threading.RLock()  # So threads that have a scope each take turns.
 
 
 @contextmanager
 def as_one_device(model: Any, count: int) -> Iterator[None]:
-    """Patch Keras for the steps that this block traces or runs on `count` replicas."""
+    """Patch Keras for the steps that this block traces or runs on `count` replicas.
+
+    The patches are the whole process's, and change nothing for a thread without a strategy.
+    """
     with ExitStack() as stack:
+        if tf.distribute.has_strategy():
+            stack.enter_context(tf_replicas.wrapping_optimizers_ops(_BranchingTogether))
         if count > 1:
-            for layer in model._flatten_layers():
+            for layer in all_layers(model):
                 if isinstance(layer, keras.layers.BatchNormalization):
                     stack.enter_context(patched(layer, "synchronized", True))
-        if count > 1 and not _active.get():  # A callback may call `evaluate` during `fit`.
-            stack.callback(_active.reset, _active.set(True))
-            for owner, name, wrap in _patches(count):
-                stack.enter_context(patched(owner, name, wrap(getattr(owner, name))))
+            for patch in _patches():
+                stack.enter_context(patch)
         yield
+
+
+def sharing_batches(sharing: bool) -> AbstractContextManager[None]:
+    return _having("a share of one batch" if sharing else "a batch of its own")
+
+
+def same_batch() -> AbstractContextManager[None]:
+    return _having("the same batch")
 
 
 @contextmanager
-def sharing_batches(sharing: bool) -> Iterator[None]:
-    # Not a context variable: MirroredStrategy runs each replica in a thread of its own.
-    with patched(Replicas, "sharing", sharing):
+def _having(rows: Rows) -> Iterator[None]:
+    with _Replicas.lock, patched(_Replicas, "rows", rows):
         yield
 
 
-def _patches(count: int) -> list[tuple[Any, str, Callable[[Any], Any]]]:
-    def times_replicas(original: Any) -> Any:
-        # TensorFlow's own helpers divide by the replicas, expecting a sum of gradients.
-        return lambda *args, **kwargs: original(*args, **kwargs) * count
-
+def _patches() -> list[AbstractContextManager[None]]:
     return [
-        (keras_loss, "scale_loss_for_distribution", _unchanged),
-        (keras_loss, "unscale_loss_for_distribution", _unchanged),
-        (keras_loss, "reduce_values", _over_the_whole_batch),
-        (keras_loss, "apply_mask", _masking_the_whole_batch),
-        (tf.nn, "compute_average_loss", times_replicas),
-        (tf.nn, "scale_regularization_loss", times_replicas),
-        (TFOptimizer, "apply", _averaging_first),
+        tf_replicas.wrapping(tf_replicas.LOSS_SCALING, _unchanged),
+        tf_replicas.wrapping(tf_replicas.LOSS_UNSCALING, _unchanged),
+        tf_replicas.wrapping(tf_replicas.LOSS_REDUCTION, _over_the_whole_batch),
+        tf_replicas.wrapping(tf_replicas.LOSS_MASKING, _masking_the_whole_batch),
+        wrapped(tf.nn, "compute_average_loss", _times_replicas),
+        wrapped(tf.nn, "scale_regularization_loss", _times_replicas),
+        wrapped(keras.Optimizer, "apply", _averaging_first),
         # So that an overflow on any replica makes all of them skip the step.
-        (keras.optimizers.LossScaleOptimizer, "apply", _averaging_first),
-        # It reaches `cond` through `ops` in Keras 3.13, and through `backend.ops` in 3.16.
-        (
-            base_optimizer,
-            "ops" if hasattr(base_optimizer, "ops") else "backend",
-            _BranchingTogether,
-        ),
-        (TFOptimizer, "_all_reduce_sum_gradients", lambda _: lambda self, pairs: list(pairs)),
-        (keras.random.SeedGenerator, "next", _by_replica),
+        wrapped(keras.optimizers.LossScaleOptimizer, "apply", _averaging_first),
+        tf_replicas.wrapping_sum_of_gradients(keras.Optimizer, _without_summing),
+        wrapped(keras.random.SeedGenerator, "next", _by_replica),
     ]
+
+
+def _times_replicas(original: Any) -> Any:
+    """TensorFlow's own helpers divide by the replicas, expecting a sum of gradients."""
+    return lambda *args, **kwargs: (
+        original(*args, **kwargs) * tf.distribute.get_strategy().num_replicas_in_sync
+    )
+
+
+def _without_summing(_: Any) -> Any:
+    return lambda optimizer, pairs: list(pairs)
 
 
 def _unchanged(_: Any) -> Any:
@@ -83,7 +94,7 @@ def _unchanged(_: Any) -> Any:
 
 
 def _sharing_context() -> Any:
-    return tf.distribute.get_replica_context() if Replicas.sharing else None
+    return tf.distribute.get_replica_context() if _Replicas.rows == "a share of one batch" else None
 
 
 def _share_of(amount: Any, context: Any) -> Any:
@@ -144,7 +155,8 @@ class _BranchingTogether:
 
     def cond(self, condition: Any, if_true: Any, if_false: Any) -> Any:
         context = tf.distribute.get_replica_context()
-        if context is None or not context.strategy.extended._use_merge_call():
+        is_replica = context is not None and tf.distribute.has_strategy()
+        if not is_replica or not tf_replicas.replicas_meet(context.strategy):
             return self._module.cond(condition, if_true, if_false)
 
         def together(strategy: Any, conditions: Any, if_true: Any, if_false: Any) -> None:
@@ -161,7 +173,7 @@ def _by_replica(original: Any) -> Any:
     def next_seed(generator: Any, *args: Any, **kwargs: Any) -> Any:
         seed = original(generator, *args, **kwargs)
         context = tf.distribute.get_replica_context()
-        if context is None:
+        if context is None or _Replicas.rows == "the same batch":
             return seed
         replica = tf.cast(context.replica_id_in_sync_group, seed.dtype)
         return seed + tf.stack([replica * _SEED_STRIDE, tf.zeros_like(replica)])

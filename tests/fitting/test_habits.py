@@ -1,0 +1,180 @@
+"""What notebooks do with plain Keras also works in the scope, with the same numbers."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+from support.fitting import BACKEND, assert_close, classifier, on, outcome, rows_of, seeded
+
+X, Y, WEIGHTS = rows_of(48)
+
+
+def copies(variable):
+    value = variable.value
+    return len(value.devices() if BACKEND == "jax" else value.values)
+
+
+def test_a_loop_over_single_batches_of_any_size(several):
+    def results():
+        model = classifier(layers.BatchNormalization(momentum=0.5))
+        logs = [
+            model.train_on_batch(X[:24], Y[:24], class_weight={0: 2.0}, return_dict=True),
+            model.train_on_batch(X[:7], Y[:7], WEIGHTS[:7]),
+            model.test_on_batch(X[:7], Y[:7]),
+        ]
+        return logs, model.predict_on_batch(X[:7]), model.get_weights()
+
+    expected = results()
+    with on(several):
+        assert_close(results(), expected)
+
+
+def stateful(size):
+    cell = layers.SimpleRNN(2, stateful=True, recurrent_initializer="zeros")
+    model = keras.Sequential([keras.Input(batch_shape=(size, 4, 1)), cell, layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return seeded(model)
+
+
+def test_a_stateful_layer_with_a_batch_of_one(several, said):
+    x, y = X[:6, :, None], WEIGHTS[:6]
+
+    def results():
+        model = stateful(1)
+        history = model.fit(x, y, 1, 2, 0, shuffle=False, validation_data=(x, y))
+        return outcome(model, history), model.predict(x, 1, 0)
+
+    expected = results()
+    with on(several):
+        assert_close(results(), expected)
+    assert said() == []
+
+
+def test_a_stateful_layer_has_its_last_batch_filled(said):
+    with on(1):
+        history = stateful(4).fit(X[:6, :, None], WEIGHTS[:6], 4, verbose=0, shuffle=False)
+    assert np.isfinite(history.history["loss"]).all()
+    assert ["filled up with 2 repeated rows" in notice for notice in said()] == [True]
+
+
+def test_a_layer_from_an_earlier_cell_is_moved_to_the_devices(several):
+    def earlier_cell():
+        scaler, shared = layers.Normalization(), layers.Dense(4)
+        scaler.adapt(X * 3)
+        encoder = seeded(keras.Sequential([keras.Input((4,)), scaler, shared]))
+        encoder.predict(X, verbose=0)
+        shared.trainable = False
+        return encoder
+
+    def train(encoder):
+        encoder.layers[1].trainable = True
+        model = keras.Sequential([keras.Input((4,)), *encoder.layers])
+        model.compile("adam", "mse")
+        return outcome(model, model.fit(X, X, 24, 2, 0, shuffle=False))
+
+    plain, moved = earlier_cell(), earlier_cell()
+    expected = train(plain)
+    with on(several):
+        assert_close(train(moved), expected)
+    assert {copies(variable) for variable in moved.variables} == {several}
+    assert_close(moved.predict(X, verbose=0), plain.predict(X, verbose=0))
+
+
+def test_a_model_that_was_trained_in_an_earlier_cell_goes_on(several):
+    def train(model):
+        return outcome(model, model.fit(X, Y, 24, 1, 0, shuffle=False))
+
+    plain, moved = (classifier(optimizer=keras.optimizers.Adam(0.1)) for _ in range(2))
+    train(plain), train(moved)
+    expected = train(plain)
+    with on(several):
+        assert_close(train(moved), expected)
+    assert {copies(variable) for variable in moved.optimizer.variables} == {several}
+
+
+class Autoencoder(keras.Model):
+    """It has no `call`, an optimizer of its own, and takes `x` alone, as GANs and VAEs do."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = seeded(keras.Sequential([keras.Input((4,)), layers.Dense(4)]))
+        self.own_optimizer = keras.optimizers.Adam(0.1)
+
+    def train_step(self, rows):
+        import tensorflow as tf
+
+        assert rows.shape[1:] == (4,)
+        with tf.GradientTape() as tape:
+            error = tf.reduce_mean((self.inner(rows) - rows) ** 2)
+        weights = self.inner.trainable_weights
+        self.own_optimizer.apply(tape.gradient(error, weights), weights)
+        return {"error": error}
+
+
+@pytest.mark.tensorflow
+def test_a_model_with_only_a_train_step(replicas, fast):
+    def train():
+        model = Autoencoder()
+        model.compile()
+        history = model.fit(X, None, 24, 2, 0, shuffle=False)
+        return outcome(model.inner, history)
+
+    expected = train()
+    with on(replicas, fast):
+        assert_close(train(), expected)
+
+
+@pytest.mark.tensorflow
+def test_gradient_accumulation_on_one_device(fast):
+    def train():
+        model = classifier(optimizer=keras.optimizers.SGD(0.5, gradient_accumulation_steps=2))
+        return outcome(model, model.fit(X, Y, 12, 2, 0, shuffle=False))
+
+    expected = train()
+    with on(1, fast):
+        assert_close(train(), expected)
+
+
+@pytest.mark.tensorflow
+def test_sentences_in_an_array_or_a_list(several):
+    texts = np.array(["fine film", "dull film", "fine"] * 8, dtype=object)
+
+    def results(*kinds):
+        words = layers.TextVectorization(output_sequence_length=2, vocabulary=["fine", "film"])
+        stack = [words, layers.Embedding(4, 2), layers.Flatten(), layers.Dense(1)]
+        model = seeded(keras.Sequential([keras.Input((), dtype="string"), *stack]))
+        model.compile("sgd", "mse")
+        history = model.fit(texts, WEIGHTS[:24], 12, 2, 0, shuffle=False)
+        return outcome(model, history), [model.predict(kind(texts), verbose=0) for kind in kinds]
+
+    expected = results(np.copy, np.copy)
+    with on(several):
+        assert_close(results(list, lambda texts: texts.astype(str)), expected)
+
+
+def augmented(*augmentations):
+    stack = [keras.Input((4, 4, 1)), *augmentations, layers.Flatten(), layers.Dense(1)]
+    model = seeded(keras.Sequential(stack))
+    model.compile("sgd", "mse")
+    images = np.random.default_rng(0).normal(size=(8, 4, 4, 1)).astype("float32")
+    return outcome(model, model.fit(images, WEIGHTS[:8], 8, 2, 0, shuffle=False))
+
+
+@pytest.mark.jax
+def test_augmentation_layers_are_compiled_and_draw_the_same_numbers(said):
+    def train():
+        return augmented(layers.RandomRotation(0.1, seed=1), layers.RandomZoom(0.2, seed=2))
+
+    expected = train()
+    with on(1) as context:
+        assert_close(train(), expected)
+    assert (context.ordinary_reason, said()) == (None, [])
+
+
+@pytest.mark.jax
+def test_a_model_that_cannot_be_compiled_exactly_gets_a_notice(said):
+    with on(1) as context:
+        noise = layers.Lambda(lambda images: images + np.random.normal())
+        augmented(layers.RandomRotation(0.1, seed=1), noise)
+    assert context.ordinary_reason == "the model runs without jit_compile"
+    assert ["not compile a model with RandomRotation" in notice for notice in said()] == [True]

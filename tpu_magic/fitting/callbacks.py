@@ -1,0 +1,69 @@
+"""The callbacks of a call, and what they may do."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+_BATCH_HOOKS = {
+    "train": ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),
+    "test": ("on_test_batch_begin", "on_test_batch_end"),
+    "predict": ("on_predict_batch_begin", "on_predict_batch_end"),
+}
+_SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
+_CALLING_FUNCTIONS = (keras.callbacks.LambdaCallback, keras.callbacks.LearningRateScheduler)
+
+
+def as_list(callbacks: Any) -> list[Any]:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return list(callbacks.callbacks)
+    return keras.tree.flatten(callbacks) if callbacks else []
+
+
+def callback_list(
+    callbacks: Any,
+    model: Any,
+    verbose: Any,
+    steps: int | None,
+    epochs: int = 1,
+    add_history: bool = False,
+) -> Any:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return callbacks
+    return keras.callbacks.CallbackList(
+        as_list(callbacks),
+        add_history=add_history,
+        add_progbar=verbose != 0,
+        verbose=verbose,
+        epochs=epochs,
+        steps=steps,
+        model=model,
+    )
+
+
+def batch_callback(callbacks: Iterable[Any], phase: str) -> Any:
+    """The first callback that does something at each batch of the phase."""
+    for callback in callbacks:
+        idle = [keras.callbacks.Callback, keras.callbacks.ProgbarLogger]
+        if getattr(callback, "save_freq", None) == "epoch":
+            idle += _SAVERS
+        for hook in _BATCH_HOOKS[phase]:
+            function = getattr(getattr(callback, hook), "__func__", None)
+            if not any(function is getattr(kind, hook) for kind in idle):
+                return callback
+    return None
+
+
+def progress_bar(callbacks: Iterable[Any]) -> Any:
+    """The callback that draws a bar, if there is one."""
+    bars = (c for c in callbacks if isinstance(c, keras.callbacks.ProgbarLogger))
+    return next((bar for bar in bars if bar.verbose == 1), None)
+
+
+def runs_users_code(callback: Any) -> bool:
+    """Such a callback may change the model's attributes, or the data, between two passes."""
+    return (
+        type(callback).__module__.partition(".")[0] not in ("keras", "tpu_magic")
+        or isinstance(callback, _CALLING_FUNCTIONS)
+        or any(name.startswith("on_") for name in vars(callback))
+    )

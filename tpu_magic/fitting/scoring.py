@@ -1,0 +1,109 @@
+"""`evaluate` and `predict`, with Keras's arguments and Keras's order of events."""
+
+import itertools
+from contextlib import ExitStack, closing
+from contextvars import ContextVar
+from typing import Any
+
+import keras
+import numpy as np
+
+from tpu_magic.common.notices import saying_once
+from tpu_magic.fitting import feeds
+from tpu_magic.fitting.callbacks import callback_list
+from tpu_magic.fitting.choice import engine_for
+from tpu_magic.fitting.engine import Devices, Engine, Logs
+from tpu_magic.fitting.passes import Passes, plain, steps_fed_as_in_keras
+from tpu_magic.upstream.keras_trainer import assert_compiled, in_metrics_order
+
+passes_of_fit: ContextVar[Passes] = ContextVar("passes of the running fit")
+
+
+def evaluate(
+    devices: Devices,
+    model: Any,
+    x: Any = None,
+    y: Any = None,
+    batch_size: Any = None,
+    verbose: Any = "auto",
+    sample_weight: Any = None,
+    steps: Any = None,
+    callbacks: Any = None,
+    return_dict: bool = False,
+    _use_cached_eval_dataset: bool = False,
+) -> Any:
+    assert_compiled(model, "evaluate")
+    with ExitStack() as stack:
+        stack.enter_context(saying_once())
+        if _use_cached_eval_dataset:
+            # As in Keras, `fit` validates on its own data, whatever a subclass passes on here.
+            passes = passes_of_fit.get()
+        else:
+            engine = engine_for(model, devices)
+            source = feeds.read_input(model, x, y, sample_weight)
+            feed = feeds.single_pass(source, batch_size, steps, devices.remote)
+            stack.enter_context(closing(feed))
+            stack.enter_context(engine.session())
+            stack.enter_context(steps_fed_as_in_keras(model, {"test": feed}))
+            engine.build(feed.sample())
+            callbacks = callback_list(callbacks, model, verbose, feed.steps)
+            passes = Passes(model, engine, {"test": feed}, callbacks)
+        logs = score(model, passes)
+    return logs if return_dict else in_metrics_order(model, logs)
+
+
+def score(model: Any, passes: Passes) -> Logs:
+    model.make_test_function()
+    if getattr(model, "stop_evaluating", True):  # Setting an attribute of a model is slow.
+        model.stop_evaluating = False
+    passes.callbacks.on_test_begin()
+    logs = plain(passes.run("test"))
+    passes.callbacks.on_test_end(logs)
+    return logs
+
+
+def predict(
+    devices: Devices,
+    model: Any,
+    x: Any,
+    batch_size: Any = None,
+    verbose: Any = "auto",
+    steps: Any = None,
+    callbacks: Any = None,
+) -> Any:
+    with saying_once():
+        engine = engine_for(model, devices)
+        source = feeds.read_input(model, x, None, None)
+        feed = feeds.single_pass(source, batch_size, steps, devices.remote)
+        with closing(feed), engine.session(), steps_fed_as_in_keras(model, {"predict": feed}):
+            engine.prepare_predictions(feed.sample())
+            callbacks = callback_list(callbacks, model, verbose, feed.steps)
+            model.make_predict_function()
+            model.stop_predicting = False
+            callbacks.on_predict_begin()
+            outputs = _predict_step_by_step(model, engine, feed, callbacks)
+            callbacks.on_predict_end()
+    return _joined(outputs)
+
+
+def _predict_step_by_step(
+    model: Any, engine: Engine, feed: feeds.Feed, callbacks: Any
+) -> list[Any]:
+    outputs = []
+    batches = feed.batches()
+    step = 0
+    while group := list(itertools.islice(batches, engine.steps_per_call)):
+        callbacks.on_predict_batch_begin(step)
+        parts = [engine.predict(batch) for batch in group]
+        outputs.append(parts[0] if len(parts) == 1 else _joined(parts))
+        step += engine.steps_per_call
+        callbacks.on_predict_batch_end(step - 1, {"outputs": outputs[-1]})
+        if model.stop_predicting:
+            break
+    return outputs
+
+
+def _joined(outputs: list[Any]) -> Any:
+    return keras.tree.map_structure(
+        lambda *parts: None if parts[0] is None else np.concatenate(parts), *outputs
+    )

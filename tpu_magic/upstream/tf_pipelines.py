@@ -1,0 +1,75 @@
+"""The steps of a tf.data pipeline, which TensorFlow shows only through private attributes."""
+
+from functools import cache
+from typing import Any, Literal
+
+from tpu_magic.upstream.names import PrivateName
+
+# "neutral" steps change neither which rows there are nor what they hold.
+Kind = Literal["batch", "padded batch", "map", "repeat", "neutral"]
+
+_INPUT, _SIZE, _DROPS, _SHAPES, _PADDING, _COUNT, _MAPPING = (
+    PrivateName("tensorflow.data.Dataset", name)
+    for name in (
+        *("_input_dataset", "_batch_size", "_drop_remainder"),
+        *("_padded_shapes", "_padding_values", "_count", "_map_func"),
+    )
+)
+_FUNCTION = PrivateName("tensorflow.data.StructuredFunctionWrapper", "_func")
+_IS_DISTRIBUTED = PrivateName("tensorflow.python.distribute.input_lib", "DistributedDataset")
+_ORIGINAL = PrivateName("tensorflow.distribute.DistributedDataset", "_original_dataset")
+
+
+def kind_of(step: Any) -> Kind | None:
+    return _kinds().get(type(step))
+
+
+@cache
+def _kinds() -> dict[type, Kind]:
+    """The steps' classes, from examples: their names are private, and may change unnoticed."""
+    import tensorflow as tf
+
+    rows = tf.data.Dataset.range(1)
+    same = tf.autograph.experimental.do_not_convert(lambda row: row)
+    examples: dict[Kind, list[Any]] = {
+        "batch": [rows.batch(1), rows.batch(1, num_parallel_calls=1)],
+        "padded batch": [rows.padded_batch(1)],
+        "map": [rows.map(same), rows.map(same, num_parallel_calls=1)],
+        "repeat": [rows.repeat()],
+        "neutral": [
+            *(rows.prefetch(1), rows.with_options(tf.data.Options())),
+            *(rows.cache(), rows.shuffle(1, seed=0)),
+        ],
+    }
+    return {type(step): kind for kind, steps in examples.items() for step in steps}
+
+
+def input_of(step: Any) -> Any:
+    return _INPUT.of(step)
+
+
+def batch_size(batching: Any) -> Any:
+    return _SIZE.of(batching)
+
+
+def drops_remainder(batching: Any) -> bool:
+    return bool(_DROPS.of(batching))
+
+
+def padding(batching: Any) -> tuple[Any, Any]:
+    """The shapes and values that `padded_batch` was given."""
+    return _SHAPES.of(batching), _PADDING.of(batching)
+
+
+def repeat_count(repeating: Any) -> int:
+    """Negative for an endless repeat."""
+    return int(_COUNT.of(repeating))
+
+
+def mapped_function(mapping: Any) -> Any:
+    return _FUNCTION.of(_MAPPING.of(mapping))
+
+
+def before_distribution(dataset: Any) -> Any:
+    """The dataset that a strategy was given. None if it was given a function instead."""
+    return _ORIGINAL.of(dataset) if isinstance(dataset, _IS_DISTRIBUTED.get()) else None

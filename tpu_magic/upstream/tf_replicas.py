@@ -1,0 +1,59 @@
+"""Where Keras and TensorFlow treat the replicas of a strategy, and TensorFlow's traced graphs."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import Any
+
+from tpu_magic.common.patching import wrapped
+from tpu_magic.upstream.names import PrivateName
+
+Wrap = Callable[[Any], Any]
+
+_LOSS = "keras.src.losses.loss"
+LOSS_SCALING = PrivateName(_LOSS, "scale_loss_for_distribution")
+LOSS_UNSCALING = PrivateName(_LOSS, "unscale_loss_for_distribution")
+LOSS_REDUCTION = PrivateName(_LOSS, "reduce_values")
+LOSS_MASKING = PrivateName(_LOSS, "apply_mask")
+_OPTIMIZERS = "keras.src.optimizers.base_optimizer"
+_OPTIMIZERS_BACKEND = PrivateName(_OPTIMIZERS, "backend")
+_SUM_OF_GRADIENTS = PrivateName("keras.Optimizer", "_all_reduce_sum_gradients")
+_MEETS = PrivateName("tensorflow.distribute.StrategyExtended", "_use_merge_call")
+
+_SHARING = "sharing graphs between models"
+_CALL = PrivateName("tensorflow.ConcreteFunction", "_call_flat", speeds_up=_SHARING)
+_PACKED = PrivateName("tensorflow.DistributedVariable", "_packed_var", speeds_up=_SHARING)
+
+
+def wrapping(function: PrivateName, wrap: Wrap) -> AbstractContextManager[None]:
+    """Wrap one of the loss functions above for a block."""
+    function.get()
+    return wrapped(import_module(function.home), function.name, wrap)
+
+
+def wrapping_optimizers_ops(wrap: Wrap) -> AbstractContextManager[None]:
+    """Wrap the module through which optimizers reach `cond`: `ops`, or later `backend`."""
+    _OPTIMIZERS_BACKEND.get()
+    module = import_module(_OPTIMIZERS)
+    return wrapped(module, "ops" if hasattr(module, "ops") else _OPTIMIZERS_BACKEND.name, wrap)
+
+
+def wrapping_sum_of_gradients(optimizer_class: type, wrap: Wrap) -> AbstractContextManager[None]:
+    _SUM_OF_GRADIENTS.of(optimizer_class)
+    return wrapped(optimizer_class, _SUM_OF_GRADIENTS.name, wrap)
+
+
+def replicas_meet(strategy: Any) -> bool:
+    """Whether the replicas are threads that meet for each update, as mirrored ones are."""
+    return bool(_MEETS.of(strategy.extended)())
+
+
+def call_with_captures(function: Any) -> Callable[[list[Any], list[Any]], Any] | None:
+    """Calls a concrete function with its arguments, and with stand-ins for what it captured."""
+    return _CALL.of(function)
+
+
+def packed_handle(distributed_variable: Any) -> Any:
+    """How a TPU graph sees all copies of a variable. None elsewhere."""
+    packed = _PACKED.of(distributed_variable)
+    return packed.packed_handle if packed else None
