@@ -15,7 +15,9 @@ pytestmark = pytest.mark.once
 
 SCAN_OWN_OPTIONS = (
     "metric=None, direction=None, directory='.', keep='last', retry=False, fresh=False, "
-    "search='grid', prune=None, fast=True, workers=None, cluster=None"
+    "search='grid', prune=None, fast=True, workers=None, cluster=None, "
+    "ignore_changes=(), cv=None, groups=None, repeats=1, confirm=None, together='auto', "
+    "start_with=None, keep_models=None"
 )
 SIGNATURES = {
     "connect": "(*, emulate=None)",
@@ -28,7 +30,9 @@ SIGNATURES = {
         "disable_progress_bar=False, print_params=False, clear_session=True, save_weights=True, "
         f"save_models=False, {SCAN_OWN_OPTIONS})"
     ),
-    "load": "(path)",
+    "load": "(path, *, all_trials=False)",
+    "runs": "(path)",
+    "trial": "()",
     "train": (
         "(build, x, y, *, epochs, batch_size, validation_data=None, workers=2, "
         "parameter_servers=0, cluster=None, checkpoints=None, seed=None)"
@@ -84,21 +88,36 @@ def test_scan_result(runtime):
         return history, keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
 
     result = tpu_magic.scan([[0.0]] * 10, [0.0] * 10, {"a": [1]}, trial, "surface")
-    read_by_talos = {"x", "y", "models", "artifacts", "parameter_columns"}
-    assert public(result) - read_by_talos == {
+    read_by_talos = {"x", "y", "models", "artifacts", "parameter_columns", "run_dir"}
+    documented_by_talos = {
+        *("evaluate_models", "learning_entropy", "round_times", "saved_models", "saved_weights")
+    }
+    assert public(result) == read_by_talos | documented_by_talos | {
         *("data", "round_history", "details", "params", "metric", "direction", "best_params"),
-        *("best_model", "selection", "to_html", "path"),
+        *("best_model", "selection", "to_html", "path", "folds", "confirmation"),
+        *("out_of_fold", "best_models", "ensemble", "advice", "next_params"),
     }
     assert {"a", "val_loss", "round_epochs", "duration", "status", "error"} <= set(result.data)
+    assert list(result.folds)[:5] == ["trial", "fold", "repeat", "round_epochs", "status"]
+    assert list(result.advice) == ["kind", "parameter", "message"]
+    assert signature(result.out_of_fold) == "(trial=None)"
+    assert (signature(result.best_models), signature(result.ensemble)) == ("(n)", "(n=1)")
     assert signature(result.to_html) == "(path)"
     assert signature(result.best_model) == (
         "(metric=None, asc=None, saved=False, custom_objects=None)"
     )
 
 
+def test_trial():
+    assert public(tpu_magic.trial()) == {"number", "fold", "repeat", "folder", "report"}
+    assert signature(tpu_magic.trial().report) == "(value, step)"
+
+
 def test_flags_mirror_the_options():
-    own_options = [option.partition("=")[0] for option in SCAN_OWN_OPTIONS.split(", ")]
-    assert list(flags.TPU_SCAN) == own_options
+    parameters = inspect.signature(tpu_magic.scan).parameters.values()
+    options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    not_text = {"x_val", "y_val", "groups", "start_with", "boolean_limit", "performance_target"}
+    assert set(flags.TPU_SCAN) == options - not_text
     assert list(flags.TPU) == ["emulate"]
 
 

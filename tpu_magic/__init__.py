@@ -16,8 +16,10 @@ __all__ = [
     "connect",
     "follow",
     "load",
+    "runs",
     "scan",
     "train",
+    "trial",
     "windows",
 ]
 
@@ -27,6 +29,8 @@ if _typing.TYPE_CHECKING:
     from tpu_magic.connection import Runtime, connect
     from tpu_magic.data.time_series import windows
     from tpu_magic.scanning import ScanResult, load, scan
+    from tpu_magic.scanning.runs import runs
+    from tpu_magic.scanning.trials.context import trial
     from tpu_magic.training import train
     from tpu_magic.training.follower import follow
 else:
@@ -37,6 +41,8 @@ else:
         "ScanResult": "tpu_magic.scanning",
         "load": "tpu_magic.scanning",
         "scan": "tpu_magic.scanning",
+        "runs": "tpu_magic.scanning.runs",
+        "trial": "tpu_magic.scanning.trials.context",
         "follow": "tpu_magic.training.follower",
         "train": "tpu_magic.training",
         "windows": "tpu_magic.data.time_series",

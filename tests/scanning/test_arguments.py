@@ -9,6 +9,8 @@ from support.scans import Calls, X, Y, formula, noticing, quick_scan
 
 import tpu_magic
 from tpu_magic import TpuMagicError
+from tpu_magic.common.notices import recording
+from tpu_magic.scanning import stopping
 from tpu_magic.scanning.search.objective import infer_direction
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
@@ -135,6 +137,18 @@ def test_a_vast_grid_starts_with_a_round_limit(grid):
     [
         ({"round_limt": 3}, "Did you mean `round_limit`"),
         ({"resume": True}, "again resumes"),
+        ({"n_trials": 3}, "`n_trials`. Pass `round_limit=`.$"),
+        ({"timeout": 3}, "`timeout`. Pass `time_limit=`"),
+        ({"shuffle": False}, "`val_split` always shuffles"),
+        ({"zzz": 1}, r"`zzz`. `help\(tpu_magic.scan\)` lists"),
+        ({"params": {"a": range(10**9)}}, "1,000,000,000 trials.*round_limit"),
+        ({"params": {"a": (0, 1, 10**9)}}, "1,000,000,000 values, and the most is 1,000,000"),
+        ({"params": [{"a": [1]}, 3]}, "or a list of such dicts"),
+        *(({"time_limit": bad}, "such as '90m'") for bad in ("60", "soon", "nat", "-2h", "0s")),
+        ({"together": "yes"}, "`together` is 'yes'. Pass 'auto'"),
+        ({"keep_models": 0}, "`keep_models` is 0"),
+        ({"start_with": [1]}, r"`start_with` is \[1\].*such as"),
+        ({"start_with": [{"c": 1}]}, "parameters are 'a' and 'b'"),
         ({"params": HUGE}, "1,000,000,000,000 trials.*round_limit.*fraction_limit"),
         ({"params": HUGE, "round_limit": 100_001}, "100,001 trials"),
         ({"params": HUGE, "round_limit": 3, "random_method": "sobol"}, "uniform_mersenne"),
@@ -185,6 +199,28 @@ def test_refusals_come_before_anything_is_written(options, message, tmp_path):
     with pytest.raises(TpuMagicError, match=message):
         quick_scan(**options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("search", ["grid", "tpe"])
+def test_a_huge_range_with_a_round_limit_runs_and_resumes(search):
+    options = {"params": {"a": range(5, 10**12, 10)}, "search": search}
+    quick_scan(round_limit=2, **options)
+    result = quick_scan(round_limit=4, **options)
+    assert result.details["reused"] == 2
+    assert (result.data["a"] % 10).tolist() == [5] * 4
+
+
+def test_a_misspelt_value_first_in_its_list_does_not_end_the_scan(monkeypatch):
+    def model(*call):
+        return {"val_loss": {"relu": 1}[call[4]["activation"]]}
+
+    params = {"activation": ["relo", "relu"], "a": range(5)}
+    assert quick_scan(model, params).data["status"].tolist() == ["failed"] * 5 + ["completed"] * 5
+    monkeypatch.setattr(stopping, "_PATIENCE_SECONDS", 0)  # As if each took long to fail.
+    with recording() as notices, pytest.raises(KeyError):
+        quick_scan(model, params, fresh=True)
+    assert "first 3 trials all failed" in notices[-1]
+    assert "All have activation='relo': if that is the cause, correct or remove it" in notices[-1]
 
 
 def test_a_boolean_limit_that_rejects_everything():

@@ -78,7 +78,7 @@ class TestJournal:
             assert numbers(run) == expected
             with storage.writing(run) as writer:
                 writer.add(storage.read_run(FORMAT_1).session)
-                writer.add_result(TRIAL, None)
+                writer.add(TRIAL)
             assert numbers(run) == [*expected, 9]
 
     @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ class TestJournal:
     def test_harmless_changes(self, run, change):
         edit(run / "journal.jsonl", change)
         with storage.writing(run) as writer:
-            writer.add_result(TRIAL, None)
+            writer.add(TRIAL)
         assert numbers(run) == [0, 1, 2, 3, 9]
 
     @pytest.mark.parametrize(
@@ -135,21 +135,21 @@ class TestJournal:
         before = snapshot(run)
         monkeypatch.setattr(os, "fsync", full)
         with pytest.raises(TpuMagicError, match="Free some space"), storage.writing(run) as writer:
-            writer.add_result(TRIAL, b"model")
+            writer.add(replace(TRIAL, model=writer.write_model(b"model")))
         assert snapshot(run) == before
 
     def test_a_record_after_a_failed_write_has_a_line_of_its_own(self, run):
         with storage.writing(run) as writer:
             room = (run / "journal.jsonl").stat().st_size + 40
             with pytest.raises(TpuMagicError, match="cannot write"), disk_that_holds(room):
-                writer.add_result(replace(TRIAL, number=8), None)
-            writer.add_result(TRIAL, None)
+                writer.add(replace(TRIAL, number=8))
+            writer.add(TRIAL)
         assert numbers(run) == [0, 1, 2, 3, 9]
 
     def test_a_replaced_trial_does_not_overwrite_its_model(self, run):
         before = snapshot(run / "models")
         with storage.writing(run) as writer:
-            writer.add_result(replace(TRIAL, number=0), b"model")
+            writer.add(replace(TRIAL, number=0, model=writer.write_model(b"model")))
         assert before.items() < snapshot(run / "models").items()
 
     def test_load_names_a_wrong_path(self, tmp_path):
@@ -166,13 +166,13 @@ class TestJournal:
 
 
 WRITER = """
-import itertools, pathlib, sys
+import dataclasses, itertools, pathlib, sys
 from tpu_magic import storage
 with storage.writing(pathlib.Path(sys.argv[1])) as writer:
     for number in itertools.count(max(writer.run.trials) + 1):
         history = {"loss": [0.5] * 3000}
         trial = storage.TrialRecord(number=number, params={}, keys={}, history=history)
-        writer.add_result(trial, b"m" * 50_000)
+        writer.add(dataclasses.replace(trial, model=writer.write_model(b"m" * 50_000)))
         print(number, flush=True)
 """
 
@@ -220,5 +220,5 @@ class TestWriters:
         with storage.writing(run) as writer:
             next(run.glob("writer-*")).unlink()
             with pytest.raises(TpuMagicError, match="took it over"):
-                writer.add_result(TRIAL, b"model")
+                writer.add(replace(TRIAL, model=writer.write_model(b"model")))
         assert numbers(run) == [0, 1, 2, 3]

@@ -13,6 +13,7 @@ from tpu_magic.common.errors import TpuMagicError
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_MOST_LISTED = 12
 
 
 def refuse_unknown(
@@ -22,7 +23,12 @@ def refuse_unknown(
     for name in given:
         if name not in known:
             nearest = get_close_matches(name, known, n=1)
-            hint = f"Did you mean `{nearest[0]}`?" if nearest else f"It has {', '.join(known)}."
+            if nearest:
+                hint = f"Did you mean `{nearest[0]}`?"
+            elif len(known) > _MOST_LISTED:
+                hint = f"`help(tpu_magic.{function})` lists those that it has."
+            else:
+                hint = f"It has {', '.join(known)}."
             raise TpuMagicError(f"`{function}` has no option `{name}`. {cures.get(name, hint)}")
 
 

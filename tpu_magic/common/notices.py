@@ -12,6 +12,10 @@ _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 _records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
 
 
+class _Information(str):
+    """A recorded message that needs no action."""
+
+
 def notify(message: str) -> None:
     """Warn of something that the user may have to act on."""
     _say(message, lambda *_: f"Warning: {message}\n")
@@ -24,7 +28,12 @@ def inform(message: str) -> None:
         print(message, flush=True)
         return ""
 
-    _say(message, show)
+    _say(_Information(message), show)
+
+
+def say_again(message: str) -> None:
+    """Say what another process has recorded, as the kind of notice that it was there."""
+    (inform if isinstance(message, _Information) else notify)(message)
 
 
 def _say(message: str, formatter: Callable[..., str]) -> None:

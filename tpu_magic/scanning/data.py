@@ -17,6 +17,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import map_leaves, named_leaves
+from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.subsets import take_rows
 
 Rows = tuple[NDArray[np.integer], NDArray[np.integer]]  # To train on, and to validate on.
@@ -32,15 +33,30 @@ class ScanData:
     y: Any
     x_val: Any
     y_val: Any
-    val_split: float | None  # None where nothing is split off.
+    val_split: float | None  # None where nothing is split off, or `cv` does the splitting.
+    groups: NDArray[np.integer] | None = None  # Each row's group, numbered from 0.
 
     @classmethod
     def given(
-        cls, x: Any, y: Any, x_val: Any, y_val: Any, val_split: Any, multi_input: bool
+        cls,
+        x: Any,
+        y: Any,
+        x_val: Any,
+        y_val: Any,
+        val_split: Any,
+        multi_input: bool,
+        *,
+        groups: Any = None,
+        has_folds: bool = False,
     ) -> "ScanData":
         if x is None:
             raise TpuMagicError("`x` is None. Pass the training data, as arrays or as a dataset.")
         x, y, rows = _pair(x, y, "", multi_input)
+        if has_folds or groups is not None:
+            _require_divisible("cv" if has_folds else "groups", x, x_val is None and y_val is None)
+            groups = None if groups is None else _numbered(groups, rows or 0)
+        if has_folds:
+            return cls(x, y, None, None, None, groups)
         if x_val is not None or y_val is not None:
             if x_val is None or (y_val is None and y is not None and not is_stream(x_val)):
                 missing = "x_val" if x_val is None else "y_val"
@@ -62,14 +78,15 @@ class ScanData:
                 f"`val_split={val_split}` of {counted(rows, 'row')} leaves nothing to train or to "
                 "validate on. Pass more rows, or pass `x_val` and `y_val`."
             )
-        return cls(x, y, None, None, float(val_split))
+        return cls(x, y, None, None, float(val_split), groups)
 
     @property
     def rows(self) -> int:
         return int(next(named_leaves(self.x, "x"))[1].shape[0])
 
     def named(self) -> dict[str, Any]:
-        return {"x": self.x, "y": self.y, "x_val": self.x_val, "y_val": self.y_val}
+        named = {"x": self.x, "y": self.y, "x_val": self.x_val, "y_val": self.y_val}
+        return named if self.groups is None else named | {"groups": self.groups}
 
 
 class Splits:
@@ -79,6 +96,7 @@ class Splits:
         self.data = data
         self.folds = list(folds)  # Empty where the user has divided the data.
         self._rows = [*folds, *fresh]
+        self.fresh = range(len(folds), len(self._rows))
         self._taken: LRUCache[int, Arguments] | None = None
 
     def arguments(self, split: int) -> Arguments:
@@ -94,22 +112,38 @@ class Splits:
         return self._taken[split]
 
 
-def is_stream(value: Any) -> bool:
-    """Whether it hands out batches: a PyDataset, a tf.data set, a generator or the like."""
-    if value is None or isinstance(value, list | tuple | Mapping | str | bytes | set):
-        return False
-    is_table = hasattr(value, "__array__") or hasattr(value, "tocsr")
-    return not is_table and (
-        callable(value) or hasattr(value, "__iter__") or hasattr(value, "__getitem__")
-    )
-
-
 def shape_of(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [shape_of(part) for part in value]
     if isinstance(value, dict):
         return {name: shape_of(part) for name, part in value.items()}
     return None if value is None or is_stream(value) else tuple(value.shape)
+
+
+def _require_divisible(option: str, x: Any, lacks_validation: bool) -> None:
+    if not lacks_validation:
+        raise TpuMagicError(
+            f"`{option}` and `x_val` both say what to validate on. Remove one of them. To run "
+            "each trial several times on your own `x_val`, pass `repeats=`."
+        )
+    if is_stream(x):
+        raise TpuMagicError(
+            f"`{option}` divides rows, and `x` is a stream ({type(x).__name__}). Pass arrays or "
+            "frames. To run each trial several times on a stream, pass `repeats=`."
+        )
+
+
+def _numbered(groups: Any, rows: int) -> NDArray[np.integer]:
+    values = np.asarray(groups)
+    if values.shape not in ((rows,), (rows, 1)):
+        raise TpuMagicError(
+            f"`groups` has the shape {values.shape}, and `x` has {counted(rows, 'row')}. Pass "
+            "one label for each row, such as `groups=frame['customer']`."
+        )
+    numbers = pd.factorize(values.ravel(), sort=True)[0]
+    if (numbers < 0).any():
+        raise TpuMagicError("`groups` has missing values. Give every row a group.")
+    return numbers
 
 
 def _pair(x: Any, y: Any, suffix: str, multi_input: bool) -> tuple[Any, Any, int | None]:

@@ -2,9 +2,9 @@
 
 import inspect
 import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Any
 
 from tpu_magic import storage
@@ -13,20 +13,29 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import saying_once
 from tpu_magic.common.scan_flags import takes_flags
 from tpu_magic.scanning.data import ScanData, Splits
-from tpu_magic.scanning.loop import Rules
 from tpu_magic.scanning.options import (
     REPLACED_OPTIONS,
-    Limits,
     checked_seed,
+    checked_width,
+    optional_count,
     require_one_of,
     require_switches,
+    saves_models,
 )
 from tpu_magic.scanning.request import Request
 from tpu_magic.scanning.result import ScanResult
+from tpu_magic.scanning.rules import Rules
+from tpu_magic.scanning.search.folds import Folds
+from tpu_magic.scanning.search.limits import Limits
 from tpu_magic.scanning.search.objective import Objective
-from tpu_magic.scanning.search.space import Space
+from tpu_magic.scanning.search.space import Branch, Point, Space
+from tpu_magic.scanning.search.starting_points import wishes_from, wishes_of
+from tpu_magic.scanning.searching import SearchRequest
 from tpu_magic.scanning.talos_adapter import Reduction, unpack_space
 from tpu_magic.scanning.trials.runner import Setup
+
+_MOST_REPEATS = 1000
+_POINTS_OF_AN_EARLIER_RESULT = 5
 
 
 @takes_flags
@@ -46,7 +55,7 @@ def scan(
     performance_target: Sequence[Any] | None = None,
     fraction_limit: float | None = None,
     round_limit: int | None = None,
-    time_limit: str | None = None,
+    time_limit: str | timedelta | datetime | None = None,
     boolean_limit: Callable[[dict[str, Any]], bool] | None = None,
     reduction_method: str | Callable[[Any], Any] | None = None,
     reduction_interval: int = 50,
@@ -70,6 +79,14 @@ def scan(
     fast: bool = True,
     workers: int | None = None,
     cluster: str | None = None,
+    ignore_changes: Collection[str] | bool = (),
+    cv: Any = None,
+    groups: Any = None,
+    repeats: int = 1,
+    confirm: int | None = None,
+    together: int | str = "auto",
+    start_with: Sequence[Mapping[str, Any]] | ScanResult | None = None,
+    keep_models: int | None = None,
     **unknown: Any,
 ) -> ScanResult:
     """Call `model(x_train, y_train, x_val, y_val, params)` for each trial, on every device.
@@ -85,6 +102,13 @@ def scan(
     prune: "median", "hyperband" or an Optuna pruner.
     fast: False trains with Keras's own step functions, a batch at a time.
     workers, cluster: run trials in parallel, on a local Ray or on the one at an address.
+    ignore_changes: names of variables whose changes start no new run, or True for any change.
+    cv, groups: a number of folds, a scikit-learn splitter, or pairs of row numbers.
+    repeats: how often each fold runs, with different seeds.
+    confirm: how many of the best trials run again on fresh seeds and splits, to name the winner.
+    together: how many evaluations may train in one device call. 1 turns that off.
+    start_with: points to try first, as a list of dicts or as an earlier result.
+    keep_models: keep the model files of only that many best trials.
     """
     refuse_unknown("scan", unknown, list(inspect.signature(scan).parameters)[:-1], REPLACED_OPTIONS)
     with saying_once():
@@ -98,7 +122,7 @@ def scan(
             rounds=round_limit,
             method=random_method,
             boolean=boolean_limit,
-            time=time_limit or own_time_limit,
+            time=own_time_limit if time_limit is None else time_limit,
             target=performance_target,
         )
         steers = keep == "best" or prune is not None or search != "grid"
@@ -111,22 +135,37 @@ def scan(
             reduction_metric,
             minimize_loss,
         )
+        rules = Rules(
+            objective=objective,
+            limits=limits,
+            reduction=reduction,
+            search=search,
+            prune=prune,
+            repeats=optional_count("repeats", repeats, _MOST_REPEATS) or 1,
+            confirm=optional_count("confirm", confirm) or 0,
+            retry=retry,
+            save_models=saves_models(save_weights, save_models),
+            keep_models=optional_count("keep_models", keep_models),
+            print_params=print_params,
+            show=not disable_progress_bar,
+        )
         space = Space(params, as_grid=search == "grid")
-        data = ScanData.given(x, y, x_val, y_val, val_split, multi_input)
+        data = ScanData.given(
+            x, y, x_val, y_val, val_split, multi_input, groups=groups, has_folds=cv is not None
+        )
+        width, is_local = checked_width(together), workers is None and cluster is None
         request = Request(
             data=data,
-            space=space,
-            points=points,
-            search=search,
-            rules=Rules(
-                objective,
-                limits,
-                reduction,
-                prune,
-                print_params,
-                not disable_progress_bar,
-                bool(save_weights or save_models),
+            folds=Folds(cv, data),
+            search=SearchRequest(
+                space=space,
+                points=points,
+                wishes=_wishes(start_with, space),
+                rules=rules,
+                one_at_a_time=is_local and width == "auto" and rules.learns,
+                shares_the_device=is_local,
             ),
+            rules=rules,
             setup=Setup(
                 model=model,
                 splits=Splits(data, []),  # Until the run, and so the seed of the split, is known.
@@ -134,17 +173,24 @@ def scan(
                 direction=objective.direction,
                 keep=keep,
                 fast=fast,
+                together=width,
                 clear_session=clear_session,
-                dtype_policy=_dtype_policy(),
                 prunes=prune is not None,
-                choices={name: choices.values for name, choices in space.choices.items()},
+                choices=space.listed_values(),
             ),
             seed=checked_seed(seed),
-            retry=retry,
+            ignore_changes=ignore_changes,
             workers=workers,
             cluster=cluster,
         )
         return request.run(experiment, experiment_name, fresh)
+
+
+def _wishes(start_with: Any, space: Space) -> list[tuple[Branch, Point]]:
+    if isinstance(start_with, ScanResult):
+        ranking = start_with._ranking()
+        return wishes_from(ranking[:_POINTS_OF_AN_EARLIER_RESULT], space)
+    return [] if start_with is None else wishes_of(start_with, space)
 
 
 def _check_model(model: Any) -> None:
@@ -158,8 +204,3 @@ def _check_model(model: Any) -> None:
             f"`model` cannot be scanned: {error}. Pass a function of "
             "`(x_train, y_train, x_val, y_val, params)` that returns `history, model`."
         ) from None
-
-
-def _dtype_policy() -> str:
-    keras = sys.modules.get("keras")
-    return "float32" if keras is None else keras.config.dtype_policy().name

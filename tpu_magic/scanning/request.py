@@ -1,5 +1,6 @@
 """One call of `scan`, from its checked arguments to its result."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,27 +10,28 @@ from typing import Any
 
 from tpu_magic import storage
 from tpu_magic.backends import choose_backend
-from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify
+from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted
 from tpu_magic.connection import connect, describe_devices
-from tpu_magic.scanning.data import ScanData, Splits, is_stream, shape_of
+from tpu_magic.data.kinds import is_stream
+from tpu_magic.scanning.confirming import Confirmer
+from tpu_magic.scanning.data import ScanData, Splits, shape_of
+from tpu_magic.scanning.dispatch import Dispatcher, dispatching, seed_of
 from tpu_magic.scanning.identity import resuming
-from tpu_magic.scanning.loop import Rules, TrialLoop
-from tpu_magic.scanning.result import LiveParts, ScanResult
-from tpu_magic.scanning.search.grid_search import (
-    GridSearch,
-    Searcher,
-    check_grid,
-    plan_grid,
-    plan_of_points,
-)
-from tpu_magic.scanning.search.optuna_search import OptunaSearch, check_search
-from tpu_magic.scanning.search.pruning import check_pruner
-from tpu_magic.scanning.search.space import Space
-from tpu_magic.scanning.talos_adapter import split_rows
+from tpu_magic.scanning.identity.identity import Identity
+from tpu_magic.scanning.keeping import ModelKeeper
+from tpu_magic.scanning.loop import TrialLoop
+from tpu_magic.scanning.result import LiveParts, ScanResult, write_talos_files
+from tpu_magic.scanning.rules import Rules
+from tpu_magic.scanning.search.folds import CONFIRMING_EVALUATIONS, Folds
+from tpu_magic.scanning.search.space import Point
+from tpu_magic.scanning.searching import Search, SearchRequest
+from tpu_magic.scanning.status import Status
+from tpu_magic.scanning.stopping import TimeBudget
+from tpu_magic.scanning.trials.interrupts import keeping_interrupts
 from tpu_magic.scanning.trials.runner import Listener, Runner, Setup
-from tpu_magic.storage import RunWriter, Session
+from tpu_magic.scanning.view import conclude, explorer_of, row_of
+from tpu_magic.storage import RunWriter, Session, TrialRecord
 from tpu_magic.storage.values import label
 
 
@@ -38,46 +40,131 @@ class Request:
     """One call of `scan`, with its arguments in order."""
 
     data: ScanData
-    space: Space
-    points: list[dict[str, Any]] | None  # Those that a Talos `ParamSpace` has chosen already.
-    search: Any
+    folds: Folds
+    search: SearchRequest
     rules: Rules
     setup: Setup
     seed: int | None
-    retry: bool
+    ignore_changes: Any
     workers: int | None
     cluster: str | None
 
-    def __post_init__(self) -> None:
-        if self.search != "grid":
-            check_search(self.search, self.space, self.rules.limits)
-            if self.rules.reduction.reduction_method is not None or self.points is not None:
-                what = "`reduction_method`" if self.points is None else "A `ParamSpace`"
-                raise TpuMagicError(f"{what} works only on a grid. Remove it, or remove `search`.")
-        elif self.points is None:
-            check_grid(self.space, self.rules.limits)
-        if self.rules.prune is not None:
-            check_pruner(self.rules.prune)
-
     def run(self, experiment: Path, name: str, fresh: bool) -> ScanResult:
-        backend = choose_backend()
+        backend, settings = choose_backend(), self._settings()
         # With workers the devices are theirs, so this process stays unconnected.
         device = "Ray workers" if self._is_parallel else describe_devices(connect())
-        identity = resuming.Identity(self.setup.model, self.data, self._settings())
+        identity = Identity(
+            self.setup.model,
+            self.data,
+            settings,
+            self.ignore_changes,
+            params=self.setup.choices,
+        )
         path = resuming.choose_run(experiment, name, identity, self.seed, fresh)
-        resuming.warn_if_ephemeral(path)
         with storage.writing(path) as writer:
-            loop = self._loop(writer, device, backend)
-            share, seed = self.data.val_split, writer.run.header.seed
-            splits = Splits(self.data, [split_rows(self.data.rows, share, seed)] if share else [])
+            identity.record_new_parts(writer)
+            is_old = writer.run.header.rules < storage.RULES
+            splits = self.folds.splits(
+                writer.run.header.seed, confirms=bool(self.rules.confirm), shuffles_windows=is_old
+            )
+            search = self.search.open(writer, max(1, len(splits.folds)))
+            if search.plan.reused:
+                identity.say_blind_spots(writer.run.header)
+                if search.unrun and not self._is_parallel:
+                    resuming.say_if_device_differs(writer.run, device)
+            session = self._session(writer, search, device, backend, identity.ignored)
+            prunes = self.setup.prunes and len(search.places) == 1  # Or else between folds.
+            setup = replace(self.setup, splits=splits, fill_batches=is_old, prunes=prunes)
             try:
-                loop.run(partial(self._runner, splits))
+                return self._scan(writer, session, search, setup, identity.definitions)
             finally:
                 identity.record_mutated_globals(writer)
+
+    def _scan(
+        self,
+        writer: RunWriter,
+        session: Session,
+        search: Search,
+        setup: Setup,
+        definitions: dict[str, Any],
+    ) -> ScanResult:
+        rules, run, rows = self.rules, writer.run, search.rows()
+        status = Status(
+            writer,
+            session,
+            [row_of(rows[trial.number], trial, run) for trial in search.plan.reused],
+            deadline=rules.limits.deadline,
+            is_open_ended=search.is_open_ended,
+            is_shown=rules.show,
+        )
+        keeper = ModelKeeper(writer, rules.keep_models, rules.confirm)
+        budget = TimeBudget(rules.limits.deadline, rules.confirm * CONFIRMING_EVALUATIONS)
+        with dispatching(run, partial(self._runner, setup, status)) as dispatcher:
+            loop = TrialLoop(writer, status, keeper, budget, dispatcher, search, rules)
+            loop.take_in_stored()
+            self._say_what_is_reused(run.path, search)
+            with self._showing(writer, status, loop), keeping_interrupts():
+                loop.run()
+                self._conclude(writer, status, loop, dispatcher, budget, setup.splits)
+                keeper.conclude(
+                    loop.objective, run.confirmation.ranking if run.confirmation else ()
+                )
+        trials = loop.in_order()
+        explorer = status.explorer
+        if max(loop.trials, default=0) >= len(trials) > 0:  # Rows were kept free for no trial.
+            explorer = explorer_of(run, status.session, trials)
         x, y = (None, None) if is_stream(self.data.x) else (self.data.x, self.data.y)
-        live = LiveParts(x, y, identity.definitions, loop.custom_objects, splits)
-        trials = [loop.trials[position] for position in sorted(loop.trials)]
-        return ScanResult(writer.run, loop.session, trials, loop.explorer, live)
+        live = LiveParts(
+            x,
+            y,
+            definitions,
+            keeper.custom_objects,
+            setup.splits,
+            model=setup.model,
+            seed_of=partial(_seed_of, run),
+        )
+        return ScanResult(run, status.session, trials, explorer, live)
+
+    def _conclude(
+        self,
+        writer: RunWriter,
+        status: Status,
+        loop: TrialLoop,
+        dispatcher: Dispatcher,
+        budget: TimeBudget,
+        splits: Splits,
+    ) -> None:
+        confirmation = None
+        if finalists := loop.best(self.rules.confirm):
+            retry = self.rules.retry
+            confirmer = Confirmer(writer, status, finalists, loop.objective, splits, retry=retry)
+            confirmation = confirmer.run(dispatcher, budget)
+        if runner := dispatcher.runner:
+            status.add_detail("together", max(runner.together, status.session.details["together"]))
+            if runner.note:
+                status.remark(runner.note)
+        if not loop.unrun and not budget.has_passed():
+            dispatcher.forget_progress()
+        if confirmation:  # Last, because it belongs to the session before it.
+            writer.add(confirmation)
+        conclude(status.explorer, writer.run, status.session, loop.in_order())
+
+    @contextmanager
+    def _showing(self, writer: RunWriter, status: Status, loop: TrialLoop) -> Iterator[None]:
+        try:
+            status.show()
+            yield
+        except KeyboardInterrupt:
+            status.explorer.update_heading(interrupted=True)
+            inform(
+                f"Interrupted, with {counted(len(loop.trials), 'finished trial')} kept. Run the "
+                "cell again to go on, or open them with "
+                f"`import tpu_magic; tpu_magic.load({str(writer.run.path)!r})`."
+            )
+            raise
+        finally:
+            status.explorer.finish()
+            write_talos_files(writer.run, status.session, loop.in_order())
 
     @property
     def _is_parallel(self) -> bool:
@@ -86,80 +173,79 @@ class Request:
     def _settings(self) -> dict[str, Any]:
         """The options that change what a trial gives, under their names for the user."""
         setup = self.setup
-        return {
-            "the parameters' names": sorted(self.space.dimensions),
+        kept_epoch = (setup.metric, setup.direction) if setup.keep == "best" else "last"
+        settings = {
+            # Of the first dict alone, so that adding another to a list keeps the run.
+            "the parameters' names": sorted(self.search.space.branches[0].dimensions),
             "the seed": self.seed,
             "the option val_split": self.data.val_split,
-            "the epoch to keep": (setup.metric, setup.direction)
-            if setup.keep == "best"
-            else "last",
+            "the epoch to keep": kept_epoch,
             "the saving of models": self.rules.save_models,
-            "the dtype policy": setup.dtype_policy,
+            "the dtype policy": _dtype_policy(),
         }
+        return settings | ({"the folds": self.folds.digest} if self.folds.digest else {})
 
-    def _loop(self, writer: RunWriter, device: str, backend: str) -> TrialLoop:
-        rules = self.rules
-        inheritance = resuming.inherit(
-            writer.run, self.space, rules.limits, retry=self.retry, prunes=self.setup.prunes
-        )
-        searcher = self._searcher(writer, inheritance.known)
-        session = Session(
-            params=self.space.given,
+    def _session(
+        self, writer: RunWriter, search: Search, device: str, backend: str, ignored: list[str]
+    ) -> Session:
+        rules, space, plan = self.rules, search.space, search.plan
+        details = {
+            "reused": len(plan.reused),
+            "search": rules.search,
+            "prune": rules.prune,
+            "random_method": rules.limits.random_method,
+            **vars(rules.reduction),
+        }
+        plain = (type(None), str, int, float)
+        details = {k: v if isinstance(v, plain) else label(v) for k, v in details.items()}
+        earlier = writer.run.session.details if writer.run.session and plan.reused else {}
+        details |= {"x_shape": shape_of(self.data.x), "y_shape": shape_of(self.data.y)}
+        return Session(
+            params=space.given,
             metric=rules.objective.metric,
             direction=None if rules.objective.is_guess else rules.objective.direction,
             device=device,
             backend=backend,
-            grid_size=self.space.size,
-            planned=len(inheritance.known) + searcher.remaining,
-            details=self._details(len(inheritance.reused)),
-            left_out=inheritance.left_out,
+            grid_size=space.size,
+            planned=len(plan.points) + (0 if search.is_open_ended else search.searcher.remaining),
+            details=details | {"together": earlier.get("together", 1)},
+            left_out=plan.left_out,
+            branches=[branch.given for branch in space.branches] if space.is_list else [],
+            ignored=ignored,
         )
-        loop = TrialLoop(writer, session, inheritance, searcher, rules)
-        if reused := len(inheritance.reused):
-            left = loop.session.planned - reused
-            is_held_back = not left and rules.limits.sample and reused != self.space.size
-            more = "Raise the limit for more, or pass" if is_held_back else "Pass"
-            notify(
-                f"Reusing {counted(reused, 'finished trial')} from {writer.run.path}, with "
-                f"{left:,} left to run. {more} `fresh=True` to start over."
+
+    def _say_what_is_reused(self, run: Path, search: Search) -> None:
+        plan = search.plan
+        if reused := len(plan.reused):
+            left = "more" if search.is_open_ended else f"{search.unrun:,} left"
+            is_held_back = not search.unrun and self.rules.limits.sample
+            more = "Pass"
+            if is_held_back and reused != search.space.size:
+                more = "Raise the limit for more, or pass"
+            inform(
+                f"Reusing {counted(reused, 'finished trial')} from {run}, with {left} to run. "
+                f"{more} `fresh=True` to start over."
             )
-        if inheritance.left_out:
+        if kept := sum(len(pending.evaluations) for pending in plan.pending):
+            inform(f"Reusing {counted(kept, 'finished evaluation')} of the trials still to run.")
+        if plan.lost_models:
             notify(
-                f"The result leaves out {counted(len(inheritance.left_out), 'stored trial')} that "
+                f"{counted(plan.lost_models, 'stored trial')} will be trained again, because a "
+                f"model's file in {run} is missing or empty. To save room, pass `keep_models`."
+            )
+        if plan.left_out:
+            inform(
+                f"The result leaves out {counted(len(plan.left_out), 'stored trial')} that "
                 "the parameters no longer include. Nothing is deleted."
             )
-        return loop
-
-    def _searcher(self, writer: RunWriter, known: list[storage.TrialRecord]) -> Searcher:
-        space, rules = self.space, self.rules
-        if self.search != "grid":
-            seed = writer.run.header.seed
-            return OptunaSearch(self.search, space, rules.limits, rules.objective, known, seed)
-        if self.points is None:
-            plan = plan_grid(space, rules.limits, writer)
-        else:
-            plan = plan_of_points(space, self.points)
-        return GridSearch(space, plan, known, rules.reduction, writer)
-
-    def _details(self, reused: int) -> dict[str, Any]:
-        details = {
-            "reused": reused,
-            "search": self.search,
-            "prune": self.rules.prune,
-            "random_method": self.rules.limits.random_method,
-            **vars(self.rules.reduction),
-        }
-        plain = (type(None), str, int, float)
-        details = {k: v if isinstance(v, plain) else label(v) for k, v in details.items()}
-        return details | {"x_shape": shape_of(self.data.x), "y_shape": shape_of(self.data.y)}
 
     @contextmanager
-    def _runner(self, splits: Splits, listener: Listener) -> Iterator[Runner]:
-        setup = replace(self.setup, splits=splits)
+    def _runner(self, setup: Setup, status: Status, listener: Listener) -> Iterator[Runner]:
         if self._is_parallel:
             from tpu_magic.scanning.trials.parallel import start_workers
 
             with start_workers(setup, listener, self.workers, self.cluster) as runner:
+                status.update(device=runner.device)
                 yield runner
         else:
             from tpu_magic.scanning.trials.evaluating import LocalRunner
@@ -167,3 +253,12 @@ class Request:
             runtime = connect()
             with runtime.scope():
                 yield LocalRunner(setup, listener, describe_devices(runtime))
+
+
+def _seed_of(run: storage.StoredRun, trial: TrialRecord, fold: int, repeat: int) -> int:
+    return seed_of(run, Point(trial.params, trial.keys), (fold, repeat))
+
+
+def _dtype_policy() -> str:
+    keras = sys.modules.get("keras")
+    return "float32" if keras is None else keras.config.dtype_policy().name

@@ -132,6 +132,7 @@ class TrialRecord(StoredResult):
     pruner_notes: dict[str, Any] = field(default_factory=dict)
     # The fold and repeat of each evaluation that it sums up. Empty if it is its only one.
     evaluations: list[list[int]] = field(default_factory=list)
+    ended: str | None = None  # In ISO form.
     spread: dict[str, float] = field(default_factory=dict)  # Each metric's standard deviation.
 
     def __post_init__(self) -> None:

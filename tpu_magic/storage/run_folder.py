@@ -4,9 +4,8 @@ import errno
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.storage.journal import append_to_journal, mend_journal, read_journal, write_durably
@@ -32,7 +31,6 @@ from tpu_magic.storage.records import (
 HEADER = "run.json"
 JOURNAL = "journal.jsonl"
 MODELS = "models"
-_Stored = TypeVar("_Stored", TrialRecord, EvaluationRecord)
 
 
 @dataclass
@@ -150,14 +148,6 @@ class RunWriter:
             append_to_journal(self.run.path / JOURNAL, to_json(entry))
         self.run.add(entry)
 
-    def add_result(self, record: _Stored, model: bytes | None) -> _Stored:
-        """Store the model first, so that no record ever names half a file."""
-        if model is not None:
-            self._lock.check()
-            record = replace(record, model=self._write_model(model))
-        self.add(record)
-        return record
-
     def remove_models(self, models: list[str], keep_models: int) -> None:
         """Note it first, so that a missing file is never taken for a lost one."""
         if new := [name for name in models if name not in self.run.removed_models]:
@@ -166,7 +156,9 @@ class RunWriter:
             for name in models:
                 (self.run.path / MODELS / name).unlink(missing_ok=True)
 
-    def _write_model(self, content: bytes) -> str:
+    def write_model(self, content: bytes) -> str:
+        """Return its name. Store the record afterwards, so that none ever names half a file."""
+        self._lock.check()
         number = self.run.result_entries
         with reporting_disk_errors(self.run.path):
             (self.run.path / MODELS).mkdir(exist_ok=True)

@@ -1,6 +1,7 @@
 """Optuna's samplers and pruners."""
 
 import math
+import re
 
 import optuna
 import pytest
@@ -11,6 +12,8 @@ import tpu_magic
 from tpu_magic import TpuMagicError
 from tpu_magic.explorer import Explorer
 from tpu_magic.fitting.context import current_context
+from tpu_magic.scanning.search import studies
+from tpu_magic.scanning.search.objective import Objective
 from tpu_magic.scanning.trials.runner import EpochEnded, Outcome
 from tpu_magic.storage import Result
 
@@ -138,3 +141,43 @@ def test_pruning_stops_hopeless_trials_and_resumes(make):
 
     assert set(quick_scan(calls, params).data["round_epochs"]) == {9}
     assert len(calls.params) == 15 + is_pruned.sum()
+
+
+@pytest.mark.once
+def test_a_long_search_reads_only_the_best_and_the_latest_trials(monkeypatch):
+    monkeypatch.setattr(studies, "_RECENT", 8)
+    monkeypatch.setattr(studies, "_BEST", 2)
+    study = studies.new_study(Objective(), forgets=True)
+    for score in [5, 1, 6, 2, *range(10, 40)]:
+        study.tell(study.ask(), score)
+    assert [trial.value for trial in study.trials] == [1, 2, *range(32, 40)]
+
+    options = {"params": WIDE, "search": "tpe", "seed": 0}
+    quick_scan(round_limit=20, **options)
+    resumed = quick_scan(round_limit=30, **options)
+    assert points(resumed) == points(quick_scan(round_limit=30, name="whole", **options))
+
+
+@pytest.mark.once
+def test_a_function_s_own_reports_prune_it_also_after_resuming():
+    def model(*call):
+        for step in range(3):
+            tpu_magic.trial().report(call[4]["a"] - step, step)
+        return {"val_loss": call[4]["a"]}
+
+    quick_scan(model, {"a": [1, 2, 3, 4, 5]}, prune="median")
+    result = quick_scan(model, {"a": [1, 2, 3, 4, 5, 9, 0]}, prune="median")
+    assert result.data["status"].tolist()[5:] == ["pruned", "completed"]
+
+
+@pytest.mark.once
+def test_trials_that_a_kill_cut_short_get_their_rows_back():
+    whole = quick_scan()
+    journal = whole.path / "journal.jsonl"
+    lines = journal.read_text().splitlines(keepends=True)
+    # As when later trials, training together or on workers, had finished first.
+    journal.write_text("".join(line for line in lines if not re.search('"number": [13],', line)))
+    assert len(quick_scan(time_limit="2020-01-01 00:00").data) == 4
+    resumed = quick_scan()
+    assert resumed.details["reused"] == 4
+    assert points(resumed) == points(tpu_magic.load("quick")) == points(whole)

@@ -3,7 +3,6 @@
 import re
 import secrets
 import sys
-from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +13,7 @@ from tpu_magic.common.notices import inform, notify
 from tpu_magic.scanning.identity import parts
 from tpu_magic.scanning.identity.identity import Identity
 from tpu_magic.scanning.identity.source import source_of
-from tpu_magic.scanning.options import Limits
-from tpu_magic.scanning.search.space import Space
-from tpu_magic.storage import Header, StoredRun, TrialRecord
+from tpu_magic.storage import Header, StoredRun
 from tpu_magic.storage.drive import warn_if_ephemeral
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -149,34 +146,3 @@ def _say_why(path: Path, nearest: _Candidate) -> None:
     # An edit is everyday work. Leaving a run half done, with the same code, is seldom meant.
     say = notify if not others and nearest.is_unfinished else inform
     say(f"Starting {path.name} beside {old} in {path.parent}: {what} changed.{advice}")
-
-
-@dataclass
-class ResumePlan:
-    """A run's stored trials, as this scan sees them."""
-
-    known: list[TrialRecord] = field(default_factory=list)  # In this scan's space.
-    again: set[int] = field(default_factory=set)  # Numbers of the known ones that run again.
-    left_out: list[int] = field(default_factory=list)
-
-    @property
-    def reused(self) -> list[TrialRecord]:
-        return [trial for trial in self.known if trial.number not in self.again]
-
-
-def inherit(
-    run: StoredRun, space: Space, limits: Limits, *, retry: bool, prunes: bool
-) -> ResumePlan:
-    inheritance = ResumePlan()
-    for number, trial in sorted(run.trials.items()):
-        coordinates = space.coordinates(trial.params, trial.keys)
-        params = None if coordinates is None else space.point(coordinates).params
-        if params is None or (limits.allows and not limits.allows(dict(params))):
-            inheritance.left_out.append(number)
-        else:
-            inheritance.known.append(replace(trial, params=params))
-    # If nothing has worked yet, the fault was hardly in the parameters.
-    retry = retry or all(trial.status == "failed" for trial in inheritance.known)
-    statuses = ["failed"] * retry + ["pruned"] * (not prunes)
-    inheritance.again = {trial.number for trial in inheritance.known if trial.status in statuses}
-    return inheritance

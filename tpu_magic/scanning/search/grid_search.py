@@ -7,8 +7,9 @@ from typing import Any, Protocol
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.scanning import talos_adapter
 from tpu_magic.scanning.identity.fingerprint import digest_of
-from tpu_magic.scanning.options import MOST_TRIALS, Limits, too_many_trials
-from tpu_magic.scanning.search.space import Point, Space
+from tpu_magic.scanning.search.dimensions import Choices
+from tpu_magic.scanning.search.limits import MOST_TRIALS, Limits, too_many_trials
+from tpu_magic.scanning.search.space import Branch, Point, Space
 from tpu_magic.storage import RunWriter, Sample, TrialRecord
 
 # `boolean_limit` is asked about each point, which takes seconds at this many.
@@ -40,13 +41,14 @@ def plan_grid(space: Space, limits: Limits, writer: RunWriter) -> list[int]:
     plan: Sequence[int] = range(count)
     if limits.sample is not None:
         # Stored, because some methods take no seed and an upgrade may change the others.
-        grid = {name: choices.keys for name, choices in space.choices.items()}
-        drawn_for = digest_of([grid, count, limits.random_method])
+        drawn_for = digest_of([*map(_outline, space.branches), count, limits.random_method])
         if drawn_for not in writer.run.samples:
             method, seed = limits.random_method, writer.run.header.seed
             points = talos_adapter.draw_sample(count, space.size or 0, method, seed)
             writer.add(Sample(drawn_for, points))
         plan = writer.run.samples[drawn_for]
+    if len(space.branches) > 1:
+        plan = list(dict.fromkeys(_index_of(space, space.point_at(index)) for index in plan))
     if limits.allows is not None:
         plan = [index for index in plan if limits.allows(space.point_at(index).params)]
     if not plan:
@@ -61,8 +63,21 @@ def plan_grid(space: Space, limits: Limits, writer: RunWriter) -> list[int]:
 
 def plan_of_points(space: Space, points: list[dict[str, Any]]) -> list[int]:
     """The indices of points that Talos's own `ParamSpace` has chosen."""
-    keys = ({name: digest_of(value) for name, value in point.items()} for point in points)
-    return list(dict.fromkeys(map(space.index_of, keys)))
+    keyed = (Point(each, {n: digest_of(value) for n, value in each.items()}) for each in points)
+    return list(dict.fromkeys(_index_of(space, point) for point in keyed))
+
+
+def _index_of(space: Space, point: Point) -> int:
+    index = space.index_of(point)
+    assert index is not None
+    return index
+
+
+def _outline(branch: Branch) -> dict[str, Any]:
+    return {
+        name: each.keys if isinstance(each, Choices) else each.signature
+        for name, each in branch.dimensions.items()
+    }
 
 
 class GridSearch:
@@ -70,23 +85,27 @@ class GridSearch:
         self,
         space: Space,
         plan: list[int],
-        known: Sequence[TrialRecord],
+        taken: Sequence[Point],
         reduction: talos_adapter.Reduction,
         writer: RunWriter,
+        *,
+        is_sample: bool,
     ) -> None:
-        """Trials that are `known` count towards the limit, even if the plan does not list them."""
-        done = {space.index_of(trial.keys) for trial in known}
-        room = max(0, len(plan) - len(done))
+        """Points that are `taken` count towards a sample, even if the plan does not list them."""
+        done = set(map(space.index_of, taken))
+        room = len(plan) - len(taken) if is_sample else len(plan)
         self._space = space
-        self._plan = [index for index in plan if index not in done][:room]
+        self._plan = [index for index in plan if index not in done][: max(0, room)]
         self._pending = deque(range(len(self._plan)))
         self._trials: list[TrialRecord] = []
         self._reducer = None
         if reduction.reduction_method is not None and self._plan:
+            points = [space.point_at(index).params for index in self._plan]
+            listed = space.listed_values()
             self._reducer = talos_adapter.Reducer(
                 reduction,
-                {name: choices.values for name, choices in space.choices.items()},
-                [space.point_at(index).params for index in self._plan],
+                {name: listed.get(name) or [p.get(name) for p in points] for name in space.given},
+                [dict.fromkeys(space.given) | point for point in points],
                 writer.run.header.seed % 2**32,
                 writer.run.path,
             )

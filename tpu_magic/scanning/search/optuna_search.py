@@ -1,53 +1,24 @@
-"""Choosing trials with an Optuna sampler, through ask and tell."""
+"""Choosing trials with an Optuna sampler, through ask and tell. Importing it imports Optuna."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from numbers import Real
 from typing import Any
 
-from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.scanning.options import MOST_TRIALS, Limits, require_one_of, too_many_trials
+import optuna
+from optuna import distributions
+from optuna.trial import TrialState
+
+from tpu_magic.scanning.search.dimensions import Dimension, Interval, LongRange
+from tpu_magic.scanning.search.limits import MOST_TRIALS, Limits
 from tpu_magic.scanning.search.objective import Objective
-from tpu_magic.scanning.search.space import Choices, Point, Space
+from tpu_magic.scanning.search.space import Branch, Point, PointKey, Space
+from tpu_magic.scanning.search.studies import new_study
 from tpu_magic.storage import TrialRecord
 
 _NEIGHBOURS_TRIED = 300
-
-
-def import_optuna(option: str) -> Any:
-    try:
-        import optuna
-    except ImportError:
-        raise TpuMagicError(
-            f'`{option}` needs Optuna. Install it with `pip install "tpu_magic[optuna]"`, or with '
-            "`%pip install optuna` in a notebook."
-        ) from None
-    return optuna
-
-
-def new_study(optuna: Any, objective: Objective, **settings: Any) -> Any:
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        # Hyperband draws its brackets from the name, so a resumed scan needs the same one.
-        return optuna.create_study(
-            study_name="tpu_magic", direction=f"{objective.direction}imize", **settings
-        )
-    finally:
-        optuna.logging.set_verbosity(verbosity)
-
-
-def curve_of(trial: TrialRecord, objective: Objective) -> dict[int, float]:
-    return dict(enumerate(trial.history.get(objective.metric, ()), start=1))
-
-
-def check_search(search: Any, space: Space, limits: Limits) -> None:
-    if not hasattr(search, "sample_independent") or isinstance(search, type):
-        names = ("grid", "random", "tpe")
-        require_one_of("search", search, names, ", or an instance of an Optuna sampler")
-    import_optuna("search")
-    if (count := limits.count(space.size)) > MOST_TRIALS:
-        raise too_many_trials(count)
+_TRIES_OF_EACH_DISTANCE = 20
+_BRANCH = "(branch)"
 
 
 class OptunaSearch:
@@ -59,24 +30,21 @@ class OptunaSearch:
         space: Space,
         limits: Limits,
         objective: Objective,
-        known: Sequence[TrialRecord],
+        taken: Sequence[Point],
         seed: int,
     ) -> None:
-        self._optuna = import_optuna("search")
         self._search, self._space, self._limits = search, space, limits
         self._objective, self._seed = objective, seed
-        self._taken = {Point(trial.params, trial.keys).key for trial in known}
-        self._asked: dict[Any, Any] = {}
-        self._axes = {
-            name: _Axis(self._optuna, choices, is_ordinal=search == "tpe")
-            for name, choices in space.choices.items()
-        }
-        self._distributions = {
-            name: self._axes.get(name, dimension).distribution  # type: ignore[union-attr]
-            for name, dimension in space.dimensions.items()
-        }
-        self._study = new_study(self._optuna, objective, sampler=self._sampler(seed % 2**32))
-        self.remaining = max(0, limits.count(space.size) - len(known))
+        self._taken = {point.key for point in taken}
+        self._asked: dict[PointKey, optuna.Trial | None] = {}
+        self._axes = _axes_of(space, is_ordinal=search == "tpe")
+        self._branches = distributions.CategoricalDistribution(range(len(space.branches)))
+        sampler = self._sampler(seed % 2**32)
+        self._study = new_study(objective, forgets=isinstance(search, str), sampler=sampler)
+        count = MOST_TRIALS if limits.is_open_ended(space.size) else limits.count(space.size)
+        if limits.sample is None:  # The whole space, whatever was tried outside of it.
+            taken = list(filter(space.locate, taken))
+        self.remaining = max(0, count - len(taken))
 
     def ask(self) -> Point | None:
         if self.remaining == 0:
@@ -84,53 +52,68 @@ class OptunaSearch:
         # Seeded for each trial, so that a resumed scan goes on as an unbroken one would.
         chance = random.Random(f"{self._seed} {len(self._taken)}")
         self._study.sampler = self._sampler(chance.getrandbits(32))
-        asked = self._study.ask(self._distributions)
-        point: Point | None = self._point(asked.params)
-        if point is not None and not self._is_free(point):
-            self._finish(asked, None, self._optuna.trial.TrialState.FAIL)
-            point, asked = self._free_point_near(asked, chance), None
+        branches = self._space.branches
+        asked = self._study.ask({_BRANCH: self._branches} if branches[1:] else {})
+        branch = branches[asked.params.get(_BRANCH, 0)]
+        coordinates = {name: axis.suggest(asked) for name, axis in self._axes[branch].items()}
+        point: Point | None = branch.point(coordinates)
+        is_as_asked = point is not None and self._is_free(point)
+        if not is_as_asked:
+            self._finish(asked, None, TrialState.FAIL)
+            point = self._free_point_near(branch, coordinates, asked, chance)
         if point is None:
             self.remaining = 0
             return None
         self.remaining = max(0, self.remaining - 1)
         self._taken.add(point.key)
-        self._asked[point.key] = asked
+        self._asked[point.key] = asked if is_as_asked else None
         return point
 
     def tell(self, trial: TrialRecord) -> None:
-        states = self._optuna.trial.TrialState
         score = self._objective.score(trial)
         # To a sampler, a pruned trial without a curve is the worst: just right for a failure.
-        state = states.PRUNED if score is None else states.COMPLETE
-        curve = curve_of(trial, self._objective) if trial.status == "pruned" else {}
-        asked = self._asked.pop(Point(trial.params, trial.keys).key, None)
-        if asked is not None:
+        state = TrialState.PRUNED if score is None else TrialState.COMPLETE
+        curve = self._curve_of(trial) if trial.status == "pruned" else {}
+        point = Point(trial.params, trial.keys)
+        if (asked := self._asked.pop(point.key, None)) is not None:
             for step, value in curve.items():
                 asked.report(value, step)
             self._finish(asked, score, state)
             return
-        coordinates = self._space.coordinates(trial.params, trial.keys) or {}
-        params = {
-            name: self._axes[name].labels[where] if name in self._axes else where
-            for name, where in coordinates.items()
-        }
+        # Of a starting point off the grid, the sampler learns the values that it could draw.
+        located = self._space.locate(point)
+        fitting = (b for b in self._space.branches if b.dimensions.keys() == point.keys.keys())
+        branch = located.branch if located else next(fitting)
+        axes = self._axes[branch]
+        params = {axes[n].name: axes[n].label(at) for n, at in branch.coordinates(point).items()}
+        shapes = {axis.name: axis.distribution for axis in axes.values() if axis.name in params}
+        if self._space.branches[1:]:
+            params[_BRANCH], shapes[_BRANCH] = self._space.branches.index(branch), self._branches
         self._study.add_trial(
-            self._optuna.trial.create_trial(
+            optuna.trial.create_trial(
                 state=state,
                 value=score,
                 params=params,
-                distributions=self._distributions,
+                distributions=shapes,
                 intermediate_values=curve,
             )
         )
 
-    def _sampler(self, seed: int) -> Any:
-        samplers = self._optuna.samplers
-        if self._search == "random":
-            return samplers.RandomSampler(seed)
-        return samplers.TPESampler(seed=seed) if self._search == "tpe" else self._search
+    def _curve_of(self, trial: TrialRecord) -> dict[int, float]:
+        """How far a pruned trial got, and how good it was there, is its rank for a sampler."""
+        metric = self._objective.metric
+        if trial.evaluations and metric in trial.metrics:
+            return {len(trial.evaluations): trial.metrics[metric]}
+        if trial.reported:
+            return {int(step): value for step, value in trial.reported}
+        return dict(enumerate(trial.history.get(metric, ()), start=1))
 
-    def _finish(self, asked: Any, score: float | None, state: Any) -> None:
+    def _sampler(self, seed: int) -> Any:
+        if self._search == "random":
+            return optuna.samplers.RandomSampler(seed)
+        return optuna.samplers.TPESampler(seed=seed) if self._search == "tpe" else self._search
+
+    def _finish(self, asked: optuna.Trial, score: float | None, state: TrialState) -> None:
         try:
             self._study.tell(asked, score, state)
         except RuntimeError as error:
@@ -139,48 +122,89 @@ class OptunaSearch:
                 raise
             self.remaining = 0
 
-    def _point(self, params: dict[str, Any]) -> Point:
-        return self._space.point(
-            {
-                name: self._axes[name].position(value) if name in self._axes else value
-                for name, value in params.items()
-            }
-        )
-
     def _is_free(self, point: Point) -> bool:
         allows = self._limits.allows
         return point.key not in self._taken and (allows is None or bool(allows(dict(point.params))))
 
-    def _free_point_near(self, asked: Any, chance: random.Random) -> Point | None:
-        """Redraw one parameter, then more and more; at last, look through the whole grid."""
-        draw = self._optuna.samplers.RandomSampler(chance.getrandbits(32)).sample_independent
-        names = [name for name, shape in self._distributions.items() if not shape.single()]
+    def _free_point_near(
+        self, branch: Branch, coordinates: dict[str, Any], asked: Any, chance: random.Random
+    ) -> Point | None:
+        """Redraw one parameter, then more and more, then the branch; at last, try every point."""
+        sampler = optuna.samplers.RandomSampler(chance.getrandbits(32))
+
+        def draw(axis: _Axis) -> Any:
+            label = sampler.sample_independent(self._study, asked, axis.name, axis.distribution)
+            return axis.coordinate(label)
+
+        axes = self._axes[branch]
+        names = [name for name, axis in axes.items() if not axis.distribution.single()]
         for attempt in range(_NEIGHBOURS_TRIED):
-            params = asked.params
-            for name in chance.sample(names, min(len(names), 1 + attempt // 20)):
-                params[name] = draw(self._study, asked, name, self._distributions[name])
-            if self._is_free(point := self._point(params)):
+            changed = chance.sample(names, min(len(names), 1 + attempt // _TRIES_OF_EACH_DISTANCE))
+            point = branch.point(coordinates | {name: draw(axes[name]) for name in changed})
+            if self._is_free(point):
+                return point
+        others = [other for other in self._space.branches if other is not branch]
+        for other in chance.choices(others, k=_NEIGHBOURS_TRIED) if others else ():
+            point = other.point({name: draw(axis) for name, axis in self._axes[other].items()})
+            if self._is_free(point):
                 return point
         grid = map(self._space.point_at, range(min(self._space.size or 0, MOST_TRIALS)))
         return next(filter(self._is_free, grid), None)
 
 
 class _Axis:
-    """A list of values as an Optuna distribution, with the label that Optuna sees for each."""
+    """A parameter as an Optuna distribution, with the label that Optuna sees for each value."""
 
-    def __init__(self, optuna: Any, choices: Choices, *, is_ordinal: bool) -> None:
-        values = choices.values
+    def __init__(self, name: str, dimension: Dimension, *, is_ordinal: bool) -> None:
+        self.name = name
+        self._labels: list[Any] | None = None  # None where a coordinate is its own label.
+        self.distribution: Any
+        if isinstance(dimension, Interval):
+            self.distribution = dimension.distribution
+            return
+        self.distribution = distributions.IntDistribution(0, dimension.size - 1)
+        if isinstance(dimension, LongRange):
+            return
+        values = dimension.values
         is_numeric = all(isinstance(v, Real) and not isinstance(v, bool) for v in values)
         is_plain = all(v is None or type(v) in (bool, int, float, str) for v in values)
         if is_ordinal and is_numeric and len(values) > 2:
             # By rank, so that a good learning rate also speaks for its neighbours.
             ranking = sorted(range(len(values)), key=values.__getitem__)
-            self.labels = sorted(range(len(values)), key=ranking.__getitem__)
-            self.distribution = optuna.distributions.IntDistribution(0, len(values) - 1)
+            self._labels = sorted(range(len(values)), key=ranking.__getitem__)
         else:
             is_distinct = is_plain and len(set(values)) == len(values)
-            self.labels = values if is_distinct else list(range(len(values)))
-            self.distribution = optuna.distributions.CategoricalDistribution(self.labels)
+            self._labels = values if is_distinct else list(range(len(values)))
+            self.distribution = distributions.CategoricalDistribution(self._labels)
 
-    def position(self, label: Any) -> int:
-        return self.labels.index(label)
+    def label(self, coordinate: Any) -> Any:
+        return coordinate if self._labels is None else self._labels[coordinate]
+
+    def coordinate(self, label: Any) -> Any:
+        return label if self._labels is None else self._labels.index(label)
+
+    def suggest(self, asked: optuna.Trial) -> Any:
+        shape = self.distribution
+        if isinstance(shape, distributions.CategoricalDistribution):
+            return self.coordinate(asked.suggest_categorical(self.name, shape.choices))
+        is_whole = isinstance(shape, distributions.IntDistribution)
+        suggest: Any = asked.suggest_int if is_whole else asked.suggest_float
+        label = suggest(self.name, shape.low, shape.high, step=shape.step, log=shape.log)
+        return self.coordinate(label)
+
+
+def _axes_of(space: Space, *, is_ordinal: bool) -> dict[Branch, dict[str, _Axis]]:
+    """Branches that give a parameter the same values share what is learnt about it."""
+    shared: dict[str, dict[Hashable, _Axis]] = {}
+
+    def axis(name: str, dimension: Dimension) -> _Axis:
+        forms = shared.setdefault(name, {})
+        if dimension.signature not in forms:
+            label = f"{name} ({len(forms) + 1})" if forms else name
+            forms[dimension.signature] = _Axis(label, dimension, is_ordinal=is_ordinal)
+        return forms[dimension.signature]
+
+    return {
+        branch: {name: axis(name, dimension) for name, dimension in branch.dimensions.items()}
+        for branch in space.branches
+    }

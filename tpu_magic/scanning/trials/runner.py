@@ -41,6 +41,7 @@ class Evaluation:
     params: dict[str, Any]
     seed: int
     save_model: bool = True
+    heading: str = ""  # A line to print above its own output.
     # Both are the same when the evaluation runs again, and exist only once something uses them.
     folder: Path  # For the user's own files.
     progress_folder: Path  # For its state in mid-training. Removed when its result is stored.

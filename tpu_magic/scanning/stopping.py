@@ -1,0 +1,83 @@
+"""When a scan ends before its last trial: out of time, or with nothing but failures."""
+
+import time
+from collections.abc import Sequence
+
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.common.words import listed
+from tpu_magic.scanning.dispatch import Dispatcher
+from tpu_magic.scanning.search.space import Space
+from tpu_magic.storage import TrialRecord
+from tpu_magic.storage.values import label
+
+_FAILURES_BEFORE_GIVING_UP = 3
+# How long failures that share a value may take, while the scan looks for a trial without it.
+_PATIENCE_SECONDS = 20
+
+
+class TimeBudget:
+    def __init__(self, deadline: float | None, reserved_evaluations: int) -> None:
+        """The search leaves time for the reserved evaluations, but at most half of all."""
+        self._deadline, self._reserved = deadline, reserved_evaluations
+        self._half = 0.0 if deadline is None else max(0.0, deadline - time.time()) / 2
+
+    def ends_search(self, dispatcher: Dispatcher) -> bool:
+        return self._seconds_to_search(dispatcher) <= 0
+
+    def has_passed(self) -> bool:
+        return self._deadline is not None and time.time() >= self._deadline
+
+    def has_room(self, dispatcher: Dispatcher, evaluations: int, *, searching: bool) -> bool:
+        """Whether more may join those that train together. All of them would end late otherwise."""
+        if self._deadline is None or not dispatcher.in_flight:
+            return True
+        if (each := dispatcher.seconds_each) is None:
+            return False
+        left = self._seconds_to_search(dispatcher) if searching else self._deadline - time.time()
+        return (dispatcher.in_flight + evaluations) * each < left
+
+    def _seconds_to_search(self, dispatcher: Dispatcher) -> float:
+        if self._deadline is None:
+            return float("inf")
+        reserve = min(self._half, self._reserved * (dispatcher.seconds_each or 0.0))
+        return self._deadline - reserve - time.time()
+
+
+class EarlyFailures:
+    """Raises the first trial's error where the fault is in the function, and not in a value."""
+
+    def __init__(self, space: Space, *, any_worked: bool) -> None:
+        self._space = space
+        self._failures: dict[int, tuple[TrialRecord, BaseException | None]] | None = (
+            None if any_worked else {}
+        )
+
+    def note(self, row: int, trial: TrialRecord, exception: BaseException | None) -> None:
+        if trial.status != "failed":
+            self._failures = None
+        elif self._failures is not None:
+            self._failures[row] = trial, exception
+            failed = [failure for failure, _ in self._failures.values()]
+            is_patient = sum(failure.duration for failure in failed) < _PATIENCE_SECONDS
+            if not (is_patient and self._shared_values(failed)):
+                self.give_up(at_least=_FAILURES_BEFORE_GIVING_UP)
+
+    def give_up(self, at_least: int = 1) -> None:
+        failures = self._failures
+        if not failures or not all(row in failures for row in range(at_least)):
+            return
+        first, exception = failures[0]
+        which = f"The first {len(failures)} trials all" if len(failures) > 1 else "The only trial"
+        message = f"{which} failed, so the scan stops with the error of {first.params}."
+        if len(failures) > 1 and (shared := self._shared_values([t for t, _ in failures.values()])):
+            message += f" All have {listed(shared)}: if that is the cause, correct or remove it."
+        notify(message)
+        raise exception or TpuMagicError(f"{first.error}\n{first.traceback or ''}")
+
+    def _shared_values(self, failed: Sequence[TrialRecord]) -> list[str]:
+        return [
+            f"{name}={label(failed[0].params[name])}"
+            for name, key in failed[0].keys.items()
+            if self._space.varies(name) and all(trial.keys.get(name) == key for trial in failed)
+        ]
