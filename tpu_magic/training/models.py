@@ -19,6 +19,7 @@ from tpu_magic.data.table import Table
 from tpu_magic.training.job import Logs, State, derived_seed
 from tpu_magic.upstream import train_internals
 from tpu_magic.upstream.keras_saving import file_content
+from tpu_magic.upstream.keras_trainer import all_layers, build_symbolically
 
 # Parts of a saved configuration that differ between two runs of the same code.
 _INCIDENTAL = {"name", "shared_object_id", "keras_history", "code", "input_layers", "output_layers"}
@@ -48,13 +49,13 @@ def build_model(build: Callable[[], Any], rows: Table) -> Any:
                 f"The model has a second optimizer, `{name}`, and `train` shares and saves the "
                 "state of only the one passed to `compile`. Use one optimizer, or call `fit`."
             )
-    for layer in train_internals.all_layers(model):
+    for layer in all_layers(model):
         if getattr(layer, "stateful", False):
             raise TpuMagicError(
                 f"The layer {layer.name!r} is stateful, and workers take their rows in shuffled "
                 "order. Leave out `stateful=True`, and give it its context through `windows`."
             )
-    train_internals.build_for(model, rows.take(slice(2)))
+    build_symbolically(model, rows.take(slice(2)))
     return model
 
 

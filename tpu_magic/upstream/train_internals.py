@@ -6,12 +6,11 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from tpu_magic.common.patching import patched
+from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.names import PrivateName
 
 _RESET_NAMES = PrivateName("keras.src.utils.naming", "reset_uids")
-_LAYERS = PrivateName("keras.Layer", "_flatten_layers")
 _GENERATORS = PrivateName("keras.Layer", "_seed_generators")
-_BUILD = PrivateName("keras.Model", "_symbolic_build")
 _RATE = PrivateName("keras.Optimizer", "_learning_rate")
 _STEPS = PrivateName("keras.Optimizer", "_iterations")
 _VALUE = PrivateName("keras.Variable", "_value")
@@ -25,17 +24,8 @@ def reset_automatic_names() -> None:
     _RESET_NAMES.get()()
 
 
-def all_layers(model: Any) -> list[Any]:
-    return list(_LAYERS.of(model)())
-
-
 def seed_generators(model: Any) -> list[Any]:
     return [generator for layer in all_layers(model) for generator in _GENERATORS.of(layer)]
-
-
-def build_for(model: Any, batch: Any) -> None:
-    """Make the variables of the model, its metrics and its optimizer, without computing."""
-    _BUILD.of(model)(data_batch=batch)
 
 
 def rate_or_schedule(optimizer: Any) -> Any:
