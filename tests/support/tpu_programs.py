@@ -66,12 +66,13 @@ def reader_of(shape, dtype):
     """A small model for one of `TABLES`."""
     import keras
 
-    if len(shape) == 4:
-        hidden = [keras.layers.Conv2D(16, 3, 2), keras.layers.GlobalAveragePooling2D()]
+    layers = keras.layers
+    if dtype == "uint8":  # A convolution over these images would take minutes to compile.
+        hidden = [layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(8)]
+    elif len(shape) == 4:
+        hidden = [layers.Conv2D(16, 3, 2), layers.GlobalAveragePooling2D()]
     else:
-        hidden = [keras.layers.Dense(8)]
-    if dtype == "uint8":
-        hidden.insert(0, keras.layers.Rescaling(1 / 255))
+        hidden = [layers.Dense(8)]
     model = keras.Sequential([keras.Input(shape[1:], dtype=dtype), *hidden])
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model
