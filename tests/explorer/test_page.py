@@ -1,7 +1,6 @@
 """The explorer's behaviour in Chromium, on the file that `to_html` writes."""
 
 import ast
-import csv
 import math
 from dataclasses import replace
 
@@ -24,56 +23,6 @@ def ranking(keep=lambda trial: True):
     return [trial.number for trial in kept]
 
 
-def every_page(explorer):
-    numbers = explorer.listed()
-    while explorer.button("Next page").is_enabled():
-        explorer.button("Next page").click()
-        numbers += explorer.listed()
-    return numbers
-
-
-def copied(explorer, button):
-    explorer.button(button).click()
-    expect(explorer.button(button)).to_have_count(0)
-    return explorer.page.evaluate("navigator.clipboard.readText()")
-
-
-def downloaded(explorer):
-    with explorer.page.expect_download() as download:
-        explorer.button("Download CSV").click()
-    with open(download.value.path(), encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-@pytest.fixture(scope="module")
-def tab(browser):
-    return Tab(browser, offline=True, permissions=["clipboard-read", "clipboard-write"])
-
-
-@pytest.fixture
-def visit(tab):
-    def visit(path, trials):
-        tab.page.goto(path.as_uri())
-        explorer = ExplorerOnPage(tab.page)
-        explorer.wait_for(trials)
-        return explorer
-
-    tab.errors.clear()
-    yield visit
-    assert tab.errors == tab.outside_requests == []
-    # SVG takes a NaN for a coordinate without raising.
-    assert tab.page.locator('.tmx svg [d*="NaN"], .tmx svg [y*="NaN"]').count() == 0
-
-
-@pytest.fixture
-def show(visit, tmp_path):
-    def show(table, **heading):
-        finished(table, **heading).to_html(tmp_path / "scan.html")
-        return visit(tmp_path / "scan.html", len(table))
-
-    return show
-
-
 @pytest.fixture(scope="module")
 def usual_page(tmp_path_factory):
     path = tmp_path_factory.mktemp("page") / "scan.html"
@@ -92,7 +41,7 @@ def test_header_leaderboard_and_ranking_tell_the_scan(explorer):
     for fact in ["8 virtual CPU devices", "JAX", "48 / 48", "2 failed", "lowest wins", "4.6 s"]:
         assert fact in header
     assert explorer.text(".tmx-stat-winner .tmx-value") == f"{best.metrics['val_loss']:.4g}"
-    assert every_page(explorer) == ranking()
+    assert explorer.every_page() == ranking()
     assert explorer.text(".tmx-shares > :first-child") == "lr"
     assert explorer.find(".tmx-card-name").all_inner_texts()[:2] == ["lr", "units"]
 
@@ -111,7 +60,7 @@ def test_brushes_combine_and_every_view_follows(explorer):
     explorer.brush("lr", "0.001", "0.01")
     explorer.brush("l2", "None", "0")
     wanted = ranking(lambda t: 0.001 <= t.params["lr"] <= 0.01 and not t.params["l2"])
-    assert every_page(explorer) == wanted
+    assert explorer.every_page() == wanted
     assert explorer.text(".tmx-count") == f"{len(wanted)} of 48 trials selected"
     with_curves = sum(bool(ROWS[number].history) for number in wanted)
     assert explorer.text(".tmx-curves .tmx-hint") == f"{with_curves} trials"
@@ -126,7 +75,7 @@ def test_a_brush_can_be_moved_and_is_cleared_by_a_click(explorer):
     explorer.brush("activation", "elu", "elu")
     (x, start), (_, end) = (explorer.tick_spot("activation", name) for name in ["elu", "tanh"])
     explorer.drag(x, start, end)
-    assert every_page(explorer) == ranking(lambda t: t.params["activation"] == "tanh")
+    assert explorer.every_page() == ranking(lambda t: t.params["activation"] == "tanh")
     explorer.page.mouse.click(x, start)
     assert explorer.text(".tmx-count") == ""
 
@@ -135,7 +84,7 @@ def test_the_score_axis_has_the_best_on_top_and_a_place_for_failures(explorer):
     x, y = explorer.tick_spot("score", "0.4")
     explorer.drag(x, y, y - 200)
     good = ranking(lambda t: t.status == "completed" and t.metrics["val_loss"] <= 0.4)
-    assert every_page(explorer) == good
+    assert explorer.every_page() == good
     explorer.button("Clear").click()
     explorer.page.mouse.click(*explorer.tick_spot("score", "no score"))
     assert explorer.listed() == [7, 13, 31, 37]
@@ -158,7 +107,7 @@ def test_the_score_axis_has_the_best_on_top_and_a_place_for_failures(explorer):
 )
 def test_the_filter(explorer, text, keep):
     explorer.find(".tmx-filter").fill(text)
-    assert every_page(explorer) == ranking(keep) != []
+    assert explorer.every_page() == ranking(keep) != []
 
 
 @pytest.mark.parametrize(
@@ -183,9 +132,9 @@ def test_a_parameter_named_like_a_metric_keeps_a_column_of_its_own(show):
     explorer = show(table)
     explorer.find(".tmx-filter").fill("param__loss=huber loss>1")
     assert "param__loss" in explorer.text("thead")
-    (line,) = downloaded(explorer)
+    (line,) = explorer.downloaded()
     assert (line["loss"], line["param__loss"]) == ("2", "huber")
-    assert ast.literal_eval(copied(explorer, "Copy best params")) == {"loss": "mse"}
+    assert ast.literal_eval(explorer.copied("Copy best params")) == {"loss": "mse"}
 
 
 def test_validation_in_every_third_epoch_is_drawn_at_those_epochs(show):
@@ -231,24 +180,24 @@ def test_the_keyboard_brushes_walks_and_ticks(explorer):
     explorer.axis("units").focus()
     for key in ["ArrowUp", "ArrowUp", "Shift+ArrowUp"]:
         keyboard.press(key)
-    assert every_page(explorer) == ranking(lambda t: t.params["units"] in (32, 64))
+    assert explorer.every_page() == ranking(lambda t: t.params["units"] in (32, 64))
     explorer.axis("units").press("Escape")
     explorer.settle()
     explorer.find("tr[data-trial]").first.focus()
     for key in ["Space", "PageDown", "ArrowDown", "Space"]:
         keyboard.press(key)
     assert explorer.text(".tmx-detail .tmx-panel-title") == f"Trial {ranking()[11]}"
-    assert [int(line["trial"]) for line in downloaded(explorer)] == [ranking()[0], ranking()[11]]
+    assert [int(line["trial"]) for line in explorer.downloaded()] == [ranking()[0], ranking()[11]]
 
 
 def test_copied_text_is_python_for_the_next_scan(explorer):
     names = {"Adam": Adam, "RMSprop": RMSprop}
-    assert eval(copied(explorer, "Copy best params"), names) == ROWS[ranking()[0]].params
+    assert eval(explorer.copied("Copy best params"), names) == ROWS[ranking()[0]].params
     explorer.brush("lr", "0.001", "0.003")
     explorer.brush("l2", "0", "1e-05")
     dropouts = sorted({trial.params["dropout"] for trial in ROWS})
     box = GRID | {"lr": [0.001, 0.003], "l2": [0, 1e-5], "dropout": dropouts}
-    region = eval(copied(explorer, "Copy region as params"), names)
+    region = eval(explorer.copied("Copy region as params"), names)
     assert {name: set(values) for name, values in region.items()} == {
         name: set(values) for name, values in box.items()
     }
@@ -257,7 +206,7 @@ def test_copied_text_is_python_for_the_next_scan(explorer):
 def test_a_region_chosen_by_score_holds_the_values_of_its_trials(show):
     explorer = show([Row(number=n, params={"n": n}, metrics={"val_loss": n}) for n in range(5)])
     explorer.find(".tmx-filter").fill("val_loss<=1")
-    assert ast.literal_eval(copied(explorer, "Copy region as params")) == {"n": [0, 1]}
+    assert ast.literal_eval(explorer.copied("Copy region as params")) == {"n": [0, 1]}
 
 
 def test_csv_is_exact_and_no_text_in_it_is_a_formula(show):
@@ -267,7 +216,7 @@ def test_csv_is_exact_and_no_text_in_it_is_a_formula(show):
         for n, text in enumerate(texts)
     ]
     table.append(replace(table[-1], number=8, metrics={"val_loss": -math.inf}, error="=2"))
-    lines = downloaded(show(table))
+    lines = show(table).downloaded()
     inert = ["'=1+1", "'+1", "'-1+1", "'@A1", "' =1", "'\t=1", "a;'=1", texts[-1]]
     assert [line["'=name"] for line in lines[:-1]] == inert
     assert [float(line["val_loss"]) for line in lines] == [t.metrics["val_loss"] for t in table]

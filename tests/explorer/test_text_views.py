@@ -7,14 +7,10 @@ import sys
 from dataclasses import replace
 
 import pytest
-from support.made_up_scans import finished, heading, play, row, rows
+from support.made_up_scans import finished, heading, play, row, rows, scored
 
 from tpu_magic import TpuMagicError
 from tpu_magic.explorer import Explorer, Row, board
-
-
-def scored(number, score, **fields):
-    return Row(number=number, params={"n": number}, metrics={"val_loss": score}, **fields)
 
 
 def text_of(explorer):

@@ -1,5 +1,6 @@
 """Headless Chromium that keeps to this machine, and the explorer as a user handles it."""
 
+import csv
 import os
 import shutil
 from contextlib import contextmanager
@@ -114,6 +115,29 @@ class ExplorerOnPage:
         """The numbers of the trials on the leaderboard's page."""
         self.settle()
         return self.find("tr[data-trial]").evaluate_all("rows => rows.map(r => +r.dataset.trial)")
+
+    def every_page(self):
+        numbers = self.listed()
+        while self.button("Next page").is_enabled():
+            self.button("Next page").click()
+            numbers += self.listed()
+        return numbers
+
+    def filtered(self, text):
+        """The numbers of the trials that a filter keeps, of those on the first page."""
+        self.find(".tmx-filter").fill(text)
+        return sorted(self.listed())
+
+    def copied(self, button):
+        self.button(button).click()
+        expect(self.button(button)).to_have_count(0)
+        return self.page.evaluate("navigator.clipboard.readText()")
+
+    def downloaded(self):
+        with self.page.expect_download() as download:
+            self.button("Download CSV").click()
+        with open(download.value.path(), encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file))
 
     def ink(self, panel):
         """How many pixels a panel's marks cover."""

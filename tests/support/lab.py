@@ -94,8 +94,9 @@ class Lab:
         nbformat.write(notebook, self.folder / f"{name}.ipynb")
         return self.open(page, name)
 
-    def open(self, page, name):
-        page.goto(f"{self._address}/lab/workspaces/{name}/tree/{name}.ipynb?token={self._token}")
+    def open(self, page, name, workspace=None):
+        place = f"lab/workspaces/{workspace or name}/tree/{name}.ipynb"
+        page.goto(f"{self._address}/{place}?token={self._token}")
         page.wait_for_function(f"window.jupyterapp && {_PANEL}?.sessionContext?.isReady")
         notebook = Notebook(page, self.folder / f"{name}.ipynb")
         notebook.wait()
@@ -166,6 +167,9 @@ class Notebook:
         while (value := self.value(expression)) != expected and time.monotonic() < deadline:
             self.page.wait_for_timeout(100)
         assert value == expected, f"{expression} is {value}, not {expected}"
+
+    def restart(self):
+        self.page.evaluate(f"async () => void await {_PANEL}.sessionContext.restartKernel()")
 
     def save(self):
         self.page.evaluate(f"async () => void await {_PANEL}.context.save()")

@@ -4,7 +4,7 @@ import { NAME_FONT, distinctLabels, piecesOf, textWidth, wrapped } from "./names
 
 export const NAME_LINE = 13;
 const LABEL_LINE = 14;
-const [LONGEST_NAME, LONGEST_VALUE, MOST_LABELS] = [48, 20, 40];
+const [LONGEST_NAME, LONGEST_VALUE, MOST_LABELS] = [48, 18, 40];
 const [NARROWEST_GAP, WIDEST_PIECE, SHORTEST_AXIS] = [56, 96, 190];
 
 // Gives each of `{ column, axis }` a `layout`, and returns the size that they need in all.

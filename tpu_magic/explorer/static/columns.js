@@ -57,7 +57,9 @@ export function spreadColumn(name) {
 }
 
 export function confirmedColumn(format) {
-  return makeColumn("fact", "confirmed", (trial) => measured(trial.finalist?.mean, format));
+  const cell = ({ finalist }) =>
+    finalist && !finalist.holds ? worded("failed") : measured(finalist?.mean, format);
+  return makeColumn("fact", "confirmed", cell);
 }
 
 // As in `result.data`, a parameter called `loss` gives way to the metric: it is `param__loss`.

@@ -7,7 +7,7 @@ import { scoreScale } from "./scales.js";
 import { Scatter } from "./scatter.js";
 
 const CARD_HEIGHT = 120;
-const LONGEST_LABEL = 14;
+const LONGEST_LABEL = 18;
 const MOST_IN_A_CARD = 12; // A parameter with more values gets a row to itself.
 
 export class EffectsView {
@@ -31,7 +31,7 @@ export class EffectsView {
     const { store } = this;
     if (changes.has("trials")) {
       const shares = new Map(store.importance.shares);
-      const columns = store.scored ? store.varying : [];
+      const columns = store.scored ? [...store.varying] : [];
       columns.sort((a, b) => (shares.get(b.name) ?? 0) - (shares.get(a.name) ?? 0));
       for (const column of columns)
         if (!this.cards.has(column)) this.cards.set(column, new EffectCard(store, column));

@@ -32,8 +32,9 @@ export function distinctLabels(texts, most) {
   return attempts.find((short) => new Set(short).size === new Set(texts).size) ?? texts;
 }
 
-// The pieces of a name between which a line may break: `learning_`, `rate`.
-export const piecesOf = (name) => name.split(/(?<=[_\s./-])(?![_\s./-])|(?<=[a-z])(?=[A-Z])/);
+// The pieces of a name between which a line may break: `learning_`, `rate`. But `val_loss` is one.
+export const piecesOf = (name) =>
+  name.split(/(?<=.{5})(?:(?<=[_\s./-])(?![_\s./-])|(?<=[a-z])(?=[A-Z]))/);
 
 export function wrapped(name, pixels) {
   const fits = (text) => textWidth(text, NAME_FONT) <= pixels;

@@ -55,8 +55,11 @@ export function scoreScale(candidates, maximizes, { samples, ...options } = {}) 
   if (sorted.length < 4 || bulk === sorted[0] || distance(bulk) >= LEAST_ROOM) return full;
 
   const sign = maximizes ? -1 : 1;
-  const isNear = (value) => sign * value <= sign * bulk || distance(value) <= 3 * distance(bulk);
-  const main = numberScale(values.filter(isNear), options);
+  const limit = sorted.findLast((value) => distance(value) <= 3 * distance(bulk));
+  const main = numberScale(
+    values.filter((value) => sign * value <= sign * limit),
+    options,
+  );
   const toBad = (place) => (maximizes ? 1 - place : place);
   const edge = main.valueAt(toBad(1));
   const isBeyond = (value) => sign * value > sign * edge;
@@ -71,8 +74,10 @@ export function scoreScale(candidates, maximizes, { samples, ...options } = {}) 
       toBad(place) > SIDELINE
         ? sign * Number.MAX_VALUE
         : main.valueAt(toBad(Math.min(1, toBad(place) / MAIN_PART))),
-    ticks: (count) =>
-      maximizes ? [sideline, ...main.ticks(count)] : [...main.ticks(count), sideline],
+    ticks(count) {
+      const ticks = main.ticks(count).filter(({ value }) => toBad(main.place(value)) < 0.95);
+      return maximizes ? [sideline, ...ticks] : [...ticks, sideline];
+    },
   };
 }
 

@@ -1,0 +1,221 @@
+"""What befalls a live view in JupyterLab: reloads, cuts, restarts, second tabs, cleared cells.
+
+The scans are made up, and share one kernel, which the last test restarts.
+"""
+
+import pytest
+from playwright.sync_api import expect
+from support.browser import ExplorerOnPage, Tab
+from support.lab import jupyter_lab
+
+pytestmark = pytest.mark.slow
+
+SET_UP = """
+import os, time
+import ipywidgets
+from IPython.display import clear_output
+from support.made_up_scans import *
+
+def scan(*steps, planned=8):
+    '''A step is a range of trials to play, a file to wait for, or a function to call.'''
+    global explorer
+    explorer = Explorer(heading(planned))
+    explorer.show()
+    for step in steps:
+        if isinstance(step, range):
+            with explorer.batch():
+                for n in step:
+                    play(explorer, scored(n, 1 / (n + 1), {"units": 2 ** (n // 2), "odd": n % 2}))
+        elif isinstance(step, str):
+            while not os.path.exists(step):
+                time.sleep(0.05)
+            os.remove(step)
+        else:
+            step()
+    explorer.finish()
+"""
+# While `isCut`, the page's sockets are closed, and the server turns new ones away.
+CUTTABLE = """
+window.sockets = [];
+window.WebSocket = class extends WebSocket {
+  constructor(url, protocols) {
+    super(window.isCut ? url.replace("/api/", "/nowhere/") : url, protocols);
+    sockets.push(this);
+  }
+};
+"""
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with jupyter_lab(tmp_path_factory.mktemp("lab")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def first_tab(browser, lab):
+    tab = Tab(browser, width=1400)
+    tab.page.add_init_script(CUTTABLE)
+    notebook = lab.new_notebook(tab.page, "mishaps")
+    notebook.run(SET_UP)
+    yield notebook
+    assert [error for error in tab.errors if "blob:" in error] == []
+
+
+@pytest.fixture
+def notebook(first_tab):
+    first_tab.command("notebook:clear-all-cell-outputs")
+    return first_tab
+
+
+@pytest.fixture
+def explorer(notebook):
+    return ExplorerOnPage(notebook.page)
+
+
+@pytest.fixture
+def release(lab):
+    return lambda gate: (lab.folder / gate).touch()
+
+
+def saved_text(notebook):
+    outputs = [output for cell in notebook.save().cells for output in cell.get("outputs", [])]
+    return "".join(output.get("data", {}).get("text/plain", "") for output in outputs)
+
+
+def test_a_queued_cell_says_that_it_cannot_know_the_selection(notebook, explorer, release):
+    notebook.start("scan(range(4), 'a', range(4, 8))")
+    explorer.wait_for(4)
+    assert explorer.filtered("odd=1") == [1, 3]
+    notebook.page.wait_for_timeout(300)
+    queued = notebook.start("explorer.selected()")
+    release("a")
+    expect(queued).to_contain_text("The selection cannot be known yet")
+    notebook.wait()
+    notebook.wait_for_value("explorer.selected()", [1, 3, 5, 7])
+    assert notebook.run("explorer.selected()").locator(
+        ".jp-OutputArea-output"
+    ).all_inner_texts() == ["[1, 3, 5, 7]"]
+
+    # Choices made while a cell is busy all reach the cell that is started after them.
+    notebook.start("while not os.path.exists('b'): time.sleep(0.05)\nos.remove('b')")
+    for text in ("odd=0", "units=8", ""):
+        explorer.filtered(text)
+        notebook.page.wait_for_timeout(300)
+    queued = notebook.start("print('it is', explorer.selected())")
+    release("b")
+    expect(queued.locator(".jp-OutputArea-output")).to_have_text("it is None")
+    notebook.wait()
+
+
+def test_a_click_on_the_highest_value_takes_in_no_larger_one(notebook, explorer, release):
+    notebook.start("scan(range(4), 'a', range(4, 8))")
+    explorer.wait_for(4)
+    explorer.page.mouse.click(*explorer.tick_spot("units", "2"))
+    release("a")
+    explorer.wait_for(8)
+    assert explorer.listed() == [3, 2]
+    notebook.wait()
+
+
+def test_64_running_trials_all_show_at_once(notebook, explorer, release):
+    notebook.start(
+        "def start():\n"
+        "    with explorer.batch():\n"
+        "        for n in range(64):\n"
+        "            explorer.trial_started(n, {'n': n})\n"
+        "            for epoch in range(100):\n"
+        "                explorer.epoch_ended(n, {'val_loss': n + 1 / (epoch + 1)}, epoch % 2)\n"
+        "scan(start, 'a', planned=64)"
+    )
+    expect(explorer.find(".tmx-stat-left")).to_contain_text("64 trials running")
+    assert explorer.ink("curves") > 10_000
+    release("a")
+    notebook.wait()
+
+
+def test_clearing_the_cell_or_displaying_again_leaves_one_explorer(notebook, explorer):
+    for code in [
+        "scan(range(4), clear_output, range(4, 8), lambda: clear_output(wait=True))",
+        "log = ipywidgets.Output(); scan(range(4), log.clear_output, range(4, 8))",
+        "scan(range(8)); explorer.show()",
+    ]:
+        notebook.command("notebook:clear-all-cell-outputs")
+        notebook.run(code)
+        explorer.wait_for(8)
+        expect(notebook.page.locator(".tmx")).to_have_count(1)
+        assert saved_text(notebook).count("trials done") == 1, code
+    assert not notebook.value("'clear_output' in vars(get_ipython().display_pub)")
+
+
+def test_control_s_saves_from_inside_the_explorer(notebook, explorer):
+    notebook.run("scan(range(8))  # Saved by the keyboard.")
+    explorer.find(".tmx-filter").press("Control+s")
+    notebook.page.wait_for_function("!jupyterapp.shell.currentWidget.context.model.dirty")
+    assert "Saved by the keyboard" in notebook.path.read_text()
+
+
+def test_a_second_tab_shows_in_the_first_and_a_cut_is_made_good(
+    browser, lab, notebook, explorer, release
+):
+    notebook.run("scan(range(8))")
+    notebook.save()
+    tab = Tab(browser)
+    other = lab.open(tab.page, "mishaps", workspace="other")
+    assert ExplorerOnPage(tab.page).filtered("units=8") == [6, 7]
+    expect(explorer.find(".tmx-count")).to_have_text("2 of 8 trials selected")
+    notebook.wait_for_value("explorer.selected()", [6, 7])
+
+    # With a second window open, the server keeps nothing for the one that is cut off.
+    notebook.command("notebook:clear-all-cell-outputs")
+    notebook.start("scan(range(2), 'a', range(2, 4), 'b', range(4, 6), 'c', range(6, 8))")
+    explorer.wait_for(2)
+    alert = explorer.find(".tmx-alert")
+    notebook.page.evaluate("isCut = true; sockets.forEach(socket => socket.close(4000))")
+    expect(alert).to_contain_text("the connection to the kernel is down")
+    release("a")
+    while (lab.folder / "a").exists():
+        notebook.page.wait_for_timeout(100)
+    notebook.page.wait_for_timeout(500)
+    notebook.page.evaluate("isCut = false")
+    expect(alert).to_have_count(0)
+    release("b")
+    expect(alert).to_contain_text("trials were missed")
+    release("c")
+    explorer.wait_for(8)
+    expect(alert).to_have_count(0)
+    other.wait()
+    tab.close()
+
+
+def test_after_a_reload_the_page_says_so_catches_up_and_saves_the_end(
+    lab, notebook, explorer, release
+):
+    notebook.start("scan(range(4), 'a', range(4, 8))")
+    explorer.wait_for(4)
+    assert "4 of 8 trials done" in saved_text(notebook)
+    notebook.page.reload()
+    expect(notebook.page.get_by_text("Not final: this is how the scan stood")).to_be_visible()
+    release("a")
+    explorer.wait_for(8)
+    text = saved_text(notebook)
+    assert "8 of 8 trials done; best val_loss 0.125 (trial 7)" in text
+    assert "Not final" not in text
+
+
+def test_a_restart_is_told_and_a_reopened_notebook_shows_no_error(lab, notebook, explorer):
+    notebook.run("scan(range(8))")
+    notebook.start("scan(range(4), 'never')")
+    running = ExplorerOnPage(notebook.page, index=1)
+    running.wait_for(4)
+    notebook.restart()
+    expect(running.find(".tmx-alert")).to_contain_text("the kernel ended during the scan")
+    expect(running.find(".tmx-stat-left")).to_have_count(0)
+    expect(explorer.find(".tmx-alert")).to_have_count(0)
+
+    notebook.save()
+    lab.open(notebook.page, "mishaps")
+    errors = notebook.page.get_by_text("Error displaying widget")
+    expect(errors).to_have_count(3)
+    expect(errors.filter(visible=True)).to_have_count(0)
+    expect(notebook.page.locator(".tpu-magic-summary").filter(visible=True)).to_have_count(2)
