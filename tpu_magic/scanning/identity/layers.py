@@ -18,9 +18,7 @@ def structure_of(layer: Any) -> tuple[dict[str, Any], bool]:
     config = config_of(layer)
     structure = {k: v for k, v in made_from(layer).items() if not (is_container and k in _GRAPH)}
     structure |= {"trainable": layer.trainable, "dtype": layer.dtype_policy.name}
-    if isinstance(axis := structure.get("axis"), list) and len(axis) == 1:
-        structure["axis"] = axis[0]  # Some layers put it in a list when they are built.
-    if structure.get("axis") == -1:
+    if _is_last_axis(layer, structure.get("axis")):
         del structure["axis"]
     if is_container:
         structure["layers"] = layer.layers
@@ -49,6 +47,14 @@ def weights_of(layer: Any) -> list[str]:
     if hasattr(layer, "get_vocabulary"):
         found.append(digest_of([("", np.array(layer.get_vocabulary(), dtype=str))]))
     return found
+
+
+def _is_last_axis(layer: Any, axis: Any) -> bool:
+    """When some layers are built, they turn their default of -1 into a list such as [3]."""
+    if not isinstance(axis, list):
+        return False
+    shape = (layer.get_build_config() or {}).get("input_shape", ())
+    return axis in ([-1], [len(shape) - 1])
 
 
 def _wiring(model: Any, config: dict[str, Any]) -> list[Any]:

@@ -1,0 +1,258 @@
+"""Which edits make other work of a scan, and which cannot matter."""
+
+import sys
+import tracemalloc
+
+import pytest
+from support.identities import cell, compared, header_of, identity_of
+
+from tpu_magic.common.notices import recording
+
+KERAS = "import keras, numpy as np\nfrom keras import layers\n"
+READS_IT = "\ndef model(*call): return it"
+
+
+@pytest.fixture(autouse=True)
+def _own_modules(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield
+    for name in [name for name in sys.modules if name.split(".")[0] == "zoo"]:
+        del sys.modules[name]
+
+
+def check_edit(source, old, new):
+    """The cell is the same work when it runs again, and other work after the edit."""
+    header = header_of(identity_of(cell(source.replace("@@", old))))
+    assert identity_of(cell(source.replace("@@", old))).compare(header).changed == []
+    assert identity_of(cell(source.replace("@@", new))).compare(header).changed != []
+
+
+GRAPH = """
+inputs = keras.Input((4,))
+a = layers.Dense(4)(inputs); b = layers.Dense(4)(a)
+it = keras.Model(inputs, @@)"""
+OWN_LAYER = """
+class Gate(layers.Layer):
+    def __init__(self, gain, inner):
+        super().__init__()
+        self.gain, self.inner, self.bias = gain, inner, self.add_weight((2,), "uniform")
+    def call(self, x): return self.inner(x) * self.gain + self.bias
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "old", "new"),
+    [
+        (
+            "it = keras.Sequential([keras.Input((2, 2)), layers.Global@@Pooling1D()])",
+            "Max",
+            "Average",
+        ),
+        ("it = keras.Sequential([layers.@@])", "RandomRotation(0.1)", "RandomZoom(0.1)"),
+        ("it = keras.Sequential([keras.Input((@@,)), layers.Dense(2)])", "3", "4"),
+        ("it = keras.Sequential([layers.Dense(2)]); it.layers[0].trainable = @@", "True", "False"),
+        ("it = layers.Embedding(5, 3, trainable=@@)", "True", "False"),
+        ("it = layers.Dense(2, kernel_regularizer=keras.regularizers.L2(@@))", "0.1", "0.2"),
+        ("it = layers.Bidirectional(layers.LSTM(2, dropout=@@))", "0.1", "0.2"),
+        ("def f(x): return x * @@\nit = keras.Sequential([layers.Dense(2, f)])", "2", "3"),
+        ("it = keras.Sequential([layers.Lambda(lambda x: x * @@)])", "2", "3"),
+        (GRAPH, "layers.Add()([a, b])", "layers.Add()([inputs, b])"),
+        (GRAPH, "a + b", "a * b"),
+        (GRAPH, "layers.Dropout(0.5)(b)", "layers.Dropout(0.5)(b, training=True)"),
+        (OWN_LAYER + "it = keras.Sequential([Gate(@@, layers.Dense(2))])", "2", "3"),
+        (OWN_LAYER + "it = Gate(2, layers.Dense(2, @@))", "'relu'", "'tanh'"),
+        ("it = keras.Sequential([layers.Dense(1)]); it.compile('sgd', @@)", "'mse'", "'mae'"),
+        ("class Stop(keras.callbacks.EarlyStopping): pass\nit = Stop(patience=@@)", "1", "2"),
+        ("it = keras.callbacks.ModelCheckpoint('a.keras', monitor=@@)", "'loss'", "'mae'"),
+        ("it = keras.applications.@@.preprocess_input", "resnet", "vgg16"),
+        ("it = keras.applications.@@", "resnet", "vgg16"),
+    ],
+)
+def test_keras_objects_count_by_wiring_configuration_and_flags(source, old, new):
+    check_edit(KERAS + source + READS_IT, old, new)
+
+
+ZOO = "module('zoo', 'def small(): return @@')\n"
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "source",
+    [
+        ZOO + "import zoo\ndef model(*call): return getattr(zoo, call[4]['name'])()",
+        ZOO + "import zoo\ndef model(*call): return zoo.__dict__[call[4]['name']]()",
+        ZOO + "import zoo\nit = {'models': zoo}" + READS_IT,
+        ZOO + "def model(*call):\n import zoo as z\n return print(call, z)",
+        ZOO + "import importlib\ndef model(*call): return importlib.import_module('zoo')",
+        ZOO + "params = {'m': ['zoo']}\ndef model(*call): return __import__(call[4]['m'])",
+        "module('zoo.nets', 'N = @@')\nimport zoo.nets\ndef model(*call): return print(zoo.nets)",
+        "module('zoo.a', 'def f(*c):\\n from .b import N\\n return N'); module('zoo.b', 'N = @@')\n"
+        "from zoo.a import f as model",
+        "def small(): return @@\nparams = {'net': ['small']}\n"
+        "def model(*call): return globals()[call[4]['net']]()",
+        "N = @@\ndef model(*call): return eval('N + 1')",
+        "N = @@\ndef model(*call): get_ipython().run_line_magic('time', 'fit(N)')",
+        "def of(k): return lambda: k\nit = [of(1), of(5), of(@@)]" + READS_IT,
+        "class C:\n __slots__ = ('n',)\nit = C(); it.n = @@" + READS_IT,
+        "import json\nclass C(json.JSONDecoder):\n n: int\nit = C(); it.n = @@" + READS_IT,
+        "import pandas as pd\nit = pd.Series([1, 2], index=[0, 1 + @@])" + READS_IT,
+        "def f(): pass\nf.rate = @@\ndef model(*call): return f.rate",
+        "C = {'epochs': @@}\ndef model(*call):\n C.update(call[4])\n return C['epochs']",
+        "def make(): return [@@]\ndef model(*call): make().append(1)",
+    ],
+)
+def test_code_that_is_reached_indirectly_counts(source):
+    check_edit(source, "1", "5")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("body", ["return zoo.small()", "import zoo as z; return z.small()"])
+def test_the_rest_of_a_module_that_is_not_handed_on_does_not_count(body):
+    source = (
+        "module('zoo', 'def small(): pass\\nOTHER = @@')\nimport zoo\ndef model(*call): " + body
+    )
+    assert compared(source.replace("@@", "1"), source.replace("@@", "2")).changed == []
+
+
+def test_a_model_among_the_params_counts_and_a_further_one_does_not():
+    source = KERAS + "def of(f): return keras.Sequential([layers.Dense(2, f)])\n"
+    source += "def model(*call): pass\nparams = {'base': [@@]}"
+    check_edit(source, "of('relu')", "of('tanh')")
+    one, two = (source.replace("@@", listed) for listed in ("of('elu')", "of('elu'), of('tanh')"))
+    assert compared(one, two).changed == compared(two, one).changed == []
+
+
+TIMES = """
+class Times(keras.callbacks.Callback):
+    def __init__(self, log_dir): self.log_dir, self.times = log_dir, []
+    def on_train_begin(self, logs): self.began = np.random.rand()
+    def on_epoch_end(self, epoch, logs): self.times.append(epoch)
+it = Times(str(np.random.rand()))
+"""
+FIT = """
+net = keras.Sequential([keras.Input((1,)), layers.Dense(1)]); net.compile("sgd", "mse")
+net.fit(np.ones((2, 1)), np.ones(2), verbose=0, callbacks=it)
+"""
+
+
+@pytest.mark.usefixtures("runtime")
+@pytest.mark.parametrize(
+    ("source", "use"),
+    [
+        ("it = keras.Sequential([layers.LayerNormalization(), layers.Dense(2)])", "it(np.eye(2))"),
+        (OWN_LAYER + "it = Gate(2, layers.Dense(2))", "it(np.eye(2))"),
+        ("it = keras.callbacks.ModelCheckpoint(f'{np.random.rand()}.keras')", ""),
+        ("it = [keras.callbacks.CSVLogger(f'{np.random.rand()}.csv')]", ""),
+        (TIMES + "it = [it, keras.callbacks.EarlyStopping('loss', min_delta=0.1)]", FIT),
+    ],
+)
+def test_use_by_hand_and_output_paths_do_not_count(source, use):
+    source = KERAS + source + READS_IT
+    assert compared(f"{source}\n{use}", source).changed == []
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("start", "body", "is_named"),
+    [
+        ("it = {}", "it[call[0]] = 1", False),
+        ("it = {'loss': []}", "it['loss'].append(1)", False),
+        ("import numpy as np; it = np.zeros(9)", "it[call[0]] = 1", False),
+        ("", "global it; it = call", False),
+        ("it = 0", "global it; it += 1; print(it)", True),
+        ("it = []", "it.append(1); print(len(it))", True),
+        ("", "global it; it = range(3); return it.stop", True),
+    ],
+)
+def test_what_a_call_by_hand_leaves_behind_does_not_count(start, body, is_named):
+    source = f"{start}\ndef model(*call): {body}"
+    for found in compared(source + "\nmodel(1)", source), compared(source, source + "\nmodel(1)"):
+        assert (found.changed, bool(found.tallies)) == ([], is_named)
+
+
+def test_weights_start_no_new_run_but_are_compared():
+    source = KERAS + "it = layers.Dense(2, kernel_initializer='zeros'); it.build((1, 2))" + READS_IT
+    assert compared(source, source).weights == []
+    found = compared(source, source + "\nit.bias.assign([1.0, 2.0])")
+    assert (found.changed, found.weights) == ([], ["the weights of `it` #1"])
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("import numpy as np; it = np.random.default_rng(0)" + READS_IT, "against `it`."),
+        ("import numpy as np\ndef model(*call): np.load('a')", "files that the model function"),
+        ("import os\ndef model(*call): os.environ['A']", "environment variables"),
+        ("def model(*call): eval(call[0])", "looks up by name"),
+        ("import logging, sys; it = logging.getLogger(), sys.stdout" + READS_IT, None),
+        (
+            KERAS + TIMES + OWN_LAYER + "it = it, Gate(1, abs), keras.optimizers.Adam()" + READS_IT,
+            None,
+        ),
+    ],
+)
+def test_what_cannot_be_seen_into_is_named(source, words):
+    identity = identity_of(cell(source))
+    with recording() as notices:
+        identity.say_blind_spots(header_of(identity))
+    assert [words in notice for notice in notices] == ([True] if words else [])
+
+
+HDF5 = """
+import h5py, keras
+class Batches(keras.utils.PyDataset):
+    def __init__(self, rows): super().__init__(); self.rows = rows
+    def __len__(self): return len(self.rows) // 32
+    def __getitem__(self, i): return self.rows[32 * i : 32 * i + 32]
+file = h5py.File(f"{id(object())}-{id(Batches)}.h5", "w")
+stream = Batches(file.create_dataset("x", (ROWS, 250), "f4", chunks=(32, 250), fillvalue=1))
+stream.rows[-1] = @@
+def model(*call): pass
+"""
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("rows", [100, 1_000_000])
+def test_an_array_on_disk_counts_and_is_not_loaded(rows):
+    import keras  # noqa: F401 (its import is not to be measured)
+
+    tracemalloc.start()
+    try:
+        check_edit(HDF5.replace("ROWS", str(rows)), "1", "2")
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+
+
+IMAGES = """
+for n in range(12): tf.io.write_file(f'pictures/{n % 2}/{n}.png', tf.io.encode_png(np.zeros((8, 8, 3), 'u1')))
+stream = keras.utils.image_dataset_from_directory('pictures', verbose=False, @@).cache()
+"""
+GENERATOR = """
+def rows(a): yield a * FIRST
+stream = tf.data.Dataset.from_generator(rows, args=[SECOND], output_signature=tf.TensorSpec(()))
+"""
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(
+    ("source", "old", "new"),
+    [
+        (IMAGES, "image_size=(8, 8)", "image_size=(4, 4)"),
+        (IMAGES, "interpolation='nearest'", "interpolation='bicubic'"),
+        (GENERATOR.replace("FIRST", "@@").replace("SECOND", "1"), "1", "2"),
+        (GENERATOR.replace("FIRST", "1").replace("SECOND", "@@"), "1", "2"),
+        ("stream = tf.data.Dataset.range(8).shard(2, @@).shuffle(4)", "0", "1"),
+        (
+            "stream = tf.data.Dataset.range(8).flat_map(lambda n: tf.data.Dataset.range(@@))",
+            "1",
+            "2",
+        ),
+        ("stream = tf.data.TFRecordDataset(['@@.tfrecord']).prefetch(2)", "a", "b"),
+        ("stream = tf.data.Dataset.from_tensor_slices({'a': [1, @@]}).batch(1)", "2", "3"),
+        ("stream = keras.utils.timeseries_dataset_from_array(np.ones(30), None, 3, @@)", "1", "2"),
+    ],
+)
+def test_a_tf_dataset_counts_by_its_source_and_steps(source, old, new):
+    check_edit(f"{KERAS}import tensorflow as tf\n{source}\ndef model(*call): pass", old, new)
