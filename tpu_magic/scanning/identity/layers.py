@@ -1,5 +1,6 @@
 """A Keras model or layer: its structure, and what it has only once it is built or compiled."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ def _is_last_axis(layer: Any, axis: Any) -> bool:
 def _wiring(model: Any, config: dict[str, Any]) -> list[Any]:
     """Who feeds whom, by position, because the names differ from one kernel to the next."""
     positions = {entry["name"]: position for position, entry in enumerate(config["layers"])}
-    layers = {layer.name for layer in model.layers}
+    layers = {layer.name: layer for layer in model.layers}
 
     def by_position(value: Any) -> Any:
         if isinstance(value, dict):
@@ -71,7 +72,17 @@ def _wiring(model: Any, config: dict[str, Any]) -> list[Any]:
             return [by_position(item) for item in value]
         return positions.get(value, value) if isinstance(value, str) else value
 
-    calls = [by_position(entry["inbound_nodes"]) for entry in config["layers"]]
+    calls = [by_position(_calls(entry, layers.get(entry["name"]))) for entry in config["layers"]]
     # Such as the `+` of a skip connection, which is no layer.
     operations = [plain_config(entry) for entry in config["layers"] if entry["name"] not in layers]
     return [calls, operations, by_position([config["input_layers"], config["output_layers"]])]
+
+
+def _calls(entry: dict[str, Any], layer: Any) -> list[Any]:
+    """Without the defaults of `call`, which only some releases of Keras record."""
+    parameters = {} if layer is None else inspect.signature(layer.call).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    return [
+        [call["args"], {k: v for k, v in call["kwargs"].items() if v is not defaults.get(k)}]
+        for call in entry["inbound_nodes"]
+    ]

@@ -1,37 +1,22 @@
 """The digests that a run is known by. They see more than the keys of `fingerprint` do."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from types import FunctionType, GeneratorType, ModuleType
+from collections.abc import Mapping
+from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from tpu_magic.data.kinds import is_tf_dataset
-from tpu_magic.scanning.identity import bytecode, datasets, layers, objects, provenance
-from tpu_magic.scanning.identity.fingerprint import DEEPEST, Fingerprints, hash_of
+from tpu_magic.scanning.identity import datasets, layers, objects, provenance
+from tpu_magic.scanning.identity.code_fingerprint import CodeFingerprints
+from tpu_magic.scanning.identity.fingerprint import Fingerprints
 from tpu_magic.scanning.identity.provenance import PLAIN, is_users
-from tpu_magic.scanning.identity.uses import Use
-from tpu_magic.scanning.identity.variables import (
-    Variable,
-    code_and_globals,
-    enclosed_by,
-    imports_of,
-    member_of,
-    users_module,
-    variables_of,
-)
+from tpu_magic.scanning.identity.variables import enclosed_by
 from tpu_magic.upstream.tf_data_steps import generator_in
 
-_LOOK_UPS = {"globals", "eval", "exec", "run_line_magic", "run_cell_magic", "__main__", "modules"}
-_IMPORTS = {"import_module", "__import__", "modules"}
-_READERS = re.compile(
-    r"read_(csv|parquet|json|excel|pickle|feather|hdf|text|bytes|file)|load(txt|_model|_weights|_img)?"
-    r"|genfromtxt|imread|.*_from_directory"
-)
 _KNOWN_BY_REPR = ("DType", "TensorShape", "TensorSpec")
 # Packages whose objects hold nothing that a score depends on.
 _HARMLESS = (
@@ -40,53 +25,31 @@ _HARMLESS = (
 )
 
 
-class RunFingerprints(Fingerprints):
-    """Digests values, and notes what it met on the way under the name of the part that held it."""
+class RunFingerprints(CodeFingerprints):
+    """Looks into Keras's layers, datasets and other objects, and says where it cannot."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.owners: dict[str, Any] = {}  # The object behind each of `variables`.
-        self.changed: set[str] = set()  # Variables that the code assigns or writes into.
-        self.assigned: set[str] = set()
-        self.learners: list[tuple[str, Any]] = []  # Keras layers and fitted estimators.
-        self.unseen: list[str] = []  # In words for the user.
-        self.beyond_keys: list[str] = []  # Parts in which `Fingerprints` would miss an edit.
-        self._name_scopes: list[dict[str, Any] | None] = []  # None stands for the user's modules.
-        self._scopes: dict[str, list[int]] = {}
-        self._part = ""
-        self._in_layer = False
+        self.learners: list[tuple[str, Any]] = []  # Keras's layers, and estimators, by part.
+        self._owners_of_weights: list[str] = []  # The part of each layer or metric being read.
 
-    def of_part(self, name: str, value: Any) -> str:
-        with self._within(name):
-            return self.of(value)
+    @property
+    def _in_layer(self) -> bool:
+        return self._owners_of_weights[-1:] == [self._part]
 
-    def named_by(self, text: str) -> list[Variable]:
-        """What the code could reach with `text`, if it has `globals()[text]` or the like."""
-        found = []
-        for scope in self._name_scopes:
-            if scope is None:
-                if re.fullmatch(r"[\w.]+", text) and (module := users_module(text)):
-                    found.append(Variable(text, module, Use(text), id(module)))
-            else:
-                names = [name for name in re.findall(r"\b[^\W\d_]\w*", text) if name in scope]
-                found += [Variable(name, scope[name], Use(name), id(scope)) for name in names]
-        return found
-
-    def of(self, value: Any) -> str:
-        if self._depth >= DEEPEST:
-            self.unseen.append(self._part)
-        return super().of(value)
+    def _inside(self, attributes: dict[str, Any]) -> str:
+        """The digest of a layer's or a metric's attributes, without the values of its weights."""
+        self._owners_of_weights.append(self._part)
+        try:
+            return self.of(attributes)
+        finally:
+            self._owners_of_weights.pop()
 
     def _describe(self, value: Any) -> list[Any]:
-        if isinstance(value, ModuleType):
-            self._follow_whole(value)
-            return _module_name(value)
         if isinstance(value, pd.DataFrame | pd.Series) and not _has_plain_index(value):
             return [*super()._describe(value), self.of(value.index)]
-        if isinstance(value, FunctionType) and is_users(value):
-            # Which of several variables of one name it reads.
-            numbered = [label for label in self._follow_code(value) if "#" in label]
-            return [*super()._describe(value), numbered]
+        if isinstance(value, np.ma.MaskedArray):
+            return [*super()._describe(value), self.of(np.ma.getmaskarray(value))]
         return super()._describe(value)
 
     def _instance(self, value: Any) -> list[Any]:
@@ -130,11 +93,7 @@ class RunFingerprints(Fingerprints):
         structure, is_seen = layers.structure_of(layer)
         if not is_seen:
             self.unseen.append(f"the wiring of {self._part}")
-        was_in_layer, self._in_layer = self._in_layer, True
-        try:
-            return ["layer", self.of(type(layer)), self.of(structure)]
-        finally:
-            self._in_layer = was_in_layer
+        return ["layer", self.of(type(layer)), self._inside(structure)]
 
     def _object(self, value: Any) -> list[Any]:
         kind = type(value)
@@ -154,95 +113,8 @@ class RunFingerprints(Fingerprints):
         length = None
         with suppress(TypeError, NotImplementedError):  # It is endless.
             length = len(value) if is_dataset else None
-        was_in_layer = self._in_layer
-        self._in_layer |= objects.is_keras(value, "metrics.Metric")
-        try:
-            return ["object", self.of(kind), self.of(attributes), length]
-        finally:
-            self._in_layer = was_in_layer
-
-    def _follow_reads(self, owner: FunctionType | GeneratorType) -> None:
-        if isinstance(owner, GeneratorType):  # A function's are followed by `_describe`.
-            self._follow_code(owner)
-
-    def _follow_code(self, owner: FunctionType | GeneratorType) -> list[str]:
-        code, globals_ = code_and_globals(owner)
-        variables, names = [*variables_of(owner), *imports_of(owner)], bytecode.names(code)
-        scopes = [globals_] if names & _LOOK_UPS else []
-        for scope in [*scopes, None] if names & _IMPORTS else scopes:
-            self._name_scopes.append(scope)
-            self.unseen.append(f"what {self._part} looks up by name")
-        if names & (_LOOK_UPS | _IMPORTS):
-            variables += [found for text in bytecode.texts(code) for found in self.named_by(text)]
-        if any(map(_READERS.fullmatch, names)):
-            self.unseen.append(f"the files that {self._part} reads")
-        if names & {"environ", "getenv"}:
-            self.unseen.append(f"the environment variables that {self._part} reads")
-        return [self._follow_variable(variable) for variable in variables]
-
-    def _follow_whole(self, module: ModuleType) -> None:
-        if not is_users(module):
-            return
-        self.beyond_keys.append(f"`{module.__name__}`")
-        if module.__name__ == "__main__":  # That would be the whole notebook.
-            self._name_scopes.append(vars(module))
-            self.unseen.append(f"what {self._part} looks up by name")
-            return
-        for name in sorted(provenance.members_of(module)):
-            self._follow_variable(member_of(module, name))
-
-    def _follow_variable(self, variable: Variable) -> str:
-        """Gives the variable's label, which has a number if its name is taken."""
-        name, value, attribute = variable.name, variable.value, variable.use.attribute
-        if isinstance(value, ModuleType) and variable.use.is_load:
-            if module := variable.module_handed_on:
-                self.of(module)
-            self.variables[f"`{name}`"] = hash_of(*_module_name(value))
-            return name
-        scopes = self._scopes.setdefault(name, [])
-        if variable.scope not in scopes:
-            scopes.append(variable.scope)
-        position = scopes.index(variable.scope)
-        number = f" #{position + 1}" if position else ""
-        label = f"`{name}`{number}"
-        if position > 1:
-            self.beyond_keys.append(label)
-        if variable.is_changed:
-            self.changed.add(label)
-        if not variable.use.is_load:
-            self.assigned.add(label)
-        if variable.only_writes:
-            return label
-        self._add(label, value, value)
-        is_own_attribute = isinstance(value, FunctionType) and attribute in vars(value)
-        if attribute and (is_own_attribute or not callable(value)):
-            with suppress(Exception):  # Such as `earlier_scan.best_params`.
-                if not callable(taken := getattr(value, attribute)):
-                    self._add(f"`{name}.{attribute}`{number}", taken, value)
-        return label
-
-    def _add(self, label: str, value: Any, owner: Any) -> None:
-        if label in self.owners:
-            return
-        self.owners[label] = owner
-        self.variables[label] = self.of_part(label, value)
-        if isinstance(value, type | FunctionType) and is_users(value):
-            self.definitions[value.__name__] = value
-
-    @contextmanager
-    def _within(self, part: str) -> Iterator[None]:
-        outer = self._part, self._in_layer
-        self._part, self._in_layer = part, False
-        try:
-            yield
-        finally:
-            self._part, self._in_layer = outer
-
-
-def _module_name(module: ModuleType) -> list[str]:
-    """Without the inner packages, which libraries rearrange."""
-    names = module.__name__.split(".")
-    return ["module", names[0], names[-1]]
+        digest = self._inside if objects.is_keras(value, "metrics.Metric") else self.of
+        return ["object", self.of(kind), digest(attributes), length]
 
 
 def _has_plain_index(table: pd.DataFrame | pd.Series) -> bool:
