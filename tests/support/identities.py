@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from support.scans import X, Y
+
 from tpu_magic.common.notices import recording
 from tpu_magic.scanning.data import ScanData
 from tpu_magic.scanning.identity.identity import Identity

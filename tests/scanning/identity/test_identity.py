@@ -97,6 +97,8 @@ ZOO = "module('zoo', 'def small(): return @@')\n"
         "class C:\n __slots__ = ('n',)\nit = C(); it.n = @@" + READS_IT,
         "import json\nclass C(json.JSONDecoder):\n n: int\nit = C(); it.n = @@" + READS_IT,
         "import pandas as pd\nit = pd.Series([1, 2], index=[0, 1 + @@])" + READS_IT,
+        "import collections\nit = collections.defaultdict(lambda: @@)" + READS_IT,
+        "class C(dict):\n def rate(self): return @@\nit = C()" + READS_IT,
         "def f(): pass\nf.rate = @@\ndef model(*call): return f.rate",
         "C = {'epochs': @@}\ndef model(*call):\n C.update(call[4])\n return C['epochs']",
         "def make(): return [@@]\ndef model(*call): make().append(1)",
@@ -226,7 +228,8 @@ def test_an_array_on_disk_counts_and_is_not_loaded(rows):
 
 
 IMAGES = """
-for n in range(12): tf.io.write_file(f'pictures/{n % 2}/{n}.png', tf.io.encode_png(np.zeros((8, 8, 3), 'u1')))
+png = tf.io.encode_png(np.zeros((8, 8, 3), 'u1'))
+for n in range(12): tf.io.write_file(f'pictures/{n % 2}/{n}.png', png)
 stream = keras.utils.image_dataset_from_directory('pictures', verbose=False, @@).cache()
 """
 GENERATOR = """

@@ -96,6 +96,11 @@ class Identity:
                 (found.weights if name.startswith(parts.WEIGHTS) else found.changed).append(name)
         return found
 
+    def is_data(self, part: str) -> bool:
+        """Whether it is the scan's data, or a variable that holds an array."""
+        owner = self._snapshots[RULES].owners.get(part)
+        return parts.DATA in part or (hasattr(owner, "__array__") and hasattr(owner, "__len__"))
+
     def record_new_parts(self, writer: RunWriter) -> None:
         """Store the parts that the run has not met, so that a later edit of them is noticed."""
         header, later = writer.run.header, writer.run.mutated_globals

@@ -4,6 +4,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from tpu_magic.scanning.identity import bytecode
@@ -52,11 +53,7 @@ def made_from(instance: Any) -> dict[str, Any]:
 
 def library_arguments(instance: Any) -> dict[str, Any]:
     """Defaults are left out, so that an argument which an upgrade adds changes nothing."""
-    defaults: dict[str, Any] = {}
-    for kind in reversed(type(instance).__mro__[:-1]):
-        if not is_users(kind) and inspect.isfunction(constructor := vars(kind).get("__init__")):
-            parameters = inspect.signature(constructor).parameters
-            defaults |= {name: parameter.default for name, parameter in parameters.items()}
+    defaults = defaults_of(type(instance))
     config = config_of(instance)
     if config is None:
         config = {k: v for k, v in getattr(instance, "__dict__", {}).items() if k in defaults}
@@ -68,6 +65,16 @@ def library_arguments(instance: Any) -> dict[str, Any]:
         attribute = getattr(instance, "__dict__", {}).get(name)
         arguments[name] = attribute if callable(attribute) else plain_config(value)
     return arguments
+
+
+def defaults_of(made_by: type) -> dict[str, Any]:
+    """The parameters of a library's constructors, through all base classes."""
+    defaults: dict[str, Any] = {}
+    for kind in reversed(made_by.__mro__[:-1]):
+        if not is_users(kind) and inspect.isfunction(constructor := vars(kind).get("__init__")):
+            parameters = inspect.signature(constructor).parameters
+            defaults |= {name: parameter.default for name, parameter in parameters.items()}
+    return defaults
 
 
 def config_of(instance: Any) -> dict[str, Any] | None:
@@ -106,8 +113,13 @@ def _own_state(instance: Any) -> dict[str, Any]:
             this = code.co_varnames[0]
             found = (use for use in uses(code, [this]) if use.name == this)
             changed |= {use.attribute for use in found if use.method in _COLLECTING}
+    changed |= {name for name, _ in inspect.getmembers_static(type(instance), _is_cache)}
     state = state_of(instance)
     return {k: v for k, v in state.items() if k not in changed and not is_row_order(v)}
+
+
+def _is_cache(member: Any) -> bool:
+    return isinstance(member, cached_property)
 
 
 def _without(values: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

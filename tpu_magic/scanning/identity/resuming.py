@@ -63,7 +63,7 @@ def choose_run(
         nearest = min(candidates, key=lambda each: len(each.changed), default=None)
         path = storage.create_run(experiment, _header(name, identity, seed, fresh, nearest))
         if nearest is not None:
-            _say_why(path, nearest)
+            _say_why(path, nearest, identity)
         elif paths:
             inform(f"Starting {path.name} beside {paths[0].name} in {experiment}, afresh.")
     warn_if_ephemeral(path)
@@ -121,7 +121,7 @@ def _header(
     )
 
 
-def _say_why(path: Path, nearest: _Candidate) -> None:
+def _say_why(path: Path, nearest: _Candidate, identity: Identity) -> None:
     changed, old = nearest.changed, nearest.path.name
     is_upgrade = nearest.header.python != _PYTHON
     what = parts.in_words(changed)
@@ -131,16 +131,14 @@ def _say_why(path: Path, nearest: _Candidate) -> None:
     data = [part for part in changed if parts.DATA in part]
     others = [part for part in changed if part not in data and not parts.variable_in(part)]
     advice = ""
-    if data and not others:
-        advice = (
-            " If your cells split or shuffle the data at random, give that a seed, or each "
-            "restart will start over."
-        )
-    elif not others and not is_upgrade:
-        advice = f" If no score depends on that, `ignore_changes={names}` goes on with {old}."
+    if not others and not is_upgrade:
+        if any(map(identity.is_data, changed)):
+            advice = " If your cells split or shuffle the data at random, give that a seed."
+        if not data:
+            advice += f" If no score depends on it, `ignore_changes={names}` goes on with {old}."
     elif not data and all(parts.MODEL in part for part in others):
         advice = (
-            f" If no score depends on that, delete {path.name} and pass `ignore_changes=True` to "
+            f" If no score depends on it, delete {path.name} and pass `ignore_changes=True` to "
             f"go on with {old}."
         )
     # An edit is everyday work. Leaving a run half done, with the same code, is seldom meant.

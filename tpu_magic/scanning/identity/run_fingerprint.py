@@ -1,6 +1,7 @@
 """The digests that a run is known by. They see more than the keys of `fingerprint` do."""
 
 import os
+from collections import UserDict, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from types import FunctionType
@@ -17,7 +18,7 @@ from tpu_magic.scanning.identity.provenance import PLAIN, is_users
 from tpu_magic.scanning.identity.variables import enclosed_by
 from tpu_magic.upstream.tf_data_steps import generator_in
 
-_KNOWN_BY_REPR = ("DType", "TensorShape", "TensorSpec")
+_KNOWN_BY_REPR = ("DType", "TensorShape", "TensorSpec", "itemgetter", "attrgetter", "time")
 # Packages whose objects hold nothing that a score depends on.
 _HARMLESS = (
     *("logging", "threading", "_thread", "_abc", "typing", "types", "dataclasses", "contextvars"),
@@ -46,11 +47,11 @@ class RunFingerprints(CodeFingerprints):
             self._owners_of_weights.pop()
 
     def _describe(self, value: Any) -> list[Any]:
-        if isinstance(value, pd.DataFrame | pd.Series) and not _has_plain_index(value):
-            return [*super()._describe(value), self.of(value.index)]
-        if isinstance(value, np.ma.MaskedArray):
-            return [*super()._describe(value), self.of(np.ma.getmaskarray(value))]
-        return super()._describe(value)
+        described = super()._describe(value)
+        if beside := _beside_the_items(value):
+            self.beyond_keys.append(self._part)
+            return [*described, self.of(beside)]
+        return described
 
     def _instance(self, value: Any) -> list[Any]:
         if isinstance(value, FunctionType) and not hasattr(value, "__wrapped__"):
@@ -117,8 +118,22 @@ class RunFingerprints(CodeFingerprints):
         return ["object", self.of(kind), digest(attributes), length]
 
 
-def _has_plain_index(table: pd.DataFrame | pd.Series) -> bool:
-    return table.index.equals(pd.RangeIndex(len(table)))
+def _beside_the_items(value: Any) -> list[Any]:
+    """What a table or a container has that its values do not show."""
+    found: list[Any] = []
+    if isinstance(value, pd.DataFrame | pd.Series):
+        if not value.index.equals(pd.RangeIndex(len(value))):
+            found.append(value.index)
+        if isinstance(value.dtypes, pd.CategoricalDtype):  # Their order gives the codes.
+            found.append(value.dtypes.categories)
+    elif isinstance(value, np.ma.MaskedArray):
+        found.append(np.ma.getmaskarray(value))
+    elif isinstance(value, dict | list | tuple | set | UserDict):
+        if isinstance(value, defaultdict):
+            found.append(value.default_factory)
+        if type(value).__module__ != "builtins" and is_users(type(value)):
+            found += [type(value), provenance.state_of(value)]
+    return found
 
 
 def _is_transparent(value: Any) -> bool:
@@ -127,9 +142,11 @@ def _is_transparent(value: Any) -> bool:
     if kind.__module__.partition(".")[0] in _HARMLESS or hasattr(kind, "__get__") or kind is object:
         return True
     is_output = hasattr(value, "writable") and (value.closed or value.writable())
-    return (
-        is_output or hasattr(value, "get_config") or objects.is_keras(value, "callbacks.Callback")
-    )
+    is_strategy = hasattr(value, "num_replicas_in_sync")  # The devices are no part of a run.
+    state = getattr(value, "__dict__", {})
+    has_only_arguments = bool(state) and state.keys() <= objects.defaults_of(kind).keys()
+    is_described = hasattr(value, "get_config") or objects.is_keras(value, "callbacks.Callback")
+    return is_output or is_strategy or has_only_arguments or is_described
 
 
 def _given_to_factory(function: FunctionType) -> dict[str, Any]:
