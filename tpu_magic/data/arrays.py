@@ -96,14 +96,6 @@ def slabs(array: Any) -> Iterator[NDArray[Any]]:
         yield dense(array[start : start + step])
 
 
-def content(array: Any) -> Iterator[bytes]:
-    """The values' bytes in pieces, because windows are views that would be huge as one copy."""
-    for part in (array.data, array.indices, array.indptr) if is_sparse(array) else (array,):
-        step = max(1, 2**24 // max(1, part[:1].nbytes))
-        for start in range(0, len(part), step):
-            yield part[start : start + step].tobytes()
-
-
 def _holds_several(items: list[Any] | tuple[Any, ...]) -> bool:
     """Whether a sequence is a nest of inputs, and not the rows of one input."""
     if not items:

@@ -72,7 +72,7 @@ class Table:
         return Table(head, cut), Table(tail, self.rows - cut)
 
     def digest(self) -> str:
-        """A quick hash of what `take` gives. It serves caches, and is never stored."""
+        """A quick hash of what `take` gives. It may change between releases."""
         layout = repr(map_leaves(lambda a: (a.shape, a.dtype, device_dtype(a.dtype)), self.arrays))
         return digest_of(((layout, array) for array in leaves(self.arrays)), xxhash.xxh3_128)
 

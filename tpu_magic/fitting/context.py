@@ -17,6 +17,7 @@ class RunningFit:
     rows_digest: Callable[[], str | None]
     # One more validation pass, unseen by the callbacks, as {"val_loss": ...}. Empty without data.
     validate: Callable[[], dict[str, Any]]
+    is_nested: bool = False  # Whether a callback of another `fit` made this call.
 
 
 @dataclass

@@ -72,6 +72,9 @@ class Engine(Protocol):
     def prepare_predictions(self, batch: Batch) -> None:
         """Build the model, if it is not built yet."""
 
+    def compiled_predictions(self, feed: Feed) -> Iterator[Any] | None:
+        """The fast path to the NumPy outputs of each batch, where the backend has one."""
+
     def predict(self, batch: Batch) -> Any:
         """The NumPy outputs."""
 

@@ -83,7 +83,9 @@ def fit(
         engine.build(training.sample())
         stack.callback(setattr, context, "current", context.current)
         context.current = RunningFit(
-            partial(_rows_digest, fed), partial(_validate_unseen, model, engine, fed.get("test"))
+            partial(_rows_digest, fed),
+            partial(_validate_unseen, model, engine, fed.get("test")),
+            is_nested=context.current is not None,
         )
         if context.extra_callbacks:
             given = as_list(callbacks)

@@ -10,10 +10,10 @@ import numpy as np
 
 from tpu_magic.common.notices import saying_once
 from tpu_magic.fitting import feeds
-from tpu_magic.fitting.callbacks import callback_list
+from tpu_magic.fitting.callbacks import callback_list, progress_bar
 from tpu_magic.fitting.choice import engine_for
 from tpu_magic.fitting.engine import Devices, Engine, Logs
-from tpu_magic.fitting.passes import Passes, plain, steps_fed_as_in_keras
+from tpu_magic.fitting.passes import Passes, plain, steps_fed_as_in_keras, why_step_by_step
 from tpu_magic.upstream.keras_trainer import assert_compiled, in_metrics_order
 
 passes_of_fit: ContextVar[Passes] = ContextVar("passes of the running fit")
@@ -81,9 +81,28 @@ def predict(
             model.make_predict_function()
             model.stop_predicting = False
             callbacks.on_predict_begin()
-            outputs = _predict_step_by_step(model, engine, feed, callbacks)
+            outputs = _predict_at_once(model, engine, feed, callbacks)
+            if outputs is None:
+                outputs = _predict_step_by_step(model, engine, feed, callbacks)
             callbacks.on_predict_end()
     return _joined(outputs)
+
+
+def _predict_at_once(
+    model: Any, engine: Engine, feed: feeds.Feed, callbacks: Any
+) -> list[Any] | None:
+    """The fast path, which computes ahead. None where that could be told from Keras's way."""
+    if model.stop_predicting or why_step_by_step(model, "predict", callbacks):
+        return None
+    predictions = engine.compiled_predictions(feed)
+    if predictions is None:
+        return None
+    bar, outputs = progress_bar(callbacks.callbacks), []
+    for step, output in enumerate(predictions):
+        outputs.append(output)
+        if bar:
+            bar.on_predict_batch_end(step)
+    return outputs
 
 
 def _predict_step_by_step(

@@ -9,9 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.device_types import for_device
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed, Block
-from tpu_magic.fitting.caches import CPU_DATA_BYTES, cache, resident
+from tpu_magic.fitting.caches import CPU_DATA_BYTES, cache
 from tpu_magic.fitting.engine import (
     MAX_STEPS_IN_A_CALL,
     Devices,
@@ -25,6 +26,7 @@ from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_tensorflow.graphs import Graph, digest, handles, places_among
 from tpu_magic.fitting.on_tensorflow.inputs import dataset_of
 from tpu_magic.fitting.on_tensorflow.pass_function import trace_pass
+from tpu_magic.fitting.resident_table import ResidentTable, Store
 
 
 @dataclass
@@ -41,7 +43,7 @@ class TensorFlowPasses:
         self.compile_seconds = 0.0
         self._model = model
         self._devices = devices
-        self._data: dict[Phase, Any] = {}
+        self._tables: dict[Phase, ResidentTable] = {}
         self._traces: dict[Phase, _Traces] = {}
 
     def prepare(self, feeds: dict[Phase, Feed]) -> None:
@@ -49,8 +51,9 @@ class TensorFlowPasses:
         key, known = model_key(self._model, variables), handles(variables)
         for phase, feed in feeds.items():
             assert isinstance(feed, ArrayFeed)
-            if phase not in self._data:
-                self._data[phase] = resident(feed, "tensorflow", CPU_DATA_BYTES, _as_tensors)
+            if phase not in self._tables:
+                store = Store("tensorflow", CPU_DATA_BYTES, _as_tensor)
+                self._tables[phase] = ResidentTable(feed, store)
             self._traces[phase] = _Traces(key, known)
 
     def reload(self, phase: Phase, feed: Feed) -> None:
@@ -72,13 +75,15 @@ class TensorFlowPasses:
 
     def _pieces(self, phase: Phase, feed: ArrayFeed, block: Block) -> Iterator[tuple[Batch, Block]]:
         """Data, and the steps that one call takes over it."""
-        if (data := self._data[phase]) is not None:
+        table = self._tables[phase]
+        if (data := table.arrays()) is not None:
+            block = table.row_numbers(block)
             for start in range(0, len(block), MAX_STEPS_IN_A_CALL):
                 yield data, block[start : start + MAX_STEPS_IN_A_CALL]
             return
         whole = np.arange(block.shape[1], dtype=np.int32)[None]
         if self._devices.remote:
-            yield from ((_as_tensors(feed.table.take(line)), whole) for line in block)
+            yield from ((map_leaves(_as_tensor, feed.table.take(line)), whole) for line in block)
         else:
             yield from ((batch, whole) for batch in dataset_of(feed.table, block))
 
@@ -122,6 +127,6 @@ class TensorFlowPasses:
         return graph, captures
 
 
-def _as_tensors(batch: Batch) -> Batch:
+def _as_tensor(array: Any) -> Any:
     # A copy: the user may change the array while the cache still holds the tensor.
-    return map_leaves(lambda array: tf.convert_to_tensor(np.array(array)), batch)
+    return tf.convert_to_tensor(np.array(for_device(array, "data")))

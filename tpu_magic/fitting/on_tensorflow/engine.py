@@ -92,6 +92,9 @@ class TensorFlowEngine:
         if not self._model.built and not overrides(self._model, "predict_step"):
             self._model(map_leaves(tf.convert_to_tensor, batch[0]))
 
+    def compiled_predictions(self, feed: Feed) -> None:
+        """Keras's own function is a graph already."""
+
     def predict(self, batch: Batch) -> Any:
         split = self._can_split(batch)
         shares = per_replica(self._strategy, map_leaves(tf.convert_to_tensor, batch), split)
