@@ -4,6 +4,7 @@ A name is looked up at each use, never on import, so that one which is gone cost
 feature that needs it.
 """
 
+import sys
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from typing import Any
@@ -70,4 +71,10 @@ class PrivateName:
 
 
 def _version(library: str) -> str:
-    return str(getattr(import_module(library), "__version__", None) or metadata.version(library))
+    # From the module where it can be: TensorFlow's packages have other names than its module.
+    if version := getattr(sys.modules.get(library), "__version__", None):
+        return str(version)
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
