@@ -8,7 +8,9 @@ from sklearn.model_selection import KFold, TimeSeriesSplit
 from support.scans import Calls, noticing, quick_scan
 
 import tpu_magic
+from tpu_magic.scanning.data import ScanData
 from tpu_magic.scanning.search.confirmation import compare, summary_of
+from tpu_magic.scanning.search.folds import Folds
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
 ROWS = np.arange(40)
@@ -29,7 +31,7 @@ class Lucky(Calls):
         self.draws.append(np.random.rand())
         a = arguments[4]["a"]
         is_lucky = a == 3 and len(self.params) <= 4
-        return {"val_loss": 0 if is_lucky else a + self.draws[-1] / 10}, None
+        return {"val_loss": 0 if is_lucky else a + self.draws[-1] / 10}
 
 
 def confirmed(calls, params=None, **options):
@@ -123,20 +125,24 @@ def test_with_no_time_left_the_search_s_winner_stands():
     assert "left no time for `confirm`" in said
 
 
-def test_equal_settings_are_tied_and_the_winner_s_interval_covers_the_truth(monkeypatch):
-    """Whole scans, in which a split moves every score alike and each seed adds its own noise."""
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+def test_equal_settings_are_tied_and_the_winner_s_interval_covers_the_truth():
+    """Each of the scans picks 5 of 24 equal settings by luck, and scores them on its own splits.
 
-    def model(x_train, y_train, x_val, y_val, params):
-        own = np.random.default_rng([params["a"], np.random.randint(2**31)])
-        return {"val_loss": 0.5 + (x_val.mean() - ROWS.mean()) / 100 + own.normal(0, 0.03)}
-
-    tables = [
-        confirmed(model, {"a": range(8)}, confirm=5, seed=seed, name=str(seed)).confirmation
-        for seed in range(SCANS)
-    ]
-    assert np.mean([table["tied"].all() for table in tables]) >= 0.9
-    assert np.mean([table["low"][0] <= 0.5 <= table["high"][0] for table in tables]) >= 0.9
+    A split moves every score alike, and each evaluation adds noise that is skewed like a loss.
+    """
+    folds = Folds(None, ScanData.given(ROWS, ROWS, None, None, 0.3, False))
+    tied, covered = [], []
+    for seed in range(SCANS):
+        splits = folds.splits(seed, confirms=True, shuffles_windows=False)
+        hardness = [splits.arguments(each)[2].mean() - ROWS.mean() for each in (0, *splits.fresh)]
+        noise = np.random.default_rng(seed).gamma(8, 0.01, (24, len(hardness))) - 0.08
+        scores = 0.5 + np.array(hardness) / 200 + noise
+        finalists = {n: scores[n, 1:] for n in np.argsort(scores[:, 0])[:5]}
+        confirmation = compare("val_loss", "min", finalists)
+        tied.append(all(confirmation.tied))
+        covered.append(confirmation.low[0] <= 0.5 <= confirmation.high[0])
+    assert np.mean(tied) >= 0.9
+    assert np.mean(covered) >= 0.9
 
 
 def test_pairing_finds_a_difference_that_the_splits_would_hide():

@@ -123,7 +123,7 @@ class TestRows:
         x_train, y_train, _, y_val = calls.data[0]
         assert max(x_train.max(), y_train.max()) < y_val.min()
         assert "TimeSeriesSplit(5, gap=4)" in noticing(calls, ONE, x, y, cv=2)[1]
-        assert "windows" not in noticing(calls, ONE, x, y, cv=TimeSeriesSplit(2))[1]
+        assert "overlapping" not in noticing(calls, ONE, x, y, cv=TimeSeriesSplit(2))[1]
 
     @pytest.mark.parametrize(
         ("options", "message"),

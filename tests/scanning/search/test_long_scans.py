@@ -130,7 +130,7 @@ class Saving(Calls):
 
     def __call__(self, *arguments):
         super().__call__(*arguments)
-        return {"val_loss": arguments[4]["a"]}, linear_model()
+        return {"val_loss": [arguments[4]["a"]]}, linear_model()
 
 
 def stored_models(result):
@@ -150,7 +150,7 @@ def test_only_the_best_models_stay_and_it_starts_no_new_run():
 
 def test_a_better_trial_without_a_model_takes_none_away():
     def model(*call):
-        return {"val_loss": call[4]["a"]}, linear_model() if call[4]["a"] > 1 else None
+        return {"val_loss": [call[4]["a"]]}, linear_model() if call[4]["a"] > 1 else None
 
     assert stored_models(quick_scan(model, {"a": [2, 1, 3]}, keep_models=1)) == [0]
 
@@ -159,7 +159,7 @@ def test_the_confirmed_winner_keeps_all_its_fold_models():
     def model(*call):
         is_search = "confirm" not in tpu_magic.trial().folder.name
         a = call[4]["a"]
-        return ({"val_loss": a}, linear_model()) if is_search else {"val_loss": -a}
+        return ({"val_loss": [a]}, linear_model()) if is_search else {"val_loss": -a}
 
     result = quick_scan(model, {"a": [1, 2, 3]}, cv=2, confirm=2, keep_models=1)
     assert result.best_params == {"a": 2}

@@ -116,7 +116,8 @@ def test_a_trial_that_starts_again_starts_its_live_curve_again(monkeypatch):
 
     monkeypatch.setattr("tpu_magic.scanning.trials.evaluating.LocalRunner.wait", wait)
     monkeypatch.setattr(Explorer, "trial_started", lambda *call: shown.append("start"))
-    monkeypatch.setattr(Explorer, "epoch_ended", lambda *call: shown.append("epoch"))
+    monkeypatch.setattr(Explorer, "epoch_ended", lambda *call, **_: shown.append("epoch"))
+    monkeypatch.setattr(Explorer, "evaluation_restarted", lambda *call: shown.append("start"))
     quick_scan(params={"a": [1]})
     assert shown == ["start", "epoch", "epoch", "start", "epoch"]
 

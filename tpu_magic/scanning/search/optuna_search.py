@@ -1,17 +1,18 @@
 """Choosing trials with an Optuna sampler, through ask and tell. Importing it imports Optuna."""
 
+import math
 import random
-from collections.abc import Hashable, Sequence
-from numbers import Real
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import optuna
 from optuna import distributions
 from optuna.trial import TrialState
 
-from tpu_magic.scanning.search.dimensions import Dimension, Interval, LongRange
 from tpu_magic.scanning.search.limits import MOST_TRIALS, Limits
 from tpu_magic.scanning.search.objective import Objective
+from tpu_magic.scanning.search.optuna_axes import Axis, axes_of
 from tpu_magic.scanning.search.space import Branch, Point, PointKey, Space
 from tpu_magic.scanning.search.studies import new_study
 from tpu_magic.storage import TrialRecord
@@ -37,14 +38,16 @@ class OptunaSearch:
         self._objective, self._seed = objective, seed
         self._taken = {point.key for point in taken}
         self._asked: dict[PointKey, optuna.Trial | None] = {}
-        self._axes = _axes_of(space, is_ordinal=search == "tpe")
+        self._axes = axes_of(space, is_ordinal=search == "tpe")
         self._branches = distributions.CategoricalDistribution(range(len(space.branches)))
         sampler = self._sampler(seed % 2**32)
         self._study = new_study(objective, forgets=isinstance(search, str), sampler=sampler)
         count = MOST_TRIALS if limits.is_open_ended(space.size) else limits.count(space.size)
-        if limits.sample is None:  # The whole space, whatever was tried outside of it.
-            taken = list(filter(space.locate, taken))
-        self.remaining = max(0, count - len(taken))
+        self._tried = Counter(each.branch for each in filter(None, map(space.locate, taken)))
+        self._lowest: dict[Branch, float] = {}  # The best trial's badness.
+        # Without a sample it is the whole space, whatever was tried outside of it.
+        done = self._tried.total() if limits.sample is None else len(taken)
+        self.remaining = max(0, count - done)
 
     def ask(self) -> Point | None:
         if self.remaining == 0:
@@ -54,19 +57,24 @@ class OptunaSearch:
         self._study.sampler = self._sampler(chance.getrandbits(32))
         branches = self._space.branches
         asked = self._study.ask({_BRANCH: self._branches} if branches[1:] else {})
-        branch = branches[asked.params.get(_BRANCH, 0)]
+        branch = drawn = branches[asked.params.get(_BRANCH, 0)]
+        if branches[1:] and self._tried[drawn] == drawn.size:
+            branch = self._best_open_branch(chance) or drawn
         coordinates = {name: axis.suggest(asked) for name, axis in self._axes[branch].items()}
         point: Point | None = branch.point(coordinates)
-        is_as_asked = point is not None and self._is_free(point)
-        if not is_as_asked:
+        is_free = point is not None and self._is_free(point)
+        if not is_free or branch is not drawn:
             self._finish(asked, None, TrialState.FAIL)
+        if not is_free:
             point = self._free_point_near(branch, coordinates, asked, chance)
         if point is None:
             self.remaining = 0
             return None
         self.remaining = max(0, self.remaining - 1)
         self._taken.add(point.key)
-        self._asked[point.key] = asked if is_as_asked else None
+        if located := self._space.locate(point):
+            self._tried[located.branch] += 1
+        self._asked[point.key] = asked if is_free and branch is drawn else None
         return point
 
     def tell(self, trial: TrialRecord) -> None:
@@ -75,13 +83,15 @@ class OptunaSearch:
         state = TrialState.PRUNED if score is None else TrialState.COMPLETE
         curve = self._curve_of(trial) if trial.status == "pruned" else {}
         point = Point(trial.params, trial.keys)
+        if located := self._space.locate(point):
+            lowest = self._lowest.get(located.branch, math.inf)
+            self._lowest[located.branch] = min(lowest, self._objective.badness(trial))
         if (asked := self._asked.pop(point.key, None)) is not None:
             for step, value in curve.items():
                 asked.report(value, step)
             self._finish(asked, score, state)
             return
         # Of a starting point off the grid, the sampler learns the values that it could draw.
-        located = self._space.locate(point)
         fitting = (b for b in self._space.branches if b.dimensions.keys() == point.keys.keys())
         branch = located.branch if located else next(fitting)
         axes = self._axes[branch]
@@ -98,6 +108,14 @@ class OptunaSearch:
                 intermediate_values=curve,
             )
         )
+
+    def _best_open_branch(self, chance: random.Random) -> Branch | None:
+        """For when the sampler keeps to a good branch that has no points left."""
+        branches = [each for each in self._space.branches if self._tried[each] != each.size]
+        chance.shuffle(branches)
+        if self._search != "random":
+            branches.sort(key=lambda each: self._lowest.get(each, -math.inf))
+        return next(iter(branches), None)
 
     def _curve_of(self, trial: TrialRecord) -> dict[int, float]:
         """How far a pruned trial got, and how good it was there, is its rank for a sampler."""
@@ -132,7 +150,7 @@ class OptunaSearch:
         """Redraw one parameter, then more and more, then the branch; at last, try every point."""
         sampler = optuna.samplers.RandomSampler(chance.getrandbits(32))
 
-        def draw(axis: _Axis) -> Any:
+        def draw(axis: Axis) -> Any:
             label = sampler.sample_independent(self._study, asked, axis.name, axis.distribution)
             return axis.coordinate(label)
 
@@ -150,61 +168,3 @@ class OptunaSearch:
                 return point
         grid = map(self._space.point_at, range(min(self._space.size or 0, MOST_TRIALS)))
         return next(filter(self._is_free, grid), None)
-
-
-class _Axis:
-    """A parameter as an Optuna distribution, with the label that Optuna sees for each value."""
-
-    def __init__(self, name: str, dimension: Dimension, *, is_ordinal: bool) -> None:
-        self.name = name
-        self._labels: list[Any] | None = None  # None where a coordinate is its own label.
-        self.distribution: Any
-        if isinstance(dimension, Interval):
-            self.distribution = dimension.distribution
-            return
-        self.distribution = distributions.IntDistribution(0, dimension.size - 1)
-        if isinstance(dimension, LongRange):
-            return
-        values = dimension.values
-        is_numeric = all(isinstance(v, Real) and not isinstance(v, bool) for v in values)
-        is_plain = all(v is None or type(v) in (bool, int, float, str) for v in values)
-        if is_ordinal and is_numeric and len(values) > 2:
-            # By rank, so that a good learning rate also speaks for its neighbours.
-            ranking = sorted(range(len(values)), key=values.__getitem__)
-            self._labels = sorted(range(len(values)), key=ranking.__getitem__)
-        else:
-            is_distinct = is_plain and len(set(values)) == len(values)
-            self._labels = values if is_distinct else list(range(len(values)))
-            self.distribution = distributions.CategoricalDistribution(self._labels)
-
-    def label(self, coordinate: Any) -> Any:
-        return coordinate if self._labels is None else self._labels[coordinate]
-
-    def coordinate(self, label: Any) -> Any:
-        return label if self._labels is None else self._labels.index(label)
-
-    def suggest(self, asked: optuna.Trial) -> Any:
-        shape = self.distribution
-        if isinstance(shape, distributions.CategoricalDistribution):
-            return self.coordinate(asked.suggest_categorical(self.name, shape.choices))
-        is_whole = isinstance(shape, distributions.IntDistribution)
-        suggest: Any = asked.suggest_int if is_whole else asked.suggest_float
-        label = suggest(self.name, shape.low, shape.high, step=shape.step, log=shape.log)
-        return self.coordinate(label)
-
-
-def _axes_of(space: Space, *, is_ordinal: bool) -> dict[Branch, dict[str, _Axis]]:
-    """Branches that give a parameter the same values share what is learnt about it."""
-    shared: dict[str, dict[Hashable, _Axis]] = {}
-
-    def axis(name: str, dimension: Dimension) -> _Axis:
-        forms = shared.setdefault(name, {})
-        if dimension.signature not in forms:
-            label = f"{name} ({len(forms) + 1})" if forms else name
-            forms[dimension.signature] = _Axis(label, dimension, is_ordinal=is_ordinal)
-        return forms[dimension.signature]
-
-    return {
-        branch: {name: axis(name, dimension) for name, dimension in branch.dimensions.items()}
-        for branch in space.branches
-    }
