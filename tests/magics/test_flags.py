@@ -1,5 +1,8 @@
+import inspect
+
 import pytest
 
+import tpu_magic
 from tpu_magic import TpuMagicError
 from tpu_magic.common.scan_flags import scan_cell, takes_flags
 from tpu_magic.magics import flags
@@ -67,3 +70,10 @@ def test_flags_reach_the_scans_of_their_cell_only():
             scan(metric="loss")
     assert cell.started_a_scan
     assert scan() == {}
+
+
+def test_every_option_that_can_be_text_has_a_flag():
+    parameters = inspect.signature(tpu_magic.scan).parameters.values()
+    options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    objects = {"x_val", "y_val", "groups", "start_with", "boolean_limit", "performance_target"}
+    assert set(flags.TPU_SCAN) == options - objects

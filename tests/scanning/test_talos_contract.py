@@ -82,6 +82,8 @@ def test_the_table_has_talos_names():
     shared += ["param__loss", "param__duration"]
     assert result.data[shared].equals(real.data[shared].astype(result.data[shared].dtypes))
     assert result.round_history == real.round_history
+    assert result.learning_entropy.equals(real.learning_entropy)
+    assert list(result.round_times) == list(real.round_times)
     assert result.best_params == {"a": 2, "loss": "mse", "duration": 5}
     ask = {"metric": "val_loss", "exclude": [], "ascending": True}
     best = talos.Analyze(result).best_params(**ask)

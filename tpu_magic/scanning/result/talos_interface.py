@@ -57,7 +57,7 @@ class TalosInterface:
     @cached_property
     def round_times(self) -> pd.DataFrame:
         """Each trial's `start` and `end` in UTC, where they were stored, and its `duration`."""
-        rows = [(_start_of(trial), _end_of(trial), trial.duration) for trial in self._trials]
+        rows = [(_start_of(trial), trial.ended, trial.duration) for trial in self._trials]
         return pd.DataFrame(rows, columns=["start", "end", "duration"])
 
     def evaluate_models(
@@ -169,10 +169,7 @@ class _OnDemand(Sequence[Any]):
         return f"<{counted(len(self), self._noun)}, each read from disk when it is used>"
 
 
-def _end_of(trial: TrialRecord) -> str | None:
-    return getattr(trial, "ended", None)
-
-
 def _start_of(trial: TrialRecord) -> str | None:
-    end = _end_of(trial)
-    return end and (datetime.fromisoformat(end) - timedelta(seconds=trial.duration)).isoformat()
+    if trial.ended is None:
+        return None
+    return (datetime.fromisoformat(trial.ended) - timedelta(seconds=trial.duration)).isoformat()

@@ -1,0 +1,141 @@
+"""What Talos documents for a finished scan works on ours."""
+
+import csv
+from datetime import UTC, datetime
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import talos
+from support.scans import Calls, X, Y, formula, linear_model, quick_scan
+from talos.utils.recover_best_model import recover_best_model
+
+import tpu_magic
+from tpu_magic import TpuMagicError, TpuMagicWarning
+from tpu_magic.magics.talos_redirect import redirecting_talos
+
+pytestmark = pytest.mark.usefixtures("runtime")
+
+
+def constant(x_train, y_train, x_val, y_val, params):
+    """A model that always answers `level`, and claims that as its loss."""
+    model = linear_model()
+    model.set_weights([np.zeros((3, 1)), np.array([10 / params["level"]])])
+    return {"val_loss": [params["level"]]}, model
+
+
+@pytest.fixture
+def constants():
+    with pytest.warns(TpuMagicWarning, match="1 of 4 trials failed"):
+        return quick_scan(constant, {"level": [1, 0, 5, 2]})
+
+
+@pytest.mark.once
+def test_evaluate_models_scores_the_trials_that_have_a_model(constants):
+    constants.evaluate_models(X, 0 * Y, "continuous", metric="val_loss", folds=2, asc=True)
+    np.testing.assert_allclose(constants.data["eval_mae_mean"], [10, np.nan, 2, 5])
+    assert constants.best_model("eval_mae_mean").get_weights()[1] == [2]
+    assert constants.best_params == {"level": 1}
+    with pytest.raises(TpuMagicError, match="names 'val_acc'"):
+        constants.evaluate_models(X, Y, "continuous")
+
+
+@pytest.mark.once
+def test_saved_models_and_weights_make_the_model_again(constants):
+    for result in constants, tpu_magic.load("quick"):
+        assert len(result.saved_models) == len(result.saved_weights) == 4
+        assert result.saved_models[1] is result.saved_weights[1] is None
+        model = keras.models.model_from_json(result.saved_models[-1])
+        model.set_weights(result.saved_weights[-1])
+        np.testing.assert_allclose(model(X[:1]), [[5]])
+        assert result.artifacts[0] == {"backend": "keras", "path": f"{result.path}/models/0.keras"}
+    predicted = talos.Predict(constants).predict(X[:1], "val_loss", asc=False, saved=True)
+    np.testing.assert_allclose(predicted, [[2]])
+    with pytest.raises(TpuMagicError, match="This trial failed, so it has no model"):
+        talos.Predict(constants).predict(X, "val_loss", asc=True, model_id=1)
+
+
+@pytest.mark.once
+def test_round_times_say_when_each_trial_ran():
+    before = datetime.now(UTC).replace(microsecond=0)
+    result = quick_scan()
+    times = tpu_magic.load("quick").round_times
+    start, end = (pd.to_datetime(times[name], format="ISO8601") for name in ("start", "end"))
+    assert before <= end.min() <= end.max() <= datetime.now(UTC)
+    np.testing.assert_allclose((end - start).dt.total_seconds(), times["duration"], atol=1e-5)
+    assert times["duration"].equals(result.data["duration"])
+
+
+def test_the_automl_commands_run_under_the_magic():
+    labels = (Y > 0).astype("float32")
+    params = talos.autom8.AutoParams(task="binary", network=False, backend="keras").params
+    params = {name: values[:1] for name, values in params.items()}
+    params |= {"epochs": [1], "batch_size": [32], "hidden_layers": [1], "lr": [1, 5]}
+
+    def start():
+        with redirecting_talos():
+            automatic = talos.autom8.AutoScan("binary", "auto")
+            options = {"backend": "keras", "seed": 0, "disable_progress_bar": True}
+            return automatic.start(X, labels, params=params, **options)
+
+    assert start().data["status"].tolist() == ["completed"] * 2
+    result = start()
+    assert result.details["reused"] == 2
+    talos.autom8.AutoPredict(result, X, labels, X[:5], "binary", "val_f1score", folds=2)
+    assert result.preds_classes.shape == (5, 1)
+    assert result.preds_parameters["eval_f1score_mean"] == result.data["eval_f1score_mean"].max()
+
+
+@pytest.mark.once
+def test_talos_reads_the_csv_as_it_reads_the_result():
+    result = quick_scan(params={"a": [1, 2, 3], "loss": ["mse"]})
+    stored = talos.Reporting(str(result.run_dir / "results.csv"))
+    columns = result.data.columns.drop("error")
+    pd.testing.assert_frame_equal(stored.data[columns], result.data[columns])
+    best = stored.best_params("val_loss", [], n=1, ascending=True)
+    assert best.tolist() == [[2, "mse", 0]]
+
+
+@pytest.mark.once
+def test_recover_best_model_trains_with_the_true_parameters():
+    params = {"a": [1, 2], "loss": ["-mse"], "shape": [(4, 2)], "optimizer": [keras.optimizers.SGD]}
+    result = quick_scan(params=params | {"nothing": [None], "local": [lambda: 0]})
+    seen = []
+
+    def again(*call):
+        seen.append(call[4])
+        return formula(*call)[0], linear_model()
+
+    log = result.run_dir / "results.csv"
+    recover_best_model(X, Y, X, Y, log, again, "val_loss", n_models=1, task="continuous", folds=1)
+    assert seen == [result.best_params | {"local": "<lambda>"}]
+
+
+@pytest.mark.once
+def test_no_text_in_the_csv_becomes_a_formula():
+    texts = ["=1+1", "+1", "-1+1", "@SUM(A1)", "\t=1", " =1", Path("=2"), 'a;=1,"\n=1', -1.5, None]
+    result = quick_scan(params={"=name": texts})
+    with (result.path / "results.csv").open(newline="") as file:
+        cells = [row["'=name"] for row in csv.DictReader(file)]
+    assert cells == [*(f"'{text}" for text in texts[:7]), texts[7], "-1.5", ""]
+
+
+@pytest.mark.once
+def test_an_interrupted_scan_leaves_its_csv():
+    calls = Calls()
+    calls.faults[3] = KeyboardInterrupt()
+    with pytest.raises(KeyboardInterrupt):
+        quick_scan(calls)
+    assert talos.Reporting("quick/run-001/results.csv").rounds() == 2
+
+
+@pytest.mark.once
+def test_a_csv_that_cannot_be_written_costs_no_trial():
+    file = quick_scan().path / "results.csv"
+    file.unlink()
+    file.mkdir()
+    with pytest.warns(TpuMagicWarning, match=r"results\.csv could not be written"):
+        assert len(quick_scan().data) == 6
+    assert not list(file.parent.glob(".*"))

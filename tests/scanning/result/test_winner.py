@@ -1,0 +1,158 @@
+"""The winner loads and predicts wherever the scan's own code is at hand."""
+
+import random
+
+import keras
+import numpy as np
+import pytest
+import talos
+from support.scans import X, Y, linear_model, quick_scan
+
+import tpu_magic
+from tpu_magic import TpuMagicError, TpuMagicWarning
+from tpu_magic.common.notices import recording
+
+pytestmark = pytest.mark.usefixtures("runtime")
+VALIDATION = {"x_val": X[:8], "y_val": Y[:8], "seed": 0}
+
+
+def fitted(model, x_train, y_train, x_val, y_val):
+    history = model.fit(x_train, y_train, 40, validation_data=(x_val, y_val), verbose=0)
+    print("trained")
+    return history, model
+
+
+def squared_error(model):
+    return float(np.mean((keras.ops.convert_to_numpy(model(X[:8])) - Y[:8]) ** 2))
+
+
+def with_local_code(x_train, y_train, x_val, y_val, params):
+    class Scale(keras.layers.Layer):
+        def call(self, x):
+            return x * params["scale"]
+
+    def own_loss(truth, guess):
+        return keras.ops.mean((truth - guess) ** 2, axis=-1)
+
+    noise = np.random.normal(size=3).astype("float32")
+    layers = [keras.layers.Lambda(lambda x, k=k: keras.ops.tanh(x * k) + noise) for k in (1, 2)]
+    model = linear_model(0.1, Scale(), *layers, keras.layers.Activation(lambda x: x + 1))
+    model.compile("sgd", own_loss)
+    return fitted(model, x_train, y_train, x_val, y_val)
+
+
+def with_a_layer_that_takes_no_name(x_train, y_train, x_val, y_val, params):
+    class Wide(keras.layers.Layer):
+        def __init__(self, units):
+            super().__init__()
+            self.inner = keras.layers.Dense(units)
+
+        def call(self, x):
+            return self.inner(x)
+
+    model = keras.Sequential([Wide(params["scale"]), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    return fitted(model, x_train, y_train, x_val, y_val)
+
+
+class Wrapper(keras.Model):
+    def __init__(self, inner, settings):
+        super().__init__()
+        self.inner = inner
+
+    def call(self, x):
+        return self.inner(x)
+
+
+def with_no_configuration(x_train, y_train, x_val, y_val, params):
+    model = Wrapper(keras.layers.Dense(1), object())
+    model.compile("adam", "mse")
+    return fitted(model, x_train, y_train, x_val, y_val)
+
+
+@pytest.mark.parametrize(
+    "function", [with_local_code, with_a_layer_that_takes_no_name, with_no_configuration]
+)
+@pytest.mark.filterwarnings("ignore:Only the weights are stored")
+def test_the_winner_loads_without_training_in_a_resumed_scan_too(function, capsys):
+    first = quick_scan(function, {"scale": [3]}, **VALIDATION)
+    capsys.readouterr()
+    resumed = quick_scan(function, {"scale": [3]}, **VALIDATION)
+    state = random.getstate()
+    for result in first, resumed:
+        model = result.best_model()
+        assert squared_error(model) == pytest.approx(result.data["val_loss"][0], 1e-4)
+        assert model.compiled
+    assert "trained" not in capsys.readouterr().out
+    assert random.getstate() == state
+    with pytest.raises(TpuMagicError, match="does not load"):
+        tpu_magic.load("quick").best_model()
+
+
+@pytest.mark.once
+def test_a_lambda_is_never_taken_from_another_model_of_the_function(capsys):
+    def three_models(*data_and_params):
+        for function in (lambda x, k=5: x - k, *(lambda x, k=k: x + k for k in (1, 5))):
+            layer = keras.layers.Lambda(function)
+            returned = fitted(linear_model(0.001, layer), *data_and_params[:4])
+        return returned
+
+    quick_scan(three_models, {"a": [1]}, **VALIDATION)
+    resumed = quick_scan(three_models, {"a": [1]}, **VALIDATION)
+    capsys.readouterr()
+    with pytest.warns(TpuMagicWarning, match="that `fit` runs again"):
+        model = resumed.best_model()
+    assert capsys.readouterr().out.count("trained") == 2
+    assert squared_error(model) == pytest.approx(resumed.data["val_loss"][0], 1e-4)
+
+
+def test_talos_metrics_load_anywhere():
+    labels = (Y > 0).astype("float32")
+
+    def classifier(*data_and_params):
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, "sigmoid")])
+        metrics = [talos.utils.metrics.f1score, talos.utils.metrics.precision]
+        model.compile("sgd", "binary_crossentropy", metrics=metrics)
+        return fitted(model, *data_and_params[:4])
+
+    result = quick_scan(classifier, {"a": [1]}, y=labels, x_val=X, y_val=labels, seed=1)
+    with recording() as notices:
+        assert result.best_model().compiled
+        logs = tpu_magic.load("quick").best_model().evaluate(X, labels, verbose=0, return_dict=True)
+    assert not notices
+    assert logs == pytest.approx({name: result.data[f"val_{name}"][0] for name in logs}, 1e-4)
+    assert logs["f1score"] != logs["precision"]
+
+
+@pytest.mark.once
+def test_after_load_an_unknown_loss_costs_only_the_compiling():
+    def with_own_loss(*call):
+        def own_loss(truth, guess):
+            return truth - guess
+
+        model = linear_model()
+        model.compile("sgd", own_loss)
+        return {"val_loss": [squared_error(model)]}, model
+
+    result = quick_scan(with_own_loss, {"a": [1]})
+    with pytest.warns(TpuMagicWarning, match="needs `compile`.*own_loss"):
+        model = tpu_magic.load("quick").best_model()
+    assert squared_error(model) == pytest.approx(result.data["val_loss"][0], 1e-5)
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:Only the weights are stored")
+def test_rebuilding_leaves_a_layer_of_the_notebook_as_it_is():
+    shared = keras.layers.Dense(1)
+    shared.build((None, 3))
+
+    def with_shared_layer(*call):
+        model = Wrapper(shared, object())
+        model(X[:1])
+        return {"val_loss": [1.0]}, model
+
+    result = quick_scan(with_shared_layer, {"a": [1]})
+    shared.bias.assign([7.0])
+    with pytest.raises(TpuMagicError, match="would overwrite a layer of the notebook's"):
+        result.best_model()
+    assert shared.get_weights()[1] == [7]
