@@ -1,6 +1,7 @@
 """What a scan costs for each trial beside training, and whether memory grows with trials.
 
-python benchmarks/bookkeeping.py [--trials 2000] [--gigabytes 2] [--real-trials 600]
+python benchmarks/bookkeeping.py [--trials 2000] [--gigabytes 2] [--search-trials 3000]
+                                 [--real-trials 600]
 """
 
 import argparse
@@ -53,6 +54,32 @@ def time_bookkeeping(trials, gigabytes):
     print(f"| {size} | {cells[0]} | {cells[1]} | {ratio:.2f} | {calls[0] - start:.2f} |")
 
 
+def time_searching(trials):
+    """TPE with pruning, on a function that only reports 10 scores."""
+    from optuna.distributions import FloatDistribution
+
+    calls = []
+
+    def model(x_train, y_train, x_val, y_val, params):
+        calls.append(time.perf_counter())
+        loss = (params["a"] - 0.3) ** 2 + params["b"] / 10 + np.random.rand() / 100
+        for step in range(10):
+            tpu_magic.trial().report(loss + 1 / (1 + step), step)
+        return {"val_loss": loss}
+
+    params = {"a": FloatDistribution(0, 1), "b": [1, 2, 3, 4]}
+    quiet_scan(
+        np.ones(9), np.ones(9), params, model, search="tpe", prune="median", round_limit=trials
+    )
+    early, late = (calls[count - 1] - calls[0] for count in (trials // 10, trials))
+    tenths = [part.mean() * 1000 for part in np.array_split(np.diff(calls), 10)]
+    print(
+        f"\nTPE with pruning: {trials:,} trials take {late / early:.1f} times as long as the first "
+        f"{trials // 10:,}. A trial costs {tenths[1]:.1f} ms in the second tenth, and "
+        f"{tenths[-1]:.1f} ms in the last."
+    )
+
+
 def device_bytes():
     if tpu_magic.connect().backend != "jax":
         return float("nan")
@@ -82,6 +109,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=2000)
     parser.add_argument("--gigabytes", type=float, default=2)
+    parser.add_argument("--search-trials", type=int, default=3000)
     parser.add_argument("--real-trials", type=int, default=600)
     options = parser.parse_args()
     warnings.simplefilter("ignore", tpu_magic.TpuMagicWarning)
@@ -93,6 +121,7 @@ def main():
     )
     for gigabytes in (0, options.gigabytes):
         time_bookkeeping(options.trials, gigabytes)
+    time_searching(options.search_trials)
     measure_memory(options.real_trials)
 
 
