@@ -44,12 +44,13 @@ from tpu_magic.explorer import Explorer
 def timed(method):
     def wrapper(*args, **kwargs):
         global in_view
-        start = time.perf_counter()
+        before, start = in_view, time.perf_counter()
         method(*args, **kwargs)
-        in_view += time.perf_counter() - start
+        in_view = before + time.perf_counter() - start  # One method may call another.
     return wrapper
 
-for name in "show update_heading trial_started epoch_ended trial_finished finish".split():
+events = "trial_started epoch_ended evaluation_ended trial_finished _update"
+for name in f"show update_heading {events} conclude finish".split():
     setattr(Explorer, name, timed(getattr(Explorer, name)))
 
 def time_scan(view):
@@ -59,6 +60,28 @@ def time_scan(view):
     tpu_magic.scan(x, y, params, model, "digits", x_val=x_val, y_val=y_val, seed=0, fresh=True,
                    round_limit={trials}, disable_progress_bar=not view)
     return time.perf_counter() - start, in_view
+"""
+
+# 64 trials in flight, each ending an epoch 80 times a second: 5,120 events a second.
+FLOOD = """
+import time
+from support.made_up_scans import Explorer, heading, row
+
+explorer, in_view, start = Explorer(heading(64)), 0, time.perf_counter()
+explorer.show()
+with explorer.batch():
+    for number in range(64):
+        explorer.trial_started(number, row(number).params)
+for epoch in range(400):
+    time.sleep(max(0, start + epoch / 80 - time.perf_counter()))
+    began = time.perf_counter()
+    for number in range(64):
+        loss = 1 / (epoch + number + 1)
+        logs = {"loss": loss, "accuracy": 1 - loss, "val_loss": loss, "val_accuracy": 1 - loss}
+        explorer.epoch_ended(number, logs)
+    in_view += time.perf_counter() - began
+explorer.finish()
+times = time.perf_counter() - start, in_view
 """
 
 
@@ -120,6 +143,15 @@ def measure_widget(browser, lab, trials, runs):
     return paints
 
 
+def measure_flood(browser, lab):
+    tab = new_tab(browser)
+    notebook = lab.new_notebook(tab.page, "flood")
+    notebook.run(FLOOD)
+    times = notebook.value("times")
+    tab.close()
+    return times
+
+
 def measure_scans(browser, lab, trials, pairs):
     """Seconds in all and inside the view: for a kernel's first scan, then with and without it."""
     tab = new_tab(browser)
@@ -152,6 +184,7 @@ def main():
         paints, brushes = measure_file(browser, Path(name), options.trials, options.runs)
         with jupyter_lab(name, {"KERAS_BACKEND": "jax", "XDG_CACHE_HOME": name}) as lab:
             widget_paints = measure_widget(browser, lab, options.trials, options.runs)
+            flood = measure_flood(browser, lab)
             first, shown, hidden = measure_scans(browser, lab, options.scan_trials, options.pairs)
 
     print(f"| {options.trials:,} trials | Median | Slowest | Target |\n|---|---|---|---|")
@@ -170,6 +203,7 @@ def main():
         ("Time inside the view, first scan of a kernel", first[0], first[1] / first[0]),
         ("Time inside the view, later scans", with_view, inside),
         (f"Whole scan, against {without:.1f} s with no view", with_view, with_view / without - 1),
+        ("Made up: 64 running trials, 5,120 epochs a second", flood[0], flood[1] / flood[0]),
     ]:
         print(f"| {what} | {seconds:.1f} s | {cost:.1%} | 5% |")
 

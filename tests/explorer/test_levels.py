@@ -1,4 +1,9 @@
+import enum
+import http
 import math
+import sys
+from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -24,6 +29,7 @@ class Schedule:
         (Schedule, "Schedule"),
         (Schedule(0.5), "Schedule(rate=0.5)"),
         (math.tanh, "tanh"),
+        ((5,), "(5,)"),
         ((64, "relu", [Schedule]), "(64, relu, [Schedule])"),
     ],
 )
@@ -49,6 +55,36 @@ def test_keras_classes_are_copied_by_their_public_path(runtime):
 
     for value in (keras.optimizers.Adam, keras.activations.relu):
         assert eval(source(value), {"keras": keras}) is value
+
+
+def test_keras_objects_are_copied_with_their_settings(runtime):
+    import keras
+
+    for value in (keras.regularizers.L2(0.5), keras.optimizers.schedules.CosineDecay(0.1, 7)):
+        assert eval(source(value), {}).get_config() == value.get_config()
+
+
+@pytest.mark.parametrize(
+    "value", [np.tanh, math.tanh, len, Path("a b"), http.HTTPStatus.OK, {1, 2}, range(3), 2j]
+)
+def test_copied_source_needs_no_import(value):
+    assert eval(source(value), {}) == value
+
+
+def test_copied_source_uses_the_notebooks_own_names_and_tells_what_has_none(monkeypatch):
+    notebook = ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    vars(notebook).update(np=np, Path=Path, Size=enum.Enum("Size", "BIG"), decay=lambda step: 1)
+    gaps = []
+    values = [np.tanh, Path("a"), notebook.Size.BIG, notebook.decay, lambda: 0, Schedule(2)]
+    assert source(values, gaps).startswith("[np.tanh, Path('a'), Size.BIG, decay, <lambda>")
+    assert gaps == ["<lambda>", "Schedule(rate=2)"]
+
+
+def test_a_large_array_is_not_written_out():
+    level = Levels().level_of(np.zeros((1000, 300)), "key")
+    assert len(repr(level)) < 1000
+    assert not level.runs
 
 
 def test_values_that_read_alike_stay_apart_and_equal_ones_do_not():

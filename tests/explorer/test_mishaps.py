@@ -139,6 +139,7 @@ def test_clearing_the_cell_or_displaying_again_leaves_one_explorer(notebook, exp
         "scan(range(4), clear_output, range(4, 8), lambda: clear_output(wait=True))",
         "log = ipywidgets.Output(); scan(range(4), log.clear_output, range(4, 8))",
         "scan(range(8)); explorer.show()",
+        "scan(range(7)); explorer.give_way_to(finished(rows(8)))",
     ]:
         notebook.command("notebook:clear-all-cell-outputs")
         notebook.run(code)

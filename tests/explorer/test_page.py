@@ -238,7 +238,7 @@ def test_users_text_is_always_text(show):
         )
         for n in range(12)
     ]
-    explorer = show(table, name=markup, device=markup, metric=markup, note=markup, path=markup)
+    explorer = show(table, name=markup, device=markup, metric=markup, remarks=[markup], path=markup)
     assert explorer.page.locator("img").count() == 0
     assert explorer.text(".tmx-name > :first-child") == explorer.text(".tmx-error") == markup
     assert explorer.tick_labels("__proto__")[0] == "0"

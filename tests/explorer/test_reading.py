@@ -63,7 +63,8 @@ def test_one_exploded_score_is_set_aside_and_can_be_selected(show, direction, si
 def test_close_scores_read_apart_the_pruned_are_in_order_and_nan_is_counted(show):
     table = [scored(n, 0.693147 + 1e-6 * n) for n in range(3)]
     table += [scored(n, score, status="pruned") for n, score in [(3, 0.9), (4, 0.7), (5, 0.8)]]
-    explorer = show([*table, scored(6, math.nan)])
+    explorer = show([*table, scored(6, math.nan)], planned=9)
+    assert explorer.text(".tmx-alert").startswith("Unfinished, with 2 trials not run")
     assert explorer.listed() == [0, 1, 2, 4, 5, 3, 6]
     assert explorer.find("td.tmx-score").all_inner_texts()[:2] == ["0.693147", "0.693148"]
     assert explorer.text(".tmx-stat-winner .tmx-value") == "0.693147"

@@ -7,10 +7,20 @@ import sys
 from dataclasses import replace
 
 import pytest
-from support.made_up_scans import finished, heading, play, row, rows, scored
+from support.made_up_scans import (
+    ADVICE,
+    finalists,
+    finished,
+    heading,
+    play,
+    row,
+    rows,
+    scored,
+    with_folds,
+)
 
 from tpu_magic import TpuMagicError
-from tpu_magic.explorer import Explorer, Row, board
+from tpu_magic.explorer import Explorer, Row, board, terminal
 
 
 def text_of(explorer):
@@ -71,6 +81,63 @@ def test_the_summary_folds_constants_and_names_a_failure():
     assert lines[-2:] == ["in every trial: batch_size=32", "trial 7 failed: ValueError: no luck"]
 
 
+def test_the_summary_names_every_kind_of_failure_and_counts_a_nan_score():
+    errors = ["A"] * 7 + ["B", "C", "D", "E", "F", "G"]
+    table = [scored(n, 1, status="failed", error=error) for n, error in enumerate(errors)]
+    lines = text_of(finished([*table, scored(13, math.nan)])).splitlines()
+    assert lines[1] == "14 of 14 trials done, 13 failed, 1 without a score"
+    assert lines[2:4] == ["trials 0, 1, 2, 3, 4 and 2 more failed: A", "trial 7 failed: B"]
+    assert lines[-1] == "trials 11 and 12 failed in other ways: see the `error` column"
+
+
+def test_close_scores_and_long_values_read_apart_and_a_lacking_parameter_is_blank():
+    table = [
+        scored(0, 0.693147, {"path": "x" * 50 + "a"}),
+        scored(1, 0.693148, {"path": "x" * 50 + "b", "momentum": 0.9}),
+    ]
+    first, second = (line.split() for line in text_of(finished(table)).splitlines()[-2:])
+    assert (first[1], first[2][-1], first[3:]) == ("0.693147", "a", [])
+    assert (second[1], second[2][-1], second[3:]) == ("0.693148", "b", ["0.9"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({}, "Unfinished, with 3 trials not run: the scan was interrupted, or is still running."),
+        ({"interrupted": True}, "Interrupted, with 3 trials not run."),
+        ({"remarks": ["Time is up, with 3 trials not run."]}, "Time is up, with 3 trials not run."),
+    ],
+)
+def test_a_scan_that_ends_short_of_its_plan_says_so_once(changes, said):
+    lines = text_of(finished(rows(2), planned=5, **changes)).splitlines()
+    assert [line for line in lines if "not run" in line] == [said]
+
+
+@pytest.mark.parametrize("is_late", [False, True], ids=["before the end", "after the end"])
+def test_the_confirmed_winner_leads_and_verdict_and_advice_are_printed_once(capsys, is_late):
+    explorer = Explorer(heading(5), [with_folds(scored(n, 0.1 + n / 100)) for n in range(5)])
+    explorer.show()
+    if is_late:
+        explorer.finish()
+    explorer.conclude(finalists([1, 2, 0, 3]), ADVICE)
+    explorer.finish()
+    printed = capsys.readouterr().out
+    assert printed.count("Trial 1 wins") == printed.count("advice (edge): The score") == 1
+    text = text_of(explorer)
+    assert "best val_loss" not in text
+    assert " ".join(text.splitlines()[3].split()) == "1 0.181 (0.171 to 0.191) 0.11 ± 0.0087 1"
+
+
+def test_a_log_gets_its_progress_on_stdout(monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LOG_LINES", 0)
+    explorer = Explorer(heading(2))
+    explorer.show()
+    play(explorer, row(0))
+    printed = capsys.readouterr()
+    assert "1 of 2 trials done" in printed.out
+    assert printed.err == ""
+
+
 def test_time_left_follows_new_trials_and_the_time_limit(monkeypatch):
     class Clock:
         now = 0.0
@@ -104,7 +171,7 @@ def test_users_text_steers_neither_a_browser_nor_a_terminal():
     nasty = "<img src=x>\x1b[2J\n\udc80"
     table = [replace(scored(n, n), params={nasty: f"{nasty}{n}", "c": nasty}) for n in range(2)]
     table.append(Row(number=2, params={}, status="failed", error=nasty))
-    bundle = finished(table, name=nasty, device=nasty, note=nasty, path=nasty).mimebundle()
+    bundle = finished(table, name=nasty, device=nasty, remarks=[nasty], path=nasty).mimebundle()
     assert "<img" not in bundle["text/html"]
     assert "&lt;img src=x&gt;" in bundle["text/html"]
     assert all(line.isprintable() for line in bundle["text/plain"].split("\n"))

@@ -17,6 +17,7 @@ class _View(Protocol):
     def update(self, *, milestone: bool) -> None: ...
     def finish(self) -> None: ...
     def add_conclusions(self) -> None: ...
+    def withdraw(self) -> None: ...
     def selected(self) -> list[int] | None: ...
 
 
@@ -91,6 +92,12 @@ class Explorer:
         self._board.running.clear()
         if self._view is not None:
             self._view.finish()
+
+    def give_way_to(self, other: "Explorer") -> None:
+        """Show `other` in this one's place, if this one is on show."""
+        if self._view is not None:
+            self._view.withdraw()
+            other.show()
 
     def selected(self) -> list[int] | None:
         """The numbers of the trials selected in the browser, or None if there is no selection.

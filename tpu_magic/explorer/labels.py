@@ -7,12 +7,15 @@ from typing import Any
 
 from tpu_magic.storage.values import label as describe_object
 
+_LARGEST_LISTED = 1000
 _FEWEST_DIGITS, _MOST_DIGITS = 4, 7  # Keras's float32 holds no more than 7.
 
 
 def plain(value: Any) -> Any:
-    """A NumPy scalar or array as Python's own type; anything else as it is."""
+    """A NumPy scalar or array as Python's own type; anything else, or a large array, as it is."""
     if type(value).__module__ != "numpy" or not hasattr(value, "tolist"):
+        return value
+    if value.size > _LARGEST_LISTED:
         return value
     if value.dtype.kind == "f" and value.ndim == 0:
         return float(str(value))  # float32(0.1) reads 0.1, not 0.10000000149.
@@ -65,7 +68,8 @@ def digits_to_tell_apart(values: Iterable[Any]) -> int:
     def readings(digits: int) -> int:
         return len({f"{score:.{digits}g}" for score in scores})
 
-    choices = range(_FEWEST_DIGITS, _MOST_DIGITS + 1)
+    choices = range(_LARGEST_LISTED = 1000
+_FEWEST_DIGITS, _MOST_DIGITS + 1)
     return next(digits for digits in choices if readings(digits) >= readings(_MOST_DIGITS))
 
 

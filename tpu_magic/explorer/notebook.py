@@ -45,8 +45,7 @@ class NotebookView:
         elif not self._watch.cleared:
             if getattr(self._shell.displayhook, "msg", None) is not None:
                 return  # A cell that ends in `talos.Scan(...)` has shown its result already.
-            for output in self._outputs.values():  # It moves to where `display` asks for it.
-                output.update(_NOTHING, raw=True)
+            self.withdraw()  # It moves to where `display` asks for it.
         self._display()
 
     def update(self, *, milestone: bool) -> None:
@@ -60,6 +59,10 @@ class NotebookView:
 
     def add_conclusions(self) -> None:
         self._send()
+
+    def withdraw(self) -> None:
+        for output in self._outputs.values():
+            output.update(_NOTHING, raw=True)
 
     def selected(self) -> list[int] | None:
         return None if self._widget is None else self._widget.selected()

@@ -33,8 +33,6 @@ class Heading:
     deadline: float | None = None
     """The `time.time()` at which a time limit ends the scan."""
     path: str = ""
-    note: str = ""
-    """Why the scan stopped early. Without it, one that ends short of its plan is "unfinished"."""
     interrupted: bool = False
     activity: str = ""
     """What goes on besides trials, such as the confirmation."""

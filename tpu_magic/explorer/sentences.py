@@ -82,19 +82,15 @@ def times(board: Board) -> str:
 
 
 def ending(board: Board) -> str:
-    """Why the scan has fewer trials than were planned."""
+    """That the scan ended short of its plan, unless a remark says so already, with the reason."""
     heading = board.heading
     unrun = (heading.planned or 0) - len(board.rows)
+    shortfall = f", with {counted(unrun, 'trial')} not run" if unrun > 0 else ""
     if heading.interrupted:
-        return (
-            f"Interrupted, with {counted(unrun, 'trial')} not run." if unrun > 0 else "Interrupted."
-        )
-    if heading.note or not board.finished or unrun <= 0:
-        return one_line(heading.note)
-    return (
-        f"Unfinished, with {counted(unrun, 'trial')} not run: the scan was interrupted, "
-        "stopped early, or is still running."
-    )
+        return f"Interrupted{shortfall}."
+    if not (board.finished and shortfall) or any(shortfall in each for each in heading.remarks):
+        return ""
+    return f"Unfinished{shortfall}: the scan was interrupted, or is still running."
 
 
 def failures(board: Board) -> list[str]:

@@ -68,6 +68,9 @@ class TerminalView:
         if text := summary.conclusions_text(self._board):
             _say(text)
 
+    def withdraw(self) -> None:
+        _say("The summary above is replaced by this one:")
+
     def selected(self) -> None:
         return None
 

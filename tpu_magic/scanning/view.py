@@ -36,14 +36,14 @@ def heading_of(run: StoredRun, session: Session) -> Heading:
     )
 
 
-def row_of(position: int, trial: TrialRecord, run: StoredRun | None = None) -> Row:
+def row_of(position: int, trial: TrialRecord, run: StoredRun) -> Row:
     """`position` is the trial's row in `ScanResult.data`, and `run` holds its folds."""
     return Row(
         number=position,
         params=trial.params,
         keys=trial.keys,
         spread=trial.spread,
-        folds=run.evaluations_of(trial) if run and trial.evaluations else (),
+        folds=run.evaluations_of(trial) if trial.evaluations else (),
         **trial.result_fields(),
     )
 
