@@ -147,7 +147,8 @@ class Pool:
                     slot.ready, self.greeting = True, greeting
                 case Message(content, awaits_answer), _Job(key):
                     answer = on_message(key, content)
-                    answers += [answer] * awaits_answer
+                    if awaits_answer:
+                        answers.append(answer)
                 case Done(result), _Job(key):
                     self._news.append((key, result))
                     slot.job = None

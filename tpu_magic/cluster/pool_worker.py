@@ -63,26 +63,26 @@ class Worker:
     """
 
     def __init__(self, program: Program, fetch_shared: Callable[[], Any]) -> None:
-        self._line = Channel()
+        self._channel = Channel()
         threading.Thread(target=self._serve, args=(program, fetch_shared), daemon=True).start()
 
     def exchange(self, *incoming: Any) -> list[Event]:
         """Take a job or an answer, if there is one, and return all news as soon as there is any."""
         for item in incoming:
-            self._line.incoming.put(item)
-        events = [self._line.outgoing.get()]
-        while not self._line.outgoing.empty():
-            events.append(self._line.outgoing.get())
+            self._channel.incoming.put(item)
+        events = [self._channel.outgoing.get()]
+        while not self._channel.outgoing.empty():
+            events.append(self._channel.outgoing.get())
         return events
 
     def _serve(self, program: Program, fetch_shared: Callable[[], Any]) -> None:
-        line = self._line
+        channel = self._channel
         try:
             with program(fetch_shared()) as (greeting, run):
-                line.outgoing.put(Ready(greeting))
+                channel.outgoing.put(Ready(greeting))
                 while True:
-                    line.outgoing.put(Done(run(pickle.loads(line.incoming.get()), line)))
+                    channel.outgoing.put(Done(run(pickle.loads(channel.incoming.get()), channel)))
         except TpuMagicError as error:
-            line.outgoing.put(Broken(str(error)))
+            channel.outgoing.put(Broken(str(error)))
         except BaseException:  # SystemExit too: a thread that ends in silence hangs the pool.
-            line.outgoing.put(Broken(traceback.format_exc()))
+            channel.outgoing.put(Broken(traceback.format_exc()))

@@ -7,6 +7,8 @@ import re
 from typing import Any
 
 from tpu_magic.cluster.session import import_ray
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.upstream.ray_pickling import classes_sent_by_value, fills_a_class
 
 _FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.+)", line (\d+), in .+\n(?!    )', re.MULTILINE)
 
@@ -27,6 +29,8 @@ def unpack(packed: bytes | None) -> Any:
     """None for a value whose class exists only on the worker, or refuses its own arguments."""
     try:
         return packed and _KeepingOurClasses(io.BytesIO(packed)).load()
+    except TpuMagicError:
+        raise
     except Exception:
         return None
 
@@ -50,10 +54,10 @@ class _KeepingOurClasses(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        if name != "_class_setstate":
+        if not fills_a_class(found):
             return found
         return lambda cls, state: cls if cls in self._ours else found(cls, state)
 
     def load(self) -> Any:
-        self._ours = set(import_ray().cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+        self._ours = classes_sent_by_value()
         return super().load()

@@ -11,6 +11,7 @@ from support.scans import X, Y, linear_model, noticing, quick_scan, regression, 
 
 import tpu_magic
 from tpu_magic import TpuMagicError, storage
+from tpu_magic.fitting import device_memory
 from tpu_magic.scanning.trials import garbage
 
 pytestmark = pytest.mark.usefixtures("runtime")
@@ -75,6 +76,31 @@ def test_each_trial_records_its_times_and_its_path(scanned):
     assert 0 < trial.train_seconds <= trial.duration - trial.compile_seconds
     slow = quick_scan(regression, {"rate": [0.01]}, fast=False, **VALIDATION)
     assert "fast=False" in records(slow)[0].ordinary_reason
+
+
+@pytest.mark.once
+def test_a_callback_that_slows_the_trials_is_named():
+    def model(x_train, y_train, x_val, y_val, params):
+        callback = keras.callbacks.TerminateOnNaN()
+        callback.on_train_batch_begin = lambda batch, logs: None
+        return linear_model().fit(X, Y, batch_size=24, callbacks=[callback], verbose=0), None
+
+    _, said = noticing(model, {"a": [1]}, metric="loss")
+    assert "slower, because the callback TerminateOnNaN" in said
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("streaming_helps", "status"), [(True, "completed"), (False, "failed")])
+def test_a_trial_that_runs_out_of_memory_streams_before_it_fails(streaming_helps, status):
+    def model(*call):
+        trained = regression(*call)
+        if call[-1]["rate"] == 0.02 and not (streaming_helps and device_memory.must_stream()):
+            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return trained
+
+    result = quick_scan(model, {"rate": [0.01, 0.02]}, **VALIDATION)
+    assert result.data["status"].tolist() == ["completed", status]
+    assert result.data["round_epochs"].tolist() == [4, 4]
 
 
 def overshooting(x_train, y_train, x_val, y_val, params):
@@ -228,3 +254,18 @@ def test_finished_models_are_freed_without_pythons_own_collections(fails, monkey
         assert [model() for model in models[1:]] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.jax
+def test_what_jax_keeps_for_each_architecture_is_bounded(monkeypatch):
+    import jax
+
+    traced = []
+    probe = jax.jit(lambda value: traced.append(value))
+    monkeypatch.setattr(garbage, "_MOST_ARCHITECTURES", 2)
+    monkeypatch.setattr(jax, "clear_caches", probe.clear_cache)  # Spares the other tests' caches.
+    waste = garbage.Garbage()
+    for units, traces in (1, 1), (1, 1), (2, 2), (3, 2), (4, 3):
+        waste.limit_traces([[(3, units)]])
+        probe(0)
+        assert len(traced) == traces

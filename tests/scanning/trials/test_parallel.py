@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import keras
@@ -15,12 +16,14 @@ import pytest
 import ray
 from support.ray_env import loopback_only, no_process_left, ray_cluster, running, wait_until
 
-from tpu_magic import TpuMagicError, TpuMagicWarning, load, scan
+from tpu_magic import TpuMagicError, TpuMagicWarning, load, scan, trial
 from tpu_magic.cluster import session
 from tpu_magic.cluster.pool import Lost
 from tpu_magic.explorer import Explorer
+from tpu_magic.scanning.trials import on_worker, progress
+from tpu_magic.scanning.trials.evaluating import Evaluator
 from tpu_magic.scanning.trials.parallel import _ParallelRunner
-from tpu_magic.scanning.trials.runner import Evaluation
+from tpu_magic.scanning.trials.runner import Evaluation, Setup
 
 X = np.random.default_rng(0).normal(size=(72, 3)).astype("float32")
 Y = X.sum(axis=1, keepdims=True)
@@ -221,10 +224,54 @@ class TestTwoNodes:
             keras.config.set_dtype_policy("float32")
         assert list(result.data.status) == ["completed"] * 3, list(result.data.error)
 
+    def test_a_trial_goes_on_where_its_worker_died(self, cluster):
+        def before(params):
+            progress.SECONDS_BETWEEN_SAVES, progress.LARGEST_SHARE_OF_TIME = 0, np.inf
+
+        def die_once(params, epoch):
+            with (trial().folder / "epochs").open("a") as file:
+                file.write(str(epoch))
+            if trial().number == 1 and (trial().folder / "epochs").read_text() == "012":
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        options = {"params": {"rate": [0.1, 0.2]}, "seed": 0}
+        result = small_scan(
+            model=regression(before, die_once), cluster=cluster, workers=1, **options
+        )
+        assert sorted(path.read_text() for path in result.path.rglob("epochs")) == ["01223", "0123"]
+        assert not list(result.path.glob("progress/*"))
+        alone = small_scan(model=regression(), experiment_name="alone", workers=None, **options)
+        for ours, theirs in zip(result.round_history, alone.round_history, strict=True):
+            assert ours["val_loss"] == pytest.approx(theirs["val_loss"], rel=1e-3)
+
     def test_workers_with_another_python_are_refused(self, cluster, monkeypatch):
         monkeypatch.setattr(session.platform, "python_version_tuple", lambda: ("3", "99", "0"))
         with pytest.raises(TpuMagicError, match=r"this process has Python 3\.99"):
             small_scan(cluster=cluster)
+
+
+def evaluation_in(run):
+    folders = {"folder": run / "trials/7", "progress_folder": run / "progress/7"}
+    return Evaluation(key=7, trial=7, params={}, seed=0, **folders)
+
+
+@pytest.mark.once
+def test_a_worker_without_the_runs_disk_sends_the_trials_files_back(runtime, tmp_path):
+    evaluation = evaluation_in(tmp_path / "on another machine")
+
+    def model_function(params):
+        (trial().folder / "logs").mkdir()
+        (trial().folder / "logs/note").write_text("written far away")
+        assert not (tmp_path / "on another machine").exists()
+        return {"val_loss": 1.0}
+
+    setup = Setup(model=model_function, splits=mock.Mock(**{"arguments.return_value": ()}))
+    report = on_worker._run(Evaluator(setup), evaluation, mock.Mock(), prunes=False)
+    pool = mock.Mock(size=1, **{"wait.return_value": (7, report)})
+    runner = _ParallelRunner(pool, pytest.fail, "1 CPU device", [])
+    runner.submit(evaluation)
+    assert runner.wait()[1].result.status == "completed"
+    assert (evaluation.folder / "logs/note").read_text() == "written far away"
 
 
 @pytest.mark.once
@@ -232,7 +279,7 @@ def test_a_trial_that_kills_every_worker_fails_with_the_likely_cause():
     # The pool's own tests have the real deaths, on workers that start far sooner.
     pool = mock.Mock(size=1, **{"wait.return_value": (7, Lost("Ray's account"))})
     runner = _ParallelRunner(pool, pytest.fail, "1 CPU device", [])
-    runner.submit(Evaluation(key=7, trial=7, params={}, seed=0, folder=None, progress_folder=None))
+    runner.submit(evaluation_in(Path("run")))
     number, outcome = runner.wait()
     assert (number, outcome.result.status, outcome.result.traceback) == (
         7,

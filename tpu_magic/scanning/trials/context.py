@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import SupportsFloat
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.fitting.context import current_context
 from tpu_magic.scanning.trials.curves import Curve, Fit, Logs, has_diverged
 from tpu_magic.scanning.trials.interrupts import raise_lost_interrupt
 from tpu_magic.scanning.trials.runner import (
@@ -119,7 +120,7 @@ class Trial:
             )
         if self._context is not None:
             self._context.add_score(int(step), score)
-            if self._context.running_fit is None:  # A running fit ends with its epoch.
+            if current_context().current is None:  # A running fit ends with its epoch.
                 self._context.stop_if_over()
 
 

@@ -37,8 +37,12 @@ class Curve:
     def epoch_count(self) -> int:
         return sum(len(fit.epochs) for fit in self.fits)
 
+    @property
+    def epochs(self) -> list[Logs]:
+        return [logs for fit in self.fits for logs in fit.epochs]
+
     def history(self) -> History:
-        return history_of([logs for fit in self.fits for logs in fit.epochs])
+        return history_of(self.epochs)
 
     def scores_of(self, checksum: int) -> Logs:
         """Those of the epoch that ended with these weights, as after `load_weights`."""

@@ -1,156 +1,169 @@
-"""Running one trial, in the connection's scope. It needs no journal and no shared disk."""
+"""Running one evaluation, in the connection's scope. It needs no journal and no shared disk."""
 
-import random
-import sys
 import time
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend.common import global_state
 
-from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.hints import hint_for
-from tpu_magic.common.notices import notify, recording
-from tpu_magic.fitting import fit_context
-from tpu_magic.scanning.table import OWN_COLUMNS
-from tpu_magic.scanning.talos_adapter import unpack_return
-from tpu_magic.scanning.trials.garbage import collect_if_worthwhile
-from tpu_magic.scanning.trials.runner import EpochEnded, Evaluation, Listener, Outcome, Setup
-from tpu_magic.scanning.trials.watcher import TrialWatch, has_diverged
+from tpu_magic.backends.seeding import seeded
+from tpu_magic.backends.settings import Settings
+from tpu_magic.common.errors import first_cause
+from tpu_magic.common.notices import inform, notify, recording
+from tpu_magic.fitting import device_memory
+from tpu_magic.fitting.context import ExtraCallbacks, FitContext, fit_context
+from tpu_magic.scanning.identity.reach import reach
+from tpu_magic.scanning.trials import scoring
+from tpu_magic.scanning.trials.context import EvaluationContext
+from tpu_magic.scanning.trials.copying import own_copy
+from tpu_magic.scanning.trials.curves import has_diverged
+from tpu_magic.scanning.trials.failures import divergence, outcome_of_error
+from tpu_magic.scanning.trials.fits import Fits
+from tpu_magic.scanning.trials.garbage import Garbage
+from tpu_magic.scanning.trials.interrupts import raise_lost_interrupt
+from tpu_magic.scanning.trials.progress import Progress, SavingBudget
+from tpu_magic.scanning.trials.progress_files import ProgressFolder, ProgressStore
+from tpu_magic.scanning.trials.runner import Evaluation, Listener, Outcome, Setup
+from tpu_magic.scanning.trials.shared_callbacks import SharedCallbacks
+from tpu_magic.scanning.trials.shared_models import SharedModels
 from tpu_magic.storage import Result
 from tpu_magic.storage.model_files import serialise
 
 
-def run_evaluation(setup: Setup, evaluation: Evaluation, listener: Listener) -> Outcome:
-    """Train, score and serialise one model. An error is an outcome; an interrupt is raised."""
-    started = time.perf_counter()
-    watch = TrialWatch(
-        setup, lambda epoch, logs: listener(evaluation.key, EpochEnded(0, epoch, logs))
-    )
-    with (
-        recording() as notices,
-        _clean_slate(setup, evaluation.seed),
-        fit_context(
-            fast=setup.fast, fill_batches=setup.fill_batches, extra_callbacks=watch.callbacks
-        ) as context,
-    ):
-        try:
-            outcome, model_bytes = _train(setup, evaluation, watch)
-        except Exception as error:
-            outcome, model_bytes = _failure(error, watch), None
-    outcome.result = replace(
-        outcome.result,
-        epochs=max(map(len, outcome.result.history.values()), default=0),
-        compile_seconds=context.compile_seconds,
-        train_seconds=context.train_seconds,
-        ordinary_reason=context.ordinary_reason,
-        notices=notices,
-        duration=time.perf_counter() - started,
-    )
-    collect_if_worthwhile(model_bytes, outcome.result.duration)
-    return outcome
+class Evaluator:
+    """Runs the evaluations of a scan, each from the state in which this was made."""
 
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._settings = Settings.current()
+        choices = {f"params[{name!r}]": values for name, values in setup.choices.items()}
+        shared = reach(setup.model, choices).objects
+        self._shared_models = SharedModels(shared)
+        self._shared_callbacks = SharedCallbacks(shared)
+        self._budget = SavingBudget()
+        self._garbage = Garbage()
 
-def _train(setup: Setup, evaluation: Evaluation, watch: TrialWatch) -> tuple[Outcome, int]:
-    """The outcome, and the size of the model that is now garbage."""
-    data = setup.splits.arguments(evaluation.split)
-    metrics, history, model = unpack_return(setup.model(*data, _own_copy(evaluation.params)))
-    if clashes := sorted(metrics.keys() & OWN_COLUMNS):
-        raise TpuMagicError(f"The table has its own column {clashes[0]!r}. Rename that metric.")
-    is_keras = isinstance(model, keras.Model)
-    size = _size_of(model) if is_keras else 0
-    if watch.diverged or has_diverged(metrics):
-        return _divergence(history), size
-    is_logged = any(setup.metric in logs for logs in watch.epochs)
-    if setup.keep == "best" and setup.metric in metrics and not is_logged:
-        notify(
-            f"`fit` does not log {setup.metric!r} in its epochs, so the trials keep their last "
-            "epoch in spite of `keep='best'`. Compute it in a Keras metric or a callback."
+    def run(
+        self,
+        evaluation: Evaluation,
+        listener: Listener,
+        extra_callbacks: ExtraCallbacks | None = None,
+        store: ProgressStore | None = None,
+    ) -> Outcome:
+        """Train, score and serialise one model. An error is an outcome; an interrupt is raised."""
+        store = store or ProgressFolder(evaluation.progress_folder)
+        if evaluation.heading:
+            print(evaluation.heading)
+        outcome = self._attempt(evaluation, listener, extra_callbacks, store)
+        error = outcome.exception
+        if error and device_memory.is_out_of_memory(error) and device_memory.drop_tables():
+            with device_memory.streaming():  # The rows on the device may be what was in the way.
+                return self._attempt(evaluation, listener, extra_callbacks, store)
+        return outcome
+
+    def _attempt(
+        self,
+        evaluation: Evaluation,
+        listener: Listener,
+        extra_callbacks: ExtraCallbacks | None,
+        store: ProgressStore,
+    ) -> Outcome:
+        raise_lost_interrupt()
+        started, setup = time.perf_counter(), self._setup
+        context = EvaluationContext(setup, evaluation, listener)
+        with ExitStack() as stack:
+            notices = stack.enter_context(recording())
+            stack.enter_context(seeded(evaluation.seed))
+            if setup.clear_session:
+                keras.backend.clear_session(free_memory=False)
+            stack.callback(self._shared_models.restore)
+            stack.enter_context(self._settings.applied())
+            stack.enter_context(context.entered())
+            progress = Progress(context, store, self._budget)
+            fits = Fits(context, progress, self._shared_callbacks, extra_callbacks, stack)
+            fitting = stack.enter_context(
+                fit_context(
+                    fast=setup.fast,
+                    fill_batches=setup.fill_batches,
+                    extra_callbacks=fits.extra_callbacks,
+                )
+            )
+            try:
+                outcome, model_bytes = _train(context, fits)
+            except Exception as error:
+                outcome = outcome_of_error(error, context)
+                model_bytes = None if outcome.exception else 0
+            _explain_slowness(fitting)
+        # The function may have caught it and returned, with a model that is half trained.
+        raise_lost_interrupt()
+        seconds = time.perf_counter() - started
+        outcome.result = replace(
+            _completed(outcome.result, context, fitting, seconds), notices=notices
         )
-    status = "pruned" if watch.pruned else "completed"
-    outcome = Outcome(
-        Result(status=status, metrics=watch.describing(model, metrics), history=history)
-    )
+        self._garbage.limit_traces(curve.shapes for curve in context.curves)
+        self._garbage.collect_if_worthwhile(model_bytes)
+        return outcome
+
+
+def _train(context: EvaluationContext, fits: Fits) -> tuple[Outcome, int]:
+    """The outcome, and the size of the model that is now garbage."""
+    setup, evaluation = context.setup, context.evaluation
+    returned = setup.model(*setup.splits.arguments(evaluation.split), own_copy(evaluation.params))
+    metrics, history, model = scoring.read_return(returned, setup.metric)
+    is_keras = isinstance(model, keras.Model)
+    size = _size_of(model) * max(len(context.curves), 1) if is_keras else 0
+    if curve := fits.curve_of(model):
+        metrics, history = scoring.continued(metrics, history, curve)
+    if context.has_diverged or has_diverged(metrics):
+        return divergence(history), size
+    if curve:
+        scoring.check_ranking(context, curve, metrics, history)
+        metrics = scoring.describing(model, metrics, curve)
+    status = "pruned" if context.is_pruned else "completed"
+    outcome = Outcome(Result(status=status, metrics=metrics, history=history))
     if evaluation.save_model and is_keras:
         try:
             outcome.model, outcome.custom_objects = serialise(model)
-        except (NotImplementedError, TypeError, ValueError) as error:
-            reason = " ".join(str(error).split())[:200]
+        except Exception as error:  # Whatever Keras, h5py or the user's own layers raise.
+            reason = " ".join(first_cause(error).split())[:200] or type(error).__name__
             notify(f"The scores are kept, but not the models, which Keras cannot save: {reason}")
     elif evaluation.save_model and model is not None:
         notify(f"Only Keras models are saved, and the function returned a {type(model).__name__}.")
     return outcome, size
 
 
-def _own_copy(value: Any) -> Any:
-    """A function may pop from a list in its params, and later trials share that list."""
-    if type(value) is dict:
-        return {key: _own_copy(item) for key, item in value.items()}
-    return list(map(_own_copy, value)) if type(value) is list else value
+def _explain_slowness(fitting: FitContext) -> None:
+    reason = fitting.ordinary_reason
+    # `fit` itself says which layer keeps a model from being compiled.
+    if fitting.fast and reason and "jit_compile" not in reason:
+        inform(f"Trials train a batch at a time, which is slower, because {reason}.")
+
+
+def _completed(
+    result: Result, context: EvaluationContext, fitting: FitContext, seconds: float
+) -> Result:
+    """`result`, with what the evaluation was seen to do."""
+    curves = [curve.history() for curve in context.curves]
+    is_told_by_history = len(curves) == 1 and curves[0].items() <= result.history.items()
+    epochs = max(map(len, result.history.values()), default=0)
+    if context.last_curve and (is_told_by_history or not result.history):
+        epochs = context.last_curve.epoch_count
+    return replace(
+        result,
+        epochs=epochs,
+        curves=[] if is_told_by_history else curves,
+        reported=[[step, value] for step, value in context.reported],
+        duration=seconds + context.resumed_seconds,
+        compile_seconds=fitting.compile_seconds,
+        train_seconds=fitting.train_seconds + context.resumed_seconds,
+        ordinary_reason=fitting.ordinary_reason,
+    )
 
 
 def _size_of(model: keras.Model) -> int:
     variables = [*model.variables, *getattr(getattr(model, "optimizer", None), "variables", ())]
     return 4 * sum(int(np.prod(variable.shape)) for variable in variables)
-
-
-def _divergence(history: dict[str, list[float]]) -> Outcome:
-    # No metrics: a finite accuracy beside a NaN loss could win in Talos's own commands.
-    return Outcome(
-        Result(status="diverged", history=history, error="The loss became NaN or infinite.")
-    )
-
-
-def _failure(error: Exception, watch: TrialWatch) -> Outcome:
-    if watch.diverged:  # Code after `fit` often chokes on NaN predictions.
-        return _divergence(watch.history())
-    summary = "\n".join(filter(None, [f"{type(error).__name__}: {error}", hint_for(error)]))
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
-    # The frames hold the model, and after an out-of-memory error the next trial needs its room.
-    link: BaseException | None = error
-    for _ in range(20):
-        if link is not None:
-            traceback.clear_frames(link.__traceback__)
-            link = link.__cause__ or link.__context__
-    return Outcome(
-        Result(status="failed", history=watch.history(), error=summary, traceback=text),
-        exception=error,
-    )
-
-
-@contextmanager
-def _clean_slate(setup: Setup, seed: int) -> Iterator[None]:
-    """Make the trial depend on its seed and not on the trials before it, and leave no trace."""
-    policy, python_state, numpy_state = (
-        keras.config.dtype_policy(),
-        random.getstate(),
-        np.random.get_state(),
-    )
-    if setup.clear_session:
-        keras.backend.clear_session(free_memory=False)
-    if keras.config.dtype_policy().name != setup.dtype_policy:
-        keras.config.set_dtype_policy(setup.dtype_policy)
-    # What `keras.utils.set_random_seed` does, without importing TensorFlow for it.
-    global_state.set_global_attribute("global_seed_generator", None)
-    random.seed(seed)
-    np.random.seed(seed)
-    tensorflow: Any = sys.modules.get("tensorflow")
-    if tensorflow is not None:
-        tensorflow.random.set_seed(seed)
-    try:
-        yield
-    finally:
-        keras.config.set_dtype_policy(policy)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 class LocalRunner:
@@ -161,7 +174,7 @@ class LocalRunner:
 
     def __init__(self, setup: Setup, listener: Listener, device: str) -> None:
         self.device = device
-        self._setup, self._listener = setup, listener
+        self._evaluator, self._listener = Evaluator(setup), listener
         self._submitted: list[Evaluation] = []
 
     @property
@@ -173,4 +186,4 @@ class LocalRunner:
 
     def wait(self) -> tuple[int, Outcome]:
         evaluation = self._submitted.pop()
-        return evaluation.key, run_evaluation(self._setup, evaluation, self._listener)
+        return evaluation.key, self._evaluator.run(evaluation, self._listener)

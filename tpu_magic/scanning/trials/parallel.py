@@ -1,25 +1,23 @@
-"""Running a scan's trials on a pool of Ray workers."""
+"""Running a scan's evaluations on a pool of Ray workers."""
 
-import io
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tpu_magic.backends import choose_backend
 from tpu_magic.cluster import unpickling
-from tpu_magic.cluster.pickling import pack_function, unpack
+from tpu_magic.cluster.pickling import pack_function
 from tpu_magic.cluster.pool import ATTEMPTS, Lost, Pool, start_pool
-from tpu_magic.cluster.pool_worker import Channel
 from tpu_magic.cluster.session import import_ray
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify, recording
+from tpu_magic.common.notices import notify, say_again
 from tpu_magic.common.words import counted
-from tpu_magic.connection import connect, describe_devices
-from tpu_magic.scanning.trials.evaluating import run_evaluation
+from tpu_magic.scanning.trials.on_worker import Report, Sent, StoreCall, serve
+from tpu_magic.scanning.trials.progress_files import ProgressFolder
 from tpu_magic.scanning.trials.runner import Evaluation, Event, Listener, Outcome, Runner, Setup
 from tpu_magic.storage import Result
 
@@ -42,30 +40,11 @@ def start_workers(
     function = pack_function(setup.model, "model", beside=objects)
     shared = {**vars(setup), "model": function, "choices": {}}
     backend = choose_backend()
-    with start_pool(_run_trials, shared, workers=workers, cluster=cluster, backend=backend) as pool:
+    with start_pool(serve, shared, workers=workers, cluster=cluster, backend=backend) as pool:
         devices, notices = pool.greeting
-        for notice in notices:
-            notify(notice if cluster is None else f"On the cluster: {notice}")
+        for notice in notices:  # Its type is the kind of notice.
+            say_again(notice if cluster is None else type(notice)(f"On the cluster: {notice}"))
         yield _ParallelRunner(pool, listener, devices, objects)
-
-
-@dataclass(frozen=True)
-class _Sent:
-    """Stands for a parameter's value that went with the function.
-
-    A fresh copy in each trial would fail `params["loss"] is my_loss`, and compile anew.
-    """
-
-    index: int
-
-
-@dataclass(frozen=True)
-class _Report:
-    outcome: Outcome
-    printed: str
-    # The user's own objects, apart from the outcome, which must arrive even if they cannot.
-    exception: bytes | None
-    custom_objects: bytes | None
 
 
 class _ParallelRunner:
@@ -74,45 +53,63 @@ class _ParallelRunner:
 
     def __init__(self, pool: Pool, listener: Listener, devices: str, objects: list[Any]) -> None:
         self._pool, self._listener = pool, listener
-        self._sent = {id(value): _Sent(index) for index, value in enumerate(objects)}
-        self._params: dict[int, dict[str, Any]] = {}
-        self.device = (
-            f"{counted(pool.size, 'Ray worker')} with {devices}{' each' * (pool.size > 1)}"
-        )
+        self._sent = {id(value): Sent(index) for index, value in enumerate(objects)}
+        self._in_flight: dict[int, Evaluation] = {}
+        each = " each" if pool.size > 1 else ""
+        self.device = f"{counted(pool.size, 'Ray worker')} with {devices}{each}"
 
     @property
     def has_room(self) -> bool:
-        return len(self._params) < self._pool.size
+        return len(self._in_flight) < self._pool.size
 
     def submit(self, evaluation: Evaluation) -> None:
-        self._params[evaluation.key] = evaluation.params
-        params = {
-            name: self._sent.get(id(value), value) for name, value in evaluation.params.items()
-        }
-        self._pool.submit(evaluation.key, replace(evaluation, params=params))
+        self._in_flight[evaluation.key] = evaluation
+        params = evaluation.params.items()
+        job = replace(
+            evaluation,
+            params={name: self._sent.get(id(value), value) for name, value in params},
+            folder=evaluation.folder.absolute(),
+            progress_folder=evaluation.progress_folder.absolute(),
+        )
+        self._pool.submit(evaluation.key, job)
 
     def wait(self) -> tuple[int, Outcome]:
-        number, report = self._pool.wait(
-            on_message=self._listener,
-            on_retry=lambda number: notify(
-                f"A worker died, so the trial of {self._params[number]} runs again."
-            ),
-        )
-        del self._params[number]
+        key, report = self._pool.wait(on_message=self._answer, on_retry=self._tell_of_retry)
+        evaluation = self._in_flight.pop(key)
         if isinstance(report, Lost):
             error = (
                 f"The trial's worker died {ATTEMPTS} times. The usual cause is too little memory: "
                 "try a smaller model or batch, or fewer `workers`."
             )
-            return number, Outcome(
-                Result(status="failed", error=error, traceback=report.cause),
-                exception=TpuMagicError(error),
-            )
+            result = Result(status="failed", error=error, traceback=report.cause)
+            return key, Outcome(result, exception=TpuMagicError(error))
         sys.stdout.write(report.printed)
-        return number, _unpacked(report)
+        _write_files(evaluation.folder, report.files)
+        return key, _unpacked(report)
+
+    def _answer(self, key: int, message: Event | StoreCall) -> Any:
+        if not isinstance(message, StoreCall):
+            return self._listener(key, message)
+        store = ProgressFolder(self._in_flight[key].progress_folder)
+        try:
+            return getattr(store, message.method)(*message.arguments)
+        except OSError as error:
+            return error
+
+    def _tell_of_retry(self, key: int) -> None:
+        notify(f"A worker died, so the trial of {self._in_flight[key].params} runs again.")
 
 
-def _unpacked(report: _Report) -> Outcome:
+def _write_files(folder: Path, files: dict[str, bytes]) -> None:
+    try:
+        for name, content in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+    except OSError as error:
+        notify(f"The scores are kept, but not the files of `trial().folder`: {error.strerror}.")
+
+
+def _unpacked(report: Report) -> Outcome:
     outcome = report.outcome
     outcome.custom_objects = unpickling.unpack(report.custom_objects) or {}
     outcome.exception = unpickling.unpack(report.exception)
@@ -121,40 +118,6 @@ def _unpacked(report: _Report) -> Outcome:
     if outcome.exception is not None:
         outcome.exception.__cause__ = unpickling.WorkerTraceback(f"\n{outcome.result.traceback}")
     return outcome
-
-
-@contextmanager
-def _run_trials(
-    shared: dict[str, Any],
-) -> Iterator[tuple[Any, Callable[[Evaluation, Channel], _Report]]]:
-    """A worker's program. It connects once, so that later trials reuse compiled programs."""
-    with recording() as notices:
-        runtime = connect()
-    function, objects = unpack(shared["model"])
-    setup = Setup(**{**shared, "model": function})
-    with runtime.scope():
-        yield (describe_devices(runtime), notices), partial(_run, setup, objects)
-
-
-def _run(setup: Setup, objects: list[Any], evaluation: Evaluation, line: Channel) -> _Report:
-    params = {
-        n: objects[v.index] if isinstance(v, _Sent) else v for n, v in evaluation.params.items()
-    }
-
-    def listener(key: int, event: Event) -> bool:
-        if setup.prunes:
-            return bool(line.ask(event))
-        line.tell(event)
-        return False
-
-    with redirect_stdout(io.StringIO()) as printed:
-        outcome = run_evaluation(setup, replace(evaluation, params=params), listener)
-    return _Report(
-        replace(outcome, exception=None, custom_objects={}),
-        printed.getvalue(),
-        unpickling.pack(outcome.exception),
-        unpickling.pack(outcome.custom_objects),
-    )
 
 
 def _refuse_unpicklable(value: object, subject: str, cure: str) -> None:

@@ -26,7 +26,6 @@ class Setup:
     together: int | Literal["auto"] = "auto"
     fill_batches: bool = False  # The rule of runs that were started before batches were exact.
     clear_session: bool = True
-    dtype_policy: str = "float32"
     prunes: bool = True  # If not, nobody need wait for the answer to an event.
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 

@@ -1,108 +1,108 @@
-"""The callback that a trial adds to each `fit`: it reports, stops, and knows the epoch kept."""
+"""The callback that an evaluation adds to each `fit`: it reports, stops, and knows what is kept."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
-from tpu_magic.scanning.trials.runner import Setup
+from tpu_magic.fitting.context import RunningFit
+from tpu_magic.scanning.trials.best_epoch import BestEpoch
+from tpu_magic.scanning.trials.context import EvaluationContext
+from tpu_magic.scanning.trials.curves import Curve, Fit, as_numbers
 
-Logs = dict[str, float]
-# Keras 3.13 lets these keep their best score, so a shared one judges a trial by an earlier trial.
-_REMEMBER_A_BEST = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau)
-
-
-def has_diverged(logs: Mapping[str, float]) -> bool:
-    return not all(math.isfinite(logs.get(name, 0.0)) for name in ("loss", "val_loss"))
-
-
-class TrialWatch:
-    """What the `fit` calls of one trial have done so far."""
-
-    def __init__(self, setup: Setup, report: Callable[[int, Logs], bool]) -> None:
-        self.setup = setup
-        self.epochs: list[Logs] = []
-        self.diverged = False
-        self.pruned = False
-        self._report = report
-        self._callbacks_seen: set[int] = set()
-        # For each model's last `fit`: the logs of its epochs, and of the one whose weights stayed.
-        self._fits: dict[int, tuple[list[Logs], Logs]] = {}
-
-    def callbacks(self, model: Any, user_callbacks: Sequence[Any]) -> list["_FitWatcher"]:
-        for callback in user_callbacks:
-            if type(callback) in _REMEMBER_A_BEST and id(callback) not in self._callbacks_seen:
-                self._callbacks_seen.add(id(callback))
-                callback.best = None
-        return [_FitWatcher(self, id(model), user_callbacks)]
-
-    def epoch_ended(self, logs: Logs, *, is_last: bool) -> bool:
-        """Whether training should stop."""
-        self.epochs.append(logs)
-        self.diverged |= has_diverged(logs)
-        is_hopeless = self._report(len(self.epochs) - 1, logs)
-        self.pruned |= is_hopeless and not is_last
-        return self.diverged or self.pruned
-
-    def fit_ended(self, model_id: int, epochs: list[Logs], kept: Logs) -> None:
-        self._fits.pop(model_id, None)
-        self._fits[model_id] = epochs, kept
-
-    def history(self) -> dict[str, list[float]]:
-        names = dict.fromkeys(name for logs in self.epochs for name in logs)
-        return {name: [logs[name] for logs in self.epochs if name in logs] for name in names}
-
-    def describing(self, model: Any, metrics: Logs) -> Logs:
-        """`metrics`, with those of the last epoch replaced by those of the weights in `model`."""
-        if not self._fits:
-            return metrics
-        epochs, kept = self._fits.get(id(model)) or next(reversed(self._fits.values()))
-        if kept is epochs[-1]:
-            return metrics
-        last = {name: value for logs in epochs for name, value in logs.items()}
-        # A value that `fit` did not log is the function's own, such as a test score or a mean.
-        return {
-            name: kept.get(name, math.nan) if last.get(name) == value else value
-            for name, value in metrics.items()
-        }
+_SAVE_NO_WEIGHTS = (
+    keras.callbacks.EarlyStopping,
+    keras.callbacks.ReduceLROnPlateau,
+    keras.callbacks.LearningRateScheduler,
+    keras.callbacks.TerminateOnNaN,
+    keras.callbacks.CSVLogger,
+)
 
 
-class _FitWatcher(keras.callbacks.Callback):
-    def __init__(self, watch: TrialWatch, model_id: int, user_callbacks: Sequence[Any]) -> None:
+class Watcher(keras.callbacks.Callback):
+    def __init__(
+        self,
+        context: EvaluationContext,
+        curve: Curve,
+        best: BestEpoch | None,
+        call: RunningFit,
+        user_callbacks: Sequence[keras.callbacks.Callback],
+    ) -> None:
         super().__init__()
-        self._watch = watch
-        self._model_id = model_id
-        self._user_callbacks = list(user_callbacks)
-        self._epochs: dict[int, Logs] = {}
-        self._best: tuple[float, int, list[Any]] | None = None
+        self._context, self._curve, self._best, self._call = context, curve, best, call
+        self._user_callbacks = user_callbacks
+        self._may_be_saved = any(type(one) not in _SAVE_NO_WEIGHTS for one in user_callbacks)
+        self._fit = Fit()
+        self._first_epoch = 0
+
+    def on_train_begin(self, logs: Mapping[str, Any] | None = None) -> None:
+        self._curve.fits.append(self._fit)
+        self._context.running_fit, self._context.last_curve = self._fit, self._curve
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        numbers = self._epochs[epoch] = {}
-        for name, value in (logs or {}).items():
-            with suppress(TypeError, ValueError):  # Such as a score for each class.
-                numbers[name] = float(value)
-        setup = self._watch.setup
-        if setup.keep == "best":
-            badness = numbers.get(setup.metric, math.nan) * (1 if setup.direction == "min" else -1)
-            if badness < (self._best[0] if self._best else math.inf):
-                self._best = badness, epoch, self.model.get_weights()
-        is_last = epoch + 1 == (self.params or {}).get("epochs")
-        if self._watch.epoch_ended(numbers, is_last=is_last):
+        context, numbers = self._context, as_numbers(logs or {})
+        self._first_epoch = epoch - len(self._fit.epochs)
+        if self._best:
+            self._best.consider(self.model, numbers)
+        if self._may_be_saved:
+            self._fit.checksums.append(checksum(self.model))
+        context.add_epoch(self._curve, numbers)
+        context.is_pruned |= context.is_hopeless and epoch + 1 < self.params["epochs"]
+        if context.is_over:
             self.model.stop_training = True
 
     def on_train_end(self, logs: Mapping[str, Any] | None = None) -> None:
-        if not self._epochs:
-            return
-        kept = max(self._epochs)
+        self._context.running_fit = None
+        curve, model = self._curve, self.model
+        epochs = dict(enumerate(self._fit.epochs, self._first_epoch))
         for callback in self._user_callbacks:
             restores = getattr(callback, "restore_best_weights", False)
             if restores and getattr(callback, "best_weights", None) is not None:
-                kept = getattr(callback, "best_epoch", kept)
-        if self._best is not None:
-            _, kept, weights = self._best
-            self.model.set_weights(weights)
-            self._best = None
-        epochs = list(self._epochs.values())
-        self._watch.fit_ended(self._model_id, epochs, self._epochs.get(kept, epochs[-1]))
+                curve.kept = epochs.get(getattr(callback, "best_epoch", -1), curve.kept)
+        if self._fit.checksums:  # A callback of the user's own may have put weights back.
+            curve.checksum = self._checksum_of_kept()
+            curve.kept = curve.scores_of(checksum(model))
+        if self._best:
+            curve.kept = self._best.put_in(model, curve.kept)
+        if epochs and _averages_weights(model.optimizer):
+            # Keras has just swapped in the averages, which no epoch has scored.
+            curve.kept = curve.kept | as_numbers(self._call.validate())
+        if any(fit.checksums for fit in curve.fits):
+            curve.checksum = checksum(model)
+
+    def state(self) -> dict[str, Any]:
+        """What `restore` needs to go on after the epochs so far."""
+        return {
+            "first_epoch": self._first_epoch,
+            "checksums": self._fit.checksums,
+            "reported": self._fit.reported,
+            "is_hopeless": self._context.is_hopeless,
+            "best": self._best and {"logs": self._best.logs, "weights": self._best.weights},
+        }
+
+    def restore(self, state: Mapping[str, Any], epochs: Sequence[Mapping[str, Any]]) -> None:
+        """Tell the listener of the epochs again. Its verdicts on them were heard at the time."""
+        self._first_epoch, self._fit.checksums = state["first_epoch"], state["checksums"]
+        for logs in epochs:
+            self._context.add_epoch(self._curve, as_numbers(logs))
+        for step, value in state["reported"][len(self._fit.reported) :]:
+            self._context.add_score(step, value)
+        self._context.is_hopeless = state["is_hopeless"]
+        if self._best:
+            self._best.logs, self._best.weights = state["best"]["logs"], state["best"]["weights"]
+
+    def _checksum_of_kept(self) -> int | None:
+        pairs = zip(self._fit.checksums, self._fit.epochs, strict=True)
+        return next((number for number, logs in pairs if logs is self._curve.kept), None)
+
+
+def checksum(model: keras.Model) -> int:
+    """Tells the epochs of a training apart by its last two weights: a kernel and a bias."""
+    arrays = (np.asarray(weight.value) for weight in model.trainable_weights[-2:])
+    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
+
+
+def _averages_weights(optimizer: Any) -> bool:
+    return bool(getattr(getattr(optimizer, "inner_optimizer", optimizer), "use_ema", False))

@@ -1,0 +1,167 @@
+"""A model function with several `fit` calls, or one that changes the weights after its last."""
+
+import keras
+import numpy as np
+import optuna
+import pytest
+from support.scans import X, Y, linear_model, noticing, quick_scan
+
+import tpu_magic
+from tpu_magic import storage
+
+pytestmark = pytest.mark.usefixtures("runtime")
+VALIDATION = {"x_val": X[:13], "y_val": Y[:13], "seed": 0}
+ONE = {"a": [1]}
+
+
+def fit(model, epochs, **options):
+    options = {"validation_data": (X[:13], Y[:13]), "batch_size": 40, "verbose": 0, **options}
+    return model.fit(X, Y, epochs=epochs, **options)
+
+
+def validation_loss(model):
+    return float(np.mean((keras.ops.convert_to_numpy(model(X[:13])) - Y[:13]) ** 2))
+
+
+def only_record(result):
+    (trial,) = storage.read_run(result.path).trials.values()
+    return trial
+
+
+def three_phases(*call):
+    """The second does harm, and the third mends a little of it."""
+    model = linear_model()
+    for rate, epochs in (0.1, 3), (-0.1, 2), (0.01, 1):
+        model.optimizer.learning_rate = rate
+        history = fit(model, epochs)
+    history.history["after_fit"] = [validation_loss(model)]
+    return history, model
+
+
+def test_further_fits_continue_the_history_and_the_best_epoch_spans_them():
+    last = quick_scan(three_phases, ONE, **VALIDATION)
+    best = quick_scan(three_phases, ONE, keep="best", **VALIDATION)
+    curve = last.round_history[0]["val_loss"]
+    assert best.round_history[0]["val_loss"] == curve  # Keeping the best steers no training.
+    assert (len(curve), np.argmin(curve)) == (6, 2)
+    for result, score in (last, curve[5]), (best, curve[2]):
+        row = result.data.loc[0]
+        assert (row["round_epochs"], row["val_loss"]) == (6, score)
+        assert row["after_fit"] == pytest.approx(score, 1e-4)
+        assert validation_loss(result.best_model()) == pytest.approx(score, 1e-4)
+
+
+@pytest.mark.once
+def test_a_history_that_the_function_joined_is_not_joined_again():
+    def model(*call):
+        net = linear_model()
+        first, second = fit(net, 2).history, fit(net, 1).history
+        return {name: first[name] + second[name] for name in first}, net
+
+    result, said = noticing(model, ONE, **VALIDATION)
+    assert (len(result.round_history[0]["loss"]), said) == (3, "")
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("returns", ["the first history", "its own choice"])
+def test_the_row_is_that_of_the_last_fit_unless_the_function_chose_a_score(returns):
+    def model(*call):
+        net = linear_model()
+        first, _ = fit(net, 1).history, fit(net, 1)
+        return first if returns == "the first history" else {"val_loss": first["val_loss"]}, net
+
+    result = quick_scan(model, ONE, **VALIDATION)
+    describes = result.data["val_loss"][0] == pytest.approx(
+        validation_loss(result.best_model()), 1e-4
+    )
+    assert describes == (returns == "the first history")
+
+
+@pytest.mark.once
+def test_a_model_that_a_callback_fits_is_no_part_of_the_trial():
+    def model(*call):
+        probe = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: fit(linear_model(), 1))
+        return fit(linear_model(), 2, callbacks=[probe]), None
+
+    result, said = noticing(model, ONE, **VALIDATION)
+    assert (only_record(result).epochs, only_record(result).curves, said) == (2, [], "")
+
+
+@pytest.mark.once
+def test_a_loop_of_single_epochs_is_pruned():
+    def model(*call):
+        net = linear_model()
+        return [fit(net, 1) for _ in range(9)][-1], net
+
+    pruner = optuna.pruners.ThresholdPruner(upper=1e-9, n_warmup_steps=2)
+    trial = only_record(quick_scan(model, ONE, prune=pruner, **VALIDATION))
+    assert (trial.status, trial.epochs) == ("pruned", 2)
+    assert trial.metrics["val_loss"] == trial.history["val_loss"][1]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("returns", ["last", "list", "mean"])
+def test_a_loop_over_folds_keeps_a_curve_each_and_a_ranking_by_one_gets_a_notice(returns):
+    def model(*call):
+        histories = [fit(linear_model(), 2).history for _ in range(3)]
+        scores = [history["val_loss"][-1] for history in histories]
+        own = {"last": {}, "list": {"cv": scores}, "mean": {"val_loss": [np.mean(scores)]}}
+        return histories[-1] | own[returns], None
+
+    metric = "cv" if returns == "list" else "val_loss"
+    result, said = noticing(model, ONE, metric=metric, direction="min", **VALIDATION)
+    assert [len(curve["val_loss"]) for curve in only_record(result).curves] == [2, 2, 2]
+    assert ("`cv=5`" in said) == (returns != "mean")
+
+
+@pytest.mark.once
+def test_pretraining_another_model_is_no_loop_over_folds():
+    def model(*call):
+        fit(linear_model(0.05, keras.layers.Dense(2)), 1)
+        return fit(net := linear_model(), 2), net
+
+    result, said = noticing(model, ONE, **VALIDATION)
+    assert (result.data["round_epochs"][0], said) == (2, "")
+
+
+def test_the_row_of_averaged_weights_is_their_own():
+    def model(*call):
+        net = linear_model()
+        net.compile(keras.optimizers.SGD(0.2, use_ema=True), "mse")
+        return fit(net, 5), net
+
+    result = quick_scan(model, ONE, **VALIDATION)
+    score = result.data["val_loss"][0]
+    assert validation_loss(result.best_model()) == pytest.approx(score, 1e-4)
+    assert score > 2 * result.round_history[0]["val_loss"][-1]
+
+
+def test_the_row_follows_a_checkpoint_that_the_function_loads():
+    def model(*call):
+        net, path = linear_model(), tpu_magic.trial().folder / "best.weights.h5"
+        callbacks = [
+            keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 if epoch < 2 else -0.1),
+            keras.callbacks.ModelCheckpoint(path, save_best_only=True, save_weights_only=True),
+        ]
+        history = fit(net, 4, callbacks=callbacks)
+        net.load_weights(path)
+        return history, net
+
+    result = quick_scan(model, ONE, **VALIDATION)
+    assert result.data["val_loss"][0] == result.round_history[0]["val_loss"][1]
+    assert validation_loss(result.best_model()) == pytest.approx(result.data["val_loss"][0], 1e-4)
+
+
+@pytest.mark.once
+def test_a_metric_with_a_value_for_each_class_can_rank():
+    labels = np.eye(2, dtype="float32")[(Y[:, 0] > 0).astype(int)]
+
+    def model(x_train, y_train, x_val, y_val, params):
+        net = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, "softmax")])
+        net.compile("sgd", "categorical_crossentropy", metrics=[keras.metrics.F1Score()])
+        return net.fit(x_train, y_train, validation_data=(x_val, y_val), verbose=0), net
+
+    result = quick_scan(model, ONE, y=labels, x_val=X, y_val=labels, metric="val_f1_score")
+    per_class = keras.metrics.F1Score()(labels, result.best_model()(X))
+    row = result.data.loc[0, ["val_f1_score_0", "val_f1_score_1", "val_f1_score"]]
+    assert row.tolist() == pytest.approx([*np.array(per_class), np.mean(np.array(per_class))])

@@ -1,0 +1,76 @@
+"""Layers, models and optimizers that exist before a scan, such as a pretrained base.
+
+A trial may train, freeze, build or compile them. They are put back afterwards, so that each trial
+and each later scan finds them as this scan did.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+
+from tpu_magic.upstream.keras_training import calls_of, tracker_of
+
+_TRACKING = (keras.Layer, keras.Optimizer, keras.Metric)
+_HOLDERS = (*_TRACKING, keras.Loss, keras.random.SeedGenerator)
+_ROOTS = (keras.Layer, keras.Optimizer, keras.Variable, keras.random.SeedGenerator)
+
+
+class SharedModels:
+    """A snapshot of those among `objects`. It keeps a copy of their weights on the host."""
+
+    def __init__(self, objects: Iterable[tuple[str, Any]]) -> None:
+        self._variables: list[tuple[keras.Variable, np.ndarray, bool]] = []
+        # Each list, set and dict, those of attributes included, with its type and its content.
+        self._containers: list[tuple[Any, type, Any]] = []
+        self._seen: set[int] = set()
+        waiting = [value for _, value in objects if isinstance(value, _ROOTS)]
+        while waiting:
+            value = waiting.pop()
+            if id(value) not in self._seen:
+                waiting.extend(self._note(value))
+
+    def restore(self) -> None:
+        for container, kind, content in self._containers:
+            _refill(container, kind, content)
+        for variable, value, is_trainable in self._variables:
+            variable.assign(value.copy())  # On a CPU, JAX may train in the array that it is given.
+            variable.trainable = is_trainable
+
+    def _note(self, value: Any) -> Iterable[Any]:
+        """Remember `value`, and return what it holds."""
+        if isinstance(value, tuple):
+            return value
+        if isinstance(value, keras.Variable):
+            self._seen.add(id(value))
+            self._variables.append((value, np.array(value.numpy()), value.trainable))
+        elif isinstance(value, _HOLDERS):
+            self._seen.add(id(value))
+            if isinstance(value, keras.Layer):
+                # These only grow, and a trial's model that the user keeps needs its entries.
+                self._seen.add(id(calls_of(value)))
+            trackers = [tracker_of(value)] if isinstance(value, _TRACKING) else []
+            return [vars(owner) for owner in (value, *trackers)]
+        for kind in (OrderedDict, dict, list, set):
+            if issubclass(type(value), kind):
+                self._seen.add(id(value))
+                content = kind.copy(value)  # type: ignore[attr-defined]
+                self._containers.append((value, kind, content))
+                return content.values() if isinstance(content, dict) else content
+        return ()
+
+
+def _refill(container: Any, kind: Any, content: Any) -> None:
+    """In place, and with the methods of `kind`, because Keras's subclasses keep books."""
+    if kind is list:
+        list.__setitem__(container, slice(None), content)
+    elif kind is set:
+        set.intersection_update(container, content)
+        set.update(container, content)
+    else:
+        for key, item in content.items():
+            kind.__setitem__(container, key, item)
+        for key in container.keys() - content.keys():
+            kind.__delitem__(container, key)

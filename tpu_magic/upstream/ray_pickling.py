@@ -1,0 +1,17 @@
+"""The workings of the cloudpickle that comes with Ray."""
+
+from tpu_magic.upstream.names import PrivateName
+
+_MODULE = "ray.cloudpickle.cloudpickle"
+_SENT_CLASSES = PrivateName(_MODULE, "_DYNAMIC_CLASS_TRACKER_BY_CLASS")
+_FILL_CLASS = PrivateName(_MODULE, "_class_setstate")
+
+
+def classes_sent_by_value() -> set[type]:
+    """Those that this process has pickled whole, such as the classes of a notebook."""
+    return set(_SENT_CLASSES.get())
+
+
+def fills_a_class(function: object) -> bool:
+    """Whether it is the function by which a pickle gives a class its methods."""
+    return function is _FILL_CLASS.get()
