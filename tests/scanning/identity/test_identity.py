@@ -173,6 +173,17 @@ def test_what_a_call_by_hand_leaves_behind_does_not_count(start, body, is_named)
         assert (found.changed, bool(found.tallies)) == ([], is_named)
 
 
+def test_what_the_code_takes_from_a_base_or_a_callback_is_not_compared_by_value():
+    source = KERAS + GRAPH.replace("@@", "b") + "\nstop = keras.callbacks.EarlyStopping()\n"
+    source += "def model(*call): return it.output, it.trainable_weights, stop.stopped_epoch"
+    assert compared(source + "\nstop.stopped_epoch = 3", source).changed == []
+
+
+def test_the_classes_inside_a_base_are_known_for_loading_the_winner():
+    names = cell(KERAS + OWN_LAYER + "it = keras.Sequential([Gate(2, abs)])" + READS_IT)
+    assert identity_of(names).definitions["Gate"] is names["Gate"]
+
+
 def test_weights_start_no_new_run_but_are_compared():
     source = KERAS + "it = layers.Dense(2, kernel_initializer='zeros'); it.build((1, 2))" + READS_IT
     assert compared(source, source).weights == []
@@ -186,6 +197,7 @@ def test_weights_start_no_new_run_but_are_compared():
         ("import numpy as np; it = np.random.default_rng(0)" + READS_IT, "against `it`."),
         ("import numpy as np\ndef model(*call): np.load('a')", "files that the model function"),
         ("import os\ndef model(*call): os.environ['A']", "environment variables"),
+        (KERAS + "it = layers.Dense(1)(keras.Input((1,)))" + READS_IT, "layers that lead to `it`"),
         ("def model(*call): eval(call[0])", "looks up by name"),
         ("import logging, sys; it = logging.getLogger(), sys.stdout" + READS_IT, None),
         (

@@ -7,6 +7,7 @@ from typing import Any
 
 from tpu_magic.scanning.identity import bytecode, provenance
 from tpu_magic.scanning.identity.fingerprint import DEEPEST, Fingerprints, hash_of
+from tpu_magic.scanning.identity.objects import is_keras
 from tpu_magic.scanning.identity.provenance import is_users
 from tpu_magic.scanning.identity.uses import Use
 from tpu_magic.scanning.identity.variables import (
@@ -64,6 +65,8 @@ class CodeFingerprints(Fingerprints):
         return super().of(value)
 
     def _describe(self, value: Any) -> list[Any]:
+        if isinstance(value, type | FunctionType) and is_users(value):
+            self.definitions.setdefault(value.__name__, value)  # Such as a layer inside a base.
         if isinstance(value, ModuleType):
             self._follow_whole(value)
             return _module_name(value)
@@ -126,8 +129,7 @@ class CodeFingerprints(Fingerprints):
         if variable.only_writes:
             return label
         self._add(label, value, value)
-        is_own_attribute = isinstance(value, FunctionType) and attribute in vars(value)
-        if attribute and (is_own_attribute or not callable(value)):
+        if attribute and _counts_by_itself(value, attribute):
             with suppress(Exception):  # Such as `earlier_scan.best_params`.
                 if not callable(taken := getattr(value, attribute)):
                     self._add(f"`{name}.{attribute}`{number}", taken, value)
@@ -140,6 +142,15 @@ class CodeFingerprints(Fingerprints):
         self.variables[label] = self.of_part(label, value)
         if isinstance(value, type | FunctionType) and is_users(value):
             self.definitions[value.__name__] = value
+
+
+def _counts_by_itself(owner: Any, attribute: str) -> bool:
+    """Whether an attribute that the code takes may hold something that its owner's digest lacks."""
+    if isinstance(owner, FunctionType):
+        return attribute in vars(owner)
+    # Such as `stop.stopped_epoch` or `optimizer.iterations`, which training sets.
+    is_trained = is_keras(owner, "callbacks.Callback") or is_keras(owner, "Optimizer")
+    return not callable(owner) and not is_trained
 
 
 def _module_name(module: ModuleType) -> list[str]:

@@ -73,6 +73,8 @@ class RunFingerprints(CodeFingerprints):
             return self._layer(value)
         if self._in_layer and objects.is_keras(value, "Variable"):
             return ["weight", tuple(value.shape)]
+        if objects.is_keras(value, "KerasTensor"):
+            self.unseen.append(f"the layers that lead to {self._part}")
         if is_tf_dataset(value):
             self.beyond_keys.append(self._part)
             pipeline = datasets.Pipeline(value)
