@@ -18,4 +18,5 @@ fi
 export JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8
 export TPU_WORKER_HOSTNAMES=localhost TPU_WORKER_ID=0 ENABLE_RUNTIME_UPTIME_TELEMETRY=0
 export TPU_LIBRARY_PATH=$FOLDER/libtpu/libtpu.so KERAS_BACKEND=jax
+export JAX_ENABLE_COMPILATION_CACHE=false # Without a chip, a stored program cannot be read back.
 exec "$@"

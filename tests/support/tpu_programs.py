@@ -37,7 +37,7 @@ def on_tpu(tpu):
         keras_sees_a_tpu(),
         runtime_of(mesh.size).scope(),
         mock.patch.object(resident, "_put", _NotUploaded),
-        mock.patch.object(resident, "_memory_limit", lambda device: int(TPUS[tpu][1])),
+        mock.patch.object(resident, "_memory_limit", return_value=int(TPUS[tpu][1])),
     ):
         try:
             yield Placement(mesh)

@@ -15,7 +15,9 @@ def check(memory, layout, table):
     assert memory.temp_size_in_bytes < 0.05 * table.nbytes
 
 
-@pytest.mark.parametrize(("table", "tpu"), list(zip(TABLES, ["v6e-1", "v5e-1", "v5e-8"], strict=True)), ids=str)
+@pytest.mark.parametrize(
+    ("table", "tpu"), list(zip(TABLES, ["v6e-1", "v5e-1", "v5e-8"], strict=True)), ids=str
+)
 def test_training_on_a_large_table(table, tpu):
     with on_tpu(tpu) as placement:
         rows = blank_table(*table)
