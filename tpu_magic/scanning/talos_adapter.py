@@ -140,8 +140,12 @@ class Reduction:
         positive_integer("reduction_interval", self.reduction_interval)
         positive_integer("reduction_window", self.reduction_window)
 
+    @property
+    def reads_metric(self) -> bool:
+        return self.reduction_method in (*_CORRELATIONS, "trees", "forrest")
+
     def check_metric(self, reported: Collection[str]) -> None:
-        if self.reduction_method in (*_CORRELATIONS, "trees", "forrest"):
+        if self.reads_metric:
             require_metric("reduction_metric", self.reduction_metric, reported)
 
 

@@ -15,14 +15,16 @@ from tpu_magic import TpuMagicError, TpuMagicWarning
 from tpu_magic.scanning.result.ensembles import averaged
 
 pytestmark = pytest.mark.usefixtures("runtime")
-FOLDS = KFold(3, shuffle=True, random_state=0)
+# Each fold trains on 24 rows, which TensorFlow's replicas divide without filling up a batch.
+ORDER = np.random.default_rng(0).permutation(40)
+FOLDS = [(np.roll(ORDER, -start)[16:], np.roll(ORDER, -start)[:16]) for start in (0, 12, 24)]
 
 
 def trained(x_train, y_train, x_val, y_val, params):
     """It has no random draws, so that a hand-written loop must give the same."""
     model = linear_model(params["rate"])
     model.set_weights([np.full((3, 1), 0.1), np.zeros(1)])
-    options = {"batch_size": 16, "epochs": 2, "shuffle": False, "verbose": 0}
+    options = {"batch_size": 12, "epochs": 2, "shuffle": False, "verbose": 0}
     return model.fit(x_train, y_train, validation_data=(x_val, y_val), **options), model
 
 
@@ -46,15 +48,15 @@ def by_hand():
     """For each fold, its validation rows and plain Keras's model at the best rate."""
     return [
         (score, trained(X[fit], Y[fit], X[score], Y[score], {"rate": 0.1})[1])
-        for fit, score in FOLDS.split(X)
+        for fit, score in FOLDS
     ]
 
 
 def test_out_of_fold_equals_a_loop_in_plain_keras(folded, by_hand):
-    expected = np.empty_like(Y)
-    for rows, model in by_hand:
-        expected[rows] = predicted(model, X[rows])
-    np.testing.assert_allclose(folded.out_of_fold(), expected, atol=1e-4)
+    guesses = np.full((3, *Y.shape), np.nan)
+    for guess, (rows, model) in zip(guesses, by_hand, strict=True):
+        guess[rows] = predicted(model, X[rows])
+    np.testing.assert_allclose(folded.out_of_fold(), np.nanmean(guesses, axis=0), atol=1e-4)
 
 
 def test_with_folds_the_best_model_averages_them_for_talos_too(folded, by_hand):

@@ -1,7 +1,5 @@
 """The winner loads and predicts wherever the scan's own code is at hand."""
 
-import random
-
 import keras
 import numpy as np
 import pytest
@@ -78,13 +76,13 @@ def test_the_winner_loads_without_training_in_a_resumed_scan_too(function, capsy
     first = quick_scan(function, {"scale": [3]}, **VALIDATION)
     capsys.readouterr()
     resumed = quick_scan(function, {"scale": [3]}, **VALIDATION)
-    state = random.getstate()
+    state = np.random.get_state()
     for result in first, resumed:
         model = result.best_model()
         assert squared_error(model) == pytest.approx(result.data["val_loss"][0], 1e-4)
         assert model.compiled
     assert "trained" not in capsys.readouterr().out
-    assert random.getstate() == state
+    np.testing.assert_equal(np.random.get_state(), state)
     with pytest.raises(TpuMagicError, match="does not load"):
         tpu_magic.load("quick").best_model()
 

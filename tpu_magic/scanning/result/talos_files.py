@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.scanning.table import make_table, parameter_columns, parameter_names
 from tpu_magic.storage import Session, StoredRun, TrialRecord
@@ -79,6 +80,9 @@ def _round_writer() -> Callable[[TrialRecord], str]:
             if (key := (name, trial.keys.get(name))) not in forms:
                 try:
                     forms[key] = stored_form(value)
+                except TpuMagicError as error:
+                    notify(str(error))
+                    forms[key] = label(value)
                 except Exception:  # Such as a lambda, or an object of the notebook's.
                     forms[key] = label(value)
             params[name] = forms[key]
