@@ -65,7 +65,8 @@ class CodeFingerprints(Fingerprints):
         return super().of(value)
 
     def _describe(self, value: Any) -> list[Any]:
-        if isinstance(value, type | FunctionType) and is_users(value):
+        is_named = isinstance(value, FunctionType) and value.__qualname__.isidentifier()
+        if (is_named or isinstance(value, type)) and is_users(value):
             self.definitions.setdefault(value.__name__, value)  # Such as a layer inside a base.
         if isinstance(value, ModuleType):
             self._follow_whole(value)
