@@ -70,7 +70,10 @@ class Explorer:
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        """Make one update of this block's events, so that the throttle drops none of many."""
+        """Make one update of the trials that start and end here, so the throttle drops none.
+
+        Epochs update the view as ever, since a whole evaluation may train inside the block.
+        """
         outer, self._in_batch = self._in_batch, True
         try:
             yield
@@ -117,7 +120,7 @@ class Explorer:
         write_page(self._board, path)
 
     def _update(self, *, milestone: bool) -> None:
-        if self._view is not None and not self._in_batch:
+        if self._view is not None and not (milestone and self._in_batch):
             self._view.update(milestone=milestone)
 
 
