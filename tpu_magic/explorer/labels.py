@@ -68,8 +68,7 @@ def digits_to_tell_apart(values: Iterable[Any]) -> int:
     def readings(digits: int) -> int:
         return len({f"{score:.{digits}g}" for score in scores})
 
-    choices = range(_LARGEST_LISTED = 1000
-_FEWEST_DIGITS, _MOST_DIGITS + 1)
+    choices = range(_FEWEST_DIGITS, _MOST_DIGITS + 1)
     return next(digits for digits in choices if readings(digits) >= readings(_MOST_DIGITS))
 
 
