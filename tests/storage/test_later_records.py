@@ -1,0 +1,70 @@
+"""The records that format 1 gained with folds: a stored experiment that has them all."""
+
+import json
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tpu_magic
+from tpu_magic import TpuMagicError, TpuMagicWarning, storage
+from tpu_magic.storage.records import KINDS, Header
+
+pytestmark = pytest.mark.once
+
+EXPERIMENT = Path(__file__).parent / "fixtures" / "format-1-folds"
+FINISHED, INTERRUPTED = EXPERIMENT / "run-001", EXPERIMENT / "run-002"
+
+
+def test_every_field_is_in_the_fixture_and_in_the_docs():
+    stored = {"header": json.loads((FINISHED / "run.json").read_text())}
+    for line in (FINISHED / "journal.jsonl").read_text().splitlines():
+        record = json.loads(line)
+        stored[record.pop("kind")] = record
+    page = (Path(__file__).parents[2] / "docs" / "run-format.md").read_text()
+    documented = set(re.findall(r"`(\w+)`", page))
+    assert KINDS.keys() <= documented
+    for kind, record in {"header": Header, **KINDS}.items():
+        names = {field.name for field in fields(record)}
+        assert names == stored[kind].keys()
+        assert names <= documented
+
+
+def test_folds_and_the_confirmation_open(runtime):
+    with pytest.warns(TpuMagicWarning, match="also holds 1 trial"):
+        result = tpu_magic.load(FINISHED)
+    assert result.data["val_loss"].tolist() == pytest.approx([1.380527, 0.071636], 1e-5)
+    assert result.data["val_loss_std"].tolist() == pytest.approx([0.693812, 0.050725], 1e-5)
+    assert result.data["models"].isna().tolist() == [True, False]
+    assert result.folds["val_loss"][2:].tolist() == pytest.approx([0.035768, 0.107504], 1e-4)
+    assert result.confirmation[["trial", "evaluations", "tied"]].values.tolist() == [
+        [1, 20, True],
+        [0, 20, False],
+    ]
+    assert result.round_times["end"][0] == "2026-12-25T14:09:41+00:00"
+    assert result.best_params == {"rate": 0.3, "models": 2}
+    np.testing.assert_allclose(result.best_model()(np.ones((1, 2))), [[1.808383]], 1e-5)
+    with pytest.raises(TpuMagicError, match="`keep_models=1`"):
+        result.ensemble(2)
+
+
+def test_what_no_table_shows_is_read_too():
+    run = storage.read_run(FINISHED)
+    assert (run.header.rules, run.session.ignored) == (2, ["note"])
+    assert run.header.source.startswith("def model(")
+    assert run.session.branches == [{"rate": [0.1]}, {"rate": [0.3], "models": [2]}]
+    evaluation = run.evaluations_of(run.trials[2])[0]
+    assert evaluation.reported == [[0, evaluation.metrics["val_loss"]]]
+    assert [len(curve["loss"]) for curve in evaluation.curves] == [2, 2]
+
+
+def test_an_interrupted_trial_has_its_first_fold_and_its_progress():
+    run = storage.read_run(INTERRUPTED)
+    assert (run.trials, run.started[0].params) == ({}, {"rate": 0.1})
+    assert list(run.evaluations) == [(0, False, 0, 0)]
+    (file,) = INTERRUPTED.glob("progress/*/fit-0.npz")
+    with np.load(file, allow_pickle=False) as archive:
+        assert b"val_loss" in archive["index"].tobytes()
+    assert tpu_magic.load(EXPERIMENT).folds.empty
