@@ -48,7 +48,7 @@ class Confirmer:
     def run(self, dispatcher: Dispatcher, budget: TimeBudget) -> Confirmation | None:
         jobs = self._jobs(dispatcher, budget)
         try:
-            dispatcher.run(lambda: next(jobs, None))
+            dispatcher.run(lambda: next(jobs, None), self._status.explorer.batch)
         finally:
             self._status.explorer.update_heading(activity="")
         # A finalist's rounds count up to its first failure, and the others' as far as all got.

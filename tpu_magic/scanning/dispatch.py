@@ -57,14 +57,23 @@ class Dispatcher:
             return None
         return (self._last_outcome - self._first_submit) / self._outcomes
 
-    def run(self, next_job: Callable[[], Job | None]) -> None:
-        """Until there is no job, and none in flight that could lead to another."""
+    def run(
+        self, next_job: Callable[[], Job | None], batch: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        """Until there is no job, and none in flight that could lead to another.
+
+        `batch` is entered for all that happens between two waits.
+        """
+        ended = None
         while True:
-            while (self.runner is None or self.runner.has_room) and (job := next_job()):
-                self._submit(job)
+            with batch():
+                if ended:
+                    self._finish(*ended)
+                while (self.runner is None or self.runner.has_room) and (job := next_job()):
+                    self._submit(job)
             if self.runner is None or not self._in_flight:
                 return
-            self._finish(*self.runner.wait())
+            ended = self.runner.wait()
 
     def forget_progress(self) -> None:
         """With nothing left to run, what remains belongs to trials that are no longer wanted."""

@@ -18,12 +18,14 @@ class ModelKeeper:
         # Any finalist may win, so all keep their models until one has.
         self._keep_for_now = keep and max(keep, finalists)
         self._holders: dict[int, TrialRecord] = {}
+        self._written: dict[int, list[str]] = {}  # Also evaluations that came too late to count.
         self._bytes_written = 0
-        self._has_warned = False
+        self._check_at: float = 1  # Files written.
 
-    def wrote(self, file: str, size: int, custom_objects: dict[str, Any]) -> None:
+    def wrote(self, number: int, file: str, size: int, custom_objects: dict[str, Any]) -> None:
         self.custom_objects[file] = custom_objects
         self._bytes_written += size
+        self._written.setdefault(number, []).append(file)
 
     def add(self, trials: Iterable[TrialRecord], objective: Objective) -> None:
         """Take in stored trials, and remove the models that they have put out of the running."""
@@ -36,16 +38,17 @@ class ModelKeeper:
             self._trim(self._keep, objective, finalists)
 
     def check_room(self, trials_left: int, evaluations_each: int) -> None:
-        """After the 1st, 2nd, 4th, ... model, because asking a mounted drive can be slow."""
+        """Whenever the models have doubled in number, because asking a mounted drive can be slow."""
         files = len(self.custom_objects)
-        if self._has_warned or files.bit_count() != 1:
+        if files < self._check_at:
             return
+        self._check_at = 2 * files
         if self._keep_for_now:
             trials_left = min(trials_left, self._keep_for_now + 1 - len(self._holders))
         needed = trials_left * evaluations_each * self._bytes_written / files
         free = shutil.disk_usage(self._writer.run.path).free
         if needed > free:
-            self._has_warned = True
+            self._check_at = math.inf
             cure = "a smaller `keep_models`" if self._keep else "`keep_models=3`"
             notify(
                 f"The models still to come need about {needed / 1e6:,.0f} MB, and the disk has "
@@ -69,4 +72,5 @@ class ModelKeeper:
 
     def _files_of(self, trial: TrialRecord) -> list[str]:
         paths = map(self._writer.run.model_path, self._writer.run.evaluations_of(trial))
-        return [path.name for path in paths if path is not None and path.exists()]
+        files = [path.name for path in paths if path is not None and path.exists()]
+        return list(dict.fromkeys([*files, *self._written.get(trial.number, ())]))

@@ -79,7 +79,7 @@ class TrialLoop:
         self._keeper.add(reused, self.objective)
 
     def run(self) -> None:
-        self._dispatcher.run(self._next_job)
+        self._dispatcher.run(self._next_job, self._status.explorer.batch)
         self._failures.give_up()
         for pending in self._pending:  # Their turn did not come, so their old rows stand.
             if (row := self._rows[pending.number]) in self.trials:
@@ -171,7 +171,7 @@ class TrialLoop:
         record = EvaluationRecord(number=trial.number, fold=place[0], repeat=place[1], **fields)
         if outcome.model is not None:
             file = self._writer.write_model(outcome.model)
-            self._keeper.wrote(file, len(outcome.model), outcome.custom_objects)
+            self._keeper.wrote(trial.number, file, len(outcome.model), outcome.custom_objects)
             record = replace(record, model=file)
         if len(self._search.places) > 1:
             self._writer.add(record)

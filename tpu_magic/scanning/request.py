@@ -10,17 +10,18 @@ from typing import Any
 
 from tpu_magic import storage
 from tpu_magic.backends import choose_backend
-from tpu_magic.common.notices import inform, notify
+from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.scanning.confirming import Confirmer
-from tpu_magic.scanning.data import ScanData, Splits, shape_of
+from tpu_magic.scanning.data import ScanData, Splits
 from tpu_magic.scanning.dispatch import Dispatcher, dispatching, seed_of
 from tpu_magic.scanning.identity import resuming
 from tpu_magic.scanning.identity.identity import Identity
 from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.scanning.loop import TrialLoop
+from tpu_magic.scanning.opening import say_what_is_reused, session_of
 from tpu_magic.scanning.result import LiveParts, ScanResult, write_talos_files
 from tpu_magic.scanning.rules import Rules
 from tpu_magic.scanning.search.folds import CONFIRMING_EVALUATIONS, Folds
@@ -32,7 +33,6 @@ from tpu_magic.scanning.trials.interrupts import keeping_interrupts
 from tpu_magic.scanning.trials.runner import Listener, Runner, Setup
 from tpu_magic.scanning.view import conclude, explorer_of, row_of
 from tpu_magic.storage import RunWriter, Session, TrialRecord
-from tpu_magic.storage.values import label
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,15 @@ class Request:
                 identity.say_blind_spots(writer.run.header)
                 if search.unrun and not self._is_parallel:
                     resuming.say_if_device_differs(writer.run, device)
-            session = self._session(writer, search, device, backend, identity.ignored)
+            session = session_of(
+                writer.run,
+                self.data,
+                search,
+                self.rules,
+                device=device,
+                backend=backend,
+                ignored=identity.ignored,
+            )
             prunes = self.setup.prunes and len(search.places) == 1  # Or else between folds.
             setup = replace(self.setup, splits=splits, fill_batches=is_old, prunes=prunes)
             try:
@@ -102,7 +110,7 @@ class Request:
         with dispatching(run, partial(self._runner, setup, status)) as dispatcher:
             loop = TrialLoop(writer, status, keeper, budget, dispatcher, search, rules)
             loop.take_in_stored()
-            self._say_what_is_reused(run.path, search)
+            say_what_is_reused(run.path, search, rules)
             with self._showing(writer, status, loop), keeping_interrupts():
                 loop.run()
                 self._conclude(writer, status, loop, dispatcher, budget, setup.splits)
@@ -113,6 +121,7 @@ class Request:
         explorer = status.explorer
         if max(loop.trials, default=0) >= len(trials) > 0:  # Rows were kept free for no trial.
             explorer = explorer_of(run, status.session, trials)
+            status.explorer.give_way_to(explorer)
         x, y = (None, None) if is_stream(self.data.x) else (self.data.x, self.data.y)
         live = LiveParts(
             x,
@@ -184,60 +193,6 @@ class Request:
             "the dtype policy": _dtype_policy(),
         }
         return settings | ({"the folds": self.folds.digest} if self.folds.digest else {})
-
-    def _session(
-        self, writer: RunWriter, search: Search, device: str, backend: str, ignored: list[str]
-    ) -> Session:
-        rules, space, plan = self.rules, search.space, search.plan
-        details = {
-            "reused": len(plan.reused),
-            "search": rules.search,
-            "prune": rules.prune,
-            "random_method": rules.limits.random_method,
-            **vars(rules.reduction),
-        }
-        plain = (type(None), str, int, float)
-        details = {k: v if isinstance(v, plain) else label(v) for k, v in details.items()}
-        earlier = writer.run.session.details if writer.run.session and plan.reused else {}
-        details |= {"x_shape": shape_of(self.data.x), "y_shape": shape_of(self.data.y)}
-        return Session(
-            params=space.given,
-            metric=rules.objective.metric,
-            direction=None if rules.objective.is_guess else rules.objective.direction,
-            device=device,
-            backend=backend,
-            grid_size=space.size,
-            planned=len(plan.points) + (0 if search.is_open_ended else search.searcher.remaining),
-            details=details | {"together": earlier.get("together", 1)},
-            left_out=plan.left_out,
-            branches=[branch.given for branch in space.branches] if space.is_list else [],
-            ignored=ignored,
-        )
-
-    def _say_what_is_reused(self, run: Path, search: Search) -> None:
-        plan = search.plan
-        if reused := len(plan.reused):
-            left = "more" if search.is_open_ended else f"{search.unrun:,} left"
-            is_held_back = not search.unrun and self.rules.limits.sample
-            more = "Pass"
-            if is_held_back and reused != search.space.size:
-                more = "Raise the limit for more, or pass"
-            inform(
-                f"Reusing {counted(reused, 'finished trial')} from {run}, with {left} to run. "
-                f"{more} `fresh=True` to start over."
-            )
-        if kept := sum(len(pending.evaluations) for pending in plan.pending):
-            inform(f"Reusing {counted(kept, 'finished evaluation')} of the trials still to run.")
-        if plan.lost_models:
-            notify(
-                f"{counted(plan.lost_models, 'stored trial')} will be trained again, because a "
-                f"model's file in {run} is missing or empty. To save room, pass `keep_models`."
-            )
-        if plan.left_out:
-            inform(
-                f"The result leaves out {counted(len(plan.left_out), 'stored trial')} that "
-                "the parameters no longer include. Nothing is deleted."
-            )
 
     @contextmanager
     def _runner(self, setup: Setup, status: Status, listener: Listener) -> Iterator[Runner]:

@@ -13,7 +13,7 @@ from tpu_magic.storage.values import label
 
 _FAILURES_BEFORE_GIVING_UP = 3
 # How long failures that share a value may take, while the scan looks for a trial without it.
-_PATIENCE_SECONDS = 20
+_PATIENCE_SECONDS, _PATIENCE_TRIALS = 20, 500
 
 
 class TimeBudget:
@@ -59,7 +59,8 @@ class EarlyFailures:
         elif self._failures is not None:
             self._failures[row] = trial, exception
             failed = [failure for failure, _ in self._failures.values()]
-            is_patient = sum(failure.duration for failure in failed) < _PATIENCE_SECONDS
+            seconds = sum(failure.duration for failure in failed)
+            is_patient = seconds < _PATIENCE_SECONDS and len(failed) < _PATIENCE_TRIALS
             if not (is_patient and self._shared_values(failed)):
                 self.give_up(at_least=_FAILURES_BEFORE_GIVING_UP)
 
