@@ -38,7 +38,7 @@ class ModelKeeper:
             self._trim(self._keep, objective, finalists)
 
     def check_room(self, trials_left: int, evaluations_each: int) -> None:
-        """Whenever the models have doubled in number, because asking a mounted drive can be slow."""
+        """Whenever the models have doubled in number, as asking a mounted drive can be slow."""
         files = len(self.custom_objects)
         if files < self._check_at:
             return

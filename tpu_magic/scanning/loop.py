@@ -231,7 +231,8 @@ class TrialLoop:
             return
         self._are_metrics_checked = True
         self.objective = self.objective.checked(reported)
-        self._rules.reduction.check_metric(reported)
+        if self._rules.reduction.reads_metric:
+            require_metric("reduction_metric", self._rules.reduction.reduction_metric, reported)
         if self._rules.limits.target:
             require_metric("performance_target", self._rules.limits.target[0], reported)
         self._status.update(metric=self.objective.metric)

@@ -19,7 +19,6 @@ from talos.parameters.ParamSpace import ParamSpace
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.scanning.options import require_one_of
-from tpu_magic.scanning.search.objective import require_metric
 from tpu_magic.scanning.table import make_table, parameter_columns
 from tpu_magic.storage import TrialRecord
 from tpu_magic.upstream import talos_internals
@@ -143,10 +142,6 @@ class Reduction:
     @property
     def reads_metric(self) -> bool:
         return self.reduction_method in (*_CORRELATIONS, "trees", "forrest")
-
-    def check_metric(self, reported: Collection[str]) -> None:
-        if self.reads_metric:
-            require_metric("reduction_metric", self.reduction_metric, reported)
 
 
 class Reducer:
