@@ -188,7 +188,7 @@ def scan(
 
 def _wishes(start_with: Any, space: Space) -> list[tuple[Branch, Point]]:
     if isinstance(start_with, ScanResult):
-        ranking = start_with._ranking()
+        ranking = start_with._ranking()  # noqa: SLF001 (Our own, and kept from users.)
         return wishes_from(ranking[:_POINTS_OF_AN_EARLIER_RESULT], space)
     return [] if start_with is None else wishes_of(start_with, space)
 

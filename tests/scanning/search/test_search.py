@@ -11,9 +11,10 @@ from support.scans import GRID, Calls, points, quick_scan
 import tpu_magic
 from tpu_magic import TpuMagicError
 from tpu_magic.explorer import Explorer
-from tpu_magic.fitting.context import current_context
 from tpu_magic.scanning.search import studies
 from tpu_magic.scanning.search.objective import Objective
+from tpu_magic.scanning.trials import context
+from tpu_magic.scanning.trials.curves import Curve, Fit
 from tpu_magic.scanning.trials.runner import EpochEnded, Outcome
 from tpu_magic.storage import Result
 
@@ -88,20 +89,18 @@ def test_a_grid_lists_a_distribution_that_has_an_end():
 
 
 class Curves(Calls):
-    """Drives the scan's callback as `fit` does, along a curve that `a` lifts."""
+    """Ends epochs as `fit` does, along a curve that `a` lifts."""
 
     __slots__ = ()
 
     def __call__(self, *arguments):
         super().__call__(*arguments)
-        model = type("Model", (), {"stop_training": False})()
-        (callback,) = current_context().extra_callbacks(model, [])
-        callback.set_model(model)
-        callback.set_params({"epochs": 9})
+        evaluation, curve = context._current.get(), Curve(0, [], [Fit()])
         losses = []
-        while len(losses) < 9 and not model.stop_training:
+        while len(losses) < 9 and not evaluation.is_pruned:
             losses.append(math.exp(-len(losses)) + arguments[4]["a"])
-            callback.on_epoch_end(len(losses) - 1, {"val_loss": losses[-1]})
+            evaluation.add_epoch(curve, {"val_loss": losses[-1]})
+            evaluation.is_pruned = evaluation.is_hopeless and len(losses) < 9
         return {"val_loss": losses}, None
 
 
