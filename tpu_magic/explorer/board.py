@@ -125,7 +125,7 @@ class Board:
             limits.append(each * (self.heading.planned - len(self.rows)) - under_way)
         if self.heading.deadline is not None:
             limits.append(self.heading.deadline - time.time())
-        return max(0.0, min(limits)) if limits else None
+        return min(limits) if limits and min(limits) > 0 else None
 
     def _add(self, row: Row) -> None:
         if row.number in self.rows:

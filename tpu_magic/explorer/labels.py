@@ -1,5 +1,6 @@
 """Users' values and our measurements as short readable text."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Iterable, Mapping
@@ -63,13 +64,13 @@ def score_text(value: Any, digits: int = _FEWEST_DIGITS) -> str:
 
 def digits_to_tell_apart(values: Iterable[Any]) -> int:
     """The fewest significant digits at which different scores read differently."""
-    scores = [as_number(value) for value in values]
-
-    def readings(digits: int) -> int:
-        return len({f"{score:.{digits}g}" for score in scores})
-
-    choices = range(_FEWEST_DIGITS, _MOST_DIGITS + 1)
-    return next(digits for digits in choices if readings(digits) >= readings(_MOST_DIGITS))
+    scores = sorted(filter(math.isfinite, map(as_number, values)))
+    # Means of the same float32 numbers in another order differ, but only by rounding.
+    pairs = [pair for pair in itertools.pairwise(scores) if not math.isclose(*pair, rel_tol=5e-7)]
+    for digits in range(_FEWEST_DIGITS, _MOST_DIGITS):
+        if all(f"{low:.{digits}g}" != f"{high:.{digits}g}" for low, high in pairs):
+            return digits
+    return _MOST_DIGITS
 
 
 def spread_text(value: float) -> str:

@@ -51,7 +51,7 @@ def progress(board: Board) -> str:
     if board.unscored:
         parts.append(f"{board.unscored:,} without a score")
     if board.heading.activity and not board.finished:
-        parts.append(board.heading.activity)
+        parts.append(board.heading.activity.lower())
     if (left := board.seconds_left()) is not None:
         parts.append(f"{span_text(left)} left")
     return ", ".join(parts)

@@ -1,5 +1,6 @@
 """The static summary and leaderboard, as text and as HTML that needs no script."""
 
+import re
 import time
 from html import escape
 
@@ -125,8 +126,12 @@ def _footnotes(board: Board) -> list[str]:
 
 
 def _paragraph(kind: str, lines: list[str]) -> str:
-    text = "<br>".join(map(escape, filter(None, lines)))
+    text = "<br>".join(map(_with_code, filter(None, lines)))
     return text and f'<p class="tms-{kind}">{text}</p>'
+
+
+def _with_code(sentence: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(sentence))
 
 
 def _table_html(table: list[list[str]]) -> str:
@@ -146,7 +151,7 @@ def _table_html(table: list[list[str]]) -> str:
 def _advice_html(board: Board) -> str:
     if not (findings := _findings(board)):
         return ""
-    items = "".join(f"<li><b>{escape(kind)}</b> {escape(text)}</li>" for kind, text in findings)
+    items = "".join(f"<li><b>{escape(kind)}</b> {_with_code(text)}</li>" for kind, text in findings)
     advice = f'<ul class="tms-advice">{items}</ul>'
     if not board.advice.next_params:
         return advice

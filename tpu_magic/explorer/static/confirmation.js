@@ -2,13 +2,26 @@
 import { html, panel, refill } from "./dom.js";
 import { scoreScale } from "./scales.js";
 
+const OVERLAP = "All ran on the same splits, so one can be worse though intervals overlap.";
+
 export class ConfirmationView {
   constructor(store) {
     this.store = store;
     this.caption = html("span", { class: "tmx-hint" });
     this.verdict = html("div", { class: "tmx-verdict" });
-    this.lines = html("div", { onpointerleave: () => store.hover(undefined) });
-    this.element = panel("confirmation", "Confirmation", this.caption, this.verdict, this.lines);
+    this.lines = html("div", {
+      class: "tmx-finalists",
+      onpointerleave: () => store.hover(undefined),
+    });
+    this.note = html("div", { class: "tmx-note" }, OVERLAP);
+    this.element = panel(
+      "confirmation",
+      "Confirmation",
+      this.caption,
+      this.verdict,
+      this.lines,
+      this.note,
+    );
   }
 
   draw(_palette, changes) {
@@ -18,6 +31,10 @@ export class ConfirmationView {
     if (changes.has("trials")) {
       this.caption.textContent = `${head.metric} when run afresh, with 95% intervals`;
       this.verdict.textContent = about.confirmation.summary;
+      const [best, ...others] = finalists.map(({ finalist }) => finalist);
+      this.note.hidden = !others.some(
+        ({ tied, low, high }) => !tied && low <= best.high && high >= best.low,
+      );
       const ends = finalists.flatMap(({ finalist }) => [
         finalist.low,
         finalist.mean,

@@ -49,6 +49,10 @@ function describeTrial(trial, store) {
     ["compile", formatSeconds(trial.compile)],
     ["training", formatSeconds(trial.train)],
   ];
+  const metrics = pairList(
+    "Metrics",
+    [...trial.metrics].map(([name, value]) => [name, withSpread(name, value)]),
+  );
   const remarks = [
     ...trial.notices,
     ...(trial.ordinary ? [`Not on the fast path: ${trial.ordinary}`] : []),
@@ -64,15 +68,13 @@ function describeTrial(trial, store) {
         "Parameters",
         [...trial.params].map(([name, cell]) => [name, cell.label]),
       ),
-      pairList(
-        "Metrics",
-        [...trial.metrics].map(([name, value]) => [name, withSpread(name, value)]),
-      ),
+      !trial.spread.size && metrics,
       pairList(
         "Time",
         times.filter(([, text]) => text),
       ),
     ),
+    trial.spread.size > 0 && html("div", { class: "tmx-long-pairs" }, metrics),
     remarks.length > 0 && [
       html("div", { class: "tmx-label" }, "Notices"),
       remarks.map((remark) => html("div", { class: "tmx-remark" }, remark)),
