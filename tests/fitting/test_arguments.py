@@ -9,10 +9,14 @@ from support.fitting import (
     on,
     outcome,
     rows_of,
+    runtime_of,
     steps_taken,
     tally,
     visits,
 )
+
+from tpu_magic.fitting import fit_context
+from tpu_magic.upstream.keras_training import set_initial_epoch
 
 X, Y, WEIGHTS = rows_of(48)
 HELD_OUT = rows_of(48, seed=1)
@@ -109,6 +113,33 @@ def test_shuffling_differs_by_epoch_and_follows_the_seed():
     assert first != second
     assert first != [1] * 24 + [0] * 24
     assert halves(0) == (first, second) != halves(1)
+
+
+@pytest.mark.parametrize("steps", [None, 2])
+def test_a_resumed_fit_reads_the_rows_of_an_unbroken_one(steps):
+    def visits_from(first_epoch):
+        np.random.seed(0)
+        model, x, y = tally(48)
+        counts = []
+        count = keras.callbacks.LambdaCallback(
+            on_train_begin=lambda logs: set_initial_epoch(model, first_epoch),
+            on_train_batch_end=lambda batch, logs: counts.append(visits(model)),
+        )
+        model.fit(x, y, 20, 4, 0, [count], steps_per_epoch=steps)
+        return np.diff(counts, axis=0, prepend=0).tolist()
+
+    with on(1):
+        assert visits_from(2) == visits_from(0)[2 * (steps or 3) :]
+
+
+def test_a_run_that_began_with_filled_batches_keeps_them(several, said):
+    with runtime_of(several).scope(), fit_context(fill_batches=True):
+        model, x, y = tally(48)
+        model.fit(x[:45], y[:45], 23, 1, 0, shuffle=False)
+    assert visits(model).tolist() == [2] * 3 + [1] * 42 + [0] * 3
+    assert [notice.partition(",")[0] for notice in said()] == [
+        f"batch 23 became 24 for {several} devices"
+    ]
 
 
 class Events(keras.callbacks.Callback):

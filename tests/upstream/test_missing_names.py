@@ -13,7 +13,7 @@ from unittest import mock
 import keras
 import pytest
 from cachetools import Cache
-from support.fitting import BACKEND, assert_close, classifier, on, outcome, rows_of
+from support.fitting import BACKEND, assert_close, classifier, on, outcome, rows_of, runtime_of
 from support.scans import linear_model, quick_scan
 
 from tpu_magic import TpuMagicError, upstream
@@ -45,8 +45,13 @@ def fitting():
         model = keras.Model(stack.inputs[0], stack.outputs[0])
         model.compile(optimizer, stack.loss, metrics=["accuracy"])
         history = model.fit(X, Y, 8, 1, 0, shuffle=False)
-        scores = model.evaluate(X, Y, verbose=0)
-        return outcome(model, history), scores, model.predict(Batches(), verbose=0)
+        return outcome(model, history)
+
+
+def scoring():
+    with on(1):
+        model = classifier()
+        return model.predict(Batches(), verbose=0), model.evaluate(X, Y, verbose=0)
 
 
 def one_epoch(x_train, y_train, x_val, y_val, params):
@@ -65,16 +70,24 @@ def searching():
     return result.data["val_loss"].tolist()
 
 
-def pipelines():
+def pipeline():
     import tensorflow as tf
+
+    from tpu_magic.data.pipelines import undistributed, with_all_rows
 
     rows = tf.data.Dataset.from_tensor_slices((X, Y))
     padded = rows.padded_batch(6, drop_remainder=True).map(lambda x, y: (x, y)).repeat()
-    generated = tf.data.Dataset.from_generator(lambda: [], output_signature=rows.element_spec)
-    quick_scan(x=rows.concatenate(generated).batch(4), y=None, name=f"data {next(_scans)}")
-    with on(2):
-        distributed = tf.distribute.get_strategy().experimental_distribute_dataset(padded)
-        return classifier().evaluate(distributed, steps=1, verbose=0)
+    distributed = runtime_of(2).strategy.experimental_distribute_dataset(padded)
+    whole, _ = with_all_rows(undistributed(distributed, "x"), 1, "x")
+    return list(whole.as_numpy_iterator())
+
+
+def scanning_a_dataset():
+    import tensorflow as tf
+
+    rows = tf.data.Dataset.from_generator(lambda: [], output_signature=tf.TensorSpec(()))
+    dataset = rows.map(lambda row: row).batch(4)
+    return quick_scan(x=dataset, y=None, name=f"data {next(_scans)}").data["val_loss"].tolist()
 
 
 def forget_programs():
@@ -93,7 +106,9 @@ def run_and_record(work):
 def uses(runtime, tmp_path_factory):
     """For each name that some work uses: how to run that work again, and its results."""
     found = {}
-    works = [searching, fitting, scanning] if BACKEND == "jax" else [fitting, pipelines]
+    works = [searching, scoring, fitting, scanning]
+    if BACKEND == "tensorflow":
+        works = [pipeline, scanning_a_dataset, fitting]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("names"))
         for work in works:
@@ -121,9 +136,13 @@ def library_of(name):
     return name.home.partition(".")[0]
 
 
+def is_of_this_backend(name):
+    return (library_of(name) == "tensorflow") == (BACKEND == "tensorflow")
+
+
 def test_a_name_that_serves_speed_costs_one_notice_and_changes_no_number(uses):
     for name, (work, expected) in uses.items():
-        if name.speeds_up:
+        if name.speeds_up and is_of_this_backend(name):
             with without(name) as notices:
                 assert_close(work(), expected)
             told = [notice for notice in notices if "_is_gone" in notice]
@@ -149,7 +168,7 @@ def test_an_essential_name_is_reported_with_the_versions(uses):
 
 
 def test_the_work_above_uses_each_name_that_has_a_way_round(uses):
-    here = [name for name in ALL if (library_of(name) == "tensorflow") == (BACKEND != "jax")]
+    here = filter(is_of_this_backend, ALL)
     unused = {name.name for name in here if name.speeds_up and name not in uses}
     assert unused <= {"tensorflow", "_available"}  # Used only until TensorFlow is imported.
 

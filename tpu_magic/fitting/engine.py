@@ -78,8 +78,8 @@ class Engine(Protocol):
     def predict(self, batch: Batch) -> Any:
         """The NumPy outputs."""
 
-    def single_batch(self, phase: Phase, batch: Batch, method: Callable[..., Logs]) -> Logs:
-        """Run Keras's own `train_on_batch` or `test_on_batch`, as `method`, on the devices."""
+    def single_batch(self, phase: str, batch: Batch, method: Callable[..., Any]) -> Any:
+        """What `method`, Keras's own `{phase}_on_batch`, gives. It needs no session."""
 
 
 def final_logs(model: Any, logs: Logs) -> Logs:

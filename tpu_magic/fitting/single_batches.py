@@ -53,11 +53,7 @@ def _predict(original: Method, devices: Devices, model: Any, x: Any) -> Any:
     if devices.replicas == 1:
         return original(model, x)
     batch = _read(model, x, None, None)
-    engine = engine_for(model, devices)
-    with engine.session():
-        engine.prepare_predictions(batch)
-        model.make_predict_function()
-        return engine.predict(batch)
+    return engine_for(model, devices).single_batch("predict", batch, partial(original, model))
 
 
 METHODS: dict[str, Method] = {
@@ -75,8 +71,6 @@ def _step(
     original: Method, devices: Devices, model: Any, phase: Phase, batch: Batch, return_dict: bool
 ) -> Any:
     assert_compiled(model, f"{phase}_on_batch")
-    engine = engine_for(model, devices)
-    with engine.session():
-        engine.build(batch)
-        logs = engine.single_batch(phase, batch, partial(original, model, return_dict=True))
+    method = partial(original, model, return_dict=True)
+    logs = engine_for(model, devices).single_batch(phase, batch, method)
     return logs if return_dict else in_metrics_order(model, logs)

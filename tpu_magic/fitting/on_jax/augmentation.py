@@ -5,12 +5,13 @@ they cannot be compiled because TensorFlow cannot. JAX can, and draws the same r
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
 
 from tpu_magic.common.notices import notify
+from tpu_magic.common.patching import patched
 from tpu_magic.common.words import listed
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.upstream.keras_trainer import all_layers
@@ -38,15 +39,14 @@ def compiled_if_exact(model: Any, variables: list[Any]) -> Iterator[None]:
     if not blocking:
         yield
         return
-    for layer in blocking:
-        layer.supports_jit = True
-    model.jit_compile = True
+    with ExitStack() as stack:  # Only for the setter's check: other models may share the layers.
+        for layer in blocking:
+            stack.enter_context(patched(layer, "supports_jit", True))
+        model.jit_compile = True
     try:
         yield
     finally:
         model.jit_compile = False
-        for layer in blocking:
-            layer.supports_jit = False
 
 
 def _is_exact(model: Any, variables: list[Any], layers: list[Any], blocking: list[Any]) -> bool:

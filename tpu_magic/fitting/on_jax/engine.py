@@ -90,7 +90,9 @@ class JaxEngine:
         variables.write(state)
         return jax.tree.map(np.array, outputs)
 
-    def single_batch(self, phase: Phase, batch: Batch, method: Callable[..., Logs]) -> Logs:
+    def single_batch(self, phase: str, batch: Batch, method: Callable[..., Any]) -> Any:
+        prepare = self.prepare_predictions if phase == "predict" else self.build
+        prepare(batch)
         getattr(self._model, f"make_{phase}_function")()
         # Under a distribution, Keras would place the batch again, and fail on an uneven one.
         distribution = keras.distribution.distribution()

@@ -41,7 +41,7 @@ class TensorFlowEngine:
     def build(self, batch: Batch) -> None:
         # Keras takes no NumPy text for a symbolic input.
         batch = map_leaves(lambda a: tf.constant(a) if a.dtype.hasobject else a, batch)
-        if not overrides(self._model, "train_step"):
+        if not (overrides(self._model, "train_step") or overrides(self._model, "test_step")):
             build(self._model, batch)
             return
         # Such a model need not be callable. Its first step then creates its variables.
@@ -102,7 +102,16 @@ class TensorFlowEngine:
             outputs = self._model.predict_function([shares])
         return map_leaves(partial(_first_copy, 1 if split else self._devices.replicas), outputs)
 
-    def single_batch(self, phase: Phase, batch: Batch, method: Callable[..., Logs]) -> Logs:
+    def single_batch(self, phase: str, batch: Batch, method: Callable[..., Any]) -> Any:
+        with self.session():
+            if phase != "predict":
+                self.build(batch)
+                return self._single_step(phase, batch, method)
+            self.prepare_predictions(batch)
+            self._model.make_predict_function()
+            return self.predict(batch)
+
+    def _single_step(self, phase: str, batch: Batch, method: Callable[..., Logs]) -> Logs:
         tensors = map_leaves(tf.convert_to_tensor, batch)
         if phase == "test" or not self._can_split(batch):
             with same_batch():

@@ -22,7 +22,8 @@ def move_to_devices(model: Any, strategy: Any) -> None:
         moves = [(variable.value, _moved(variable)) for variable in outsiders.values()]
         # Other models may share the variables, and their graphs would read the old ones.
         for other in [item for item in gc.get_objects() if issubclass(type(item), keras.Model)]:
-            if any(id(variable) in outsiders for variable in other.variables) or other is model:
+            variables = getattr(other, "variables", ())  # Its `__init__` may have failed.
+            if other is model or any(id(variable) in outsiders for variable in variables):
                 _forget_graphs(other)
                 _rename_variables(other, moves)
         for optimizer in _optimizers(model):
