@@ -83,6 +83,19 @@ def digits():
     return (*_split(x / 16, labels), params, model)
 
 
+def sweep():
+    """128 trials of 50 epochs in one program: a fine grid of dropout and learning rates."""
+    *data, _, model = digits()
+    params = {
+        "units": [64],
+        "dropout": [percent / 100 for percent in range(5, 45, 5)],
+        "lr": [float(rate) for rate in np.geomspace(1e-4, 3e-2, num=16)],
+        "batch_size": [32],
+        "epochs": [50],
+    }
+    return (*data, params, model)
+
+
 def conv():
     """4 trials of a small CNN with batch normalisation: arithmetic is most of the work."""
 
@@ -146,4 +159,4 @@ def diabetes():
     return x_train, y_train, x_val, y_val, params, model
 
 
-WORKLOADS = {"iris": iris, "digits": digits, "conv": conv, "diabetes": diabetes}
+WORKLOADS = {"iris": iris, "digits": digits, "sweep": sweep, "conv": conv, "diabetes": diabetes}

@@ -8,6 +8,7 @@ gives up at the first thing that it cannot see into: a subclass, a closure, a pa
 
 import enum
 import os
+import re
 import types
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ _PLAIN = frozenset({type(None), bool, int, str, bytes})
 # Where the base classes of Keras's objects and containers come from.
 _BASES = frozenset({"builtins", "collections", "abc", "typing", "tensorflow", "wrapt", "_wrappers"})
 _MAX_CONSTANT_SIZE = 1 << 16
+_NUMBERED = re.compile(r"(.+?)(?:_(\d+))?")
 
 # Attributes that no step reads, and that would differ between equal models.
 _UNREAD = frozenset(
@@ -42,6 +44,9 @@ _UNREAD = frozenset(
         *("_distribute_strategy", "_distribution_strategy", "_layout"),  # The caller keys on them.
     }
 )
+# Paths repeat the names of layers, and only these few classes of Keras's go by them.
+_PATHS = frozenset({"_path", "_parent_path"})
+_GO_BY_PATHS = frozenset({"Muon", "MultiOptimizer", "OptimizerMap", "DTypePolicyMap"})
 # Keras wraps these methods for each instance. They only build.
 _WRAPPED = frozenset({"build", "quantize"})
 
@@ -80,11 +85,19 @@ class _Walk:
         self._seen: dict[int, int] = {}
         self._classes: set[type] = set()
         self._tokens: list[Any] = []
+        self._paths: list[Any] = []
+        self._numbered: dict[str, tuple[str, int]] = {}  # Such as "dense_7": ("dense", 7).
 
     def finished(self) -> tuple[Any, ...]:
         # Keras refers to tensors and variables by id, or on TensorFlow by a name with a serial
         # number. Between models, only their places can be compared.
-        places = {**self._seen, **self._serial_names}
+        places: dict[Any, Any] = {**self._seen, **self._serial_names}
+        if any(kind.__name__ in _GO_BY_PATHS for kind in self._classes):
+            self._tokens += self._paths
+        else:
+            # Of the names that Keras has made up, only the order can matter.
+            in_order = sorted(self._numbered, key=self._numbered.__getitem__)
+            places |= {name: ("name", place) for place, name in enumerate(in_order)}
         return tuple(
             ("place", places[token]) if type(token) in (int, str) and token in places else token
             for token in self._tokens
@@ -138,15 +151,28 @@ class _Walk:
         self._check_class(type(value))
         if isinstance(value, keras.Initializer):
             return  # The weights exist already, and each initialiser has a seed of its own.
-        if isinstance(value, keras.Variable):
+        is_variable = isinstance(value, keras.Variable)
+        if is_variable:
             if id(value) not in self._places:
                 raise _Opaque
             emit(("input", self._places[id(value)]))
+        elif not isinstance(value, keras.Metric):  # A metric's name is a key of the logs.
+            self._note_name(value)
         for name, attribute in vars(value).items():
-            if name not in _UNREAD and name not in _WRAPPED and not name.startswith("_self_"):
+            # An optimizer names its variables after the paths of the model's.
+            if name in _PATHS or (is_variable and name == "_name"):
+                self._paths.append(attribute)
+            elif name not in _UNREAD and name not in _WRAPPED and not name.startswith("_self_"):
                 emit(name)
                 self.visit(attribute)
         emit(...)
+
+    def _note_name(self, value: Any) -> None:
+        name = vars(value).get("name")
+        if type(name) is str and (parts := _NUMBERED.fullmatch(name)):
+            base, number = parts.groups("0")
+            if base.replace("_", "") == type(value).__name__.lower():
+                self._numbered[name] = base, int(number)
 
     def _check_class(self, kind: type) -> None:
         for base in kind.__mro__:

@@ -203,11 +203,12 @@ class Request:
                 status.update(device=runner.device)
                 yield runner
         else:
-            from tpu_magic.scanning.trials.evaluating import LocalRunner
+            from tpu_magic.scanning.trials.together import open_together
 
             runtime = connect()
-            with runtime.scope():
-                yield LocalRunner(setup, listener, describe_devices(runtime))
+            device = describe_devices(runtime)
+            with runtime.scope(), open_together(setup, listener, device) as runner:
+                yield runner
 
 
 def _seed_of(run: storage.StoredRun, trial: TrialRecord, fold: int, repeat: int) -> int:

@@ -9,15 +9,17 @@ from typing import Any
 import jax
 
 from tpu_magic.fitting.array_feeds import ArrayFeed
+from tpu_magic.fitting.device_memory import drop_tables, is_out_of_memory
 from tpu_magic.fitting.engine import MAX_STEPS_IN_A_CALL, Logs, Phase, Progress
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_jax.loop_form import LoopForm, loop_form
 from tpu_magic.fitting.on_jax.programs import Program
-from tpu_magic.fitting.on_jax.requests import Alone, Call, Request
+from tpu_magic.fitting.on_jax.requests import Alone, Call, Request, gatherer
 from tpu_magic.fitting.on_jax.resident import Layout, ResidentRows
 from tpu_magic.fitting.on_jax.state import Placement, Variables, shape_of
 from tpu_magic.fitting.on_jax.steps import Steps
 from tpu_magic.fitting.on_jax.tracing import Step
+from tpu_magic.upstream.keras_variables import values_of
 
 
 @dataclass
@@ -36,11 +38,10 @@ class _Plan:
 
 @dataclass
 class _Traces:
-    """A phase's steps. As in Keras, they last until the model's step function is replaced."""
+    """A phase's steps, as the model was when it was last prepared."""
 
     variables: Variables
     is_stock: bool
-    function: Any = None
     resident: dict[int, _Plan] = field(default_factory=dict)
     streamed: dict[Any, tuple[Program, Any]] = field(default_factory=dict)
     blank_metrics: list[Any] | None = None
@@ -72,43 +73,68 @@ class JaxPasses:
                     with self._alone.compiling():
                         step = steps.step(phase, layout.batch(size))
                         plan = traces.resident[size] = self._plan(step, phase, feed, layout, size)
-                    self._alone.announce([plan.program])
+                    if gatherer.get() is None:  # Else it is too early to know which form runs.
+                        self._alone.announce([plan.program])
 
     def reload(self, phase: Phase, feed: Feed) -> None:
         """Look the table up again, since a callback may have changed its arrays in place."""
-        if isinstance(feed, ArrayFeed) and phase in self._rows:
-            self._rows[phase] = ResidentRows(feed, self._placement)
+        if phase in self._rows:
+            self._rows[phase].refresh()
 
     def programs(self) -> list[Program]:
         """Those of the prepared passes over resident tables."""
         return [p.program for traces in self._traces.values() for p in traces.resident.values()]
 
     def run(self, phase: Phase, feed: Feed, progress: Progress | None) -> Logs:
-        function = getattr(self._model, f"{phase}_function")
-        if phase not in self._traces or self._traces[phase].function not in (None, function):
-            self.prepare({phase: feed})  # A callback may have asked Keras for a new trace.
         traces = self._traces[phase]
-        traces.function = function
         # Keras's own metrics reset to the same values each time.
         if traces.blank_metrics is None or not traces.is_stock:
             self._model.reset_metrics()
-            traces.blank_metrics = traces.variables.read()[-1]
-        table = self._rows[phase].arrays() if traces.resident else None
+            traces.blank_metrics = values_of(traces.variables.groups[-1])
+        own = [plan.program for plan in traces.resident.values()]
+        calls = self._resident_calls(phase, feed) or self._streamed(phase, feed)
+        programs = list(dict.fromkeys([*own, *self.programs()])) if isinstance(calls, list) else []
+        request = Request(
+            phase,
+            calls,
+            programs,
+            traces.variables,
+            traces.blank_metrics,
+            traces.is_stock,
+            progress,
+        )
+        gather = gatherer.get()
+        logs = gather(request) if gather else None
+        if logs is not None:
+            return logs
+        if not isinstance(calls, list):
+            return self._alone.run(request)
+        before = traces.variables.read()
+        try:
+            return self._run_timed(request, calls[0])
+        except Exception as error:
+            is_intact = not any(array.is_deleted() for array in jax.tree.leaves(before))
+            if not (is_out_of_memory(error) and is_intact and drop_tables()):
+                raise
+        calls.clear()  # They hold the table.
+        traces.variables.write(before)
+        return self._alone.run(replace(request, calls=self._streamed(phase, feed), programs=[]))
+
+    def _resident_calls(self, phase: Phase, feed: Feed) -> list[Call]:
+        plans = self._traces[phase].resident
+        table = self._rows[phase].arrays() if plans else None
         if table is None or not isinstance(feed, ArrayFeed):
-            streamed = self._streamed(phase, feed)
-            return self._alone.run(
-                Request(streamed, traces.variables, traces.blank_metrics, progress)
-            )
+            return []
         calls = []
         for block in feed.blocks():
-            plan = traces.resident[block.shape[1]]
+            plan = plans[block.shape[1]]
             rows = self._rows[phase].row_numbers(block)
             calls.append(Call(plan.program, plan.constants, table, rows))
-        request = Request(calls, traces.variables, traces.blank_metrics, progress)
-        return self._timed(request, calls[0], traces.resident[calls[0].program.batch_size].form)
+        return calls
 
-    def _timed(self, request: Request, first: Call, form: LoopForm) -> Logs:
-        """Run a request alone, and tell an unsettled form how long its steps took."""
+    def _run_timed(self, request: Request, first: Call) -> Logs:
+        """Run a request alone, and tell an unsettled loop form how long its steps took."""
+        form = self._traces[request.phase].resident[first.program.batch_size].form
         if form.settled or first.rows is None or len(first.rows) == 1:
             return self._alone.run(request)
         started = time.perf_counter() - self.compile_seconds

@@ -4,11 +4,14 @@ The choice depends on the call alone, and never on a clock or on earlier calls: 
 changes the last bit of a result, and a seeded trial must give the same numbers each time.
 """
 
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
+
+from tpu_magic.upstream.xla_options import EXTRA_SWITCH, compile_with
 
 # Unoptimised code takes about 2 ns for an element, so this is some 20 ms for a whole call.
 _TINY_CALL_ELEMENTS = 10_000_000
@@ -22,15 +25,20 @@ def compiler_options(elements: float, steps: float, device: Any) -> dict[str, An
         return {}
     if elements * steps < _TINY_CALL_ELEMENTS:
         return {"xla_backend_optimization_level": 0, **_plain_emitters(device)}
-    return {"xla_backend_optimization_level": 1} if elements < _SMALL_STEP_ELEMENTS else {}
+    if elements < _SMALL_STEP_ELEMENTS:
+        return {"xla_backend_optimization_level": 1, **_plain_emitters(device)}
+    return {}
 
 
 @cache
 def _plain_emitters(device: Any) -> dict[str, Any]:
-    """XLA's older code generator is twice as quick. Not every version still has it."""
-    option = {"xla_cpu_use_fusion_emitters": False}
-    try:
-        jax.jit(lambda value: value).lower(jax.device_put(np.int32(0), device)).compile(option)
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return option
+    """XLA's older code generator is several times quicker. Releases differ in how to ask for it."""
+    for option in (
+        {"xla_cpu_use_fusion_emitters": False},
+        {EXTRA_SWITCH: "xla_cpu_disable_new_fusion_emitters"},
+    ):
+        nothing = jax.jit(lambda value: value).lower(jax.device_put(np.int32(0), device))
+        with suppress(jax.errors.JaxRuntimeError, AttributeError, TypeError):
+            compile_with(nothing, option)
+            return option
+    return {}

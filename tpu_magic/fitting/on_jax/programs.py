@@ -16,6 +16,7 @@ from tpu_magic.fitting.on_jax.compiler_options import compiler_options
 from tpu_magic.fitting.on_jax.resident import Layout
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.tracing import Computation, Key
+from tpu_magic.upstream.xla_options import compile_with
 
 # Keeping the old state beside the new one makes an interrupt harmless, and is worth that much.
 _DONATE_ABOVE_BYTES = 64 << 20
@@ -46,12 +47,14 @@ class Program:
 
     @cached_property
     def key(self) -> Key:
-        shapes, structure = jax.tree.flatten(self.state)
-        return Key(self.computation.key, structure, *shapes, self.layout, self.stride, settings())
+        # The computation's key covers the shapes of the state and the batch.
+        key = Key(self.computation.key, self.layout, self.stride, settings())
+        return cache("JAX program keys").setdefault(key, key)  # Equal keys compare by identity.
 
     @cached_property
     def weight_bytes(self) -> int:
-        return sum(math.prod(a.shape) * a.dtype.itemsize for a in jax.tree.leaves(self.state[1]))
+        """Of the weights and the optimizer's state, and of any arrays that the step captured."""
+        return bytes_of(self.state)
 
     def inputs(self) -> tuple[Any, Any, Any]:
         """The shapes of `data`, `rows` and `count`."""
@@ -61,13 +64,16 @@ class Program:
         rows = jax.ShapeDtypeStruct((self.stride, self.batch_size), np.int32)
         return self.layout.stored(), rows, count
 
-    def function(self, spread: Callable[[Any], Any] = lambda batch: batch) -> Callable[..., Any]:
+    def function(
+        self, device: Any, spread: Callable[[Any], Any] = lambda batch: batch
+    ) -> Callable[..., Any]:
         """The program before compiling. `spread` places each batch on the devices."""
+        computation = self.computation.on(device)
 
         def run(constants: Any, weights: Any, metrics: Any, data: Any, rows: Any, n: Any) -> Any:
             def step(number: Any, carry: Any) -> Any:
                 batch = self.layout.gather(data, rows[number]) if self.layout else data
-                return self.computation(constants, *carry[1:], spread(batch))
+                return computation(constants, *carry[1:], spread(batch))
 
             if self.stride == 1:
                 return step(0, (None, weights, metrics))
@@ -86,7 +92,8 @@ class Program:
             data = everywhere if self.layout else placement.of_batch(self.batch_size)
             inputs = (everywhere, everywhere, everywhere, data, everywhere, everywhere)
             options |= {"in_shardings": inputs, "out_shardings": everywhere}
-        return jax.jit(self.function(placement.split), **options).lower(*self.state, *self.inputs())
+        function = self.function(placement.device, placement.split)
+        return jax.jit(function, **options).lower(*self.state, *self.inputs())
 
     def compiled(self, placement: Placement) -> Future[jax.stages.Compiled]:
         options = compiler_options(self.computation.elements, self.steps, placement.device)
@@ -101,8 +108,12 @@ def compile_once(
     key = (*key, *options.items())
     known = programs.get(key)
     if known is None or (known.done() and known.exception()):
-        known = programs[key] = _compiler.submit(lower().compile, options)
+        known = programs[key] = _compiler.submit(compile_with, lower(), options)
     return known
+
+
+def bytes_of(arrays: Any) -> int:
+    return sum(math.prod(a.shape) * a.dtype.itemsize for a in jax.tree.leaves(arrays))
 
 
 def settings() -> str:

@@ -1,8 +1,9 @@
 """A pass as a request: programs, state and rows. And running one by itself."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,9 @@ import jax
 import numpy as np
 
 from tpu_magic.fitting.array_feeds import Block
-from tpu_magic.fitting.engine import Logs, Progress
+from tpu_magic.fitting.engine import Logs, Phase, Progress
 from tpu_magic.fitting.on_jax.programs import Program
+from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 
 
@@ -27,10 +29,19 @@ class Call:
 
 @dataclass(frozen=True)
 class Request:
-    calls: Iterable[Call]
+    phase: Phase
+    # Over a resident table, a list. Otherwise batches that are read as the pass goes.
+    calls: list[Call] | Iterator[Call]
+    programs: list[Program]  # All that its `fit` is known to need, this phase's main one first.
     variables: Variables
     blank_metrics: list[Any]
+    is_stock: bool  # Whether the model has nothing but Keras's own parts.
     progress: Progress | None
+
+
+# Set by something that gathers the requests of several evaluations. It returns the logs once
+# the pass has run, or None if the caller is to run the pass alone.
+gatherer: ContextVar[Callable[[Request], Logs | None] | None] = ContextVar("gatherer", default=None)
 
 
 class Alone:
@@ -39,15 +50,20 @@ class Alone:
     def __init__(self, placement: Placement) -> None:
         self.compile_seconds = 0.0
         self._placement = placement
+        self._announced: set[Program] = set()
         self._ready: dict[Program, tuple[jax.stages.Compiled, Any]] = {}
 
     def announce(self, programs: Iterable[Program]) -> None:
-        with self.compiling():
-            for program in programs:
-                program.compiled(self._placement)
+        """Start compiling these, side by side."""
+        for program in programs:
+            if program not in self._announced:
+                self._announced.add(program)
+                with self.compiling():
+                    program.compiled(self._placement)
 
     def run(self, request: Request) -> Logs:
         """The logs of the pass. The device may still be computing them."""
+        self.announce(request.programs)
         *weights, _ = request.variables.read()
         metrics, progress = request.blank_metrics, request.progress
         done = 0
@@ -75,6 +91,7 @@ class Alone:
             with self.compiling():
                 constants = jax.device_put(call.constants, self._placement.replicated)
                 compiled = call.program.compiled(self._placement).result()
+                leave_room_for(compiled, call.program.layout, self._placement.device)
                 self._ready[call.program] = compiled, constants
         return self._ready[call.program]
 

@@ -6,13 +6,16 @@ L2 factor therefore have one key, and share one compiled program.
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
+
+from tpu_magic.fitting.caches import cache
+from tpu_magic.fitting.on_jax.random_bits import with_fused_bits
 
 # Derivative rules. The step has been differentiated already, and they would hold on to the model.
 _DERIVATIVE_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
@@ -53,19 +56,38 @@ class Computation:
         results = function(*captured, *literals, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
 
+    def on(self, device: Any) -> "Computation":
+        """The form that suits `device`. It gives the same values."""
+        return (
+            replace(self, jaxpr=with_fused_bits(self.jaxpr)) if device.platform == "cpu" else self
+        )
+
     @cached_property
     def elements(self) -> float:
-        """A rough measure of the work: the sizes of all operations, summed."""
+        """A rough measure of the work. A loop may run for any time."""
+        return math.inf if self.uses("while") or self.uses("scan") else self.size
+
+    @cached_property
+    def size(self) -> int:
+        """The sizes of all operations, summed, with those of a loop counted once."""
         total = 0
         for eqn in equations(self.jaxpr):
-            if eqn.primitive.name in ("while", "scan"):
-                return math.inf
             shapes = (getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars))
             total += max(map(math.prod, shapes), default=0)
         return total
 
     def uses(self, primitive: str) -> bool:
-        return any(eqn.primitive.name == primitive for eqn in equations(self.jaxpr))
+        return primitive in self._primitives
+
+    @cached_property
+    def generators(self) -> set[str]:
+        """The kinds of random key that it uses, such as "key<fry>"."""
+        kinds = (getattr(v.aval, "dtype", None) for e in equations(self.jaxpr) for v in e.outvars)
+        return {name for name in map(str, set(kinds)) if name.startswith("key<")}
+
+    @cached_property
+    def _primitives(self) -> set[str]:
+        return {eqn.primitive.name for eqn in equations(self.jaxpr)}
 
 
 @dataclass(frozen=True)
@@ -96,6 +118,8 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Step:
         tuple(variable.aval.dtype for variable, _ in lifted),
         outputs,
     )
+    # One object for equal computations, whose keys then compare at a glance.
+    computation = cache("JAX computations").setdefault(computation.key, computation)
     packed = np.array([float(value) for _, value in lifted], jax.dtypes.canonicalize_dtype(float))
     # Copies, because the user may change a captured array while the cache still holds the step.
     captured = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]

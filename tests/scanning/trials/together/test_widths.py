@@ -1,0 +1,89 @@
+"""How many evaluations share a call."""
+
+import jax
+import keras
+import pytest
+from support.together import assert_agree, fit, network, plain, run
+
+from tpu_magic.fitting.on_jax import group, widths
+
+pytestmark = [pytest.mark.jax, pytest.mark.usefixtures("runtime")]
+
+FOUR = [{"rate": 0.05 * number} for number in range(1, 5)]
+
+
+def convolving(*arguments):
+    layers = keras.layers.Reshape((6, 1)), keras.layers.Conv1D(2, 3), keras.layers.Flatten()
+    model = network(arguments[-1], *layers)
+    return fit(model, arguments[:4], 2), model
+
+
+def test_convolutions_get_one_evaluation_a_device():
+    alone = run(convolving, FOUR)
+    assert alone.together == 1
+    assert "convolutions" in alone.note
+    ran = run(convolving, FOUR, devices=2)
+    assert ran.together == 2
+    assert_agree(ran, alone)
+
+
+def test_the_devices_exchange_nothing(monkeypatch):
+    texts = []
+    original = widths.lane_bytes
+
+    def noting(compiled, *arguments):
+        texts.append(compiled.as_text())
+        return original(compiled, *arguments)
+
+    monkeypatch.setattr(widths, "lane_bytes", noting)
+    assert run(plain, FOUR, devices=8).together == 4
+    assert len(texts) == 2
+    for collective in ("all-reduce", "all-gather", "all-to-all", "collective-permute"):
+        assert not any(collective in text for text in texts)
+
+
+def test_a_large_model_stays_data_parallel(monkeypatch):
+    monkeypatch.setattr(widths, "_LARGE_MODEL_BYTES", 100)
+    ran = run(plain, FOUR)
+    assert ran.together == 1
+    assert "the model is large" in ran.note
+
+
+def test_the_width_follows_the_compiler_s_memory_figures(monkeypatch):
+    needs = []
+    original = widths.lane_bytes
+    monkeypatch.setattr(widths, "lane_bytes", lambda *a: needs.append(original(*a)) or needs[-1])
+    assert run(plain, FOUR).together == 4
+    monkeypatch.setattr(widths, "_CPU_BYTES", 3 * max(needs))
+    ran = run(plain, FOUR, together=4)
+    assert ran.together == 2
+    assert_agree(ran, run(plain, FOUR, 1))
+
+
+@pytest.mark.parametrize("fitting", [2, 1])
+def test_a_group_that_runs_out_of_memory_is_narrowed(monkeypatch, fitting):
+    finish = group.GroupPass.finish
+
+    def short_of_memory(self):
+        if self._width > fitting:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return finish(self)
+
+    monkeypatch.setattr(group.GroupPass, "finish", short_of_memory)
+    ran = run(plain, FOUR)
+    assert ran.together == fitting
+    assert ("out of memory" in ran.note) == (fitting == 1)
+    assert_agree(ran, run(plain, FOUR, 1))
+
+
+def test_the_ordinary_path_and_other_programs_go_side_by_side_with_a_group():
+    def function(*arguments):
+        *data, params = arguments
+        model = network(params)
+        callbacks = [keras.callbacks.TerminateOnNaN()] if params.get("ordinary") else []
+        return fit(model, data, callbacks=callbacks, batch_size=params.get("batch", 16)), model
+
+    points = [FOUR[0], FOUR[1] | {"ordinary": True}, FOUR[2] | {"batch": 32}, *FOUR[2:]]
+    ran = run(function, points)
+    assert ran.together == 3
+    assert_agree(ran, run(function, points, 1))

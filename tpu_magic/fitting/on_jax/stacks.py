@@ -1,0 +1,94 @@
+"""Variables whose arrays stay stacked on the devices between the passes of a group.
+
+Cutting each model's arrays out after every pass would take longer than the pass. So a variable
+only notes its place in a stack, and gets an array of its own when something reads it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.upstream.keras_variables import (
+    defer_value,
+    deferring_values,
+    held_value,
+    set_values,
+)
+
+
+@dataclass(slots=True)
+class _Place:
+    variable: Any  # Held, so that its id stays its own.
+    stack: jax.Array
+    lane: int
+    fetched: jax.Array | None = None
+
+
+class Stacks:
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._places: dict[int, _Place] = {}
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with deferring_values(self._fetch):
+            try:
+                yield
+            finally:
+                self.release([place.variable for place in self._places.values()])
+
+    def stack(self, arrays: Mapping[int, Any], width: int) -> jax.Array:
+        """The arrays of some lanes as one. The other lanes repeat the first, and count for nothing.
+
+        It goes through the host, because each way of stacking on the devices is one more program.
+        """
+        first = next(iter(arrays.values()))
+        whole = np.stack([np.asarray(arrays.get(lane, first)) for lane in range(width)])
+        return jax.device_put(whole, self._placement.divided)
+
+    def read(self, variables: Mapping[int, Any], width: int) -> jax.Array:
+        """The stack of one variable of each lane: the last one, unless something has changed."""
+        places = {lane: self._place(variable) for lane, variable in variables.items()}
+        first = next(iter(places.values()))
+        if first is not None and len(first.stack) == width:
+            stack = first.stack
+            if all(p and p.stack is stack and p.lane == lane for lane, p in places.items()):
+                return stack
+        arrays = {
+            lane: np.asarray(place.stack)[place.lane] if place else held_value(variables[lane])
+            for lane, place in places.items()
+        }
+        return self.stack(arrays, width)
+
+    def write(self, variables: Mapping[int, Any], stack: jax.Array) -> None:
+        for lane, variable in variables.items():
+            self._places[id(variable)] = _Place(variable, stack, lane)
+            defer_value(variable)
+
+    def release(self, variables: Sequence[Any]) -> None:
+        """Give these their own arrays for good."""
+        for variable in variables:
+            if id(variable) in self._places and held_value(variable) is None:
+                set_values([variable], [self._fetch(variable)])
+            self._places.pop(id(variable), None)
+
+    def _place(self, variable: Any) -> _Place | None:
+        """None if the variable was never stacked, or has been assigned to since."""
+        place, held = self._places.get(id(variable)), held_value(variable)
+        return place if place and (held is None or held is place.fetched) else None
+
+    def _fetch(self, variable: Any) -> jax.Array:
+        place = self._places.get(id(variable))
+        if place is None:
+            raise AttributeError("The variable has no value yet.")
+        if place.fetched is None:
+            # JAX keeps the host's copy of a stack, so all of its lanes share one transfer.
+            array = np.array(np.asarray(place.stack)[place.lane])
+            with jax.ensure_compile_time_eval():  # It may be read while a step is traced.
+                place.fetched = jax.device_put(array, self._placement.replicated)
+        return place.fetched

@@ -1,0 +1,137 @@
+"""Whether a program's evaluations train together, and how many in one call."""
+
+from concurrent.futures import Future
+
+import jax
+
+from tpu_magic.fitting.on_jax.batched import compile_together, lane_bytes
+from tpu_magic.fitting.on_jax.programs import Program
+from tpu_magic.fitting.on_jax.requests import Request
+from tpu_magic.fitting.on_jax.resident import leave_room_for
+from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.fitting.on_jax.tracing import Key
+
+LANES_ON_A_DEVICE = (1, 2, 4, 8, 16, 32)  # Each is a program to compile.
+_LARGE_MODEL_BYTES = 64 << 20
+_LARGE_BATCH_ROWS = 128  # On each device. It fills the matrix unit of a TPU.
+# A step of this size (see `Computation.size`) keeps a device busy without any neighbours.
+_FULL_STEP = {"cpu": 30_000_000}
+_FULL_STEP_OF_ACCELERATOR = 300_000_000
+# Idle lanes are put up with until they have wasted about the time of compiling a narrower call.
+_WORK_OF_COMPILING = {"cpu": 5_000_000_000}
+_WORK_OF_COMPILING_FOR_ACCELERATOR = 500_000_000_000
+_CPU_BYTES = 512 << 20
+
+
+def obstacle(request: Request) -> str | None:
+    """Why this pass cannot run in a lane, whatever the width."""
+    if not isinstance(request.calls, list):
+        return "their data is a stream, or too large to stay on the devices"
+    computation = request.programs[0].computation
+    if computation.jaxpr.effects or computation.uses("pure_callback"):
+        return "their step calls back into Python"
+    if computation.generators - {"key<fry>"}:  # Under `vmap`, the others use only the first key.
+        return "their random numbers need JAX's default generator to stay their own"
+    return None
+
+
+def device_budget(placement: Placement) -> int:
+    """The bytes of each device that one group, or the models that wait, may take."""
+    memory = placement.device.memory_stats() or {}
+    return int(memory.get("bytes_limit", 0)) // 8 or _CPU_BYTES
+
+
+class Widths:
+    """The choice for one training program in one scan. A width of 1 means alone.
+
+    It depends on no clock and on no earlier scan, because the width may change the last bit.
+    """
+
+    def __init__(self, program: Program, placement: Placement, asked: int | None) -> None:
+        self._placement = placement
+        self._size = program.computation.size
+        self._asked = asked
+        self._full_step = _FULL_STEP.get(placement.device.platform, _FULL_STEP_OF_ACCELERATOR)
+        self._used: set[int] = set()
+        self._wasted = 0
+        self._compiling: dict[tuple[Key, int], Future[jax.stages.Compiled]] = {}
+        self._fitting: dict[tuple[Key, int], jax.stages.Compiled] = {}
+        self.reason = ""  # Why `most` is 1.
+        self.most = asked or self._most_that_gain(program)
+
+    def width(self, members: int) -> int:
+        """For that many evaluations: the least that holds them, or a wider one that is compiled."""
+        best = self._least(members)
+        wider = min((width for width in self._used if width >= members), default=best)
+        platform = self._placement.device.platform
+        patience = _WORK_OF_COMPILING.get(platform, _WORK_OF_COMPILING_FOR_ACCELERATOR)
+        if self._wasted > patience and best not in self._used:
+            self._wasted, wider = 0, best
+        self._used.add(wider)
+        return wider
+
+    def record(self, members: int, width: int, steps: int) -> None:
+        idle = (width - self._least(members)) // self._placement.count
+        self._wasted += idle * steps * self._size
+
+    def announce(self, programs: list[Program], width: int) -> None:
+        """Start compiling these, side by side."""
+        for program in programs:
+            if width == 1:
+                program.compiled(self._placement)
+            elif (program.key, width) not in self._compiling:
+                future = compile_together(program, self._placement, width)
+                self._compiling[program.key, width] = future
+
+    def compiled(self, program: Program, width: int) -> jax.stages.Compiled | None:
+        """None if it needs too much memory, and then the widths are narrower from now on."""
+        if (program.key, width) not in self._fitting:
+            self.announce([program], width)
+            compiled = self._compiling[program.key, width].result()
+            lanes = width // self._placement.count
+            room = device_budget(self._placement) / lane_bytes(compiled, program, lanes)
+            if room < lanes:
+                self._limit(room, "they do not fit in a device's memory together")
+                return None
+            leave_room_for(compiled, program.layout, self._placement.device)
+            self._fitting[program.key, width] = compiled
+        return self._fitting[program.key, width]
+
+    def ran_out_of_memory(self, width: int) -> None:
+        self._limit(width / self._placement.count / 2, "they ran out of memory together")
+
+    def give_up(self, reason: str) -> None:
+        self._limit(0, reason)
+
+    def _limit(self, lanes: float, reason: str) -> None:
+        widest = self._widest(lanes)
+        self.most, self.reason = min(self.most, widest), reason
+        self._used = {width for width in self._used if width <= widest}
+
+    def _widest(self, lanes: float) -> int:
+        fitting = [count for count in LANES_ON_A_DEVICE if count <= lanes]
+        return max(fitting) * self._placement.count if fitting else 1
+
+    def _least(self, members: int) -> int:
+        devices = self._placement.count
+        is_heavy = self._size > self._full_step and not self._asked
+        if members == 1 or (is_heavy and 2 * members <= devices):
+            return 1
+        most = -(-self.most // devices)
+        lanes = next((count for count in LANES_ON_A_DEVICE if count * devices >= members), most)
+        return min(lanes, most) * devices
+
+    def _most_that_gain(self, program: Program) -> int:
+        devices = self._placement.count
+        lanes = self._full_step / max(self._size, 1)
+        if program.weight_bytes > _LARGE_MODEL_BYTES:
+            self.reason = "the model is large enough to use the devices by itself"
+            return 1
+        if lanes < 1 and program.batch_size >= _LARGE_BATCH_ROWS * devices:
+            self.reason = "the batch is large enough to use the devices by itself"
+            return 1
+        if program.computation.uses("conv_general_dilated"):
+            self.reason = "convolutions gain nothing from sharing a device"
+            return devices
+        self.reason = "one of them keeps the device busy"
+        return self._widest(max(lanes, 1))

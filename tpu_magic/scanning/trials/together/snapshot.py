@@ -1,0 +1,200 @@
+"""The objects in memory that all evaluations can reach.
+
+Plain data is copied, so that a change can be seen and undone. Of any other object, only a few kinds
+are known to hold no state, and all the rest count as shared.
+"""
+
+import datetime
+import enum
+import functools
+import inspect
+import logging
+import numbers
+import operator
+import random
+import re
+import types
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+import pandas as pd
+
+from tpu_magic.data.arrays import is_sparse
+from tpu_magic.scanning.identity.provenance import is_users, members_of
+
+_STATELESS = (
+    *(numbers.Number, np.generic, str, bytes, range, slice, tuple, frozenset, enum.Enum),
+    *(type(None), type(...), PurePath, re.Pattern, np.dtype, np.ufunc, jax.Array, pd.Index),
+    *(datetime.date, datetime.time, datetime.timedelta, types.MappingProxyType, types.GenericAlias),
+    *(type, types.ModuleType, property, functools.partial, functools.cached_property),
+    logging.Logger,  # Its records are put in order.
+    *(keras.Loss, keras.Regularizer, keras.Initializer, keras.constraints.Constraint),
+    *(keras.DTypePolicy, keras.optimizers.schedules.LearningRateSchedule),
+)
+# Each evaluation has these to itself, also through `from random import shuffle`.
+_PROCESS_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
+_PLAIN_BASES = ("builtins", "abc", "typing", "types", "argparse")
+
+
+class Unwatchable(Exception):
+    """The message says what is shared."""
+
+
+@dataclass(frozen=True)
+class _Copy:
+    name: str
+    is_same: Callable[[], bool]
+    restore: Callable[[], object]
+    nbytes: int = 0
+
+
+class Snapshot:
+    def __init__(self, most_bytes: int) -> None:
+        self.nbytes = 0
+        self._most_bytes = most_bytes
+        self._objects: dict[int, Any] = {}
+        self._copies: list[_Copy] = []
+
+    def add(self, objects: Iterable[tuple[str, Any]]) -> None:
+        """Each object by itself: the caller lists those inside it too."""
+        for name, value in objects:
+            if id(value) not in self._objects:
+                self._objects[id(value)] = value
+                self._add(name, value)
+
+    def changed(self, *, with_arrays: bool) -> str | None:
+        """The name of something that is no longer as it was."""
+        copies = (copy for copy in self._copies if with_arrays or not copy.nbytes)
+        return next((copy.name for copy in copies if not copy.is_same()), None)
+
+    def restore(self) -> None:
+        for copy in self._copies:
+            if not copy.is_same():
+                copy.restore()
+
+    def again(self) -> "Snapshot":
+        """Of the same objects, as they are now."""
+        snapshot = Snapshot(self._most_bytes * 2)
+        snapshot.add(("", value) for value in self._objects.values())
+        return snapshot
+
+    def _add(self, name: str, value: Any) -> None:
+        owner = getattr(value, "__self__", None) if inspect.isbuiltin(value) else None
+        if owner is not None:  # As in `note = scores.append`.
+            self.add([(name, owner)])
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable:
+                self._copies.append(_array(name, value, self._counted(value.nbytes)))
+        elif isinstance(value, pd.DataFrame | pd.Series):
+            self._copies.append(_frame(name, value, self._counted(np.sum(value.memory_usage()))))
+        elif is_sparse(value):
+            self._copies.append(_mapping(name, vars(value)))
+            self.add((name, part) for part in vars(value).values())
+        elif isinstance(value, dict):
+            self._copies.append(_mapping(name, value))
+        elif isinstance(value, list | set | deque | bytearray):
+            self._copies.append(_collection(name, value))
+        elif isinstance(value, type | types.ModuleType) and is_users(value):
+            self._copies.append(_members(name, value))
+        elif isinstance(value, types.FunctionType) or _is_plain_object(value):
+            self._copies.append(_mapping(name, vars(value)))
+        elif not _is_stateless(value):
+            raise Unwatchable(f"they share `{name}` ({type(value).__name__})")
+
+    def _counted(self, nbytes: int) -> int:
+        self.nbytes += nbytes
+        if self.nbytes > self._most_bytes:
+            raise Unwatchable("their data is too large to be watched for changes")
+        return max(nbytes, 1)
+
+
+def _is_plain_object(value: Any) -> bool:
+    """Whether all of its state is in attributes that the user's own code sets."""
+    kinds = type(value).__mro__
+    is_plain = all(is_users(kind) or kind.__module__ in _PLAIN_BASES for kind in kinds)
+    is_record = is_users(type(value)) or type(value).__name__.endswith("Namespace")
+    has_slots = any(vars(kind).get("__slots__") for kind in kinds)
+    return is_plain and is_record and hasattr(value, "__dict__") and not has_slots
+
+
+def _is_stateless(value: Any) -> bool:
+    if isinstance(value, keras.Initializer):
+        return not isinstance(getattr(value, "seed", None), keras.random.SeedGenerator)
+    if isinstance(value, _STATELESS) or any(value is own for own in _PROCESS_GENERATORS):
+        return True
+    if inspect.isroutine(value):
+        return not hasattr(value, "cache_info")  # A cache hands everyone the same object.
+    library = type(value).__module__.partition(".")[0]
+    return library in ("tpu_magic", "typing", "_abc") or (library == "jax" and callable(value))
+
+
+def _are_same(now: Iterable[Any], before: list[Any]) -> bool:
+    return all(map(operator.is_, now, before))
+
+
+def _mapping(name: str, value: dict[Any, Any]) -> _Copy:
+    keys, items = list(value), list(value.values())
+
+    def is_same() -> bool:
+        return (
+            len(value) == len(keys) and _are_same(value, keys) and _are_same(value.values(), items)
+        )
+
+    def restore() -> None:
+        value.clear()
+        for key, item in zip(keys, items, strict=True):
+            value[key] = item
+
+    return _Copy(name, is_same, restore)
+
+
+def _collection(name: str, value: Any) -> _Copy:
+    items = list(value)
+
+    def restore() -> None:
+        value.clear()
+        (value.update if isinstance(value, set) else value.extend)(items)
+
+    return _Copy(name, lambda: len(value) == len(items) and _are_same(value, items), restore)
+
+
+def _members(name: str, owner: type | types.ModuleType) -> _Copy:
+    before = members_of(owner)
+
+    def is_same() -> bool:
+        now = members_of(owner)
+        return now.keys() == before.keys() and all(now[key] is before[key] for key in now)
+
+    def restore() -> None:
+        for key, member in members_of(owner).items():
+            if key not in before:
+                delattr(owner, key)
+            elif member is not before[key]:
+                setattr(owner, key, before[key])
+
+    return _Copy(name, is_same, restore)
+
+
+def _array(name: str, value: np.ndarray[Any, Any], nbytes: int) -> _Copy:
+    before = np.array(value)
+
+    def is_same() -> bool:
+        if value.dtype.hasobject or value.itemsize not in (1, 2, 4, 8):
+            return np.asarray(value).tobytes() == before.tobytes()
+        bits = f"u{value.itemsize}"  # By its bits, NaN equals itself.
+        return np.array_equal(np.asarray(value).view(bits), before.view(bits))
+
+    return _Copy(name, is_same, lambda: np.copyto(value, before), nbytes)
+
+
+def _frame(name: str, value: Any, nbytes: int) -> _Copy:
+    before = value.copy()
+    # Only its constructor replaces a frame's rows and columns in place.
+    restore = functools.partial(type(value).__init__, value, before, copy=True)
+    return _Copy(name, lambda: value.equals(before), restore, nbytes)

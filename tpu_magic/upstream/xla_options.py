@@ -1,0 +1,41 @@
+"""Compiling with a switch from XLA's map of extra options, which JAX has no argument for."""
+
+import functools
+from importlib import import_module
+from typing import Any
+
+import jax
+
+from tpu_magic.common.patching import patched
+from tpu_magic.upstream.names import PrivateName
+
+EXTRA_SWITCH = "xla_backend_extra_options"
+
+_OPTIONS = PrivateName("jax._src.compiler", "get_compile_options", speeds_up="quick compiling")
+# Protobuf tags, from the inside out: a map entry's key, DebugOptions.xla_backend_extra_options,
+# ExecutableBuildOptionsProto.debug_options and CompileOptionsProto.executable_build_options.
+_TAGS = (b"\x0a", b"\xa2\x1f", b"\x1a", b"\x1a")
+
+
+def compile_with(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
+    """`lowered.compile(options)`, where the option `EXTRA_SWITCH` may name one short switch."""
+    original = _OPTIONS.get() if EXTRA_SWITCH in options else None
+    if original is None:
+        return lowered.compile({k: v for k, v in options.items() if k != EXTRA_SWITCH})
+    original = getattr(original, "__wrapped__", original)  # Another compilation may be under way.
+
+    @functools.wraps(original)
+    def with_switch(*args: Any, env_options_overrides: Any = None, **kwargs: Any) -> Any:
+        overrides = dict(env_options_overrides or {})
+        switch = overrides.pop(EXTRA_SWITCH, None)
+        built = original(*args, env_options_overrides=overrides or None, **kwargs)
+        if switch is None:  # Another thread's program.
+            return built
+        field = switch.encode()
+        for tag in _TAGS:
+            field = tag + bytes([len(field)]) + field
+        # A field that is appended to a serialised message is merged into it.
+        return type(built).ParseFromString(built.SerializeAsString() + field)
+
+    with patched(import_module(_OPTIONS.home), _OPTIONS.name, with_switch):
+        return lowered.compile(options)
