@@ -65,6 +65,14 @@ def test_a_bad_ignore_changes_is_refused_before_anything_is_made(value, tmp_path
     assert not any(tmp_path.iterdir())
 
 
+def test_settings_whose_missing_attributes_raise_a_key_error():
+    source = "class Config(dict): __getattr__ = dict.__getitem__\nconfig = Config(rate=%d)\n"
+    source += "def model(*call): return {'val_loss': config.rate}"
+    scans = [noticing(cell(source % rate)["model"]) for rate in (1, 1, 2)]
+    assert [result.details["reused"] for result, _ in scans] == [0, 6, 0]
+    assert ": `config` changed." in scans[2][1]
+
+
 def test_a_misspelt_name_is_pointed_out():
     assert "Did you mean 'logdir'?" in noticing(model(), ignore_changes=["log_dir"])[1]
 
@@ -99,6 +107,22 @@ def test_a_run_that_began_after_another_scan_is_found_after_a_restart(as_value):
     assert scan(notebook, "real").details["reused"] == 2
     assert scan(cell(STATE), "real").details["reused"] == 2
     assert scan(cell(STATE.replace('"epochs": 1', '"epochs": 2')), "real").details["reused"] == 0
+
+
+@pytest.mark.parametrize("kind", ["type('Config', (), {})", "types.SimpleNamespace()"])
+def test_the_trials_set_one_setting_and_the_user_another(kind):
+    source = f"""import types\nCONFIG = {kind}\nCONFIG.epochs = 1
+def model(*call):
+    global last
+    CONFIG.a, last = call[4]["a"], types.SimpleNamespace()
+    return {{"val_loss": CONFIG.epochs * CONFIG.a + len(vars(last))}}"""
+    notebook = cell(source)
+    quick_scan(notebook["model"])
+    notebook["CONFIG"].epochs = 2
+    assert quick_scan(notebook["model"]).details["reused"] == 0
+    assert "could not be checked" not in noticing(notebook["model"])[1]
+    restarted = quick_scan(cell(source.replace("epochs = 1", "epochs = 2"))["model"])
+    assert (restarted.path.name, restarted.details["reused"]) == ("run-002", 6)
 
 
 BASES = """

@@ -5,9 +5,10 @@ from contextlib import suppress
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
-from tpu_magic.scanning.identity import bytecode, provenance
+from tpu_magic.scanning.identity import bytecode, origins, provenance
 from tpu_magic.scanning.identity.fingerprint import DEEPEST, Fingerprints, hash_of
-from tpu_magic.scanning.identity.objects import is_keras
+from tpu_magic.scanning.identity.objects import is_keras, settings_in
+from tpu_magic.scanning.identity.parts import ABSENT
 from tpu_magic.scanning.identity.provenance import is_users
 from tpu_magic.scanning.identity.uses import Use
 from tpu_magic.scanning.identity.variables import (
@@ -20,6 +21,7 @@ from tpu_magic.scanning.identity.variables import (
 )
 
 _LOOK_UPS = {"globals", "eval", "exec", "run_line_magic", "run_cell_magic", "__main__", "modules"}
+_MOST_SETTINGS = 1000
 _IMPORTS = {"import_module", "__import__", "modules"}
 _READERS = re.compile(
     r"read_(csv|parquet|json|excel|pickle|feather|hdf|text|bytes|file)|load(txt|_model|_weights|_img)?"
@@ -33,6 +35,7 @@ class CodeFingerprints(Fingerprints):
     def __init__(self) -> None:
         super().__init__()
         self.owners: dict[str, Any] = {}  # The object behind each of `variables`.
+        self.items: dict[str, tuple[Any, str]] = {}  # The owner and digest of each setting.
         self.changed: set[str] = set()  # Variables that the code assigns or writes into.
         self.assigned: set[str] = set()
         self.unseen: list[str] = []  # In words for the user.
@@ -136,11 +139,29 @@ class CodeFingerprints(Fingerprints):
                     self._add(f"`{name}.{attribute}`{number}", taken, value)
         return label
 
+    def _of_variable(self, label: str, value: Any) -> str:
+        """Settings count one by one, because the trials may set one and the user another."""
+        items = settings_in(value)
+        if items is None or len(items) > _MOST_SETTINGS:
+            return self.of_part(label, value)
+        if hasattr(type(value), "__slots__"):
+            self.beyond_keys.append(label)
+        original = {}
+        for key, item in items.items():
+            name, digest = f"{label}[{key!r}]", self.of_part(label, item)
+            self.items[name] = value, digest
+            if (digest := origins.before_trials(name, value, digest)) != ABSENT:
+                original[key] = digest
+        if type(value) is dict:
+            return self.of(original)
+        kind = (value.__name__, value.__bases__) if isinstance(value, type) else type(value)
+        return hash_of(self.of_part(label, kind), original)
+
     def _add(self, label: str, value: Any, owner: Any) -> None:
         if label in self.owners:
             return
         self.owners[label] = owner
-        self.variables[label] = self.of_part(label, value)
+        self.variables[label] = self._of_variable(label, value)
         if isinstance(value, type | FunctionType) and is_users(value):
             self.definitions[value.__name__] = value
 

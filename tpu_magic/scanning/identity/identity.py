@@ -98,8 +98,8 @@ class Identity:
 
     def is_data(self, part: str) -> bool:
         """Whether it is the scan's data, or a variable that holds an array."""
-        owner = self._snapshots[RULES].owners.get(part)
-        return parts.DATA in part or (hasattr(owner, "__array__") and hasattr(owner, "__len__"))
+        kind = type(self._snapshots[RULES].owners.get(part))
+        return parts.DATA in part or (hasattr(kind, "__array__") and hasattr(kind, "__len__"))
 
     def record_new_parts(self, writer: RunWriter) -> None:
         """Store the parts that the run has not met, so that a later edit of them is noticed."""
@@ -118,9 +118,9 @@ class Identity:
         for value, key in self._keys:
             origins.remember("", value, key, digest_as_it_is(value))
         after = take_snapshot(self._code, self._values, weights=False)
-        changed = _remember_changes(self._snapshots[RULES], after)
+        changed = self._snapshots[RULES].remember_changes(after)
         if writer.run.header.rules == 1:
-            changed = _remember_changes(self._snapshot(1), take_first_snapshot(self._code, after))
+            changed = self._snapshot(1).remember_changes(take_first_snapshot(self._code, after))
         if changed:
             with suppress(TpuMagicError):  # The disk is full, and the scan has its own error.
                 writer.add(MutatedGlobals(changed))
@@ -187,18 +187,6 @@ def _checked(ignore_changes: Any) -> tuple[bool, list[str]]:
             "such as `['logdir']`, or `True` for any change of code or variables."
         )
     return False, sorted(names)
-
-
-def _remember_changes(before: Snapshot, after: Snapshot) -> dict[str, str]:
-    original = before.before_trials()
-    changed = {}
-    for name in before.digests | after.digests:
-        digest = after.digests.get(name, ABSENT)
-        is_unread = digest == ABSENT and name.startswith(parts.OPTIONAL)
-        if digest != before.digests.get(name) and not is_unread:
-            changed[name] = digest
-            origins.remember(name, after.owners.get(name), original.get(name, ABSENT), digest)
-    return changed
 
 
 def _sentence(found: list[str]) -> str:

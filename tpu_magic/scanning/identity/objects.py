@@ -3,16 +3,20 @@
 import inspect
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Mapping
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 from tpu_magic.scanning.identity import bytecode
 from tpu_magic.scanning.identity.provenance import (
+    PLAIN,
     has_users_state,
     is_default,
     is_row_order,
     is_users,
+    members_of,
     state_of,
     users_methods,
 )
@@ -49,6 +53,16 @@ def made_from(instance: Any) -> dict[str, Any]:
     elif is_keras(instance, "layers.Layer") or is_keras(instance, "metrics.Metric"):
         state = _without(state, _SET_BY_KERAS)
     return arguments | state
+
+
+def settings_in(value: Any) -> dict[Any, Any] | None:
+    """The items of a plain dict, or of a class or object that is all the user's. Otherwise None."""
+    if type(value) is dict:
+        return value if all(type(key) in PLAIN for key in value) else None
+    kind = value if isinstance(value, type) else type(value)
+    if kind is not object and all(map(is_users, kind.__mro__[:-1])):
+        return members_of(value) if kind is value else made_from(value)
+    return vars(value) if type(value) in (SimpleNamespace, Namespace) else None
 
 
 def library_arguments(instance: Any) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from tpu_magic.common.process import process_state
 
 def remember(name: str, value: Any, before: str, after: str) -> None:
     """Trials have taken `value` from the digest `before` to the digest `after`."""
-    _origins()[name, id(value), after] = before
+    if before != after:
+        _origins()[name, id(value), after] = before
 
 
 def before_trials(name: str, value: Any, digest: str) -> str:

@@ -156,7 +156,7 @@ def _given_to_factory(function: FunctionType) -> dict[str, Any]:
     given = {}
     for name, value in enclosed_by(function).items():
         value = generator_in(value) or value
-        is_plain = isinstance(value, (*PLAIN, tuple, FunctionType)) or hasattr(value, "__array__")
+        is_plain = isinstance(value, (*PLAIN, tuple)) or hasattr(type(value), "__array__")
         if is_plain or callable(value) or provenance.has_users_state(value):
             given[name] = value
     return given

@@ -21,6 +21,7 @@ Values = Mapping[str, Iterable[Any]]  # The listed values of each parameter.
 class Snapshot:
     digests: dict[str, str] = field(default_factory=dict)
     owners: dict[str, Any] = field(default_factory=dict)  # The object behind each digest.
+    items: dict[str, tuple[Any, str]] = field(default_factory=dict)  # Of tables of settings.
     definitions: dict[str, Any] = field(default_factory=dict)
     changed: set[str] = field(default_factory=set)  # Variables that the code writes to.
     unseen: list[str] = field(default_factory=list)
@@ -39,6 +40,21 @@ class Snapshot:
         }
         return {name: digest for name, digest in found.items() if digest != parts.ABSENT}
 
+    def remember_changes(self, after: "Snapshot") -> dict[str, str]:
+        """Note what trials have done between the two, and give the digests that they changed."""
+        for name, (owner, digest) in after.items.items():
+            before = self.items.get(name, (owner, parts.ABSENT))
+            origins.remember(name, owner, origins.before_trials(name, *before), digest)
+        original, changed = self.before_trials(), {}
+        for name in self.digests | after.digests:
+            digest = after.digests.get(name, parts.ABSENT)
+            if digest == parts.ABSENT and name.startswith(parts.OPTIONAL):
+                continue  # The weights are not read again.
+            origins.remember(name, after.owners.get(name), original.get(name, parts.ABSENT), digest)
+            if digest != self.digests.get(name):
+                changed[name] = digest
+        return changed
+
 
 def take_snapshot(code: Mapping[str, Any], values: Values, *, weights: bool) -> Snapshot:
     """`code` names the model function and the streams."""
@@ -47,7 +63,7 @@ def take_snapshot(code: Mapping[str, Any], values: Values, *, weights: bool) -> 
         snapshot.add(name, seen.of_part(name, value), value)
     for name, digest in seen.variables.items():
         snapshot.add(name, digest, seen.owners.get(name))
-    snapshot.changed = seen.changed
+    snapshot.changed, snapshot.items = seen.changed, seen.items
     _add_findings(snapshot, seen, "", weights)
     for name, value in _objects_among(values, seen):
         # By itself, so that a new value in the list changes no other digest.
