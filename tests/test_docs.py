@@ -26,6 +26,19 @@ def test_links_lead_to_files():
     ] == []
 
 
+def test_links_lead_to_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    assert [
+        f"{page.name}: {file}#{anchor}"
+        for page in [README, *PAGES]
+        for file, anchor in re.findall(r"\]\(([^)#:]*)#([^)]+)\)", page.read_text())
+        if anchor not in anchors(page.parent / file if file else page)
+    ] == []
+
+
 def test_the_readme_lists_every_page():
     assert {page.resolve() for page in PAGES} <= links(README)
 

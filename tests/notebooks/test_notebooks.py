@@ -12,17 +12,91 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
-def run_all(kernel, name):
+def cells_of(name):
     cells = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4).cells
-    return "".join(kernel.check(cell.source).text for cell in cells if cell.cell_type == "code")
+    return [cell.source for cell in cells if cell.cell_type == "code"]
+
+
+def cells_of_page(path):
+    return re.findall(r"```python\n(.*?)```", (ROOT / path).read_text(), re.DOTALL)
+
+
+def run_all(kernel, name):
+    return "".join(kernel.check(source).text for source in cells_of(name))
+
+
+def run_calmly(kernel, sources):
+    """The text of cells that must write nothing to stderr."""
+    cells = [kernel.check(source) for source in sources]
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert [output["text"] for output in outputs if output.get("name") == "stderr"] == []
+    return "".join(cell.text for cell in cells)
+
+
+@pytest.fixture(scope="module")
+def shared_kernel():
+    with Kernel() as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def kernel(shared_kernel):
+    """Keras is imported only once, and no notebook sees the names of another."""
+    shared_kernel.check("%reset -f")
+    return shared_kernel
 
 
 @pytest.mark.once
-def test_quickstart():
-    with Kernel() as kernel:
-        text = run_all(kernel, "quickstart")
-        assert kernel.value("list(scan.data['status'])") == ["completed"] * 13
+def test_quickstart_shows_advice_and_no_warning(kernel):
+    text = run_calmly(kernel, cells_of("quickstart"))
+    assert kernel.value("list(scan.data['status'])") == ["completed"] * 12
+    assert "so train for longer" in text
+    assert "so try higher values" in text
+    first, second = kernel.value("[s.data['val_loss'].min() for s in (scan, better)]")
+    assert second < first / 2
     assert int(re.search(r"right on (\d+) of 150", text)[1]) >= 135
+
+    again = run_calmly(kernel, cells_of("quickstart"))
+    assert kernel.value("scan.details['reused']") == 12
+    assert "so train for longer" in again
+
+
+@pytest.mark.once
+def test_tabular_recipe(kernel):
+    run_calmly(kernel, cells_of("tabular"))
+    assert kernel.value("list(scan.folds['status'])") == ["completed"] * 20
+    assert kernel.value("len(scan.confirmation)") == 2
+    assert min(kernel.value("[out_of_fold_auc, test_auc]")) > 0.97
+
+
+@pytest.mark.once
+def test_fine_tuning_recipe(kernel):
+    run_calmly(kernel, cells_of("fine_tuning"))
+    assert kernel.value("list(scan.data['round_epochs'])") == [10] * 4
+    assert kernel.value("len(list(scan.path.rglob('*.keras')))") == 2
+    assert kernel.value("accuracy") > 0.85
+
+
+@pytest.mark.once
+def test_time_series_recipe(kernel):
+    run_calmly(kernel, cells_of("time_series"))
+    assert kernel.value("list(scan.folds['status'])") == ["completed"] * 9
+    assert kernel.value("error / naive_error") < 0.6
+
+
+@pytest.mark.once
+def test_the_cells_of_the_guide_and_then_of_the_readme(kernel):
+    cells = cells_of_page("docs/guide.md")
+    next_scan = next(number for number, cell in enumerate(cells) if "next_params" in cell)
+    run_calmly(kernel, cells[:next_scan])
+    assert kernel.value("list(scan.advice['kind'])") == ["undertrained", "edge"]
+    run_calmly(kernel, cells[next_scan:])
+    assert kernel.value("len(scan.confirmation)") == 3
+
+    # The README takes the data and the function as given.
+    kernel.check("p = {'learning_rate': [0.01, 0.02, 0.03], 'dropout': [0.1], 'epochs': [2]}")
+    run_calmly(kernel, [re.sub(r"%pip .*", "", cell) for cell in cells_of_page("README.md")])
+    assert kernel.value("list(scan.folds['status'])") == ["completed"] * 15
 
 
 def test_self_check(runtime):
@@ -30,7 +104,7 @@ def test_self_check(runtime):
         kernel.check(f"%load_ext tpu_magic\n%tpu --emulate {runtime.replicas}")
         text = run_all(kernel, "self_check")
     assert "FAILED" not in text
-    assert text.count("passed: ") == 4
+    assert text.count("passed: ") == 7
 
 
 # Only one lane has both TensorFlow and kernels, so it runs the notebook on both backends.
@@ -45,12 +119,3 @@ def test_old_tpu_notebook(backend):
     assert right == pytest.approx([round(count) for count in right], abs=1e-4)  # Of all 45 rows.
     assert text.count("You can delete lines 3-8.") == 1
     assert text.count("All of its rows are scored") == 1
-
-
-@pytest.mark.once
-def test_the_cells_of_the_readme():
-    cells = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    with Kernel() as kernel:
-        texts = [kernel.check(re.sub(r"%pip .*", "", cell)).text for cell in cells]
-        assert kernel.value("list(scan.data['status'])") == ["completed"] * 4
-    assert "'activation':" in texts[-1]

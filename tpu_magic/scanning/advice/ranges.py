@@ -76,15 +76,15 @@ def irrelevant(ranking: Ranking, axes: Mapping[str, Axis], effects: Effects) -> 
             continue
         # Finding no effect is not enough: the trials must also rule out a large one.
         is_small = any(
-            _largest_shift(name, model) < _LARGEST_SHIFT and model.explains_most()
+            _largest_shift(name, model) < _LARGEST_SHIFT and model.can_rule_out()
             for model in models
         )
         if not is_small or any(model.chance_of_no_interaction(name) < _CHANCE for model in models):
             continue
         value = ranking.leaders[0].params[name]
         message = (
-            f"`{name}` made no difference to `{ranking.metric}` in {len(ranking.ranked):,} trials, "
-            f"so fix it at {label(value)} and spend the trials on the other parameters."
+            f"`{name}` made no clear difference to `{ranking.metric}` in {len(ranking.ranked):,} "
+            f"trials, so fix it at {label(value)} and spend the trials on the other parameters."
         )
         yield Proposal(Finding("irrelevant", name, message), {name: [value]})
 
@@ -92,4 +92,5 @@ def irrelevant(ranking: Ranking, axes: Mapping[str, Axis], effects: Effects) -> 
 def _largest_shift(name: str, effects: Effects) -> float:
     """The most that going from one value to another can plausibly do, for a typical pair."""
     pairs = [effects.model.difference(*pair) for pair in combinations(effects.columns_of(name), 2)]
-    return float(np.median([abs(gap) + 2 * error for gap, error in pairs]))
+    reach = effects.model.reach()
+    return float(np.median([abs(gap) + reach * error for gap, error in pairs]))

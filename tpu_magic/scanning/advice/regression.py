@@ -14,6 +14,7 @@ from tpu_magic.storage import TrialRecord
 _MOST_TRIALS = 1000
 _MOST_CATEGORIES = 30
 _FEWEST_SPARE_TRIALS = 4  # Trials beyond the model's coefficients, which measure its error.
+_SPARE_TO_RULE_OUT = 6
 _LEAST_ERROR = 1e-6
 
 
@@ -33,6 +34,12 @@ class LeastSquares:
         spread = max(pair[0, 0] + pair[1, 1] - 2 * pair[0, 1], 1e-12)
         gap = self.weights[first] - self.weights[second]
         return float(gap), float(np.sqrt(self.variance * spread))
+
+    def reach(self) -> float:
+        """How many standard errors a 95% interval reaches to each side."""
+        from scipy.special import stdtrit
+
+        return float(stdtrit(max(self.spare, 1), 0.975))
 
     def chance_of_gain_over(self, smaller: "LeastSquares") -> float:
         """The p-value of the F-test against a model with fewer columns."""
@@ -66,9 +73,10 @@ class Effects:
             self.names = list(self._blocks)
             self.model = self._fit(list(self._blocks.values()))
 
-    def explains_most(self) -> bool:
-        """Whether the parameters do more than chance does."""
-        return self.model.variance <= max(float(self._y.var(ddof=1)) / 2, _LEAST_ERROR**2)
+    def can_rule_out(self) -> bool:
+        """Whether its error is well measured, and smaller than what the parameters do."""
+        half = max(float(self._y.var(ddof=1)) / 2, _LEAST_ERROR**2)
+        return self.model.spare >= _SPARE_TO_RULE_OUT and self.model.variance <= half
 
     def columns_of(self, name: str) -> range:
         """A parameter's weights in the model: one a category, or its knots from low to high."""
