@@ -163,7 +163,13 @@ def augmented(*augmentations):
 @pytest.mark.jax
 def test_augmentation_layers_are_compiled_and_draw_the_same_numbers(said):
     def train():
-        return augmented(layers.RandomRotation(0.1, seed=1), layers.RandomZoom(0.2, seed=2))
+        return augmented(
+            layers.RandomRotation(0.1, seed=1),
+            layers.RandomZoom(0.2, seed=2),
+            layers.RandomTranslation(0.2, 0.2, seed=3),
+            layers.RandomShear(0.2, 0.2, seed=4),
+            layers.RandomPerspective(scale=0.2, seed=5),
+        )
 
     expected = train()
     with on(1) as context:

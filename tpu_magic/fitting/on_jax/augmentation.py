@@ -16,9 +16,12 @@ from tpu_magic.common.words import listed
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.upstream.keras_trainer import all_layers
 
-_COMPILABLE = (
-    *(keras.layers.RandomCrop, keras.layers.RandomPerspective, keras.layers.RandomRotation),
-    *(keras.layers.RandomShear, keras.layers.RandomTranslation, keras.layers.RandomZoom),
+_COMPILABLE = (  # Not RandomCrop, which slices at a random place.
+    keras.layers.RandomPerspective,
+    keras.layers.RandomRotation,
+    keras.layers.RandomShear,
+    keras.layers.RandomTranslation,
+    keras.layers.RandomZoom,
 )
 
 
@@ -28,13 +31,7 @@ def compiled_if_exact(model: Any, variables: list[Any]) -> Iterator[None]:
     layers = [] if model.jit_compile or model.run_eagerly else all_layers(model)
     blocking = [layer for layer in layers if not layer.supports_jit]
     if blocking and not _is_exact(model, variables, layers, blocking):
-        names = listed(sorted({type(layer).__name__ for layer in blocking}))
-        notify(
-            f"Keras does not compile a model with {names}, so it runs many times slower. If its "
-            "layers, loss and metrics use only `keras.ops` and `keras.random`, set "
-            "`layer.supports_jit = True` on those layers before `compile()`. Otherwise apply them "
-            "to the data first."
-        )
+        notify(_why_slow(blocking))
         blocking = []
     if not blocking:
         yield
@@ -47,6 +44,17 @@ def compiled_if_exact(model: Any, variables: list[Any]) -> Iterator[None]:
         yield
     finally:
         model.jit_compile = False
+
+
+def _why_slow(blocking: list[Any]) -> str:
+    names = listed(sorted({type(layer).__name__ for layer in blocking}))
+    cure = "Take that out of the model, and apply it to the data instead."
+    if all(type(layer) in _COMPILABLE for layer in blocking):
+        cure = (
+            "If your own layers, loss and metrics use only `keras.ops` and `keras.random`, set "
+            f"`supports_jit = True` on each {names} layer before `compile()`."
+        )
+    return f"Keras does not compile a model with {names}, so it runs many times slower. {cure}"
 
 
 def _is_exact(model: Any, variables: list[Any], layers: list[Any], blocking: list[Any]) -> bool:
