@@ -13,7 +13,11 @@ VARIABLES = {
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
 }
 # The topology, and the memory of a chip.
-TPUS = {"v5e-1": ("v5e:1x1", 16e9), "v6e-1": ("v6e:1x1", 32e9), "v5e-8": ("v5e:2x4", 16e9)}
+TPUS = {
+    "v5e-1": ("v5e:1x1", 16 * 10**9),
+    "v6e-1": ("v6e:1x1", 32 * 10**9),
+    "v5e-8": ("v5e:2x4", 16 * 10**9),
+}
 
 
 def require_variables():

@@ -3,6 +3,8 @@
 from contextlib import contextmanager
 from unittest import mock
 
+import jax
+import keras
 import numpy as np
 from support.fitting import runtime_of
 from support.keras_on_tpu import keras_sees_a_tpu
@@ -14,6 +16,7 @@ from tpu_magic.fitting.array_feeds import ScoringRows, TrainingRows
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.on_jax import resident
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
+from tpu_magic.fitting.on_jax.requests import gatherer
 from tpu_magic.fitting.on_jax.state import Placement
 
 # Each is (the shape of x, its type), with one class label for each row.
@@ -37,7 +40,7 @@ def on_tpu(tpu):
         keras_sees_a_tpu(),
         runtime_of(mesh.size).scope(),
         mock.patch.object(resident, "_put", _NotUploaded),
-        mock.patch.object(resident, "_memory_limit", return_value=int(TPUS[tpu][1])),
+        mock.patch.object(jax.Device, "memory_stats", return_value={"bytes_limit": TPUS[tpu][1]}),
     ):
         try:
             yield Placement(mesh)
@@ -52,20 +55,21 @@ def blank_table(shape, dtype):
 
 
 def fit_programs(model, placement, batch_size, training, validation=None):
-    """Those of one `fit`: the whole batches first. They are compiling already."""
+    """Those of one `fit`: the whole batches first."""
     feeds = {"train": TrainingRows(training, batch_size, True, None, 10, fill=False)}
     if validation is not None:
         feeds["test"] = ScoringRows(validation, batch_size, None, 10)
     build(model, feeds["train"].sample())
     passes = JaxPasses(model, placement)
+    # As in a scan, where a program is compiled only once its width is known.
+    token = gatherer.set(lambda request: None)
     passes.prepare(feeds)
+    gatherer.reset(token)
     return passes.programs()
 
 
 def reader_of(shape, dtype):
     """A small model for one of `TABLES`."""
-    import keras
-
     layers = keras.layers
     if dtype == "uint8":  # A convolution over these images would take minutes to compile.
         hidden = [layers.Rescaling(1 / 255), layers.Flatten(), layers.Dense(8)]

@@ -7,6 +7,7 @@ from support.libtpu import TPUS, collectives
 from support.tpu_programs import blank_table, fit_programs, on_tpu
 
 from tpu_magic.fitting.on_jax.predicting import program_for
+from tpu_magic.fitting.on_jax.widths import Widths
 
 pytestmark = pytest.mark.filterwarnings("ignore:Flash attention is turned off")
 
@@ -68,6 +69,28 @@ def test_training_validation_and_prediction_compile(body, tpu):
         assert 0 < needed + memory.temp_size_in_bytes < 16 << 20
 
 
+@pytest.mark.parametrize(
+    ("body", "tpu", "width"),
+    [
+        (dense_in_bfloat16, "v5e-1", 32),
+        (dense_in_bfloat16, "v6e-1", 32),
+        (dense_in_bfloat16, "v5e-8", 256),
+        (convolution_with_batch_normalisation, "v5e-8", 8),
+        (embedding_attention_and_recurrence, "v5e-8", 16),
+    ],
+)
+def test_trials_together_fit_and_exchange_nothing(body, tpu, width):
+    with on_tpu(tpu) as placement:
+        model = classifier(body)
+        rows = rows_for(model, 40_000)  # Enough to be packed.
+        (program,) = fit_programs(model, placement, 16, rows)
+        widths = Widths(program, placement, None)
+        assert widths.most >= width
+        compiled = widths.compiled(program, width)  # None if it is beyond the budget.
+    assert collectives(compiled) == []
+    assert compiled.memory_analysis().temp_size_in_bytes < rows.nbytes  # No copy for each trial.
+
+
 def test_without_the_scope_keras_attention_does_not_compile_for_eight_chips(monkeypatch):
     """So the test above does meet the branch that the scope corrects."""
     monkeypatch.setattr("tpu_magic.backends.attention._without_kernel", lambda function: function)
@@ -75,4 +98,4 @@ def test_without_the_scope_keras_attention_does_not_compile_for_eight_chips(monk
         keras.config.enable_flash_attention()
         model = classifier(embedding_attention_and_recurrence)
         with pytest.raises(NotImplementedError, match="cannot be automatically partitioned"):
-            fit_programs(model, placement, 16, rows_for(model, 16))
+            fit_programs(model, placement, 16, rows_for(model, 16))[0].lower(placement)
