@@ -38,8 +38,10 @@ def main():
     require_variables()
     from support.tpu_programs import on_tpu
 
+    import tpu_magic
     from tpu_magic.fitting.on_jax.widths import Widths
 
+    tpu_magic.connect(emulate=8)  # Models are built on as many devices as the TPU has chips.
     missed = False
     print("Estimated by the TPU compiler. Nothing ran on a TPU.\n")
     print("| Workload | TPU | Alone | Trials together | Each of those | Times fewer | Floor |")
