@@ -16,7 +16,7 @@ import numpy as np
 
 import tpu_magic
 from tpu_magic import storage
-from tpu_magic.scanning.trials import progress
+from tpu_magic.scanning.trials import evaluating, progress  # noqa: F401
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype("float32")
 STEPS_IN_A_LIFE = 4

@@ -149,6 +149,29 @@ def test_finished_folds_are_not_trained_again_and_the_pruner_hears_of_every_epoc
     assert_same(result, quick_scan(over_folds, ONE, name="unbroken", **OPTIONS, **options))
 
 
+@pytest.mark.once
+def test_folds_that_train_together_each_go_on(monkeypatch, capsys, saving_each_epoch):
+    def model(x_train, y_train, x_val, y_val, params):
+        net = linear_model(params["rate"], keras.layers.Dropout(0.2))
+        name = f"{tpu_magic.trial().number}.{tpu_magic.trial().fold}."
+        return fit(net, 8, Announce(name), x=x_train, y=y_train), net
+
+    def scan(name):
+        return quick_scan(model, {"rate": [0.01, 0.1]}, name=name, cv=2, together=4, seed=0)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setenv("INTERRUPT_AT", "1.1.4")
+        scan("broken")
+    capsys.readouterr()
+    result = scan("broken")
+    trained = [word for word in capsys.readouterr().out.split() if word.startswith("epoch:")]
+    assert "epoch:1.1.4" in trained
+    assert min(int(word[-1]) for word in trained) >= 3
+    unbroken = scan("unbroken")
+    assert unbroken.details["together"] > 1
+    np.testing.assert_allclose(result.folds["val_loss"], unbroken.folds["val_loss"], rtol=1e-5)
+
+
 class Batches(keras.utils.PyDataset):
     def __len__(self):
         return 1

@@ -79,6 +79,22 @@ def test_a_base_may_get_new_adapters_in_each_trial_and_is_put_back_on_an_interru
     assert state_of(base) == before
 
 
+@pytest.mark.once
+def test_a_trials_layers_get_other_names_than_those_of_a_plain_cell():
+    keras.backend.clear_session(free_memory=False)
+    first, second = keras.layers.Dense(3), keras.layers.Dense(3)
+
+    def model(*call):
+        net = linear_model(0.05, first, second, keras.layers.Dense(3))
+        net.compile("sgd", "mse", metrics=[keras.metrics.RootMeanSquaredError()])
+        return fit(net), net
+
+    result = quick_scan(model, TWICE, **VALIDATION)
+    names = [layer.name for layer in result.best_model().layers]
+    assert names == ["dense", "dense_1", "dense_2", "dense_3"]
+    assert result.data["root_mean_squared_error"].notna().all()
+
+
 class Crash(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         if epoch == 2:

@@ -58,6 +58,7 @@ class Evaluator:
         outcome = self._attempt(evaluation, listener, extra_callbacks, store)
         error = outcome.exception
         if error and device_memory.is_out_of_memory(error) and device_memory.drop_tables():
+            del outcome, error
             with device_memory.streaming():  # The rows on the device may be what was in the way.
                 return self._attempt(evaluation, listener, extra_callbacks, store)
         return outcome
@@ -77,6 +78,7 @@ class Evaluator:
             stack.enter_context(seeded(evaluation.seed))
             if setup.clear_session:
                 keras.backend.clear_session(free_memory=False)
+                self._shared_models.reserve_names()
             stack.callback(self._shared_models.restore)
             stack.enter_context(self._settings.applied())
             stack.enter_context(context.entered())
@@ -89,6 +91,7 @@ class Evaluator:
                     extra_callbacks=fits.extra_callbacks,
                 )
             )
+            model_bytes: int | None
             try:
                 outcome, model_bytes = _train(context, fits)
             except Exception as error:

@@ -13,7 +13,8 @@ from tpu_magic.fitting.context import ExtraCallbacks, RunningFit, current_contex
 from tpu_magic.scanning.trials.best_epoch import BestEpoch
 from tpu_magic.scanning.trials.context import EvaluationContext
 from tpu_magic.scanning.trials.curves import Curve
-from tpu_magic.scanning.trials.progress import Progress, Resumer
+from tpu_magic.scanning.trials.progress import Progress
+from tpu_magic.scanning.trials.resumer import Resumer
 from tpu_magic.scanning.trials.shared_callbacks import SharedCallbacks, backup_folder, redirected
 from tpu_magic.scanning.trials.watcher import Watcher
 

@@ -123,7 +123,7 @@ def _with_single_numbers(holder: Any) -> Any:
     history = getattr(holder, "history", holder)
     if not isinstance(history, dict) or not any(map(_has_arrays, history.values())):
         return holder
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, series in history.items():
         if _has_arrays(series):
             flat |= history_of([as_numbers({name: value}) for value in series])

@@ -4,7 +4,8 @@ A trial may train, freeze, build or compile them. They are put back afterwards, 
 and each later scan finds them as this scan did.
 """
 
-from collections import OrderedDict
+import re
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,11 +27,18 @@ class SharedModels:
         # Each list, set and dict, those of attributes included, with its type and its content.
         self._containers: list[tuple[Any, type, Any]] = []
         self._seen: set[int] = set()
+        self._names_taken: Counter[str] = Counter()
         waiting = [value for _, value in objects if isinstance(value, _ROOTS)]
         while waiting:
             value = waiting.pop()
             if id(value) not in self._seen:
                 waiting.extend(self._note(value))
+
+    def reserve_names(self) -> None:
+        """After `clear_session()` a new layer would be "dense" too, and no model can hold both."""
+        for prefix, count in self._names_taken.items():
+            while keras.backend.get_uid(prefix) < count:
+                pass
 
     def restore(self) -> None:
         for container, kind, content in self._containers:
@@ -51,15 +59,26 @@ class SharedModels:
             if isinstance(value, keras.Layer):
                 # These only grow, and a trial's model that the user keeps needs its entries.
                 self._seen.add(id(calls_of(value)))
+                for operation in (value, *getattr(value, "operations", ())):
+                    self._names_taken |= _automatic_name(operation)
             trackers = [tracker_of(value)] if isinstance(value, _TRACKING) else []
             return [vars(owner) for owner in (value, *trackers)]
         for kind in (OrderedDict, dict, list, set):
             if issubclass(type(value), kind):
                 self._seen.add(id(value))
-                content = kind.copy(value)  # type: ignore[attr-defined]
+                content = kind.copy(value)
                 self._containers.append((value, kind, content))
                 return content.values() if isinstance(content, dict) else content
         return ()
+
+
+def _automatic_name(operation: Any) -> Counter[str]:
+    """How many names Keras had given out when it called a Dense layer "dense_2": three."""
+    parts = re.fullmatch(r"(.*?)(?:_(\d{1,5}))?", operation.name, re.DOTALL)
+    assert parts is not None
+    prefix, number = parts.groups("0")
+    is_automatic = prefix.replace("_", "") == type(operation).__name__.replace("_", "").lower()
+    return Counter({prefix: int(number) + 1} if is_automatic else {})
 
 
 def _refill(container: Any, kind: Any, content: Any) -> None:
