@@ -22,6 +22,12 @@ def lambdas_in(config: Config) -> dict[str, Config]:
     }
 
 
+def functions_in(config: Config) -> set[str]:
+    """The names of the functions and lambdas that it refers to."""
+    entries = (entry for _, entry in _entries(config) if entry.get("class_name") == "function")
+    return {str(entry.get("config")) for entry in entries} | lambdas_in(config).keys()
+
+
 def parts_of(entry: Config) -> list[Any]:
     """A lambda's code, defaults and closure. A `Lambda` layer stores them in a form of its own."""
     stored = entry["config"]

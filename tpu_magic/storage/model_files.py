@@ -39,6 +39,7 @@ def serialise(model: keras.Model) -> tuple[bytes, Definitions]:
             "own layers and models a `get_config`."
         )
         return content, {}
+    _warn_of_namesakes(named)
     return content, describe(model)[1] if lambdas else named
 
 
@@ -52,6 +53,18 @@ def describe(model: keras.Model) -> tuple[Config, Definitions]:
             return _config_of(model), {}
     placed = {name: lambdas[parts_of(entry)[0]] for name, entry in lambdas_in(config).items()}
     return config, named | placed
+
+
+def _warn_of_namesakes(named: Definitions) -> None:
+    """Older Keras stores an activation that has the name of one of its own as only that name."""
+    for name, definition in named.items():
+        library = str(getattr(definition, "__module__", "")).partition(".")[0]
+        is_namesake = name in vars(keras.activations) and library not in ("jax", "tensorflow")
+        if is_namesake and keras.activations.serialize(definition) == name:
+            notify(
+                f"Your function `{name}` has the name of one of Keras's activations, which a "
+                "stored model may get in its place. Rename it."
+            )
 
 
 def _config_of(model: keras.Model) -> Config:

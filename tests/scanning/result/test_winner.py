@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import talos
-from support.scans import X, Y, linear_model, quick_scan
+from support.scans import X, Y, linear_model, noticing, quick_scan
 
 import tpu_magic
 from tpu_magic import TpuMagicError, TpuMagicWarning
@@ -154,3 +154,33 @@ def test_rebuilding_leaves_a_layer_of_the_notebook_as_it_is():
     with pytest.raises(TpuMagicError, match="would overwrite a layer of the notebook's"):
         result.best_model()
     assert shared.get_weights()[1] == [7]
+
+
+@pytest.mark.once
+def test_a_replay_leaves_the_notebooks_base_as_it_is():
+    base = linear_model()
+
+    def freezing(*call):
+        base.trainable = False
+        return {"val_loss": [1.0]}, linear_model(0.1, base, keras.layers.Lambda(lambda x: -x))
+
+    quick_scan(freezing, {"a": [1]})
+    assert not quick_scan(freezing, {"a": [1]}).best_model().layers[0].trainable_weights
+    assert base.trainable
+
+
+def test_a_function_named_like_one_of_keras_is_not_confused_with_it():
+    def mse(truth, guess):
+        return 7.0
+
+    def relu(x):
+        return -x
+
+    def namesakes(*call):
+        return {"val_loss": [mse(0, 0)]}, linear_model(0.1, keras.layers.Activation(relu))
+
+    result, said = noticing(namesakes, {"a": [1]})
+    model = result.best_model()
+    assert model.loss == "mse"
+    is_mixed_up = model.layers[0].activation is not relu
+    assert is_mixed_up == ("`relu` has the name of one of Keras's" in said)

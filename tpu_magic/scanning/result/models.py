@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -10,13 +10,12 @@ import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify, saying_once
-from tpu_magic.scanning.identity.reach import reach
 from tpu_magic.scanning.result.ensembles import averaged
 from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.replay import Replay, Stop
 from tpu_magic.scanning.talos_adapter import with_talos_metrics
 from tpu_magic.storage import EvaluationRecord, StoredRun, TrialRecord
-from tpu_magic.storage.model_configs import is_stored_as, lambdas_in, outline
+from tpu_magic.storage.model_configs import functions_in, is_stored_as, lambdas_in, outline
 from tpu_magic.storage.model_files import Definitions, describe
 from tpu_magic.storage.model_loading import ModelFile, UnloadableError
 
@@ -51,23 +50,10 @@ class Models:
         *,
         compiled: bool = True,
     ) -> keras.Model:
-        file = self._file(evaluation)
-        known = self._definitions(file, custom_objects)
-        replay = self.replay(trial, evaluation)
         try:
-            if replay is None or file.is_trusted or file.path.name in self._found:
-                return _load(file, known, compiled)
-            return file.load(known, compiled=compiled)  # Its loss may be in the function, too.
+            return self._load(trial, evaluation, dict(custom_objects or {}), compiled)
         except UnloadableError as error:
-            if replay is None:
-                raise
-            failure = error
-        rebuilding = _Rebuilding(file, replay, known, dict(custom_objects or {}), compiled)
-        model = replay.until(rebuilding.look)
-        if model is None:
-            raise failure
-        self._found[file.path.name] = rebuilding.known
-        return model
+            raise TpuMagicError(str(error)) from error.__cause__
 
     def replay(self, trial: TrialRecord, evaluation: EvaluationRecord) -> Replay | None:
         live = self._live
@@ -75,6 +61,25 @@ class Models:
             return None
         seed = live.seed_of(trial, evaluation.fold, evaluation.repeat) if live.seed_of else 0
         return Replay(live.model, live.splits.arguments(evaluation.fold), trial.params, seed)
+
+    def _load(
+        self, trial: TrialRecord, evaluation: EvaluationRecord, given: Definitions, compiled: bool
+    ) -> keras.Model:
+        file = self._file(evaluation)
+        known = self._definitions(file, given)
+        replay = self.replay(trial, evaluation)
+        try:
+            if replay is None or file.is_trusted or file.path.name in self._found:
+                return _load(file, known, compiled)
+            return file.load(known, compiled=compiled)  # Its loss may be in the function, too.
+        except UnloadableError:
+            if replay is None:
+                raise
+            rebuilding = _Rebuilding(file, replay, known, given, compiled)
+            if (model := rebuilding.run()) is None:
+                raise
+        self._found[file.path.name] = rebuilding.known
+        return model
 
     def _file(self, evaluation: EvaluationRecord) -> ModelFile:
         path = self._run.model_path(evaluation)
@@ -100,7 +105,7 @@ class Models:
     def _definitions(self, file: ModelFile, given: Mapping[str, Any] | None) -> Definitions:
         name = file.path.name
         noted = {**self._live.written.get(name, {}), **self._found.get(name, {})}
-        return {**with_talos_metrics({**self._live.definitions, **noted}), **(given or {})}
+        return {**_needed(file, {**self._live.definitions, **noted}), **(given or {})}
 
 
 @dataclass
@@ -112,8 +117,20 @@ class _Rebuilding:
     known: Definitions
     given: Definitions
     compiled: bool
+    # Weights that the function's own model shares with the notebook, and their stored values.
+    shared: list[tuple[keras.Variable, np.ndarray]] = field(default_factory=list)
 
-    def look(self, stop: Stop) -> keras.Model | None:
+    def run(self) -> keras.Model | None:
+        model = self.replay.until(self._look)
+        if not all(np.array_equal(weight.numpy(), stored) for weight, stored in self.shared):
+            raise TpuMagicError(
+                f"Keras cannot make the model in {self.file.path} from its configuration, and "
+                "rebuilding it would overwrite a layer of the notebook's. Give your own layers a "
+                "`get_config` and `**kwargs`, or make that layer inside the model function."
+            )
+        return model
+
+    def _look(self, stop: Stop) -> keras.Model | None:
         model, stored = stop.model, self.file.config
         if not isinstance(model, keras.Model):
             return None
@@ -129,7 +146,7 @@ class _Rebuilding:
         )
         if is_alike:
             found |= lambdas
-        self.known = with_talos_metrics(self.known | found) | self.given
+        self.known = _needed(self.file, self.known | found) | self.given
         with suppress(UnloadableError):
             return _load(self.file, self.known, self.compiled)
         if is_alike:
@@ -142,22 +159,19 @@ class _Rebuilding:
         return None
 
     def _filled(self, model: keras.Model) -> keras.Model:
-        """The function's own model with the stored weights, unless that alters the notebook's."""
-        objects = reach(self.replay.function, self.replay.params).objects
-        outer = {
-            id(w) for _, each in objects if isinstance(each, keras.Layer) for w in each.weights
-        }
-        shared = [(w, np.array(w.numpy())) for w in model.weights if id(w) in outer]
         self.file.load_weights(model)
-        if not all(np.array_equal(weight.numpy(), before) for weight, before in shared):
-            for weight, before in shared:
-                weight.assign(before)
-            raise TpuMagicError(
-                f"Keras cannot make the model in {self.file.path} from its configuration, and "
-                "rebuilding it would overwrite a layer of the notebook's. Give your own layers a "
-                "`get_config` and `**kwargs`, or make that layer inside the model function."
-            )
+        layers = [each for _, each in self.replay.shared() if isinstance(each, keras.Layer)]
+        outer = {id(weight) for layer in layers for weight in layer.weights}
+        self.shared = [(w, np.array(w.numpy())) for w in model.weights if id(w) in outer]
         return model
+
+
+def _needed(file: ModelFile, definitions: Definitions) -> Definitions:
+    """Keras would let any function called `mse` take the place of the text "mse"."""
+    named = functions_in(file.config)
+    return with_talos_metrics(
+        {name: it for name, it in definitions.items() if isinstance(it, type) or name in named}
+    )
 
 
 def _load(file: ModelFile, definitions: Definitions, compiled: bool) -> keras.Model:

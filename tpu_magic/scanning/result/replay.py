@@ -18,8 +18,10 @@ from tpu_magic.backends.seeding import seeded
 from tpu_magic.backends.settings import Settings
 from tpu_magic.common.patching import patched
 from tpu_magic.scanning.data import Arguments
+from tpu_magic.scanning.identity.reach import reach
 from tpu_magic.scanning.talos_adapter import unpack_return
 from tpu_magic.scanning.trials.copying import own_copy
+from tpu_magic.scanning.trials.shared_models import SharedModels
 
 T = TypeVar("T")
 
@@ -43,9 +45,14 @@ class Replay:
     params: dict[str, Any]
     seed: int
 
+    def shared(self) -> list[tuple[str, Any]]:
+        """What the function can reach of the notebook. Its models are put back after a replay."""
+        return reach(self.function, self.params).objects
+
     def until(self, look: Callable[[Stop], T | None]) -> T | None:
         """The first answer of `look`. While it gives None, the function goes on, and trains."""
         with ExitStack() as stack:
+            stack.callback(SharedModels(self.shared()).restore)
             stack.enter_context(Settings.current().applied())
             stack.enter_context(seeded(self.seed))
             for name in ("fit", "train_on_batch"):
