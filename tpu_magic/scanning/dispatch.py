@@ -43,7 +43,7 @@ class Dispatcher:
         self._run, self._open_runner, self._stack = run, open_runner, stack
         self._in_flight: dict[int, tuple[Job, Path]] = {}
         self._keys = itertools.count()
-        self._first_submit = self._last_outcome = 0.0
+        self._first_submit = self._first_outcome = self._last_outcome = 0.0
         self._outcomes = 0
 
     @property
@@ -53,9 +53,9 @@ class Dispatcher:
     @property
     def seconds_each(self) -> float | None:
         """The clock's time for an evaluation, however many run at once. None before the first."""
-        if not self._outcomes:
-            return None
-        return (self._last_outcome - self._first_submit) / self._outcomes
+        if self._outcomes > 1:  # Without the first, which paid for compiling.
+            return (self._last_outcome - self._first_outcome) / (self._outcomes - 1)
+        return self._first_outcome - self._first_submit if self._outcomes else None
 
     def run(
         self, next_job: Callable[[], Job | None], batch: Callable[[], AbstractContextManager[None]]
@@ -113,6 +113,8 @@ class Dispatcher:
         job, progress = self._in_flight.pop(key)
         self._outcomes += 1
         self._last_outcome = time.monotonic()
+        if self._outcomes == 1:
+            self._first_outcome = self._last_outcome
         job.on_outcome(outcome)
         shutil.rmtree(progress, ignore_errors=True)
 

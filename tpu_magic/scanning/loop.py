@@ -223,6 +223,7 @@ class TrialLoop:
     def _learn_from(self, trial: TrialRecord) -> None:
         self._search.searcher.tell(trial)
         if trial.status == "completed":
+            self._budget.add_candidate()
             self._is_target_met |= self._rules.limits.is_target_met(trial.metrics)
 
     def _check_metrics(self, reported: Collection[str]) -> None:

@@ -24,7 +24,7 @@ from tpu_magic.scanning.loop import TrialLoop
 from tpu_magic.scanning.opening import say_what_is_reused, session_of
 from tpu_magic.scanning.result import LiveParts, ScanResult, write_talos_files
 from tpu_magic.scanning.rules import Rules
-from tpu_magic.scanning.search.folds import CONFIRMING_EVALUATIONS, Folds
+from tpu_magic.scanning.search.folds import Folds
 from tpu_magic.scanning.search.space import Point
 from tpu_magic.scanning.searching import Search, SearchRequest
 from tpu_magic.scanning.status import Status
@@ -106,7 +106,7 @@ class Request:
             is_shown=rules.show,
         )
         keeper = ModelKeeper(writer, rules.keep_models, rules.confirm)
-        budget = TimeBudget(rules.limits.deadline, rules.confirm * CONFIRMING_EVALUATIONS)
+        budget = TimeBudget(rules.limits.deadline, rules.confirm)
         with dispatching(run, partial(self._runner, setup, status)) as dispatcher:
             loop = TrialLoop(writer, status, keeper, budget, dispatcher, search, rules)
             loop.take_in_stored()

@@ -7,6 +7,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import listed
 from tpu_magic.scanning.dispatch import Dispatcher
+from tpu_magic.scanning.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.scanning.search.space import Space
 from tpu_magic.storage import TrialRecord
 from tpu_magic.storage.values import label
@@ -17,10 +18,15 @@ _PATIENCE_SECONDS, _PATIENCE_TRIALS = 20, 500
 
 
 class TimeBudget:
-    def __init__(self, deadline: float | None, reserved_evaluations: int) -> None:
-        """The search leaves time for the reserved evaluations, but at most half of all."""
-        self._deadline, self._reserved = deadline, reserved_evaluations
+    """The search leaves time to confirm its finalists, but at most half of all."""
+
+    def __init__(self, deadline: float | None, finalists: int) -> None:
+        self._deadline, self._finalists = deadline, finalists
         self._half = 0.0 if deadline is None else max(0.0, deadline - time.time()) / 2
+        self._candidates = 0
+
+    def add_candidate(self) -> None:
+        self._candidates += 1
 
     def ends_search(self, dispatcher: Dispatcher) -> bool:
         return self._seconds_to_search(dispatcher) <= 0
@@ -40,8 +46,9 @@ class TimeBudget:
     def _seconds_to_search(self, dispatcher: Dispatcher) -> float:
         if self._deadline is None:
             return float("inf")
-        reserve = min(self._half, self._reserved * (dispatcher.seconds_each or 0.0))
-        return self._deadline - reserve - time.time()
+        finalists = min(self._finalists, self._candidates) if self._candidates > 1 else 0
+        needed = finalists * CONFIRMING_EVALUATIONS * (dispatcher.seconds_each or 0.0)
+        return self._deadline - min(self._half, needed) - time.time()
 
 
 class EarlyFailures:

@@ -57,7 +57,7 @@ def test_a_lucky_winner_gives_way_and_the_search_stays_as_it_was():
             [2, 20, False],
         ]
         assert table["low"][0] < 1.05 < table["high"][0]
-        assert re.search(r"Trial 0 wins with 1\.0\d+ \(1\.0\d+ to 1\.0\d+\), clearly", repr(shown))
+        assert re.search(r"Trial 0 wins with 1\.0\d+ \(1\.0\d+ to 1\.0\d+\), steadily", repr(shown))
     assert len(calls.params) == 64
     assert confirmed(calls, confirm=None).best_params == {"a": 3}
 

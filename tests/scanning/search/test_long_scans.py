@@ -62,6 +62,11 @@ def test_the_search_leaves_time_for_confirm(limit, trials, each, minutes):
     assert result.confirmation["evaluations"].tolist() == [each] * 2
 
 
+def test_a_lone_trial_is_no_reason_to_stop_searching(minutes):
+    result = quick_scan(minutes, ENDLESS, search="random", time_limit="4m", confirm=2, repeats=2)
+    assert len(result.data) == 2
+
+
 @pytest.mark.parametrize("search", ["grid", "tpe"])
 def test_starting_points_come_first_and_once_also_partial_or_off_the_grid(search):
     calls, starts = Calls(), [{"a": 3.0, "b": 20}, {"a": 2.5}, {"b": 20, "a": 3}]

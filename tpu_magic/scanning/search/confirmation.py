@@ -58,7 +58,7 @@ def summary_of(confirmation: Confirmation, rows: Mapping[int, int]) -> str:
         verb = "is" if len(tied) == 1 else "are"
         clauses.append(f"{_trials(tied)} {verb} as good, as far as this data can tell")
     elif ranking[1:]:
-        clauses[0] += f", clearly ahead of {_trials(sorted(rows[n] for n in ranking[1:]))}"
+        clauses[0] += f", steadily ahead of {_trials(sorted(rows[n] for n in ranking[1:]))}"
     if failed := sorted(rows[number] for number in confirmation.numbers[len(ranking) :]):
         clauses.append(f"{_trials(failed)} failed or diverged when run again")
     return "; ".join(clauses) + "."

@@ -88,8 +88,14 @@ class Runner(Protocol):
     """
 
     device: str  # For the heading, such as "2 Ray workers".
-    together: int  # The most evaluations that have trained in one device call.
-    note: str  # Why evaluations ran one at a time, if they might have trained together.
+
+    @property
+    def together(self) -> int:
+        """The most evaluations that have trained in one device call."""
+
+    @property
+    def note(self) -> str:
+        """Why evaluations ran one at a time, if they might have trained together."""
 
     @property
     def has_room(self) -> bool:
