@@ -26,13 +26,16 @@ def points(path):
 
 
 def test_with_15_long_names_every_axis_and_value_can_be_told_apart(show):
-    explorer = show([long_row(number) for number in range(29)] + [long_row(n) for n in (40, 41)])
-    assert labels(explorer.find(".tmx-axis-name")) == [*LONG_GRID, "val_loss"]
+    table = [long_row(number) for number in range(52)]
+    explorer = show(table)
+    names = labels(explorer.find(".tmx-axis-name"))
+    assert sorted(names[:-1]) == sorted(LONG_GRID)
+    assert names[-2:] == ["learning_rate_of_the_backbone", "val_loss"]  # What matters is in view.
     for name in LONG_GRID:
         drawn = explorer.tick_labels(name)
         card = explorer.find(f'.tmx-card:has([aria-label="The score by {name}"])')
         below = card.locator('text[transform], text[text-anchor="middle"]')
-        count = len({repr(long_row(n).params[name]) for n in [*range(29), 40, 41]})
+        count = len({repr(trial.params[name]) for trial in table})
         assert len(set(labels(explorer.axis(name).locator(".tmx-tick")))) == len(drawn) == count
         assert len(set(labels(below))) == count
     assert "7.74264e-05" in labels(explorer.find(".tmx-tick"))

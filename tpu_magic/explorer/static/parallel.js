@@ -60,10 +60,19 @@ export class ParallelView {
           : paramAxis(column, store.ranked),
     }));
     const available = this.scroller.clientWidth;
-    const { width, height } = layOutAxes(this.axes, available);
+    let { width, height } = layOutAxes(this.axes, available);
+    // The end with the score is in view. Axes would not keep still if this were done during a scan.
+    const shares = new Map(store.importance.shares);
+    const isSorted = width > available && store.head.finished && shares.size > 0;
+    if (isSorted) {
+      const share = ({ column }) => (column === store.score ? 2 : (shares.get(column.name) ?? 0));
+      this.axes.sort((a, b) => share(a) - share(b));
+      ({ width, height } = layOutAxes(this.axes, available));
+    }
     Object.assign(plot.element.style, { minWidth: `${width}px`, height: `${height}px` });
     plot.fit();
-    const more = width > available ? ", and scroll sideways for more axes" : "";
+    const hidden = isSorted ? "the parameters that matter least" : "more axes";
+    const more = width > available ? `, and scroll left for ${hidden}` : "";
     this.hint.textContent = `Drag along an axis to select${more}`;
     const { top, bottom } = this.axes[0].layout;
     // Lines through one step fan out by rank, or the best trial's would hide all the others.
@@ -82,7 +91,7 @@ export class ParallelView {
 
   // Axes are kept, not rebuilt, so that a new trial does not end a drag or take the focus.
   #placeAxes() {
-    const elements = this.columns.map(({ key }) => {
+    const elements = this.axes.map(({ column: { key } }) => {
       if (!this.brushAxes.has(key))
         this.brushAxes.set(key, new BrushAxis(this.store, key, this.plot.element));
       return this.brushAxes.get(key).element;
