@@ -138,19 +138,37 @@ def test_a_log_gets_its_progress_on_stdout(monkeypatch, capsys):
     assert printed.err == ""
 
 
-def test_time_left_follows_new_trials_and_the_time_limit(monkeypatch):
+@pytest.fixture
+def clock(monkeypatch):
     class Clock:
         now = 0.0
         monotonic = time = staticmethod(lambda: Clock.now)
 
     monkeypatch.setattr(board, "time", Clock)
+    return Clock
+
+
+def test_time_left_is_right_for_trials_that_end_together(clock):
+    explorer = Explorer(heading(192))
+    for number in range(64):
+        explorer.trial_started(number, {})
+    clock.now += 60
+    for number in range(64):
+        explorer.trial_finished(scored(number, 1))
+        explorer.trial_started(64 + number, {})
+    assert "2 min 00 s left" in text_of(explorer)
+    clock.now += 30
+    assert "1 min 30 s left" in text_of(explorer)
+
+
+def test_time_left_follows_new_trials_and_the_time_limit(clock):
     explorer = Explorer(heading(100, reused=40), rows(40))
     assert "left" not in text_of(explorer)
     for number in range(40, 50):
-        Clock.now += 60 if number == 40 else 3  # The first one compiles.
+        clock.now += 60 if number == 40 else 3  # The first one compiles.
         explorer.trial_finished(row(number))
     assert "2 min 30 s left" in text_of(explorer)
-    explorer.update_heading(deadline=Clock.now + 20)
+    explorer.update_heading(deadline=clock.now + 20)
     assert "20 s left" in text_of(explorer)
 
 

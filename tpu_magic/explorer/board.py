@@ -4,7 +4,7 @@ import bisect
 import itertools
 import math
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +12,8 @@ from typing import Any
 from tpu_magic.explorer.labels import as_number, digits_to_tell_apart
 from tpu_magic.explorer.levels import Level, Levels
 from tpu_magic.explorer.records import Advice, Finalists, Heading, Row
+from tpu_magic.explorer.time_left import Pace
 
-# Time left follows the later half of the trials, within bounds: early ones pay for compilation.
-_FEWEST_RECENT, _MOST_RECENT = 8, 32
 LEADERS = 10
 _serials = itertools.count()
 
@@ -44,7 +43,7 @@ class Board:
         self.finished = False
         self.confirmation: Finalists | None = None
         self.advice = Advice()
-        self._finish_times = deque([time.monotonic()], maxlen=2 * _MOST_RECENT + 1)
+        self._pace = Pace(time.monotonic())
         self.rows: dict[int, Row] = {}
         self.levels: dict[int, dict[str, Level]] = {}
         """Each row's parameters as they are shown, by its number."""
@@ -64,8 +63,8 @@ class Board:
             self._ranking = sorted(filter(None, map(self._rank_key, self.rows.values())))
 
     def finish_trial(self, row: Row) -> None:
+        self._pace.note_end(time.monotonic(), len(self.running))
         self.running.pop(row.number, None)
-        self._finish_times.append(time.monotonic())
         self._add(row)
 
     def score(self, row: Row) -> float:
@@ -117,12 +116,9 @@ class Board:
         if self.finished or self.heading.activity:
             return None
         limits = []
-        recent = max(_FEWEST_RECENT, len(self._finish_times) // 2)
-        times = list(self._finish_times)[-recent - 1 :]
-        if self.heading.planned is not None and len(times) > 1:
-            each = (times[-1] - times[0]) / (len(times) - 1)
-            under_way = min(time.monotonic() - times[-1], each)
-            limits.append(each * (self.heading.planned - len(self.rows)) - under_way)
+        if self.heading.planned is not None and self._pace.ended:
+            to_come = self.heading.planned - len(self.rows)
+            limits.append(self._pace.seconds_for(to_come, time.monotonic(), len(self.running)))
         if self.heading.deadline is not None:
             limits.append(self.heading.deadline - time.time())
         return min(limits) if limits and min(limits) > 0 else None

@@ -1,0 +1,29 @@
+"""How long the remaining trials will take, judged by when the others ended."""
+
+from collections import deque
+
+# It follows the later half of the trials, within bounds: early ones pay for compilation.
+_FEWEST_RECENT, _MOST_RECENT = 8, 32
+
+
+class Pace:
+    def __init__(self, start: float) -> None:
+        self.ended = 0
+        self._start = start
+        self._ends = deque([start], maxlen=_MOST_RECENT + 1)
+        self._most_running = 1
+
+    def note_end(self, now: float, running: int) -> None:
+        self.ended += 1
+        self._ends.append(now)
+        self._most_running = max(self._most_running, running)
+
+    def seconds_for(self, trials: int, now: float, running: int) -> float:
+        """`trials` includes those that are running. At least one must have ended."""
+        recent = min(max(_FEWEST_RECENT, (self.ended + 1) // 2), len(self._ends) - 1)
+        last = self._ends[-1]
+        if 2 * self._most_running <= recent:
+            each = (last - self._ends[-recent - 1]) / recent
+        else:  # Trials that train together end together, so the recent ones may span no time.
+            each = (last - self._start) / self.ended
+        return each * trials - min(now - last, each * max(1, running))
