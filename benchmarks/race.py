@@ -27,10 +27,13 @@ class Lap:
     peak_bytes: int
 
 
-def run(tuner: str, workload: str, backend: str, cache: str) -> Lap:
+def run(tuner: str, workload: str, backend: str, cache: str, source: str | Path = "") -> Lap:
+    """`source` is a folder to import tpu_magic from, in place of the installed one."""
     command = [sys.executable, Path(__file__).with_name("racers.py").resolve(), tuner, workload]
     environment = {**os.environ, "KERAS_BACKEND": backend, "XDG_CACHE_HOME": cache}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    if source:
+        environment["PYTHONPATH"] = str(source)
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         process = subprocess.run(

@@ -20,11 +20,11 @@ from tpu_magic.upstream.keras_variables import serial_name, values_of
 
 # Code is known by its file, because functools.wraps copies a function's module.
 _KERAS_CODE = os.path.dirname(keras.__file__) + os.sep
-# Keras's classes also get methods from its dependencies, from Python and from our hook.
+# Keras's classes also get methods from its dependencies, from Python and from us.
 _LIBRARY_CODE = (
     os.path.dirname(os.path.dirname(keras.__file__)) + os.sep,
     os.path.dirname(os.__file__) + os.sep,
-    os.path.dirname(__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "<frozen",
 )
 _PLAIN = frozenset({type(None), bool, int, str, bytes})

@@ -5,7 +5,7 @@ import keras
 import pytest
 from support.together import assert_agree, fit, network, plain, run
 
-from tpu_magic.fitting.on_jax import group, widths
+from tpu_magic.fitting.on_jax import group, steps, widths
 
 pytestmark = [pytest.mark.jax, pytest.mark.usefixtures("runtime")]
 
@@ -87,3 +87,9 @@ def test_the_ordinary_path_and_other_programs_go_side_by_side_with_a_group():
     ran = run(function, points)
     assert ran.together == 3
     assert_agree(ran, run(function, points, 1))
+
+
+def test_models_of_keras_s_own_parts_are_still_traced_once(monkeypatch):
+    run(plain, FOUR[:2])
+    monkeypatch.setattr(steps, "trace", None)
+    assert {result.status for result in run(plain, FOUR[2:]).results} == {"completed"}
