@@ -15,8 +15,9 @@ import keras
 import numpy as np
 
 import tpu_magic
+import tpu_magic.scanning.trials.evaluating
 from tpu_magic import storage
-from tpu_magic.scanning.trials import evaluating, progress  # noqa: F401
+from tpu_magic.scanning.trials import progress
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype("float32")
 STEPS_IN_A_LIFE = 4

@@ -74,10 +74,10 @@ def live_curves(monkeypatch, tmp_path):
     """For each epoch that the explorer hears of: its trial's epochs so far, and the thread."""
     seen, epoch_ended = [], Explorer.epoch_ended
 
-    def noting(explorer, number, logs):
-        epoch_ended(explorer, number, logs)
+    def noting(explorer, number, logs, evaluation):
+        epoch_ended(explorer, number, logs, evaluation)
         trial = explorer._board.running[number]
-        seen.append((len(trial.epochs), threading.current_thread()))
+        seen.append((len(trial.curves[evaluation].epochs), threading.current_thread()))
         (tmp_path / f"shown {trial.params['rate']}").touch()
 
     monkeypatch.setattr(Explorer, "epoch_ended", noting)

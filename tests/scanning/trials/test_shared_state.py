@@ -109,10 +109,11 @@ def test_a_backup_never_reaches_another_trial(deletes):
         callbacks = [backup, Crash()] if call[-1]["crashes"] else [backup]
         return fit(linear_model(), 3, callbacks=callbacks), None
 
-    result = quick_scan(model, {"crashes": [True, False, None]}, **VALIDATION)
+    result, said = noticing(model, {"crashes": [True, False, None]}, **VALIDATION)
     assert result.data["status"].tolist() == ["failed", "completed", "completed"]
     assert result.data["round_epochs"].tolist() == [2, 3, 3]
     assert backup.backup_dir == "backup"
+    assert "BackupAndRestore gets a folder for each trial" in said
     assert len(list(Path().rglob("*.weights.h5"))) == (0 if deletes else 3)
 
 

@@ -62,6 +62,10 @@ def backup_folder(callback: BackupAndRestore, evaluation: Evaluation) -> Path:
 @contextmanager
 def redirected(callback: BackupAndRestore, folder: Path) -> Iterator[None]:
     original = callback.backup_dir
+    inform(
+        "BackupAndRestore gets a folder for each trial inside the run, in place of its own, so "
+        "that no trial starts from another's backup."
+    )
     _move(callback, str(folder))
     try:
         yield
