@@ -152,6 +152,14 @@ def test_sentences_in_an_array_or_a_list(several):
         assert_close(results(list, lambda texts: texts.astype(str)), expected)
 
 
+@pytest.mark.tensorflow
+def test_many_new_models_are_not_taken_for_retracing(caplog):
+    with on(1), caplog.at_level("WARNING", "tensorflow"):
+        for _ in range(6):
+            keras.Sequential([keras.Input((4,)), layers.ReLU()]).predict(X[:2], verbose=0)
+    assert "retracing" not in caplog.text
+
+
 def augmented(*augmentations):
     stack = [keras.Input((4, 4, 1)), *augmentations, layers.Flatten(), layers.Dense(1)]
     model = seeded(keras.Sequential(stack))

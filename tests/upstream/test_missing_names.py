@@ -7,6 +7,7 @@ import importlib
 import itertools
 import pkgutil
 import sys
+import warnings
 from contextlib import contextmanager
 from unittest import mock
 
@@ -16,8 +17,7 @@ from cachetools import Cache
 from support.fitting import BACKEND, assert_close, classifier, on, outcome, rows_of, runtime_of
 from support.scans import linear_model, quick_scan
 
-from tpu_magic import TpuMagicError, upstream
-from tpu_magic.common.notices import recording
+from tpu_magic import TpuMagicError, TpuMagicWarning, upstream
 from tpu_magic.common.process import process_state
 from tpu_magic.upstream.names import ALL, TESTED_VERSIONS, PrivateName
 
@@ -123,13 +123,16 @@ def uses(runtime, tmp_path_factory):
 
 @contextmanager
 def without(name):
-    """Yields the notices of a block in which `name` is gone."""
+    """Yields a list that gets the notices of the block, those of other threads included."""
+    notices = []
     with (
         mock.patch.object(name, "name", f"{name.name}_is_gone"),
         mock.patch.dict(process_state(), said=set()),
-        recording() as notices,
+        warnings.catch_warnings(record=True) as caught,
     ):
+        warnings.simplefilter("always", TpuMagicWarning)
         yield notices
+    notices += [str(each.message) for each in caught if each.category is TpuMagicWarning]
 
 
 def library_of(name):
@@ -164,7 +167,7 @@ def test_an_essential_name_is_reported_with_the_versions(uses):
             wanted = (f"{name.name}_is_gone", version, TESTED_VERSIONS[library_of(name)])
             if not any(all(part in text for part in wanted) for text in reports):
                 unreported.append((name, reports))
-    assert unreported == []
+    assert not unreported, "\n".join(map(str, unreported))
 
 
 def test_the_work_above_uses_each_name_that_has_a_way_round(uses):

@@ -5,6 +5,7 @@ feature that needs it.
 """
 
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from typing import Any
@@ -20,6 +21,7 @@ TESTED_VERSIONS = {
     "ray": "2.61",
 }
 ALL: list["PrivateName"] = []
+_GONE = object()
 
 
 @dataclass(eq=False)
@@ -39,19 +41,17 @@ class PrivateName:
 
     def get(self) -> Any:
         """The member of the module `home`. None if it is gone and only serves speed."""
-        try:
-            module = import_module(self.home)
-        except ImportError:
-            return self.missing()
-        return self.of(module)
+        with suppress(ImportError):
+            return self.of(import_module(self.home))
+        return self.missing()
 
     def of(self, owner: object, if_gone: Any = None) -> Any:
         """The attribute of `owner`. `if_gone` if it is gone and only serves speed."""
-        try:
-            return getattr(owner, self.name)
-        except AttributeError:
-            self.missing()
-            return if_gone
+        value = getattr(owner, self.name, _GONE)
+        if value is not _GONE:
+            return value
+        self.missing()  # Outside any `except`, so that our error is the first cause.
+        return if_gone
 
     def set(self, owner: object, value: Any) -> None:
         """Replace the attribute. A bare `setattr` would succeed on a name that nothing reads."""
@@ -65,7 +65,7 @@ class PrivateName:
             f"with {library} {TESTED_VERSIONS[library]}"
         )
         if self.speeds_up is None:
-            raise TpuMagicError(f"{cause}. Install one of those, or upgrade tpu_magic.") from None
+            raise TpuMagicError(f"{cause}. Install one of those, or upgrade tpu_magic.")
         notify_once_per_process(f"{cause}, and here it goes without {self.speeds_up}.")
         return None
 

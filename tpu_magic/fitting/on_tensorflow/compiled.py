@@ -113,7 +113,8 @@ class TensorFlowPasses:
         by_model_key = cache("TensorFlow graphs by model_key")
         if traces.model_key is not None and key in by_model_key:
             graph, places = by_model_key[key]
-            return graph, [traces.handles[place] for place in places]
+            if graph.can_be_shared:
+                return graph, [traces.handles[place] for place in places]
 
         alike = lanes < strategy.num_replicas_in_sync
         function = trace_pass(self._model, strategy, phase, data, size, lanes, alike)

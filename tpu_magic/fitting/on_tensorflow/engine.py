@@ -1,7 +1,8 @@
 """The ordinary path on TensorFlow: tf.data input to Keras's own step functions."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -35,8 +36,10 @@ class TensorFlowEngine:
         self.shares = 1 if is_stateful(model) else devices.replicas
         move_to_devices(model, self._strategy)
 
-    def session(self) -> AbstractContextManager[None]:
-        return as_one_device(self._model, self._devices.replicas)
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        with as_one_device(self._model, self._devices.replicas), _without_retracing_logs():
+            yield
 
     def build(self, batch: Batch) -> None:
         # Keras takes no NumPy text for a symbolic input.
@@ -138,6 +141,21 @@ class TensorFlowEngine:
             return map_leaves(tf.convert_to_tensor, self._model.get_metrics_result())
 
         return _on_replicas(self._strategy, results)
+
+
+@contextmanager
+def _without_retracing_logs() -> Iterator[None]:
+    """TensorFlow takes the first steps of a scan's many models for one function that retraces."""
+
+    def worth_showing(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        return "tf.function retracing" not in message or "one_step_on_data" not in message
+
+    tf.get_logger().addFilter(worth_showing)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(worth_showing)
 
 
 def _first_copy(copies: int, outputs: Any) -> Any:
