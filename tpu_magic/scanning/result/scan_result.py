@@ -1,6 +1,5 @@
 """`ScanResult`: the tables of a run, its winner, and its models."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -16,15 +15,10 @@ from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
 from tpu_magic.explorer import Explorer
 from tpu_magic.scanning.result.live import LiveParts
+from tpu_magic.scanning.result.ranking import finite_scores, rank
 from tpu_magic.scanning.result.talos_interface import TalosInterface
-from tpu_magic.scanning.search.objective import infer_direction, require_metric
-from tpu_magic.scanning.table import (
-    confirmation_table,
-    folds_table,
-    make_table,
-    metric_names,
-    parameter_names,
-)
+from tpu_magic.scanning.search.objective import infer_direction
+from tpu_magic.scanning.table import confirmation_table, folds_table, make_table, parameter_names
 from tpu_magic.scanning.trials.copying import own_copy
 from tpu_magic.scanning.view import advice_of
 from tpu_magic.storage import Session, StoredRun, TrialRecord
@@ -165,43 +159,18 @@ class ScanResult(TalosInterface):
     def _ranking(self, metric: str | None = None, asc: bool | None = None) -> list[TrialRecord]:
         """The trials that can win, best first. By the scan's own objective, finalists lead."""
         metric = metric or self.metric
-        scores = self._scores(metric)
+        scores = finite_scores(self._trials, self.data, metric)
         direction = self.direction if metric == self.metric else infer_direction(metric)
         if asc is not None:
             direction = "min" if asc else "max"
-        if direction is None:
-            raise TpuMagicError(
-                f"The direction of {metric!r} is unknown. Pass `direction=` to `scan`, or to "
-                "`best_model` pass `asc=True` if lower is better and `asc=False` if higher is."
-            )
-        rows = sorted(scores, key=scores.__getitem__, reverse=direction == "max")
-        ranking = [self._trials[row] for row in rows]
-        if not ranking:
-            raise TpuMagicError(
-                f"No trial in {self.path} has completed with a finite {metric!r}. "
-                "See the `status` and `error` columns of `data`."
-            )
-        confirmed = self._run.confirmation
-        if confirmed and confirmed.ranking and (metric, direction) == (self.metric, self.direction):
-            places = {number: place for place, number in enumerate(confirmed.ranking)}
-            failed = set(confirmed.numbers) - places.keys()
-            ranking.sort(key=lambda t: (t.number in failed, places.get(t.number, math.inf)))
-        return ranking
-
-    def _scores(self, metric: str) -> dict[int, float]:
-        """By row, the finite scores of the completed trials."""
-        reported = metric_names(self._trials)
-        if metric not in reported and metric in self.data.select_dtypes("number"):
-            column = self.data[metric].dropna().to_dict()  # Such as one of `evaluate_models`.
-        else:
-            if reported:
-                require_metric("metric", metric, reported)
-            column = {row: t.metrics.get(metric, math.nan) for row, t in enumerate(self._trials)}
-        return {
-            row: score
-            for row, score in column.items()
-            if self._trials[row].status == "completed" and math.isfinite(score)
-        }
+        is_own = (metric, direction) == (self.metric, self.direction)
+        confirmation = self._run.confirmation if is_own else None
+        if ranking := rank(self._trials, scores, metric, direction, confirmation):
+            return ranking
+        raise TpuMagicError(
+            f"No trial in {self.path} has completed with a finite {metric!r}. "
+            "See the `status` and `error` columns of `data`."
+        )
 
     def _top(self, n: int) -> list[TrialRecord]:
         n = positive_integer("n", n)
