@@ -1,8 +1,9 @@
-"""Kills a scan again and again at random moments: `python killing.py formula|keras KILLS`.
+"""Kills a scan again and again at random moments: `python -P killing.py formula|keras KILLS`.
 
 Each scan runs in a forked child, which spares it the imports. The parent starts no backend.
 """
 
+import importlib
 import json
 import os
 import random
@@ -15,13 +16,20 @@ import keras
 import numpy as np
 
 import tpu_magic
-import tpu_magic.scanning.trials.evaluating
 from tpu_magic import storage
 from tpu_magic.scanning.trials import progress
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype("float32")
 STEPS_IN_A_LIFE = 4
 EPOCHS = 6
+# A scan imports these only when it needs them, which would be anew in each child.
+LATE_IMPORTS = (
+    "talos.reducers.reduce_run",
+    "sklearn.model_selection",
+    "tpu_magic.fitting.hook",
+    "tpu_magic.backends.on_jax",
+    "tpu_magic.scanning.trials.evaluating",
+)
 
 
 def announce(epoch):
@@ -74,6 +82,8 @@ def killed_scan(kind, kills, generator):
 
 def main(kind, kills):
     progress.SECONDS_BETWEEN_SAVES, progress.LARGEST_SHARE_OF_TIME = 0, np.inf
+    for name in LATE_IMPORTS:
+        importlib.import_module(name)
     generator, reached = random.Random(0), [0, 0]
     for _ in range(kills):
         begun = killed_scan(kind, kills, generator)

@@ -75,6 +75,7 @@ def test_a_trial_survives_an_interrupt_and_a_killed_kernel(tmp_path):
 @pytest.mark.once
 @pytest.mark.parametrize(("kind", "kills"), [("formula", 46), ("keras", 4)])
 def test_kills_at_random_moments_lose_nothing_stored(kind, kills):
-    command = [sys.executable, killing.__file__, kind, str(kills)]
+    # -P, or its neighbours would pass for the libraries that they are named after.
+    command = [sys.executable, "-P", killing.__file__, kind, str(kills)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

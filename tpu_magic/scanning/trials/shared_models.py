@@ -5,6 +5,7 @@ and each later scan finds them as this scan did.
 """
 
 import re
+import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from typing import Any
@@ -19,11 +20,26 @@ _HOLDERS = (*_TRACKING, keras.Loss, keras.random.SeedGenerator)
 _ROOTS = (keras.Layer, keras.Optimizer, keras.Variable, keras.random.SeedGenerator)
 
 
+class _SavedVariable:
+    def __init__(self, variable: keras.Variable) -> None:
+        self._variable = variable
+        self._value, self._is_trainable = np.array(variable.numpy()), variable.trainable
+        self._array = weakref.ref(variable.value)
+
+    def restore(self) -> None:
+        variable = self._variable
+        variable.trainable = self._is_trainable
+        # JAX's arrays never change. A list of earlier trials' models then costs next to nothing.
+        if keras.config.backend() != "jax" or variable.value is not self._array():
+            variable.assign(self._value.copy())  # On a CPU, JAX may train in the array it is given.
+            self._array = weakref.ref(variable.value)
+
+
 class SharedModels:
     """A snapshot of those among `objects`. It keeps a copy of their weights on the host."""
 
     def __init__(self, objects: Iterable[tuple[str, Any]]) -> None:
-        self._variables: list[tuple[keras.Variable, np.ndarray, bool]] = []
+        self._variables: list[_SavedVariable] = []
         # Each list, set and dict, those of attributes included, with its type and its content.
         self._containers: list[tuple[Any, type, Any]] = []
         self._seen: set[int] = set()
@@ -43,9 +59,8 @@ class SharedModels:
     def restore(self) -> None:
         for container, kind, content in self._containers:
             _refill(container, kind, content)
-        for variable, value, is_trainable in self._variables:
-            variable.assign(value.copy())  # On a CPU, JAX may train in the array that it is given.
-            variable.trainable = is_trainable
+        for variable in self._variables:
+            variable.restore()
 
     def _note(self, value: Any) -> Iterable[Any]:
         """Remember `value`, and return what it holds."""
@@ -53,7 +68,7 @@ class SharedModels:
             return value
         if isinstance(value, keras.Variable):
             self._seen.add(id(value))
-            self._variables.append((value, np.array(value.numpy()), value.trainable))
+            self._variables.append(_SavedVariable(value))
         elif isinstance(value, _HOLDERS):
             self._seen.add(id(value))
             if isinstance(value, keras.Layer):
@@ -89,7 +104,7 @@ def _refill(container: Any, kind: Any, content: Any) -> None:
         set.intersection_update(container, content)
         set.update(container, content)
     else:
-        for key, item in content.items():
-            kind.__setitem__(container, key, item)
-        for key in container.keys() - content.keys():
-            kind.__delitem__(container, key)
+        kind.update(container, content)
+        if len(container) > len(content):
+            for key in container.keys() - content.keys():
+                kind.__delitem__(container, key)
