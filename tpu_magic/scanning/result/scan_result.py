@@ -116,7 +116,10 @@ class ScanResult(TalosInterface):
         return [self._models.of_trials([trial]) for trial in self._top(n)]
 
     def ensemble(self, n: int = 1) -> Any:
-        """One Keras model that averages the outputs of all the models of the `n` best trials."""
+        """One Keras model that averages the outputs of all the models of the `n` best trials.
+
+        It is compiled like the best one. Its loss includes the weight penalties of every member.
+        """
         return self._models.of_trials(self._top(n))
 
     def out_of_fold(self, trial: int | None = None) -> Any:
