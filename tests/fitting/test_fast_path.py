@@ -59,6 +59,15 @@ def with_table(entry):
     return classifier(Scale(lambda x: x * keras.ops.convert_to_tensor(table)[998:1003]))
 
 
+def with_order(order):
+    inputs = keras.Input((5,))
+    branches = [keras.layers.Dense(5)(inputs) for _ in range(2)]
+    # Both wirings reach the layers in the same order.
+    total = keras.layers.Add()(branches)
+    outputs = keras.layers.Subtract()([total, branches[order]])
+    return classifier(keras.Model(inputs, outputs))
+
+
 # Each is a function that makes a model, and two arguments that give different results.
 PAIRS = {
     "a dropout rate": (lambda rate: classifier(keras.layers.Dropout(rate, seed=1)), 0.2, 0.4),
@@ -69,6 +78,7 @@ PAIRS = {
     "an attribute set later": (with_attribute, 0.1, 0.9),
     "a patched method": (with_patched_method, 2.0, 3.0),
     "which layer is frozen": (with_frozen, 1, 2),
+    "the wiring": (with_order, 0, 1),
 }
 
 
@@ -225,3 +235,35 @@ def test_initial_weights_are_exactly_keras_s(name):
     expected = weights()
     with on(1):
         np.testing.assert_array_equal(weights(), expected)
+
+
+@pytest.mark.jax
+def test_random_bits_are_exactly_jax_s():
+    import jax
+
+    from tpu_magic.fitting.on_jax.tracing import trace
+
+    def draws(seed):
+        return jax.random.bits(seed, (3, 5, 7)), jax.random.bernoulli(seed, 0.7, (33,))
+
+    seed = np.array([2**32 - 5, 123456789], "uint32")
+    step = trace(draws, seed)
+    fused = step.computation.on(jax.devices("cpu")[0])
+    assert not fused.uses("random_bits")
+    for actual, expected in zip(fused(step.constants, seed), draws(seed), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.jax
+def test_names_count_where_an_optimizer_goes_by_them():
+    def results():
+        keras.backend.clear_session(free_memory=False)
+        for _ in range(2):  # The second model has no layer of that name.
+            model = classifier(optimizer=keras.optimizers.Muon(0.1, exclude_layers=["dense_1"]))
+            trained = train(model, shuffle=False)
+        return trained
+
+    with on(1, fast=False):
+        expected = results()
+    with on(1):
+        assert_close(results(), expected)

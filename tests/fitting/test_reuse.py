@@ -8,7 +8,7 @@ import weakref
 
 import keras
 import pytest
-from support.fitting import BACKEND, classifier, on, rows_of
+from support.fitting import BACKEND, assert_close, classifier, on, rows_of
 
 from tpu_magic.common.process import process_state
 from tpu_magic.fitting import caches
@@ -97,11 +97,10 @@ def test_initialisers_compile_once_for_many_shapes(compiles):
     assert compiles() == first
 
 
-def test_a_model_of_keras_s_own_parts_is_traced_once():
+def test_a_model_of_keras_s_own_parts_is_traced_once_whatever_its_layers_are_called():
     codes = []
 
     def trial():
-        keras.backend.clear_session(free_memory=False)
         codes.clear()
         sys.setprofile(lambda frame, event, _: codes.append(frame.f_code.co_name))
         try:
@@ -112,6 +111,22 @@ def test_a_model_of_keras_s_own_parts_is_traced_once():
 
     with on(1):
         assert [trial(), trial()] == [True, False]
+
+
+@pytest.mark.jax
+def test_further_dropout_rates_need_no_trace_and_give_keras_s_results(monkeypatch):
+    def weights(rate):
+        layers = keras.layers.Dropout(rate, seed=1), keras.layers.Dropout(0.5, seed=2)
+        # Its momentum equals the constant of the first rate.
+        model = classifier(*layers, optimizer=keras.optimizers.SGD(0.1, momentum=0.9))
+        model.fit(X, Y, 24, 2, 0, shuffle=False)
+        return model.get_weights()
+
+    expected = weights(0.35)
+    with on(1):
+        weights(0.1), weights(0.2)
+        monkeypatch.setattr("tpu_magic.fitting.on_jax.steps.trace", None)
+        assert_close(weights(0.35), expected)
 
 
 def test_data_is_put_on_the_devices_once():

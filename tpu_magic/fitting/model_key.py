@@ -11,7 +11,7 @@ import os
 import re
 import types
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -41,6 +41,8 @@ _UNREAD = frozenset(
         *("train_function", "test_function", "predict_function"),
         *("stop_training", "stop_evaluating", "stop_predicting"),
         *("_tracker", "_nodes", "_operation_keys"),  # Ids inside text.
+        # A layer's calls in any model. The model's own list of nodes has its wiring.
+        *("_inbound_nodes", "_outbound_nodes", "_keras_history"),
         *("_distribute_strategy", "_distribution_strategy", "_layout"),  # The caller keys on them.
     }
 )
@@ -55,7 +57,12 @@ class _Opaque(Exception):
     """The walk met something whose behaviour it cannot know."""
 
 
-def model_key(model: Any, variables: Sequence[Any]) -> Hashable | None:
+class ModelKey(NamedTuple):
+    structure: Hashable
+    dropout_rates: tuple[float, ...]  # The distinct ones between 0 and 1. `structure` has the rest.
+
+
+def model_key(model: Any, variables: Sequence[Any]) -> ModelKey | None:
     """Equal for models that trace alike; None if only a trace can tell.
 
     `variables` are all of those that the step takes as inputs, in the step's order.
@@ -72,7 +79,7 @@ def model_key(model: Any, variables: Sequence[Any]) -> Hashable | None:
         keras.config.is_flash_attention_enabled(),
         keras.config.dtype_policy().name,
     )
-    return walk.finished(), settings
+    return ModelKey((walk.finished(), settings), tuple(walk.dropout_rates))
 
 
 class _Walk:
@@ -85,6 +92,7 @@ class _Walk:
         self._seen: dict[int, int] = {}
         self._classes: set[type] = set()
         self._tokens: list[Any] = []
+        self.dropout_rates: dict[float, int] = {}
         self._paths: list[Any] = []
         self._numbered: dict[str, tuple[str, int]] = {}  # Such as "dense_7": ("dense", 7).
 
@@ -108,6 +116,8 @@ class _Walk:
         emit(kind)
         if kind in _PLAIN:
             emit(value)
+            if kind is str and value.startswith("keras_tensor"):
+                self._note_name(value, keras.KerasTensor)
         elif kind is float:
             emit(value.hex())
         elif isinstance(value, list | tuple):
@@ -157,21 +167,22 @@ class _Walk:
                 raise _Opaque
             emit(("input", self._places[id(value)]))
         elif not isinstance(value, keras.Metric):  # A metric's name is a key of the logs.
-            self._note_name(value)
+            self._note_name(vars(value).get("name"), type(value))
         for name, attribute in vars(value).items():
             # An optimizer names its variables after the paths of the model's.
             if name in _PATHS or (is_variable and name == "_name"):
                 self._paths.append(attribute)
+            elif name == "rate" and _has_usual_rate(value):
+                emit(("rate", self.dropout_rates.setdefault(attribute, len(self.dropout_rates))))
             elif name not in _UNREAD and name not in _WRAPPED and not name.startswith("_self_"):
-                emit(name)
+                emit((name,))  # Not to be taken for the name of a layer.
                 self.visit(attribute)
         emit(...)
 
-    def _note_name(self, value: Any) -> None:
-        name = vars(value).get("name")
+    def _note_name(self, name: Any, kind: type) -> None:
         if type(name) is str and (parts := _NUMBERED.fullmatch(name)):
             base, number = parts.groups("0")
-            if base.replace("_", "") == type(value).__name__.lower():
+            if base.replace("_", "") == kind.__name__.lower():
                 self._numbered[name] = base, int(number)
 
     def _check_class(self, kind: type) -> None:
@@ -185,6 +196,10 @@ class _Walk:
                     raise _Opaque
             elif library not in _BASES:
                 raise _Opaque
+
+
+def _has_usual_rate(layer: Any) -> bool:
+    return type(layer) is keras.layers.Dropout and type(layer.rate) is float and 0 < layer.rate < 1
 
 
 def _is_keras_module(value: Any) -> bool:

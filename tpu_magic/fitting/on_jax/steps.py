@@ -9,9 +9,12 @@ import keras
 from tpu_magic.fitting.caches import cache
 from tpu_magic.fitting.engine import Phase
 from tpu_magic.fitting.model_key import model_key
+from tpu_magic.fitting.on_jax.dropout_rates import step_for
 from tpu_magic.fitting.on_jax.programs import settings
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
+
+_MOST_RATES = 16
 
 
 class Steps:
@@ -25,16 +28,20 @@ class Steps:
         }
         plan = model_key(model, list(self.variables["train"]))
         self.is_stock = plan is not None
-        self._model_key = Key(plan, placement.mesh, settings())
+        structure, self._rates = plan or (None, ())
+        self._model_key = Key(structure, placement.mesh, settings())
         self._steps = cache("JAX steps") if self.is_stock else {}
 
     def step(self, phase: Phase, batch: Any) -> Step:
         """The step for batches with the shapes and types of `batch`."""
         shapes, structure = jax.tree.flatten(batch)
         key = (self._model_key, phase, structure, tuple((a.shape, a.dtype) for a in shapes))
-        if key not in self._steps:
-            self._steps[key] = self._trace(phase, batch)
-        return self._steps[key]
+        traced = self._steps.setdefault(key, [])
+        step = dict(traced).get(self._rates) or step_for(self._rates, traced)
+        if step is None:
+            step = self._trace(phase, batch)
+            traced[:] = [*traced[-_MOST_RATES:], (self._rates, step)]
+        return step
 
     def _trace(self, phase: Phase, batch: Any) -> Step:
         model, variables = self._model, self.variables[phase]

@@ -31,6 +31,7 @@ POINTS = st.fixed_dictionaries(
 
 def stopping_early(*arguments):
     *data, params = arguments
+    np.random.normal()  # It leaves the second of a pair for later.
     model = network(params)
     callbacks = [
         keras.callbacks.EarlyStopping(patience=params["patience"], restore_best_weights=True),

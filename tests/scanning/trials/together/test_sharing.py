@@ -1,11 +1,13 @@
 """Under "auto", evaluations that share something end as they would have one at a time."""
 
+import enum
 import functools
 import io
 import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import jax
 import keras
@@ -280,8 +282,18 @@ def test_a_stream_trains_alone():
     assert_agree(ran, run(function, together=1))
 
 
+class Kind(enum.Enum):
+    WIDE = 1
+
+
+class Sizes(NamedTuple):
+    units: int
+    kind: Kind
+    penalty: object
+
+
 def test_files_of_their_own_and_values_that_are_only_read_keep_them_together():
-    widths, table = {"hidden": [6]}, X.copy()
+    widths, table = {"hidden": Sizes(6, Kind.WIDE, keras.regularizers.L2())}, X.copy()
     Path("shared.txt").write_text("3")
     os.mkdir("models")
 
@@ -300,7 +312,14 @@ def test_files_of_their_own_and_values_that_are_only_read_keep_them_together():
         model.save(f"models/{params['rate']}.keras")
         shutil.copy2(f"models/{params['rate']}.keras", tpu_magic.trial().folder)
         first = keras.saving.load_model(f"checkpoints/{params['rate']}-1.keras")
-        return weight_sum(first) + widths["hidden"][0] + table[0, 0] + Y[0]
+        return (
+            weight_sum(first)
+            + widths["hidden"][0]
+            + table[0, 0]
+            + Y[0]
+            + len(Sizes._fields)
+            + len(Kind)
+        )
 
     ran = run(around(prepare, finish, saving), POINTS)
     assert (ran.together, ran.note) == (3, "")

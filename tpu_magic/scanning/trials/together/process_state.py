@@ -1,5 +1,6 @@
 """What belongs to the whole process, yet must seem to belong to each evaluation."""
 
+import copy
 import random
 import sys
 import threading
@@ -21,6 +22,7 @@ class ProcessState:
     session: threading.local
     settings: Settings
     python_random: Any
+    numpy_bits: np.random.BitGenerator
     numpy_random: Any
     streams: tuple[TextIO, TextIO]
     warnings: list[Any]
@@ -33,13 +35,14 @@ class Switchboard:
         self._sessions = Sessions()
         self._installed = self.save()
 
-    def save(self, *, same_settings: bool = False) -> ProcessState:
-        """The state as it is now. It must be saved before another is installed."""
+    def save(self) -> ProcessState:
+        """The state as it is now. If it may have changed, save it before installing another."""
         self._installed = ProcessState(
             self._sessions.current(),
-            self._installed.settings if same_settings else Settings.current(),
+            Settings.current(),
             random.getstate(),
-            np.random.get_state(),
+            np.random.get_bit_generator(),
+            np.random.get_state(legacy=False),
             (sys.stdout, sys.stderr),
             [getattr(warnings, name) for name in _OF_WARNINGS],
         )
@@ -47,7 +50,9 @@ class Switchboard:
 
     def fork(self, streams: tuple[TextIO, TextIO]) -> ProcessState:
         """The state that a new evaluation starts from."""
-        return replace(self._installed, session=self._sessions.copy(), streams=streams)
+        bits = copy.deepcopy(self._installed.numpy_bits)
+        session = self._sessions.copy()
+        return replace(self._installed, session=session, numpy_bits=bits, streams=streams)
 
     def install(self, state: ProcessState) -> None:
         before, self._installed = self._installed, state
@@ -55,6 +60,8 @@ class Switchboard:
         if state.settings != before.settings:
             state.settings.apply()
         random.setstate(state.python_random)
-        np.random.set_state(state.numpy_random)
+        np.random.set_bit_generator(state.numpy_bits)  # Much quicker than setting its state.
+        if state.numpy_random["has_gauss"]:  # Normal values are drawn in pairs.
+            np.random.set_state(state.numpy_random)
         sys.stdout, sys.stderr = state.streams
         vars(warnings).update(zip(_OF_WARNINGS, state.warnings, strict=True))

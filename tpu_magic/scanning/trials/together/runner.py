@@ -102,7 +102,6 @@ class TogetherRunner:
                     self._switchboard.install(self._outside)
                     self._replies.extend(self._scheduler.step())
                     self._room.training_went_on()
-                    self._switchboard.save(same_settings=True)
         flight.deliver(task)
         if not flight.tasks:
             self._room.training_went_on()
@@ -143,7 +142,8 @@ class TogetherRunner:
                 task.resume(reply)
             self._values.after(task)
         finally:
-            task.state = self._switchboard.save(same_settings=task.is_quiet)
+            if not task.is_quiet:
+                task.state = self._switchboard.save()
         if self._files and not task.is_quiet:
             self._files.take_in_imports()
         self._restart_doomed()

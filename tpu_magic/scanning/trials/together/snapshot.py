@@ -28,14 +28,17 @@ import pandas as pd
 from tpu_magic.data.arrays import is_sparse
 from tpu_magic.scanning.identity.provenance import is_users, members_of
 
+_KERAS_SETTINGS = (
+    *(keras.Loss, keras.Regularizer, keras.Initializer, keras.constraints.Constraint),
+    *(keras.DTypePolicy, keras.optimizers.schedules.LearningRateSchedule),
+)
 _STATELESS = (
     *(numbers.Number, np.generic, str, bytes, range, slice, tuple, frozenset, enum.Enum),
     *(type(None), type(...), PurePath, re.Pattern, np.dtype, np.ufunc, jax.Array, pd.Index),
     *(datetime.date, datetime.time, datetime.timedelta, types.MappingProxyType, types.GenericAlias),
     *(type, types.ModuleType, property, functools.partial, functools.cached_property),
     logging.Logger,  # Its records are put in order.
-    *(keras.Loss, keras.Regularizer, keras.Initializer, keras.constraints.Constraint),
-    *(keras.DTypePolicy, keras.optimizers.schedules.LearningRateSchedule),
+    *_KERAS_SETTINGS,
 )
 # Each evaluation has these to itself, also through `from random import shuffle`.
 _PROCESS_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
@@ -106,6 +109,8 @@ class Snapshot:
             self._copies.append(_mapping(name, vars(value)))
         elif not _is_stateless(value):
             raise Unwatchable(f"they share `{name}` ({type(value).__name__})")
+        elif isinstance(value, _KERAS_SETTINGS):
+            self._copies.append(_mapping(name, vars(value)))
 
     def _counted(self, nbytes: int) -> int:
         self.nbytes += nbytes
@@ -128,7 +133,7 @@ def _is_stateless(value: Any) -> bool:
         return not isinstance(getattr(value, "seed", None), keras.random.SeedGenerator)
     if isinstance(value, _STATELESS) or any(value is own for own in _PROCESS_GENERATORS):
         return True
-    if inspect.isroutine(value):
+    if inspect.isroutine(value) or inspect.isdatadescriptor(value):
         return not hasattr(value, "cache_info")  # A cache hands everyone the same object.
     library = type(value).__module__.partition(".")[0]
     return library in ("tpu_magic", "typing", "_abc") or (library == "jax" and callable(value))
