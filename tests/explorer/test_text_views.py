@@ -156,6 +156,7 @@ def test_time_left_is_right_for_trials_that_end_together(clock):
     for number in range(64):
         explorer.trial_finished(scored(number, 1))
         explorer.trial_started(64 + number, {})
+        assert number > 0 or "left" not in text_of(explorer)
     assert "2 min 00 s left" in text_of(explorer)
     clock.now += 30
     assert "1 min 30 s left" in text_of(explorer)

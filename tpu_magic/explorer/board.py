@@ -116,7 +116,7 @@ class Board:
         if self.finished or self.heading.activity:
             return None
         limits = []
-        if self.heading.planned is not None and self._pace.ended:
+        if self.heading.planned is not None and self._pace.is_known:
             to_come = self.heading.planned - len(self.rows)
             limits.append(self._pace.seconds_for(to_come, time.monotonic(), len(self.running)))
         if self.heading.deadline is not None:

@@ -60,7 +60,8 @@ class Feed:
         return json.dumps(page, separators=(",", ":"), allow_nan=False)
 
     def _running(self) -> list[dict[str, Any]]:
-        entries, epochs_sent = [], {}
+        entries = []
+        epochs_sent: dict[int, int] = {}
         for number, trial in self._board.running.items():
             curves = trial.curves.values()
             news = [_curve(curve, self._epochs_sent.get(curve.serial, 0)) for curve in curves]

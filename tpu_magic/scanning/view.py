@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -77,8 +78,8 @@ def _finalists(run: StoredRun, trials: Sequence[TrialRecord]) -> Finalists | Non
     if (table := run.confirmation) is None:
         return None
     rows = {trial.number: position for position, trial in enumerate(trials)}
-    columns = vars(table) | {"numbers": [rows[number] for number in table.numbers]}
-    return Finalists(**columns, summary=summary_of(table, rows))
+    by_row = replace(table, numbers=[rows[number] for number in table.numbers])
+    return Finalists(**vars(by_row), summary=summary_of(table, rows))
 
 
 def _with_ranges(params: Any) -> Any:
