@@ -40,5 +40,5 @@ def rename_keys(optimizer: Any, new_keys: Mapping[Any, Any]) -> None:
     for old in new_keys.keys() & places.keys():
         places[new_keys[old]] = places.pop(old)
     # There only after a call of `exclude_from_weight_decay`.
-    excluded = getattr(optimizer, "_exclude_from_weight_decay", set())
+    excluded: set[Any] = getattr(optimizer, "_exclude_from_weight_decay", set())
     excluded |= {new_keys[old] for old in new_keys.keys() & excluded}
