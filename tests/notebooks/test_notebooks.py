@@ -94,6 +94,7 @@ def test_the_cells_of_the_guide_and_then_of_the_readme(kernel):
     assert kernel.value("len(scan.confirmation)") == 3
 
     # The README takes the data and the function as given.
+    kernel.check("x, y = x[:175], y[:175]")  # Folds of one size compile once.
     kernel.check("p = {'learning_rate': [0.01, 0.02, 0.03], 'dropout': [0.1], 'epochs': [2]}")
     run_calmly(kernel, [re.sub(r"%pip .*", "", cell) for cell in cells_of_page("README.md")])
     assert kernel.value("list(scan.folds['status'])") == ["completed"] * 15
