@@ -54,9 +54,11 @@ job_colab-jax-slow() { lane colab jax slow; }
 job_newest-tensorflow() { lane newest tensorflow "not once" --ignore tests/fitting; }
 job_tensorflow-fitting() { lane newest tensorflow "not once" tests/fitting; }
 
-# Only the parts that work with JAX itself. The TensorFlow jobs meet the other new releases.
+# What only JAX has, and the comparisons with plain Keras. The rest meets JAX in the Colab jobs, and
+# the newest Keras in the TensorFlow jobs.
 job_newest-jax() {
-    lane newest jax "not once and not slow" tests/{connecting,fitting,upstream,scanning/trials}
+    lane newest jax "not once and not slow" \
+        -k "jax or connecting or upstream or test_numbers or test_models"
 }
 
 job_kaggle-jax() {

@@ -41,7 +41,7 @@ class Origin:
             first = as_arrays(_take(self.source, self.rows[:1]), "source")
             if not _same(first.reshape(1, *row), array[:1]):
                 return None
-            source = as_arrays(self.source, "source").reshape(-1, *row)
+            source = as_arrays(self.source, "source").reshape(self.source.shape[0], *row)
             refuse_wrapping(source, "source", device_dtype(source.dtype))
             start = 0
             for slab in slabs(array):

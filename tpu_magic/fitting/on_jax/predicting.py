@@ -23,6 +23,7 @@ from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.compiler_options import compiler_options
 from tpu_magic.fitting.on_jax.loop_form import loop_form
 from tpu_magic.fitting.on_jax.programs import compile_once, settings
+from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement, Variables, shape_of
 from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
 
@@ -73,7 +74,9 @@ class PredictProgram:
         computation = self.step.computation
         key = (computation.key, "predict", self.stride, placement.mesh, settings())
         options = compiler_options(computation.elements, steps, placement.device)
-        return compile_once(key, lambda: self.lower(placement), options).result()
+        compiled = compile_once(key, lambda: self.lower(placement), options).result()
+        leave_room_for(compiled, None, placement.device)
+        return compiled
 
     def _stacked(self, shapes: Any) -> Any:
         return jax.tree.map(
