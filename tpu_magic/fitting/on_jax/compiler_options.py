@@ -15,6 +15,8 @@ from tpu_magic.upstream.xla_options import EXTRA_SWITCH, compile_with
 
 # Unoptimised code takes about 2 ns for an element, so this is some 20 ms for a whole call.
 _TINY_CALL_ELEMENTS = 10_000_000
+# From about a minute on, the time to compile no longer counts.
+_LONG_CALL_ELEMENTS = 100_000_000_000
 # Up to here, a step's time goes into starting its kernels, which no optimisation shortens.
 _SMALL_STEP_ELEMENTS = 250_000
 
@@ -27,7 +29,7 @@ def compiler_options(elements: float, steps: float, device: Any) -> dict[str, An
         return {"xla_backend_optimization_level": 0, **_plain_emitters(device)}
     if elements < _SMALL_STEP_ELEMENTS:
         return {"xla_backend_optimization_level": 1, **_plain_emitters(device)}
-    return {}
+    return _plain_emitters(device) if elements * steps < _LONG_CALL_ELEMENTS else {}
 
 
 @cache
