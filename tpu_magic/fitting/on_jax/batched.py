@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
@@ -22,21 +21,24 @@ def lower_together(program: Program, placement: Placement, width: int) -> jax.st
 
     `width` is a multiple of the number of devices. A lane that is not active keeps its state.
     """
-    alone = program.function(placement.device)
+    lanes = width // placement.count
 
-    def lane(
+    def on_a_device(
         constants: Any, weights: Any, metrics: Any, rows: Any, active: Any, data: Any, count: Any
     ) -> Any:
-        logs, *state = alone(constants, weights, metrics, data, rows, count)
-        kept = jax.tree.map(lambda new, old: jnp.where(active, new, old), state, [weights, metrics])
-        return logs, *kept
+        own = (constants, weights, metrics, rows)
+        if lanes > 1:
+            results = program.function(placement.device, lanes=lanes)(*own[:3], data, rows, count)
+        else:  # Under `vmap`, even one lane would turn a convolution into a slower, grouped one.
+            *state, line = jax.tree.map(lambda array: array[0], own)
+            results = program.function(placement.device)(*state, data, line, count)
+            results = jax.tree.map(lambda array: array[None], results)
 
-    def on_a_device(*arguments: Any) -> Any:
-        if width > placement.count:
-            return jax.vmap(lane, in_axes=(0, 0, 0, 0, 0, None, None))(*arguments)
-        # Under `vmap`, even one lane would turn a convolution into a slower, grouped one.
-        own = jax.tree.map(lambda array: array[0], arguments[:5])
-        return jax.tree.map(lambda array: array[None], lane(*own, *arguments[5:]))
+        def keep(new: jax.Array, old: jax.Array) -> jax.Array:
+            mask = jax.lax.broadcast_in_dim(active, new.shape, (0,))
+            return jax.lax.select(mask, new, old)
+
+        return results[0], *jax.tree.map(keep, results[1:], (weights, metrics))
 
     data, rows, count = program.inputs()
     own = jax.tree.map(
@@ -45,12 +47,12 @@ def lower_together(program: Program, placement: Placement, width: int) -> jax.st
     )
     if placement.divided is None:
         return jax.jit(on_a_device).lower(*own, data, count)
-    lanes, whole = placement.divided.spec, PartitionSpec()
+    by_lane, whole = placement.divided.spec, PartitionSpec()
     spread = jax.shard_map(
         on_a_device,
         mesh=placement.mesh,
-        in_specs=(lanes, lanes, lanes, lanes, lanes, whole, whole),
-        out_specs=lanes,
+        in_specs=(*[by_lane] * 5, whole, whole),
+        out_specs=by_lane,
         check_vma=False,
     )
     inputs = (*[placement.divided] * 5, placement.replicated, placement.replicated)
@@ -61,7 +63,8 @@ def lower_together(program: Program, placement: Placement, width: int) -> jax.st
 def compile_together(
     program: Program, placement: Placement, width: int
 ) -> Future[jax.stages.Compiled]:
-    steps = program.steps * width / placement.count
+    # Options are weighed for a program that many calls of `fit` use, and few groups use this one.
+    steps = program.steps * max(width / placement.count / 4, 1)
     options = compiler_options(program.computation.elements, steps, placement.device)
     key = (program.key, placement.mesh, width)
     return compile_once(key, lambda: lower_together(program, placement, width), options)

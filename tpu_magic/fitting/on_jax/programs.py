@@ -65,20 +65,28 @@ class Program:
         return self.layout.stored(), rows, count
 
     def function(
-        self, device: Any, spread: Callable[[Any], Any] = lambda batch: batch
+        self, device: Any, spread: Callable[[Any], Any] = lambda batch: batch, lanes: int = 0
     ) -> Callable[..., Any]:
-        """The program before compiling. `spread` places each batch on the devices."""
+        """The program before compiling. `spread` places each batch on the devices.
+
+        With `lanes`, all but `data` and `count` have a first axis of that length.
+        """
         computation = self.computation.on(device)
+        leading = (lanes,) if lanes else ()
 
         def run(constants: Any, weights: Any, metrics: Any, data: Any, rows: Any, n: Any) -> Any:
             def step(number: Any, carry: Any) -> Any:
-                batch = self.layout.gather(data, rows[number]) if self.layout else data
-                return computation(constants, *carry[1:], spread(batch))
+                def of_lane(constants: Any, weights: Any, metrics: Any, rows: Any) -> Any:
+                    batch = self.layout.gather(data, rows[number]) if self.layout else data
+                    return computation(constants, weights, metrics, spread(batch))
+
+                # Around the loop, `vmap` would go through the step several times.
+                return (jax.vmap(of_lane) if lanes else of_lane)(constants, *carry[1:], rows)
 
             if self.stride == 1:
                 return step(0, (None, weights, metrics))
-            shapes = self.computation.outputs[0]
-            logs = jax.tree.map(lambda log: jnp.zeros(log.shape, log.dtype), shapes)
+            shapes = computation.outputs[0]
+            logs = jax.tree.map(lambda log: jnp.zeros(leading + log.shape, log.dtype), shapes)
             return jax.lax.fori_loop(0, n, step, (logs, weights, metrics))
 
         return run
