@@ -156,8 +156,11 @@ def test_pruning_stops_a_real_fit(fast):
 
 
 def test_a_seed_gives_the_same_scores_again(scanned):
+    first = quick_scan(regression, {"rate": [0.01, 0.1]}, name="first", together=1, **VALIDATION)
     again = quick_scan(regression, {"rate": [0.1]}, **VALIDATION)
-    assert again.round_history[0] == scanned.round_history[2]
+    assert again.round_history[0] == first.round_history[1]
+    for name, series in scanned.round_history[2].items():  # Those may have trained together.
+        assert again.round_history[0][name] == pytest.approx(series, rel=1e-5)
 
 
 def untrained(model):
