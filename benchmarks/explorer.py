@@ -49,8 +49,8 @@ def timed(method):
         in_view = before + time.perf_counter() - start  # One method may call another.
     return wrapper
 
-events = "trial_started epoch_ended evaluation_ended trial_finished _update"
-for name in f"show update_heading {events} conclude finish".split():
+events = ["trial_started", "epoch_ended", "evaluation_ended", "trial_finished"]
+for name in ["show", "update_heading", *events, "_update", "conclude", "finish"]:
     setattr(Explorer, name, timed(getattr(Explorer, name)))
 
 def time_scan(view):
