@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import struct
 
 import pytest
@@ -72,7 +73,8 @@ def test_a_page_holds_only_what_is_new():
 
 @pytest.fixture(scope="module")
 def kernel(request):
-    with Kernel(env={"PYTHONPATH": request.config.rootpath / "tests"}) as started:
+    paths = filter(None, [str(request.config.rootpath / "tests"), os.environ.get("PYTHONPATH")])
+    with Kernel(env={"PYTHONPATH": os.pathsep.join(paths)}) as started:
         started.check("from support.made_up_scans import *")
         yield started
 
