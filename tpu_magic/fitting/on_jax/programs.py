@@ -81,7 +81,9 @@ class Program:
                     return computation(constants, weights, metrics, spread(batch))
 
                 # Around the loop, `vmap` would go through the step several times.
-                return (jax.vmap(of_lane) if lanes else of_lane)(constants, *carry[1:], rows)
+                return (jax.vmap(of_lane) if lanes else of_lane)(
+                    constants, carry[1], carry[2], rows
+                )
 
             if self.stride == 1:
                 return step(0, (None, weights, metrics))

@@ -8,7 +8,7 @@ import keras
 
 from tpu_magic.fitting.caches import cache
 from tpu_magic.fitting.engine import Phase
-from tpu_magic.fitting.model_key import model_key
+from tpu_magic.fitting.model_key import ModelKey, model_key
 from tpu_magic.fitting.on_jax.dropout_rates import step_for
 from tpu_magic.fitting.on_jax.programs import settings
 from tpu_magic.fitting.on_jax.state import Placement, Variables
@@ -28,7 +28,7 @@ class Steps:
         }
         plan = model_key(model, list(self.variables["train"]))
         self.is_stock = plan is not None
-        structure, self._rates = plan or (None, ())
+        structure, self._rates = plan or ModelKey(None, ())
         self._model_key = Key(structure, placement.mesh, settings())
         self._steps = cache("JAX steps") if self.is_stock else {}
 
