@@ -85,7 +85,7 @@ def test_any_other_error_keeps_our_frames_below_the_users_line(kernel):
         "%%tpu\nfrom tpu_magic.common.patching import patched\nwith patched(1, 'a', 2): pass"
     )
     assert cell.error.startswith("TypeError")
-    assert re.findall(r"tpu_magic/(\S+)\.py", cell.text) == ["patching"]
+    assert re.findall(r"tpu_magic/(\S+)\.py", cell.text) == ["common/patching"]
 
 
 def test_a_syntax_error_points_at_its_line_and_nothing_runs(kernel):

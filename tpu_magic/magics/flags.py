@@ -11,7 +11,7 @@ from typing import Any
 from tpu_magic.common.errors import TpuMagicError
 
 
-@dataclass(frozen=True)
+@dataclass  # Not frozen, because `%autoreload` sets the class of live instances.
 class Value:
     """What follows a flag. `convert` raises ValueError for a text that is not what is `wanted`."""
 

@@ -37,20 +37,22 @@ def folds_of(y=ROWS / 7, **options):
     return [(call[0], call[2]) for call in calls.data]
 
 
-def test_fold_scores_equal_a_hand_written_loop_in_plain_keras():
+def test_fold_scores_equal_a_hand_written_loop_in_plain_keras(runtime):
     def model(x_train, y_train, x_val, y_val, params):
         net = linear_model(params["rate"])
         net.set_weights([np.full((3, 1), 0.1), np.zeros(1)])
         options = {"validation_data": (x_val, y_val), "shuffle": False, "verbose": 0}
         return net.fit(x_train, y_train, 12, 3, **options), net
 
+    # Several TensorFlow devices would fill up a short last batch, so they get none.
+    x, y = (X, Y) if runtime.backend == "jax" else (X[:36], Y[:36])
     splitter, rates = KFold(3, shuffle=True, random_state=0), [0.02, 0.1]
     expected = [
-        model(X[fit], Y[fit], X[score], Y[score], {"rate": rate})[0].history["val_loss"][-1]
+        model(x[fit], y[fit], x[score], y[score], {"rate": rate})[0].history["val_loss"][-1]
         for rate in rates
-        for fit, score in splitter.split(X)
+        for fit, score in splitter.split(x)
     ]
-    result = quick_scan(model, {"rate": rates}, cv=splitter)
+    result = quick_scan(model, {"rate": rates}, x, y, cv=splitter)
     np.testing.assert_allclose(result.folds["val_loss"], expected, rtol=1e-4)
     by_trial = np.reshape(expected, (2, 3))
     np.testing.assert_allclose(result.data["val_loss"], by_trial.mean(1), rtol=1e-4)
