@@ -37,7 +37,7 @@ def as_one_device(model: Any, count: int) -> Iterator[None]:
     The patches are the whole process's, and change nothing for a thread without a strategy.
     """
     with ExitStack() as stack:
-        if tf.distribute.has_strategy():
+        if count > 1 or tf.distribute.has_strategy():
             stack.enter_context(tf_replicas.wrapping_optimizers_ops(_BranchingTogether))
         if count > 1:
             for layer in all_layers(model):
