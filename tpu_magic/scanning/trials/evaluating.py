@@ -120,8 +120,8 @@ def _train(context: EvaluationContext, fits: Fits) -> tuple[Outcome, int]:
         metrics, history = scoring.continued(metrics, history, curve)
     if context.has_diverged or has_diverged(metrics):
         return divergence(history), size
+    scoring.check_ranking(context, curve, metrics, history)
     if curve:
-        scoring.check_ranking(context, curve, metrics, history)
         metrics = scoring.describing(model, metrics, curve)
     status = "pruned" if context.is_pruned else "completed"
     outcome = Outcome(Result(status=status, metrics=metrics, history=history))

@@ -72,18 +72,20 @@ def describing(model: Any, metrics: Logs, curve: Curve) -> Logs:
 
 
 def check_ranking(
-    context: EvaluationContext, curve: Curve, metrics: Logs, history: History
+    context: EvaluationContext, curve: Curve | None, metrics: Logs, history: History
 ) -> None:
     """Give notice where the metric that ranks the trials is not what it seems."""
     metric = context.setup.metric
     if metric not in metrics:
         return
-    logged, series = curve.history().get(metric, []), history.get(metric, [])
+    logged, series = curve.history().get(metric, []) if curve else [], history.get(metric, [])
     if context.setup.keep == "best" and not logged:
         notify(
             f"`fit` does not log {metric!r} in its epochs, so the trials keep their last "
             "epoch in spite of `keep='best'`. Compute it in a Keras metric or a callback."
         )
+    if curve is None:
+        return
     alike = Counter(str(one.shapes) for one in context.curves if metric in one.history())
     if alike[str(curve.shapes)] > 1 and metrics[metric] in logged:
         notify(
