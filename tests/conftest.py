@@ -1,6 +1,5 @@
 """One test process has one backend, named by KERAS_BACKEND, and one set of virtual devices."""
 
-import gc
 import os
 import tempfile
 
@@ -57,10 +56,3 @@ def runtime():
 @pytest.fixture(autouse=True)
 def _own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _short_collections():
-    """Scans and Keras often collect garbage, which would walk all that earlier tests left."""
-    gc.collect()
-    gc.freeze()
