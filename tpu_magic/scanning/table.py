@@ -99,7 +99,7 @@ def _parameter(trials: Sequence[TrialRecord], name: str) -> pd.Series:
     if len(given) < len(values):
         if any(isinstance(value, bool) for value in given):
             return _as_they_are(values)
-        if all(isinstance(value, Integral) and abs(value) < 2**53 for value in given):
+        if all(isinstance(value, Integral) and abs(int(value)) < 2**53 for value in given):
             return pd.Series(values, dtype="Int64")
     return _column(values)
 
