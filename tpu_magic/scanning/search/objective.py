@@ -72,8 +72,7 @@ class Objective:
 
     def best(self, trials: Iterable[TrialRecord]) -> TrialRecord | None:
         scored = [trial for trial in trials if self.score(trial) is not None]
-        choose = min if self.direction == "min" else max
-        return choose(scored, key=lambda trial: trial.metrics[self.metric], default=None)
+        return min(scored, key=self.badness, default=None)
 
 
 def require_metric(option: str, name: str, reported: Collection[str]) -> None:
