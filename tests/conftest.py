@@ -1,8 +1,11 @@
 """One test process has one backend, named by KERAS_BACKEND, and one set of virtual devices."""
 
 import os
+import random
+import secrets
 import tempfile
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -40,6 +43,15 @@ def pytest_collection_modifyitems(config, items):
     # Devices can be emulated only before a framework's first operation.
     if any("runtime" in item.fixturenames for item in items):
         _connect()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A run without a `seed` draws one. Let each test and its fixtures draw the same each time."""
+    chance = random.Random(item.nodeid)
+    secrets.randbits, secrets.randbelow = chance.getrandbits, chance.randrange
+    random.seed(chance.random())
+    np.random.seed(chance.getrandbits(32))
 
 
 def _connect():

@@ -249,12 +249,14 @@ def test_if_the_first_trials_all_fail_the_original_error_is_raised(limit):
     calls = Calls()
     first = calls.faults[1] = ImportError("No module named 'tensorflow'")
     calls.faults |= {number: ValueError() for number in range(2, min(limit, 3) + 1)}
+    unlike = {"a": list(range(6))}  # After failures that share a value, a scan looks further.
     with pytest.raises(ImportError) as raised:
-        quick_scan(calls, round_limit=limit)
+        quick_scan(calls, unlike, round_limit=limit)
     assert raised.value is first
     assert len(calls.params) == min(limit, 3)
     # With the cause gone, the same cell needs no `retry`.
-    assert quick_scan(calls, round_limit=limit).data["status"].tolist() == ["completed"] * limit
+    statuses = quick_scan(calls, unlike, round_limit=limit).data["status"]
+    assert statuses.tolist() == ["completed"] * limit
 
 
 @pytest.mark.parametrize("returned", [None, ({}, None), ("model", "history")])
