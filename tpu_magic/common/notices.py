@@ -10,6 +10,7 @@ from tpu_magic.common.patching import patched
 
 _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 _records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
+_is_muted: ContextVar[bool] = ContextVar("is muted", default=False)
 
 
 class _Information(str):
@@ -32,7 +33,7 @@ def inform(message: str) -> None:
 
 
 def say_again(message: str) -> None:
-    """Say what another process has recorded, as the kind of notice that it was there."""
+    """Say what another process or a muted block has recorded, as the same kind of notice."""
     (inform if isinstance(message, _Information) else notify)(message)
 
 
@@ -41,6 +42,8 @@ def _say(message: str, formatter: Callable[..., str]) -> None:
     for record in _records.get():
         if message not in record:
             record.append(message)
+    if _is_muted.get():
+        return
     said = _said.get()
     if said is not None:
         if message in said:
@@ -60,6 +63,16 @@ def saying_once() -> Iterator[None]:
         yield
     finally:
         _said.reset(token)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Only record the messages of this block, for `say_again` to show if they still hold."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from tpu_magic.common.notices import notify
+from tpu_magic.common.notices import notify, say_again
 from tpu_magic.common.words import counted
 from tpu_magic.scanning.data import Splits
 from tpu_magic.scanning.dispatch import Dispatcher, Job
@@ -97,6 +97,8 @@ class Confirmer:
         record = EvaluationRecord(number=number, fold=fold, repeat=repeat, confirms=True, **fields)
         self._writer.add(record)
         self._scores[number][round_] = self._score(record)
+        for notice in record.notices:
+            say_again(notice)
         if record.status == "failed":
             notify(f"A finalist failed when it ran again, and cannot win: {record.error}")
         self._show_progress()

@@ -175,7 +175,7 @@ class TrialLoop:
             record = replace(record, model=file)
         if len(self._search.places) > 1:
             self._writer.add(record)
-        for notice in record.notices:  # A worker has said them to nobody.
+        for notice in record.notices:  # It may have run where nobody heard them.
             say_again(notice)
         trial.in_flight.remove(place)
         trial.results[place] = record

@@ -33,6 +33,14 @@ def standardising(x_train, y_train, x_val, y_val, params):
     return trained((x_train - mean) / deviation, y_train, (x_val - mean) / deviation, y_val, params)
 
 
+def standardising_in_place(x_train, y_train, x_val, y_val, params):
+    mean, deviation = x_train.mean(axis=0), x_train.std(axis=0)
+    for x in x_train, x_val:
+        x -= mean
+        x /= deviation
+    return trained(x_train, y_train, x_val, y_val, params)
+
+
 def predicted(model, x):
     return keras.tree.map_structure(keras.ops.convert_to_numpy, model(x))
 
@@ -157,9 +165,11 @@ def test_out_of_fold_averages_repeats_and_leaves_unvalidated_rows_blank():
 
 
 @pytest.mark.once
-def test_out_of_fold_uses_the_rows_as_the_function_prepares_them():
+@pytest.mark.parametrize("function", [standardising, standardising_in_place])
+def test_out_of_fold_uses_the_rows_as_the_function_prepares_them(function):
     halves = KFold(2)
-    result = quick_scan(standardising, {"rate": [0.1]}, x=3 * X + 1, cv=halves)
+    result = quick_scan(function, {"rate": [0.1]}, x=3 * X + 1, cv=halves)
+    result.out_of_fold()  # It calls the function again, which must leave the rows as they were.
     errors = (result.out_of_fold() - Y) ** 2
     losses = [errors[rows].mean() for _, rows in halves.split(X)]
     assert losses == pytest.approx(result.folds["val_loss"].tolist(), 1e-4)

@@ -14,6 +14,7 @@ from tpu_magic.scanning.result.ensembles import averaged
 from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.replay import Replay, Stop
 from tpu_magic.scanning.talos_adapter import with_talos_metrics
+from tpu_magic.scanning.trials.shared_data import SharedData
 from tpu_magic.storage import EvaluationRecord, StoredRun, TrialRecord
 from tpu_magic.storage.model_configs import functions_in, is_stored_as, lambdas_in, outline
 from tpu_magic.storage.model_files import Definitions, describe
@@ -121,7 +122,8 @@ class _Rebuilding:
     shared: list[tuple[keras.Variable, np.ndarray]] = field(default_factory=list)
 
     def run(self) -> keras.Model | None:
-        model = self.replay.until(self._look)
+        with SharedData().lent(self.replay.data):
+            model = self.replay.until(self._look)
         if not all(np.array_equal(weight.numpy(), stored) for weight, stored in self.shared):
             raise TpuMagicError(
                 f"Keras cannot make the model in {self.file.path} from its configuration, and "

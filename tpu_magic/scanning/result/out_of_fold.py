@@ -13,6 +13,7 @@ from tpu_magic.data.arrays import leaves
 from tpu_magic.scanning.data import Splits
 from tpu_magic.scanning.result.models import Models
 from tpu_magic.scanning.result.replay import Replay, Stop
+from tpu_magic.scanning.trials.shared_data import SharedData
 from tpu_magic.storage import EvaluationRecord, TrialRecord
 
 _BATCH_SIZE = 256
@@ -30,8 +31,9 @@ def predict_out_of_fold(
             model = models.of_evaluation(trial, evaluation)
             replay = models.replay(trial, evaluation)
             assert replay is not None
-            inputs = _validation_inputs(model, evaluation, replay)
-            predicted = model.predict(inputs, batch_size=_BATCH_SIZE, verbose=0)
+            with SharedData().lent(replay.data):  # The function may prepare them in place.
+                inputs = _validation_inputs(model, evaluation, replay)
+                predicted = model.predict(inputs, batch_size=_BATCH_SIZE, verbose=0)
             parts = keras.tree.flatten(predicted)
             sums = sums or [np.zeros((rows, *part.shape[1:])) for part in parts]
             left_out = splits.folds[evaluation.fold][1]

@@ -13,6 +13,7 @@ from tpu_magic.common.errors import first_cause
 from tpu_magic.common.notices import inform, notify, recording
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.context import ExtraCallbacks, FitContext, fit_context
+from tpu_magic.scanning.data import Arguments
 from tpu_magic.scanning.identity.reach import reach
 from tpu_magic.scanning.trials import scoring
 from tpu_magic.scanning.trials.context import EvaluationContext
@@ -26,6 +27,7 @@ from tpu_magic.scanning.trials.progress import Progress, SavingBudget
 from tpu_magic.scanning.trials.progress_files import ProgressFolder, ProgressStore
 from tpu_magic.scanning.trials.runner import Evaluation, Listener, Outcome, Setup
 from tpu_magic.scanning.trials.shared_callbacks import SharedCallbacks
+from tpu_magic.scanning.trials.shared_data import SharedData
 from tpu_magic.scanning.trials.shared_models import SharedModels
 from tpu_magic.storage import Result
 from tpu_magic.storage.model_files import serialise
@@ -41,6 +43,7 @@ class Evaluator:
         shared = reach(setup.model, choices).objects
         self._shared_models = SharedModels(shared)
         self._shared_callbacks = SharedCallbacks(shared)
+        self._shared_data = SharedData(takes_turns=setup.together in ("auto", 1))
         self._budget = SavingBudget()
         self._garbage = Garbage()
 
@@ -80,6 +83,8 @@ class Evaluator:
                 keras.backend.clear_session(free_memory=False)
                 self._shared_models.reserve_names()
             stack.callback(self._shared_models.restore)
+            data = setup.splits.arguments(evaluation.split)
+            stack.enter_context(self._shared_data.lent(data))
             stack.enter_context(self._settings.applied())
             stack.enter_context(context.entered())
             progress = Progress(context, store, self._budget)
@@ -93,7 +98,7 @@ class Evaluator:
             )
             model_bytes: int | None
             try:
-                outcome, model_bytes = _train(context, fits)
+                outcome, model_bytes = _train(context, data, fits)
             except Exception as error:
                 outcome = outcome_of_error(error, context)
                 model_bytes = None if outcome.exception else 0
@@ -109,10 +114,10 @@ class Evaluator:
         return outcome
 
 
-def _train(context: EvaluationContext, fits: Fits) -> tuple[Outcome, int]:
+def _train(context: EvaluationContext, data: Arguments, fits: Fits) -> tuple[Outcome, int]:
     """The outcome, and the size of the model that is now garbage."""
     setup, evaluation = context.setup, context.evaluation
-    returned = setup.model(*setup.splits.arguments(evaluation.split), own_copy(evaluation.params))
+    returned = setup.model(*data, own_copy(evaluation.params))
     metrics, history, model = scoring.read_return(returned, setup.metric)
     is_keras = isinstance(model, keras.Model)
     size = _size_of(model) * max(len(context.curves), 1) if is_keras else 0

@@ -5,6 +5,7 @@ import functools
 import io
 import os
 import shutil
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -15,6 +16,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tqdm
+from support.scans import quick_scan
 from support.together import RATES, X, Y, assert_agree, fit, network, run, weight_sum
 
 import tpu_magic
@@ -330,3 +332,28 @@ def test_a_width_is_the_user_s_word_that_nothing_is_shared():
     ran = run(counter(), POINTS, together=3)
     assert (ran.together, ran.note) == (3, "")
     assert [result.metrics["seen"] for result in ran.results] == [3, 3, 3]
+
+
+@pytest.mark.parametrize("changing", [[0.02], [0.1], [0.02, 0.1, 0.3]])
+def test_data_that_is_changed_in_place_trains_like_a_changed_copy(changing):
+    def in_place(params, data):
+        if params["rate"] in changing:
+            data[0] *= 2
+
+    def copied(params, data):
+        data[0] = data[0] * (2 if params["rate"] in changing else 1)
+
+    assert_agree(run(around(in_place), POINTS), run(around(copied), POINTS, together=1))
+
+
+def test_a_notice_of_an_evaluation_that_starts_again_is_shown_once(capsys):
+    def function(x_train, y_train, x_val, y_val, params):
+        if params["rate"] == 0.1:
+            x_train *= 2
+        model = network(params)
+        return fit(model, (x_train, y_train, x_val, y_val)), model
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *place: print(message)
+        quick_scan(function, {"rate": [0.02, 0.1]}, X, Y)
+    assert capsys.readouterr().out.count("Each call gets the original values") == 1

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from functools import partial
 from typing import Any
 
 import keras
 
+from tpu_magic.common.notices import muted
 from tpu_magic.fitting.callbacks import runs_users_code
 from tpu_magic.fitting.engine import Logs
 from tpu_magic.fitting.on_jax.requests import Request, gatherer
@@ -38,9 +39,11 @@ class Inside:
     def run(self, task: Task) -> Outcome:
         if not self._flight.shared:
             gatherer.set(partial(self._gather, task))
-        return self._evaluator.run(
-            task.evaluation, partial(self._tell, task), partial(self._fit_begins, task)
-        )
+        # A younger one may start again. Its output is then dropped, but would count as said.
+        with nullcontext() if self._flight.is_oldest(task) else muted():
+            return self._evaluator.run(
+                task.evaluation, partial(self._tell, task), partial(self._fit_begins, task)
+            )
 
     def _fit_begins(self, task: Task, model: Any, callbacks: Sequence[Any]) -> list[Any]:
         task.is_in_fit, task.is_quiet = True, False

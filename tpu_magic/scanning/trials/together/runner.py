@@ -51,7 +51,7 @@ class TogetherRunner:
             try:
                 yield self
             except KeyboardInterrupt:
-                self._close(KeyboardInterrupt)  # Each then saves its progress, as it would alone.
+                self._close(KeyboardInterrupt)  # Each then unwinds as it would alone.
                 raise
             finally:
                 self._close(Abandoned)

@@ -10,13 +10,11 @@ import functools
 import inspect
 import logging
 import numbers
-import operator
 import random
 import re
 import types
 from collections import deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
@@ -27,6 +25,13 @@ import pandas as pd
 
 from tpu_magic.data.arrays import is_sparse
 from tpu_magic.scanning.identity.provenance import is_users, members_of
+from tpu_magic.scanning.trials.saved_values import (
+    Saved,
+    saved_array,
+    saved_collection,
+    saved_frame,
+    saved_mapping,
+)
 
 _KERAS_SETTINGS = (
     *(keras.Loss, keras.Regularizer, keras.Initializer, keras.constraints.Constraint),
@@ -49,20 +54,12 @@ class Unwatchable(Exception):
     """The message says what is shared."""
 
 
-@dataclass(frozen=True)
-class _Copy:
-    name: str
-    is_same: Callable[[], bool]
-    restore: Callable[[], object]
-    nbytes: int = 0
-
-
 class Snapshot:
     def __init__(self, most_bytes: int) -> None:
         self.nbytes = 0
         self._most_bytes = most_bytes
         self._objects: dict[int, Any] = {}
-        self._copies: list[_Copy] = []
+        self._copies: list[Saved] = []
 
     def add(self, objects: Iterable[tuple[str, Any]]) -> None:
         """Each object by itself: the caller lists those inside it too."""
@@ -93,24 +90,26 @@ class Snapshot:
             self.add([(name, owner)])
         elif isinstance(value, np.ndarray):
             if value.flags.writeable:
-                self._copies.append(_array(name, value, self._counted(value.nbytes)))
+                self._copies.append(saved_array(name, value, self._counted(value.nbytes)))
         elif isinstance(value, pd.DataFrame | pd.Series):
-            self._copies.append(_frame(name, value, self._counted(np.sum(value.memory_usage()))))
+            self._copies.append(
+                saved_frame(name, value, self._counted(np.sum(value.memory_usage())))
+            )
         elif is_sparse(value):
-            self._copies.append(_mapping(name, vars(value)))
+            self._copies.append(saved_mapping(name, vars(value)))
             self.add((name, part) for part in vars(value).values())
         elif isinstance(value, dict):
-            self._copies.append(_mapping(name, value))
+            self._copies.append(saved_mapping(name, value))
         elif isinstance(value, list | set | deque | bytearray):
-            self._copies.append(_collection(name, value))
+            self._copies.append(saved_collection(name, value))
         elif isinstance(value, type | types.ModuleType) and is_users(value):
             self._copies.append(_members(name, value))
         elif isinstance(value, types.FunctionType) or _is_plain_object(value):
-            self._copies.append(_mapping(name, vars(value)))
+            self._copies.append(saved_mapping(name, vars(value)))
         elif not _is_stateless(value):
             raise Unwatchable(f"they share `{name}` ({type(value).__name__})")
         elif isinstance(value, _KERAS_SETTINGS):
-            self._copies.append(_mapping(name, vars(value)))
+            self._copies.append(saved_mapping(name, vars(value)))
 
     def _counted(self, nbytes: int) -> int:
         self.nbytes += nbytes
@@ -139,37 +138,7 @@ def _is_stateless(value: Any) -> bool:
     return library in ("tpu_magic", "typing", "_abc") or (library == "jax" and callable(value))
 
 
-def _are_same(now: Iterable[Any], before: list[Any]) -> bool:
-    return all(map(operator.is_, now, before))
-
-
-def _mapping(name: str, value: dict[Any, Any]) -> _Copy:
-    keys, items = list(value), list(value.values())
-
-    def is_same() -> bool:
-        return (
-            len(value) == len(keys) and _are_same(value, keys) and _are_same(value.values(), items)
-        )
-
-    def restore() -> None:
-        value.clear()
-        for key, item in zip(keys, items, strict=True):
-            value[key] = item
-
-    return _Copy(name, is_same, restore)
-
-
-def _collection(name: str, value: Any) -> _Copy:
-    items = list(value)
-
-    def restore() -> None:
-        value.clear()
-        (value.update if isinstance(value, set) else value.extend)(items)
-
-    return _Copy(name, lambda: len(value) == len(items) and _are_same(value, items), restore)
-
-
-def _members(name: str, owner: type | types.ModuleType) -> _Copy:
+def _members(name: str, owner: type | types.ModuleType) -> Saved:
     before = members_of(owner)
 
     def is_same() -> bool:
@@ -183,23 +152,4 @@ def _members(name: str, owner: type | types.ModuleType) -> _Copy:
             elif member is not before[key]:
                 setattr(owner, key, before[key])
 
-    return _Copy(name, is_same, restore)
-
-
-def _array(name: str, value: np.ndarray[Any, Any], nbytes: int) -> _Copy:
-    before = np.array(value)
-
-    def is_same() -> bool:
-        if value.dtype.hasobject or value.itemsize not in (1, 2, 4, 8):
-            return np.asarray(value).tobytes() == before.tobytes()
-        bits = f"u{value.itemsize}"  # By its bits, NaN equals itself.
-        return np.array_equal(np.asarray(value).view(bits), before.view(bits))
-
-    return _Copy(name, is_same, lambda: np.copyto(value, before), nbytes)
-
-
-def _frame(name: str, value: Any, nbytes: int) -> _Copy:
-    before = value.copy()
-    # Only its constructor replaces a frame's rows and columns in place.
-    restore = functools.partial(type(value).__init__, value, before, copy=True)
-    return _Copy(name, lambda: value.equals(before), restore, nbytes)
+    return Saved(name, is_same, restore)

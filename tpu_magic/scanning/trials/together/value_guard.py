@@ -10,11 +10,11 @@ import psutil
 
 from tpu_magic.scanning.identity.reach import Reach, reach
 from tpu_magic.scanning.trials.runner import Evaluation, Setup
+from tpu_magic.scanning.trials.shared_data import ARGUMENT_NAMES
 from tpu_magic.scanning.trials.together.flight import Flight
 from tpu_magic.scanning.trials.together.snapshot import Snapshot, Unwatchable
 from tpu_magic.scanning.trials.together.task import Task
 
-_ARGUMENTS = ("x_train", "y_train", "x_val", "y_val")
 # Up to here, comparing the arrays takes about a millisecond.
 _SMALL_BYTES = 8 << 20
 
@@ -34,7 +34,7 @@ class ValueGuard:
         if not self._watches_objects:
             return
         data = self._setup.splits.arguments(evaluation.split)
-        handed = dict(zip(_ARGUMENTS, data, strict=True))
+        handed = dict(zip(ARGUMENT_NAMES, data, strict=True))
         handed |= {f"params[{name!r}]": value for name, value in evaluation.params.items()}
         try:
             if self._snapshot is None:
