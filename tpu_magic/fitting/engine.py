@@ -16,6 +16,7 @@ Progress = Callable[[int, Logs], None]  # Told the last finished step, and its l
 
 # A call cannot be interrupted and moves no progress bar, so a long epoch takes several.
 MAX_STEPS_IN_A_CALL = 256
+MAX_BYTES_IN_A_CALL = 32 << 20  # Of the batches that `predict` sends, and their outputs.
 
 
 @dataclass(frozen=True)

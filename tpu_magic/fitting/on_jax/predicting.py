@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.caches import cache
-from tpu_magic.fitting.engine import MAX_STEPS_IN_A_CALL
+from tpu_magic.fitting.engine import MAX_BYTES_IN_A_CALL, MAX_STEPS_IN_A_CALL
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.compiler_options import compiler_options
@@ -29,7 +29,6 @@ from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
 
 # Few, so that inputs of different lengths share programs.
 _STRIDES = (1, 16, MAX_STEPS_IN_A_CALL)
-_MAX_BYTES_IN_A_CALL = 32 << 20
 
 # As in Keras, a model's traces last until its `predict_function` is replaced.
 _traces: WeakKeyDictionary[Any, dict[Key, Step]] = WeakKeyDictionary()
@@ -119,7 +118,7 @@ def program_for(model: Any, placement: Placement, batch: Batch, steps: int) -> P
     stride = 1
     if loop_form(step.computation, placement.device).looped:
         enough = next((stride for stride in _STRIDES if stride >= steps), _STRIDES[-1])
-        stride = max(1, min(enough, _MAX_BYTES_IN_A_CALL // max(1, nbytes)))
+        stride = max(1, min(enough, MAX_BYTES_IN_A_CALL // max(1, nbytes)))
     return PredictProgram(step, weights, batch, stride)
 
 

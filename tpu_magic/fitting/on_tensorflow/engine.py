@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
 from tpu_magic.fitting.on_tensorflow.inputs import dataset_of, per_replica
 from tpu_magic.fitting.on_tensorflow.moving import move_to_devices
+from tpu_magic.fitting.on_tensorflow.predicting import FEWEST_STEPS, predictions
 from tpu_magic.fitting.on_tensorflow.replicas import as_one_device, same_batch, sharing_batches
 from tpu_magic.fitting.passes import plain
 
@@ -95,15 +96,21 @@ class TensorFlowEngine:
         if not self._model.built and not overrides(self._model, "predict_step"):
             self._model(map_leaves(tf.convert_to_tensor, batch[0]))
 
-    def compiled_predictions(self, feed: Feed) -> None:
-        """Keras's own function is a graph already."""
+    def compiled_predictions(self, feed: Feed) -> Iterator[Any] | None:
+        if self.obstacle(feed) or not isinstance(feed, ArrayFeed) or feed.steps < FEWEST_STEPS:
+            return None
+        return predictions(self._predict_tensors, feed)
 
     def predict(self, batch: Batch) -> Any:
+        outputs = self._predict_tensors(map_leaves(tf.convert_to_tensor, batch))
+        return map_leaves(np.asarray, outputs)
+
+    def _predict_tensors(self, batch: Batch) -> Any:
         split = self._can_split(batch)
-        shares = per_replica(self._strategy, map_leaves(tf.convert_to_tensor, batch), split)
         with sharing_batches(False):
-            outputs = self._model.predict_function([shares])
-        return map_leaves(partial(_first_copy, 1 if split else self._devices.replicas), outputs)
+            outputs = self._model.predict_function([per_replica(self._strategy, batch, split)])
+        copies = 1 if split else self._devices.replicas
+        return outputs if copies == 1 else map_leaves(lambda o: tf.split(o, copies)[0], outputs)
 
     def single_batch(self, phase: str, batch: Batch, method: Callable[..., Any]) -> Any:
         with self.session():
@@ -128,7 +135,9 @@ class TensorFlowEngine:
         return self._devices.replicas > 1 and (phase == "test" or self.shares == 1)
 
     def _can_split(self, batch: Batch) -> bool:
-        return self.shares == self._devices.replicas and len(leaves(batch)[0]) % self.shares == 0
+        return (
+            self.shares == self._devices.replicas and leaves(batch)[0].shape[0] % self.shares == 0
+        )
 
     @cached_property
     def _reset_each_replica(self) -> Any:
@@ -156,10 +165,6 @@ def _without_retracing_logs() -> Iterator[None]:
         yield
     finally:
         tf.get_logger().removeFilter(worth_showing)
-
-
-def _first_copy(copies: int, outputs: Any) -> Any:
-    return np.split(np.asarray(outputs), copies)[0]
 
 
 def _on_replicas(strategy: Any, function: Any) -> Any:

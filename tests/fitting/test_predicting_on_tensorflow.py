@@ -1,0 +1,54 @@
+"""The fast path of `predict` on TensorFlow, against plain Keras."""
+
+import keras
+import pytest
+from support.fitting import assert_close, classifier, on, rows_of, seeded
+
+pytestmark = pytest.mark.tensorflow
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The number of batches in each call of the loop."""
+    from tpu_magic.fitting.on_tensorflow import predicting
+
+    counts, make = [], predicting._loop
+
+    def counting(*arguments):
+        loop = make(*arguments)
+        return lambda *stacks: counts.append(len(stacks[0])) or loop(*stacks)
+
+    monkeypatch.setattr(predicting, "_loop", counting)
+    return counts
+
+
+@pytest.mark.parametrize("size", [6, 4])  # Three replicas divide only the first.
+def test_many_batches_take_few_calls(replicas, size, calls):
+    x = rows_of(size * 300 + 1)[0]
+    expected = classifier().predict(x, len(x), verbose=0)
+    with on(replicas):
+        assert_close(classifier().predict(x, size, verbose=0), expected)
+    assert calls == [256, 43]
+
+
+def test_state_batch_statistics_and_outputs_of_any_length_are_those_of_keras(calls):
+    class Odd(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.memory = keras.layers.SimpleRNN(2, stateful=True)
+
+        def call(self, x):
+            first = x[:, 0, 0]
+            centred = x - keras.ops.mean(x, axis=0)
+            return {"memory": self.memory(x), "centred": centred, "positive": first[first > 0]}
+
+    def result():
+        model, x = Odd(), rows_of(360)[0].reshape(-1, 2, 2)
+        model(x[:3])
+        seeded(model).memory.reset_state()
+        return model.predict(x, 3, verbose=0)
+
+    expected = result()
+    with on(1):
+        assert_close(result(), expected)
+    assert calls == [119]
