@@ -11,21 +11,17 @@ install_uv() {
     [[ -x $UV ]] || { python3 -m venv "$ENVS/uv" && "$ENVS/uv/bin/pip" install --quiet uv; }
 }
 
-installed_python() {
-    local candidate
-    for candidate in "$(command -v python3.13)" "$ENVS/python/bin/python3.13" \
-        "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.13*/bin/python3.13; do
+# Prints the path of a Python 3.13, which it installs if need be. conda-forge's comes first: like
+# Colab's it is an optimised build, and a quarter quicker than one that pyenv has compiled.
+find_python() {
+    local own=$ENVS/python/bin/python3.13 candidate
+    if [[ ! -x $own ]] && command -v micromamba >/dev/null; then
+        micromamba create --quiet --yes --prefix "$ENVS/python" -c conda-forge python=3.13 >&2
+    fi
+    for candidate in "$own" python3.13 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.13*/bin/python3.13; do
         "$candidate" -c 'import sys; print(sys.executable)' 2>/dev/null && return
     done
-    "$UV" python find --system 3.13 2>/dev/null
-}
-
-install_python() {
-    if command -v micromamba >/dev/null; then
-        micromamba create --quiet --yes --prefix "$ENVS/python" -c conda-forge python=3.13
-    else
-        "$UV" python install --no-bin 3.13
-    fi
+    "$UV" python install --no-bin 3.13 >&2 && "$UV" python find --system 3.13
 }
 
 # new_environment FOLDER: an empty one, so that nothing of an earlier run is tested.
@@ -55,7 +51,4 @@ run_quickstart() {
 }
 
 install_uv
-if ! PYTHON=$(installed_python); then
-    install_python
-    PYTHON=$(installed_python)
-fi
+PYTHON=$(find_python)
