@@ -267,3 +267,23 @@ def test_names_count_where_an_optimizer_goes_by_them():
         expected = results()
     with on(1):
         assert_close(results(), expected)
+
+
+@pytest.mark.jax
+def test_the_ordinary_path_is_never_far_ahead_of_the_devices(several):
+    """XLA's CPU runtime can deadlock once its queue of steps is full."""
+    with on(several):
+        model = classifier(keras.layers.Dense(1000), keras.layers.Dense(1000))
+        model.fit(X[:8], Y[:8], verbose=0)
+        step, losses, ahead = model.train_function, [], []
+
+        def noting(state, batches):
+            ahead.append(sum(not loss.is_ready() for loss in losses))
+            logs, state = step(state, batches)
+            losses.append(logs["loss"])
+            return logs, state
+
+        model.train_function = noting
+        model.fit(X, Y, 8, verbose=0)
+    assert len(ahead) == 6
+    assert max(ahead) <= 1

@@ -72,9 +72,13 @@ class Engine:
             model.metrics_variables,
         )
         state = tuple([_spread(self._whole, np.array(v.value)) for v in group] for group in groups)
+        logs = None
         for rows in worker_batches(self._plan, job.seed, epoch, self._worker):
-            batch = job.training.take(rows)
+            batch, earlier = job.training.take(rows), logs
             logs, state = self._step(state, jax.tree.map(lambda a: _spread(self._split, a), batch))
+            # Stay one step ahead. On a CPU, a step that finds XLA's queue full blocks a thread
+            # that an earlier step's collective needs, and all workers wait for ever.
+            jax.block_until_ready(earlier)
         for group, values in zip(groups, state, strict=True):
             for variable, value in zip(group, values, strict=True):
                 variable.assign(np.asarray(value))

@@ -28,6 +28,7 @@ class JaxEngine:
         self._model = model
         self._placement = Placement()
         self._variables: dict[str, Variables] = {}
+        self._last_logs: Logs = {}
         self.steps_per_call = model.steps_per_execution
         self._move_to_devices()
 
@@ -69,6 +70,9 @@ class JaxEngine:
         for batch in batches:
             logs, state = function(variables.read(), iter([batch]))
             variables.write(state)
+            # Stay one step ahead: a full queue can deadlock XLA's collectives on a CPU.
+            jax.block_until_ready(self._last_logs)
+            self._last_logs = logs
         return logs
 
     def result(self, phase: Phase, logs: Logs) -> Logs:
