@@ -55,6 +55,35 @@ def test_attention_is_right_in_the_scope_and_that_is_said_once(runtime, keras):
     assert [each.category for each in said].count(TpuMagicWarning) == 1
 
 
+def test_attention_is_right_in_a_workers_trial(keras, tmp_path):
+    """The worker's own program, in this process. It starts from the settings of the notebook."""
+    from tpu_magic.cluster.pickling import pack_function
+    from tpu_magic.scanning.data import ScanData, Splits
+    from tpu_magic.scanning.trials.on_worker import serve
+    from tpu_magic.scanning.trials.runner import Evaluation
+
+    expected, x = attend(new_layer(keras)), X
+
+    def model(*call):
+        import jax
+        import keras
+
+        keras.backend.clear_session(free_memory=False)
+        keras.utils.set_random_seed(0)
+        layer = keras.layers.MultiHeadAttention(1, 128)
+        layer.build(x.shape, x.shape)
+        return {"val_loss": float(np.abs(jax.jit(lambda x: layer(x, x))(x) - expected).max())}
+
+    splits = Splits(ScanData(X, None, None, None, None), [])
+    shared = {"model": pack_function(model, "model", beside=[]), "splits": splits}
+    folders = {"folder": tmp_path / "own", "progress_folder": tmp_path / "progress"}
+    evaluation = Evaluation(key=0, trial=0, params={}, seed=0, **folders)
+    with keras_sees_a_tpu(), warnings.catch_warnings(), serve(shared) as (_, run):
+        result = run(evaluation, channel=None).outcome.result
+    assert result.metrics["val_loss"] < 1e-5
+    assert any("Flash attention is turned off" in notice for notice in result.notices)
+
+
 def test_nothing_is_said_without_attention_or_changed_without_a_tpu(runtime, keras):
     with warnings.catch_warnings():
         warnings.simplefilter("error", TpuMagicWarning)

@@ -168,6 +168,27 @@ def test_a_reloaded_page_gets_every_trial_and_the_selection_back(done, lab, note
     expect(done.find(".tmx-count")).to_have_text("4 of 12 trials selected")
 
 
+@pytest.mark.once
+def test_an_interrupt_is_told_in_a_few_lines_with_advice_that_runs(done, notebook):
+    notebook.run(
+        "def stalling(*call):\n"
+        "    if call[-1]['n'] == 2:\n"
+        "        print('now', 'stalled'); wait_at('never')\n"
+        "    return {'val_loss': 1.0}"
+    )
+    cell = notebook.start("%%tpu_scan\ntalos.Scan(x, x, {'n': [1, 2]}, stalling, 'stalled')")
+    expect(cell).to_contain_text("now stalled")
+    notebook.command("notebook:interrupt-kernel")
+    traceback = cell.locator(".jp-OutputArea-output", has_text="KeyboardInterrupt")
+    expect(traceback).to_contain_text("wait_at")
+    assert "tpu_magic/" not in traceback.inner_text()
+    said = cell.locator(".jp-OutputArea-output", has_text="1 finished trial kept").inner_text()
+    notebook.command("notebook:clear-cell-output")
+    code = said.split("`")[1].replace("tpu_magic.load", "kept = tpu_magic.load")
+    notebook.run(f"del tpu_magic; {code}")
+    assert notebook.value("kept.data.n.tolist()") == [1]
+
+
 def test_without_anywidget_in_the_front_end_progress_and_summary_show(browser, lab):
     tab = Tab(browser)
     tab.context.route("**/lab/extensions/anywidget/**", lambda route: route.abort())
@@ -177,7 +198,9 @@ def test_without_anywidget_in_the_front_end_progress_and_summary_show(browser, l
         "from support.made_up_scans import *\n"
         "explorer = Explorer(heading(4)); explorer.show(); play(explorer, row(0))\n"
         "while not os.path.exists('plain-go-on'): time.sleep(0.05)\n"
-        "play(explorer, row(1)); explorer.finish()"
+        "play(explorer, row(1))\n"
+        "for n in 2, 3: play(explorer, scored(n, None, status='failed', error=f'Fault {n}'))\n"
+        "explorer.finish()"
     )
     summary = tab.page.locator(".tpu-magic-summary")
     progress = tab.page.locator(".widget-hbox:has(.widget-hprogress)")
@@ -187,7 +210,9 @@ def test_without_anywidget_in_the_front_end_progress_and_summary_show(browser, l
     expect(summary.locator("tbody tr")).to_have_count(1)
     (lab.folder / "plain-go-on").touch()
     notebook.wait()
-    expect(summary).to_contain_text("2 of 4 trials done")
+    expect(summary).to_contain_text("4 of 4 trials done, 2 failed")
+    for line in "trial 2 failed: Fault 2", "trial 3 failed: Fault 3":
+        expect(summary).to_contain_text(line)
     expect(summary.locator("tbody tr")).to_have_count(2)
     expect(progress).to_have_count(0)
     expect(summary).to_be_visible()

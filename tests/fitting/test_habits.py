@@ -84,7 +84,12 @@ def test_a_model_that_was_trained_in_an_earlier_cell_goes_on(several):
     def train(model):
         return outcome(model, model.fit(X, Y, 24, 1, 0, shuffle=False))
 
-    plain, moved = (classifier(optimizer=keras.optimizers.Adam(0.1)) for _ in range(2))
+    def earlier_cell():
+        model = classifier(optimizer=keras.optimizers.AdamW(0.1, weight_decay=0.5))
+        model.optimizer.exclude_from_weight_decay(var_list=model.layers[0].weights)
+        return model
+
+    plain, moved = earlier_cell(), earlier_cell()
     train(plain), train(moved)
     expected = train(plain)
     with on(several):

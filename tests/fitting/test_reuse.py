@@ -12,6 +12,8 @@ from support.fitting import BACKEND, assert_close, classifier, on, rows_of
 
 from tpu_magic.common.process import process_state
 from tpu_magic.fitting import caches
+from tpu_magic.fitting.engine import all_variables
+from tpu_magic.fitting.model_key import model_key
 
 X, Y, _ = rows_of(48)
 
@@ -127,6 +129,16 @@ def test_further_dropout_rates_need_no_trace_and_give_keras_s_results(monkeypatc
         weights(0.1), weights(0.2)
         monkeypatch.setattr("tpu_magic.fitting.on_jax.steps.trace", None)
         assert_close(weights(0.35), expected)
+
+
+def test_variables_without_weight_decay_count_by_their_place():
+    def key(place):
+        model = classifier(optimizer=keras.optimizers.AdamW())
+        model.optimizer.exclude_from_weight_decay(var_list=[model.weights[place]])
+        model.optimizer.build(model.trainable_variables)
+        return model_key(model, all_variables(model))
+
+    assert key(0) == key(0) != key(1)
 
 
 def test_data_is_put_on_the_devices_once():

@@ -106,10 +106,14 @@ class _Walk:
             # Of the names that Keras has made up, only the order can matter.
             in_order = sorted(self._numbered, key=self._numbered.__getitem__)
             places |= {name: ("name", place) for place, name in enumerate(in_order)}
-        return tuple(
-            ("place", places[token]) if type(token) in (int, str) and token in places else token
-            for token in self._tokens
-        )
+
+        def placed(token: Any) -> Any:
+            if type(token) is frozenset:  # Such as the variables without weight decay.
+                return frozenset(map(placed, token))
+            is_known = type(token) in (int, str) and token in places
+            return ("place", places[token]) if is_known else token
+
+        return tuple(map(placed, self._tokens))
 
     def visit(self, value: Any) -> None:
         kind, emit = type(value), self._tokens.append

@@ -10,7 +10,6 @@ _INITIALIZE = PrivateName("keras.Variable", "_initialize")
 _MODEL_STRATEGY = PrivateName("keras.Model", "_distribute_strategy")
 _OPTIMIZER_STRATEGY = PrivateName("keras.Optimizer", "_distribution_strategy")
 _KEY = PrivateName("keras.Optimizer", "_var_key")
-_PLACES = PrivateName("keras.Optimizer", "_trainable_variables_indices")
 
 
 def set_layout(variable: Any, sharding: Any) -> None:
@@ -36,9 +35,9 @@ def optimizer_key(optimizer: Any, tensorflow_variable: Any) -> Any:
 
 
 def rename_keys(optimizer: Any, new_keys: Mapping[Any, Any]) -> None:
-    places = _PLACES.of(optimizer)
-    for old in new_keys.keys() & places.keys():
-        places[new_keys[old]] = places.pop(old)
-    # There only after a call of `exclude_from_weight_decay`.
-    excluded: set[Any] = getattr(optimizer, "_exclude_from_weight_decay", set())
-    excluded |= {new_keys[old] for old in new_keys.keys() & excluded}
+    """In each of its dicts and sets: releases differ in which of them they keep by variable."""
+    for table in vars(optimizer).values():
+        if isinstance(table, dict):
+            table.update({new_keys[old]: table.pop(old) for old in new_keys.keys() & table.keys()})
+        elif isinstance(table, set):
+            table.update([new_keys[old] for old in new_keys.keys() & table])

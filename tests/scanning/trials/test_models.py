@@ -259,6 +259,22 @@ def test_finished_models_are_freed_without_pythons_own_collections(fails, monkey
         gc.enable()
 
 
+@pytest.mark.once
+def test_a_large_copy_that_a_function_leaves_in_a_cycle_is_freed(monkeypatch):
+    monkeypatch.setattr(garbage, "_MOST_GROWTH_BYTES", 32 << 20)
+    waste = garbage.Garbage()
+    gc.disable()
+    try:
+        cycle = [np.ones(64 << 20, "uint8")]
+        cycle.append(cycle)
+        copy = weakref.ref(cycle[0])
+        del cycle
+        waste.collect_if_worthwhile(0)
+        assert copy() is None
+    finally:
+        gc.enable()
+
+
 @pytest.mark.jax
 def test_what_jax_keeps_for_each_architecture_is_bounded(monkeypatch):
     import jax

@@ -9,19 +9,21 @@ import time
 from collections.abc import Iterable
 
 import keras
+import psutil
 
 _MOST_BYTES = 32 << 20
 # What a model's Python objects and traced functions weigh, beside its variables.
 _BYTES_OF_ANY_MODEL = 256 << 10
-_MOST_SECONDS = 10
+# For what else a model function leaves behind, such as its own copy of the data.
+_MOST_GROWTH_BYTES, _MOST_SECONDS = 512 << 20, 60
 _MOST_ARCHITECTURES = 256
 
 
 class Garbage:
     def __init__(self) -> None:
-        self._bytes = 0
-        self._last_collected = time.monotonic()
+        self._process = psutil.Process()
         self._architectures: set[str] = set()
+        self._start_counting()
 
     def limit_traces(self, shapes: Iterable[list[tuple[int, ...]]]) -> None:
         """JAX keeps a trace or a program of each operation for each shape, a megabyte a model.
@@ -37,7 +39,14 @@ class Garbage:
 
     def collect_if_worthwhile(self, model_bytes: int | None) -> None:
         """`model_bytes` is None after a failure, which may have been for want of memory."""
-        self._bytes += _MOST_BYTES if model_bytes is None else model_bytes + _BYTES_OF_ANY_MODEL
-        if self._bytes >= _MOST_BYTES or time.monotonic() - self._last_collected >= _MOST_SECONDS:
+        if model_bytes != 0:
+            self._bytes += _BYTES_OF_ANY_MODEL + (model_bytes or _MOST_BYTES)
+        has_grown = self._process.memory_info().rss - self._resident >= _MOST_GROWTH_BYTES
+        is_due = time.monotonic() - self._last_collected >= _MOST_SECONDS
+        if self._bytes >= _MOST_BYTES or has_grown or is_due:
             gc.collect()
-            self._bytes, self._last_collected = 0, time.monotonic()
+            self._start_counting()
+
+    def _start_counting(self) -> None:
+        self._bytes, self._last_collected = 0, time.monotonic()
+        self._resident = self._process.memory_info().rss
