@@ -8,9 +8,9 @@ set -euo pipefail
 source "$(dirname "$0")/environments/tools.sh"
 cd "$ROOT"
 
-# The longest first, as a free core takes the next one.
+# The longest first, as a job that ends makes room for the next one.
 JOBS=(
-    newest-tensorflow colab-jax-slow colab-jax tensorflow-fitting newest-jax tpu-compiler
+    newest-tensorflow colab-jax-slow tensorflow-fitting colab-jax newest-jax tpu-compiler
     kaggle-jax install static
 )
 
@@ -102,10 +102,15 @@ job_install() {
     XDG_CACHE_HOME=$outside/cache run_quickstart "$outside/env" "$outside/run"
 }
 
+# The first two jobs often wait for kernels, browsers and Ray. The others fill those gaps.
+give_way() {
+    [[ $1 == newest-tensorflow || $1 == colab-jax-slow ]] || renice -n 5 -p $BASHPID >/dev/null || true
+}
+
 # Each job's output is shown whole, when it ends.
 run_job() {
     local log=$ENVS/logs/$1.log start=$SECONDS verdict
-    ("job_$1") >"$log" 2>&1 &
+    (give_way "$1"; "job_$1") >"$log" 2>&1 &
     if wait $!; then verdict=passed; else verdict=FAILED; fi
     printf '%-18s %s in %d s\n' "$1" "$verdict" $((SECONDS - start)) >"$ENVS/logs/$1.verdict"
     printf '\n=== %s\n%s\n' "$1" "$(<"$log")"
@@ -129,7 +134,7 @@ mkdir -p "$ENVS/logs"
 cores=$(getconf _NPROCESSORS_ONLN)
 command -v nproc >/dev/null && cores=$(nproc)
 for job in "${JOBS[@]}"; do
-    while (($(jobs -rp | wc -l) >= cores)); do sleep 1; done
+    while (($(jobs -rp | wc -l) > cores)); do sleep 1; done
     run_job "$job" &
 done
 wait

@@ -20,6 +20,7 @@ from tpu_magic import TpuMagicError, TpuMagicWarning, load, scan, trial
 from tpu_magic.cluster import session
 from tpu_magic.cluster.pool import Lost
 from tpu_magic.explorer import Explorer
+from tpu_magic.scanning.data import ScanData, Splits
 from tpu_magic.scanning.trials import on_worker, progress
 from tpu_magic.scanning.trials.evaluating import Evaluator
 from tpu_magic.scanning.trials.parallel import _ParallelRunner
@@ -259,13 +260,13 @@ def evaluation_in(run):
 def test_a_worker_without_the_runs_disk_sends_the_trials_files_back(runtime, tmp_path):
     evaluation = evaluation_in(tmp_path / "on another machine")
 
-    def model_function(params):
+    def model_function(*call):
         (trial().folder / "logs").mkdir()
         (trial().folder / "logs/note").write_text("written far away")
         assert not (tmp_path / "on another machine").exists()
         return {"val_loss": 1.0}
 
-    setup = Setup(model=model_function, splits=mock.Mock(**{"arguments.return_value": ()}))
+    setup = Setup(model=model_function, splits=Splits(ScanData(X, Y, X, Y, None), []))
     report = on_worker._run(Evaluator(setup), evaluation, mock.Mock(), prunes=False)
     pool = mock.Mock(size=1, **{"wait.return_value": (7, report)})
     runner = _ParallelRunner(pool, pytest.fail, "1 CPU device", [])
