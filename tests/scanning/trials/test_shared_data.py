@@ -53,9 +53,17 @@ def test_each_fold_is_the_same_for_every_trial():
     assert "in place" not in said
 
 
-@pytest.mark.parametrize("kind", ["array", "frame"])
+@pytest.mark.parametrize("kind", ["array", "frame", "sparse"])
 def test_a_change_of_data_that_is_too_large_to_copy_gets_a_warning(kind, monkeypatch):
     monkeypatch.setattr(shared_data, "_MOST_COPIED_BYTES", 100)
-    assert "in place" not in noticing(scoring(len), THRICE, CHANGES[kind][0]())[1]
+    assert "in place" not in noticing(scoring(lambda x: x.shape[0]), THRICE, CHANGES[kind][0]())[1]
     said = noticing(scoring(halve), THRICE, CHANGES[kind][0]())[1]
     assert "changes `x_train` in place, so other trials get changed data" in said
+
+
+def test_sorting_a_sparse_matrix_as_scipy_does_on_reading_is_no_change():
+    unsorted = sparse.csr_array(X)[:, ::-1]
+    given = {"x": unsorted, "x_val": unsorted, "y_val": Y}
+    result, said = noticing(scoring(lambda x: x.max()), THRICE, **given)
+    assert result.data["val_loss"].tolist() == [X.max()] * 3
+    assert "in place" not in said

@@ -64,3 +64,24 @@ def saved_frame(name: str, value: Any, nbytes: int = 0) -> Saved:
     # Only its constructor replaces a frame's rows and columns in place.
     restore = functools.partial(type(value).__init__, value, before, copy=True)
     return Saved(name, lambda: value.equals(before), restore, nbytes)
+
+
+def saved_sparse(name: str, value: Any, rows: slice = slice(None)) -> Saved:
+    """By its values, because SciPy sorts a CSR matrix's entries in place as it reads them."""
+
+    def canonical() -> Any:
+        copy = value[rows].copy()
+        copy.sum_duplicates()
+        return copy
+
+    def content(matrix: Any) -> tuple[Any, ...]:
+        parts = matrix.data, matrix.indices, matrix.indptr
+        return matrix.shape, *(part.tobytes() for part in parts)
+
+    before = canonical()
+
+    def restore() -> None:
+        vars(value).clear()
+        vars(value).update(vars(before.copy()))
+
+    return Saved(name, lambda: content(canonical()) == content(before), restore)

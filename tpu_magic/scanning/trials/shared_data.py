@@ -17,6 +17,7 @@ from tpu_magic.scanning.trials.saved_values import (
     saved_collection,
     saved_frame,
     saved_mapping,
+    saved_sparse,
 )
 
 ARGUMENT_NAMES = ("x_train", "y_train", "x_val", "y_val")
@@ -41,10 +42,14 @@ class _Copies:
                 self.whole.append(saved_array(name, value))
             else:
                 self.samples.append(saved_array(name, value[_some_rows(value)]))
-        elif isinstance(value, dict) or is_sparse(value):
-            mapping = value if isinstance(value, dict) else vars(value)
-            self.whole.append(saved_mapping(name, mapping))
-            self._add(name, tuple(mapping.values()))
+        elif is_sparse(value):
+            if self._has_room(value.data.nbytes + value.indices.nbytes):
+                self.whole.append(saved_sparse(name, value))
+            else:
+                self.samples.append(saved_sparse(name, value, _some_rows(value)))
+        elif isinstance(value, dict):
+            self.whole.append(saved_mapping(name, value))
+            self._add(name, tuple(value.values()))
         elif isinstance(value, list | tuple):
             if isinstance(value, list):
                 self.whole.append(saved_collection(name, value))
@@ -67,7 +72,7 @@ class _Copies:
 
 
 def _some_rows(table: Any) -> slice:
-    return slice(None, None, max(1, len(table) // _SAMPLED_ROWS))
+    return slice(None, None, max(1, table.shape[0] // _SAMPLED_ROWS))
 
 
 class SharedData:
