@@ -11,8 +11,8 @@ install_uv() {
     [[ -x $UV ]] || { python3 -m venv "$ENVS/uv" && "$ENVS/uv/bin/pip" install --quiet uv; }
 }
 
-# Prints the path of a Python 3.13, which it installs if need be. conda-forge's comes first: like
-# Colab's it is an optimised build, and a quarter quicker than one that pyenv has compiled.
+# Prints the path of a Python 3.13, which it installs if need be. conda-forge's comes first: it
+# is an optimised build, and a quarter quicker than one that pyenv has compiled.
 find_python() {
     local own=$ENVS/python/bin/python3.13 candidate
     if [[ ! -x $own ]] && command -v micromamba >/dev/null; then
