@@ -109,13 +109,15 @@ give_way() {
 
 # Each job's output is shown whole, when it ends.
 run_job() {
-    local log=$ENVS/logs/$1.log start=$SECONDS verdict
+    local log=$ENVS/logs/$1.log start=$SECONDS status=0
     (give_way "$1"; "job_$1") >"$log" 2>&1 &
-    if wait $!; then verdict=passed; else verdict=FAILED; fi
-    printf '%-18s %s in %d s\n' "$1" "$verdict" $((SECONDS - start)) >"$ENVS/logs/$1.verdict"
+    wait $! || status=$?
+    printf '%-18s %4d s  %s\n' "$1" $((SECONDS - start)) "$(verdict $status "$log" "$ARE_NAMED")" \
+        >"$ENVS/logs/$1.verdict"
     printf '\n=== %s\n%s\n' "$1" "$(<"$log")"
 }
 
+ARE_NAMED=$(($# > 0))
 if [[ $* == setup ]]; then
     JOBS=()
 elif (($#)); then
@@ -141,4 +143,4 @@ wait
 
 echo
 cat "$ENVS"/logs/*.verdict
-[[ $(cat "$ENVS"/logs/*.verdict | grep -c ' passed ') == "${#JOBS[@]}" ]]
+[[ $(cat "$ENVS"/logs/*.verdict | grep -cE ' s  (passed$|SKIPPED: )') == "${#JOBS[@]}" ]]

@@ -4,6 +4,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 ENVS=$ROOT/.envs
 COLAB_VERSIONS=$ROOT/tests/environments/colab-constraints.txt
 UV=$ENVS/uv/bin/uv
+source "$ROOT/tests/environments/verdicts.sh"
 # Without cached bytecode, each of many processes would compile Keras anew.
 unset PYTHONDONTWRITEBYTECODE PYTHONPATH VIRTUAL_ENV
 

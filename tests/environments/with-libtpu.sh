@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs a command in which JAX can compile for a TPU, on a machine that has none.
+# Exits with 77 where libtpu cannot be installed.
 #
 #   tests/environments/with-libtpu.sh .envs/colab/bin/pytest tests/tpu_compiler
 set -euo pipefail
@@ -10,7 +11,8 @@ FOLDER=${LIBTPU_FOLDER:-$(cd "$(dirname "$0")/../.." && pwd)/.envs/libtpu}
 if [[ ! -d $FOLDER/libtpu-$VERSION.dist-info ]]; then
     (
         source "$(dirname "$0")/tools.sh"
-        "$UV" pip install --quiet --python "$PYTHON" --target "$FOLDER" --no-deps "libtpu==$VERSION"
+        reason=$("$UV" pip install --quiet --python "$PYTHON" --target "$FOLDER" --no-deps \
+            "libtpu==$VERSION" 2>&1) || unavailable "libtpu $VERSION cannot be installed: $reason"
     )
 fi
 

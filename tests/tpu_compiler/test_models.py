@@ -2,50 +2,22 @@
 
 import keras
 import pytest
-from keras import layers
 from support.libtpu import TPUS, collectives
-from support.tpu_programs import blank_table, fit_programs, on_tpu
+from support.tpu_programs import (
+    MODELS,
+    classifier,
+    convolution_with_batch_normalisation,
+    dense_in_bfloat16,
+    embedding_attention_and_recurrence,
+    fit_programs,
+    on_tpu,
+    rows_for,
+)
 
 from tpu_magic.fitting.on_jax.predicting import program_for
 from tpu_magic.fitting.on_jax.widths import Widths
 
 pytestmark = pytest.mark.filterwarnings("ignore:Flash attention is turned off")
-
-
-def dense_in_bfloat16():
-    keras.config.set_dtype_policy("mixed_bfloat16")
-    inputs = keras.Input((64,))
-    return inputs, layers.Dropout(0.2)(layers.Dense(32, "relu")(inputs))
-
-
-def convolution_with_batch_normalisation():
-    inputs = keras.Input((8, 8, 3))
-    hidden = layers.BatchNormalization()(layers.Conv2D(8, 3, activation="relu")(inputs))
-    return inputs, layers.GlobalAveragePooling2D()(hidden)
-
-
-def embedding_attention_and_recurrence():
-    inputs = keras.Input((128,), dtype="int32")  # The length at which Keras picks its kernel.
-    hidden = layers.Embedding(50, 8)(inputs)
-    return inputs, layers.GRU(8)(layers.MultiHeadAttention(1, 8)(hidden, hidden))
-
-
-MODELS = [
-    dense_in_bfloat16,
-    convolution_with_batch_normalisation,
-    embedding_attention_and_recurrence,
-]
-
-
-def classifier(body):
-    inputs, hidden = body()
-    model = keras.Model(inputs, layers.Dense(3, "softmax", dtype="float32")(hidden))
-    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
-    return model
-
-
-def rows_for(model, count):
-    return blank_table((count, *model.input.shape[1:]), model.input.dtype)
 
 
 @pytest.mark.parametrize("tpu", TPUS)

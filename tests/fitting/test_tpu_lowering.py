@@ -1,0 +1,67 @@
+"""Every operation of our programs has a rule for a TPU. This needs neither a chip nor libtpu.
+
+It says nothing of memory or speed: tests/tpu_compiler does, where the compiler can be installed.
+"""
+
+from functools import partial
+
+import pytest
+from support.tpu_programs import (
+    MODELS,
+    TABLES,
+    blank_table,
+    classifier,
+    exported_for_tpu,
+    fit_programs,
+    on_stand_ins,
+    reader_of,
+    rows_for,
+)
+
+from tpu_magic.fitting.on_jax.batched import lower_together
+from tpu_magic.fitting.on_jax.predicting import program_for
+
+pytestmark = [
+    pytest.mark.jax,
+    pytest.mark.usefixtures("runtime"),
+    pytest.mark.filterwarnings("ignore:Flash attention is turned off"),
+]
+
+
+@pytest.mark.parametrize("is_spread", [False, True], ids=["one chip", "several"])
+@pytest.mark.parametrize("body", MODELS)
+def test_training_validation_prediction_and_lanes_lower(body, is_spread, runtime):
+    with on_stand_ins(runtime.replicas if is_spread else 1) as placement:
+        model = classifier(body)
+        training, validation = rows_for(model, 16 * 4 + 5), rows_for(model, 16 * 2)
+        programs = fit_programs(model, placement, 16, training, validation)
+        programs.append(program_for(model, placement, validation.take(slice(16))[:1], steps=2))
+        lowerings = [partial(program.lower, placement) for program in programs]
+        lowerings.append(partial(lower_together, programs[0], placement, 2 * placement.count))
+        texts = list(map(exported_for_tpu, lowerings))
+
+    assert len(texts) == 5  # The short last batch has its own.
+    for text in texts:
+        assert "stablehlo.dot_general" in text
+        assert "tpu_custom_call" not in text  # Such as the attention kernel.
+
+
+@pytest.mark.parametrize("table", TABLES, ids=str)
+def test_gathering_from_a_packed_table_lowers(table):
+    with on_stand_ins(1) as placement:
+        program = fit_programs(reader_of(*table), placement, 128, blank_table(*table))[0]
+        text = exported_for_tpu(partial(program.lower, placement))
+    packed = program.layout.columns[0].stored.shape
+    assert packed != table[0]
+    assert f"tensor<{'x'.join(map(str, packed))}x" in text
+
+
+def test_an_operation_without_a_rule_for_a_tpu_is_found():
+    import jax
+
+    def lower():
+        return jax.jit(jax.scipy.linalg.schur).lower(jax.ShapeDtypeStruct((2, 2), "float32"))
+
+    lower()
+    with pytest.raises(NotImplementedError, match="tpu"):
+        exported_for_tpu(lower)
