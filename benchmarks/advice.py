@@ -10,7 +10,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from support.planted_scans import FAULTS, SEARCHES, planted
 
-from tpu_magic.scanning.advice import advise
+from tpu_magic.advice import advise
 
 FIRST_SEED = 1000  # The thresholds were chosen, and are tested, on lower seeds.
 

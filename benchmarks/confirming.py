@@ -17,8 +17,8 @@ from sklearn import datasets
 from sklearn.model_selection import ShuffleSplit
 
 import tpu_magic
-from tpu_magic.scanning.search.confirmation import compare
-from tpu_magic.scanning.search.folds import CONFIRMING_EVALUATIONS
+from tpu_magic.search.confirmation import compare
+from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 
 PARAMS = {"lr": [3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1], "dropout": [0.1, 0.5], "l2": [1e-5, 1e-2]}
 SETTINGS = 24

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 BACKEND = os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Many TensorFlow replicas on a busy CPU can idle for a minute in an iterator's destructor.
-REPLICAS = 8 if BACKEND == "jax" else 3
+REPLICAS = int(os.environ.get("TEST_DEVICES", 4 if BACKEND == "jax" else 3))
 
 # These need libtpu, so they run only when they are named.
 collect_ignore = ["tpu_compiler"]

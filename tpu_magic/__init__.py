@@ -28,9 +28,9 @@ if _typing.TYPE_CHECKING:
 
     from tpu_magic.connection import Runtime, connect
     from tpu_magic.data.time_series import windows
+    from tpu_magic.evaluation.context import trial
     from tpu_magic.scanning import ScanResult, load, scan
     from tpu_magic.scanning.runs import runs
-    from tpu_magic.scanning.trials.context import trial
     from tpu_magic.training import train
     from tpu_magic.training.follower import follow
 else:
@@ -42,7 +42,7 @@ else:
         "load": "tpu_magic.scanning",
         "scan": "tpu_magic.scanning",
         "runs": "tpu_magic.scanning.runs",
-        "trial": "tpu_magic.scanning.trials.context",
+        "trial": "tpu_magic.evaluation.context",
         "follow": "tpu_magic.training.follower",
         "train": "tpu_magic.training",
         "windows": "tpu_magic.data.time_series",

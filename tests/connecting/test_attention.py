@@ -58,9 +58,9 @@ def test_attention_is_right_in_the_scope_and_that_is_said_once(runtime, keras):
 def test_attention_is_right_in_a_workers_trial(keras, tmp_path):
     """The worker's own program, in this process. It starts from the settings of the notebook."""
     from tpu_magic.cluster.pickling import pack_function
-    from tpu_magic.scanning.data import ScanData, Splits
-    from tpu_magic.scanning.trials.on_worker import serve
-    from tpu_magic.scanning.trials.runner import Evaluation
+    from tpu_magic.data.splits import ScanData, Splits
+    from tpu_magic.evaluation.on_worker import serve
+    from tpu_magic.evaluation.runner import Evaluation
 
     expected, x = attend(new_layer(keras)), X
 

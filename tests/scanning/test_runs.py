@@ -11,7 +11,7 @@ import tpu_magic
 from tpu_magic import TpuMagicError, TpuMagicWarning
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
-RELEASED = Path(__file__).parent / "identity" / "fixtures" / "released"
+RELEASED = Path(__file__).parents[1] / "identity" / "fixtures" / "released"
 
 
 def test_each_run_has_its_best_score_and_what_changed(tmp_path):

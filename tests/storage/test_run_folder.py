@@ -16,7 +16,7 @@ from support.scans import disk_that_holds, snapshot
 
 import tpu_magic
 from tpu_magic import TpuMagicError, storage
-from tpu_magic.scanning.identity.fingerprint import digest_of
+from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.storage import lock
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"

@@ -7,8 +7,8 @@ from pathlib import Path
 from support.scans import X, Y
 
 from tpu_magic.common.notices import recording
-from tpu_magic.scanning.data import ScanData
-from tpu_magic.scanning.identity.identity import Identity
+from tpu_magic.data.splits import ScanData
+from tpu_magic.identity.identity import Identity
 from tpu_magic.storage import FORMAT, RULES, Header
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 import tpu_magic
 from tpu_magic import storage
-from tpu_magic.scanning.trials import progress
+from tpu_magic.evaluation.progress import saving as progress
 
 X = np.random.default_rng(0).normal(size=(40, 3)).astype("float32")
 STEPS_IN_A_LIFE = 4
@@ -28,7 +28,7 @@ LATE_IMPORTS = (
     "sklearn.model_selection",
     "tpu_magic.fitting.hook",
     "tpu_magic.backends.on_jax",
-    "tpu_magic.scanning.trials.evaluating",
+    "tpu_magic.evaluation.evaluating",
 )
 
 

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from support.fitting import assert_close, on, rows_of
 
-from tpu_magic.scanning.data import ScanData, Splits
-from tpu_magic.scanning.trials.runner import Evaluation, Setup
-from tpu_magic.scanning.trials.together import open_together
+from tpu_magic.data.splits import ScanData, Splits
+from tpu_magic.evaluation.runner import Evaluation, Setup
+from tpu_magic.evaluation.together import open_together
 
 X, Y, _ = rows_of(44)
 RATES = [{"rate": 0.02}, {"rate": 0.1}, {"rate": 0.3}]

@@ -51,3 +51,9 @@ def positive_integer(name: str, value: object) -> int:
     if not whole or isinstance(value, bool) or int(value) < 1:  # type: ignore[call-overload]
         raise TpuMagicError(f"`{name}` is {value!r}. Pass a whole number of 1 or more.")
     return int(value)  # type: ignore[call-overload]
+
+
+def require_one_of(option: str, value: object, allowed: Collection[str], also: str = "") -> None:
+    if not isinstance(value, str) or value not in allowed:
+        names = ", ".join(map(repr, allowed))
+        raise TpuMagicError(f"`{option}` is {value!r}. Pass one of {names}{also}.")

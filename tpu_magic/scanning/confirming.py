@@ -6,15 +6,15 @@ from functools import partial
 
 from tpu_magic.common.notices import notify, say_again
 from tpu_magic.common.words import counted
-from tpu_magic.scanning.data import Splits
+from tpu_magic.data.splits import Splits
+from tpu_magic.evaluation.runner import EpochEnded, Event, Outcome
 from tpu_magic.scanning.dispatch import Dispatcher, Job
-from tpu_magic.scanning.search.confirmation import compare
-from tpu_magic.scanning.search.folds import CONFIRMING_EVALUATIONS
-from tpu_magic.scanning.search.objective import Objective
-from tpu_magic.scanning.search.space import Point
 from tpu_magic.scanning.status import Status
 from tpu_magic.scanning.stopping import TimeBudget
-from tpu_magic.scanning.trials.runner import EpochEnded, Event, Outcome
+from tpu_magic.search.confirmation import compare
+from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
+from tpu_magic.search.objective import Objective
+from tpu_magic.search.space import Point
 from tpu_magic.storage import Confirmation, EvaluationRecord, RunWriter, TrialRecord
 
 _FEWEST_ROUNDS = 2  # One score has no spread.

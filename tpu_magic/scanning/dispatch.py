@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tpu_magic.scanning.identity.fingerprint import digest_of
-from tpu_magic.scanning.search.plan import Place
-from tpu_magic.scanning.search.space import Point
-from tpu_magic.scanning.trials.runner import Evaluation, Event, Listener, Outcome, Runner
+from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Runner
+from tpu_magic.identity.fingerprint import digest_of
+from tpu_magic.search.plan import Place
+from tpu_magic.search.space import Point
 from tpu_magic.storage import StoredRun, disk_error
 
 OpenRunner = Callable[[Listener], AbstractContextManager[Runner]]

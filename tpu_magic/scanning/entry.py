@@ -8,31 +8,30 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from tpu_magic import storage
-from tpu_magic.common.arguments import refuse_unknown
+from tpu_magic.common.arguments import refuse_unknown, require_one_of
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import saying_once
 from tpu_magic.common.scan_flags import takes_flags
-from tpu_magic.scanning.data import ScanData, Splits
+from tpu_magic.data.splits import ScanData, Splits
+from tpu_magic.evaluation.runner import Setup
 from tpu_magic.scanning.options import (
     REPLACED_OPTIONS,
     checked_seed,
     checked_width,
     optional_count,
-    require_one_of,
     require_switches,
     saves_models,
 )
 from tpu_magic.scanning.request import Request
 from tpu_magic.scanning.result import ScanResult
 from tpu_magic.scanning.rules import Rules
-from tpu_magic.scanning.search.folds import Folds
-from tpu_magic.scanning.search.limits import Limits
-from tpu_magic.scanning.search.objective import Objective
-from tpu_magic.scanning.search.space import Branch, Point, Space
-from tpu_magic.scanning.search.starting_points import wishes_from, wishes_of
 from tpu_magic.scanning.searching import SearchRequest
-from tpu_magic.scanning.talos_adapter import Reduction, unpack_space
-from tpu_magic.scanning.trials.runner import Setup
+from tpu_magic.search.folds import Folds
+from tpu_magic.search.limits import Limits
+from tpu_magic.search.objective import Objective
+from tpu_magic.search.space import Branch, Point, Space
+from tpu_magic.search.starting_points import wishes_from, wishes_of
+from tpu_magic.search.talos_adapter import Reduction, unpack_space
 
 _MOST_REPEATS = 1000
 _POINTS_OF_AN_EARLIER_RESULT = 5

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tpu_magic.common.notices import notify
-from tpu_magic.scanning.search.objective import Objective
+from tpu_magic.search.objective import Objective
 from tpu_magic.storage import RunWriter, TrialRecord
 
 

@@ -9,18 +9,18 @@ from functools import partial
 
 from tpu_magic.common.notices import notify, say_again
 from tpu_magic.common.words import counted
+from tpu_magic.evaluation.runner import EpochEnded, Event, Outcome
 from tpu_magic.scanning.dispatch import Dispatcher, Job
 from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.scanning.rules import Rules
-from tpu_magic.scanning.search.objective import require_metric
-from tpu_magic.scanning.search.plan import Pending, Place
 from tpu_magic.scanning.searching import Search
 from tpu_magic.scanning.status import Status
 from tpu_magic.scanning.stopping import EarlyFailures, TimeBudget
-from tpu_magic.scanning.table import metric_names
 from tpu_magic.scanning.trial import Trial
-from tpu_magic.scanning.trials.runner import EpochEnded, Event, Outcome
 from tpu_magic.scanning.view import row_of
+from tpu_magic.search.objective import require_metric
+from tpu_magic.search.plan import Pending, Place
+from tpu_magic.search.table import metric_names
 from tpu_magic.storage import EvaluationRecord, Result, RunWriter, Started, TrialRecord
 
 # By then a trial may have saved its progress, which the next scan must find whatever it draws.

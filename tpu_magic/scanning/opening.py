@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted
-from tpu_magic.scanning.data import ScanData, shape_of
+from tpu_magic.data.splits import ScanData, shape_of
 from tpu_magic.scanning.rules import Rules
 from tpu_magic.scanning.searching import Search
 from tpu_magic.storage import Session, StoredRun

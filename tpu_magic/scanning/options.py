@@ -1,6 +1,5 @@
 """Checking `scan`'s options, before anything is connected, written or trained."""
 
-from collections.abc import Collection
 from numbers import Integral
 from typing import Any, Literal
 
@@ -27,12 +26,6 @@ REPLACED_OPTIONS = {
     "executions_per_trial": "Pass `repeats=`.",
     "random_state": "Pass `seed=`.",
 }
-
-
-def require_one_of(option: str, value: Any, allowed: Collection[str], also: str = "") -> None:
-    if not isinstance(value, str) or value not in allowed:
-        names = ", ".join(map(repr, allowed))
-        raise TpuMagicError(f"`{option}` is {value!r}. Pass one of {names}{also}.")
 
 
 def require_switches(**switches: Any) -> None:

@@ -14,24 +14,24 @@ from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.splits import ScanData, Splits
+from tpu_magic.evaluation.interrupts import keeping_interrupts
+from tpu_magic.evaluation.runner import Listener, Runner, Setup
+from tpu_magic.identity import resuming
+from tpu_magic.identity.identity import Identity
 from tpu_magic.scanning.confirming import Confirmer
-from tpu_magic.scanning.data import ScanData, Splits
 from tpu_magic.scanning.dispatch import Dispatcher, dispatching, seed_of
-from tpu_magic.scanning.identity import resuming
-from tpu_magic.scanning.identity.identity import Identity
 from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.scanning.loop import TrialLoop
 from tpu_magic.scanning.opening import say_what_is_reused, session_of
 from tpu_magic.scanning.result import LiveParts, ScanResult, write_talos_files
 from tpu_magic.scanning.rules import Rules
-from tpu_magic.scanning.search.folds import Folds
-from tpu_magic.scanning.search.space import Point
 from tpu_magic.scanning.searching import Search, SearchRequest
 from tpu_magic.scanning.status import Status
 from tpu_magic.scanning.stopping import TimeBudget
-from tpu_magic.scanning.trials.interrupts import keeping_interrupts
-from tpu_magic.scanning.trials.runner import Listener, Runner, Setup
 from tpu_magic.scanning.view import conclude, explorer_of, row_of
+from tpu_magic.search.folds import Folds
+from tpu_magic.search.space import Point
 from tpu_magic.storage import RunWriter, Session, TrialRecord
 
 
@@ -197,13 +197,13 @@ class Request:
     @contextmanager
     def _runner(self, setup: Setup, status: Status, listener: Listener) -> Iterator[Runner]:
         if self._is_parallel:
-            from tpu_magic.scanning.trials.parallel import start_workers
+            from tpu_magic.evaluation.parallel import start_workers
 
             with start_workers(setup, listener, self.workers, self.cluster) as runner:
                 status.update(device=runner.device)
                 yield runner
         else:
-            from tpu_magic.scanning.trials.together import open_together
+            from tpu_magic.evaluation.together import open_together
 
             runtime = connect()
             device = describe_devices(runtime)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_magic.scanning.search.limits import Limits
-from tpu_magic.scanning.search.objective import Objective
-from tpu_magic.scanning.talos_adapter import Reduction
+from tpu_magic.search.limits import Limits
+from tpu_magic.search.objective import Objective
+from tpu_magic.search.talos_adapter import Reduction
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,8 +10,8 @@ import pandas as pd
 from tpu_magic import storage
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.scanning.identity import parts
-from tpu_magic.scanning.search.objective import Objective
+from tpu_magic.identity import parts
+from tpu_magic.search.objective import Objective
 from tpu_magic.storage import StoredRun
 
 _COLUMNS = ["run", "created", "trials", "metric", "best", "changed", "megabytes"]

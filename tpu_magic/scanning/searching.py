@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tpu_magic.common.arguments import require_one_of
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.scanning.options import require_one_of
 from tpu_magic.scanning.rules import Rules
-from tpu_magic.scanning.search import grid_search
-from tpu_magic.scanning.search.grid_search import GridSearch, Searcher
-from tpu_magic.scanning.search.limits import MOST_TRIALS, too_many_trials
-from tpu_magic.scanning.search.plan import Place, ResumePlan, Wants, plan_resume
-from tpu_magic.scanning.search.space import Branch, Point, Space
-from tpu_magic.scanning.search.starting_points import starting_points
+from tpu_magic.search import grid_search
+from tpu_magic.search.grid_search import GridSearch, Searcher
+from tpu_magic.search.limits import MOST_TRIALS, too_many_trials
+from tpu_magic.search.plan import Place, ResumePlan, Wants, plan_resume
+from tpu_magic.search.space import Branch, Point, Space
+from tpu_magic.search.starting_points import starting_points
 from tpu_magic.storage import RunWriter
 
 if TYPE_CHECKING:
-    from tpu_magic.scanning.search.pruning import Pruning
+    from tpu_magic.search.pruning import Pruning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class SearchRequest:
         plan = plan_resume(run, self.space, rules.limits, starts, wants)
         pruning = None
         if rules.prune is not None:
-            from tpu_magic.scanning.search.pruning import Pruning
+            from tpu_magic.search.pruning import Pruning
 
             pruning = Pruning(rules.prune, rules.objective, between_folds=len(places) > 1)
         return Search(
@@ -97,7 +97,7 @@ class SearchRequest:
     def _searcher(self, writer: RunWriter, taken: list[Point]) -> Searcher:
         space, rules = self.space, self.rules
         if rules.search != "grid":
-            from tpu_magic.scanning.search.optuna_search import OptunaSearch
+            from tpu_magic.search.optuna_search import OptunaSearch
 
             seed = writer.run.header.seed
             return OptunaSearch(rules.search, space, rules.limits, rules.objective, taken, seed)

@@ -7,8 +7,8 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import listed
 from tpu_magic.scanning.dispatch import Dispatcher
-from tpu_magic.scanning.search.folds import CONFIRMING_EVALUATIONS
-from tpu_magic.scanning.search.space import Space
+from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
+from tpu_magic.search.space import Space
 from tpu_magic.storage import TrialRecord
 from tpu_magic.storage.values import label
 

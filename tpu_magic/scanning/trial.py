@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tpu_magic.scanning.search.plan import Pending, Place
+from tpu_magic.search.plan import Pending, Place
 from tpu_magic.storage import EvaluationRecord, Result, TrialRecord
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tpu_magic import explorer as shown
+from tpu_magic.advice import Advice, advise
+from tpu_magic.advice.axes import revived
 from tpu_magic.explorer import Explorer, Finalists, Finding, Heading, Range, Row
-from tpu_magic.scanning.advice import Advice, advise
-from tpu_magic.scanning.advice.axes import revived
-from tpu_magic.scanning.search.confirmation import summary_of
-from tpu_magic.scanning.talos_adapter import expand_range
+from tpu_magic.search.confirmation import summary_of
+from tpu_magic.search.talos_adapter import expand_range
 from tpu_magic.storage import Session, StoredRun, TrialRecord
 
 _MOST_LISTED = 10_000  # Of a longer list, the explorer knows only the values that were drawn.

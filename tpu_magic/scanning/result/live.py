@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpu_magic.scanning.data import Splits
+from tpu_magic.data.splits import Splits
 from tpu_magic.storage import TrialRecord
 
 

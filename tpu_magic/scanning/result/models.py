@@ -10,11 +10,11 @@ import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify, saying_once
+from tpu_magic.evaluation.isolation.shared_data import SharedData
 from tpu_magic.scanning.result.ensembles import averaged
 from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.replay import Replay, Stop
-from tpu_magic.scanning.talos_adapter import with_talos_metrics
-from tpu_magic.scanning.trials.shared_data import SharedData
+from tpu_magic.search.talos_adapter import with_talos_metrics
 from tpu_magic.storage import EvaluationRecord, StoredRun, TrialRecord
 from tpu_magic.storage.model_configs import functions_in, is_stored_as, lambdas_in, outline
 from tpu_magic.storage.model_files import Definitions, describe

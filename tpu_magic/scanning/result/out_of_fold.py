@@ -10,10 +10,10 @@ import numpy as np
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import saying_once
 from tpu_magic.data.arrays import leaves
-from tpu_magic.scanning.data import Splits
+from tpu_magic.data.splits import Splits
+from tpu_magic.evaluation.isolation.shared_data import SharedData
 from tpu_magic.scanning.result.models import Models
 from tpu_magic.scanning.result.replay import Replay, Stop
-from tpu_magic.scanning.trials.shared_data import SharedData
 from tpu_magic.storage import EvaluationRecord, TrialRecord
 
 _BATCH_SIZE = 256

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import pandas as pd
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.scanning.search.objective import require_metric
-from tpu_magic.scanning.table import metric_names
+from tpu_magic.search.objective import require_metric
+from tpu_magic.search.table import metric_names
 from tpu_magic.storage import Confirmation, TrialRecord
 
 

@@ -17,11 +17,11 @@ import keras
 from tpu_magic.backends.seeding import seeded
 from tpu_magic.backends.settings import Settings
 from tpu_magic.common.patching import patched
-from tpu_magic.scanning.data import Arguments
-from tpu_magic.scanning.identity.reach import reach
-from tpu_magic.scanning.talos_adapter import unpack_return
-from tpu_magic.scanning.trials.copying import own_copy
-from tpu_magic.scanning.trials.shared_models import SharedModels
+from tpu_magic.data.splits import Arguments
+from tpu_magic.evaluation.isolation.copying import own_copy
+from tpu_magic.evaluation.isolation.shared_models import SharedModels
+from tpu_magic.identity.reach import reach
+from tpu_magic.search.talos_adapter import unpack_return
 
 T = TypeVar("T")
 

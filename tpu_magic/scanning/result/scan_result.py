@@ -13,14 +13,14 @@ from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
+from tpu_magic.evaluation.isolation.copying import own_copy
 from tpu_magic.explorer import Explorer
 from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.ranking import finite_scores, rank
 from tpu_magic.scanning.result.talos_interface import TalosInterface
-from tpu_magic.scanning.search.objective import infer_direction
-from tpu_magic.scanning.table import confirmation_table, folds_table, make_table, parameter_names
-from tpu_magic.scanning.trials.copying import own_copy
 from tpu_magic.scanning.view import advice_of
+from tpu_magic.search.objective import infer_direction
+from tpu_magic.search.table import confirmation_table, folds_table, make_table, parameter_names
 from tpu_magic.storage import Session, StoredRun, TrialRecord
 
 

@@ -13,9 +13,9 @@ from tpu_magic.backends import choose_backend
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.words import counted
 from tpu_magic.scanning.result.live import LiveParts
-from tpu_magic.scanning.search.objective import require_metric
-from tpu_magic.scanning.table import parameter_columns
-from tpu_magic.scanning.talos_adapter import evaluate_models
+from tpu_magic.search.objective import require_metric
+from tpu_magic.search.table import parameter_columns
+from tpu_magic.search.talos_adapter import evaluate_models
 from tpu_magic.storage import StoredRun, TrialRecord
 from tpu_magic.upstream.talos_internals import learning_entropy
 

@@ -1,0 +1,153 @@
+"""Which run a scan goes on with, and what it says when it starts another."""
+
+import pytest
+from support.identities import cell
+from support.scans import GRID, X, formula, noticing, quick_scan
+
+from tpu_magic import TpuMagicError, storage
+from tpu_magic.common.notices import recording
+from tpu_magic.identity.resuming import say_if_device_differs
+
+pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
+CELL = """
+logdir, RATE = "monday", 1
+def model(x_train, y_train, x_val, y_val, params):
+    return {"val_loss": RATE * len(logdir), "rows": float(y_val.sum())}
+"""
+
+
+def model(*edits):
+    source = CELL
+    for old, new in edits:
+        source = source.replace(old, new)
+    return cell(source)["model"]
+
+
+FRIDAY, SUNDAY, FASTER = ("monday", "friday"), ("monday", "sunday"), ('", 1', '", 2')
+
+
+def test_the_notice_compares_with_the_nearest_run_and_its_advice_works():
+    quick_scan(model())
+    quick_scan(model(FASTER), val_split=0.5)
+    _, said = noticing(model(FRIDAY), round_limit=1)
+    assert "Starting run-003 beside run-001" in said
+    assert "`logdir` changed" in said
+    assert "`ignore_changes=['logdir']` goes on with run-001" in said
+
+    for day in FRIDAY, SUNDAY:
+        result, said = noticing(model(day), ignore_changes=["logdir"])
+        assert (result.path.name, result.details["reused"]) == ("run-001", 6)
+        assert "in spite of a change in `logdir`" in said
+        assert storage.read_run(result.path).session.ignored == ["logdir"]
+    assert quick_scan(model(SUNDAY, FASTER), ignore_changes=["logdir"]).details["reused"] == 0
+
+
+def test_an_ignored_name_does_not_lead_back_behind_a_fresh_start():
+    quick_scan(model(), seed=1)
+    quick_scan(model(FRIDAY), seed=1, fresh=True, round_limit=1)
+    assert quick_scan(model(SUNDAY), seed=1, ignore_changes="logdir").path.name == "run-002"
+
+
+def test_true_ignores_code_and_variables_but_not_the_data():
+    first = quick_scan(model())
+    edited = model(FASTER, ("RATE *", "RATE +"))
+    assert quick_scan(edited, ignore_changes=True).path == first.path
+    assert storage.read_run(first.path).session.ignored == ["the model function", "RATE"]
+    result, said = noticing(edited, x=X + 1, ignore_changes=True)
+    assert result.details["reused"] == 0
+    assert "at random, give that a seed" in said
+
+
+@pytest.mark.parametrize("value", [3, [3], ["log dir"], {"logdir": True}, [model()]])
+def test_a_bad_ignore_changes_is_refused_before_anything_is_made(value, tmp_path):
+    with pytest.raises(TpuMagicError, match=r"`ignore_changes` is .*\['logdir'\]"):
+        quick_scan(ignore_changes=value)
+    assert not any(tmp_path.iterdir())
+
+
+def test_settings_whose_missing_attributes_raise_a_key_error():
+    source = "class Config(dict): __getattr__ = dict.__getitem__\nconfig = Config(rate=%d)\n"
+    source += "def model(*call): return {'val_loss': config.rate}"
+    scans = [noticing(cell(source % rate)["model"]) for rate in (1, 1, 2)]
+    assert [result.details["reused"] for result, _ in scans] == [0, 6, 0]
+    assert ": `config` changed." in scans[2][1]
+
+
+def test_a_misspelt_name_is_pointed_out():
+    assert "Did you mean 'logdir'?" in noticing(model(), ignore_changes=["log_dir"])[1]
+
+
+def test_an_edit_inherits_the_seed_and_a_fresh_start_draws_one():
+    first, edited = quick_scan(model()), quick_scan(model(FASTER), GRID | {"c": [1]})
+    assert edited.path != first.path
+    assert edited.data["rows"][0] == first.data["rows"][0]
+    assert quick_scan(model(), fresh=True).details["seed"] != first.details["seed"]
+
+
+STATE = """
+CONFIG = {"epochs": 1, "a": 0}
+def scaled(call, seen=[]):
+    seen.append(len(seen))
+    CONFIG.update(call[4])
+    return {"val_loss": CONFIG["epochs"]}
+"""
+
+
+@pytest.mark.parametrize("as_value", [False, True])
+def test_a_run_that_began_after_another_scan_is_found_after_a_restart(as_value):
+    def scan(notebook, name):
+        if as_value:
+            params = {"a": [1, 2], "f": [notebook["scaled"]]}
+            return quick_scan(lambda *call: call[4].pop("f")(call), params, name=name)
+        return quick_scan(lambda *call: notebook["scaled"](call), {"a": [1, 2]}, name=name)
+
+    notebook = cell(STATE)
+    scan(notebook, "try")
+    scan(notebook, "real")
+    assert scan(notebook, "real").details["reused"] == 2
+    assert scan(cell(STATE), "real").details["reused"] == 2
+    assert scan(cell(STATE.replace('"epochs": 1', '"epochs": 2')), "real").details["reused"] == 0
+
+
+@pytest.mark.parametrize("kind", ["type('Config', (), {})", "types.SimpleNamespace()"])
+def test_the_trials_set_one_setting_and_the_user_another(kind):
+    source = f"""import types\nCONFIG = {kind}\nCONFIG.epochs = 1
+def model(*call):
+    global last
+    CONFIG.a, last = call[4]["a"], types.SimpleNamespace()
+    return {{"val_loss": CONFIG.epochs * CONFIG.a + len(vars(last))}}"""
+    notebook = cell(source)
+    quick_scan(notebook["model"])
+    notebook["CONFIG"].epochs = 2
+    assert quick_scan(notebook["model"]).details["reused"] == 0
+    assert "could not be checked" not in noticing(notebook["model"])[1]
+    restarted = quick_scan(cell(source.replace("epochs = 1", "epochs = 2"))["model"])
+    assert (restarted.path.name, restarted.details["reused"]) == ("run-002", 6)
+
+
+BASES = """
+import keras
+def of(activation): return keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, activation)])
+"""
+
+
+def test_an_edit_of_a_model_that_joined_the_params_later_is_noticed():
+    of = cell(BASES)["of"]
+    lists = (["elu"], ["elu", "relu"], ["elu", "relu"], ["elu", "tanh"])
+    scans = [noticing(formula, {"base": list(map(of, names))}) for names in lists]
+    assert [result.details["reused"] for result, _ in scans] == [0, 1, 2, 0]
+    assert "The weights of a value of the parameter 'base' are not those" in scans[1][1]
+    assert ": a value of the parameter 'base' changed" in scans[3][1]
+
+
+def test_only_another_kind_of_device_gets_a_notice():
+    run = storage.read_run(quick_scan().path)
+    with recording() as notices:
+        for device in "1 CPU device", "Ray workers", "8 TPU devices":
+            say_if_device_differs(run, device)
+    assert ["goes on with 8 TPU devices" in notice for notice in notices] == [True]
+
+
+def test_a_run_stores_the_source_where_there_is_one():
+    assert storage.read_header(quick_scan().path).source.startswith("def formula(")
+    assert storage.read_header(quick_scan(model()).path).source is None

@@ -1,0 +1,138 @@
+"""The state of one evaluation, and `trial()`, by which its model function reaches it."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+from numbers import Integral
+from pathlib import Path
+from typing import SupportsFloat
+
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.evaluation.curves import Curve, Fit, Logs, has_diverged
+from tpu_magic.evaluation.interrupts import raise_lost_interrupt
+from tpu_magic.evaluation.runner import (
+    EpochEnded,
+    Evaluation,
+    Listener,
+    ScoreReported,
+    Setup,
+)
+from tpu_magic.fitting.context import current_context
+
+
+class TrialStopped(Exception):
+    """Ends the model function of a trial that is pruned, or has diverged."""
+
+
+@dataclass
+class EvaluationContext:
+    """What one call of the model function has done so far."""
+
+    setup: Setup
+    evaluation: Evaluation
+    listener: Listener
+    curves: list[Curve] = field(default_factory=list)
+    last_curve: Curve | None = None  # That of the latest `fit`.
+    running_fit: Fit | None = None
+    reported: list[tuple[int, float]] = field(default_factory=list)
+    is_hopeless: bool = False  # The pruner's word. It counts only if there is work left to spare.
+    is_pruned: bool = False
+    has_diverged: bool = False
+    resumed_seconds: float = 0.0  # Of the epochs that were restored and not trained.
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_pruned or self.has_diverged
+
+    def stop_if_over(self) -> None:
+        self.is_pruned |= self.is_hopeless
+        if self.is_over:
+            raise TrialStopped
+
+    def add_epoch(self, curve: Curve, logs: Logs) -> None:
+        event = EpochEnded(curve.number, curve.epoch_count, logs)
+        curve.fits[-1].epochs.append(logs)
+        curve.kept = logs
+        self.has_diverged |= has_diverged(logs)
+        self.is_hopeless |= self.listener(self.evaluation.key, event)
+        raise_lost_interrupt()
+
+    def add_score(self, step: int, value: float) -> None:
+        self.reported.append((step, value))
+        if self.running_fit is not None:
+            self.running_fit.reported.append((step, value))
+        self.is_hopeless |= self.listener(self.evaluation.key, ScoreReported(step, value))
+        raise_lost_interrupt()
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+_current: ContextVar[EvaluationContext | None] = ContextVar("evaluation", default=None)
+
+
+class Trial:
+    """What `trial()` gives.
+
+    number: the trial's row in `ScanResult.data`.
+    fold, repeat: which of the trial's evaluations this is, each from 0.
+    """
+
+    def __init__(self, context: EvaluationContext | None) -> None:
+        self._context = context
+        evaluation = context.evaluation if context else None
+        self.number = evaluation.trial if evaluation else 0
+        self.fold = evaluation.fold if evaluation else 0
+        self.repeat = evaluation.repeat if evaluation else 0
+
+    def __repr__(self) -> str:
+        if self._context is None:
+            return "<stand-in for a trial, outside a scan>"
+        return f"<trial {self.number}, fold {self.fold}, repeat {self.repeat}>"
+
+    @property
+    def folder(self) -> Path:
+        """A folder inside the run that no other trial, fold or repeat writes to."""
+        folder = self._context.evaluation.folder if self._context else Path(_scratch().name)
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def report(self, value: SupportsFloat, step: int) -> None:
+        """Give the pruner a score of your own. If it prunes the trial, training ends here."""
+        try:
+            score = float(value)
+        except (TypeError, ValueError):
+            raise TpuMagicError(
+                f"`report` got the value {value!r:.60}. Pass one number: `report(0.93, step=4)`."
+            ) from None
+        if isinstance(step, bool) or not isinstance(step, Integral) or step < 0:
+            raise TpuMagicError(
+                f"`report` got the step {step!r:.60}. Pass a whole number from 0: "
+                "`report(0.93, step=4)`."
+            )
+        if self._context is not None:
+            self._context.add_score(int(step), score)
+            if current_context().current is None:  # A running fit ends with its epoch.
+                self._context.stop_if_over()
+
+
+def trial() -> Trial:
+    """Inside a model function, the trial that it is called for.
+
+    Outside a scan it is a stand-in with the number 0, a temporary folder, and a `report` that
+    does nothing, so that the function can still be called by hand.
+    """
+    return Trial(_current.get())
+
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="tpu_magic-trial-")

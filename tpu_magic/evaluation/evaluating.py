@@ -1,0 +1,197 @@
+"""Running one evaluation, in the connection's scope. It needs no journal and no shared disk."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+import keras
+import numpy as np
+
+from tpu_magic.backends.seeding import seeded
+from tpu_magic.backends.settings import Settings
+from tpu_magic.common.errors import first_cause
+from tpu_magic.common.notices import inform, notify, recording
+from tpu_magic.data.splits import Arguments
+from tpu_magic.evaluation import scoring
+from tpu_magic.evaluation.context import EvaluationContext
+from tpu_magic.evaluation.curves import has_diverged
+from tpu_magic.evaluation.failures import divergence, outcome_of_error
+from tpu_magic.evaluation.fits import Fits
+from tpu_magic.evaluation.garbage import Garbage
+from tpu_magic.evaluation.interrupts import raise_lost_interrupt
+from tpu_magic.evaluation.isolation.copying import own_copy
+from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
+from tpu_magic.evaluation.isolation.shared_data import SharedData
+from tpu_magic.evaluation.isolation.shared_models import SharedModels
+from tpu_magic.evaluation.progress.files import ProgressFolder, ProgressStore
+from tpu_magic.evaluation.progress.saving import Progress, SavingBudget
+from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
+from tpu_magic.fitting import device_memory
+from tpu_magic.fitting.context import ExtraCallbacks, FitContext, fit_context
+from tpu_magic.identity.reach import reach
+from tpu_magic.storage import Result
+from tpu_magic.storage.model_files import serialise
+
+
+class Evaluator:
+    """Runs the evaluations of a scan, each from the state in which this was made."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._settings = Settings.current()
+        choices = {f"params[{name!r}]": values for name, values in setup.choices.items()}
+        shared = reach(setup.model, choices).objects
+        self._shared_models = SharedModels(shared)
+        self._shared_callbacks = SharedCallbacks(shared)
+        self._shared_data = SharedData(takes_turns=setup.together in ("auto", 1))
+        self._budget = SavingBudget()
+        self._garbage = Garbage()
+
+    def run(
+        self,
+        evaluation: Evaluation,
+        listener: Listener,
+        extra_callbacks: ExtraCallbacks | None = None,
+        store: ProgressStore | None = None,
+    ) -> Outcome:
+        """Train, score and serialise one model. An error is an outcome; an interrupt is raised."""
+        store = store or ProgressFolder(evaluation.progress_folder)
+        if evaluation.heading:
+            print(evaluation.heading)
+        outcome = self._attempt(evaluation, listener, extra_callbacks, store)
+        error = outcome.exception
+        if error and device_memory.is_out_of_memory(error) and device_memory.drop_tables():
+            del outcome, error
+            with device_memory.streaming():  # The rows on the device may be what was in the way.
+                return self._attempt(evaluation, listener, extra_callbacks, store)
+        return outcome
+
+    def _attempt(
+        self,
+        evaluation: Evaluation,
+        listener: Listener,
+        extra_callbacks: ExtraCallbacks | None,
+        store: ProgressStore,
+    ) -> Outcome:
+        raise_lost_interrupt()
+        started, setup = time.perf_counter(), self._setup
+        context = EvaluationContext(setup, evaluation, listener)
+        with ExitStack() as stack:
+            notices = stack.enter_context(recording())
+            stack.enter_context(seeded(evaluation.seed))
+            if setup.clear_session:
+                keras.backend.clear_session(free_memory=False)
+                self._shared_models.reserve_names()
+            stack.callback(self._shared_models.restore)
+            data = setup.splits.arguments(evaluation.split)
+            stack.enter_context(self._shared_data.lent(data))
+            stack.enter_context(self._settings.applied())
+            stack.enter_context(context.entered())
+            progress = Progress(context, store, self._budget)
+            fits = Fits(context, progress, self._shared_callbacks, extra_callbacks, stack)
+            fitting = stack.enter_context(
+                fit_context(
+                    fast=setup.fast,
+                    fill_batches=setup.fill_batches,
+                    extra_callbacks=fits.extra_callbacks,
+                )
+            )
+            model_bytes: int | None
+            try:
+                outcome, model_bytes = _train(context, data, fits)
+            except Exception as error:
+                outcome = outcome_of_error(error, context)
+                model_bytes = None if outcome.exception else 0
+            _explain_slowness(fitting)
+        # The function may have caught it and returned, with a model that is half trained.
+        raise_lost_interrupt()
+        seconds = time.perf_counter() - started
+        outcome.result = replace(
+            _completed(outcome.result, context, fitting, seconds), notices=notices
+        )
+        self._garbage.limit_traces(curve.shapes for curve in context.curves)
+        self._garbage.collect_if_worthwhile(model_bytes)
+        return outcome
+
+
+def _train(context: EvaluationContext, data: Arguments, fits: Fits) -> tuple[Outcome, int]:
+    """The outcome, and the size of the model that is now garbage."""
+    setup, evaluation = context.setup, context.evaluation
+    returned = setup.model(*data, own_copy(evaluation.params))
+    metrics, history, model = scoring.read_return(returned, setup.metric)
+    is_keras = isinstance(model, keras.Model)
+    size = _size_of(model) * max(len(context.curves), 1) if is_keras else 0
+    if curve := fits.curve_of(model):
+        metrics, history = scoring.continued(metrics, history, curve)
+    if context.has_diverged or has_diverged(metrics):
+        return divergence(history), size
+    scoring.check_ranking(context, curve, metrics, history)
+    if curve:
+        metrics = scoring.describing(model, metrics, curve)
+    status = "pruned" if context.is_pruned else "completed"
+    outcome = Outcome(Result(status=status, metrics=metrics, history=history))
+    if evaluation.save_model and is_keras:
+        try:
+            outcome.model, outcome.custom_objects = serialise(model)
+        except Exception as error:  # Whatever Keras, h5py or the user's own layers raise.
+            reason = " ".join(first_cause(error).split())[:200] or type(error).__name__
+            notify(f"The scores are kept, but not the models, which Keras cannot save: {reason}")
+    elif evaluation.save_model and model is not None:
+        notify(f"Only Keras models are saved, and the function returned a {type(model).__name__}.")
+    return outcome, size
+
+
+def _explain_slowness(fitting: FitContext) -> None:
+    reason = fitting.ordinary_reason
+    # `fit` itself says which layer keeps a model from being compiled.
+    if fitting.fast and reason and "jit_compile" not in reason:
+        inform(f"Trials train a batch at a time, which is slower, because {reason}.")
+
+
+def _completed(
+    result: Result, context: EvaluationContext, fitting: FitContext, seconds: float
+) -> Result:
+    """`result`, with what the evaluation was seen to do."""
+    curves = [curve.history() for curve in context.curves]
+    is_told_by_history = len(curves) == 1 and curves[0].items() <= result.history.items()
+    epochs = max(map(len, result.history.values()), default=0)
+    if context.last_curve and (is_told_by_history or not result.history):
+        epochs = context.last_curve.epoch_count
+    return replace(
+        result,
+        epochs=epochs,
+        curves=[] if is_told_by_history else curves,
+        reported=[[step, value] for step, value in context.reported],
+        duration=seconds + context.resumed_seconds,
+        compile_seconds=fitting.compile_seconds,
+        train_seconds=fitting.train_seconds + context.resumed_seconds,
+        ordinary_reason=fitting.ordinary_reason,
+    )
+
+
+def _size_of(model: keras.Model) -> int:
+    variables = [*model.variables, *getattr(getattr(model, "optimizer", None), "variables", ())]
+    return 4 * sum(int(np.prod(variable.shape)) for variable in variables)
+
+
+class LocalRunner:
+    """Runs one evaluation at a time, in this process."""
+
+    together = 1
+    note = ""
+
+    def __init__(self, setup: Setup, listener: Listener, device: str) -> None:
+        self.device = device
+        self._evaluator, self._listener = Evaluator(setup), listener
+        self._submitted: list[Evaluation] = []
+
+    @property
+    def has_room(self) -> bool:
+        return not self._submitted
+
+    def submit(self, evaluation: Evaluation) -> None:
+        self._submitted.append(evaluation)
+
+    def wait(self) -> tuple[int, Outcome]:
+        evaluation = self._submitted.pop()
+        return evaluation.key, self._evaluator.run(evaluation, self._listener)

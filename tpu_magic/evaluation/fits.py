@@ -1,0 +1,96 @@
+"""Following the `fit` calls of one evaluation, through the callbacks that it adds to each."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import keras
+from keras.callbacks import BackupAndRestore, Callback, History
+
+from tpu_magic.evaluation.best_epoch import BestEpoch
+from tpu_magic.evaluation.context import EvaluationContext
+from tpu_magic.evaluation.curves import Curve
+from tpu_magic.evaluation.isolation.shared_callbacks import (
+    SharedCallbacks,
+    backup_folder,
+    redirected,
+)
+from tpu_magic.evaluation.progress.resumer import Resumer
+from tpu_magic.evaluation.progress.saving import Progress
+from tpu_magic.evaluation.watcher import Watcher
+from tpu_magic.fitting.context import ExtraCallbacks, RunningFit, current_context
+
+
+class Fits:
+    """`of_runner` gives callbacks that run last. `cleanup` ends with the evaluation."""
+
+    def __init__(
+        self,
+        context: EvaluationContext,
+        progress: Progress,
+        shared: SharedCallbacks,
+        of_runner: ExtraCallbacks | None,
+        cleanup: ExitStack,
+    ) -> None:
+        self._context, self._progress = context, progress
+        self._shared, self._of_runner, self._cleanup = shared, of_runner, cleanup
+        self._curves: WeakKeyDictionary[keras.Model, Curve] = WeakKeyDictionary()
+        self._best: WeakKeyDictionary[keras.Model, BestEpoch] = WeakKeyDictionary()
+        self._callbacks_met: set[int] = set()
+        self._backup_folders: set[Path] = set()
+
+    def curve_of(self, model: object) -> Curve | None:
+        """The curve of `model`, or of the model that was fitted last."""
+        own = self._curves.get(model) if isinstance(model, keras.Model) else None
+        return own or self._context.last_curve
+
+    def extra_callbacks(self, model: keras.Model, given: Sequence[Callback]) -> list[Callback]:
+        context, call = self._context, current_context().current
+        if call is None or call.is_nested:  # A callback's own model, such as a probe.
+            return []
+        context.stop_if_over()
+        for callback in given:
+            self._meet(callback)
+            if isinstance(callback, BackupAndRestore):
+                self._redirect(callback, call)
+        last = self._of_runner(model, given) if self._of_runner else []
+        watcher = Watcher(context, self._curve(model), self._best_epoch(model), call, given)
+        # Keras would add its own last, too late for the resumer to fill it in.
+        has_history = any(isinstance(one, History) for one in given)
+        history = [] if has_history else [History()]
+        resumer = Resumer(self._progress, watcher, call, [*given, *history])
+        return [watcher, *history, resumer, *last]
+
+    def _meet(self, callback: Callback) -> None:
+        # An id comes back only for a new callback, which has nothing to forget.
+        if id(callback) not in self._callbacks_met:
+            self._callbacks_met.add(id(callback))
+            self._shared.make_forget(callback)
+
+    def _redirect(self, backup: BackupAndRestore, call: RunningFit) -> None:
+        folder = backup_folder(backup, self._context.evaluation)
+        if folder == Path(backup.backup_dir):
+            return
+        self._cleanup.enter_context(redirected(backup, folder))
+        # A backup from before a kill lacks the history and the seeds, so it is the last resort.
+        can_resume = call.rows_digest() is not None and not self._progress.earlier_obstacle
+        if can_resume and folder not in self._backup_folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        self._backup_folders.add(folder)
+
+    def _curve(self, model: keras.Model) -> Curve:
+        if model not in self._curves:
+            shapes = [tuple(weight.shape) for weight in model.weights]
+            self._curves[model] = Curve(len(self._context.curves), shapes)
+            self._context.curves.append(self._curves[model])
+        return self._curves[model]
+
+    def _best_epoch(self, model: keras.Model) -> BestEpoch | None:
+        setup = self._context.setup
+        if setup.keep != "best":
+            return None
+        best = self._best.setdefault(model, BestEpoch(setup.metric, setup.direction))
+        best.take_out(model)
+        return best

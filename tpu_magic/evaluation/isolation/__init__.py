@@ -1,0 +1,1 @@
+"""What evaluations share, and how each is kept from the changes of another."""

@@ -1,0 +1,79 @@
+"""Callbacks that outlive a trial, or whose files do. Each trial must meet them as new."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import keras
+from keras.callbacks import BackupAndRestore, Callback, History, ModelCheckpoint
+
+from tpu_magic.common.notices import inform
+from tpu_magic.evaluation.runner import Evaluation
+
+_MONITORS = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, ModelCheckpoint)
+
+
+class SharedCallbacks:
+    """Those among `objects`, which the model function can reach when the scan begins."""
+
+    def __init__(self, objects: Iterable[tuple[str, Any]]) -> None:
+        self._at_start = {
+            id(value): (value, _memory(value))
+            for _, value in objects
+            if isinstance(value, Callback)
+        }
+
+    def make_forget(self, callback: Callback) -> None:
+        """Take away what an earlier trial, or a call by hand, has taught `callback`."""
+        if getattr(callback, "params", None) is None:  # No `fit` has had it yet.
+            return
+        _, memory = self._at_start.get(id(callback)) or (callback, _memory(callback))
+        vars(callback).update({name: copy.copy(value) for name, value in memory.items()})
+        if isinstance(callback, ModelCheckpoint) and callback.save_best_only:
+            inform(
+                f"The trials share a ModelCheckpoint, so each writes its own best epoch to "
+                f"{callback.filepath}. The best trial's model is `best_model()`."
+            )
+
+
+def _memory(callback: Callback) -> dict[str, Any]:
+    """The attributes by which it judges an epoch, as they are before its first.
+
+    Others stay, because a callback may be there to collect something from all trials.
+    """
+    if isinstance(callback, History):
+        return {"history": {}}
+    if isinstance(callback, _MONITORS) and callback.params is not None:
+        return {"best": None}
+    # The names are Keras's own, and those that its guides give to callbacks of one's own.
+    state = vars(callback).items()
+    return {name: copy.copy(value) for name, value in state if name.startswith(("best", "wait"))}
+
+
+def backup_folder(callback: BackupAndRestore, evaluation: Evaluation) -> Path:
+    """A folder of the evaluation's own, where the callback can find no other trial's weights."""
+    home = evaluation.progress_folder if callback.delete_checkpoint else evaluation.folder
+    given = Path(callback.backup_dir)
+    return given if given.is_relative_to(home) else home / "backup" / given.name
+
+
+@contextmanager
+def redirected(callback: BackupAndRestore, folder: Path) -> Iterator[None]:
+    original = callback.backup_dir
+    inform(
+        "BackupAndRestore gets a folder for each trial inside the run, in place of its own, so "
+        "that no trial starts from another's backup."
+    )
+    _move(callback, str(folder))
+    try:
+        yield
+    finally:
+        _move(callback, original)
+
+
+def _move(callback: BackupAndRestore, folder: str) -> None:
+    # The constructor works out the paths of its files.
+    options = callback.save_freq, callback.double_checkpoint, callback.delete_checkpoint
+    BackupAndRestore.__init__(callback, folder, *options)

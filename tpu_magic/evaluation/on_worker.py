@@ -1,0 +1,113 @@
+"""A Ray worker's side of a scan. The run folder may be on a disk that it does not have."""
+
+import io
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tpu_magic.cluster import unpickling
+from tpu_magic.cluster.pickling import unpack
+from tpu_magic.cluster.pool_worker import Channel
+from tpu_magic.common.errors import TpuMagicWarning
+from tpu_magic.common.notices import recording
+from tpu_magic.connection import connect, describe_devices
+from tpu_magic.evaluation.evaluating import Evaluator
+from tpu_magic.evaluation.runner import Evaluation, Event, Outcome, Setup
+from tpu_magic.storage.run_folder import HEADER
+
+
+@dataclass(frozen=True)
+class Sent:
+    """Stands for a parameter's value that went with the function.
+
+    A fresh copy in each trial would fail `params["loss"] is my_loss`, and compile anew.
+    """
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Report:
+    outcome: Outcome
+    printed: str
+    # The user's own objects, apart from the outcome, which must arrive even if they cannot.
+    exception: bytes | None
+    custom_objects: bytes | None
+    files: dict[str, bytes]  # Of `trial().folder`, from a worker that cannot reach it.
+
+
+@dataclass(frozen=True)
+class StoreCall:
+    """Asks the scan's process to call a method of the evaluation's `ProgressFolder`."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+class _RemoteStore:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def read(self, name: str) -> bytes | None:
+        return self._call("read", name)
+
+    def write(self, name: str, content: bytes) -> None:
+        self._call("write", name, content)
+
+    def clear(self) -> None:
+        self._call("clear")
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        answer = self._channel.ask(StoreCall(method, arguments))
+        if isinstance(answer, OSError):
+            raise answer
+        return answer
+
+
+@contextmanager
+def serve(
+    shared: dict[str, Any],
+) -> Iterator[tuple[tuple[str, list[str]], Callable[[Evaluation, Channel], Report]]]:
+    """A worker's program. It connects once, so that later trials reuse compiled programs."""
+    # They are recorded, and the scan's process says each once, for all workers.
+    warnings.simplefilter("ignore", TpuMagicWarning)
+    with recording() as notices:
+        runtime = connect()
+    function, objects = unpack(shared["model"])
+    setup = Setup(**{**shared, "model": function, "choices": {"objects": objects}})
+    with runtime.scope():
+        evaluator = Evaluator(setup)
+
+        def run(evaluation: Evaluation, channel: Channel) -> Report:
+            params = evaluation.params.items()
+            own = {name: objects[v.index] if isinstance(v, Sent) else v for name, v in params}
+            return _run(evaluator, replace(evaluation, params=own), channel, setup.prunes)
+
+        yield (describe_devices(runtime), notices), run
+
+
+def _run(evaluator: Evaluator, evaluation: Evaluation, channel: Channel, prunes: bool) -> Report:
+    def listener(key: int, event: Event) -> bool:
+        if prunes:
+            return bool(channel.ask(event))
+        channel.tell(event)
+        return False
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        files, progress = Path(scratch, "files"), Path(scratch, "progress")
+        if not any((folder / HEADER).is_file() for folder in evaluation.folder.parents):
+            evaluation = replace(evaluation, folder=files, progress_folder=progress)
+        with redirect_stdout(io.StringIO()) as printed:
+            outcome = evaluator.run(evaluation, listener, store=_RemoteStore(channel))
+        written = filter(Path.is_file, files.rglob("*"))
+        return Report(
+            replace(outcome, exception=None, custom_objects={}),
+            printed.getvalue(),
+            unpickling.pack(outcome.exception),
+            unpickling.pack(outcome.custom_objects),
+            {path.relative_to(files).as_posix(): path.read_bytes() for path in written},
+        )

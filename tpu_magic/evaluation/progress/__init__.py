@@ -1,0 +1,1 @@
+"""Going on inside an evaluation, after a kill."""

@@ -1,0 +1,123 @@
+"""Resuming inside an evaluation.
+
+The model function simply runs again. Each `fit` for which a state was saved takes it up when
+training begins, and runs only the epochs after it.
+"""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from tpu_magic.backends.seeding import random_state, set_random_state
+from tpu_magic.common.notices import inform
+from tpu_magic.evaluation.isolation.changes import draws_from_tensorflow
+from tpu_magic.evaluation.progress.callback_state import CallbackStates, NotExact
+from tpu_magic.evaluation.progress.saving import Progress
+from tpu_magic.evaluation.watcher import Watcher
+from tpu_magic.fitting.context import RunningFit
+from tpu_magic.upstream.keras_training import set_initial_epoch
+
+
+class Resumer(keras.callbacks.Callback):
+    """It comes after `watcher` and `callbacks`, so that it sees them at the end of their epoch."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        watcher: Watcher,
+        call: RunningFit,
+        callbacks: Sequence[keras.callbacks.Callback],
+    ) -> None:
+        super().__init__()
+        self._progress, self._watcher, self._call = progress, watcher, call
+        self._callbacks = callbacks
+        has_backup = any(isinstance(one, keras.callbacks.BackupAndRestore) for one in callbacks)
+        self._file = progress.next_file(has_backup=has_backup)
+        self._epochs: dict[int, Mapping[str, Any]] = {}
+        self._has_skipped_epochs = False
+
+    def on_train_begin(self, logs: Mapping[str, Any] | None = None) -> None:
+        self._began = time.monotonic()
+        self._callback_states = CallbackStates(self._callbacks, self.model)
+        try:
+            if state := self._progress.load(self._file):
+                self._check(state)
+                self._restore(state)
+        except NotExact as reason:
+            self._progress.start_again(reason)
+
+    def on_epoch_begin(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
+        self._leave_later_fits_alone()
+
+    def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
+        self._epochs[epoch] = dict(logs or {})
+        ends_fit = self.model.stop_training or epoch + 1 == self.params["epochs"]
+        if self._progress.is_due(ends_fit=ends_fit):
+            self._progress.save(self._file, self.state)
+
+    def on_train_end(self, logs: Mapping[str, Any] | None = None) -> None:
+        self._leave_later_fits_alone()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "fit": self._description(),
+            "seconds": time.monotonic() - self._began,
+            "epochs": list(self._epochs.items()),
+            "is_stopped": bool(self.model.stop_training),
+            "callbacks": self._callback_states.state(),
+            "watcher": self._watcher.state(),
+            "variables": [np.asarray(variable.numpy()) for variable in self._variables()],
+            "random": random_state(),
+        }
+
+    def _check(self, state: Mapping[str, Any]) -> None:
+        now = self._description()
+        if changed := [what for what in now if now[what] != state["fit"].get(what)]:
+            raise NotExact(f"`fit` now has other {changed[0]} than when its state was saved")
+        self._callback_states.check(state["callbacks"])
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._epochs = dict(state["epochs"])
+        for variable, value in zip(self._variables(), state["variables"], strict=True):
+            variable.assign(value)
+        self._callback_states.restore(state["callbacks"], self._epochs)
+        self._watcher.restore(state["watcher"], list(self._epochs.values()))
+        set_random_state(state["random"])
+        self._began -= state["seconds"]
+        self._progress.context.resumed_seconds += state["seconds"]
+
+        self.model.stop_training = state["is_stopped"]
+        epoch = self.params["epochs"] if state["is_stopped"] else max(self._epochs) + 1
+        set_initial_epoch(self.model, epoch)
+        self._has_skipped_epochs = True
+        if epoch < self.params["epochs"]:
+            inform(f"Trial {self._progress.context.evaluation.trial} goes on after epoch {epoch}.")
+
+    def _leave_later_fits_alone(self) -> None:
+        if self._has_skipped_epochs:
+            self._has_skipped_epochs = False
+            set_initial_epoch(self.model, None)
+
+    def _description(self) -> dict[str, Any]:
+        """What must be the same for a saved state to belong to this `fit`."""
+        if (rows := self._call.rows_digest()) is None:
+            raise NotExact("its `fit` reads a stream, whose place cannot be saved")
+        if draws_from_tensorflow(self.model):
+            raise NotExact("its model uses TensorFlow's random numbers, and not `keras.random`")
+        return {
+            "rows": rows,
+            "epochs": self.params["epochs"],
+            "weights": [f"{one.dtype}{list(one.shape)}" for one in self._variables()],
+            "callbacks": [type(callback).__name__ for callback in self._callbacks],
+        }
+
+    def _variables(self) -> list[keras.Variable]:
+        """Those of the model include the seeds of its dropout."""
+        model = self.model
+        optimizers = [model.optimizer, *vars(model).values()]  # A GAN has two of its own.
+        found = {id(one): one for one in optimizers if isinstance(one, keras.Optimizer)}.values()
+        slots = [variable for optimizer in found for variable in optimizer.variables]
+        return [*model.variables, *slots, *model.metrics_variables]

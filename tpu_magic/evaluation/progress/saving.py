@@ -1,0 +1,111 @@
+"""When an evaluation saves its state in mid-training, and what it says where it cannot."""
+
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from tpu_magic.common.notices import inform, notify
+from tpu_magic.evaluation.context import EvaluationContext
+from tpu_magic.evaluation.progress.callback_state import NotExact
+from tpu_magic.evaluation.progress.files import ProgressStore, pack, unpack
+
+SECONDS_BETWEEN_SAVES = 60.0
+LARGEST_SHARE_OF_TIME = 0.05
+_FORMAT = 1
+_REASON = "reason.txt"
+
+
+class SavingBudget:
+    """The time that a scan spends on saving. Evaluations that train together share it."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._spent = self._last_cost = 0.0
+
+    def allows_a_save(self) -> bool:
+        elapsed = time.monotonic() - self._started
+        return self._spent + self._last_cost <= LARGEST_SHARE_OF_TIME * elapsed
+
+    def spend(self, seconds: float) -> None:
+        self._spent += seconds
+        self._last_cost = seconds
+
+
+class Progress:
+    """The saved states of one evaluation: a file for each of its fits."""
+
+    def __init__(
+        self, context: EvaluationContext, store: ProgressStore, budget: SavingBudget
+    ) -> None:
+        self.context = context
+        self._store, self._budget = store, budget
+        self._started = self._last_saved = time.monotonic()
+        self._fit_count = 0
+        self._has_given_up = False
+
+    @cached_property
+    def earlier_obstacle(self) -> str | None:
+        """Why the evaluation could save no state when it ran before."""
+        reason = self._store.read(_REASON)
+        return reason.decode(errors="replace") if reason else None
+
+    def next_file(self, *, has_backup: bool) -> str:
+        if self._fit_count == 0 and self.earlier_obstacle and not has_backup:
+            self._tell_of_restart(self.earlier_obstacle)
+        self._fit_count += 1
+        return f"fit-{self._fit_count - 1}.npz"
+
+    def load(self, name: str) -> dict[str, Any] | None:
+        if (content := self._store.read(name)) is None:
+            return None
+        try:
+            state = unpack(content)
+        except ValueError:
+            raise NotExact("its saved state is damaged") from None
+        if state.get("format") != _FORMAT:
+            raise NotExact("another version of tpu_magic saved its state")
+        self._started -= SECONDS_BETWEEN_SAVES  # It has proved to be a long one.
+        return state
+
+    def start_again(self, reason: NotExact) -> None:
+        self._store.clear()  # The states of later fits rest on this one.
+        self._tell_of_restart(str(reason))
+
+    def is_due(self, *, ends_fit: bool) -> bool:
+        """In a long evaluation the end of a fit is saved too, or its last epochs would be lost."""
+        if self._has_given_up or self.context.is_over:
+            return False
+        waited = time.monotonic() - (self._started if ends_fit else self._last_saved)
+        return waited >= SECONDS_BETWEEN_SAVES and self._budget.allows_a_save()
+
+    def save(self, name: str, state: Callable[[], dict[str, Any]]) -> None:
+        started = time.monotonic()
+        try:
+            self._write(name, state)
+        except OSError as error:
+            notify(
+                f"A trial's progress cannot be saved ({error.strerror or error}). It trains on, "
+                "but a kill would lose its epochs."
+            )
+        self._last_saved = time.monotonic()
+        self._budget.spend(self._last_saved - started)
+
+    def _write(self, name: str, state: Callable[[], dict[str, Any]]) -> None:
+        try:
+            self._store.write(name, _packed({"format": _FORMAT, **state()}))
+        except NotExact as reason:
+            self._has_given_up = True  # For later fits too, which would rest on this one.
+            inform(f"A trial's state in mid-training cannot be saved, because {reason}.")
+            self._store.write(_REASON, str(reason).encode())
+
+    def _tell_of_restart(self, reason: str) -> None:
+        trial = self.context.evaluation.trial
+        inform(f"Trial {trial} cannot go on where it stopped and starts again, because {reason}.")
+
+
+def _packed(state: dict[str, Any]) -> bytes:
+    try:
+        return pack(state)
+    except (TypeError, ValueError) as error:
+        raise NotExact(f"its state cannot be saved: {error}") from None

@@ -1,0 +1,228 @@
+"""Which rows each evaluation trains and validates on: the folds, and fresh splits to confirm."""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from tpu_magic.common.arguments import positive_integer
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import inform, notify
+from tpu_magic.common.words import counted
+from tpu_magic.data.arrays import dense, leaves
+from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.splits import Rows, ScanData, Splits
+from tpu_magic.identity.fingerprint import digest_of
+from tpu_magic.search.talos_adapter import split_rows
+
+MOST_FOLDS = 1000
+CONFIRMING_EVALUATIONS = 20  # Of each finalist, at most.
+_FORMS = (
+    "Pass a number of folds, such as 5, a scikit-learn splitter, or a list of "
+    "(training rows, validation rows)."
+)
+
+
+class Folds:
+    """`cv`, or `val_split` without it, as a rule that draws splits from a seed."""
+
+    def __init__(self, cv: Any, data: ScanData) -> None:
+        self._data = data
+        self._cv = _checked(cv, data)
+        # By the rows, which is all that can be known of a splitter of the user's own.
+        self.digest = None if cv is None else digest_of(self._draw(0))
+
+    def splits(self, seed: int, *, confirms: bool, shuffles_windows: bool) -> Splits:
+        data = self._data
+        if self._cv is None and data.val_split is None:
+            return Splits(data, [])
+        if overlap := _overlap_of_windows(data.x):
+            if self._cv is None and data.groups is None and not shuffles_windows:
+                folds = [_split_by_time(data)]
+                return Splits(data, folds, folds * CONFIRMING_EVALUATIONS if confirms else [])
+            if data.groups is None and isinstance(self._cv, int | None):
+                notify(
+                    "The rows of `x` are overlapping windows, and shuffled splits validate on "
+                    f"steps that they trained on. Pass `cv=TimeSeriesSplit(5, gap={overlap})`."
+                )
+        folds = self._draw(seed)
+        return Splits(data, folds, self._fresh(seed, len(folds)) if confirms else [])
+
+    def _fresh(self, seed: int, folds: int) -> list[Rows]:
+        """Whole sets of folds, so that every row counts equally, or else a spread of one set."""
+        seeds = np.random.SeedSequence(seed).generate_state(max(1, CONFIRMING_EVALUATIONS // folds))
+        fresh = [rows for each in seeds for rows in self._draw(int(each), anew=True)]
+        chosen = np.linspace(0, len(fresh) - 1, min(len(fresh), CONFIRMING_EVALUATIONS))
+        return [fresh[round(place)] for place in chosen]
+
+    def _draw(self, seed: int, *, anew: bool = False) -> list[Rows]:
+        """`anew` also overrides a splitter's own `random_state`."""
+        data, cv = self._data, self._cv
+        if cv is None:
+            return [_hold_out(data, seed)]
+        if isinstance(cv, int):
+            return _shuffled_folds(data, cv, seed % 2**32)
+        if isinstance(cv, list):
+            return cv
+        splitter = copy.deepcopy(cv)
+        shuffles = hasattr(splitter, "random_state") and getattr(splitter, "shuffle", True)
+        if shuffles and (anew or splitter.random_state is None):
+            splitter.random_state = seed % 2**32
+        try:
+            with _numpy_seeded(seed % 2**32):
+                pairs = splitter.split(leaves(data.x)[0], _targets(data), data.groups)
+                return _checked_pairs(pairs, data.rows)
+        except (TypeError, ValueError) as error:
+            raise TpuMagicError(
+                f"`cv={cv!r:.80}` cannot divide this data: {error} Change the splitter, or pass "
+                "the `groups=` that it needs."
+            ) from error
+
+
+def _checked(cv: Any, data: ScanData) -> Any:
+    units = counted(_count_of_units(data), "row" if data.groups is None else "group")
+    if cv is None:
+        if data.groups is not None and _count_of_units(data) < 2:
+            raise TpuMagicError(f"`groups` has {units}, so none is left to validate on. Pass two.")
+        return None
+    if isinstance(cv, str | bytes | type | bool):
+        raise TpuMagicError(f"`cv` is {cv!r:.60}. {_FORMS}")
+    if hasattr(cv, "split"):
+        return cv
+    if isinstance(cv, Iterable):
+        if data.groups is not None:
+            notify("`groups` is not used, because `cv` lists the rows of each fold itself.")
+        return _checked_pairs(cv, data.rows)
+    count = positive_integer("cv", cv)
+    if not 2 <= count <= MOST_FOLDS:
+        raise TpuMagicError(f"`cv` is {cv!r}. Pass 2 to {MOST_FOLDS:,} folds, such as 5.")
+    if count > _count_of_units(data):
+        raise TpuMagicError(f"`cv` asks for {count} folds of {units}. Pass fewer folds.")
+    return count
+
+
+def _checked_pairs(pairs: Iterable[Any], rows: int) -> list[Rows]:
+    checked = []
+    for pair in itertools.islice(pairs, MOST_FOLDS + 1):
+        if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
+            raise TpuMagicError(f"`cv` holds {pair!r:.60}. {_FORMS}")
+        training, validation = (_row_numbers(part, rows) for part in pair)
+        if np.isin(validation, training).any():
+            notify("A fold of `cv` validates on rows that it trains on, which flatters its score.")
+        checked.append((training, validation))
+    if not 0 < len(checked) <= MOST_FOLDS:
+        found = f"over {MOST_FOLDS:,}" if checked else "no"
+        raise TpuMagicError(f"`cv` gives {found} folds. {_FORMS}")
+    return checked
+
+
+def _row_numbers(part: Any, rows: int) -> NDArray[np.integer]:
+    numbers = np.asarray(part)
+    if numbers.dtype == bool and numbers.shape == (rows,):
+        numbers = np.flatnonzero(numbers)
+    is_list = numbers.ndim == 1 and numbers.size and numbers.dtype.kind in "iu"
+    if not is_list or numbers.min() < 0 or numbers.max() >= rows:
+        raise TpuMagicError(
+            f"A fold of `cv` has the rows {part!r:.60}. Each side needs at least one row number "
+            f"from 0 to {rows - 1:,}."
+        )
+    return numbers.astype(np.int64)
+
+
+def _count_of_units(data: ScanData) -> int:
+    """Of the things that stay whole in a split: groups, or else rows."""
+    if data.groups is not None:
+        return int(data.groups.max()) + 1
+    return 0 if is_stream(data.x) else data.rows
+
+
+def _rows_of(data: ScanData, units: NDArray[np.integer]) -> NDArray[np.integer]:
+    return units if data.groups is None else np.flatnonzero(np.isin(data.groups, units))
+
+
+def _hold_out(data: ScanData, seed: int) -> Rows:
+    assert data.val_split is not None
+    units = _count_of_units(data)
+    share = data.val_split if int(units * (1 - data.val_split)) else 1 - 1.5 / units
+    training, validation = split_rows(units, share, seed)
+    return _rows_of(data, training), _rows_of(data, validation)
+
+
+def _shuffled_folds(data: ScanData, count: int, seed: int) -> list[Rows]:
+    from sklearn.model_selection import KFold, StratifiedKFold
+
+    classes = _classes(data, count)
+    kind = KFold if classes is None else StratifiedKFold
+    with warnings.catch_warnings():
+        # A class with fewer members than folds is still spread as evenly as it can be.
+        warnings.filterwarnings("ignore", "The least populated class|The number of unique classes")
+        pairs = kind(count, shuffle=True, random_state=seed).split(
+            np.empty(_count_of_units(data)), classes
+        )
+        return [(_rows_of(data, fit), _rows_of(data, score)) for fit, score in pairs]
+
+
+def _classes(data: ScanData, folds: int) -> NDArray[np.integer] | None:
+    """The class of each row, or the rarest class of each group. None for a regression."""
+    targets = _targets(data)
+    if targets is None or targets.ndim != 1:
+        return None
+    if targets.dtype.kind == "f" and not np.array_equal(targets, targets.round()):
+        return None
+    classes = pd.factorize(targets, sort=True, use_na_sentinel=False)[0]
+    sizes = np.bincount(classes)
+    if len(sizes) * folds > len(classes):  # Whole numbers that seldom repeat, such as prices.
+        return None
+    if data.groups is not None:
+        rarity = np.argsort(np.argsort(sizes, kind="stable"))
+        classes = pd.Series(rarity[classes]).groupby(data.groups).min().to_numpy()
+    return classes if np.bincount(classes).max() >= folds else None
+
+
+def _targets(data: ScanData) -> NDArray[Any] | None:
+    """The first output, with one-hot rows as their class, as scikit-learn's splitters take it."""
+    if data.y is None:
+        return None
+    y = dense(leaves(data.y)[0])
+    if y.ndim == 2 and y.shape[1] == 1:
+        return y[:, 0]
+    if y.ndim == 2 and ((y == 1).sum(axis=1) == 1).all() and ((y == 0) | (y == 1)).all():
+        return (y == 1).argmax(axis=1)
+    return y
+
+
+def _overlap_of_windows(x: Any) -> int:
+    """How many later rows share steps with a row, as those of `tpu_magic.windows` do."""
+    for part in leaves(x):
+        if isinstance(part, np.ndarray) and part.ndim > 1 and part.strides[1]:
+            stride, rest = divmod(part.strides[0], part.strides[1])
+            if not rest and 0 < stride < part.shape[1]:
+                return int(part.shape[1] // stride)
+    return 0
+
+
+def _split_by_time(data: ScanData) -> Rows:
+    assert data.val_split is not None
+    cut = int(data.rows * (1 - data.val_split))
+    inform(
+        "The rows of `x` are overlapping windows, so they are not shuffled: the last "
+        f"{counted(data.rows - cut, 'row')} validate. Pass `cv=` for other splits."
+    )
+    return np.arange(cut), np.arange(cut, data.rows)
+
+
+@contextmanager
+def _numpy_seeded(seed: int) -> Iterator[None]:
+    """For a splitter of the user's own that draws from NumPy's global generator."""
+    state = np.random.get_state()
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(state)

@@ -1,0 +1,129 @@
+"""The parameter space, and how a trial is known again when the space has changed."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.search.dimensions import Choices, Interval, dimension_of
+
+PointKey = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Point:
+    """One value for each parameter, and the digests by which they are known."""
+
+    params: dict[str, Any]
+    keys: dict[str, str]
+
+    @property
+    def key(self) -> PointKey:
+        return tuple(sorted(self.keys.items()))
+
+
+class Branch:
+    """One dict of `params`: every combination of its values."""
+
+    def __init__(self, params: Mapping[str, Any], as_grid: bool) -> None:
+        self.given = dict(params)
+        self.dimensions = {name: dimension_of(name, v, as_grid) for name, v in params.items()}
+        self.size = math.prod(each.size or 0 for each in self.dimensions.values()) or None
+
+    def point(self, coordinates: Mapping[str, Any]) -> Point:
+        """From a position in each list and a number in each interval."""
+        params, keys = {}, {}
+        for name, dimension in self.dimensions.items():
+            params[name], keys[name] = dimension.at(coordinates[name])
+        return Point(params, keys)
+
+    def coordinates(self, point: Point) -> dict[str, Any]:
+        """Those of the point's values that lie in this branch."""
+        found = {
+            name: dimension.locate(point.params.get(name), point.keys[name])
+            for name, dimension in self.dimensions.items()
+            if name in point.keys
+        }
+        return {name: where for name, where in found.items() if where is not None}
+
+    def point_at(self, index: int) -> Point:
+        """In Talos's order, where the last parameter changes fastest."""
+        coordinates = {}
+        for name, dimension in reversed(self.dimensions.items()):
+            index, position = divmod(index, dimension.size or 1)
+            is_interval = isinstance(dimension, Interval)
+            coordinates[name] = dimension.value_at(position) if is_interval else position
+        return self.point(coordinates)
+
+
+class Location(NamedTuple):
+    branch: Branch
+    coordinates: dict[str, Any]
+
+    def point(self) -> Point:
+        return self.branch.point(self.coordinates)
+
+
+class Space:
+    def __init__(self, params: Any, *, as_grid: bool) -> None:
+        self.is_list = isinstance(params, list | tuple)
+        dicts = params if self.is_list else [params]
+        if not dicts or not all(isinstance(each, Mapping) and each for each in dicts):
+            raise TpuMagicError(
+                f"`params` is {params!r:.60}. Pass a dict from each parameter's name to a list of "
+                "its values, such as {'batch_size': [32, 64]}, or a list of such dicts."
+            )
+        self.branches = [Branch(each, as_grid) for each in dicts]
+        sizes = [branch.size or 0 for branch in self.branches]
+        self.size = sum(sizes) if all(sizes) else None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """Each name with its values as they were written, or with those of all its branches."""
+        if len(self.branches) == 1:
+            return self.branches[0].given
+        listed = self.listed_values()
+        written = {name: v for branch in self.branches for name, v in branch.given.items()}
+        return {name: listed.get(name, values) for name, values in written.items()}
+
+    def listed_values(self) -> dict[str, list[Any]]:
+        """The values of each parameter that has a list of them."""
+        by_key: dict[str, dict[str, Any]] = {}
+        for branch in self.branches:
+            for name, each in branch.dimensions.items():
+                if isinstance(each, Choices):
+                    by_key.setdefault(name, {}).update(zip(each.keys, each.values, strict=True))
+        return {name: list(values.values()) for name, values in by_key.items()}
+
+    def varies(self, name: str) -> bool:
+        dimensions = [branch.dimensions.get(name) for branch in self.branches]
+        signatures = {each and each.signature for each in dimensions}
+        return len(signatures) > 1 or any(each and each.size != 1 for each in dimensions)
+
+    def locate(self, point: Point) -> Location | None:
+        """Where a stored trial lies. None if it lies outside."""
+        for branch in self.branches:
+            coordinates = branch.coordinates(point)
+            if len(coordinates) == len(point.keys) == len(branch.dimensions):
+                return Location(branch, coordinates)
+        return None
+
+    def point_at(self, index: int) -> Point:
+        """Of a grid, with one branch after the other."""
+        for branch in self.branches:
+            if index < (size := branch.size or 0):
+                return branch.point_at(index)
+            index -= size
+        raise IndexError(index)
+
+    def index_of(self, point: Point) -> int | None:
+        """The reverse of `point_at`. A point that two branches share is the first one's."""
+        if (location := self.locate(point)) is None:
+            return None
+        branch, coordinates = location
+        index = 0
+        for name, dimension in branch.dimensions.items():
+            index = index * (dimension.size or 0) + coordinates[name]
+        earlier = self.branches[: self.branches.index(branch)]
+        return index + sum(each.size or 0 for each in earlier)
