@@ -1,11 +1,14 @@
-"""Colab's disk, and a Drive that is not mounted."""
+"""The disks of Colab and Kaggle, and Google Drive."""
+
+import os
 
 import pytest
 from support.scans import noticing, quick_scan
 
 from tpu_magic import TpuMagicError
 from tpu_magic.common.process import process_state
-from tpu_magic.storage import drive, experiment_folder
+from tpu_magic.storage import drive, experiment_folder, writing
+from tpu_magic.storage.checkpoints import CheckpointFolder
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
 
@@ -33,6 +36,58 @@ def test_a_drive_must_be_mounted_first(mounts, tmp_path):
     assert "Drive" not in said
 
 
-def test_kaggle_is_not_told_to_mount_drive(mounts, monkeypatch):
-    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
-    assert "Drive" not in noticing()[1]
+@pytest.mark.parametrize(("session", "warnings"), [("Interactive", 1), ("Batch", 0)])
+def test_kaggle_is_told_of_persistence_and_not_of_drive(mounts, monkeypatch, session, warnings):
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", session)
+    said = noticing()[1] + noticing(name="second")[1]
+    assert said.count("Persistence") == warnings
+    assert "Drive" not in said
+
+
+@pytest.fixture
+def trash(mounts, monkeypatch, tmp_path):
+    """Puts the test's folder on Drive, and lists the size of each file as it is deleted."""
+    mounts.write_text(f"drive {tmp_path} fuse.drive rw 0 0\n")
+    sizes, unlink = [], os.unlink
+
+    def noting(path, *, dir_fd=None):
+        sizes.append(os.stat(path, dir_fd=dir_fd).st_size)
+        unlink(path, dir_fd=dir_fd)
+
+    monkeypatch.setattr(os, "unlink", noting)
+    return sizes
+
+
+def test_removed_models_take_no_room_in_the_trash(trash):
+    with writing(quick_scan().path) as writer:
+        names = [writer.write_model(b"a model"), writer.write_model(b"another")]
+        trash.clear()
+        writer.remove_models(names, keep_models=0)
+        assert trash == [0, 0]
+
+
+def test_unfinished_checkpoints_take_no_room_in_the_trash(trash, tmp_path):
+    def fail_halfway(path):
+        path.write_bytes(b"half a model")
+        raise KeyboardInterrupt
+
+    (tmp_path / "kept/.partial").mkdir(parents=True)
+    (tmp_path / "kept/.partial/epoch-0001.keras").write_bytes(b"from before a kill")
+    folder = CheckpointFolder("kept")
+    with pytest.raises(KeyboardInterrupt), folder.training():
+        folder.save(1, fail_halfway, {})
+    assert trash == [0, 0, 0]  # The third is the lock.
+
+
+def test_removing_a_link_leaves_its_file_whole(trash, tmp_path):
+    (original := tmp_path / "mine/data").parent.mkdir()
+    original.write_text("mine")
+    (folder := tmp_path / "folder").mkdir()
+    (folder / "soft").symlink_to(original)
+    (folder / "hard").hardlink_to(original)
+    (folder / "all").symlink_to(original.parent)
+    (tmp_path / "alias").symlink_to(original.parent)
+    for path in (folder, tmp_path / "alias", tmp_path / "missing"):
+        drive.remove(path)
+        assert not os.path.lexists(path)
+    assert original.read_text() == "mine"

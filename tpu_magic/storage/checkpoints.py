@@ -11,7 +11,6 @@ import json
 import math
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.storage.drive import refuse_unmounted_drive
+from tpu_magic.storage.drive import refuse_unmounted_drive, remove
 from tpu_magic.storage.journal import replace_durably
 from tpu_magic.storage.lock import Writer, WriterLock
 from tpu_magic.storage.values import with_named_floats
@@ -86,7 +85,7 @@ class CheckpointFolder:
                 "Pass a new or empty folder as `checkpoints`."
             )
         with self._locked():
-            shutil.rmtree(self.path / _ASIDE, ignore_errors=True)
+            remove(self.path / _ASIDE)
             header = {"format": FORMAT, "settings": dict(settings or {}), "ended": None}
             self._write_json(HEADER, header)
             ended = "failed"
@@ -98,7 +97,7 @@ class CheckpointFolder:
                 raise
             finally:
                 self._write_json(HEADER, {**header, "ended": ended})
-                shutil.rmtree(self.path / _ASIDE, ignore_errors=True)
+                remove(self.path / _ASIDE)
 
     def save(
         self, epoch: int, model: bytes | Callable[[Path], object], logs: Mapping[str, float]

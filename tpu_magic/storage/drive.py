@@ -1,6 +1,7 @@
-"""Colab's disk, which dies with the machine, and Google Drive, which has to be mounted first."""
+"""The disks of hosted machines: Colab's and Kaggle's, which are erased, and Google Drive."""
 
 import os
+import shutil
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -30,11 +31,40 @@ def refuse_unmounted_drive(folder: Path) -> None:
 
 
 def warn_if_ephemeral(run: Path) -> None:
-    if _is_colab() and not _is_remote(run):
+    if _is_remote(run):
+        return
+    if _is_colab():
         notify_once_per_process(
             "This run is stored on a disk that Colab erases with the machine. To resume on a new "
             "one, mount Google Drive and pass `directory='/content/drive/MyDrive/scans'`."
         )
+    elif os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Interactive":  # A saved version keeps files.
+        notify_once_per_process(
+            "This run is stored on a disk that Kaggle erases with the session. To resume in a new "
+            "one, keep it under /kaggle/working, and turn on Persistence for files in the "
+            "notebook's session options."
+        )
+
+
+def remove(path: Path) -> None:
+    """Remove a file, or as much of a folder as can be, and free its space. It may be missing.
+
+    Drive moves a deleted file to the trash, where it still takes room unless it is empty.
+    """
+    if not os.path.lexists(path):
+        return
+    is_folder = path.is_dir() and not path.is_symlink()
+    if _is_on(("fuse",), path.parent.resolve()):
+        inside = (Path(top, name) for top, _, names in os.walk(path) for name in names)
+        for file in inside if is_folder else [path]:
+            with suppress(OSError):
+                # Through a link, this would empty a file that stays.
+                if not file.is_symlink() and file.stat().st_nlink <= 1:
+                    os.truncate(file, 0)
+    if is_folder:
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _is_colab() -> bool:
@@ -44,11 +74,14 @@ def _is_colab() -> bool:
 
 
 def _is_remote(folder: Path) -> bool:
+    return _is_on(("fuse", "nfs", "cifs"), folder)
+
+
+def _is_on(file_systems: tuple[str, ...], folder: Path) -> bool:
     with suppress(OSError):
         mounts = [line.split()[1:3] for line in _MOUNTS.read_text().splitlines()]
         return any(
-            kind.startswith(("fuse", "nfs", "cifs"))
-            and folder.is_relative_to(place.replace(r"\040", " "))
+            kind.startswith(file_systems) and folder.is_relative_to(place.replace(r"\040", " "))
             for place, kind in mounts
         )
     return False

@@ -4,11 +4,10 @@ import json
 import os
 import re
 import secrets
-import shutil
 from pathlib import Path, PureWindowsPath
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.storage.drive import refuse_unmounted_drive
+from tpu_magic.storage.drive import refuse_unmounted_drive, remove
 from tpu_magic.storage.journal import write_durably
 from tpu_magic.storage.records import Header, to_json
 from tpu_magic.storage.run_folder import HEADER, JOURNAL, reporting_disk_errors
@@ -71,7 +70,7 @@ def create_run(experiment: Path, header: Header) -> Path:
                     if not path.exists():  # Otherwise another scan was quicker.
                         raise
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            remove(draft)
 
 
 def _number(run: Path) -> int:

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tpu_magic.storage.drive import remove
+
 
 class DamagedLineError(ValueError):
     def __init__(self, number: int, fault: str) -> None:
@@ -95,5 +97,5 @@ def replace_durably(path: Path, content: bytes | Callable[[Path], object], aside
         aside.replace(path)
     except BaseException:
         with suppress(OSError):
-            aside.unlink()
+            remove(aside)
         raise

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.storage.drive import remove
 from tpu_magic.storage.journal import append_to_journal, mend_journal, read_journal, write_durably
 from tpu_magic.storage.lock import WriterLock
 from tpu_magic.storage.records import (
@@ -154,7 +155,7 @@ class RunWriter:
             self.add(ModelsRemoved(new, keep_models))
         with reporting_disk_errors(self.run.path):
             for name in models:
-                (self.run.path / MODELS / name).unlink(missing_ok=True)
+                remove(self.run.path / MODELS / name)
 
     def write_model(self, content: bytes) -> str:
         """Return its name. Store the record afterwards, so that none ever names half a file."""
@@ -171,7 +172,7 @@ class RunWriter:
                 write_durably(path, content)
             except BaseException:
                 with suppress(OSError):
-                    path.unlink()
+                    remove(path)
                 raise
         return path.name
 
