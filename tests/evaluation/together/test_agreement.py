@@ -42,11 +42,11 @@ def stopping_early(*arguments):
     return history | {"weights": [weight_sum(model)], "draws": [draws]}, model
 
 
-@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize("on_all_devices", [False, True])
 @settings(max_examples=4, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(points=st.lists(POINTS, min_size=3, max_size=4))
-def test_together_and_alone_agree(devices, points):
-    ran = run(stopping_early, points, devices=devices)
+def test_together_and_alone_agree(runtime, on_all_devices, points):
+    ran = run(stopping_early, points, devices=runtime.replicas if on_all_devices else 1)
     assert (ran.together, ran.note) == (len(points), "")
     assert_agree(ran, run(stopping_early, points, 1))
 

@@ -27,7 +27,7 @@ def test_convolutions_get_one_evaluation_a_device():
     assert_agree(ran, alone)
 
 
-def test_the_devices_exchange_nothing(monkeypatch):
+def test_the_devices_exchange_nothing(runtime, monkeypatch):
     texts = []
     original = widths.lane_bytes
 
@@ -36,7 +36,7 @@ def test_the_devices_exchange_nothing(monkeypatch):
         return original(compiled, *arguments)
 
     monkeypatch.setattr(widths, "lane_bytes", noting)
-    assert run(plain, FOUR, devices=8).together == 4
+    assert run(plain, FOUR, devices=runtime.replicas).together == 4
     assert len(texts) == 2
     for collective in ("all-reduce", "all-gather", "all-to-all", "collective-permute"):
         assert not any(collective in text for text in texts)
