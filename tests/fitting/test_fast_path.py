@@ -156,8 +156,8 @@ def test_data_that_does_not_fit_is_streamed_with_the_same_results(several, monke
 
     with on(several):
         expected = train(classifier(), validation_split=0.25)
-        home = "on_jax.resident" if BACKEND == "jax" else "on_tensorflow.compiled"
-        monkeypatch.setattr(f"tpu_magic.fitting.{home}.CPU_DATA_BYTES", 64)
+        home = "on_jax.on_cpu" if BACKEND == "jax" else "on_tensorflow.compiled"
+        monkeypatch.setattr(f"tpu_magic.fitting.{home}.TABLE_BYTES", 64)
         process_state().pop("resident tables")
         assert_close(train(classifier(), validation_split=0.25), expected)
     assert "resident tables" not in process_state()
@@ -241,6 +241,7 @@ def test_initial_weights_are_exactly_keras_s(name):
 def test_random_bits_are_exactly_jax_s():
     import jax
 
+    from tpu_magic.fitting.on_jax.on_cpu import with_quick_bits
     from tpu_magic.fitting.on_jax.tracing import trace
 
     def draws(seed):
@@ -248,7 +249,7 @@ def test_random_bits_are_exactly_jax_s():
 
     seed = np.array([2**32 - 5, 123456789], "uint32")
     step = trace(draws, seed)
-    fused = step.computation.on(jax.devices("cpu")[0])
+    fused = with_quick_bits(step.computation, jax.devices("cpu")[0])
     assert not fused.uses("random_bits")
     for actual, expected in zip(fused(step.constants, seed), draws(seed), strict=True):
         np.testing.assert_array_equal(actual, expected)

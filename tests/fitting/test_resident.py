@@ -193,3 +193,32 @@ def test_rows_come_out_of_a_tpus_layout_bit_for_bit(shape, dtype, monkeypatch):
     batches = jax.jit(jax.vmap(column.gather, (None, 0)))(column.pack(array), rows)
     assert (batches.shape, batches.dtype) == (array[rows].shape, array.dtype)
     assert np.asarray(batches).tobytes() == array[rows].tobytes()
+
+
+@pytest.mark.jax
+def test_a_lack_of_memory_that_shows_only_on_waiting_ends_in_streaming(monkeypatch):
+    import jax
+
+    from tpu_magic.fitting.on_jax import compiled, on_cpu
+
+    class Failed:
+        """A result as an accelerator returns it, before it finds that it cannot compute it."""
+
+        def block_until_ready(self, *_, **__):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+        __array__ = block_until_ready
+
+    def short_of_memory(program, *arguments):
+        results = call(program, *arguments)
+        is_resident = arguments[4] is not None
+        return (
+            (jax.tree.map(lambda _: Failed(), results[0]), *results[1:]) if is_resident else results
+        )
+
+    call = jax.stages.Compiled.__call__
+    expected = train(X[:48], Y[:48])
+    monkeypatch.setattr(compiled, "loop_form", lambda *_: on_cpu.LoopForm(True, settled=True))
+    monkeypatch.setattr(jax.stages.Compiled, "__call__", short_of_memory)
+    with on(1):
+        assert_close(train(X[:48], Y[:48]), expected)

@@ -8,10 +8,11 @@ import weakref
 
 import keras
 import pytest
+from cachetools import LRUCache
 from support.fitting import BACKEND, assert_close, classifier, on, rows_of
 
+from tpu_magic.common import process
 from tpu_magic.common.process import process_state
-from tpu_magic.fitting import caches
 from tpu_magic.fitting.engine import all_variables
 from tpu_magic.fitting.model_key import model_key
 
@@ -21,10 +22,10 @@ X, Y, _ = rows_of(48)
 @pytest.fixture(autouse=True)
 def _empty_caches():
     state = process_state()
-    names = [name for name, value in state.items() if isinstance(value, caches.LRUCache)]
+    names = [name for name, value in state.items() if isinstance(value, LRUCache)]
     kept = {name: state.pop(name) for name in names}
     yield
-    for name in [name for name, value in state.items() if isinstance(value, caches.LRUCache)]:
+    for name in [name for name, value in state.items() if isinstance(value, LRUCache)]:
         del state[name]
     state.update(kept)
 
@@ -33,7 +34,7 @@ def _empty_caches():
 def compiles():
     """Returns how many programs the backend itself has compiled, or graphs have been kept."""
     if BACKEND == "tensorflow":
-        yield lambda: len(caches.cache("TensorFlow graphs"))
+        yield lambda: len(process.cache("TensorFlow graphs"))
         return
     from jax._src import monitoring
 
@@ -151,14 +152,14 @@ def test_data_is_put_on_the_devices_once():
 
 
 def test_the_caches_are_bounded(monkeypatch):
-    monkeypatch.setattr(caches, "MAX_ENTRIES", 2)
+    monkeypatch.setattr(process, "MAX_CACHED", 2)
     with on(1):
         model = classifier()
         for rows in (1, 2, 3):
             model.evaluate(X[:rows], Y[:rows], verbose=0)
         for seed in range(20):
             model.evaluate(*rows_of(3, seed)[:2], verbose=0)
-    sizes = {n: len(c) for n, c in process_state().items() if isinstance(c, caches.LRUCache)}
+    sizes = {n: len(c) for n, c in process_state().items() if isinstance(c, LRUCache)}
     assert sizes.pop("resident tables") == 16
     assert set(sizes.values()) == {2}
 

@@ -164,7 +164,7 @@ def test_an_essential_name_is_reported_with_the_versions(uses):
                 except TpuMagicError as error:
                     reports.append(str(error))
             version = sys.modules[library_of(name)].__version__
-            wanted = (f"{name.name}_is_gone", version, TESTED_VERSIONS[library_of(name)])
+            wanted = (f"{name.name}_is_gone", version, *TESTED_VERSIONS[library_of(name)])
             if not any(all(part in text for part in wanted) for text in reports):
                 unreported.append((name, reports))
     assert not unreported, "\n".join(map(str, unreported))

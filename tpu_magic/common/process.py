@@ -9,13 +9,21 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from cachetools import LRUCache
+
 from tpu_magic.common.notices import notify
 
+MAX_CACHED = 128
 _NAME = "_tpu_magic_process_state"
 
 
 def process_state() -> dict[str, Any]:
     return vars(sys.modules.setdefault(_NAME, ModuleType(_NAME)))
+
+
+def cache(name: str) -> LRUCache[Any, Any]:
+    """The bounded cache of that name."""
+    return process_state().setdefault(name, LRUCache(MAX_CACHED))
 
 
 def notify_once_per_process(message: str, say: Callable[[str], None] = notify) -> None:

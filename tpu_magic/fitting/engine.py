@@ -1,8 +1,9 @@
 """What the loops need from a backend."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import keras
@@ -19,10 +20,22 @@ MAX_STEPS_IN_A_CALL = 256
 MAX_BYTES_IN_A_CALL = 32 << 20  # Of the batches that `predict` sends, and their outputs.
 
 
-@dataclass(frozen=True)
-class Devices:
+class Untraceable(Exception):
+    """The fast path could not trace a step that Keras itself may well run."""
+
+
+@dataclass(eq=False)
+class FitScope:
+    """An open scope. It belongs to its thread, as Keras's do, and so to all its greenlets."""
+
     strategy: Any
-    remote: bool
+    remote: bool  # Whether the devices belong to a TPU node, which cannot call back into Python.
+    engine_type: Callable[[Any, "FitScope"], "FitEngine"]
+    thread: int = field(default_factory=threading.get_ident)
+    told_of_threads: bool = False
+
+    def engine_for(self, model: Any) -> "FitEngine":
+        return self.engine_type(model, self)
 
     @property
     def replicas(self) -> int:
@@ -36,7 +49,7 @@ class CompiledPasses(Protocol):
     def compile_seconds(self) -> float: ...
 
     def prepare(self, feeds: dict[Phase, Feed]) -> None:
-        """Trace these phases from the model as it is now. Their programs compile side by side."""
+        """Trace these phases from the model as it is now, or raise `Untraceable`."""
 
     def reload(self, phase: Phase, feed: Feed) -> None:
         """Read a prepared feed's table again, which may have been changed in place."""
@@ -44,7 +57,7 @@ class CompiledPasses(Protocol):
     def run(self, phase: Phase, feed: Feed, progress: Progress | None) -> Logs: ...
 
 
-class Engine(Protocol):
+class FitEngine(Protocol):
     """One call on one model. Its own methods are the ordinary path: Keras's step functions."""
 
     steps_per_call: int  # The model's `steps_per_execution`.

@@ -4,7 +4,6 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -13,25 +12,14 @@ from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import wrapped
 from tpu_magic.common.words import counted
 from tpu_magic.fitting import loops, scoring, single_batches
-from tpu_magic.fitting.engine import Devices
+from tpu_magic.fitting.engine import FitScope
 
 _METHODS: dict[str, Callable[..., Any]] = {
     "fit": loops.fit,
     "evaluate": scoring.evaluate,
     "predict": scoring.predict,
 }
-
-
-@dataclass(eq=False)
-class _Scope:
-    """It belongs to its thread, as Keras's and TensorFlow's do, and so to all its greenlets."""
-
-    devices: Devices
-    thread: int
-    told_of_threads: bool = False
-
-
-_open_scopes: list[_Scope] = []
+_open_scopes: list[FitScope] = []
 
 
 @contextmanager
@@ -41,10 +29,15 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
             stack.enter_context(wrapped(keras.Model, name, functools.partial(_method, name)))
         if keras.config.backend() == "jax":
             from tpu_magic.fitting.on_jax import disk_cache, initializers
+            from tpu_magic.fitting.on_jax.engine import JaxEngine
 
+            scope = FitScope(strategy, remote, lambda model, _: JaxEngine(model))
             disk_cache.keep_programs_on_disk()
             stack.enter_context(initializers.sharing_programs())
-        scope = _Scope(Devices(strategy, remote), threading.get_ident())
+        else:
+            from tpu_magic.fitting.on_tensorflow.engine import TensorFlowEngine
+
+            scope = FitScope(strategy, remote, TensorFlowEngine)
         _open_scopes.append(scope)
         stack.callback(_open_scopes.remove, scope)
         yield
@@ -58,7 +51,7 @@ def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         scopes = _open_scopes[::-1]
         for scope in scopes:
             if scope.thread == threading.get_ident():
-                return loop(scope.devices, model, *args, **kwargs)
+                return loop(scope, model, *args, **kwargs)
         if scopes and name in ("fit", "train_on_batch"):
             _tell_of_threads(scopes[0])
         return original(model, *args, **kwargs)
@@ -66,11 +59,11 @@ def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _tell_of_threads(scope: _Scope) -> None:
+def _tell_of_threads(scope: FitScope) -> None:
     if scope.told_of_threads:
         return
     scope.told_of_threads = True
-    replicas = scope.devices.replicas
+    replicas = scope.replicas
     loss = f"on 1 of {counted(replicas, 'device')}" if replicas > 1 else "without the fast path"
     notify(
         f"A model is trained in another thread, where it runs as in plain Keras, {loss}. The scope "

@@ -14,16 +14,15 @@ from tpu_magic.fitting import feeds
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.building import is_stateful
 from tpu_magic.fitting.callbacks import as_list, callback_list
-from tpu_magic.fitting.choice import engine_for
 from tpu_magic.fitting.context import RunningFit, current_context
-from tpu_magic.fitting.engine import Devices, Engine, Logs, Phase, overrides
+from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Phase, overrides
 from tpu_magic.fitting.passes import Passes, plain, steps_fed_as_in_keras
 from tpu_magic.fitting.scoring import passes_of_fit, score
 from tpu_magic.upstream.keras_trainer import assert_compiled, restored_epoch
 
 
 def fit(
-    devices: Devices,
+    scope: FitScope,
     model: Any,
     x: Any = None,
     y: Any = None,
@@ -48,7 +47,7 @@ def fit(
     epochs = _epoch_count(epochs)
     with ExitStack() as stack:
         stack.enter_context(saying_once())
-        engine = engine_for(model, devices)
+        engine = scope.engine_for(model)
         source, validation = feeds.read_input(model, x, y, sample_weight), None
         if validation_data is not None:
             validation = feeds.read_validation(model, validation_data)
@@ -61,8 +60,8 @@ def fit(
             epochs=epochs - initial_epoch,
             shuffle=shuffle,
             class_weight=class_weight,
-            fill_to=_fill_to(model, engine, devices),
-            remote=devices.remote,
+            fill_to=_fill_to(model, engine, scope),
+            remote=scope.remote,
         )
         fed: dict[Phase, feeds.Feed] = {"train": stack.enter_context(closing(training))}
         validation_batch_size = validation_batch_size or batch_size
@@ -73,7 +72,7 @@ def fit(
                 batch_size=validation_batch_size,
                 steps=validation_steps,
                 passes=sum(due),
-                remote=devices.remote,
+                remote=scope.remote,
                 steps_name="validation_steps",
             )
             fed["test"] = stack.enter_context(closing(scoring))
@@ -153,7 +152,7 @@ def _train(
     callbacks.on_train_end(logs=logs)
 
 
-def _validate_unseen(model: Any, engine: Engine, feed: feeds.Feed | None) -> Logs:
+def _validate_unseen(model: Any, engine: FitEngine, feed: feeds.Feed | None) -> Logs:
     if feed is None or not (isinstance(feed, ArrayFeed) or feed.stream.restartable):
         return {}
     passes = Passes(model, engine, {"test": feed}, callback_list(None, model, 0, feed.steps))
@@ -175,12 +174,12 @@ def _rows_digest(fed: dict[Phase, feeds.Feed]) -> str | None:
     return ", ".join(digests) if len(digests) == len(fed) else None
 
 
-def _fill_to(model: Any, engine: Engine, devices: Devices) -> int | None:
+def _fill_to(model: Any, engine: FitEngine, scope: FitScope) -> int | None:
     """What the one size of all training batches is a multiple of. None keeps Keras's batches."""
     if is_stateful(model):  # Its state has a line for each row, so no batch may be short.
         return 1
     if current_context().fill_batches:
-        return devices.replicas
+        return scope.replicas
     return engine.shares if engine.shares > 1 else None
 
 

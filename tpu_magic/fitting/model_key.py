@@ -16,7 +16,10 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from tpu_magic.common.notices import inform
+from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.upstream.keras_variables import serial_name, values_of
+from tpu_magic.upstream.names import installed, is_tested, tested
 
 # Code is known by its file, because functools.wraps copies a function's module.
 _KERAS_CODE = os.path.dirname(keras.__file__) + os.sep
@@ -67,10 +70,17 @@ def model_key(model: Any, variables: Sequence[Any]) -> ModelKey | None:
 
     `variables` are all of those that the step takes as inputs, in the step's order.
     """
+    if not is_tested("keras"):  # Its steps may read what the walk leaves out.
+        notify_once_per_process(
+            f"tpu_magic is tested with {tested('keras')}. With {installed('keras')} it traces "
+            "each model anew, so small trials take longer.",
+            inform,
+        )
+        return None
     walk = _Walk(variables)
     try:
         walk.visit(model)
-    except (_Opaque, RecursionError):
+    except Exception:  # Mostly `_Opaque`. Whatever else stops the walk, a trace can tell.
         return None
     settings = (
         keras.config.floatx(),

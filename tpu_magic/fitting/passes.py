@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from tpu_magic.common.patching import patched
+from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.callbacks import batch_callback, progress_bar, runs_users_code
 from tpu_magic.fitting.context import current_context
-from tpu_magic.fitting.engine import Engine, Logs, Phase, Progress, overrides
+from tpu_magic.fitting.engine import FitEngine, Logs, Phase, Progress, Untraceable, overrides
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.tables import as_keras_holds_it
+from tpu_magic.upstream.names import installed, tested
 
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating"}
 
@@ -27,7 +29,7 @@ class Passes:
     """
 
     def __init__(
-        self, model: Any, engine: Engine, feeds: dict[Phase, Feed], callbacks: Any
+        self, model: Any, engine: FitEngine, feeds: dict[Phase, Feed], callbacks: Any
     ) -> None:
         self._model = model
         self._engine = engine
@@ -38,6 +40,7 @@ class Passes:
             map(runs_users_code, callbacks.callbacks)
         )
         self.ordinary_reasons: dict[Phase, str] = {}
+        self._failure = ""  # The notice that is due if Keras can run what we could not trace.
         self._first_steps: dict[Phase, float] = {}
         self._compiled = engine.compiled()
         self._functions: dict[Phase, Any] = {}  # Keras's step function, at each phase's last pass.
@@ -51,7 +54,7 @@ class Passes:
         return self._compiled.compile_seconds + sum(self._first_steps.values())
 
     def run(self, phase: Phase) -> Logs:
-        """The logs of the pass. The device may still be computing them."""
+        """The logs of the pass, perhaps still on the device."""
         feed = self._feeds[phase]
         if phase == "test" and phase not in self._functions:
             self._hold(phase)
@@ -80,7 +83,12 @@ class Passes:
             if not self.is_watched and len(self._functions) == 1:
                 others = self._feeds.keys() - {phase}
                 self._traced_early = {p for p in others if not self._ordinary_reason(p)}
-            self._compiled.prepare({p: self._feeds[p] for p in (phase, *self._traced_early)})
+            try:
+                self._compiled.prepare({p: self._feeds[p] for p in (phase, *self._traced_early)})
+            except Untraceable as failure:
+                self._failure = untraceable_notice(failure)
+                for each in (phase, *self._traced_early):
+                    self.ordinary_reasons[each] = "their steps could not be traced"
 
     def _step_by_step(self, phase: Phase) -> Logs:
         model, engine = self._model, self._engine
@@ -99,6 +107,9 @@ class Passes:
             end(step - 1, logs)
             if getattr(model, _STOP_FLAGS[phase]):
                 break
+        # Only now is it known that the model is not at fault.
+        if self._failure and phase == list(self._feeds)[-1]:
+            notify_once_per_process(self._failure)
         return engine.result(phase, logs)
 
     def _progress(self, phase: Phase) -> Progress | None:
@@ -127,6 +138,16 @@ def why_step_by_step(model: Any, phase: str, callbacks: Any) -> str | None:
     if callback := batch_callback(callbacks.callbacks, phase):
         return f"the callback {type(callback).__name__} acts on each batch"
     return None
+
+
+def untraceable_notice(failure: Untraceable) -> str:
+    cause = failure.__cause__
+    detail = f"{type(cause).__name__}: {cause}".partition("\n")[0][:200]
+    return (
+        f"Tracing a step failed with {installed('keras')} and {installed('jax')} ({detail}), so "
+        "it runs as in plain Keras, which is slower. tpu_magic is tested with "
+        f"{tested('keras')}, and {tested('jax')}. Install those, or upgrade tpu_magic."
+    )
 
 
 @contextmanager

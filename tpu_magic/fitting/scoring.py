@@ -9,18 +9,24 @@ import keras
 import numpy as np
 
 from tpu_magic.common.notices import saying_once
+from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.fitting import feeds
 from tpu_magic.fitting.callbacks import callback_list, progress_bar
-from tpu_magic.fitting.choice import engine_for
-from tpu_magic.fitting.engine import Devices, Engine, Logs
-from tpu_magic.fitting.passes import Passes, plain, steps_fed_as_in_keras, why_step_by_step
+from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Untraceable
+from tpu_magic.fitting.passes import (
+    Passes,
+    plain,
+    steps_fed_as_in_keras,
+    untraceable_notice,
+    why_step_by_step,
+)
 from tpu_magic.upstream.keras_trainer import assert_compiled, in_metrics_order
 
 passes_of_fit: ContextVar[Passes] = ContextVar("passes of the running fit")
 
 
 def evaluate(
-    devices: Devices,
+    scope: FitScope,
     model: Any,
     x: Any = None,
     y: Any = None,
@@ -39,9 +45,9 @@ def evaluate(
             # As in Keras, `fit` validates on its own data, whatever a subclass passes on here.
             passes = passes_of_fit.get()
         else:
-            engine = engine_for(model, devices)
+            engine = scope.engine_for(model)
             source = feeds.read_input(model, x, y, sample_weight)
-            feed = feeds.single_pass(source, batch_size, steps, devices.remote)
+            feed = feeds.single_pass(source, batch_size, steps, scope.remote)
             stack.enter_context(closing(feed))
             stack.enter_context(engine.session())
             stack.enter_context(steps_fed_as_in_keras(model, {"test": feed}))
@@ -63,7 +69,7 @@ def score(model: Any, passes: Passes) -> Logs:
 
 
 def predict(
-    devices: Devices,
+    scope: FitScope,
     model: Any,
     x: Any,
     batch_size: Any = None,
@@ -72,31 +78,33 @@ def predict(
     callbacks: Any = None,
 ) -> Any:
     with saying_once():
-        engine = engine_for(model, devices)
+        engine = scope.engine_for(model)
         source = feeds.read_input(model, x, None, None)
-        feed = feeds.single_pass(source, batch_size, steps, devices.remote)
+        feed = feeds.single_pass(source, batch_size, steps, scope.remote)
         with closing(feed), engine.session(), steps_fed_as_in_keras(model, {"predict": feed}):
             engine.prepare_predictions(feed.sample())
             callbacks = callback_list(callbacks, model, verbose, feed.steps)
             model.make_predict_function()
             model.stop_predicting = False
             callbacks.on_predict_begin()
-            outputs = _predict_at_once(model, engine, feed, callbacks)
-            if outputs is None:
-                outputs = _predict_step_by_step(model, engine, feed, callbacks)
+            outputs = _outputs(model, engine, feed, callbacks)
             callbacks.on_predict_end()
     return _joined(outputs)
 
 
-def _predict_at_once(
-    model: Any, engine: Engine, feed: feeds.Feed, callbacks: Any
-) -> list[Any] | None:
-    """The fast path, which computes ahead. None where that could be told from Keras's way."""
-    if model.stop_predicting or why_step_by_step(model, "predict", callbacks):
-        return None
-    predictions = engine.compiled_predictions(feed)
+def _outputs(model: Any, engine: FitEngine, feed: feeds.Feed, callbacks: Any) -> list[Any]:
+    """From the fast path, which computes ahead, unless that could be told from Keras's way."""
+    is_exact = not (model.stop_predicting or why_step_by_step(model, "predict", callbacks))
+    predictions, failure = None, ""
+    try:
+        predictions = engine.compiled_predictions(feed) if is_exact else None
+    except Untraceable as error:
+        failure = untraceable_notice(error)
     if predictions is None:
-        return None
+        outputs = _predict_step_by_step(model, engine, feed, callbacks)
+        if failure:
+            notify_once_per_process(failure)
+        return outputs
     bar, outputs = progress_bar(callbacks.callbacks), []
     for step, output in enumerate(predictions):
         outputs.append(output)
@@ -106,7 +114,7 @@ def _predict_at_once(
 
 
 def _predict_step_by_step(
-    model: Any, engine: Engine, feed: feeds.Feed, callbacks: Any
+    model: Any, engine: FitEngine, feed: feeds.Feed, callbacks: Any
 ) -> list[Any]:
     outputs = []
     batches = feed.batches()

@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any
 
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.choice import engine_for
-from tpu_magic.fitting.engine import Devices, Phase
+from tpu_magic.fitting.engine import FitScope, Phase
 from tpu_magic.fitting.tables import read_table, with_class_weights
 from tpu_magic.upstream.keras_trainer import assert_compiled, in_metrics_order
 
@@ -19,7 +18,7 @@ Method = Callable[..., Any]
 
 def _train(
     original: Method,
-    devices: Devices,
+    scope: FitScope,
     model: Any,
     x: Any,
     y: Any = None,
@@ -27,33 +26,33 @@ def _train(
     class_weight: Any = None,
     return_dict: bool = False,
 ) -> Any:
-    if devices.replicas == 1:
+    if scope.replicas == 1:
         return original(model, x, y, sample_weight, class_weight, return_dict)
     batch = _read(model, x, y, sample_weight)
     if class_weight:
         batch = with_class_weights(batch, class_weight)
-    return _step(original, devices, model, "train", batch, return_dict)
+    return _step(original, scope, model, "train", batch, return_dict)
 
 
 def _test(
     original: Method,
-    devices: Devices,
+    scope: FitScope,
     model: Any,
     x: Any,
     y: Any = None,
     sample_weight: Any = None,
     return_dict: bool = False,
 ) -> Any:
-    if devices.replicas == 1:
+    if scope.replicas == 1:
         return original(model, x, y, sample_weight, return_dict)
-    return _step(original, devices, model, "test", _read(model, x, y, sample_weight), return_dict)
+    return _step(original, scope, model, "test", _read(model, x, y, sample_weight), return_dict)
 
 
-def _predict(original: Method, devices: Devices, model: Any, x: Any) -> Any:
-    if devices.replicas == 1:
+def _predict(original: Method, scope: FitScope, model: Any, x: Any) -> Any:
+    if scope.replicas == 1:
         return original(model, x)
     batch = _read(model, x, None, None)
-    return engine_for(model, devices).single_batch("predict", batch, partial(original, model))
+    return scope.engine_for(model).single_batch("predict", batch, partial(original, model))
 
 
 METHODS: dict[str, Method] = {
@@ -68,9 +67,9 @@ def _read(model: Any, x: Any, y: Any, sample_weight: Any) -> Batch:
 
 
 def _step(
-    original: Method, devices: Devices, model: Any, phase: Phase, batch: Batch, return_dict: bool
+    original: Method, scope: FitScope, model: Any, phase: Phase, batch: Batch, return_dict: bool
 ) -> Any:
     assert_compiled(model, f"{phase}_on_batch")
     method = partial(original, model, return_dict=True)
-    logs = engine_for(model, devices).single_batch(phase, batch, method)
+    logs = scope.engine_for(model).single_batch(phase, batch, method)
     return logs if return_dict else in_metrics_order(model, logs)

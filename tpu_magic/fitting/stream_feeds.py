@@ -71,12 +71,14 @@ class TrainingStream(StreamFeed):
         self._filler = 0  # Moves on with each batch, so that no row is always the one repeated.
         self._open: Iterator[Batch] = iter(())
         self._read = 0
+        self._sample: Batch | None = None
 
     def go_to_epoch(self, epoch: int) -> None:
         """A stream keeps its own place."""
 
     def sample(self) -> Batch:
-        return self._prepared(super().sample())
+        self._sample = self._sample or self._prepared(super().sample())
+        return self._sample
 
     def batches(self) -> Iterator[Batch]:
         source = super().batches() if self._asked_steps is None else self._continued()

@@ -12,13 +12,14 @@ from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.process import notify_once_per_process
+from tpu_magic.common.words import listed
 
 TESTED_VERSIONS = {
-    "keras": "3.13 and 3.16",
-    "jax": "0.7, 0.11 and 0.12",
-    "tensorflow": "2.22",
-    "talos": "2.0",
-    "ray": "2.61",
+    "keras": ("3.13", "3.16"),
+    "jax": ("0.7", "0.11", "0.12"),
+    "tensorflow": ("2.22",),
+    "talos": ("2.0",),
+    "ray": ("2.61",),
 }
 ALL: list["PrivateName"] = []
 _GONE = object()
@@ -60,14 +61,25 @@ class PrivateName:
 
     def missing(self) -> Any:
         library = self.home.partition(".")[0]
-        cause = (
-            f"{library} {_version(library)} has no `{self.home}.{self.name}`. tpu_magic is tested "
-            f"with {library} {TESTED_VERSIONS[library]}"
-        )
+        name = f"{self.home}.{self.name}"
+        cause = f"{installed(library)} has no `{name}`. tpu_magic is tested with {tested(library)}"
         if self.speeds_up is None:
             raise TpuMagicError(f"{cause}. Install one of those, or upgrade tpu_magic.")
         notify_once_per_process(f"{cause}, and here it goes without {self.speeds_up}.")
         return None
+
+
+def is_tested(library: str) -> bool:
+    """Whether the installed release is one whose insides are known. Patches change none."""
+    return ".".join(_version(library).split(".")[:2]) in TESTED_VERSIONS[library]
+
+
+def installed(library: str) -> str:
+    return f"{library} {_version(library)}"
+
+
+def tested(library: str) -> str:
+    return f"{library} {listed(TESTED_VERSIONS[library])}"
 
 
 def _version(library: str) -> str:

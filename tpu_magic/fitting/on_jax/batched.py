@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from tpu_magic.fitting.on_jax.compiler_options import compiler_options
+from tpu_magic.fitting.on_jax.on_cpu import compiler_options
 from tpu_magic.fitting.on_jax.programs import Program, bytes_of, compile_once
 from tpu_magic.fitting.on_jax.state import Placement
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import jax
 
+from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.device_memory import drop_tables, is_out_of_memory
 from tpu_magic.fitting.engine import MAX_STEPS_IN_A_CALL, Logs, Phase, Progress
 from tpu_magic.fitting.feeds import Feed
-from tpu_magic.fitting.on_jax.loop_form import LoopForm, loop_form
+from tpu_magic.fitting.on_jax.on_cpu import LoopForm, loop_form
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.requests import Alone, Call, Request, gatherer
 from tpu_magic.fitting.on_jax.resident import Layout, ResidentRows
@@ -64,17 +65,17 @@ class JaxPasses:
             steps = Steps(self._model, self._placement)
         for phase, feed in feeds.items():
             traces = self._traces[phase] = _Traces(steps.variables[phase], steps.is_stock)
-            if not isinstance(feed, ArrayFeed):
-                continue
-            if phase not in self._rows:
+            if isinstance(feed, ArrayFeed) and phase not in self._rows:
                 self._rows[phase] = ResidentRows(feed, self._placement)
-            if layout := self._rows[phase].layout:
+            if isinstance(feed, ArrayFeed) and (layout := self._rows[phase].layout):
                 for size in dict.fromkeys(size for _, size in feed.shapes):
                     with self._alone.compiling():
                         step = steps.step(phase, layout.batch(size))
                         plan = traces.resident[size] = self._plan(step, phase, feed, layout, size)
                     if gatherer.get() is None:  # Else it is too early to know which form runs.
                         self._alone.announce([plan.program])
+            else:  # Trace now, so that a failure costs no batch of a stream.
+                self._streamed_call(phase, feed.sample())
 
     def reload(self, phase: Phase, feed: Feed) -> None:
         """Look the table up again, since a callback may have changed its arrays in place."""
@@ -135,12 +136,11 @@ class JaxPasses:
     def _run_timed(self, request: Request, first: Call) -> Logs:
         """Run a request alone, and tell an unsettled loop form how long its steps took."""
         form = self._traces[request.phase].resident[first.program.batch_size].form
-        if form.settled or first.rows is None or len(first.rows) == 1:
-            return self._alone.run(request)
         started = time.perf_counter() - self.compile_seconds
-        logs = jax.block_until_ready(self._alone.run(request))
+        logs = self._alone.run(request)
         seconds = time.perf_counter() - self.compile_seconds - started
-        form.record(first.program.stride > 1, len(first.rows), seconds)
+        if not form.settled and first.rows is not None and len(first.rows) > 1:
+            form.record(first.program.stride > 1, len(first.rows), seconds)
         return logs
 
     def _plan(self, step: Step, phase: Phase, feed: ArrayFeed, layout: Layout, size: int) -> _Plan:
@@ -155,18 +155,20 @@ class JaxPasses:
         return _Plan(step.constants, form, in_a_loop, singly)
 
     def _streamed(self, phase: Phase, feed: Feed) -> Iterator[Call]:
-        known = self._traces[phase].streamed
-        for batch in map(self._placement.put, feed.batches()):
-            arrays, structure = jax.tree.flatten(batch)
-            key = (structure, *((array.shape, array.dtype) for array in arrays))
-            if key not in known:
-                with self._alone.compiling():
-                    shapes = jax.tree.map(shape_of, batch)
-                    step = Steps(self._model, self._placement).step(phase, shapes)
-                    state = self._state(phase, step)
-                    program = Program(step.computation, state, shapes, None, 1, math.inf)
-                    known[key] = program, step.constants
-            yield Call(*known[key], batch, None)
+        return (self._streamed_call(phase, batch) for batch in feed.batches())
+
+    def _streamed_call(self, phase: Phase, batch: Batch) -> Call:
+        known, batch = self._traces[phase].streamed, self._placement.put(batch)
+        arrays, structure = jax.tree.flatten(batch)
+        key = (structure, *((array.shape, array.dtype) for array in arrays))
+        if key not in known:
+            with self._alone.compiling():
+                shapes = jax.tree.map(shape_of, batch)
+                step = Steps(self._model, self._placement).step(phase, shapes)
+                state = self._state(phase, step)
+                program = Program(step.computation, state, shapes, None, 1, math.inf)
+                known[key] = program, step.constants
+        return Call(*known[key], batch, None)
 
     def _state(self, phase: Phase, step: Step) -> tuple[Any, Any, Any]:
         *weights, metrics = self._traces[phase].variables.shapes()

@@ -15,7 +15,7 @@ from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables,
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_jax.augmentation import compiled_if_exact
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
-from tpu_magic.fitting.on_jax.predicting import predictions
+from tpu_magic.fitting.on_jax.predicting import predictions, program_for
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.upstream.keras_placement import set_layout
 from tpu_magic.upstream.keras_trainer import all_layers
@@ -85,7 +85,10 @@ class JaxEngine:
         self._variables["predict"] = Variables(self._model, "predict")
 
     def compiled_predictions(self, feed: Feed) -> Iterator[Any] | None:
-        return None if self.obstacle(feed) else predictions(self._model, self._placement, feed)
+        if self.obstacle(feed):
+            return None
+        program_for(self._model, self._placement, feed.sample(), 1)  # May raise `Untraceable`.
+        return predictions(self._model, self._placement, feed)
 
     def predict(self, batch: Batch) -> Any:
         variables = self._variables["predict"]

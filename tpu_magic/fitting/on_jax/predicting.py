@@ -14,14 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from tpu_magic.common.process import cache
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed
-from tpu_magic.fitting.caches import cache
 from tpu_magic.fitting.engine import MAX_BYTES_IN_A_CALL, MAX_STEPS_IN_A_CALL
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.model_key import model_key
-from tpu_magic.fitting.on_jax.compiler_options import compiler_options
-from tpu_magic.fitting.on_jax.loop_form import loop_form
+from tpu_magic.fitting.on_jax.on_cpu import compiler_options, loop_form
 from tpu_magic.fitting.on_jax.programs import compile_once, settings
 from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement, Variables, shape_of

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_magic.fitting.caches import cache
-from tpu_magic.fitting.on_jax.compiler_options import compiler_options
+from tpu_magic.common.process import cache
+from tpu_magic.fitting.on_jax.on_cpu import compiler_options, with_quick_bits
 from tpu_magic.fitting.on_jax.resident import Layout
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.tracing import Computation, Key
@@ -71,7 +71,7 @@ class Program:
 
         With `lanes`, all but `data` and `count` have a first axis of that length.
         """
-        computation = self.computation.on(device)
+        computation = with_quick_bits(self.computation, device)
         leading = (lanes,) if lanes else ()
 
         def run(constants: Any, weights: Any, metrics: Any, data: Any, rows: Any, n: Any) -> Any:

@@ -62,7 +62,7 @@ class Alone:
                     program.compiled(self._placement)
 
     def run(self, request: Request) -> Logs:
-        """The logs of the pass. The device may still be computing them."""
+        """The logs of the finished pass. A device reports a failure only to one who waits."""
         self.announce(request.programs)
         *weights, _ = request.variables.read()
         metrics, progress = request.blank_metrics, request.progress
@@ -81,6 +81,7 @@ class Alone:
                 if progress and done:
                     progress(done - 1, earlier)
                 done += count
+        jax.block_until_ready((logs, weights))
         if progress:
             progress(done - 1, logs)
         return logs

@@ -11,7 +11,7 @@ from tpu_magic.data.device_types import device_dtype
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.array_feeds import ArrayFeed
-from tpu_magic.fitting.caches import CPU_DATA_BYTES
+from tpu_magic.fitting.on_jax import on_cpu
 from tpu_magic.fitting.on_jax.columns import Column, column_for
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.resident_table import ResidentTable, Store
@@ -67,7 +67,7 @@ class ResidentRows(ResidentTable):
         limit = _memory_limit(device)
         store = Store(
             placement.mesh,
-            budget=limit // 2 if limit else CPU_DATA_BYTES,
+            budget=limit // 2 if limit else on_cpu.TABLE_BYTES,
             put=partial(_put, placement),
             size=lambda rows, array: _nbytes(_column(device, rows, array)),
         )

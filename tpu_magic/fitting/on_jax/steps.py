@@ -1,20 +1,26 @@
 """A model's training or test step as a traced computation."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 
-from tpu_magic.fitting.caches import cache
+from tpu_magic.common.process import cache
 from tpu_magic.fitting.engine import Phase
 from tpu_magic.fitting.model_key import ModelKey, model_key
-from tpu_magic.fitting.on_jax.dropout_rates import step_for
 from tpu_magic.fitting.on_jax.programs import settings
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
 
+Rates = tuple[float, ...]
+
 _MOST_RATES = 16
+# Closer rates could give one constant in bfloat16, and so hide that it depends on them.
+_CLEARLY_APART = 0.02
 
 
 class Steps:
@@ -37,7 +43,7 @@ class Steps:
         shapes, structure = jax.tree.flatten(batch)
         key = (self._model_key, phase, structure, tuple((a.shape, a.dtype) for a in shapes))
         traced = self._steps.setdefault(key, [])
-        step = dict(traced).get(self._rates) or step_for(self._rates, traced)
+        step = dict(traced).get(self._rates) or _step_for(self._rates, traced)
         if step is None:
             step = self._trace(phase, batch)
             traced[:] = [*traced[-_MOST_RATES:], (self._rates, step)]
@@ -63,3 +69,32 @@ class Steps:
 
         *weights, metrics = variables.shapes()
         return trace(step, tuple(weights), metrics, batch)
+
+
+def _step_for(rates: Rates, traced: Sequence[tuple[Rates, Step]]) -> Step | None:
+    """The step for other dropout rates, without a trace. None if in doubt.
+
+    A rate enters a step only as the constant `1 - rate`. The last two steps of models that differ
+    only in their rates show at which places, and that nothing else depends on it.
+    """
+    if len(traced) < 2:
+        return None
+    (first_rates, first), (second_rates, second) = traced[-2:]
+    (captured, literals), (other_captured, other_literals) = first.constants, second.constants
+    if first.computation.key != second.computation.key:
+        return None
+    if not all(map(np.array_equal, captured, other_captured)):
+        return None
+    for rate, one, other in zip(rates, first_rates, second_rates, strict=True):
+        if abs(one - other) < _CLEARLY_APART and not rate == one == other:
+            return None
+    kept, other_kept, wanted = (
+        (1 - np.array(each)).astype(literals.dtype) for each in (first_rates, second_rates, rates)
+    )
+    result = literals.copy()
+    for place in np.flatnonzero(literals != other_literals):
+        (layers,) = np.nonzero((kept == literals[place]) & (other_kept == other_literals[place]))
+        if len(layers) != 1:
+            return None
+        result[place] = wanted[layers[0]]
+    return replace(first, constants=(captured, result))

@@ -6,7 +6,7 @@ L2 factor therefore have one key, and share one compiled program.
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +14,9 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from tpu_magic.fitting.caches import cache
-from tpu_magic.fitting.on_jax.random_bits import with_fused_bits
+from tpu_magic.common.process import cache
+from tpu_magic.fitting.engine import Untraceable
+from tpu_magic.upstream.names import is_tested
 
 # Derivative rules. The step has been differentiated already, and they would hold on to the model.
 _DERIVATIVE_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
@@ -56,12 +57,6 @@ class Computation:
         results = function(*captured, *literals, *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
 
-    def on(self, device: Any) -> "Computation":
-        """The form that suits `device`. It gives the same values."""
-        return (
-            replace(self, jaxpr=with_fused_bits(self.jaxpr)) if device.platform == "cpu" else self
-        )
-
     @cached_property
     def elements(self) -> float:
         """A rough measure of the work. A loop may run for any time."""
@@ -97,7 +92,23 @@ class Step:
 
 
 def trace(function: Callable[..., Any], *arguments: Any) -> Step:
-    closed, outputs = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    """Raises `Untraceable`, unless the fault is known to be the model's own."""
+    try:
+        closed, outputs = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    except Exception as error:
+        if is_tested("keras") and is_tested("jax"):
+            raise
+        raise Untraceable from error  # Only Keras's own step can tell whose fault it is.
+    try:
+        step = _as_step(closed, arguments, outputs)
+        if not is_tested("jax"):  # Later, a failure would come in the middle of a pass.
+            jax.jit(lambda *inputs: step.computation(*inputs)).lower(step.constants, *arguments)
+    except Exception as error:
+        raise Untraceable from error
+    return step
+
+
+def _as_step(closed: Any, arguments: Any, outputs: Any) -> Step:
     source = closed.jaxpr
     lifted: list[tuple[Any, Any]] = []
 

@@ -4,6 +4,7 @@ from concurrent.futures import Future
 
 import jax
 
+from tpu_magic.fitting.on_jax import on_cpu
 from tpu_magic.fitting.on_jax.batched import compile_together, lane_bytes
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.requests import Request
@@ -15,12 +16,9 @@ LANES_ON_A_DEVICE = (1, 2, 4, 8, 16, 32)  # Each is a program to compile.
 _LARGE_MODEL_BYTES = 64 << 20
 _LARGE_BATCH_ROWS = 128  # On each device. It fills the matrix unit of a TPU.
 # A step of this size (see `Computation.size`) keeps a device busy without any neighbours.
-_FULL_STEP = {"cpu": 30_000_000}
-_FULL_STEP_OF_ACCELERATOR = 300_000_000
+_FULL_STEP = 300_000_000
 # Idle lanes are put up with until they have wasted about the time of compiling a narrower call.
-_WORK_OF_COMPILING = {"cpu": 5_000_000_000}
-_WORK_OF_COMPILING_FOR_ACCELERATOR = 500_000_000_000
-_CPU_BYTES = 512 << 20
+_WORK_OF_COMPILING = 500_000_000_000
 
 
 def obstacle(request: Request) -> str | None:
@@ -38,7 +36,7 @@ def obstacle(request: Request) -> str | None:
 def device_budget(placement: Placement) -> int:
     """The bytes of each device that one group, or the models that wait, may take."""
     memory = placement.device.memory_stats() or {}
-    return int(memory.get("bytes_limit", 0)) // 8 or _CPU_BYTES
+    return int(memory.get("bytes_limit", 0)) // 8 or on_cpu.GROUP_BYTES
 
 
 class Widths:
@@ -51,7 +49,9 @@ class Widths:
         self._placement = placement
         self._size = program.computation.size
         self._asked = asked
-        self._full_step = _FULL_STEP.get(placement.device.platform, _FULL_STEP_OF_ACCELERATOR)
+        is_cpu = on_cpu.is_cpu(placement.device)
+        self._full_step = on_cpu.FULL_STEP if is_cpu else _FULL_STEP
+        self._patience = on_cpu.WORK_OF_COMPILING if is_cpu else _WORK_OF_COMPILING
         self._used: set[int] = set()
         self._wasted = 0
         self._compiling: dict[tuple[Key, int], Future[jax.stages.Compiled]] = {}
@@ -63,9 +63,7 @@ class Widths:
         """For that many evaluations: the least that holds them, or a wider one that is compiled."""
         best = self._least(members)
         wider = min((width for width in self._used if width >= members), default=best)
-        platform = self._placement.device.platform
-        patience = _WORK_OF_COMPILING.get(platform, _WORK_OF_COMPILING_FOR_ACCELERATOR)
-        if self._wasted > patience and best not in self._used:
+        if self._wasted > self._patience and best not in self._used:
             self._wasted, wider = 0, best
         self._used.add(wider)
         return wider

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tpu_magic.common.process import cache
 from tpu_magic.data.arrays import leaves, map_leaves
 from tpu_magic.data.device_types import for_device
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed, Block
-from tpu_magic.fitting.caches import CPU_DATA_BYTES, cache
 from tpu_magic.fitting.engine import (
     MAX_STEPS_IN_A_CALL,
-    Devices,
+    FitScope,
     Logs,
     Phase,
     Progress,
@@ -28,23 +28,25 @@ from tpu_magic.fitting.on_tensorflow.inputs import dataset_of
 from tpu_magic.fitting.on_tensorflow.pass_function import trace_pass
 from tpu_magic.fitting.resident_table import ResidentTable, Store
 
+TABLE_BYTES = 256 << 20  # The tables are tensors on the host, and so copies of the user's arrays.
+
 
 @dataclass
-class _Traces:
+class _Graphs:
     """A phase's graphs, by batch size, and the model as it was when the phase was prepared."""
 
     model_key: Hashable | None
     handles: list[Any]
-    graphs: dict[int, tuple[Graph, list[Any]]] = field(default_factory=dict)
+    by_size: dict[int, tuple[Graph, list[Any]]] = field(default_factory=dict)
 
 
 class TensorFlowPasses:
-    def __init__(self, model: Any, devices: Devices) -> None:
+    def __init__(self, model: Any, scope: FitScope) -> None:
         self.compile_seconds = 0.0
         self._model = model
-        self._devices = devices
+        self._scope = scope
         self._tables: dict[Phase, ResidentTable] = {}
-        self._traces: dict[Phase, _Traces] = {}
+        self._graphs: dict[Phase, _Graphs] = {}
 
     def prepare(self, feeds: dict[Phase, Feed]) -> None:
         variables = all_variables(self._model)
@@ -52,9 +54,9 @@ class TensorFlowPasses:
         for phase, feed in feeds.items():
             assert isinstance(feed, ArrayFeed)
             if phase not in self._tables:
-                store = Store("tensorflow", CPU_DATA_BYTES, _as_tensor)
+                store = Store("tensorflow", TABLE_BYTES, _as_tensor)
                 self._tables[phase] = ResidentTable(feed, store)
-            self._traces[phase] = _Traces(key, known)
+            self._graphs[phase] = _Graphs(key, known)
 
     def reload(self, phase: Phase, feed: Feed) -> None:
         """Keras on TensorFlow keeps to the arrays as they were when the call started."""
@@ -82,22 +84,22 @@ class TensorFlowPasses:
                 yield data, block[start : start + MAX_STEPS_IN_A_CALL]
             return
         whole = np.arange(block.shape[1], dtype=np.int32)[None]
-        if self._devices.remote:
+        if self._scope.remote:
             yield from ((map_leaves(_as_tensor, feed.table.take(line)), whole) for line in block)
         else:
             yield from ((batch, whole) for batch in dataset_of(feed.table, block))
 
     def _in_lanes(self, phase: Phase, lines: Block) -> tuple[Block, int]:
         """The row numbers of each replica in each round, and how many of those lines count."""
-        replicas = self._devices.replicas
+        replicas = self._scope.replicas
         if phase == "train":
             return lines.reshape(len(lines), replicas, -1), len(lines) * replicas
         # Only Keras's own metrics are known to add up over replicas that score different rows.
-        lanes = replicas if self._traces[phase].model_key is not None else 1
+        lanes = replicas if self._graphs[phase].model_key is not None else 1
         return np.resize(lines, (-(-len(lines) // lanes), lanes, lines.shape[1])), len(lines)
 
     def _graph(self, phase: Phase, data: Batch, lanes: int, size: int) -> tuple[Graph, list[Any]]:
-        graphs = self._traces[phase].graphs
+        graphs = self._graphs[phase].by_size
         if size not in graphs:
             started = time.perf_counter()
             graphs[size] = self._find_graph(phase, data, lanes, size)
@@ -107,14 +109,14 @@ class TensorFlowPasses:
     def _find_graph(
         self, phase: Phase, data: Batch, lanes: int, size: int
     ) -> tuple[Graph, list[Any]]:
-        strategy, traces = self._devices.strategy, self._traces[phase]
+        strategy, prepared = self._scope.strategy, self._graphs[phase]
         layout = repr(map_leaves(lambda tensor: (tensor.shape[1:], tensor.dtype), data))
-        key = (traces.model_key, strategy, phase, layout, size)
+        key = (prepared.model_key, strategy, phase, layout, size)
         by_model_key = cache("TensorFlow graphs by model_key")
-        if traces.model_key is not None and key in by_model_key:
+        if prepared.model_key is not None and key in by_model_key:
             graph, places = by_model_key[key]
             if graph.can_be_shared:
-                return graph, [traces.handles[place] for place in places]
+                return graph, [prepared.handles[place] for place in places]
 
         alike = lanes < strategy.num_replicas_in_sync
         function = trace_pass(self._model, strategy, phase, data, size, lanes, alike)
@@ -123,7 +125,7 @@ class TensorFlowPasses:
         # An equal graph that has run before is already optimised and placed on the devices.
         graph = cache("TensorFlow graphs").setdefault((digest(function), strategy), Graph(function))
         captures = function.captured_inputs
-        if traces.model_key is not None and (places := places_among(captures, traces.handles)):
+        if prepared.model_key is not None and (places := places_among(captures, prepared.handles)):
             by_model_key[key] = graph, places
         return graph, captures
 

@@ -13,7 +13,7 @@ from tpu_magic.data.arrays import leaves, map_leaves
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.building import build, is_stateful
-from tpu_magic.fitting.engine import CompiledPasses, Devices, Logs, Phase, final_logs, overrides
+from tpu_magic.fitting.engine import CompiledPasses, FitScope, Logs, Phase, final_logs, overrides
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
 from tpu_magic.fitting.on_tensorflow.inputs import dataset_of, per_replica
@@ -29,17 +29,17 @@ class TensorFlowEngine:
     A stateful model cannot have its batches split, so each replica computes all of each batch.
     """
 
-    def __init__(self, model: Any, devices: Devices) -> None:
+    def __init__(self, model: Any, scope: FitScope) -> None:
         self._model = model
-        self._devices = devices
-        self._strategy = devices.strategy
+        self._scope = scope
+        self._strategy = scope.strategy
         self.steps_per_call = model.steps_per_execution
-        self.shares = 1 if is_stateful(model) else devices.replicas
+        self.shares = 1 if is_stateful(model) else scope.replicas
         move_to_devices(model, self._strategy)
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        with as_one_device(self._model, self._devices.replicas), _without_retracing_logs():
+        with as_one_device(self._model, self._scope.replicas), _without_retracing_logs():
             yield
 
     def build(self, batch: Batch) -> None:
@@ -59,15 +59,15 @@ class TensorFlowEngine:
             return "on TensorFlow, a stream is fed a batch at a time"
         if feed.table.holds_text:
             return "text is fed a batch at a time"
-        if self.shares < self._devices.replicas:
+        if self.shares < self._scope.replicas:
             return "a stateful model runs whole on each device"
         return None
 
     def compiled(self) -> CompiledPasses:
-        return TensorFlowPasses(self._model, self._devices)
+        return TensorFlowPasses(self._model, self._scope)
 
     def batches(self, feed: Feed) -> Iterator[Batch]:
-        if isinstance(feed, ArrayFeed) and not self._devices.remote:
+        if isinstance(feed, ArrayFeed) and not self._scope.remote:
             return (batch for block in feed.blocks() for batch in dataset_of(feed.table, block))
         return (map_leaves(tf.convert_to_tensor, batch) for batch in feed.batches())
 
@@ -109,7 +109,7 @@ class TensorFlowEngine:
         split = self._can_split(batch)
         with sharing_batches(False):
             outputs = self._model.predict_function([per_replica(self._strategy, batch, split)])
-        copies = 1 if split else self._devices.replicas
+        copies = 1 if split else self._scope.replicas
         return outputs if copies == 1 else map_leaves(lambda o: tf.split(o, copies)[0], outputs)
 
     def single_batch(self, phase: str, batch: Batch, method: Callable[..., Any]) -> Any:
@@ -132,12 +132,10 @@ class TensorFlowEngine:
         return plain(final_logs(self._model, logs))
 
     def _each_has_all(self, phase: Phase) -> bool:
-        return self._devices.replicas > 1 and (phase == "test" or self.shares == 1)
+        return self._scope.replicas > 1 and (phase == "test" or self.shares == 1)
 
     def _can_split(self, batch: Batch) -> bool:
-        return (
-            self.shares == self._devices.replicas and leaves(batch)[0].shape[0] % self.shares == 0
-        )
+        return self.shares == self._scope.replicas and leaves(batch)[0].shape[0] % self.shares == 0
 
     @cached_property
     def _reset_each_replica(self) -> Any:

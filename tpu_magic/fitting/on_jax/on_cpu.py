@@ -1,0 +1,172 @@
+"""What helps only a CPU: its budgets, its compiler's effort, its loops and its random bits.
+
+An accelerator needs none of this, and nothing else in the fast path asks for a CPU by name.
+"""
+
+import functools
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from tpu_magic.common.process import cache
+from tpu_magic.fitting.on_jax.tracing import Computation
+from tpu_magic.upstream.names import is_tested
+from tpu_magic.upstream.xla_options import EXTRA_SWITCH, compile_with
+
+# A CPU states no limit to its memory. It reads the host's arrays as fast as a copy of them, so
+# only small tables are worth copying.
+TABLE_BYTES = 256 << 20
+GROUP_BYTES = 512 << 20
+# In place of an accelerator's figures, which widths.py explains.
+FULL_STEP = 30_000_000
+WORK_OF_COMPILING = 5_000_000_000
+
+
+def is_cpu(device: Any) -> bool:
+    return bool(device.platform == "cpu")
+
+
+# How hard the compiler should try, for a program that may run for less time than that takes.
+
+# Unoptimised code takes about 2 ns for an element, so this is some 20 ms for a whole call.
+_TINY_CALL_ELEMENTS = 10_000_000
+# From about a minute on, the time to compile no longer counts.
+_LONG_CALL_ELEMENTS = 100_000_000_000
+# Up to here, a step's time goes into starting its kernels, which no optimisation shortens.
+_SMALL_STEP_ELEMENTS = 250_000
+
+
+def compiler_options(elements: float, steps: float, device: Any) -> dict[str, Any]:
+    """For a step of that many elements, which one call of `fit` runs `steps` times.
+
+    The choice depends on the call alone, and never on a clock or on earlier calls: optimisation
+    changes the last bit of a result, and a seeded trial must give the same numbers each time.
+    """
+    if not is_cpu(device):
+        return {}
+    if elements * steps < _TINY_CALL_ELEMENTS:
+        return {"xla_backend_optimization_level": 0, **_plain_emitters(device)}
+    if elements < _SMALL_STEP_ELEMENTS:
+        return {"xla_backend_optimization_level": 1, **_plain_emitters(device)}
+    return _plain_emitters(device) if elements * steps < _LONG_CALL_ELEMENTS else {}
+
+
+@functools.cache
+def _plain_emitters(device: Any) -> dict[str, Any]:
+    """XLA's older code generator is several times quicker. Releases differ in how to ask for it."""
+    for option in (
+        {"xla_cpu_use_fusion_emitters": False},
+        {EXTRA_SWITCH: "xla_cpu_disable_new_fusion_emitters"},
+    ):
+        nothing = jax.jit(lambda value: value).lower(jax.device_put(np.int32(0), device))
+        with suppress(jax.errors.JaxRuntimeError, AttributeError, TypeError):
+            compile_with(nothing, option)
+            return option
+    return {}
+
+
+# Loops, in which some operations are slower than a call from Python for each batch.
+
+# Above this, calling from Python costs a few percent at most, so a loop has nothing to win.
+_SLOW_STEP_SECONDS = 0.002
+# About what a second program takes to compile: the other form is not tried for less.
+_WORTH_A_TRY_SECONDS = 1.0
+
+
+@dataclass
+class LoopForm:
+    """Whether a step runs in a loop on the device, or is called from Python for each batch.
+
+    XLA's CPU compiler runs some operations several times slower inside a loop. Convolutions are
+    known to be among them; any others show as a slow step, and get the other form measured.
+    """
+
+    looped: bool
+    settled: bool
+    _loop_seconds: float = 0.0
+    _loop_steps: int = 0
+
+    def record(self, looped: bool, steps: int, seconds: float) -> None:
+        if looped:
+            self._loop_seconds += seconds
+            self._loop_steps += steps
+            slow = self._loop_seconds > _SLOW_STEP_SECONDS * self._loop_steps
+            self.looped = not (slow and self._loop_seconds > _WORTH_A_TRY_SECONDS)
+            self.settled = not slow
+        else:
+            self.looped = self._loop_seconds / self._loop_steps < seconds / steps
+            self.settled = True
+
+
+def loop_form(computation: Computation, device: Any) -> LoopForm:
+    """The process's one choice for this computation."""
+    forms = cache("JAX loop forms")
+    if computation.key not in forms:
+        on_cpu = is_cpu(device)
+        looped = not (on_cpu and computation.uses("conv_general_dilated"))
+        forms[computation.key] = LoopForm(looped, settled=not (on_cpu and looped))
+    return forms[computation.key]
+
+
+# Random bits, such as dropout's. On a CPU, JAX runs the rounds of its Threefry generator as a loop
+# over whole arrays. Written out, they fuse into one pass that stays in registers.
+
+# The constants of Threefry-2x32 with 20 rounds.
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+
+
+def with_quick_bits(computation: Computation, device: Any) -> Computation:
+    """The form that suits `device`. It gives the same values."""
+    # Another release may draw other bits, and nothing would show it.
+    if not (is_cpu(device) and is_tested("jax") and jax.config.jax_threefry_partitionable):
+        return computation
+    return replace(computation, jaxpr=_with_fused_bits(computation.jaxpr))
+
+
+def _with_fused_bits(jaxpr: Any) -> Any:
+    """Draws that are not of JAX's default kind stay as they are."""
+    eqns = [_rewritten(eqn) for eqn in jaxpr.eqns]
+    is_same = all(new is old for new, old in zip(eqns, jaxpr.eqns, strict=True))
+    return jaxpr if is_same else jaxpr.replace(eqns=eqns)
+
+
+def _rewritten(eqn: Any) -> Any:
+    if eqn.primitive.name == "jit":
+        inner = eqn.params["jaxpr"]
+        source = inner.jaxpr
+        if (fused := _with_fused_bits(source)) is not source:
+            return eqn.replace(params=eqn.params | {"jaxpr": core.ClosedJaxpr(fused, inner.consts)})
+    elif eqn.primitive.name == "random_bits":
+        key, shape = eqn.invars[0].aval, eqn.params["shape"]
+        is_default = str(key.dtype) == "key<fry>" and not key.shape
+        if is_default and eqn.params["bit_width"] == 32 and math.prod(shape) < 2**32:
+            traced = jax.make_jaxpr(functools.partial(_bits, shape=shape))(
+                jax.ShapeDtypeStruct((), key.dtype)
+            )
+            (call,) = traced.eqns
+            return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+    return eqn
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Each element's place, enciphered under the key."""
+    first, second = jax.random.key_data(key)
+    keys = (first, second, first ^ second ^ _PARITY)
+    left = jnp.broadcast_to(first, math.prod(shape))
+    right = jax.lax.iota(np.uint32, math.prod(shape)) + second
+    for block in range(1, 6):
+        for distance in _ROTATIONS[(block - 1) % 2]:
+            left += right
+            right = ((right << np.uint32(distance)) | (right >> np.uint32(32 - distance))) ^ left
+        left += keys[block % 3]
+        right += keys[(block + 1) % 3] + np.uint32(block)
+    # Without the barrier, the compiler would compute them again for the gradient.
+    return jax.lax.optimization_barrier(left ^ right).reshape(shape)
