@@ -2,14 +2,15 @@
 
 Tables are known by their content, so one is put there once however many trials read it, and one
 that was changed in place is never mistaken for its old self. A fold is read from the table that
-it was taken from, so all folds share one table and one program.
+it was taken from, so all folds share one table and one program. In place of `x`, a table may hold
+features that are derived from it, and then `x` itself need not fit on the devices.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cache as once
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import xxhash
@@ -34,15 +35,34 @@ class Store:
     size: Callable[[int, Any], int] | None = None  # Of that many rows of an array, if padded.
 
 
+class Derived(Protocol):
+    """Arrays whose every row follows from that row of `x` alone."""
+
+    @property
+    def shapes(self) -> Sequence[Any]:
+        """Each has the `shape` and `dtype` of some rows."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for as long as the same `x` gives the same arrays."""
+
+    def of(self, x: Any) -> Sequence[NDArray[Any]] | None:
+        """None if they cannot be had after all."""
+
+
 class _Column(NamedTuple):
     key: Hashable
-    read: Callable[[], Any]
+    read: Callable[[], Any]  # Gives it on the host, or None if it cannot be had.
 
 
 class ResidentTable:
-    def __init__(self, feed: ArrayFeed, store: Store) -> None:
+    def __init__(self, feed: ArrayFeed, store: Store, derived: Derived | None = None) -> None:
         self._table = feed.table
         self._store = store
+        self._derived = derived
+        x, *others = feed.table.arrays
+        # Arrays with the nesting, the types and the shapes of rows that the devices get.
+        self.like = (tuple(derived.shapes) if derived else x, *others)
         self._arrays = leaves(feed.table.arrays)
         self._entry: device_memory.Entry | None = None
         self._rows: NDArray[np.int32] | None = None  # Of the feed, in its source.
@@ -61,7 +81,8 @@ class ResidentTable:
         entry = self._entry
         if entry is None or entry.dropped:
             return None
-        if device_memory.find(self._key) is not entry:  # Other tables have pushed it out.
+        is_pushed_out = device_memory.find(self._key) is not entry
+        if is_pushed_out or (self._derived and self._derived.key != self._derived_key):
             self.refresh()
         return self._entry and self._entry.arrays
 
@@ -81,58 +102,62 @@ class ResidentTable:
     def _size(self, length: int) -> int:
         if self._store.size is None:
             return self._table.nbytes * length // self._table.rows
-        return sum(self._store.size(length, array) for array in self._arrays)
+        return sum(self._store.size(length, array) for array in leaves(self.like))
 
     def _choose_source(self, digests: list[str]) -> None:
         """It is worth reading from a source only if the largest array comes from there."""
         array, digest = max(zip(self._arrays, digests, strict=True), key=lambda pair: pair[0].size)
         for origin in origins(self._table.rows):
             length = origin.source.shape[0]
-            if self._fits(length) and self._from_source(array, digest, origin):
+            if self._fits(length) and _from_source(array, digest, origin, may_recall=True):
                 rows = np.arange(length, dtype=np.int32)[origin.rows]
                 if np.bincount(rows).max() == 1:  # Or two rows could need one place.
                     self._rows, self._place, self.length = rows, origin.place, length
                 return
 
-    def _from_source(self, array: Any, digest: str, origin: Origin) -> _Column | None:
-        known = cache("sources of subsets")
-        question = (digest, origin.place, id(origin.source))
-        if question in known:
-            if known[question] is None:
-                return None
-            held = device_memory.shared_arrays().get((known[question], self._store.place))
-            if held is not None:
-                return _Column(known[question], lambda: held)
-        source = origin.source_of(array)
-        if source is None:
-            known[question] = None
-            return None
-        known[question] = _digest(source)
-        return _Column(known[question], partial(self._store.put, source))
-
-    def _column(self, array: Any, digest: str) -> _Column:
+    def _column(self, array: Any, digest: str, may_recall: bool) -> _Column:
         if self._rows is None:
-            return _Column(digest, partial(self._store.put, array))
+            return _Column(digest, lambda: array)
         rows = self._rows
         for origin in origins(len(rows)):
-            if origin.place == self._place and (column := self._from_source(array, digest, origin)):
+            if origin.place == self._place and (
+                column := _from_source(array, digest, origin, may_recall)
+            ):
                 return column
 
         def among_blank_rows() -> Any:
             """For what the model function made of a fold, such as one-hot targets or weights."""
             whole = np.zeros((self.length, *array.shape[1:]), array.dtype)
             whole[rows] = array
-            return self._store.put(whole)
+            return whole
 
         return _Column((digest, self._place), among_blank_rows)
 
+    def _columns(self, digests: list[str], may_recall: bool) -> list[_Column]:
+        pairs = zip(self._arrays, digests, strict=True)
+        columns = [self._column(array, digest, may_recall) for array, digest in pairs]
+        if (derived := self._derived) is None:
+            return columns
+        x = self._table.arrays[0]
+        of_x, others = columns[: len(leaves(x))], columns[len(leaves(x)) :]
+        key: Hashable = (self._derived_key, _nesting(x), *(column.key for column in of_x))
+
+        arrays = once(lambda: derived.of(_nested(x, [column.read() for column in of_x])))
+
+        def column(place: int) -> _Column:
+            return _Column((key, place), lambda: (made := arrays()) and made[place])
+
+        return [*map(column, range(len(derived.shapes))), *others]
+
     def _load(self, digests: list[str]) -> None:
-        columns = list(map(self._column, self._arrays, digests))
-        keys = [(column.key, self._store.place) for column in columns]
-        self._key = (repr(map_leaves(lambda _: 0, self._table.arrays)), *keys)
-        self._entry = device_memory.find(self._key)
-        if self._entry is not None:
-            return
+        self._derived_key = self._derived.key if self._derived else None
+        for may_recall in (True, False):  # A source is read again only for a new table.
+            columns = self._columns(digests, may_recall)
+            keys = [(column.key, self._store.place) for column in columns]
+            self._key = (_nesting(self.like), *keys)
+            self._entry = device_memory.find(self._key)
+            if self._entry is not None:
+                return
         shared = device_memory.shared_arrays()
         held = {key: shared.get(key) for key in keys}  # Before their tables are evicted.
         size = self._size(self.length)
@@ -140,15 +165,35 @@ class ResidentTable:
         try:
             for key, column in zip(keys, columns, strict=True):
                 if held[key] is None:
-                    held[key] = shared[key] = column.read()
+                    if (array := column.read()) is None:
+                        return
+                    held[key] = shared[key] = self._store.put(array)
         except Exception as error:
             if not device_memory.is_out_of_memory(error):
                 raise
             device_memory.drop_tables()
             return
-        flat = iter(keys)
-        arrays = map_leaves(lambda _: held[next(flat)], self._table.arrays)
-        self._entry = device_memory.keep(self._key, arrays, size)
+        self._entry = device_memory.keep(self._key, _nested(self.like, map(held.get, keys)), size)
+
+
+def _from_source(array: Any, digest: str, origin: Origin, may_recall: bool) -> _Column | None:
+    """A recalled column has only its key: the source may have been changed since."""
+    known = cache("sources of subsets")
+    question = (digest, origin.place, id(origin.source))
+    source = None
+    if question not in known or (known[question] and not may_recall):
+        source = origin.source_of(array)
+        known[question] = None if source is None else _digest(source)
+    return known[question] and _Column(known[question], lambda: source)
+
+
+def _nesting(nest: Any) -> str:
+    return repr(map_leaves(lambda _: 0, nest))
+
+
+def _nested(like: Any, arrays: Iterable[Any]) -> Any:
+    flat = iter(arrays)
+    return map_leaves(lambda _: next(flat), like)
 
 
 def _is_dense_numbers(array: Any) -> bool:

@@ -54,7 +54,7 @@ def test_the_width_follows_the_compiler_s_memory_figures(monkeypatch):
     original = widths.lane_bytes
     monkeypatch.setattr(widths, "lane_bytes", lambda *a: needs.append(original(*a)) or needs[-1])
     assert run(plain, FOUR).together == 4
-    monkeypatch.setattr(widths, "_CPU_BYTES", 3 * max(needs))
+    monkeypatch.setattr(widths.on_cpu, "GROUP_BYTES", 3 * max(needs))
     ran = run(plain, FOUR, together=4)
     assert ran.together == 2
     assert_agree(ran, run(plain, FOUR, 1))

@@ -64,7 +64,7 @@ class Scheduler:
     def add(self, task: Task, request: Request) -> None:
         assert isinstance(request.calls, list)
         widths = self.widths_for(task, request)
-        match = (request.programs[0].key, id(request.calls[0].data), id(widths))
+        match = (request.programs[0].key, request.shared, id(widths))
         self._waiting[task] = _Waiting(request, widths, match)
         self._has_newcomers |= not task.has_trained
 

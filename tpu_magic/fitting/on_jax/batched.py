@@ -1,7 +1,7 @@
 """A program for several evaluations at once, each in a lane of its own.
 
-Every input but the table and the count gets a first axis of lanes. Each device holds some lanes
-and a whole table, so the devices exchange nothing.
+Every input but the table, the frozen weights and the count gets a first axis of lanes. Each device
+holds some lanes and the rest whole, so the devices exchange nothing.
 """
 
 from concurrent.futures import Future

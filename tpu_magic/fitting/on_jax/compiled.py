@@ -2,17 +2,22 @@
 
 import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 
+from tpu_magic.common.notices import inform
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.device_memory import drop_tables, is_out_of_memory
 from tpu_magic.fitting.engine import MAX_STEPS_IN_A_CALL, Logs, Phase, Progress
 from tpu_magic.fitting.feeds import Feed
+from tpu_magic.fitting.on_jax.cutting import Parts, Places, changed, cut, seeds_in_the_way, without
+from tpu_magic.fitting.on_jax.features import Features, why_not_once
+from tpu_magic.fitting.on_jax.frozen import FrozenWeights
 from tpu_magic.fitting.on_jax.on_cpu import LoopForm, loop_form
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.requests import Alone, Call, Request, gatherer
@@ -28,6 +33,7 @@ class _Plan:
     """How the steps of one batch size run over a resident table."""
 
     constants: Any
+    frozen: tuple[int, ...]
     form: LoopForm
     in_a_loop: Program
     singly: Program
@@ -37,15 +43,20 @@ class _Plan:
         return self.in_a_loop if self.form.looped else self.singly
 
 
-@dataclass
 class _Traces:
     """A phase's steps, as the model was when it was last prepared."""
 
-    variables: Variables
-    is_stock: bool
-    resident: dict[int, _Plan] = field(default_factory=dict)
-    streamed: dict[Any, tuple[Program, Any]] = field(default_factory=dict)
-    blank_metrics: list[Any] | None = None
+    def __init__(self, variables: Variables, is_stock: bool) -> None:
+        self.variables, self.is_stock = variables, is_stock
+        self.weights = FrozenWeights(variables.groups[1])
+        self.blank_metrics: list[Any] | None = None
+        self.whole: dict[int, Step] = {}  # For arrays, by batch size.
+        self.streamed: dict[Any, tuple[Program, Any, Variables, tuple[int, ...]]] = {}
+        # Over a resident table:
+        self.rows: ResidentRows | None = None
+        self.resident: dict[int, _Plan] = {}
+        self.moving = variables  # The state.
+        self.frozen: tuple[int, ...] = ()  # The other variables that anything reads.
 
 
 class JaxPasses:
@@ -53,8 +64,8 @@ class JaxPasses:
         self._model = model
         self._placement = placement
         self._alone = Alone(placement)
-        self._rows: dict[Phase, ResidentRows] = {}
         self._traces: dict[Phase, _Traces] = {}
+        self._changing: set[int] = set()  # The ids of non-trainable variables that steps change.
 
     @property
     def compile_seconds(self) -> float:
@@ -65,22 +76,17 @@ class JaxPasses:
             steps = Steps(self._model, self._placement)
         for phase, feed in feeds.items():
             traces = self._traces[phase] = _Traces(steps.variables[phase], steps.is_stock)
-            if isinstance(feed, ArrayFeed) and phase not in self._rows:
-                self._rows[phase] = ResidentRows(feed, self._placement)
-            if isinstance(feed, ArrayFeed) and (layout := self._rows[phase].layout):
-                for size in dict.fromkeys(size for _, size in feed.shapes):
-                    with self._alone.compiling():
-                        step = steps.step(phase, layout.batch(size))
-                        plan = traces.resident[size] = self._plan(step, phase, feed, layout, size)
-                    if gatherer.get() is None:  # Else it is too early to know which form runs.
-                        self._alone.announce([plan.program])
-            else:  # Trace now, so that a failure costs no batch of a stream.
+            if isinstance(feed, ArrayFeed):
+                self._prepare_resident(steps, phase, feed)
+            if not traces.resident:  # Trace now, so that a failure costs no batch of a stream.
                 self._streamed_call(phase, feed.sample())
+            elif gatherer.get() is None:  # Else it is too early to know which form runs.
+                self._alone.announce(plan.program for plan in traces.resident.values())
 
     def reload(self, phase: Phase, feed: Feed) -> None:
         """Look the table up again, since a callback may have changed its arrays in place."""
-        if phase in self._rows:
-            self._rows[phase].refresh()
+        if rows := self._traces[phase].rows:
+            rows.refresh()
 
     def programs(self) -> list[Program]:
         """Those of the prepared passes over resident tables."""
@@ -92,25 +98,17 @@ class JaxPasses:
         if traces.blank_metrics is None or not traces.is_stock:
             self._model.reset_metrics()
             traces.blank_metrics = values_of(traces.variables.groups[-1])
-        own = [plan.program for plan in traces.resident.values()]
-        calls = self._resident_calls(phase, feed) or self._streamed(phase, feed)
-        programs = list(dict.fromkeys([*own, *self.programs()])) if isinstance(calls, list) else []
-        request = Request(
-            phase,
-            calls,
-            programs,
-            traces.variables,
-            traces.blank_metrics,
-            traces.is_stock,
-            progress,
-        )
-        gather = gatherer.get()
-        logs = gather(request) if gather else None
-        if logs is not None:
-            return logs
+        request = self._request(phase, feed, progress)
+        if gather := gatherer.get():
+            if (logs := gather(request)) is not None:
+                return logs
+            if any(array.is_deleted() for array in request.frozen):
+                # Meanwhile, a step of Keras's own has put new arrays in a global base.
+                request = self._request(phase, feed, progress)
+        calls = request.calls
         if not isinstance(calls, list):
             return self._alone.run(request)
-        before = traces.variables.read()
+        before = traces.moving.read()
         try:
             return self._run_timed(request, calls[0])
         except Exception as error:
@@ -118,20 +116,76 @@ class JaxPasses:
             if not (is_out_of_memory(error) and is_intact and drop_tables()):
                 raise
         calls.clear()  # They hold the table.
-        traces.variables.write(before)
+        traces.moving.write(before)
         return self._alone.run(replace(request, calls=self._streamed(phase, feed), programs=[]))
 
-    def _resident_calls(self, phase: Phase, feed: Feed) -> list[Call]:
-        plans = self._traces[phase].resident
-        table = self._rows[phase].arrays() if plans else None
-        if table is None or not isinstance(feed, ArrayFeed):
-            return []
+    def _prepare_resident(self, steps: Steps, phase: Phase, feed: ArrayFeed) -> None:
+        traces, placement = self._traces[phase], self._placement
+        batch_of = Layout.of(feed.table.arrays, placement.device).batch
+        with self._alone.compiling():
+            whole = traces.whole = {n: steps.step(phase, batch_of(n)) for _, n in feed.shapes}
+            frozen = self._frozen(traces, whole.values())
+            parts = cut(whole, frozen, lambda size: steps.step(phase, batch_of(size)))
+        if phase == "train" and (seeds := seeds_in_the_way(next(iter(whole.values())), frozen)):
+            inform(why_not_once(self._model, (traces.variables.groups[1][p] for p in seeds)))
+        if features := parts and Features.common(whole, parts, traces.weights, placement):
+            traces.rows = ResidentRows(feed, placement, features)
+        if not (traces.rows and traces.rows.layout):
+            frozen = traces.weights.if_many(frozen)
+            parts = {size: without(step, frozen) for size, step in whole.items()}
+            traces.rows = ResidentRows(feed, placement)
+        if layout := traces.rows.layout:
+            traces.moving = traces.variables.without(frozen)
+            traces.frozen = tuple(sorted({p for each in parts.values() for p in each.reads}))
+            for size, step in whole.items():
+                traces.resident[size] = self._plan(step, parts[size], feed, layout, size)
+
+    def _frozen(self, traces: _Traces, steps: Iterable[Step]) -> Places:
+        """Validation changes nothing, so it goes by what training does."""
+        others = traces.variables.groups[1]
+        for step in steps:
+            self._changing.update(id(others[place]) for place in changed(step))
+        return frozenset(p for p, other in enumerate(others) if id(other) not in self._changing)
+
+    def _plan(self, step: Step, parts: Parts, feed: ArrayFeed, layout: Layout, size: int) -> _Plan:
+        counts = [steps for steps, of_size in feed.shapes if of_size == size]
+        constants = jax.tree.map(shape_of, step.constants)
+        singly = Program(parts.rest, constants, layout, 1, sum(counts) * feed.epochs)
+        # From the whole table, so that folds of different lengths share a program.
+        stride = min(max(*counts, layout.rows // size), MAX_STEPS_IN_A_CALL)
+        in_a_loop = replace(singly, stride=stride) if max(counts) > 1 else singly
+        form = loop_form(parts.rest, self._placement.device)
+        return _Plan(step.constants, parts.frozen, form, in_a_loop, singly)
+
+    def _request(self, phase: Phase, feed: Feed, progress: Progress | None) -> Request:
+        traces = self._traces[phase]
+        weights, plans = traces.weights, traces.resident
+        assert traces.blank_metrics is not None
+        request = partial(
+            Request,
+            phase,
+            variables=traces.moving,
+            blank_metrics=traces.blank_metrics,
+            is_stock=traces.is_stock,
+            progress=progress,
+            changing=lambda: traces.variables.without(self._frozen(traces, ())),
+        )
+        rows = traces.rows
+        table = rows.arrays() if rows and plans else None
+        if rows is None or table is None or not isinstance(feed, ArrayFeed):
+            return request(self._streamed(phase, feed), [])
+        digests = []
+        if traces.frozen and gatherer.get():
+            weights.hold_once(traces.frozen)
+            digests = [weights.digests(plan.frozen) for plan in plans.values()]
         calls = []
         for block in feed.blocks():
-            plan = plans[block.shape[1]]
-            rows = self._rows[phase].row_numbers(block)
-            calls.append(Call(plan.program, plan.constants, table, rows))
-        return calls
+            plan, lines = plans[block.shape[1]], rows.row_numbers(block)
+            frozen = weights.arrays(plan.frozen)
+            calls.append(Call(plan.program, plan.constants, traces.moving, frozen, table, lines))
+        programs = list(dict.fromkeys([*(p.program for p in plans.values()), *self.programs()]))
+        shared = id(table), frozenset(digests)
+        return request(calls, programs, shared=shared, frozen=weights.arrays(traces.frozen))
 
     def _run_timed(self, request: Request, first: Call) -> Logs:
         """Run a request alone, and tell an unsettled loop form how long its steps took."""
@@ -143,33 +197,24 @@ class JaxPasses:
             form.record(first.program.stride > 1, len(first.rows), seconds)
         return logs
 
-    def _plan(self, step: Step, phase: Phase, feed: ArrayFeed, layout: Layout, size: int) -> _Plan:
-        counts = [steps for steps, of_size in feed.shapes if of_size == size]
-        state = self._state(phase, step)
-        total = sum(counts) * feed.epochs
-        singly = Program(step.computation, state, layout.batch(size), layout, 1, total)
-        # From the whole table, so that folds of different lengths share a program.
-        stride = min(max(*counts, layout.rows // size), MAX_STEPS_IN_A_CALL)
-        in_a_loop = replace(singly, stride=stride) if max(counts) > 1 else singly
-        form = loop_form(step.computation, self._placement.device)
-        return _Plan(step.constants, form, in_a_loop, singly)
-
     def _streamed(self, phase: Phase, feed: Feed) -> Iterator[Call]:
         return (self._streamed_call(phase, batch) for batch in feed.batches())
 
     def _streamed_call(self, phase: Phase, batch: Batch) -> Call:
-        known, batch = self._traces[phase].streamed, self._placement.put(batch)
+        traces, batch = self._traces[phase], self._placement.put(batch)
         arrays, structure = jax.tree.flatten(batch)
         key = (structure, *((array.shape, array.dtype) for array in arrays))
-        if key not in known:
+        if key not in traces.streamed:
             with self._alone.compiling():
-                shapes = jax.tree.map(shape_of, batch)
-                step = Steps(self._model, self._placement).step(phase, shapes)
-                state = self._state(phase, step)
-                program = Program(step.computation, state, shapes, None, 1, math.inf)
-                known[key] = program, step.constants
-        return Call(*known[key], batch, None)
-
-    def _state(self, phase: Phase, step: Step) -> tuple[Any, Any, Any]:
-        *weights, metrics = self._traces[phase].variables.shapes()
-        return jax.tree.map(shape_of, step.constants), tuple(weights), metrics
+                step = traces.whole.get(len(arrays[0]))
+                if step is None:
+                    shapes = jax.tree.map(shape_of, batch)
+                    step = Steps(self._model, self._placement).step(phase, shapes)
+                frozen = traces.weights.if_many(self._frozen(traces, [step]))
+                parts = without(step, frozen)
+                constants = jax.tree.map(shape_of, step.constants)
+                program = Program(parts.rest, constants, None, 1, math.inf)
+                moving = traces.variables.without(frozen)
+                traces.streamed[key] = program, step.constants, moving, parts.frozen
+        program, constants, moving, places = traces.streamed[key]
+        return Call(program, constants, moving, traces.weights.arrays(places), batch, None)

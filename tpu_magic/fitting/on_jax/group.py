@@ -29,7 +29,7 @@ class Groups:
         self._unchanging: LRUCache[Any, Any] = LRUCache(32)
 
     def start(self, requests: Mapping[int, Request], widths: Widths, width: int) -> "GroupPass":
-        """`requests` are by lane. They have one table, and states of the same shapes."""
+        """`requests` are by lane. They are equal in `shared`, and in the shapes of their states."""
         return GroupPass(self, requests, widths, width)
 
     def stacked(self, nests: Mapping[int, Any], width: int) -> Any:
@@ -106,7 +106,7 @@ class GroupPass:
                 self._metrics,
                 rows,
                 active,
-                first.data,
+                (first.data, first.frozen),
                 np.int32(count),
             )
             self._logs |= dict.fromkeys(due, logs)

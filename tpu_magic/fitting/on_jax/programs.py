@@ -30,16 +30,25 @@ class Program:
     """`(constants, weights, metrics, data, rows, count) -> (logs, weights, metrics)`.
 
     It runs a step on the first `count` lines of row numbers in `rows`, which has `stride` lines.
-    Without a `layout`, `data` is the one batch and `rows` is None. A program holds only shapes,
-    so it can be lowered for devices that are not at hand.
+    `data` is what it only reads, and lanes share: the table, and the frozen weights. Without a
+    `layout`, the one batch stands in for the table and `rows` is None. A program holds only
+    shapes, so it can be lowered for devices that are not at hand.
     """
 
-    computation: Computation
-    state: tuple[Any, Any, Any]  # The shapes of the constants, weights and metrics.
-    batch: Any
+    computation: Computation  # Of `(constants, frozen, weights, metrics, batch)`.
+    constants: Any  # Their shapes.
     layout: Layout | None
     stride: int
     steps: float  # How often one call of `fit` expects to run the step.
+
+    @property
+    def state(self) -> tuple[Any, Any, Any]:
+        """The shapes of the constants, weights and metrics, which each lane has for itself."""
+        return self.constants, *self.computation.arguments[1:3]
+
+    @property
+    def batch(self) -> Any:
+        return self.computation.arguments[-1]
 
     @property
     def batch_size(self) -> int:
@@ -53,16 +62,21 @@ class Program:
 
     @cached_property
     def weight_bytes(self) -> int:
-        """Of the weights and the optimizer's state, and of any arrays that the step captured."""
+        """Of all weights but the frozen ones, the optimizer's state and any captured arrays."""
         return bytes_of(self.state)
+
+    @property
+    def donates(self) -> bool:
+        """Whether it deletes the weights that it is given, when it runs for one evaluation."""
+        return self.weight_bytes > _DONATE_ABOVE_BYTES
 
     def inputs(self) -> tuple[Any, Any, Any]:
         """The shapes of `data`, `rows` and `count`."""
-        count = jax.ShapeDtypeStruct((), np.int32)
+        count, frozen = jax.ShapeDtypeStruct((), np.int32), self.computation.arguments[0]
         if self.layout is None:
-            return self.batch, None, count
+            return (self.batch, frozen), None, count
         rows = jax.ShapeDtypeStruct((self.stride, self.batch_size), np.int32)
-        return self.layout.stored(), rows, count
+        return (self.layout.stored(), frozen), rows, count
 
     def function(
         self, device: Any, spread: Callable[[Any], Any] = lambda batch: batch, lanes: int = 0
@@ -75,10 +89,14 @@ class Program:
         leading = (lanes,) if lanes else ()
 
         def run(constants: Any, weights: Any, metrics: Any, data: Any, rows: Any, n: Any) -> Any:
+            table, frozen = data
+
             def step(number: Any, carry: Any) -> Any:
                 def of_lane(constants: Any, weights: Any, metrics: Any, rows: Any) -> Any:
-                    batch = self.layout.gather(data, rows[number]) if self.layout else data
-                    return computation(constants, weights, metrics, spread(batch))
+                    batch = self.layout.gather(table, rows[number]) if self.layout else table
+                    # A table holds features of fewer bits in the type of all its floats.
+                    batch = jax.tree.map(lambda a, like: a.astype(like.dtype), batch, self.batch)
+                    return computation(constants, frozen, weights, metrics, spread(batch))
 
                 # Around the loop, `vmap` would go through the step several times.
                 return (jax.vmap(of_lane) if lanes else of_lane)(
@@ -96,10 +114,10 @@ class Program:
     def lower(self, placement: Placement) -> jax.stages.Lowered:
         """For one evaluation, with each batch split among the devices."""
         options: dict[str, Any] = {}
-        if self.weight_bytes > _DONATE_ABOVE_BYTES:
+        if self.donates:
             options["donate_argnums"] = 1
         if everywhere := placement.replicated:
-            data = everywhere if self.layout else placement.of_batch(self.batch_size)
+            data = everywhere if self.layout else (placement.of_batch(self.batch_size), everywhere)
             inputs = (everywhere, everywhere, everywhere, data, everywhere, everywhere)
             options |= {"in_shardings": inputs, "out_shardings": everywhere}
         function = self.function(placement.device, placement.split)

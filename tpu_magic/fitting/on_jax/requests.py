@@ -1,7 +1,7 @@
 """A pass as a request: programs, state and rows. And running one by itself."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ import numpy as np
 
 from tpu_magic.fitting.array_feeds import Block
 from tpu_magic.fitting.engine import Logs, Phase, Progress
+from tpu_magic.fitting.on_jax.frozen import take_back
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement, Variables
@@ -23,6 +24,8 @@ class Call:
 
     program: Program
     constants: Any
+    variables: Variables  # The program's state.
+    frozen: list[jax.Array]
     data: Any
     rows: Block | None
 
@@ -33,10 +36,13 @@ class Request:
     # Over a resident table, a list. Otherwise batches that are read as the pass goes.
     calls: list[Call] | Iterator[Call]
     programs: list[Program]  # All that its `fit` is known to need, this phase's main one first.
-    variables: Variables
+    variables: Variables  # Over a resident table, those of each call.
     blank_metrics: list[Any]
     is_stock: bool  # Whether the model has nothing but Keras's own parts.
     progress: Progress | None
+    changing: Callable[[], Iterable[Any]]  # Gives the variables that are not frozen.
+    shared: Hashable = None  # Equal for the same table and frozen weights of the same content.
+    frozen: Sequence[jax.Array] = ()  # All that its model holds apart from the state.
 
 
 # Set by something that gathers the requests of several evaluations. It returns the logs once
@@ -64,18 +70,26 @@ class Alone:
     def run(self, request: Request) -> Logs:
         """The logs of the finished pass. A device reports a failure only to one who waits."""
         self.announce(request.programs)
-        *weights, _ = request.variables.read()
+        weights: Any = ()
         metrics, progress = request.blank_metrics, request.progress
         done = 0
         logs: Logs = {}
         for call in request.calls:
             compiled, constants = self.ready(call)
+            if call.program.donates:
+                take_back(call.variables)
+            *weights, _ = call.variables.read()
             for rows, count in _strides(call):
                 earlier = logs
                 logs, weights, metrics = compiled(
-                    constants, tuple(weights), metrics, call.data, rows, np.int32(count)
+                    constants,
+                    tuple(weights),
+                    metrics,
+                    (call.data, call.frozen),
+                    rows,
+                    np.int32(count),
                 )
-                request.variables.write((*weights, metrics))
+                call.variables.write((*weights, metrics))
                 # Stay one call ahead of the device: enough to keep it fed, and to stop on request.
                 jax.block_until_ready(earlier)
                 if progress and done:

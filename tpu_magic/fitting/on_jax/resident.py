@@ -14,7 +14,7 @@ from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.on_jax import on_cpu
 from tpu_magic.fitting.on_jax.columns import Column, column_for
 from tpu_magic.fitting.on_jax.state import Placement
-from tpu_magic.fitting.resident_table import ResidentTable, Store
+from tpu_magic.fitting.resident_table import Derived, ResidentTable, Store
 
 # The rest is for what no program's figures show: other models, code, and gaps between arrays.
 _USABLE_MEMORY = 0.9
@@ -62,7 +62,7 @@ class ResidentRows(ResidentTable):
     Evaluations train together only while `arrays()` gives them the very same object.
     """
 
-    def __init__(self, feed: ArrayFeed, placement: Placement) -> None:
+    def __init__(self, feed: ArrayFeed, placement: Placement, x: Derived | None = None) -> None:
         device = placement.device
         limit = _memory_limit(device)
         store = Store(
@@ -71,9 +71,9 @@ class ResidentRows(ResidentTable):
             put=partial(_put, placement),
             size=lambda rows, array: _nbytes(_column(device, rows, array)),
         )
-        super().__init__(feed, store)
+        super().__init__(feed, store, x)
         # None where the rows are better streamed.
-        self.layout = self.arrays() and Layout.of(feed.table.arrays, device, self.length)
+        self.layout = self.arrays() and Layout.of(self.like, device, self.length)
 
 
 def leave_room_for(compiled: jax.stages.Compiled, layout: Layout | None, device: Any) -> None:

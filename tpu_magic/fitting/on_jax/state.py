@@ -1,6 +1,7 @@
 """A model's variables as the state of a pure step, and where that state and its batches live."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -26,6 +27,13 @@ class Variables:
 
     def __iter__(self) -> Iterator[Any]:
         return (variable for group in self.groups for variable in group)
+
+    def without(self, frozen: Collection[int]) -> "Variables":
+        """All but the non-trainable variables at these places."""
+        rest = copy.copy(self)
+        rest.groups = list(self.groups)
+        rest.groups[1] = [v for place, v in enumerate(self.groups[1]) if place not in frozen]
+        return rest
 
     def shapes(self) -> State:
         return tuple([shape_of(value) for value in group] for group in self.read())

@@ -39,7 +39,10 @@ class Steps:
         self._steps = cache("JAX steps") if self.is_stock else {}
 
     def step(self, phase: Phase, batch: Any) -> Step:
-        """The step for batches with the shapes and types of `batch`."""
+        """`(constants, frozen, weights, metrics, batch) -> (logs, weights, metrics)`.
+
+        It is for the shapes and types of `batch`. No weights are set apart as frozen yet.
+        """
         shapes, structure = jax.tree.flatten(batch)
         key = (self._model_key, phase, structure, tuple((a.shape, a.dtype) for a in shapes))
         traced = self._steps.setdefault(key, [])
@@ -52,7 +55,7 @@ class Steps:
     def _trace(self, phase: Phase, batch: Any) -> Step:
         model, variables = self._model, self.variables[phase]
 
-        def step(weights: Any, metrics: Any, batch: Any) -> Any:
+        def step(frozen: Any, weights: Any, metrics: Any, batch: Any) -> Any:
             before = (*weights, metrics)
             logs, state = getattr(model, f"{phase}_step")(tuple(map(list, before)), batch)
             # A loop needs the state back in the types that it came in.
@@ -68,7 +71,7 @@ class Steps:
             return logs, tuple(weights), metrics
 
         *weights, metrics = variables.shapes()
-        return trace(step, tuple(weights), metrics, batch)
+        return trace(step, [], tuple(weights), metrics, batch)
 
 
 def _step_for(rates: Rates, traced: Sequence[tuple[Rates, Step]]) -> Step | None:

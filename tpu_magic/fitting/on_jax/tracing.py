@@ -45,7 +45,8 @@ class Computation:
     key: Key
     jaxpr: Any
     literal_types: tuple[Any, ...]
-    outputs: Any  # Shapes and types, nested as the step returns them.
+    arguments: Any  # Shapes and types, nested as the step takes them.
+    outputs: Any
 
     def __call__(self, constants: Any, *arguments: Any) -> Any:
         captured, packed = constants
@@ -64,12 +65,7 @@ class Computation:
 
     @cached_property
     def size(self) -> int:
-        """The sizes of all operations, summed, with those of a loop counted once."""
-        total = 0
-        for eqn in equations(self.jaxpr):
-            shapes = (getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars))
-            total += max(map(math.prod, shapes), default=0)
-        return total
+        return size_of(self.jaxpr)
 
     def uses(self, primitive: str) -> bool:
         return primitive in self._primitives
@@ -120,31 +116,59 @@ def _as_step(closed: Any, arguments: Any, outputs: Any) -> Step:
 
     eqns = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in source.eqns]
     inputs = [*source.constvars, *(variable for variable, _ in lifted), *source.invars]
-    debug_info = source.debug_info._replace(arg_names=("",) * len(inputs))
-    jaxpr = core.Jaxpr([], inputs, source.outvars, eqns, source.effects, debug_info)
-    structures = jax.tree.structure(arguments), jax.tree.structure(outputs)
-    computation = Computation(
-        Key(_describe(jaxpr), structures, len(lifted)),
-        jaxpr,
-        tuple(variable.aval.dtype for variable, _ in lifted),
-        outputs,
-    )
-    # One object for equal computations, whose keys then compare at a glance.
-    computation = cache("JAX computations").setdefault(computation.key, computation)
+    jaxpr = jaxpr_of(source, inputs, source.outvars, eqns)
+    literal_types = tuple(variable.aval.dtype for variable, _ in lifted)
+    computation = computation_of(jaxpr, literal_types, arguments, outputs)
     packed = np.array([float(value) for _, value in lifted], jax.dtypes.canonicalize_dtype(float))
     # Copies, because the user may change a captured array while the cache still holds the step.
     captured = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
     return Step(computation, (captured, packed))
 
 
+def computation_of(
+    jaxpr: Any, literal_types: tuple[Any, ...], arguments: Any, outputs: Any
+) -> Computation:
+    """One object for equal computations, whose keys then compare at a glance."""
+    structures = jax.tree.structure(arguments), jax.tree.structure(outputs)
+    key = Key(describe(jaxpr), structures, len(literal_types))
+    computation = Computation(key, jaxpr, literal_types, arguments, outputs)
+    return cache("JAX computations").setdefault(key, computation)
+
+
+def jaxpr_of(source: Any, inputs: list[Any], outputs: list[Any], eqns: list[Any]) -> Any:
+    """Another jaxpr, from equations of `source`."""
+    names = {"arg_names": ("",) * len(inputs), "result_paths": ("",) * len(outputs)}
+    effects = {effect for eqn in eqns for effect in eqn.effects}
+    return core.Jaxpr([], inputs, outputs, eqns, effects, source.debug_info._replace(**names))
+
+
 def equations(jaxpr: Any) -> Iterator[Any]:
     """All of a jaxpr's equations, those inside calls, conditions and loops included."""
     for eqn in jaxpr.eqns:
         yield eqn
-        for param in jax.tree.leaves(list(eqn.params.values())):
-            inner = param.jaxpr if isinstance(param, core.ClosedJaxpr) else param
-            if isinstance(inner, core.Jaxpr):
-                yield from equations(inner)
+        for inner in inner_jaxprs(eqn):
+            yield from equations(inner)
+
+
+def inner_jaxprs(eqn: Any) -> Iterator[Any]:
+    for param in jax.tree.leaves(list(eqn.params.values())):
+        inner = param.jaxpr if isinstance(param, core.ClosedJaxpr) else param
+        if isinstance(inner, core.Jaxpr):
+            yield inner
+
+
+def parameters(eqn: Any) -> dict[str, Any]:
+    """Those that decide what it computes."""
+    return {name: value for name, value in eqn.params.items() if name not in _DERIVATIVE_RULES}
+
+
+def size_of(jaxpr: Any) -> int:
+    """The sizes of all operations, summed, with those of a loop counted once."""
+    total = 0
+    for eqn in equations(jaxpr):
+        shapes = (getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars))
+        total += max(map(math.prod, shapes), default=0)
+    return total
 
 
 def _is_liftable(atom: Any) -> bool:
@@ -157,7 +181,7 @@ def _is_liftable(atom: Any) -> bool:
     return math.isfinite(value := float(atom.val)) and abs(value) not in (0.0, 1.0)
 
 
-def _describe(jaxpr: Any) -> Hashable:
+def describe(jaxpr: Any) -> Hashable:
     """Equal only for equal computations. The printed form is not: it abbreviates arrays."""
     numbers: dict[Any, int] = {}
 
@@ -168,7 +192,7 @@ def _describe(jaxpr: Any) -> Hashable:
 
     def use(atoms: Any) -> Hashable:
         return tuple(
-            (atom.aval, _frozen(np.asarray(atom.val)))
+            (atom.aval, hashable(np.asarray(atom.val)))
             if isinstance(atom, core.Literal)
             else numbers[atom]
             for atom in atoms
@@ -176,22 +200,21 @@ def _describe(jaxpr: Any) -> Hashable:
 
     parts = [define(jaxpr.constvars), define(jaxpr.invars)]
     for eqn in jaxpr.eqns:
-        params = {name: v for name, v in eqn.params.items() if name not in _DERIVATIVE_RULES}
-        parts.append(
-            (eqn.primitive, eqn.ctx, _frozen(params), use(eqn.invars), define(eqn.outvars))
-        )
+        params = hashable(parameters(eqn))
+        parts.append((eqn.primitive, eqn.ctx, params, use(eqn.invars), define(eqn.outvars)))
     return (*parts, use(jaxpr.outvars))
 
 
-def _frozen(value: Any) -> Any:
+def hashable(value: Any) -> Any:
+    """Equal only for equal values."""
     if isinstance(value, core.ClosedJaxpr):
-        return _describe(value.jaxpr), _frozen(list(value.consts))
+        return describe(value.jaxpr), hashable(list(value.consts))
     if isinstance(value, core.Jaxpr):
-        return _describe(value)
+        return describe(value)
     if isinstance(value, dict):
-        return tuple((name, _frozen(item)) for name, item in value.items())
+        return tuple((name, hashable(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
-        return type(value), tuple(map(_frozen, value))
+        return type(value), tuple(map(hashable, value))
     if isinstance(value, bool | int | float | complex):
         return repr(value)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
     try:

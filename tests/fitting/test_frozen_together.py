@@ -1,0 +1,82 @@
+"""Trials that train together hold one copy of a frozen base, and get the numbers of one alone."""
+
+import numpy as np
+import pytest
+from keras import layers
+from support.fitting import assert_close, on
+from support.frozen import X, Y, base_of, head_on, rows_through_fronts
+from support.together import RATES, assert_agree, fit, run
+
+import tpu_magic
+
+pytestmark = pytest.mark.jax
+
+DATA = X[:16], Y[:16], X[20:], Y[20:]
+
+
+@pytest.fixture(autouse=True)
+def _every_base_is_large(monkeypatch):
+    from tpu_magic.fitting.on_jax import frozen
+
+    monkeypatch.setattr(frozen, "MIN_BYTES", 0)
+    monkeypatch.setattr(frozen, "_MIN_LENT_BYTES", 1000)
+
+
+def with_lora(*arguments):
+    *data, params = arguments
+    layer = layers.Dense(8, "tanh")
+    model = head_on(layers.Flatten(), layer, rate=params["rate"])
+    layer.kernel.assign(layer.kernel * params.get("scale", 0.1))
+    layer.enable_lora(2)
+    model.compile(model.optimizer, model.loss)
+    return fit(model, data, 2, batch_size=8), model
+
+
+def test_lanes_share_an_equal_base_and_no_other(replicas):
+    points = [*RATES, {"rate": 0.1, "scale": 0.2}]
+    ran = run(with_lora, points, devices=replicas, data=DATA)
+    assert ran.together == 3
+    assert_agree(ran, run(with_lora, points, 1, data=DATA))
+
+
+def test_a_base_that_each_trial_loads_is_held_once_and_is_its_own_afterwards():
+    bases, during = [], []
+
+    def function(*arguments):
+        *data, params = arguments
+        bases.append(base_of())
+        model = head_on(bases[-1], rate=params["rate"])
+        return fit(model, data, 2, batch_size=8), model
+
+    def count(*_):
+        during.append(len({id(base.layers[-2].kernel.value) for base in bases}))
+
+    with rows_through_fronts() as rows:
+        ran = run(function, together=3, data=DATA, listener=count)
+    assert (ran.together, min(during), len(rows)) == (3, 1, 2)
+    expected = bases[1].predict_on_batch(X[:2])
+    for base in bases:  # Keras's own step deletes the arrays that it is given.
+        assert_close(base.predict_on_batch(X[:2]), expected)
+
+
+def fine_tune(x_train, y_train, x_val, y_val, params):
+    model = head_on(base_of(), rate=params["rate"])
+    options = {"validation_data": (x_val, y_val), "shuffle": False, "verbose": 0}
+    return model.fit(x_train, y_train, 7, 3, **options), model
+
+
+def test_a_scan_with_folds_and_pruning_keeps_plain_keras_s_best_epoch():
+    folds = [(np.arange(14), np.arange(14, 28)), (np.arange(14, 28), np.arange(14))]
+    rates = [0.1, 0.3, 0.2, 0.05, 0.15, 0.25, 30.0]
+    options = {"cv": folds, "keep": "best", "prune": "median", "together": 2}
+    with rows_through_fronts() as rows, on(1):
+        scan = tpu_magic.scan(X, Y, {"rate": rates}, fine_tune, "frozen", seed=0, **options)
+    assert rows == [(28, [(16,)])]
+    assert scan.details["together"] > 1
+    assert list(scan.data["status"])[-1] == "pruned"
+    histories = [
+        fine_tune(X[inside], Y[inside], X[outside], Y[outside], scan.best_params)[0].history
+        for inside, outside in folds
+    ]
+    expected = np.mean([min(history["val_loss"]) for history in histories])
+    assert_close(scan.data["val_loss"].min(), expected)

@@ -1,0 +1,79 @@
+"""A model's frozen weights: known by their content, and held once however many models have them.
+
+Keras's own steps delete the arrays that they are given. So a variable borrows another's array
+only inside a call of the fast path, and gets one of its own back before anything else runs a step.
+"""
+
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from tpu_magic.data.weights import weight_digest
+from tpu_magic.upstream.keras_variables import set_values, values_of
+
+# Less than this is not worth holding once. It stays in the state, where it may differ by trial.
+MIN_BYTES = 1 << 20
+_MIN_LENT_BYTES = 16 << 10
+
+
+@dataclass(eq=False)
+class _Loan:
+    key: Hashable
+    array: jax.Array
+    holders: dict[int, Any] = field(default_factory=dict)  # Variables, by id.
+
+
+_by_content: dict[Hashable, _Loan] = {}
+_by_holder: dict[int, _Loan] = {}
+
+
+class FrozenWeights:
+    """Reads some of a model's non-trainable variables, by their places, as they are now."""
+
+    def __init__(self, variables: Sequence[Any]) -> None:
+        self._variables = variables
+        self._digests: dict[int, tuple[weakref.ref[Any], str]] = {}
+
+    def arrays(self, places: Iterable[int]) -> list[jax.Array]:
+        return values_of([self._variables[place] for place in places])
+
+    def if_many(self, places: frozenset[int]) -> frozenset[int]:
+        """These, if they are worth holding apart from the state. Else none."""
+        is_many = sum(array.nbytes for array in self.arrays(places)) >= MIN_BYTES
+        return places if is_many else frozenset()
+
+    def digests(self, places: Sequence[int]) -> tuple[str, ...]:
+        """JAX's arrays never change, so only one that has been replaced is read again."""
+        for place, array in zip(places, self.arrays(places), strict=True):
+            if place not in self._digests or self._digests[place][0]() is not array:
+                self._digests[place] = weakref.ref(array), weight_digest(self._variables[place])
+        return tuple(self._digests[place][1] for place in places)
+
+    def hold_once(self, places: Sequence[int]) -> None:
+        """Let go of each array whose equal another model holds, until `take_back`."""
+        for place, array in zip(places, self.arrays(places), strict=True):
+            variable = self._variables[place]
+            loan = _by_holder.get(id(variable))
+            if (loan and loan.array is array) or array.nbytes < _MIN_LENT_BYTES:
+                continue
+            take_back([variable])
+            key = (*self.digests([place]), array.sharding)
+            if key not in _by_content or _by_content[key].array.is_deleted():
+                _by_content[key] = _Loan(key, array)
+            loan = _by_holder[id(variable)] = _by_content[key]
+            loan.holders[id(variable)] = variable
+            set_values([variable], [loan.array])
+
+
+def take_back(variables: Iterable[Any]) -> None:
+    """Give each of these an array that no other variable has."""
+    for variable in variables if _by_holder else ():
+        if loan := _by_holder.pop(id(variable), None):
+            del loan.holders[id(variable)]
+            if not loan.holders and _by_content.get(loan.key) is loan:
+                del _by_content[loan.key]
+            elif values_of([variable])[0] is loan.array and not loan.array.is_deleted():
+                set_values([variable], [jax.device_put(loan.array, may_alias=False)])
