@@ -7,7 +7,7 @@ from optuna.distributions import FloatDistribution, IntDistribution
 from playwright.sync_api import expect
 from support.made_up_scans import ADVICE, scored
 
-from tpu_magic.explorer import Range
+from tpu_magic.common.interval import Interval
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 
@@ -23,8 +23,8 @@ def test_the_region_of_a_sample_keeps_undrawn_values_and_continuous_ranges(show)
     space = {
         "units": [8, 16, 32, 64, 128],
         "act": ["relu", "elu", "tanh"],
-        "lr": Range(1e-5, 1.0, log=True),
-        "depth": Range(2, 20, step=2),
+        "lr": Interval(1e-5, 1.0, log=True),
+        "depth": Interval(2, 20, step=2),
     }
     table = [
         scored(

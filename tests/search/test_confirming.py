@@ -1,20 +1,21 @@
 """`confirm`: the best trials run again, and the winner is named with what the data can tell."""
 
+import json
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
+from scipy import stats
 from sklearn.model_selection import KFold, TimeSeriesSplit
 from support.scans import Calls, noticing, quick_scan
 
 import tpu_magic
-from tpu_magic.data.splits import ScanData
 from tpu_magic.search.confirmation import compare, summary_of
-from tpu_magic.search.folds import Folds
+from tpu_magic.storage import Ranking
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
 ROWS = np.arange(40)
-SCANS = 200
 
 
 class Lucky(Calls):
@@ -57,9 +58,24 @@ def test_a_lucky_winner_gives_way_and_the_search_stays_as_it_was():
             [2, 20, False],
         ]
         assert table["low"][0] < 1.05 < table["high"][0]
-        assert re.search(r"Trial 0 wins with 1\.0\d+ \(1\.0\d+ to 1\.0\d+\), steadily", repr(shown))
+        assert re.search(r"Trial 0 wins with 1\.0\d+ \(0\.9\d+ to 1\.1\d+\), steadily", repr(shown))
     assert len(calls.params) == 64
-    assert confirmed(calls, confirm=None).best_params == {"a": 3}
+
+
+def test_a_later_scan_without_confirm_keeps_the_winner_or_says_why_not():
+    calls = Lucky()
+    confirmed(calls)
+    for params in {"a": [1, 2, 3, 4]}, {"a": [1, 2, 3, 4, 5]}:
+        for shown in confirmed(calls, params, confirm=None), tpu_magic.load("quick"):
+            assert shown.best_params == {"a": 1}
+            assert len(shown.confirmation) == 3
+    assert tpu_magic.runs("quick")["best"][0] == shown.data["val_loss"][0]
+
+    result, said = noticing(calls, {"a": [1, 2, 3, 0.5]}, ROWS, ROWS / 7, seed=0)
+    assert "confirmation no longer counts" in said
+    for shown in result, tpu_magic.load("quick"):
+        assert (shown.best_params, shown.confirmation) == ({"a": 3}, None)
+        assert "confirmation no longer counts" in repr(shown)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +109,7 @@ def test_an_interrupted_confirmation_goes_on_and_a_failed_finalist_cannot_win():
     with pytest.raises(KeyboardInterrupt):
         confirmed(calls)
     assert tpu_magic.load("quick").confirmation is None
+    assert "The confirmation did not finish" in repr(tpu_magic.load("quick"))
     result = confirmed(calls)
     assert len(calls.params) == 4 + 2 * 20 + 2 + 1
     assert result.best_params == {"a": 2}
@@ -125,43 +142,134 @@ def test_with_no_time_left_the_search_s_winner_stands():
     assert "left no time for `confirm`" in said
 
 
-def test_equal_settings_are_tied_and_the_winner_s_interval_covers_the_truth():
-    """Each of the scans picks 5 of 24 equal settings by luck, and scores them on its own splits.
+def one_feature(x_train, y_train, x_val, y_val, params):
+    """Least squares on one column. Its scores on splits of one data set are truly correlated."""
+    seen, unseen = x_train[:, params["column"]], x_val[:, params["column"]]
+    return {"val_loss": np.mean((y_val - unseen * (seen @ y_train) / (seen @ seen)) ** 2)}
 
-    A split moves every score alike, and each evaluation adds noise that is skewed like a loss.
-    """
-    folds = Folds(None, ScanData.given(ROWS, ROWS, None, None, 0.3, False))
-    tied, covered = [], []
-    for seed in range(SCANS):
-        splits = folds.splits(seed, confirms=True, shuffles_windows=False)
-        hardness = [splits.arguments(each)[2].mean() - ROWS.mean() for each in (0, *splits.fresh)]
-        noise = np.random.default_rng(seed).gamma(8, 0.01, (24, len(hardness))) - 0.08
-        scores = 0.5 + np.array(hardness) / 200 + noise
-        finalists = {n: scores[n, 1:] for n in np.argsort(scores[:, 0])[:5]}
-        confirmation = compare("val_loss", "min", finalists)
-        tied.append(all(confirmation.tied))
-        covered.append(confirmation.low[0] <= 0.5 <= confirmation.high[0])
-    assert np.mean(tied) >= 0.9
-    assert np.mean(covered) >= 0.9
+
+def names_a_lead(seed, weights, **options):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(200, 2))
+    y = x @ weights + random.normal(size=200)
+    options |= {"name": f"set {seed}", "x": x, "y": y, "together": 1, "save_weights": False}
+    table = confirmed(one_feature, {"column": [0, 1]}, confirm=2, **options).confirmation
+    return table["trial"][0] if not table["tied"].all() else None
+
+
+@pytest.mark.parametrize("options", [{}, {"cv": 5}], ids=["a hold-out", "folds"])
+def test_equal_settings_seldom_get_a_lead_and_a_better_one_does(options):
+    """Without the correction, about half of the equal pairs would."""
+    leads = [names_a_lead(seed, [1, 1], **options) for seed in range(20)]
+    assert leads.count(None) >= 17
+    assert [names_a_lead(seed, [1, 3], **options) for seed in range(20, 23)] == [1] * 3
+
+
+def judged(scores, splits=range(20), overlap=0.25):
+    scores = {number: np.array(own, float) for number, own in scores.items()}
+    return compare(Ranking(), scores, list(splits), overlap)
+
+
+def test_the_interval_has_nadeau_and_bengio_s_variance():
+    scores = np.random.default_rng(0).normal(1, 0.1, 20)
+    error = scores.std(ddof=1) * np.sqrt(1 / 20 + 0.25)
+    table = judged({0: scores})
+    assert (table.low[0], table.high[0]) == pytest.approx(
+        stats.t.interval(0.95, 19, scores.mean(), error)
+    )
+
+
+def test_a_split_that_repeats_is_one_sample():
+    scores = np.tile([1.0, 2.0, 4.0], 6) + np.repeat([-0.1, 0.1], 9)
+    repeated, once = judged({0: scores}, [0, 1, 2] * 6), judged({0: [1, 2, 4]}, range(3))
+    assert repeated.low + repeated.high == pytest.approx(once.low + once.high)
+
+
+def test_on_one_split_the_seeds_are_the_samples_and_the_sentence_says_so():
+    result = confirmed(Lucky(), x_val=ROWS[:5], y_val=ROWS[:5])
+    assert "ahead of trials 1 and 2. Only the seeds varied" in " ".join(repr(result).split())
+    assert "Only the seeds" not in repr(confirmed(Lucky()))
+
+
+def test_a_finalist_above_a_tied_one_is_tied():
+    noise = np.random.default_rng(0).normal(0, 1, (2, 20))
+    noise -= noise.mean(1, keepdims=True)
+    table = judged({0: noise[0] / 1e3, 1: np.full(20, 0.1), 2: 0.2 + noise[1], 3: np.full(20, 9)})
+    assert (table.numbers, table.tied) == ([0, 1, 2, 3], [True, True, True, False])
 
 
 def test_pairing_finds_a_difference_that_the_splits_would_hide():
     random = np.random.default_rng(0)
     split = random.normal(0, 1, 20)
-    scores = {n: split + gap + random.normal(0, 0.01, 20) for n, gap in enumerate([0, 0.05, 0])}
-    confirmation = compare("val_loss", "min", scores)
-    assert dict(zip(confirmation.numbers, confirmation.tied, strict=True)) == {
-        0: True,
-        1: False,
-        2: True,
-    }
-    assert confirmation.low[2] < confirmation.high[0]
+    table = judged(
+        {n: split + gap + random.normal(0, 0.01, 20) for n, gap in enumerate([0, 0.05, 0])}
+    )
+    assert dict(zip(table.numbers, table.tied, strict=True)) == {0: True, 1: False, 2: True}
+    assert table.low[2] < table.high[0]
 
 
 def test_the_sentence():
     noise = np.tile([-0.012, 0.012], 10)
     scores = {4: 0.082 - noise, 17: 0.081 + noise, 9: 0.083 - noise, 2: 0.2 + noise}
-    assert summary_of(compare("val_loss", "min", scores), {n: n for n in scores}) == (
-        "Trial 17 wins with 0.081 (0.073 to 0.089); trials 4 and 9 are as good, as far as this "
+    assert summary_of(judged(scores), {n: n for n in scores}) == (
+        "Trial 17 wins with 0.081 (0.062 to 0.100); trials 4 and 9 are as good, as far as this "
         "data can tell."
     )
+
+
+class SeedsItself(Calls):
+    __slots__ = ()
+
+    def __call__(self, *arguments):
+        super().__call__(*arguments)
+        np.random.seed(42)
+        curve = np.random.rand(5) + arguments[4]["a"] * (100 + arguments[2].mean())
+        return {"val_loss": curve.tolist()}, None
+
+
+@pytest.mark.parametrize("together", ["auto", 1])
+def test_copies_of_one_run_confirm_nothing(together):
+    calls, options = SeedsItself(), {"x_val": ROWS[:5], "y_val": ROWS[:5], "together": together}
+    for _ in range(2):
+        result, said = noticing(calls, {"a": [1, 2]}, ROWS, ROWS, confirm=2, **options)
+        assert len(calls.params) == 2 + 2 * 3
+        assert "same result with every seed" in said
+    for shown in result, tpu_magic.load("quick"):
+        assert shown.confirmation["tied"].all()
+        assert shown.confirmation[["low", "high"]].isna().all(axis=None)
+        assert "not confirmed" in " ".join(repr(shown).split())
+
+
+def test_with_its_own_seed_a_function_is_still_judged_by_the_splits_that_differ():
+    table = confirmed(SeedsItself(), {"a": [1, 2]}, cv=TimeSeriesSplit(3)).confirmation
+    assert table[["evaluations", "tied"]].values.tolist() == [[5, True], [5, False]]
+
+
+@pytest.mark.parametrize("cv", [None, 2])
+def test_repeats_that_are_copies_end_at_the_second(cv):
+    calls, folds = SeedsItself(), cv or 1
+    result, said = noticing(calls, {"a": [1, 2]}, ROWS, ROWS, repeats=6, cv=cv, together=1)
+    assert "same result with every seed" in said
+    assert len(result.folds) == len(calls.params) == 2 * 2 * folds
+    assert quick_scan(calls, {"a": [1, 2]}, ROWS, ROWS, repeats=6, cv=cv).details["reused"] == 2
+
+
+def test_an_accuracy_that_comes_twice_is_no_copy():
+    def model(*call):
+        return {"val_loss": [0.5, 0.5, 0.25][tpu_magic.trial().repeat]}
+
+    result, said = noticing(model, {"a": [1]}, repeats=3)
+    assert (len(result.folds), "same result" in said) == (3, False)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"cv": 5}, {"x_val": ROWS[:5], "y_val": ROWS[:5]}], ids=list
+)
+def test_a_confirmation_of_the_second_release_is_judged_again(options):
+    result = confirmed(Lucky(), **options)
+    journal = result.path / "journal.jsonl"
+    *earlier, last = journal.read_text().splitlines()
+    old = json.loads(last) | {"low": [0] * 3, "high": [0] * 3, "tied": [True] * 3}
+    del old["splits"], old["overlap"]
+    journal.write_text("\n".join([*earlier, json.dumps(old), ""]))
+    pd.testing.assert_frame_equal(tpu_magic.load("quick").confirmation, result.confirmation)

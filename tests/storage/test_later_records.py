@@ -18,7 +18,7 @@ EXPERIMENT = Path(__file__).parent / "fixtures" / "format-1-folds"
 FINISHED, INTERRUPTED = EXPERIMENT / "run-001", EXPERIMENT / "run-002"
 
 
-def test_every_field_is_in_the_fixture_and_in_the_docs():
+def test_every_released_field_is_kept_and_every_field_is_in_the_docs():
     stored = {"header": json.loads((FINISHED / "run.json").read_text())}
     for line in (FINISHED / "journal.jsonl").read_text().splitlines():
         record = json.loads(line)
@@ -28,7 +28,7 @@ def test_every_field_is_in_the_fixture_and_in_the_docs():
     assert KINDS.keys() <= documented
     for kind, record in {"header": Header, **KINDS}.items():
         names = {field.name for field in fields(record)}
-        assert names == stored[kind].keys()
+        assert names >= stored.get(kind, {}).keys()
         assert names <= documented
 
 
@@ -41,7 +41,7 @@ def test_folds_and_the_confirmation_open(runtime):
     assert result.folds["val_loss"][2:].tolist() == pytest.approx([0.035768, 0.107504], 1e-4)
     assert result.confirmation[["trial", "evaluations", "tied"]].values.tolist() == [
         [1, 20, True],
-        [0, 20, False],
+        [0, 20, True],  # Stored as worse, by a test that took the splits for independent.
     ]
     assert result.round_times["end"][0] == "2026-12-25T14:09:41+00:00"
     assert result.best_params == {"rate": 0.3, "models": 2}

@@ -17,6 +17,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import map_leaves, named_leaves
+from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.subsets import take_rows
 
@@ -89,27 +90,67 @@ class ScanData:
         return named if self.groups is None else named | {"groups": self.groups}
 
 
+@dataclass(frozen=True)
+class Split:
+    """One division of the rows. A thousand folds of a million rows must not take gigabytes."""
+
+    validation: NDArray[np.integer]
+    rows: int
+    listed: NDArray[np.integer] | None = None  # The training rows, unless they are all the others.
+    shuffle_seed: int | None = None
+
+    @classmethod
+    def of(cls, pair: Rows, rows: int) -> "Split":
+        training, validation = pair
+        split = cls(validation, rows)
+        is_the_rest = training.dtype == np.int64 and np.array_equal(training, split.training)
+        return split if is_the_rest else cls(validation, rows, training)
+
+    @property
+    def training(self) -> NDArray[np.integer]:
+        training = self.listed
+        if training is None:
+            training = np.delete(np.arange(self.rows), self.validation)
+        if self.shuffle_seed is None:
+            return training
+        return np.random.default_rng(self.shuffle_seed).permutation(training)
+
+
 class Splits:
     """The ways in which a scan divides its rows: its folds first, then those that confirm."""
 
-    def __init__(self, data: ScanData, folds: Sequence[Rows], fresh: Sequence[Rows] = ()) -> None:
+    def __init__(self, data: ScanData, folds: Sequence[Split], fresh: Sequence[Split] = ()) -> None:
         self.data = data
         self.folds = list(folds)  # Empty where the user has divided the data.
-        self._rows = [*folds, *fresh]
-        self.fresh = range(len(folds), len(self._rows))
+        self._all = [*folds, *fresh]
+        self.fresh = range(len(folds), len(self._all))
         self._taken: LRUCache[int, Arguments] | None = None
 
     def arguments(self, split: int) -> Arguments:
         """x_train, y_train, x_val and y_val."""
         x, y = self.data.x, self.data.y
-        if not self._rows:
+        if not self._all:
             return x, y, self.data.x_val, self.data.y_val
         if self._taken is None:
             self._taken = LRUCache(max(1, _COPIED_BYTES // _size_of((x, y))))
         if split not in self._taken:
-            fit, score = self._rows[split]
+            fit, score = self._all[split].training, self._all[split].validation
             self._taken[split] = _take(x, fit), _take(y, fit), _take(x, score), _take(y, score)
         return self._taken[split]
+
+    def likeness(self, splits: Sequence[int]) -> tuple[list[int], float]:
+        """A number for each, equal for equal rows, and their validation rows a training row."""
+        if not self._all:
+            return [0] * len(splits), 0.0
+        numbers: dict[Any, int] = {}
+        alike, sizes = [], []
+        for split in splits:
+            sides = self._all[split].training, self._all[split].validation
+            rows = digest_of([("", np.sort(side)) for side in sides])
+            alike.append(numbers.setdefault(rows, len(numbers)))
+            sizes.append(list(map(len, sides)))
+        training, validation = np.sum(sizes, axis=0)
+        return alike, float(validation / training)
 
 
 def shape_of(value: Any) -> Any:
@@ -129,7 +170,8 @@ def _require_divisible(option: str, x: Any, lacks_validation: bool) -> None:
     if is_stream(x):
         raise TpuMagicError(
             f"`{option}` divides rows, and `x` is a stream ({type(x).__name__}). Pass arrays or "
-            "frames. To run each trial several times on a stream, pass `repeats=`."
+            "frames. For data on disk, pass the files' paths as `x`, and read them in the model "
+            "function. To run each trial several times on a stream, pass `repeats=`."
         )
 
 

@@ -6,20 +6,21 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tpu_magic.explorer.labels import as_number, digits_to_tell_apart
+from tpu_magic.explorer.labels import digits_to_tell_apart
 from tpu_magic.explorer.levels import Level, Levels
 from tpu_magic.explorer.records import Advice, Finalists, Heading, Row
 from tpu_magic.explorer.time_left import Pace
+from tpu_magic.storage.ranking import Ranking, Standing
 
 LEADERS = 10
 _serials = itertools.count()
 
 
 @dataclass
-class Curve:
+class LiveCurve:
     """The epochs of one evaluation so far."""
 
     epochs: list[dict[str, Any]] = field(default_factory=list)
@@ -30,7 +31,7 @@ class Curve:
 @dataclass
 class Running:
     params: Mapping[str, Any]
-    curves: defaultdict[Hashable, Curve] = field(default_factory=lambda: defaultdict(Curve))
+    curves: defaultdict[Hashable, LiveCurve] = field(default_factory=lambda: defaultdict(LiveCurve))
     evaluations_done: int = 0
 
 
@@ -51,7 +52,7 @@ class Board:
         self.failures: defaultdict[str, set[int]] = defaultdict(set)
         """The numbers of the failed rows, by their error."""
         self.compile_seconds = self.train_seconds = 0.0
-        self._ranking: list[tuple[float, int]] = []
+        self._standings: list[Standing] = []  # Of the rows that can win, by the search alone.
         self._params: defaultdict[str, Levels] = defaultdict(Levels)
         self._rows_with: Counter[str] = Counter()
         for row in rows:
@@ -60,7 +61,17 @@ class Board:
     def set_heading(self, heading: Heading) -> None:
         previous, self.heading = self.heading, heading
         if (previous.metric, previous.direction) != (heading.metric, heading.direction):
-            self._ranking = sorted(filter(None, map(self._rank_key, self.rows.values())))
+            self._standings = sorted(filter(None, map(self._standing, self.rows.values())))
+            self.log += self.rows.values()  # Views must hear of their new standings.
+
+    @property
+    def searched(self) -> Ranking:
+        """The order by the search's own scores."""
+        return Ranking(self.heading.metric or "", "max" if self.maximizes else "min")
+
+    @property
+    def ranking(self) -> Ranking:
+        return replace(self.searched, confirmation=self.confirmation)
 
     def finish_trial(self, row: Row) -> None:
         self._pace.note_end(time.monotonic(), len(self.running))
@@ -69,9 +80,8 @@ class Board:
 
     def score(self, row: Row) -> float:
         """The row's value of the scan's metric, or NaN if the row cannot compete."""
-        if row.status != "completed" or self.heading.metric is None:
-            return math.nan
-        return as_number(row.metrics.get(self.heading.metric))
+        score = self.searched.score(row)
+        return math.nan if score is None else score
 
     @property
     def maximizes(self) -> bool:
@@ -79,7 +89,7 @@ class Board:
 
     @property
     def scored(self) -> int:
-        return len(self._ranking)
+        return len(self._standings)
 
     @property
     def unscored(self) -> int:
@@ -87,10 +97,11 @@ class Board:
         return self.statuses["completed"] - self.scored if self.heading.metric else 0
 
     def leaders(self, count: int) -> list[Row]:
-        """The best rows, best first: the confirmed finalists, then by score, then the earlier."""
-        finalists = self.confirmation.ranking if self.confirmation else []
-        numbers = dict.fromkeys([*finalists, *(number for _, number in self._ranking[:count])])
-        return [self.rows[number] for number in numbers][:count]
+        """The best rows, best first."""
+        finalists = self.confirmation.numbers if self.confirmation else []
+        best = self._standings[: count + len(finalists)]
+        numbers = {*finalists, *(standing[-1] for standing in best)}
+        return self.ranking.contenders(self.rows[number] for number in numbers)[:count]
 
     def digits(self) -> dict[str, int]:
         """For each metric, the significant digits that tell the leaders apart."""
@@ -141,13 +152,13 @@ class Board:
         self._rows_with.update(dict.fromkeys(row.params, sign))
         if row.status == "failed":
             self.failures[row.error or "no message"] ^= {row.number}
-        if (key := self._rank_key(row)) is None:
+        if (key := self._standing(row)) is None:
             return
         if sign > 0:
-            bisect.insort(self._ranking, key)
+            bisect.insort(self._standings, key)
         else:
-            self._ranking.remove(key)
+            self._standings.remove(key)
 
-    def _rank_key(self, row: Row) -> tuple[float, int] | None:
-        score = self.score(row)
-        return (-score if self.maximizes else score, row.number) if math.isfinite(score) else None
+    def _standing(self, row: Row) -> Standing | None:
+        searched = self.searched
+        return None if searched.score(row) is None else searched.standing(row)

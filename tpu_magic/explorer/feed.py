@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from tpu_magic.common.interval import Interval
 from tpu_magic.explorer import sentences
-from tpu_magic.explorer.board import Board, Curve
+from tpu_magic.explorer.board import Board, LiveCurve
 from tpu_magic.explorer.importance import Importance
 from tpu_magic.explorer.labels import as_number, span_text
 from tpu_magic.explorer.levels import Level
 from tpu_magic.explorer.python_text import distribution_class, params_source
-from tpu_magic.explorer.records import Advice, Finalists, Range, Row
+from tpu_magic.explorer.records import Advice, Finalists, Row
 from tpu_magic.storage import EvaluationRecord
 
 _AS_THEY_ARE = ("name", "device", "backend", "metric", "direction", "planned", "path", "activity")
@@ -43,7 +44,7 @@ class Feed:
         page = {
             "head": _head(board),
             "first": self._rows_sent,
-            "rows": [_row(row, board.levels[row.number]) for row in rows],
+            "rows": [_row(row, board) for row in rows],
             "running": self._running(),
             "importance": {
                 "shares": list(importance.shares.items()),
@@ -98,25 +99,25 @@ def _about(board: Board) -> dict[str, Any]:
             [(name, _dimension(values)) for name, values in branch.items()]
             for branch in board.heading.space
         ],
-        "confirmation": board.confirmation and _confirmation(board.confirmation),
+        "confirmation": board.confirmation and _confirmation(board.confirmation, board),
         "advice": _advice(board.advice),
     }
 
 
-def _dimension(values: Sequence[Any] | Range) -> dict[str, Any]:
-    if isinstance(values, Range):
-        is_whole = isinstance(values.low, int)
-        return {**values._asdict(), "whole": is_whole, "maker": distribution_class(values)}
+def _dimension(values: Sequence[Any] | Interval) -> dict[str, Any]:
+    if isinstance(values, Interval):
+        return {**vars(values), "whole": values.is_whole, "maker": distribution_class(values)}
     return {"levels": [_level(Level.of(value)) for value in values]}
 
 
-def _confirmation(table: Finalists) -> dict[str, Any]:
+def _confirmation(table: Finalists, board: Board) -> dict[str, Any]:
     finalists = [
         {
             "number": number,
             **{name: _number(getattr(table, name)[place]) for name in ("mean", "low", "high")},
             "evaluations": int(table.evaluations[place]),
             "tied": bool(table.tied[place]),
+            "standing": board.ranking.standing(board.rows[number]),
         }
         for place, number in enumerate(table.numbers)
     ]
@@ -130,7 +131,7 @@ def _advice(advice: Advice) -> dict[str, Any]:
     return {"findings": findings, "next": {"text": text, "gaps": gaps}}
 
 
-def _row(row: Row, levels: Mapping[str, Level]) -> dict[str, Any]:
+def _row(row: Row, board: Board) -> dict[str, Any]:
     times = {"duration": row.duration, "compile": row.compile_seconds, "train": row.train_seconds}
     extras = {
         "spread": _metrics(row.spread),
@@ -144,7 +145,9 @@ def _row(row: Row, levels: Mapping[str, Level]) -> dict[str, Any]:
         "number": int(row.number),
         "status": row.status,
         "epochs": row.epochs,
-        "params": _params(levels),
+        "params": _params(board.levels[row.number]),
+        "score": _number(board.score(row)),
+        "standing": board.searched.standing(row),
         "metrics": _metrics(row.metrics),
         "history": [(str(name), _packed(values)) for name, values in row.history.items()],
         **{name: _number(seconds) for name, seconds in times.items()},
@@ -156,7 +159,7 @@ def _fold(fold: EvaluationRecord) -> tuple[Any, ...]:
     return fold.fold, fold.repeat, fold.status, fold.epochs, _metrics(fold.metrics)
 
 
-def _curve(curve: Curve, first: int) -> dict[str, Any]:
+def _curve(curve: LiveCurve, first: int) -> dict[str, Any]:
     epochs = curve.epochs[first:]
     names = dict.fromkeys(name for logs in epochs for name in logs)
     values = [(name, _packed([logs.get(name, math.nan) for logs in epochs])) for name in names]

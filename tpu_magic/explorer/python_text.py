@@ -10,8 +10,8 @@ from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
+from tpu_magic.common.interval import Interval
 from tpu_magic.explorer.labels import plain
-from tpu_magic.explorer.records import Range
 from tpu_magic.storage.values import StandIn
 from tpu_magic.storage.values import label as describe_object
 
@@ -19,7 +19,7 @@ from tpu_magic.storage.values import label as describe_object
 def source(value: Any, gaps: list[str] | None = None) -> str:
     """A part that no text can make again, such as a lambda, is described and added to `gaps`."""
     value = plain(value)
-    if isinstance(value, Range):
+    if isinstance(value, Interval):
         return _distribution(value)
     if isinstance(value, Mapping):
         pairs = (f"{source(key, gaps)}: {source(item, gaps)}" for key, item in value.items())
@@ -48,16 +48,16 @@ def params_source(params: Any, gaps: list[str]) -> str:
     return "\n    ".join(["[", *branches.split("\n")]) + "\n]"
 
 
-def distribution_class(bounds: Range) -> str:
-    kind = "Int" if isinstance(bounds.low, int) else "Float"
+def distribution_class(bounds: Interval) -> str:
+    kind = "Int" if bounds.is_whole else "Float"
     return _spelled("optuna", f"distributions.{kind}Distribution")
 
 
-def _distribution(bounds: Range) -> str:
+def _distribution(bounds: Interval) -> str:
     arguments = [repr(bounds.low), repr(bounds.high)]
     if bounds.log:
         arguments.append("log=True")
-    if bounds.step and not (isinstance(bounds.low, int) and bounds.step == 1):
+    if bounds.step and not (bounds.is_whole and bounds.step == 1):
         arguments.append(f"step={bounds.step!r}")
     return f"{distribution_class(bounds)}({', '.join(arguments)})"
 

@@ -4,16 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tpu_magic.common.interval import Interval
 from tpu_magic.storage import Confirmation, EvaluationRecord, Result
-
-
-class Range(NamedTuple):
-    """The numbers that a sampler draws from. They are whole if `low` is an int."""
-
-    low: float
-    high: float
-    log: bool = False
-    step: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +32,7 @@ class Heading:
     """Sentences on the scan as a whole, such as why evaluations ran one at a time."""
     source: str | None = None
     """The text of the model function."""
-    space: Sequence[Mapping[str, Sequence[Any] | Range]] = ()
+    space: Sequence[Mapping[str, Sequence[Any] | Interval]] = ()
     """For each branch of the search, what its parameters may be, whether drawn or not."""
 
 
@@ -77,4 +69,4 @@ class Finding(NamedTuple):
 class Advice:
     findings: Sequence[Finding] = ()
     next_params: Any = None
-    """A dict, or a list of dicts, for the next scan. A `Range` stands for a distribution."""
+    """A dict, or a list of dicts, for the next scan. A `Interval` stands for a distribution."""

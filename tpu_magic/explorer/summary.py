@@ -1,5 +1,6 @@
 """The static summary and leaderboard, as text and as HTML that needs no script."""
 
+import math
 import re
 import time
 from html import escape
@@ -107,11 +108,14 @@ def _intervals(board: Board) -> dict[int, str]:
         return {}
     finalists = zip(table.numbers, table.mean, table.low, table.high, strict=True)
     return {
-        number: "{} ({} to {})".format(*map(score_text, interval))
-        if number in table.ranking
-        else "failed"
+        number: _interval(*interval) if number in table.ranking else "failed"
         for number, *interval in finalists
     }
+
+
+def _interval(mean: float, low: float, high: float) -> str:
+    ends = f" ({score_text(low)} to {score_text(high)})" if math.isfinite(high - low) else ""
+    return score_text(mean) + ends
 
 
 def _footnotes(board: Board) -> list[str]:

@@ -12,20 +12,18 @@ from tpu_magic.common.arguments import refuse_unknown, require_one_of
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import saying_once
 from tpu_magic.common.scan_flags import takes_flags
-from tpu_magic.data.splits import ScanData, Splits
-from tpu_magic.evaluation.runner import Setup
+from tpu_magic.data.splits import ScanData
 from tpu_magic.scanning.options import (
     REPLACED_OPTIONS,
+    Options,
     checked_seed,
     checked_width,
     optional_count,
     require_switches,
     saves_models,
 )
-from tpu_magic.scanning.request import Request
 from tpu_magic.scanning.result import ScanResult
-from tpu_magic.scanning.rules import Rules
-from tpu_magic.scanning.searching import SearchRequest
+from tpu_magic.scanning.running import run_scan
 from tpu_magic.search.folds import Folds
 from tpu_magic.search.limits import Limits
 from tpu_magic.search.objective import Objective
@@ -125,69 +123,54 @@ def scan(
             target=performance_target,
         )
         steers = keep == "best" or prune is not None or search != "grid"
-        objective = Objective.asked(metric, direction, steers=steers)
-        reduction = Reduction(
-            reduction_method,
-            reduction_interval,
-            reduction_window,
-            reduction_threshold,
-            reduction_metric,
-            minimize_loss,
+        space = Space(params, as_grid=search == "grid")
+        data = ScanData.given(
+            x, y, x_val, y_val, val_split, multi_input, groups=groups, has_folds=cv is not None
         )
-        rules = Rules(
-            objective=objective,
-            limits=limits,
-            reduction=reduction,
+        options = Options(
+            model=model,
+            experiment=experiment,
+            experiment_name=experiment_name,
+            fresh=fresh,
+            ignore_changes=ignore_changes,
+            seed=checked_seed(seed),
+            data=data,
+            folds=Folds(cv, data),
+            repeats=optional_count("repeats", repeats, _MOST_REPEATS) or 1,
+            space=space,
+            points=points,
+            start_with=_wishes(start_with, space),
             search=search,
             prune=prune,
-            repeats=optional_count("repeats", repeats, _MOST_REPEATS) or 1,
+            limits=limits,
+            reduction=Reduction(
+                reduction_method,
+                reduction_interval,
+                reduction_window,
+                reduction_threshold,
+                reduction_metric,
+                minimize_loss,
+            ),
+            objective=Objective.asked(metric, direction, steers=steers),
             confirm=optional_count("confirm", confirm) or 0,
             retry=retry,
+            keep=keep,
+            fast=fast,
+            together=checked_width(together),
+            clear_session=clear_session,
+            workers=workers,
+            cluster=cluster,
             save_models=saves_models(save_weights, save_models),
             keep_models=optional_count("keep_models", keep_models),
             print_params=print_params,
             show=not disable_progress_bar,
         )
-        space = Space(params, as_grid=search == "grid")
-        data = ScanData.given(
-            x, y, x_val, y_val, val_split, multi_input, groups=groups, has_folds=cv is not None
-        )
-        width, is_local = checked_width(together), workers is None and cluster is None
-        request = Request(
-            data=data,
-            folds=Folds(cv, data),
-            search=SearchRequest(
-                space=space,
-                points=points,
-                wishes=_wishes(start_with, space),
-                rules=rules,
-                one_at_a_time=is_local and width == "auto" and rules.learns,
-                shares_the_device=is_local,
-            ),
-            rules=rules,
-            setup=Setup(
-                model=model,
-                splits=Splits(data, []),  # Until the run, and so the seed of the split, is known.
-                metric=objective.metric,
-                direction=objective.direction,
-                keep=keep,
-                fast=fast,
-                together=width,
-                clear_session=clear_session,
-                prunes=prune is not None,
-                choices=space.listed_values(),
-            ),
-            seed=checked_seed(seed),
-            ignore_changes=ignore_changes,
-            workers=workers,
-            cluster=cluster,
-        )
-        return request.run(experiment, experiment_name, fresh)
+        return run_scan(options)
 
 
 def _wishes(start_with: Any, space: Space) -> list[tuple[Branch, Point]]:
     if isinstance(start_with, ScanResult):
-        ranking = start_with._ranking()  # noqa: SLF001 (Our own, and kept from users.)
+        ranking = start_with._contenders()  # noqa: SLF001 (Our own, and kept from users.)
         return wishes_from(ranking[:_POINTS_OF_AN_EARLIER_RESULT], space)
     return [] if start_with is None else wishes_of(start_with, space)
 

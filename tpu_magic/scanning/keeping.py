@@ -2,12 +2,13 @@
 
 import math
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from tpu_magic.common.notices import notify
-from tpu_magic.search.objective import Objective
-from tpu_magic.storage import RunWriter, TrialRecord
+from tpu_magic.evaluation.runner import Outcome
+from tpu_magic.storage import EvaluationRecord, Ranking, RunWriter, TrialRecord
 
 
 class ModelKeeper:
@@ -22,20 +23,25 @@ class ModelKeeper:
         self._bytes_written = 0
         self._check_at: float = 1  # Files written.
 
-    def wrote(self, number: int, file: str, size: int, custom_objects: dict[str, Any]) -> None:
-        self.custom_objects[file] = custom_objects
-        self._bytes_written += size
-        self._written.setdefault(number, []).append(file)
+    def store(self, record: EvaluationRecord, outcome: Outcome) -> EvaluationRecord:
+        """Write the evaluation's model. Returns its record with the file's name."""
+        if outcome.model is None:
+            return record
+        file = self._writer.write_model(outcome.model)
+        self.custom_objects[file] = outcome.custom_objects
+        self._bytes_written += len(outcome.model)
+        self._written.setdefault(record.number, []).append(file)
+        return replace(record, model=file)
 
-    def add(self, trials: Iterable[TrialRecord], objective: Objective) -> None:
+    def add(self, trials: Iterable[TrialRecord], ranking: Ranking) -> None:
         """Take in stored trials, and remove the models that they have put out of the running."""
         if self._keep_for_now:
             self._holders |= {trial.number: trial for trial in trials if self._files_of(trial)}
-            self._trim(self._keep_for_now, objective, ())
+            self._trim(self._keep_for_now, ranking)
 
-    def conclude(self, objective: Objective, finalists: Sequence[int]) -> None:
+    def conclude(self, ranking: Ranking) -> None:
         if self._keep:
-            self._trim(self._keep, objective, finalists)
+            self._trim(self._keep, ranking)
 
     def check_room(self, trials_left: int, evaluations_each: int) -> None:
         """Whenever the models have doubled in number, as asking a mounted drive can be slow."""
@@ -55,13 +61,9 @@ class ModelKeeper:
                 f"{free / 1e6:,.0f} MB free. Make room, or run the cell again with {cure}."
             )
 
-    def _trim(self, keep: int, objective: Objective, first: Sequence[int]) -> None:
-        def rank(trial: TrialRecord) -> tuple[float, float, int]:
-            place = first.index(trial.number) if trial.number in first else math.inf
-            return place, objective.badness(trial), trial.number
-
+    def _trim(self, keep: int, ranking: Ranking) -> None:
         run, whole, doomed = self._writer.run, 0, []
-        for trial in sorted(self._holders.values(), key=rank):
+        for trial in ranking.order(self._holders.values()):
             if whole >= keep:
                 doomed += self._files_of(self._holders.pop(trial.number))
             else:  # Only a better trial that has all of its own models takes another's away.

@@ -1,13 +1,31 @@
-"""Checking `scan`'s options, before anything is connected, written or trained."""
+"""`scan`'s options, checked before anything is connected, written or trained."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
 from numbers import Integral
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from tpu_magic.common.arguments import positive_integer
+from tpu_magic.common.arguments import positive_integer, require_one_of
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
+from tpu_magic.data.splits import ScanData
+from tpu_magic.search import grid_search
+from tpu_magic.search.folds import Folds
+from tpu_magic.search.grid_search import GridSearch, Searcher
+from tpu_magic.search.limits import MOST_TRIALS, Limits, too_many_trials
+from tpu_magic.search.objective import Objective
+from tpu_magic.search.plan import ResumePlan
+from tpu_magic.search.space import Branch, Point, Space
+from tpu_magic.search.starting_points import starting_points
+from tpu_magic.search.talos_adapter import Reduction
+from tpu_magic.storage import RunWriter, StoredRun
+
+if TYPE_CHECKING:
+    from tpu_magic.search.pruning import Pruning
 
 REPLACED_OPTIONS = {
     "resume": "Running the same scan again resumes it.",
@@ -26,6 +44,118 @@ REPLACED_OPTIONS = {
     "executions_per_trial": "Pass `repeats=`.",
     "random_state": "Pass `seed=`.",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Under their names in `scan`, but for those that have become one object."""
+
+    model: Callable[..., Any]
+    experiment: Path
+    experiment_name: str
+    fresh: bool
+    ignore_changes: Any
+    seed: int | None
+
+    data: ScanData
+    folds: Folds
+    repeats: int
+
+    space: Space
+    points: list[dict[str, Any]] | None  # Those that a Talos `ParamSpace` has chosen already.
+    start_with: Sequence[tuple[Branch, Point]]
+    search: Any
+    prune: Any
+    limits: Limits
+    reduction: Reduction
+    objective: Objective
+    confirm: int  # How many finalists, which may be none.
+    retry: bool
+
+    keep: str
+    fast: bool
+    together: int | Literal["auto"]
+    clear_session: bool
+    workers: int | None
+    cluster: str | None
+
+    save_models: bool
+    keep_models: int | None
+    print_params: bool
+    show: bool
+
+    def __post_init__(self) -> None:
+        limits, size = self.limits, self.space.size
+        if self.search != "grid":
+            names = ("grid", "random", "tpe")
+            _require_optuna("search", self.search, "sample_independent", names, "sampler")
+            if not self.is_open_ended and limits.count(size) > MOST_TRIALS:
+                raise too_many_trials(limits.count(size))
+            if self.reduction.reduction_method is not None or self.points is not None:
+                what = "`reduction_method`" if self.points is None else "A `ParamSpace`"
+                raise TpuMagicError(f"{what} works only on a grid. Remove it, or remove `search`.")
+        elif self.points is None:
+            grid_search.check_grid(self.space, limits)
+        if self.prune is not None:
+            _require_optuna("prune", self.prune, "prune", ("median", "hyperband"), "pruner")
+
+    @property
+    def has_workers(self) -> bool:
+        return self.workers is not None or self.cluster is not None
+
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether only the clock ends the search."""
+        return self.search != "grid" and self.limits.is_open_ended(self.space.size)
+
+    @property
+    def waits_for_each_trial(self) -> bool:
+        """Under "auto", where a finished trial can change which follow it, or how far they run."""
+        steers = (self.prune, self.reduction.reduction_method, self.limits.target)
+        learns = self.search not in ("grid", "random") or any(each is not None for each in steers)
+        return learns and self.together == "auto" and not self.has_workers
+
+    def plan(self, run: StoredRun, folds: int) -> ResumePlan:
+        places = [(fold, repeat) for repeat in range(self.repeats) for fold in range(folds)]
+        stored = [Point(t.params, t.keys) for _, t in sorted((run.started | run.trials).items())]
+        starts = starting_points(self.start_with, stored, self.limits, run.header.seed)
+        prunes = self.prune is not None
+        return ResumePlan(
+            run, self.space, self.limits, starts, places, retry=self.retry, prunes=prunes
+        )
+
+    def searcher(self, writer: RunWriter, taken: list[Point]) -> Searcher:
+        space, limits = self.space, self.limits
+        if self.search != "grid":
+            from tpu_magic.search.optuna_search import OptunaSearch
+
+            seed = writer.run.header.seed
+            return OptunaSearch(self.search, space, limits, self.objective.ranking, taken, seed)
+        if self.points is None:
+            plan = grid_search.plan_grid(space, limits, writer)
+        else:
+            plan = grid_search.plan_of_points(space, self.points)
+        is_sample = limits.sample is not None or self.points is not None
+        return GridSearch(space, plan, taken, self.reduction, writer, is_sample=is_sample)
+
+    def pruning(self, *, between_folds: bool) -> "Pruning | None":
+        if self.prune is None:
+            return None
+        from tpu_magic.search.pruning import Pruning
+
+        return Pruning(self.prune, self.objective.ranking, between_folds=between_folds)
+
+
+def _require_optuna(option: str, value: Any, method: str, names: Sequence[str], kind: str) -> None:
+    if not hasattr(value, method) or isinstance(value, type):
+        require_one_of(option, value, names, f", or an instance of an Optuna {kind}")
+    try:
+        import_module("optuna")
+    except ImportError:
+        raise TpuMagicError(
+            f'`{option}` needs Optuna. Install it with `pip install "tpu_magic[optuna]"`, or with '
+            "`%pip install optuna` in a notebook."
+        ) from None
 
 
 def require_switches(**switches: Any) -> None:

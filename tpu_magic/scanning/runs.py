@@ -11,7 +11,7 @@ from tpu_magic import storage
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.identity import parts
-from tpu_magic.search.objective import Objective
+from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.storage import StoredRun
 
 _COLUMNS = ["run", "created", "trials", "metric", "best", "changed", "megabytes"]
@@ -46,12 +46,8 @@ def _summary(run: StoredRun) -> dict[str, Any]:
     session = run.session
     if session is None:
         return {"created": run.header.created, "trials": 0}
-    trials = [run.trials[number] for number in run.trials.keys() - session.left_out]
-    best = None
-    if run.confirmation is not None and run.confirmation.ranking:
-        best = run.trials[run.confirmation.ranking[0]]
-    elif session.direction is not None:
-        best = Objective(session.metric, session.direction).best(trials)
+    trials = run.shown_trials()
+    best = next(iter(ranking_of(run).contenders(trials)), None) if session.direction else None
     return {
         "created": run.header.created,
         "trials": len(trials),

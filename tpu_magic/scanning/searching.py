@@ -1,121 +1,227 @@
-"""From the options that choose trials to a search that is ready to go on with a stored run."""
+"""The search: ask for a point, run its evaluations, store their sum, and tell the searcher."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import time
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
 
-from tpu_magic.common.arguments import require_one_of
-from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.scanning.rules import Rules
-from tpu_magic.search import grid_search
-from tpu_magic.search.grid_search import GridSearch, Searcher
-from tpu_magic.search.limits import MOST_TRIALS, too_many_trials
-from tpu_magic.search.plan import Place, ResumePlan, Wants, plan_resume
-from tpu_magic.search.space import Branch, Point, Space
-from tpu_magic.search.starting_points import starting_points
-from tpu_magic.storage import RunWriter
+from tpu_magic.common.notices import notify
+from tpu_magic.common.words import counted
+from tpu_magic.evaluation.runner import EpochEnded, Event
+from tpu_magic.scanning.loop import Loop, Step
+from tpu_magic.scanning.options import Options
+from tpu_magic.scanning.stopping import EarlyFailures
+from tpu_magic.scanning.trial import OpenTrial
+from tpu_magic.scanning.view import row_of
+from tpu_magic.search.copies import SAME_RESULT
+from tpu_magic.search.grid_search import Searcher
+from tpu_magic.search.objective import require_metric
+from tpu_magic.search.plan import Pending, Place, ResumePlan
+from tpu_magic.search.table import metric_names
+from tpu_magic.storage import EvaluationRecord, Result, Started, TrialRecord
 
-if TYPE_CHECKING:
-    from tpu_magic.search.pruning import Pruning
+# By then a trial may have saved its progress, which the next scan must find whatever it draws.
+_LONG_TRIAL_SECONDS = 10
 
 
-@dataclass(frozen=True, kw_only=True)
 class Search:
-    """What the loop works through."""
-
-    space: Space
-    plan: ResumePlan
-    searcher: Searcher
-    pruning: "Pruning | None"
-    places: Sequence[Place]  # Of each trial's evaluations, in the order in which they count.
-    is_open_ended: bool
-    one_at_a_time: bool  # Whether the next trial must wait for what this one teaches.
-    shares_the_device: bool  # Whether trials in flight slow each other down.
+    def __init__(self, options: Options, plan: ResumePlan, searcher: Searcher, loop: Loop) -> None:
+        self._options, self._plan, self._searcher, self._loop = options, plan, searcher, loop
+        self._writer, self._status = loop.writer, loop.status
+        self._has_folds = len(plan.places) > 1  # Or repeats.
+        self._pruning = options.pruning(between_folds=self._has_folds)
+        self.objective = options.objective
+        self._rows = plan.rows(searcher.remaining)
+        self.trials = {self._rows[trial.number]: trial for trial in plan.known}
+        self._pending = deque(plan.pending)
+        self._numbers = plan.free_numbers()
+        self._open: dict[int, OpenTrial] = {}
+        self._started = len(plan.reused)
+        # So many of a trial's evaluations are judged before the others start.
+        self._probes = 1 if self._pruning else 0
+        self._failures = EarlyFailures(options.space, any_worked=bool(plan.reused))
+        self._are_metrics_checked = False
+        self._is_target_met = False
+        self._take_in_stored()
 
     @property
     def unrun(self) -> int:
-        """Before the loop starts."""
-        return len(self.plan.pending) + self.searcher.remaining
+        return len(self._pending) + self._searcher.remaining
 
-    def rows(self) -> dict[int, int]:
-        """Each trial's row by its number. The two differ where stored trials are left out."""
-        numbers = {trial.number for trial in self.plan.known}
-        numbers.update(pending.number for pending in self.plan.pending)
-        numbers.update(self.plan.gaps[: self.searcher.remaining])
-        return {number: row for row, number in enumerate(sorted(numbers))}
+    def run(self) -> None:
+        self._loop.run(self)
+        self._failures.give_up()
+        for pending in self._pending:  # Their turn did not come, so their old rows stand.
+            if (row := self._rows[pending.number]) in self.trials:
+                self._show_finished(row)
+        self._update_plan()
+        if self.unrun and not self._options.is_open_ended:
+            self._status.remark(
+                f"{self._reason_to_stop()}, with {counted(self.unrun, 'trial')} not run."
+            )
+        if failed := sum(trial.status == "failed" for trial in self.trials.values()):
+            notify(
+                f"{failed:,} of {counted(len(self.trials), 'trial')} failed: see the `error` "
+                "column. Pass `retry=True` to run those again."
+            )
 
+    def finalists(self) -> dict[int, TrialRecord]:
+        """By their rows."""
+        best = self.objective.ranking.contenders(self.trials.values())[: self._options.confirm]
+        return {self._rows[trial.number]: trial for trial in best}
 
-@dataclass(frozen=True, kw_only=True)
-class SearchRequest:
-    space: Space
-    points: list[dict[str, Any]] | None  # Those that a Talos `ParamSpace` has chosen already.
-    wishes: Sequence[tuple[Branch, Point]]  # From `start_with`.
-    rules: Rules
-    one_at_a_time: bool
-    shares_the_device: bool
+    def next_step(self) -> Step | None:
+        while True:
+            for trial in self._open.values():
+                if place := trial.next_place(self._probes):
+                    return self._step(trial, place)
+            if not self._may_start_another() or not self._start_another():
+                return None
 
-    def __post_init__(self) -> None:
-        rules, limits = self.rules, self.rules.limits
-        if rules.search != "grid":
-            names = ("grid", "random", "tpe")
-            _require_optuna("search", rules.search, "sample_independent", names, "sampler")
-            size = self.space.size
-            if not limits.is_open_ended(size) and limits.count(size) > MOST_TRIALS:
-                raise too_many_trials(limits.count(size))
-            if rules.reduction.reduction_method is not None or self.points is not None:
-                what = "`reduction_method`" if self.points is None else "A `ParamSpace`"
-                raise TpuMagicError(f"{what} works only on a grid. Remove it, or remove `search`.")
-        elif self.points is None:
-            grid_search.check_grid(self.space, limits)
-        if rules.prune is not None:
-            _require_optuna("prune", rules.prune, "prune", ("median", "hyperband"), "pruner")
+    def hear(self, step: Step, event: Event) -> bool:
+        trial = self._open[step.number]
+        if time.monotonic() - trial.opened > _LONG_TRIAL_SECONDS:
+            self._note_start(trial)
+        if self._pruning is None or self._has_folds:
+            return False
+        if isinstance(event, EpochEnded):
+            return self._pruning.after_epoch(trial.number, event.curve, event.epoch, event.logs)
+        return self._pruning.after_report(trial.number, event.step, event.value)
 
-    def open(self, writer: RunWriter, folds: int) -> Search:
-        rules, run = self.rules, writer.run
-        places = [(fold, repeat) for repeat in range(rules.repeats) for fold in range(folds)]
-        stored = [Point(t.params, t.keys) for _, t in sorted((run.started | run.trials).items())]
-        starts = starting_points(self.wishes, stored, rules.limits, run.header.seed)
-        wants = Wants(places, rules.retry, rules.prune is not None)
-        plan = plan_resume(run, self.space, rules.limits, starts, wants)
-        pruning = None
-        if rules.prune is not None:
-            from tpu_magic.search.pruning import Pruning
+    def take(self, step: Step, record: EvaluationRecord, error: BaseException | None) -> None:
+        trial = self._open[step.number]
+        trial.in_flight.remove(step.place)
+        trial.results[step.place] = record
+        trial.exception = trial.exception or error
+        self._advance(trial)
+        self._check_metrics(record.metrics)
 
-            pruning = Pruning(rules.prune, rules.objective, between_folds=len(places) > 1)
-        return Search(
-            space=self.space,
-            plan=plan,
-            searcher=self._searcher(writer, plan.points),
-            pruning=pruning,
-            places=places,
-            is_open_ended=rules.search != "grid" and rules.limits.is_open_ended(self.space.size),
-            one_at_a_time=self.one_at_a_time,
-            shares_the_device=self.shares_the_device,
+    def _take_in_stored(self) -> None:
+        reused = self._plan.reused
+        self._check_metrics(metric_names(reused))
+        for trial in reused:
+            self._learn_from(trial)
+            if self._pruning:
+                self._pruning.remember(trial, self._writer.run.evaluations_of(trial))
+        self._update_plan()
+        self._loop.keeper.add(reused, self.objective.ranking)
+
+    def _may_start_another(self) -> bool:
+        if self._reason_to_stop() or (self._open and self._options.waits_for_each_trial):
+            return False
+        # On workers, trials in flight do not slow each other down.
+        return self._options.has_workers or self._loop.budget.has_room(
+            len(self._plan.places), searching=True
         )
 
-    def _searcher(self, writer: RunWriter, taken: list[Point]) -> Searcher:
-        space, rules = self.space, self.rules
-        if rules.search != "grid":
-            from tpu_magic.search.optuna_search import OptunaSearch
-
-            seed = writer.run.header.seed
-            return OptunaSearch(rules.search, space, rules.limits, rules.objective, taken, seed)
-        if self.points is None:
-            plan = grid_search.plan_grid(space, rules.limits, writer)
+    def _start_another(self) -> bool:
+        if self._pending:
+            pending = self._pending.popleft()
+        elif point := self._searcher.ask():
+            pending = Pending(next(self._numbers), point)
         else:
-            plan = grid_search.plan_of_points(space, self.points)
-        is_sample = rules.limits.sample is not None or self.points is not None
-        return GridSearch(space, plan, taken, rules.reduction, writer, is_sample=is_sample)
+            return False
+        row = self._rows.setdefault(pending.number, len(self._rows))
+        trial = self._open[pending.number] = OpenTrial(pending, row, self._plan.places)
+        self._started += 1
+        if self._pruning:
+            self._pruning.start(trial.number)
+        self._status.explorer.trial_started(row, trial.point.params)
+        if self._has_folds:
+            self._note_start(trial)
+            stored = self._writer.run.evaluations
+            for place, record in trial.results.items():  # It was the trial's only one until now.
+                if stored.get((trial.number, False, *place)) is not record:
+                    self._writer.add(record)
+        self._advance(trial)
+        return True
 
+    def _step(self, trial: OpenTrial, place: Place) -> Step:
+        shows_params = self._options.print_params and not trial.has_run
+        trial.in_flight.add(place)
+        trial.has_run = True
+        return Step(
+            number=trial.number,
+            row=trial.row,
+            point=trial.point,
+            place=place,
+            split=place[0],
+            is_whole_trial=not self._has_folds,
+            save_model=self._options.save_models,
+            heading=str(trial.point.params) if shows_params else "",
+        )
 
-def _require_optuna(option: str, value: Any, method: str, names: Sequence[str], kind: str) -> None:
-    if not hasattr(value, method) or isinstance(value, type):
-        require_one_of(option, value, names, f", or an instance of an Optuna {kind}")
-    try:
-        import_module("optuna")
-    except ImportError:
-        raise TpuMagicError(
-            f'`{option}` needs Optuna. Install it with `pip install "tpu_magic[optuna]"`, or with '
-            "`%pip install optuna` in a notebook."
-        ) from None
+    def _advance(self, trial: OpenTrial) -> None:
+        trial.count(partial(self._is_hopeless, trial))
+        if not trial.is_decided or trial.in_flight:
+            return
+        record = replace(trial.record(), ended=datetime.now(UTC).isoformat(timespec="seconds"))
+        if self._pruning:
+            record = replace(record, pruner_notes=self._pruning.finish(record))
+        self._writer.add(record)
+        self.trials[trial.row] = record
+        del self._open[trial.number]
+        self._show_finished(trial.row)
+        if trial.has_copies:
+            notify(f"{SAME_RESULT} Such a trial's remaining `repeats` are left out.")
+            self._probes = self._probes or len(record.evaluations)
+        self._failures.note(trial.row, record, trial.exception)
+        self._check_metrics(record.metrics)
+        self._learn_from(record)
+        self._update_plan()
+        self._loop.keeper.add([record], self.objective.ranking)
+        left = len(self._open) + (1 if self._options.is_open_ended else self.unrun)
+        self._loop.keeper.check_room(left, len(self._plan.places))
+
+    def _is_hopeless(self, trial: OpenTrial, evaluations: Sequence[Result]) -> bool:
+        if self._pruning is None or not self._has_folds:
+            return False
+        is_hopeless = self._pruning.after_fold(trial.number, evaluations)
+        earlier = self.trials.get(trial.row)  # More repeats never take a finished score away.
+        return is_hopeless and not (earlier and earlier.status == "completed")
+
+    def _note_start(self, trial: OpenTrial) -> None:
+        run = self._writer.run
+        if trial.number not in run.started and trial.number not in run.trials:
+            self._writer.add(Started(trial.number, trial.point.params, trial.point.keys))
+
+    def _show_finished(self, row: int) -> None:
+        self._status.explorer.trial_finished(row_of(row, self.trials[row], self._writer.run))
+
+    def _learn_from(self, trial: TrialRecord) -> None:
+        self._searcher.tell(trial)
+        if trial.status == "completed":
+            self._loop.budget.add_candidate()
+            self._is_target_met |= self._options.limits.is_target_met(trial.metrics)
+
+    def _check_metrics(self, reported: Collection[str]) -> None:
+        """Find a wrong name at the first evaluation that has metrics, and not hours later."""
+        if self._are_metrics_checked or not reported:
+            return
+        self._are_metrics_checked = True
+        self.objective = self.objective.checked(reported)
+        reduction, target = self._options.reduction, self._options.limits.target
+        if reduction.reads_metric:
+            require_metric("reduction_metric", reduction.reduction_metric, reported)
+        if target:
+            require_metric("performance_target", target[0], reported)
+        self._status.update(metric=self.objective.metric)
+
+    def _update_plan(self) -> None:
+        if not self._options.is_open_ended:
+            self._status.update(planned=self._started + self.unrun)
+        elif self._reason_to_stop():
+            self._status.update(planned=self._started + len(self._pending))
+        else:
+            self._status.update()
+
+    def _reason_to_stop(self) -> str | None:
+        budget = self._loop.budget
+        if self._is_target_met:
+            return "The `performance_target` is met"
+        if not budget.ends_search():
+            return None
+        has_passed = budget.has_passed()
+        return "The `time_limit` has passed" if has_passed else "The time left is for `confirm`"

@@ -1,12 +1,12 @@
 """When a scan ends before its last trial: out of time, or with nothing but failures."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import listed
-from tpu_magic.scanning.dispatch import Dispatcher
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.search.space import Space
 from tpu_magic.storage import TrialRecord
@@ -15,6 +15,7 @@ from tpu_magic.storage.values import label
 _FAILURES_BEFORE_GIVING_UP = 3
 # How long failures that share a value may take, while the scan looks for a trial without it.
 _PATIENCE_SECONDS, _PATIENCE_TRIALS = 20, 500
+_SHARE_IN_FLIGHT = 0.5  # Of the time left, since later trials may be slower than the earlier.
 
 
 class TimeBudget:
@@ -24,30 +25,58 @@ class TimeBudget:
         self._deadline, self._finalists = deadline, finalists
         self._half = 0.0 if deadline is None else max(0.0, deadline - time.time()) / 2
         self._candidates = 0
+        # Those that started before any had ended are cold: they paid for compiling.
+        self._is_cold: dict[int, bool] = {}
+        self._ended: Counter[bool] = Counter()
+        self._first_start = self._first_end = self._last_end = 0.0
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._is_cold)
+
+    def note_start(self, key: int) -> None:
+        if not self._is_cold and not self._ended:
+            self._first_start = time.monotonic()
+        self._is_cold[key] = not self._ended
+
+    def note_end(self, key: int) -> None:
+        self._last_end = time.monotonic()
+        if not self._ended:
+            self._first_end = self._last_end
+        self._ended[self._is_cold.pop(key)] += 1
 
     def add_candidate(self) -> None:
         self._candidates += 1
 
-    def ends_search(self, dispatcher: Dispatcher) -> bool:
-        return self._seconds_to_search(dispatcher) <= 0
+    def ends_search(self) -> bool:
+        return self._seconds_to_search() <= 0
 
     def has_passed(self) -> bool:
         return self._deadline is not None and time.time() >= self._deadline
 
-    def has_room(self, dispatcher: Dispatcher, evaluations: int, *, searching: bool) -> bool:
+    def has_room(self, evaluations: int, *, searching: bool) -> bool:
         """Whether more may join those that train together. All of them would end late otherwise."""
-        if self._deadline is None or not dispatcher.in_flight:
+        if self._deadline is None or not self.in_flight:
             return True
-        if (each := dispatcher.seconds_each) is None:
+        if not self._ended:
             return False
-        left = self._seconds_to_search(dispatcher) if searching else self._deadline - time.time()
-        return (dispatcher.in_flight + evaluations) * each < left
+        left = self._seconds_to_search() if searching else self._deadline - time.time()
+        return (self.in_flight + evaluations) * self._seconds_each() < left * _SHARE_IN_FLIGHT
 
-    def _seconds_to_search(self, dispatcher: Dispatcher) -> float:
+    def _seconds_each(self) -> float:
+        """The clock's time for an evaluation, however many run at once.
+
+        Those that train together end together, so the time between two ends would say nothing.
+        """
+        if warm := self._ended[False]:
+            return (self._last_end - self._first_end) / warm
+        return (self._last_end - self._first_start) / self._ended[True] if self._ended else 0.0
+
+    def _seconds_to_search(self) -> float:
         if self._deadline is None:
             return float("inf")
         finalists = min(self._finalists, self._candidates) if self._candidates > 1 else 0
-        needed = finalists * CONFIRMING_EVALUATIONS * (dispatcher.seconds_each or 0.0)
+        needed = finalists * CONFIRMING_EVALUATIONS * self._seconds_each()
         return self._deadline - min(self._half, needed) - time.time()
 
 

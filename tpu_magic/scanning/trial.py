@@ -1,25 +1,29 @@
 """A trial as the sum of its evaluations."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from tpu_magic.search.copies import repeats_are_copies
 from tpu_magic.search.plan import Pending, Place
 from tpu_magic.storage import EvaluationRecord, Result, TrialRecord
 
 
-class Trial:
+class OpenTrial:
     """Its evaluations may end in any order, but count in their own, so that speed changes nothing.
 
-    It ends at the first one that did not complete, or after which the pruner says so.
+    It ends at the first one that did not complete, after which the pruner says so, or which shows
+    that its repeats are copies.
     """
 
     def __init__(self, pending: Pending, row: int, places: Sequence[Place]) -> None:
         self.number, self.point, self.row = pending.number, pending.point, row
         self.results = dict(pending.evaluations)
         self.in_flight: set[Place] = set()
-        self.has_run = False
+        self.opened = time.monotonic()
+        self.has_run = self.has_copies = False
         self.exception: BaseException | None = None  # Of the first evaluation that failed.
         self._places = places
         self._counted: list[EvaluationRecord] = []
@@ -27,17 +31,16 @@ class Trial:
 
     @property
     def is_decided(self) -> bool:
-        has_ended_early = self._is_pruned or any(
-            e.status != "completed" for e in self._counted[-1:]
-        )
+        has_failed = any(each.status != "completed" for each in self._counted[-1:])
+        has_ended_early = has_failed or self._is_pruned or self.has_copies
         return has_ended_early or len(self._counted) == len(self._places)
 
-    def next_place(self, *, first_alone: bool) -> Place | None:
-        """`first_alone` holds the others back until the first has been judged."""
-        if self.is_decided or (first_alone and self.in_flight and not self._counted):
+    def next_place(self, probes: int) -> Place | None:
+        """The others are held back until the first `probes` have been judged."""
+        if self.is_decided:
             return None
-        waiting = (p for p in self._places if p not in self.results and p not in self.in_flight)
-        return next(waiting, None)
+        places = self._places[:probes] if len(self._counted) < probes else self._places
+        return next((p for p in places if p not in self.results and p not in self.in_flight), None)
 
     def count(self, should_prune: Callable[[Sequence[Result]], bool]) -> None:
         """Take in the evaluations whose turn it is."""
@@ -46,6 +49,7 @@ class Trial:
             if self._counted[-1].status == "completed":
                 is_hopeless = should_prune(self._counted)
                 self._is_pruned = is_hopeless and len(self._counted) < len(self._places)
+                self.has_copies = repeats_are_copies(self._counted)
 
     def record(self) -> TrialRecord:
         counted, last = self._counted, self._counted[-1]

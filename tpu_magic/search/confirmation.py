@@ -1,56 +1,226 @@
 """What the finalists' fresh scores say: an interval for each, and which are tied with the best.
 
-The best is picked after its scores are seen, so both the intervals and the paired t-tests have
-Bonferroni's correction: over the finalists, and over all pairs of them.
+Splits of one data set share rows, so their scores vary less than those of new data would. Nadeau
+and Bengio's correction widens the variance for that. The best is picked after its scores are seen,
+so the intervals and the paired t-tests also have Bonferroni's: over the finalists, and over all
+pairs of them.
 """
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate
+from operator import or_
 
 import numpy as np
 
 from tpu_magic.common.words import listed
-from tpu_magic.storage import Confirmation
+from tpu_magic.search import copies
+from tpu_magic.search.plan import Place
+from tpu_magic.storage import Confirmation, EvaluationRecord, Ranking, StoredRun, TrialRecord
 
 _RISK = 0.05
+_FEWEST_ROUNDS = 2  # One score has no spread.
+_REPEATED_PROBES = 2  # So many rounds on splits that ran before show whether seeds matter.
 
 
-def compare(metric: str, direction: str, scores: Mapping[int, Sequence[float]]) -> Confirmation:
-    """`scores` has each finalist's by its number, on the same splits. NaN marks a failure."""
-    from scipy import stats
+class Rounds:
+    """The finalists' evaluations. A round has one of each, on one split and with one seed.
 
-    sign = 1 if direction == "min" else -1
-    sound = [number for number in scores if np.isfinite(scores[number]).all()]
-    sound.sort(key=lambda number: sign * np.mean(scores[number]))
+    `splits` says which of the distinct splits each round runs on, and `overlap` how many rows
+    they validate on for each that they train on. With `retry`, failures count as not yet run.
+    """
+
+    def __init__(
+        self,
+        run: StoredRun,
+        finalists: Sequence[TrialRecord],
+        ranking: Ranking,
+        splits: list[int],
+        overlap: float,
+        *,
+        retry: bool = False,
+    ) -> None:
+        self._ranking, self._splits, self._overlap = ranking, splits, overlap
+        self._folds = _folds_of(finalists[0])
+        self._records: dict[int, dict[Place, EvaluationRecord]] = {t.number: {} for t in finalists}
+        for number in self._records:
+            for place in map(self.place, range(len(splits))):
+                stored = run.evaluations.get((number, True, *place))
+                if stored and not (retry and stored.status == "failed"):
+                    self.add(stored)
+        distinct = len(set(splits))
+        repeats_a_set = len(set(splits[:distinct])) == distinct <= len(splits) - _REPEATED_PROBES
+        # After so many rounds, more would only be copies if the seeds change nothing.
+        self.probes = distinct + _REPEATED_PROBES if repeats_a_set else None
+
+    def place(self, round_: int) -> Place:
+        repeat, fold = divmod(round_, self._folds)
+        return fold, repeat
+
+    def add(self, record: EvaluationRecord) -> None:
+        self._records[record.number][record.fold, record.repeat] = record
+
+    def lacks(self, number: int, round_: int) -> bool:
+        return self.place(round_) not in self._records[number] and not self._has_failed(number)
+
+    @property
+    def evaluations(self) -> int:
+        return sum(map(len, self._records.values()))
+
+    @property
+    def finished(self) -> int:
+        """How many rounds all the finalists that did not fail have run."""
+        return min(map(len, self._sound()), default=len(self._splits))
+
+    def are_copies(self) -> bool:
+        if self.probes is None or self.finished < self.probes:
+            return False
+        repeated = range(self.probes - _REPEATED_PROBES, self.probes)
+        return copies.are_copies(
+            (own[self._splits.index(self._splits[round_])], own[round_])
+            for own in self._sound()
+            for round_ in repeated
+        )
+
+    def judged(self) -> Confirmation | None:
+        """None if too few rounds have finished."""
+        are_copies = self.are_copies()
+        rounds = self.probes if self.probes and are_copies else self.finished
+        if rounds < _FEWEST_ROUNDS:
+            return None
+        scores = {}
+        for number in self._records:
+            own = self._in_order(number)
+            counted = own if self._has_failed(number) else own[:rounds]
+            scores[number] = np.array(list(map(self._ranking.score, counted)), float)
+        splits = self._splits[:rounds]
+        return compare(self._ranking, scores, splits, self._overlap, are_copies=are_copies)
+
+    def _in_order(self, number: int) -> list[EvaluationRecord]:
+        """From the first round on, up to a missing one or with a failed one."""
+        own: list[EvaluationRecord] = []
+        while record := self._records[number].get(self.place(len(own))):
+            own.append(record)
+            if self._ranking.score(record) is None:
+                break
+        return own
+
+    def _has_failed(self, number: int) -> bool:
+        return any(self._ranking.score(last) is None for last in self._in_order(number)[-1:])
+
+    def _sound(self) -> list[list[EvaluationRecord]]:
+        return [self._in_order(number) for number in self._records if not self._has_failed(number)]
+
+
+def compare(
+    ranking: Ranking,
+    scores: Mapping[int, np.ndarray],
+    splits: list[int],
+    overlap: float,
+    *,
+    are_copies: bool = False,
+) -> Confirmation:
+    """`scores` has each finalist's by its number, one for each of `splits`. NaN is a failure."""
+    from scipy.special import stdtrit
+
+    on_one_split = len(set(splits)) == 1
+    # Where splits repeat, a split is one sample, however many seeds it ran with.
+    groups = np.arange(len(splits)) if on_one_split else np.unique(splits, return_inverse=True)[1]
+    samples = {
+        number: np.bincount(groups, own) / np.bincount(groups)
+        for number, own in scores.items()
+        if np.isfinite(own).all()
+    }
+    sound = sorted(samples, key=lambda number: ranking.sign * samples[number].mean())
+
+    def margin(values: np.ndarray, risk: float) -> float:
+        if on_one_split and are_copies:
+            return math.nan
+        variance = values.var(ddof=1) * (1 / len(values) + (0 if on_one_split else overlap))
+        return float(stdtrit(len(values) - 1, 1 - risk / 2) * math.sqrt(variance))
+
     pairs = max(1, math.comb(len(sound), 2))
-    mean, margin, tied = [], [], []
-    for number in sound:
-        own, best = np.asarray(scores[number]), np.asarray(scores[sound[0]])
-        reach = stats.t.ppf(1 - _RISK / len(sound) / 2, len(own) - 1)
-        mean.append(float(own.mean()))
-        margin.append(float(reach * own.std(ddof=1) / math.sqrt(len(own))))
-        if np.allclose(own - best, own[0] - best[0], rtol=1e-9, atol=0):  # The test needs spread.
-            tied.append(bool(own[0] == best[0]))
-        else:
-            tied.append(bool(stats.ttest_rel(own, best).pvalue >= _RISK / pairs))
-    unsound = [number for number in scores if number not in sound]
+    gaps = [samples[number] - samples[sound[0]] for number in sound]
+    is_close = [not abs(gap.mean()) > margin(gap, _RISK / pairs) for gap in gaps]
+    tied = list(accumulate(reversed(is_close), or_))[::-1]  # So is any that ranks above a tied one.
+    mean = [float(samples[number].mean()) for number in sound]
+    margins = [margin(samples[number], _RISK / len(sound)) for number in sound]
+    unsound = [number for number in scores if number not in samples]
     blanks = [math.nan] * len(unsound)
     return Confirmation(
-        metric=metric,
+        metric=ranking.metric,
         numbers=sound + unsound,
         mean=mean + blanks,
-        low=np.subtract(mean, margin).tolist() + blanks,
-        high=np.add(mean, margin).tolist() + blanks,
+        low=np.subtract(mean, margins).tolist() + blanks,
+        high=np.add(mean, margins).tolist() + blanks,
         evaluations=[len(scores[number]) for number in sound + unsound],
         tied=tied + [False] * len(unsound),
+        splits=splits,
+        overlap=overlap,
     )
 
 
+def ranking_of(run: StoredRun) -> Ranking:
+    """That of the last scan. A confirmation holds for as long as its finalists are the best."""
+    session, stored = run.session, run.confirmation
+    if session is None:
+        return Ranking()
+    ranking = Ranking(session.metric, session.direction or "min")
+    if stored is None or stored.metric != session.metric or not stored.numbers:
+        return ranking
+    finalists = ranking.contenders(run.shown_trials())[: len(stored.numbers)]
+    if {trial.number for trial in finalists} != set(stored.numbers):
+        return ranking
+    splits, overlap = stored.splits, stored.overlap
+    if not splits:
+        splits, overlap = _unrecorded_splits(run, finalists[0], max(stored.evaluations))
+    judged = Rounds(run, finalists, ranking, splits, overlap).judged()
+    return replace(ranking, confirmation=judged or stored)
+
+
+def _unrecorded_splits(run: StoredRun, trial: TrialRecord, rounds: int) -> tuple[list[int], float]:
+    """Those of a confirmation by the second release. A splitter is taken to have shuffled."""
+    if (folds := _folds_of(trial)) > 1:
+        return list(range(rounds)), 1 / (folds - 1)
+    with suppress(ValueError):
+        share = float(run.header.identity.get("the option val_split", ""))
+        return list(range(rounds)), share / (1 - share)
+    return [0] * rounds, 0.0
+
+
+def _folds_of(trial: TrialRecord) -> int:
+    return 1 + max((fold for fold, _ in trial.evaluations), default=0)
+
+
+def caveat_of(run: StoredRun, ranking: Ranking) -> str | None:
+    """A sentence for a run that has had a confirmation, but has no confirmed winner."""
+    if ranking.confirmation is not None:
+        return None
+    if run.confirmation is not None:
+        return (
+            "The earlier confirmation no longer counts, as its finalists are no longer the best "
+            "trials. The winner is the search's own: pass `confirm` to confirm it."
+        )
+    if any(record.confirms for record in run.evaluations.values()):
+        return (
+            "The confirmation did not finish, so the winner is the search's own. Run the scan "
+            "with `confirm` again to go on with it."
+        )
+    return None
+
+
 def summary_of(confirmation: Confirmation, rows: Mapping[int, int]) -> str:
-    """One sentence. `rows` has each trial's row in the result, by its number in the journal."""
+    """In words. `rows` has each trial's row in the result, by its number in the journal."""
     ranking = confirmation.ranking
     if not ranking:
         return "Every finalist failed or diverged when it ran again, so no winner is confirmed."
+    if math.isnan(confirmation.low[0]):
+        return (
+            f"Trial {rows[ranking[0]]} leads with {confirmation.mean[0]:.4g}, but that is not "
+            "confirmed: with one split, and the same result from every seed, it is a single run."
+        )
     mean, low, high = _told_apart(confirmation.mean[0], confirmation.low[0], confirmation.high[0])
     clauses = [f"Trial {rows[ranking[0]]} wins with {mean} ({low} to {high})"]
     others = zip(ranking[1:], confirmation.tied[1:], strict=False)
@@ -61,7 +231,10 @@ def summary_of(confirmation: Confirmation, rows: Mapping[int, int]) -> str:
         clauses[0] += f", steadily ahead of {_trials(sorted(rows[n] for n in ranking[1:]))}"
     if failed := sorted(rows[number] for number in confirmation.numbers[len(ranking) :]):
         clauses.append(f"{_trials(failed)} failed or diverged when run again")
-    return "; ".join(clauses) + "."
+    sentence = "; ".join(clauses) + "."
+    if len(set(confirmation.splits)) == 1:
+        sentence += " Only the seeds varied, so any lead is on these validation rows alone."
+    return sentence
 
 
 def _trials(rows: Sequence[int]) -> str:
@@ -70,7 +243,7 @@ def _trials(rows: Sequence[int]) -> str:
 
 def _told_apart(mean: float, low: float, high: float) -> list[str]:
     """With the decimals that give the interval's width two digits."""
-    if high == low:
+    if math.isclose(high, low):
         return [f"{mean:.4g}"] * 3
     decimals = min(12, max(0, 1 - math.floor(math.log10(high - low))))
     return [f"{value:.{decimals}f}" for value in (mean, low, high)]

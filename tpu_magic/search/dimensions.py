@@ -1,14 +1,17 @@
-"""The values that one parameter can take."""
+"""The values that one parameter can take, however they were written."""
 
+import random
 import sys
 from collections import Counter
 from collections.abc import Hashable
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.interval import Interval
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
 from tpu_magic.identity.fingerprint import digest_of
@@ -19,114 +22,135 @@ from tpu_magic.search.talos_adapter import expand_range
 MOST_VALUES = 1_000_000
 
 
-class Choices:
-    """A list of values. One that is listed twice is tried twice, as in Talos."""
+class Dimension:
+    """A list, a `range` or an `Interval`. A value that is listed twice is tried twice, as in Talos.
 
-    def __init__(self, values: list[Any]) -> None:
+    A coordinate is a position in a list or a range, and in an interval the number itself.
+    """
+
+    def __init__(self, values: list[Any] | range | Interval) -> None:
         self.values = values
-        self.size = len(values)
-        self.keys = []
+
+    @classmethod
+    def of(cls, given: Any) -> "Dimension | None":
+        """From a value of `params`, unchecked. None for what holds no values that are known."""
+        values = without_optuna(given)
+        if isinstance(values, tuple):
+            values = expand_range(values)
+        elif isinstance(values, np.ndarray) and values.ndim == 1:
+            values = values.tolist()
+        return cls(values) if isinstance(values, list | range | Interval) and values else None
+
+    @cached_property
+    def size(self) -> int | None:
+        """None for a continuous interval."""
+        values = self.values
+        if isinstance(values, range):
+            return (values[-1] - values[0]) // values.step + 1  # `len` ends at 2**63.
+        return values.size if isinstance(values, Interval) else len(values)
+
+    @cached_property
+    def listed(self) -> list[Any] | None:
+        """None for an interval, and for a range of more values than a scan can try."""
+        values = self.values
+        if isinstance(values, Interval) or (isinstance(values, range) and values[MOST_TRIALS:]):
+            return None
+        return list(values)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """The digest by which each listed value is known."""
+        keys = []
         seen: Counter[str] = Counter()
-        for digest in map(digest_of, values):
-            self.keys.append(f"{digest}+{seen[digest]}" if seen[digest] else digest)
+        for digest in map(digest_of, self.listed or ()):
+            keys.append(f"{digest}+{seen[digest]}" if seen[digest] else digest)
             seen[digest] += 1
-        self.positions = {key: position for position, key in enumerate(self.keys)}
-        self.signature: Hashable = tuple(self.keys)
+        return keys
 
-    def at(self, position: int) -> tuple[Any, str]:
-        return self.values[position], self.keys[position]
+    @cached_property
+    def signature(self) -> Hashable:
+        """Equal for dimensions with the same values."""
+        return self.values if not (self.keys or isinstance(self.values, list)) else tuple(self.keys)
 
-    def locate(self, value: Any, key: str) -> int | None:
-        return self.positions.get(key)
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {key: position for position, key in enumerate(self.keys)}
 
-    def value_at(self, position: int) -> Any:
-        return self.values[position]
-
-
-class LongRange:
-    """A `range` of more values than a scan can try, which is never listed."""
-
-    def __init__(self, values: range) -> None:
-        self._values = values
-        self.size = (values[-1] - values[0]) // values.step + 1  # `len` ends at 2**63.
-        self.signature: Hashable = values
-
-    def at(self, position: int) -> tuple[Any, str]:
-        return self._values[position], digest_of(self._values[position])
-
-    def locate(self, value: Any, key: str) -> int | None:
-        return self._values.index(value) if type(value) is int and value in self._values else None
-
-    def value_at(self, position: int) -> Any:
-        return self._values[position]
-
-
-class Interval:
-    """An Optuna distribution of numbers."""
-
-    def __init__(self, distribution: Any) -> None:
-        self.distribution = distribution
-        low, high, step = distribution.low, distribution.high, distribution.step
-        self.size = round((high - low) / step) + 1 if step else None
-        self.signature: Hashable = distribution
-
-    def at(self, number: Any) -> tuple[Any, str]:
-        return self.snap(number), digest_of(self.snap(number))
+    def at(self, coordinate: Any) -> tuple[Any, str]:
+        """The value there, and its key."""
+        values = self.values
+        value = values.snap(coordinate) if isinstance(values, Interval) else values[coordinate]
+        return value, self.keys[coordinate] if self.keys else digest_of(value)
 
     def locate(self, value: Any, key: str) -> Any:
-        return value if self.holds(value) else None
+        """The coordinate of a stored trial's value. None if it lies outside."""
+        values = self.values
+        if self.keys:
+            return self._positions.get(key)
+        if isinstance(values, Interval):
+            return value if value in values else None
+        return values.index(value) if type(value) is int and value in values else None
 
-    def value_at(self, position: int) -> Any:
-        return self.snap(self.distribution.low + position * self.distribution.step)
+    def coordinate(self, position: int) -> Any:
+        """Of the value at that place among all `size` of them."""
+        return self.values.at(position) if isinstance(self.values, Interval) else position
 
-    def snap(self, value: Any) -> Any:
-        """Steps of 0.1 should give 0.3, however it was computed."""
-        is_stepped = self.distribution.step and isinstance(value, float)
-        return float(f"{value:.12g}") if is_stepped else value
-
-    def holds(self, value: Any) -> bool:
-        low, high, step = self.distribution.low, self.distribution.high, self.distribution.step
-        if type(value) is not type(low) or not low <= value <= high:
-            return False
-        return not step or self.value_at(round((value - low) / step)) == value
-
-
-Dimension = Choices | LongRange | Interval
+    def draw(self, chance: random.Random) -> Any:
+        """A coordinate at random."""
+        values = self.values
+        if isinstance(values, Interval) and values.log:
+            value = values.low * (values.high / values.low) ** chance.random()
+            return round(value) if values.step else value
+        if isinstance(values, Interval) and not values.step:
+            return chance.uniform(values.low, values.high)
+        return self.coordinate(chance.randrange(self.size or 1))
 
 
-def dimension_of(name: Any, values: Any, as_grid: bool) -> Dimension:
+def checked_dimension(name: Any, given: Any, as_grid: bool) -> Dimension:
     if not isinstance(name, str):
         raise TpuMagicError(f"The parameter name {name!r} is not text. Use strings as keys.")
-    if _is_distribution(values):
-        if hasattr(values, "choices"):
-            return Choices(list(values.choices))
-        interval = Interval(values)
-        if not as_grid:
-            return interval
-        if interval.size is None or interval.size > MOST_TRIALS:
+    values = _expand(name, given) if isinstance(given, tuple) else without_optuna(given)
+    if isinstance(values, Interval) and as_grid:
+        if values.size is None or values.size > MOST_TRIALS:
             raise TpuMagicError(
                 f"The parameter {name!r} is a range that a grid cannot list. Pass `search='tpe'` "
                 "or `search='random'` with a `round_limit`, or give it a list of values."
             )
-        return Choices([interval.value_at(position) for position in range(interval.size)])
-    if isinstance(values, range) and values[MOST_TRIALS:]:
-        return LongRange(values)
-    if isinstance(values, tuple):
-        values = _expand(name, values)
-    elif isinstance(values, range) or (isinstance(values, np.ndarray) and values.ndim == 1):
+        values = list(map(values.at, range(values.size)))
+    if isinstance(values, list) or (isinstance(values, np.ndarray) and values.ndim == 1):
         _require_few_enough(name, len(values))
-        values = np.asarray(values).tolist()
-    if not isinstance(values, list):
+    elif not isinstance(values, range | Interval):
         raise TpuMagicError(
             f"The parameter {name!r} is {values!r:.60}. Give it a list of values, even for one "
             "value, or a range (start, end, steps)."
         )
-    if not values:
+    if (dimension := Dimension.of(values)) is None:
         raise TpuMagicError(f"The parameter {name!r} has no values. List at least one.")
-    _require_few_enough(name, len(values))
-    if any(map(_is_distribution, values)):
+    if isinstance(values, list) and any(map(is_distribution, values)):
         raise TpuMagicError(f"The parameter {name!r} has a distribution in a list. Drop the [ ].")
-    return Choices(values)
+    dimension.keys  # noqa: B018 (Digested now, before any trial can change a value.)
+    return dimension
+
+
+def is_distribution(value: Any) -> bool:
+    distributions = sys.modules.get("optuna.distributions")
+    return distributions is not None and isinstance(value, distributions.BaseDistribution)
+
+
+def without_optuna(given: Any) -> Any:
+    """An Optuna distribution as a list or an `Interval`, and anything else as it is."""
+    if not is_distribution(given):
+        return given
+    if hasattr(given, "choices"):
+        return list(given.choices)
+    return Interval(given.low, given.high, given.log, given.step)
+
+
+def as_distribution(interval: Interval) -> Any:
+    from optuna.distributions import FloatDistribution, IntDistribution
+
+    kind: Any = IntDistribution if interval.is_whole else FloatDistribution
+    return kind(**vars(interval))
 
 
 def _require_few_enough(name: str, count: float) -> None:
@@ -135,11 +159,6 @@ def _require_few_enough(name: str, count: float) -> None:
             f"The parameter {name!r} has {count:,} values, and the most is {MOST_VALUES:,}. List "
             "fewer, or pass a `range` or an Optuna distribution together with `round_limit`."
         )
-
-
-def _is_distribution(value: Any) -> bool:
-    distributions = sys.modules.get("optuna.distributions")
-    return distributions is not None and isinstance(value, distributions.BaseDistribution)
 
 
 def _expand(name: str, bounds: tuple[Any, ...]) -> list[Any]:

@@ -4,7 +4,8 @@ import copy
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,10 @@ from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import dense, leaves
 from tpu_magic.data.kinds import is_stream
-from tpu_magic.data.splits import Rows, ScanData, Splits
-from tpu_magic.identity.fingerprint import digest_of
+from tpu_magic.data.splits import Rows, ScanData, Split, Splits
+from tpu_magic.identity.fingerprint import digest_of, hash_of
 from tpu_magic.search.talos_adapter import split_rows
+from tpu_magic.storage import RULES, Header
 
 MOST_FOLDS = 1000
 CONFIRMING_EVALUATIONS = 20  # Of each finalist, at most.
@@ -35,16 +37,19 @@ class Folds:
     def __init__(self, cv: Any, data: ScanData) -> None:
         self._data = data
         self._cv = _checked(cv, data)
-        # By the rows, which is all that can be known of a splitter of the user's own.
-        self.digest = None if cv is None else digest_of(self._draw(0))
+        self.digest = None
+        if cv is not None:  # By the rows, which is all that can be known of a user's splitter.
+            pairs = ((split.training, split.validation) for split in self._draw(0))
+            self.digest = hash_of("list", list(map(digest_of, pairs)))
 
-    def splits(self, seed: int, *, confirms: bool, shuffles_windows: bool) -> Splits:
-        data = self._data
+    def splits(self, header: Header, *, confirms: bool) -> Splits:
+        """By the rules that the run was started with, so that its trials stay comparable."""
+        data, seed = self._data, header.seed
         if self._cv is None and data.val_split is None:
             return Splits(data, [])
         if overlap := _overlap_of_windows(data.x):
-            if self._cv is None and data.groups is None and not shuffles_windows:
-                folds = [_split_by_time(data)]
+            if self._cv is None and data.groups is None and header.rules >= RULES:
+                folds = [Split.of(_split_by_time(data), data.rows)]
                 return Splits(data, folds, folds * CONFIRMING_EVALUATIONS if confirms else [])
             if data.groups is None and isinstance(self._cv, int | None):
                 notify(
@@ -52,20 +57,27 @@ class Folds:
                     f"steps that they trained on. Pass `cv=TimeSeriesSplit(5, gap={overlap})`."
                 )
         folds = self._draw(seed)
-        return Splits(data, folds, self._fresh(seed, len(folds)) if confirms else [])
+        fresh = self._fresh(seed, len(folds)) if confirms else []
+        # Sorted rows mislead `validation_split` and `shuffle=False`. Only the user's order stays.
+        is_sorted = isinstance(self._cv, int) or (self._cv is None and data.groups is not None)
+        if is_sorted and header.shuffles_folds:
+            folds, fresh = (
+                [replace(split, shuffle_seed=seed) for split in each] for each in (folds, fresh)
+            )
+        return Splits(data, folds, fresh)
 
-    def _fresh(self, seed: int, folds: int) -> list[Rows]:
+    def _fresh(self, seed: int, folds: int) -> list[Split]:
         """Whole sets of folds, so that every row counts equally, or else a spread of one set."""
         seeds = np.random.SeedSequence(seed).generate_state(max(1, CONFIRMING_EVALUATIONS // folds))
-        fresh = [rows for each in seeds for rows in self._draw(int(each), anew=True)]
+        fresh = [split for each in seeds for split in self._draw(int(each), anew=True)]
         chosen = np.linspace(0, len(fresh) - 1, min(len(fresh), CONFIRMING_EVALUATIONS))
         return [fresh[round(place)] for place in chosen]
 
-    def _draw(self, seed: int, *, anew: bool = False) -> list[Rows]:
+    def _draw(self, seed: int, *, anew: bool = False) -> list[Split]:
         """`anew` also overrides a splitter's own `random_state`."""
         data, cv = self._data, self._cv
         if cv is None:
-            return [_hold_out(data, seed)]
+            return [Split.of(_hold_out(data, seed), data.rows)]
         if isinstance(cv, int):
             return _shuffled_folds(data, cv, seed % 2**32)
         if isinstance(cv, list):
@@ -77,7 +89,7 @@ class Folds:
         try:
             with _numpy_seeded(seed % 2**32):
                 pairs = splitter.split(leaves(data.x)[0], _targets(data), data.groups)
-                return _checked_pairs(pairs, data.rows)
+                return _checked_pairs(pairs, data.rows, data.groups)
         except (TypeError, ValueError) as error:
             raise TpuMagicError(
                 f"`cv={cv!r:.80}` cannot divide this data: {error} Change the splitter, or pass "
@@ -94,6 +106,8 @@ def _checked(cv: Any, data: ScanData) -> Any:
     if isinstance(cv, str | bytes | type | bool):
         raise TpuMagicError(f"`cv` is {cv!r:.60}. {_FORMS}")
     if hasattr(cv, "split"):
+        with suppress(AttributeError, TypeError, ValueError):  # Drawing its folds says why.
+            _require_few_enough(cv.get_n_splits(leaves(data.x)[0], _targets(data), data.groups))
         return cv
     if isinstance(cv, Iterable):
         if data.groups is not None:
@@ -107,7 +121,7 @@ def _checked(cv: Any, data: ScanData) -> Any:
     return count
 
 
-def _checked_pairs(pairs: Iterable[Any], rows: int) -> list[Rows]:
+def _checked_pairs(pairs: Iterable[Any], rows: int, groups: Any = None) -> list[Split]:
     checked = []
     for pair in itertools.islice(pairs, MOST_FOLDS + 1):
         if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
@@ -115,11 +129,20 @@ def _checked_pairs(pairs: Iterable[Any], rows: int) -> list[Rows]:
         training, validation = (_row_numbers(part, rows) for part in pair)
         if np.isin(validation, training).any():
             notify("A fold of `cv` validates on rows that it trains on, which flatters its score.")
-        checked.append((training, validation))
-    if not 0 < len(checked) <= MOST_FOLDS:
-        found = f"over {MOST_FOLDS:,}" if checked else "no"
-        raise TpuMagicError(f"`cv` gives {found} folds. {_FORMS}")
+        if groups is not None and np.isin(groups[validation], groups[training]).any():
+            notify(
+                "The splitter in `cv` ignores `groups`: it puts rows of one group on both sides, "
+                "which flatters the scores. Pass a number as `cv`, or a `GroupKFold`."
+            )
+        checked.append(Split.of((training, validation), rows))
+    _require_few_enough(len(checked))
     return checked
+
+
+def _require_few_enough(folds: int) -> None:
+    if not 0 < folds <= MOST_FOLDS:
+        found = f"over {MOST_FOLDS:,}" if folds else "no"
+        raise TpuMagicError(f"`cv` gives {found} folds. {_FORMS}")
 
 
 def _row_numbers(part: Any, rows: int) -> NDArray[np.integer]:
@@ -154,7 +177,7 @@ def _hold_out(data: ScanData, seed: int) -> Rows:
     return _rows_of(data, training), _rows_of(data, validation)
 
 
-def _shuffled_folds(data: ScanData, count: int, seed: int) -> list[Rows]:
+def _shuffled_folds(data: ScanData, count: int, seed: int) -> list[Split]:
     from sklearn.model_selection import KFold, StratifiedKFold
 
     classes = _classes(data, count)
@@ -165,7 +188,7 @@ def _shuffled_folds(data: ScanData, count: int, seed: int) -> list[Rows]:
         pairs = kind(count, shuffle=True, random_state=seed).split(
             np.empty(_count_of_units(data)), classes
         )
-        return [(_rows_of(data, fit), _rows_of(data, score)) for fit, score in pairs]
+        return [Split(_rows_of(data, validation), data.rows) for _, validation in pairs]
 
 
 def _classes(data: ScanData, folds: int) -> NDArray[np.integer] | None:

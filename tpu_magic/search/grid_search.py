@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.search import talos_adapter
-from tpu_magic.search.dimensions import Choices
 from tpu_magic.search.limits import MOST_TRIALS, Limits, too_many_trials
 from tpu_magic.search.space import Branch, Point, Space
 from tpu_magic.storage import RunWriter, Sample, TrialRecord
@@ -74,10 +73,7 @@ def _index_of(space: Space, point: Point) -> int:
 
 
 def _outline(branch: Branch) -> dict[str, Any]:
-    return {
-        name: each.keys if isinstance(each, Choices) else each.signature
-        for name, each in branch.dimensions.items()
-    }
+    return {name: each.keys or each.signature for name, each in branch.dimensions.items()}
 
 
 class GridSearch:

@@ -1,14 +1,13 @@
 """The metric that ranks trials, and which way is better."""
 
-import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from difflib import get_close_matches
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.storage import Result, TrialRecord
+from tpu_magic.storage import Ranking
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|entropy|hinge|divergence|poisson|log_?cosh|perplexity|false_(posi|nega)tives"
@@ -59,20 +58,10 @@ class Objective:
             raise _no_direction(self.metric)
         return Objective(self.metric, self.direction)
 
-    def score(self, trial: Result) -> float | None:
-        """None for a trial that cannot win."""
-        value = trial.metrics.get(self.metric, math.nan)
-        return value if trial.status == "completed" and math.isfinite(value) else None
-
-    def badness(self, trial: Result) -> float:
-        """Sorts the best first, and those that cannot win last."""
-        if (score := self.score(trial)) is None:
-            return math.inf
-        return score if self.direction == "min" else -score
-
-    def best(self, trials: Iterable[TrialRecord]) -> TrialRecord | None:
-        scored = [trial for trial in trials if self.score(trial) is not None]
-        return min(scored, key=self.badness, default=None)
+    @property
+    def ranking(self) -> Ranking:
+        """By the search's own scores."""
+        return Ranking(self.metric, self.direction)
 
 
 def require_metric(option: str, name: str, reported: Collection[str]) -> None:

@@ -7,24 +7,24 @@ from typing import Any
 import optuna
 from optuna import distributions
 
-from tpu_magic.search.dimensions import Dimension, Interval, LongRange
+from tpu_magic.common.interval import Interval
+from tpu_magic.search.dimensions import Dimension, as_distribution
 from tpu_magic.search.space import Branch, Space
 
 
 class Axis:
-    """A parameter as an Optuna distribution, with the label that Optuna sees for each value."""
+    """How a sampler sees a dimension: its distribution, and the label of each value."""
 
     def __init__(self, name: str, dimension: Dimension, *, is_ordinal: bool) -> None:
         self.name = name
         self._labels: list[Any] | None = None  # None where a coordinate is its own label.
         self.distribution: Any
-        if isinstance(dimension, Interval):
-            self.distribution = dimension.distribution
+        if isinstance(dimension.values, Interval):
+            self.distribution = as_distribution(dimension.values)
             return
-        self.distribution = distributions.IntDistribution(0, dimension.size - 1)
-        if isinstance(dimension, LongRange):
+        self.distribution = distributions.IntDistribution(0, (dimension.size or 1) - 1)
+        if (values := dimension.listed) is None:
             return
-        values = dimension.values
         is_numeric = all(isinstance(v, Real) and not isinstance(v, bool) for v in values)
         is_plain = all(v is None or type(v) in (bool, int, float, str) for v in values)
         if is_ordinal and is_numeric and len(values) > 2:

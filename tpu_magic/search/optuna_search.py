@@ -2,6 +2,7 @@
 
 import math
 import random
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -11,11 +12,10 @@ from optuna import distributions
 from optuna.trial import TrialState
 
 from tpu_magic.search.limits import MOST_TRIALS, Limits
-from tpu_magic.search.objective import Objective
 from tpu_magic.search.optuna_axes import Axis, axes_of
 from tpu_magic.search.space import Branch, Point, PointKey, Space
 from tpu_magic.search.studies import new_study
-from tpu_magic.storage import TrialRecord
+from tpu_magic.storage import Ranking, TrialRecord
 
 _NEIGHBOURS_TRIED = 300
 _TRIES_OF_EACH_DISTANCE = 20
@@ -30,18 +30,18 @@ class OptunaSearch:
         search: Any,
         space: Space,
         limits: Limits,
-        objective: Objective,
+        ranking: Ranking,
         taken: Sequence[Point],
         seed: int,
     ) -> None:
         self._search, self._space, self._limits = search, space, limits
-        self._objective, self._seed = objective, seed
+        self._ranking, self._seed = ranking, seed
         self._taken = {point.key for point in taken}
         self._asked: dict[PointKey, optuna.Trial | None] = {}
         self._axes = axes_of(space, is_ordinal=search == "tpe")
         self._branches = distributions.CategoricalDistribution(range(len(space.branches)))
         sampler = self._sampler(seed % 2**32)
-        self._study = new_study(objective, forgets=isinstance(search, str), sampler=sampler)
+        self._study = new_study(ranking, forgets=isinstance(search, str), sampler=sampler)
         count = MOST_TRIALS if limits.is_open_ended(space.size) else limits.count(space.size)
         self._tried = Counter(each.branch for each in filter(None, map(space.locate, taken)))
         self._lowest: dict[Branch, float] = {}  # The best trial's badness.
@@ -78,14 +78,14 @@ class OptunaSearch:
         return point
 
     def tell(self, trial: TrialRecord) -> None:
-        score = self._objective.score(trial)
+        score = self._ranking.score(trial)
         # To a sampler, a pruned trial without a curve is the worst: just right for a failure.
         state = TrialState.PRUNED if score is None else TrialState.COMPLETE
         curve = self._curve_of(trial) if trial.status == "pruned" else {}
         point = Point(trial.params, trial.keys)
         if located := self._space.locate(point):
             lowest = self._lowest.get(located.branch, math.inf)
-            self._lowest[located.branch] = min(lowest, self._objective.badness(trial))
+            self._lowest[located.branch] = min(lowest, self._ranking.badness(trial))
         if (asked := self._asked.pop(point.key, None)) is not None:
             for step, value in curve.items():
                 asked.report(value, step)
@@ -119,7 +119,7 @@ class OptunaSearch:
 
     def _curve_of(self, trial: TrialRecord) -> dict[int, float]:
         """How far a pruned trial got, and how good it was there, is its rank for a sampler."""
-        metric = self._objective.metric
+        metric = self._ranking.metric
         if trial.evaluations and metric in trial.metrics:
             return {len(trial.evaluations): trial.metrics[metric]}
         if trial.reported:
@@ -129,7 +129,11 @@ class OptunaSearch:
     def _sampler(self, seed: int) -> Any:
         if self._search == "random":
             return optuna.samplers.RandomSampler(seed)
-        return optuna.samplers.TPESampler(seed=seed) if self._search == "tpe" else self._search
+        if self._search != "tpe":
+            return self._search
+        with warnings.catch_warnings():  # Optuna 5's defaults, which Optuna 4 calls experimental.
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            return optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
 
     def _finish(self, asked: optuna.Trial, score: float | None, state: TrialState) -> None:
         try:

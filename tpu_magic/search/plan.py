@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
+from tpu_magic.search.copies import repeats_are_copies
 from tpu_magic.search.limits import Limits
 from tpu_magic.search.space import Point, Space
 from tpu_magic.storage import EvaluationRecord, StoredResult, StoredRun, TrialRecord
@@ -20,20 +21,57 @@ class Pending:
     evaluations: dict[Place, EvaluationRecord] = field(default_factory=dict)
 
 
-@dataclass
 class ResumePlan:
-    known: list[TrialRecord] = field(default_factory=list)  # Finished, and in this scan's space.
-    pending: list[Pending] = field(default_factory=list)  # Some known trials are among them.
-    left_out: list[int] = field(default_factory=list)
-    lost_models: int = 0  # Known trials that are pending because a model's file is not there.
-    # Numbers below the last stored trial's, whose own trials a kill cut short.
-    gaps: list[int] = field(default_factory=list)
-    next_number: int = 0
+    """`places` are those of each trial's evaluations, in the order in which they count."""
 
-    @property
-    def reused(self) -> list[TrialRecord]:
+    def __init__(
+        self,
+        run: StoredRun,
+        space: Space,
+        limits: Limits,
+        starts: Sequence[Point],
+        places: Sequence[Place],
+        *,
+        retry: bool,
+        prunes: bool,
+    ) -> None:
+        self.places = places
+        self.known: list[TrialRecord] = []  # Finished, and in this scan's space.
+        self.pending: list[Pending] = []  # Some known trials are among them.
+        self.left_out: list[int] = []
+        self.lost_models = 0  # Known trials that are pending because a model's file is not there.
+        unclaimed = {point.key: point for point in starts}
+        for number, stored in sorted((run.started | run.trials).items()):
+            point = Point(stored.params, stored.keys)
+            current = unclaimed.pop(point.key, None) or _in_space(point, space, limits)
+            if not isinstance(stored, TrialRecord):
+                self.pending += [Pending(number, current)] if current else []
+            elif current is None:
+                self.left_out.append(number)
+            else:
+                self.known.append(replace(stored, params=current.params))
+
+        # If nothing has worked yet, the fault was hardly in the parameters.
+        all_failed = {trial.status for trial in self.known} == {"failed"}
+        self._run, self._retry, self._prunes = run, retry or all_failed, prunes
+        for trial in self.known:
+            is_lost = any(map(run.has_lost_model, run.evaluations_of(trial)))
+            self.lost_models += is_lost
+            if is_lost or self._runs_again(trial):
+                self.pending.append(Pending(trial.number, Point(trial.params, trial.keys)))
+        self.pending.sort(key=lambda pending: pending.number)
+        for pending in self.pending:
+            pending.evaluations = self._reusable(pending.number)
         again = {pending.number for pending in self.pending}
-        return [trial for trial in self.known if trial.number not in again]
+        self.reused = [trial for trial in self.known if trial.number not in again]
+
+        taken = run.started.keys() | run.trials.keys()
+        free = count(max(taken, default=-1) + 1)
+        # Numbers below the last stored trial's, whose own trials a kill cut short.
+        self._gaps = [number for number in range(max(taken, default=0)) if number not in taken]
+        for point in unclaimed.values():
+            self.pending.append(Pending(self._gaps.pop(0) if self._gaps else next(free), point))
+        self._next_number = next(free)
 
     @property
     def points(self) -> list[Point]:
@@ -43,54 +81,41 @@ class ResumePlan:
 
     def free_numbers(self) -> Iterator[int]:
         """The gaps first, so that the rows come in the order of an unbroken scan."""
-        yield from self.gaps
-        yield from count(self.next_number)
+        yield from self._gaps
+        yield from count(self._next_number)
 
+    def rows(self, to_find: int) -> dict[int, int]:
+        """Each trial's row by its number. The two differ where stored trials are left out."""
+        numbers = {trial.number for trial in self.known}
+        numbers.update(pending.number for pending in self.pending)
+        numbers.update(self._gaps[:to_find])
+        return {number: row for row, number in enumerate(sorted(numbers))}
 
-@dataclass(frozen=True)
-class Wants:
-    """What this scan asks of each trial."""
+    def _runs_again(self, trial: TrialRecord) -> bool:
+        places = {(fold, repeat) for fold, repeat in trial.evaluations} or {(0, 0)}
+        if not places.issubset(self.places):
+            return True
+        if trial.status != "completed":
+            return not self._stands(trial)
+        is_short = len(places) < len(self.places)
+        return is_short and not repeats_are_copies(self._run.evaluations_of(trial))
 
-    places: Sequence[Place]
-    retry: bool
-    prunes: bool
+    def _stands(self, result: StoredResult) -> bool:
+        if result.status == "failed":
+            return not self._retry
+        # One that its own function pruned has an `error`, and would do so again.
+        return result.status != "pruned" or self._prunes or result.error is not None
 
-
-def plan_resume(
-    run: StoredRun, space: Space, limits: Limits, starts: Sequence[Point], wants: Wants
-) -> ResumePlan:
-    plan = ResumePlan()
-    unclaimed = {point.key: point for point in starts}
-    unfinished = []
-    for number, stored in sorted((run.started | run.trials).items()):
-        point = Point(stored.params, stored.keys)
-        current = unclaimed.pop(point.key, None) or _in_space(point, space, limits)
-        if not isinstance(stored, TrialRecord):
-            unfinished += [Pending(number, current)] if current else []
-        elif current is None:
-            plan.left_out.append(number)
-        else:
-            plan.known.append(replace(stored, params=current.params))
-
-    # If nothing has worked yet, the fault was hardly in the parameters.
-    if plan.known and all(trial.status == "failed" for trial in plan.known):
-        wants = replace(wants, retry=True)
-    for trial in plan.known:
-        is_lost = any(_is_lost(run, each) for each in run.evaluations_of(trial))
-        plan.lost_models += is_lost
-        if is_lost or _runs_again(trial, wants):
-            plan.pending.append(Pending(trial.number, Point(trial.params, trial.keys)))
-    plan.pending = sorted([*plan.pending, *unfinished], key=lambda pending: pending.number)
-    for pending in plan.pending:
-        pending.evaluations = _reusable(run, pending.number, wants)
-
-    taken = run.started.keys() | run.trials.keys()
-    free = count(max(taken, default=-1) + 1)
-    gaps = [number for number in range(max(taken, default=0)) if number not in taken]
-    for point in unclaimed.values():
-        plan.pending.append(Pending(gaps.pop(0) if gaps else next(free), point))
-    plan.gaps, plan.next_number = gaps, next(free)
-    return plan
+    def _reusable(self, number: int) -> dict[Place, EvaluationRecord]:
+        run = self._run
+        found = [run.evaluations.get((number, False, *place)) for place in self.places]
+        if (trial := run.trials.get(number)) and not trial.evaluations:
+            found += run.evaluations_of(trial)
+        return {
+            (each.fold, each.repeat): each
+            for each in found
+            if each and self._stands(each) and not run.has_lost_model(each)
+        }
 
 
 def _in_space(point: Point, space: Space, limits: Limits) -> Point | None:
@@ -99,41 +124,3 @@ def _in_space(point: Point, space: Space, limits: Limits) -> Point | None:
         return None
     current = location.point()
     return current if limits.allows is None or limits.allows(dict(current.params)) else None
-
-
-def _runs_again(trial: TrialRecord, wants: Wants) -> bool:
-    places = {(fold, repeat) for fold, repeat in trial.evaluations} or {(0, 0)}
-    if trial.status == "completed":
-        return places != set(wants.places)
-    return not places.issubset(wants.places) or not _stands(trial, wants)
-
-
-def _stands(result: StoredResult, wants: Wants) -> bool:
-    if result.status == "failed":
-        return not wants.retry
-    # One that its own function pruned has an `error`, and would do so again.
-    return result.status != "pruned" or wants.prunes or result.error is not None
-
-
-def _reusable(run: StoredRun, number: int, wants: Wants) -> dict[Place, EvaluationRecord]:
-    stored = {
-        place: run.evaluations[number, False, *place]
-        for place in wants.places
-        if (number, False, *place) in run.evaluations
-    }
-    trial = run.trials.get(number)
-    if trial is not None and not trial.evaluations:
-        (only,) = run.evaluations_of(trial)
-        if _stands(only, wants) and not _is_lost(run, only):
-            stored[0, 0] = only
-    return {
-        p: each for p, each in stored.items() if _stands(each, wants) and not _is_lost(run, each)
-    }
-
-
-def _is_lost(run: StoredRun, result: StoredResult) -> bool:
-    """A cloud drive uploads files in no fixed order, and may lose the last ones."""
-    path = run.model_path(result)
-    if path is None or result.status != "completed" or result.model in run.removed_models:
-        return False
-    return not path.is_file() or path.stat().st_size == 0

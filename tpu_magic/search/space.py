@@ -1,12 +1,18 @@
 """The parameter space, and how a trial is known again when the space has changed."""
 
+import ast
 import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.search.dimensions import Choices, Interval, dimension_of
+from tpu_magic.common.interval import Interval
+from tpu_magic.search.dimensions import checked_dimension, is_distribution, without_optuna
+from tpu_magic.storage import Session
+from tpu_magic.storage.values import StandIn
 
 PointKey = tuple[tuple[str, str], ...]
 
@@ -28,7 +34,7 @@ class Branch:
 
     def __init__(self, params: Mapping[str, Any], as_grid: bool) -> None:
         self.given = dict(params)
-        self.dimensions = {name: dimension_of(name, v, as_grid) for name, v in params.items()}
+        self.dimensions = {name: checked_dimension(name, v, as_grid) for name, v in params.items()}
         self.size = math.prod(each.size or 0 for each in self.dimensions.values()) or None
 
     def point(self, coordinates: Mapping[str, Any]) -> Point:
@@ -52,8 +58,7 @@ class Branch:
         coordinates = {}
         for name, dimension in reversed(self.dimensions.items()):
             index, position = divmod(index, dimension.size or 1)
-            is_interval = isinstance(dimension, Interval)
-            coordinates[name] = dimension.value_at(position) if is_interval else position
+            coordinates[name] = dimension.coordinate(position)
         return self.point(coordinates)
 
 
@@ -92,9 +97,20 @@ class Space:
         by_key: dict[str, dict[str, Any]] = {}
         for branch in self.branches:
             for name, each in branch.dimensions.items():
-                if isinstance(each, Choices):
-                    by_key.setdefault(name, {}).update(zip(each.keys, each.values, strict=True))
+                if each.listed:
+                    by_key.setdefault(name, {}).update(zip(each.keys, each.listed, strict=True))
         return {name: list(values.values()) for name, values in by_key.items()}
+
+    def distributions(self) -> list[dict[str, Any]]:
+        """For the session: each branch's Optuna distributions, as plain lists and dicts."""
+        plain = [
+            {name: without_optuna(v) for name, v in branch.given.items() if is_distribution(v)}
+            for branch in self.branches
+        ]
+        return [
+            {name: vars(v) if isinstance(v, Interval) else v for name, v in branch.items()}
+            for branch in plain
+        ]
 
     def varies(self, name: str) -> bool:
         dimensions = [branch.dimensions.get(name) for branch in self.branches]
@@ -127,3 +143,26 @@ class Space:
             index = index * (dimension.size or 0) + coordinates[name]
         earlier = self.branches[: self.branches.index(branch)]
         return index + sum(each.size or 0 for each in earlier)
+
+
+def branches_of(session: Session) -> list[dict[str, Any]]:
+    """Each dict of a session's `params`, with lists and `Interval`s for Optuna's distributions."""
+    branches = session.branches or [session.params]
+    stored = session.distributions or list(map(_distributions_in_text, branches))
+    return [
+        branch | {name: Interval(**v) if isinstance(v, dict) else v for name, v in own.items()}
+        for branch, own in zip(branches, stored, strict=True)
+    ]
+
+
+def _distributions_in_text(branch: Mapping[str, Any]) -> dict[str, Any]:
+    """The first two releases stored a distribution only as its `repr`."""
+    found = {}
+    for name, given in branch.items():
+        text = given.label if isinstance(given, StandIn) else ""
+        if re.match(r"(Float|Int|Categorical)Distribution\(", text):
+            with suppress(SyntaxError, ValueError, AttributeError):  # It may have been cut short.
+                call: Any = ast.parse(text, mode="eval").body
+                words = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
+                found[name] = list(words["choices"]) if "choices" in words else words
+    return found

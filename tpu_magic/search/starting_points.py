@@ -6,9 +6,10 @@ from numbers import Real
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.interval import Interval
 from tpu_magic.common.words import listed
 from tpu_magic.identity.fingerprint import digest_of
-from tpu_magic.search.dimensions import Choices, Dimension, Interval
+from tpu_magic.search.dimensions import Dimension
 from tpu_magic.search.limits import Limits
 from tpu_magic.search.space import Branch, Point, Space
 from tpu_magic.storage import TrialRecord
@@ -73,7 +74,7 @@ def starting_points(
         earlier = next((each for each in tried if missing.keys() <= each.keys()), None)
         chance = random.Random(f"{seed} {wish.key}")
         for _ in range(_DRAWS):
-            found = earlier or {name: _draw(each, chance) for name, each in missing.items()}
+            found = earlier or {name: each.draw(chance) for name, each in missing.items()}
             point = _completed(branch, wish, found)
             if earlier or not missing or not limits.allows or limits.allows(dict(point.params)):
                 break
@@ -94,10 +95,10 @@ def _as_listed(dimension: Dimension, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, Real):
         return value
     number = float(value)
-    if isinstance(dimension, Choices):
-        numbers = [v for v in dimension.values if isinstance(v, Real) and not isinstance(v, bool)]
+    if dimension.listed:
+        numbers = [v for v in dimension.listed if isinstance(v, Real) and not isinstance(v, bool)]
         return next((v for v in numbers if abs(float(v) - number) <= 1e-12 * abs(number)), value)
-    is_whole = not isinstance(dimension, Interval) or isinstance(dimension.distribution.low, int)
+    is_whole = not isinstance(dimension.values, Interval) or dimension.values.is_whole
     return int(number) if is_whole and number.is_integer() else number
 
 
@@ -109,15 +110,3 @@ def _completed(branch: Branch, wish: Point, coordinates: Mapping[str, Any]) -> P
         else:
             params[name], keys[name] = dimension.at(coordinates[name])
     return Point(params, keys)
-
-
-def _draw(dimension: Dimension, chance: random.Random) -> Any:
-    if not isinstance(dimension, Interval):
-        return chance.randrange(dimension.size)
-    shape = dimension.distribution
-    if shape.log:
-        value = shape.low * (shape.high / shape.low) ** chance.random()
-        return round(value) if shape.step else value
-    if dimension.size:
-        return dimension.value_at(chance.randrange(dimension.size))
-    return chance.uniform(shape.low, shape.high)

@@ -9,13 +9,13 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from tpu_magic.search.objective import Objective
+from tpu_magic.storage import Ranking
 
 _RECENT = 200
 _BEST = 25  # All that TPE ever counts as good.
 
 
-def new_study(objective: Objective, *, forgets: bool, **settings: Any) -> optuna.Study:
+def new_study(ranking: Ranking, *, forgets: bool, **settings: Any) -> optuna.Study:
     """One that `forgets` shows only the best and the latest trials, so its cost stays flat."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -23,8 +23,8 @@ def new_study(objective: Objective, *, forgets: bool, **settings: Any) -> optuna
         # Hyperband draws its brackets from the name, so a resumed scan needs the same one.
         return optuna.create_study(
             study_name="tpu_magic",
-            direction="minimize" if objective.direction == "min" else "maximize",
-            storage=_ForgetfulStorage(objective.direction) if forgets else None,
+            direction="minimize" if ranking.direction == "min" else "maximize",
+            storage=_ForgetfulStorage(ranking.direction) if forgets else None,
             **settings,
         )
     finally:

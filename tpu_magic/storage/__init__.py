@@ -1,6 +1,7 @@
 """The run folder: a versioned JSON header, an append-only journal and `.keras` models."""
 
 from tpu_magic.storage.experiment import create_run, experiment_folder, find_run, runs_of
+from tpu_magic.storage.ranking import Ranking
 from tpu_magic.storage.records import (
     FORMAT,
     RULES,
@@ -33,6 +34,7 @@ __all__ = [
     "Header",
     "ModelsRemoved",
     "MutatedGlobals",
+    "Ranking",
     "Result",
     "RunWriter",
     "Sample",

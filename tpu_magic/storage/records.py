@@ -33,6 +33,7 @@ class Header:
     python: str
     rules: int = 1
     source: str | None = None  # Of the model function, to read and never to run.
+    shuffles_folds: bool = False  # Whether the training rows of `cv=5` come shuffled, or sorted.
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,21 @@ class Session:
     branches: list[dict[str, Any]] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)  # What changed, and started no new run.
     remarks: list[str] = field(default_factory=list)  # Sentences for the summary.
+    # For each dict of `params`, its Optuna distributions: a list of choices, or an interval.
+    distributions: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.direction not in ("min", "max", None):
             raise ValueError(f"`direction` is {self.direction!r}")
+        given = [values for branch in self.distributions for values in branch.values()]
+        fits = len(self.distributions) in (0, len(self.branches) or 1)
+        if not fits or not all(isinstance(each, list) or _is_interval(each) for each in given):
+            raise ValueError(f"`distributions` is {self.distributions!r:.60}")
+
+
+def _is_interval(stored: Any) -> bool:
+    is_complete = isinstance(stored, dict) and stored.keys() == {"low", "high", "log", "step"}
+    return is_complete and _is_a([stored["low"], stored["high"], stored["step"] or 0], list[float])
 
 
 @dataclass(frozen=True)
@@ -152,7 +164,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Confirmation:
-    """The finalists of the session before it, best first, as the columns of a table.
+    """The finalists of a scan, best first, as the columns of a table.
 
     One that failed or diverged has NaN as its mean, and comes last.
     """
@@ -164,6 +176,9 @@ class Confirmation:
     high: list[float]
     evaluations: list[int]
     tied: list[bool]
+    # For each round, which of the distinct splits it ran on. Empty if the release kept no note.
+    splits: list[int] = field(default_factory=list)
+    overlap: float = 0.0  # The splits' validation rows for each training row.
 
     def __post_init__(self) -> None:
         columns = (self.mean, self.low, self.high, self.evaluations, self.tied)

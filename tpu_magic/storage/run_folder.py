@@ -47,7 +47,7 @@ class StoredRun:
     # By the trial's number, whether it confirms, the fold and the repeat.
     evaluations: dict[tuple[int, bool, int, int], EvaluationRecord] = field(default_factory=dict)
     started: dict[int, Started] = field(default_factory=dict)
-    confirmation: Confirmation | None = None  # Of the last session.
+    confirmation: Confirmation | None = None  # The last one, which later trials may have outdated.
     removed_models: dict[str, int] = field(default_factory=dict)  # With the `keep_models`.
     result_entries: int = 0  # Replaced ones included.
     sound_bytes: int = 0  # Of the journal, when it was read.
@@ -55,7 +55,7 @@ class StoredRun:
     def add(self, entry: Entry) -> None:
         match entry:
             case Session():
-                self.session, self.confirmation = entry, None
+                self.session = entry
             case Sample():
                 self.samples[entry.drawn_for] = entry.points
             case MutatedGlobals():
@@ -88,6 +88,18 @@ class StoredRun:
 
     def model_path(self, result: StoredResult) -> Path | None:
         return None if result.model is None else self.path / MODELS / result.model
+
+    def has_lost_model(self, result: StoredResult) -> bool:
+        """A cloud drive uploads files in no fixed order, and may lose the last ones."""
+        path = self.model_path(result)
+        if path is None or result.status != "completed" or result.model in self.removed_models:
+            return False
+        return not path.is_file() or path.stat().st_size == 0
+
+    def shown_trials(self) -> list[TrialRecord]:
+        """Those of the last scan, in the order of their rows."""
+        left_out = self.session.left_out if self.session else ()
+        return [self.trials[number] for number in sorted(self.trials.keys() - left_out)]
 
 
 def read_header(path: Path) -> Header:

@@ -155,7 +155,7 @@ export class Store {
   // `ranked`, `matching` and `selected` are in the order of the search's own scores.
   #rank() {
     settleHeadings(this.columns);
-    Object.assign(this, rankTrials(this.trials.values(), this.head));
+    Object.assign(this, rankTrials(this.trials.values()));
     this.finalists = markFinalists(this.trials, this.about.confirmation);
     this.best = this.scored ? finalistsFirst(this.ranked)[0] : undefined;
     this.score = scoreColumn(this.head.metric, this.format.bind(this, this.head.metric));

@@ -20,7 +20,8 @@ export class Trial {
     this.traceback = row.traceback;
     this.notices = row.notices ?? [];
     this.ordinary = row.ordinary;
-    this.score = NaN;
+    this.score = Number(row.score); // NaN if it cannot win.
+    this.standing = row.standing;
     this.rank = undefined;
     this.finalist = undefined; // Its line in the confirmation.
   }

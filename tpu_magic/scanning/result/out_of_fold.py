@@ -36,7 +36,7 @@ def predict_out_of_fold(
                 predicted = model.predict(inputs, batch_size=_BATCH_SIZE, verbose=0)
             parts = keras.tree.flatten(predicted)
             sums = sums or [np.zeros((rows, *part.shape[1:])) for part in parts]
-            left_out = splits.folds[evaluation.fold][1]
+            left_out = splits.folds[evaluation.fold].validation
             np.add.at(counts, left_out, 1)
             for total, part in zip(sums, parts, strict=True):
                 np.add.at(total, left_out, part.astype(total.dtype))

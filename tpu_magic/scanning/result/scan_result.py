@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -16,12 +17,18 @@ from tpu_magic.common.words import counted
 from tpu_magic.evaluation.isolation.copying import own_copy
 from tpu_magic.explorer import Explorer
 from tpu_magic.scanning.result.live import LiveParts
-from tpu_magic.scanning.result.ranking import finite_scores, rank
 from tpu_magic.scanning.result.talos_interface import TalosInterface
 from tpu_magic.scanning.view import advice_of
-from tpu_magic.search.objective import infer_direction
-from tpu_magic.search.table import confirmation_table, folds_table, make_table, parameter_names
-from tpu_magic.storage import Session, StoredRun, TrialRecord
+from tpu_magic.search.confirmation import ranking_of
+from tpu_magic.search.objective import infer_direction, require_metric
+from tpu_magic.search.table import (
+    confirmation_table,
+    folds_table,
+    make_table,
+    metric_names,
+    parameter_names,
+)
+from tpu_magic.storage import Ranking, Session, StoredRun, TrialRecord
 
 
 class ScanResult(TalosInterface):
@@ -42,7 +49,7 @@ class ScanResult(TalosInterface):
     ) -> None:
         names = parameter_names(trials, session.params)
         super().__init__(run, trials, names, live)
-        self._session, self._explorer = session, explorer
+        self._session, self._explorer, self._ranking = session, explorer, ranking_of(run)
         self.path: Path = run.path
         self.params = session.params
         self.metric = session.metric
@@ -76,25 +83,25 @@ class ScanResult(TalosInterface):
         `low` and `high` bound its mean with 95% confidence. `tied` says that these evaluations
         cannot tell it from the best.
         """
-        confirmed = self._run.confirmation
+        confirmed = self._ranking.confirmation
         return confirmed and confirmation_table(confirmed, self._trials)
 
     @cached_property
     def advice(self) -> pd.DataFrame:
         """What to change in the next scan, most pressing first. Empty if nothing stands out."""
-        findings = advice_of(self._run, self._session, self._trials).findings
+        findings = advice_of(self._session, self._trials, self._ranking).findings
         rows = [(finding.kind, finding.parameter, finding.message) for finding in findings]
         return pd.DataFrame(rows, columns=["kind", "parameter", "message"], dtype=object)
 
     @property
     def next_params(self) -> Any:
         """A `params` for the next scan that follows the advice."""
-        return own_copy(advice_of(self._run, self._session, self._trials).next_params)
+        return own_copy(advice_of(self._session, self._trials, self._ranking).next_params)
 
     @property
     def best_params(self) -> dict[str, Any]:
         """The parameters of the winner of the confirmation, or else of the best completed trial."""
-        return dict(self._ranking()[0].params)
+        return dict(self._contenders()[0].params)
 
     def best_model(
         self,
@@ -109,7 +116,7 @@ class ScanResult(TalosInterface):
         column of `data`. `saved` changes nothing, because models always come from disk. After
         `load`, pass your own layers and functions as `custom_objects`.
         """
-        return self._models.of_trials(self._ranking(metric, asc)[:1], custom_objects)
+        return self._models.of_trials(self._contenders(metric, asc)[:1], custom_objects)
 
     def best_models(self, n: int) -> list[Any]:
         """The models of the `n` best trials, best first, each as `best_model` would give it."""
@@ -139,7 +146,7 @@ class ScanResult(TalosInterface):
                 "This scan did not divide `x`, so every row was trained on. Scan with `cv=5`, on "
                 "arrays and without `x_val`."
             )
-        record = self._ranking()[0] if trial is None else self._completed(trial)
+        record = self._contenders()[0] if trial is None else self._completed(trial)
         models = self._models  # Picks the backend.
         from tpu_magic.scanning.result.out_of_fold import predict_out_of_fold
 
@@ -159,25 +166,41 @@ class ScanResult(TalosInterface):
         """Write the explorer as one file that needs no kernel and no network."""
         self._explorer.to_html(path)
 
-    def _ranking(self, metric: str | None = None, asc: bool | None = None) -> list[TrialRecord]:
+    def _contenders(self, metric: str | None = None, asc: bool | None = None) -> list[TrialRecord]:
         """The trials that can win, best first. By the scan's own objective, finalists lead."""
         metric = metric or self.metric
-        scores = finite_scores(self._trials, self.data, metric)
+        scored = self._scored_by(metric)
         direction = self.direction if metric == self.metric else infer_direction(metric)
         if asc is not None:
             direction = "min" if asc else "max"
-        is_own = (metric, direction) == (self.metric, self.direction)
-        confirmation = self._run.confirmation if is_own else None
-        if ranking := rank(self._trials, scores, metric, direction, confirmation):
-            return ranking
+        if direction is None:
+            raise TpuMagicError(
+                f"The direction of {metric!r} is unknown. Pass `direction=` to `scan`, or to "
+                "`best_model` pass `asc=True` if lower is better and `asc=False` if higher is."
+            )
+        is_own = (metric, direction) == (self._ranking.metric, self._ranking.direction)
+        ranking = self._ranking if is_own else Ranking(metric, direction)
+        originals = {trial.number: trial for trial in self._trials}
+        if contenders := [originals[trial.number] for trial in ranking.contenders(scored)]:
+            return contenders
         raise TpuMagicError(
             f"No trial in {self.path} has completed with a finite {metric!r}. "
             "See the `status` and `error` columns of `data`."
         )
 
+    def _scored_by(self, name: str) -> Sequence[TrialRecord]:
+        """The trials, with a column of `data` as their metric if they have none of that name."""
+        reported = metric_names(self._trials)
+        if name not in reported and name in self.data.select_dtypes("number"):
+            column = self.data[name].dropna()  # Such as one that `evaluate_models` added.
+            return [replace(self._trials[row], metrics={name: v}) for row, v in column.items()]
+        if reported:
+            require_metric("metric", name, reported)
+        return self._trials
+
     def _top(self, n: int) -> list[TrialRecord]:
         n = positive_integer("n", n)
-        trials = self._ranking()[:n]
+        trials = self._contenders()[:n]
         if len(trials) < n:
             notify(f"`n` is {n}, and the scan has only {counted(len(trials), 'completed trial')}.")
         return trials

@@ -1,0 +1,259 @@
+"""One call of `scan`, from its checked options to its result."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from tpu_magic import storage
+from tpu_magic.backends import choose_backend
+from tpu_magic.common.notices import inform, notify
+from tpu_magic.common.words import counted
+from tpu_magic.connection import connect, describe_devices
+from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.splits import Splits, shape_of
+from tpu_magic.evaluation.interrupts import keeping_interrupts
+from tpu_magic.evaluation.runner import Listener, Runner, Setup
+from tpu_magic.identity import resuming
+from tpu_magic.identity.identity import Identity
+from tpu_magic.scanning.confirming import Confirming
+from tpu_magic.scanning.keeping import ModelKeeper
+from tpu_magic.scanning.loop import Loop, seed_of
+from tpu_magic.scanning.options import Options
+from tpu_magic.scanning.result import LiveParts, ScanResult, write_talos_files
+from tpu_magic.scanning.searching import Search
+from tpu_magic.scanning.stopping import TimeBudget
+from tpu_magic.scanning.view import Status, conclude, explorer_of, row_of
+from tpu_magic.search.confirmation import caveat_of, ranking_of
+from tpu_magic.search.grid_search import Searcher
+from tpu_magic.search.plan import ResumePlan
+from tpu_magic.search.space import Point
+from tpu_magic.storage import RunWriter, Session, StoredRun, TrialRecord
+from tpu_magic.storage.values import label
+
+
+def run_scan(options: Options) -> ScanResult:
+    backend, settings = choose_backend(), _settings(options)
+    # With workers the devices are theirs, so this process stays unconnected.
+    device = "Ray workers" if options.has_workers else describe_devices(connect())
+    choices = options.space.listed_values()
+    identity = Identity(
+        options.model, options.data, settings, options.ignore_changes, params=choices
+    )
+    path = resuming.choose_run(
+        options.experiment, options.experiment_name, identity, options.seed, options.fresh
+    )
+    with storage.writing(path) as writer:
+        run = writer.run
+        identity.record_new_parts(writer)
+        splits = options.folds.splits(run.header, confirms=bool(options.confirm))
+        plan = options.plan(run, folds=max(1, len(splits.folds)))
+        searcher = options.searcher(writer, plan.points)
+        if plan.reused:
+            identity.say_blind_spots(run.header)
+            if (plan.pending or searcher.remaining) and not options.has_workers:
+                resuming.say_if_device_differs(run, device)
+        session = _session(options, run, plan, searcher, device, backend, identity.ignored)
+        try:
+            return _scan(options, writer, session, plan, searcher, splits, identity.definitions)
+        finally:
+            identity.record_mutated_globals(writer)
+
+
+def _scan(
+    options: Options,
+    writer: RunWriter,
+    session: Session,
+    plan: ResumePlan,
+    searcher: Searcher,
+    splits: Splits,
+    definitions: dict[str, Any],
+) -> ScanResult:
+    run, rows = writer.run, plan.rows(searcher.remaining)
+    status = Status(
+        writer,
+        session,
+        [row_of(rows[trial.number], trial, run) for trial in plan.reused],
+        deadline=options.limits.deadline,
+        is_open_ended=options.is_open_ended,
+        is_shown=options.show,
+    )
+    # The finalists of an earlier confirmation may still hold the winner.
+    finalists = max(options.confirm, len(run.confirmation.numbers) if run.confirmation else 0)
+    keeper = ModelKeeper(writer, options.keep_models, finalists)
+    budget = TimeBudget(options.limits.deadline, options.confirm)
+    open_runner = partial(_runner, options, _setup(options, run, plan, splits), status)
+    with Loop(writer, status, keeper, budget, open_runner) as loop:
+        search = Search(options, plan, searcher, loop)
+        _say_what_is_reused(options, run, plan, search.unrun)
+        with _showing(run, status), keeping_interrupts():
+            search.run()
+            _conclude(options, search, loop, splits)
+    trials, explorer = run.shown_trials(), status.explorer
+    if max(search.trials, default=0) >= len(trials) > 0:  # Rows were kept free for no trial.
+        explorer = explorer_of(run, status.session, trials)
+        status.explorer.give_way_to(explorer)
+    data = options.data
+    x, y = (None, None) if is_stream(data.x) else (data.x, data.y)
+    live = LiveParts(
+        x,
+        y,
+        definitions,
+        keeper.custom_objects,
+        splits,
+        model=options.model,
+        seed_of=partial(_seed_of, run),
+    )
+    return ScanResult(run, status.session, trials, explorer, live)
+
+
+def _conclude(options: Options, search: Search, loop: Loop, splits: Splits) -> None:
+    run, status = loop.writer.run, loop.status
+    confirmation = None
+    if finalists := search.finalists():
+        ranking = search.objective.ranking
+        confirmation = Confirming(loop, finalists, ranking, splits, retry=options.retry).run()
+    if runner := loop.runner:
+        status.add_detail("together", max(runner.together, status.session.details["together"]))
+        if runner.note:
+            status.remark(runner.note)
+    if not search.unrun and not loop.budget.has_passed():
+        loop.forget_progress()
+    if confirmation:  # Last, as earlier releases take it for that of the session before it.
+        loop.writer.add(confirmation)
+    ranking = ranking_of(run)
+    if not options.confirm and (caveat := caveat_of(run, ranking)):
+        status.say_unless_shown(caveat)
+    conclude(status.explorer, run, status.session, run.shown_trials())
+    loop.keeper.conclude(ranking)
+
+
+@contextmanager
+def _showing(run: StoredRun, status: Status) -> Iterator[None]:
+    try:
+        status.show()
+        yield
+    except KeyboardInterrupt:
+        status.explorer.update_heading(interrupted=True)
+        inform(
+            f"Interrupted, with {counted(len(run.shown_trials()), 'finished trial')} kept. Run the "
+            "cell again to go on, or open them with "
+            f"`import tpu_magic; tpu_magic.load({str(run.path)!r})`."
+        )
+        raise
+    finally:
+        status.explorer.finish()
+        write_talos_files(run, status.session, run.shown_trials())
+
+
+@contextmanager
+def _runner(options: Options, setup: Setup, status: Status, listener: Listener) -> Iterator[Runner]:
+    if options.has_workers:
+        from tpu_magic.evaluation.parallel import start_workers
+
+        with start_workers(setup, listener, options.workers, options.cluster) as runner:
+            status.update(device=runner.device)
+            yield runner
+    else:
+        from tpu_magic.evaluation.together import open_together
+
+        runtime = connect()
+        with runtime.scope(), open_together(setup, listener, describe_devices(runtime)) as runner:
+            yield runner
+
+
+def _setup(options: Options, run: StoredRun, plan: ResumePlan, splits: Splits) -> Setup:
+    return Setup(
+        model=options.model,
+        splits=splits,
+        metric=options.objective.metric,
+        direction=options.objective.direction,
+        keep=options.keep,
+        fast=options.fast,
+        together=options.together,
+        fill_batches=run.header.rules < storage.RULES,
+        clear_session=options.clear_session,
+        prunes=options.prune is not None and len(plan.places) == 1,  # Or else between folds.
+        choices=options.space.listed_values(),
+    )
+
+
+def _settings(options: Options) -> dict[str, Any]:
+    """The options that change what a trial gives, under their names for the user."""
+    objective, keras = options.objective, sys.modules.get("keras")
+    kept_epoch = (objective.metric, objective.direction) if options.keep == "best" else "last"
+    settings = {
+        # Of the first dict alone, so that adding another to a list keeps the run.
+        "the parameters' names": sorted(options.space.branches[0].dimensions),
+        "the seed": options.seed,
+        "the option val_split": options.data.val_split,
+        "the epoch to keep": kept_epoch,
+        "the saving of models": options.save_models,
+        "the dtype policy": "float32" if keras is None else keras.config.dtype_policy().name,
+    }
+    return settings | ({"the folds": options.folds.digest} if options.folds.digest else {})
+
+
+def _session(
+    options: Options,
+    run: StoredRun,
+    plan: ResumePlan,
+    searcher: Searcher,
+    device: str,
+    backend: str,
+    ignored: list[str],
+) -> Session:
+    space, objective = options.space, options.objective
+    details = {
+        "reused": len(plan.reused),
+        "search": options.search,
+        "prune": options.prune,
+        "random_method": options.limits.random_method,
+        **vars(options.reduction),
+    }
+    plain = (type(None), str, int, float)
+    details = {k: v if isinstance(v, plain) else label(v) for k, v in details.items()}
+    details |= {"x_shape": shape_of(options.data.x), "y_shape": shape_of(options.data.y)}
+    earlier = run.session.details if run.session and plan.reused else {}
+    return Session(
+        params=space.given,
+        metric=objective.metric,
+        direction=None if objective.is_guess else objective.direction,
+        device=device,
+        backend=backend,
+        grid_size=space.size,
+        planned=len(plan.points) + (0 if options.is_open_ended else searcher.remaining),
+        details=details | {"together": earlier.get("together", 1)},
+        left_out=plan.left_out,
+        branches=[branch.given for branch in space.branches] if space.is_list else [],
+        ignored=ignored,
+        distributions=space.distributions(),
+    )
+
+
+def _say_what_is_reused(options: Options, run: StoredRun, plan: ResumePlan, unrun: int) -> None:
+    if reused := len(plan.reused):
+        left = "more" if options.is_open_ended else f"{unrun:,} left"
+        is_held_back = not unrun and options.limits.sample and reused != options.space.size
+        more = "Raise the limit for more, or pass" if is_held_back else "Pass"
+        inform(
+            f"Reusing {counted(reused, 'finished trial')} from {run.path}, with {left} to run. "
+            f"{more} `fresh=True` to start over."
+        )
+    if kept := sum(len(pending.evaluations) for pending in plan.pending):
+        inform(f"Reusing {counted(kept, 'finished evaluation')} of the trials still to run.")
+    if plan.lost_models:
+        notify(
+            f"{counted(plan.lost_models, 'stored trial')} will be trained again, because a "
+            f"model's file in {run.path} is missing or damaged. To save room, pass `keep_models`."
+        )
+    if plan.left_out:
+        inform(
+            f"The result leaves out {counted(len(plan.left_out), 'stored trial')} that "
+            "the parameters no longer include. Nothing is deleted."
+        )
+
+
+def _seed_of(run: StoredRun, trial: TrialRecord, fold: int, repeat: int) -> int:
+    return seed_of(run, Point(trial.params, trial.keys), (fold, repeat))

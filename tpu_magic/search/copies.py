@@ -1,0 +1,45 @@
+"""Noticing that other seeds gave the same result. Copies of one run are no evidence."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from tpu_magic.storage import EvaluationRecord, Result
+
+SAME_RESULT = (
+    "The model function gives the same result with every seed, as when it calls "
+    "`set_random_seed` or seeds its layers, and copies of one run are no evidence. Remove its "
+    "own seeds: the scan seeds each call."
+)
+# An accuracy often comes twice by chance. So many runs and distinct numbers together do not.
+_ENOUGH = 5
+_ROUNDING = 1e-5  # A call with another width may round otherwise.
+
+
+def are_copies(pairs: Iterable[tuple[Result, Result]]) -> bool:
+    """Each pair ran with the same parameters on the same rows, and with two seeds."""
+    runs, distinct = 0, set()
+    for one, other in pairs:
+        own, theirs = _numbers(one), _numbers(other)
+        if len(own) != len(theirs) or not all(map(_is_close, own, theirs)):
+            return False
+        runs += 1
+        distinct.update(own)
+    return runs + len(distinct) >= _ENOUGH
+
+
+def repeats_are_copies(evaluations: Sequence[EvaluationRecord]) -> bool:
+    """Whether a trial's whole repeats so far, of which there are several, equal its first."""
+    first = {each.fold: each for each in evaluations if each.repeat == 0}
+    later = [each for each in evaluations if each.repeat]
+    is_whole = bool(later) and len(later) % len(first) == 0
+    return is_whole and are_copies((first[each.fold], each) for each in later)
+
+
+def _numbers(result: Result) -> list[float]:
+    curves = [series for history in (result.history, *result.curves) for series in history.values()]
+    numbers = [*result.metrics.values(), *(value for series in curves for value in series)]
+    return list(filter(math.isfinite, numbers))
+
+
+def _is_close(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_ROUNDING)
