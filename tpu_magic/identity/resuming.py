@@ -117,6 +117,7 @@ def _header(
         identity=identity.parts() | ({parts.FRESH: "True"} if fresh else {}),
         python=_PYTHON,
         rules=storage.RULES,
+        shuffles_folds=True,
         source=source_of(identity.model),
     )
 
