@@ -19,6 +19,7 @@ from sklearn.model_selection import ShuffleSplit
 import tpu_magic
 from tpu_magic.search.confirmation import compare
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
+from tpu_magic.storage import Ranking
 
 PARAMS = {"lr": [3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1], "dropout": [0.1, 0.5], "l2": [1e-5, 1e-2]}
 SETTINGS = 24
@@ -78,7 +79,7 @@ def regrets(table, truth_splits, random):
     winners = [
         finalists[0],
         pool[:, :SAME_TRAINING].mean(1).argmin(),
-        compare("loss", "min", scores).ranking[0],
+        compare(Ranking(), scores, list(range(CONFIRMING_EVALUATIONS)), 3 / 7).ranking[0],
     ]
     return truth[winners] - truth.min(), truth.min()
 

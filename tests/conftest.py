@@ -14,8 +14,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Many TensorFlow replicas on a busy CPU can idle for a minute in an iterator's destructor.
 REPLICAS = int(os.environ.get("TEST_DEVICES", 4 if BACKEND == "jax" else 3))
 
-# These need libtpu, so they run only when they are named.
-collect_ignore = ["tpu_compiler"]
+# These need libtpu or KerasHub, so they run only when they are named.
+collect_ignore = ["tpu_compiler", "pretrained"]
 
 settings.register_profile(
     "seeded",

@@ -10,8 +10,8 @@ cd "$ROOT"
 
 # The longest first, as a job that ends makes room for the next one.
 JOBS=(
-    newest-tensorflow colab-jax-slow tensorflow-fitting colab-jax newest-jax tpu-compiler
-    kaggle-jax install static
+    colab-jax-slow newest-tensorflow colab-jax tensorflow-fitting pretrained newest-jax kaggle-jax
+    download tpu-compiler install static
 )
 
 install_chromium() {
@@ -40,6 +40,9 @@ set_up() {
     new_environment "$ENVS/newest"
     "$UV" pip install --quiet --python "$ENVS/newest" "${PACKAGES[@]}" \
         --upgrade tensorflow-cpu import-linter mypy ruff types-cachetools
+    new_environment "$ENVS/hub"
+    "$UV" pip install --quiet --python "$ENVS/hub" "${PACKAGES[@]}" \
+        --constraints "$COLAB_VERSIONS" keras-hub grain mlflow-skinny huggingface_hub safetensors
     wait "$browser"
 }
 
@@ -65,7 +68,17 @@ job_kaggle-jax() {
     new_environment "$ENVS/kaggle"
     "$UV" pip install --quiet --python "$ENVS/kaggle" "${PACKAGES[@]}" \
         --constraints tests/environments/kaggle-constraints.txt
-    lane kaggle jax "jax and not once and not slow"
+    TEST_DEVICES=8 lane kaggle jax "jax and not once and not slow"
+}
+
+job_pretrained() { lane hub jax "not download" tests/pretrained; }
+
+# The only tests that leave the machine. They skip themselves where the download is refused.
+job_download() {
+    local output
+    output=$(lane hub jax download tests/pretrained) || { echo "$output"; return 1; }
+    echo "$output"
+    if grep -q '^SKIPPED' <<<"$output"; then unavailable "$(grep -m 1 '^SKIPPED' <<<"$output")"; fi
 }
 
 job_tpu-compiler() {

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from support.browser import ExplorerOnPage, Tab
 from support.lab import jupyter_lab
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.once]
 
 SET_UP = """
 import os, time
@@ -108,7 +108,6 @@ def test_a_queued_cell_says_that_it_cannot_know_the_selection(notebook, explorer
     notebook.wait()
 
 
-@pytest.mark.once
 def test_a_click_on_the_highest_value_takes_in_no_larger_one(notebook, explorer, release):
     notebook.start("scan(range(4), 'a', range(4, 8))")
     explorer.wait_for(4)
@@ -119,7 +118,6 @@ def test_a_click_on_the_highest_value_takes_in_no_larger_one(notebook, explorer,
     notebook.wait()
 
 
-@pytest.mark.once
 def test_64_running_trials_all_show_at_once(notebook, explorer, release):
     notebook.start(
         "def start():\n"
@@ -151,7 +149,6 @@ def test_clearing_the_cell_or_displaying_again_leaves_one_explorer(notebook, exp
     assert not notebook.value("'clear_output' in vars(get_ipython().display_pub)")
 
 
-@pytest.mark.once
 def test_control_s_saves_from_inside_the_explorer(notebook, explorer):
     notebook.run("scan(range(8))  # Saved by the keyboard.")
     explorer.find(".tmx-filter").press("Control+s")

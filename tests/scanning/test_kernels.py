@@ -7,7 +7,7 @@ from support.kernel import Kernel
 
 import tpu_magic
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.once]
 
 SETUP = """
 import os, sys, time

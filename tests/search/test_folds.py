@@ -1,15 +1,26 @@
 """`cv`, `groups` and `repeats`: which rows each evaluation gets, and what a trial makes of them."""
 
+import tracemalloc
+
 import numpy as np
 import optuna
 import pandas as pd
 import pytest
 from scipy import sparse
-from sklearn.model_selection import GroupKFold, KFold, StratifiedShuffleSplit, TimeSeriesSplit
+from sklearn.model_selection import (
+    GroupKFold,
+    KFold,
+    LeaveOneOut,
+    StratifiedShuffleSplit,
+    TimeSeriesSplit,
+)
 from support.scans import Calls, X, Y, linear_model, noticing, points, quick_scan
 
 import tpu_magic
 from tpu_magic import TpuMagicError
+from tpu_magic.data.splits import ScanData
+from tpu_magic.identity.fingerprint import digest_of
+from tpu_magic.search.folds import Folds
 
 pytestmark = pytest.mark.usefixtures("runtime")
 ROWS = np.arange(40)
@@ -104,6 +115,45 @@ class TestRows:
         expected = list(splitter.split(ROWS, CLASSES))
         np.testing.assert_equal(folds_of(np.eye(3)[CLASSES], cv=splitter), expected)
         np.testing.assert_equal(folds_of(cv=splitter.split(ROWS, CLASSES)), expected)
+
+    @pytest.mark.parametrize("options", [{"cv": 4}, {"groups": ROWS // 2}], ids=list)
+    def test_training_rows_come_shuffled_as_they_do_without_folds(self, options):
+        for fit, _ in folds_of(**options):
+            assert abs(np.corrcoef(fit, np.arange(len(fit)))[0, 1]) < 0.6
+
+    def test_a_run_that_started_with_sorted_rows_keeps_them(self):
+        calls = Calls()
+        header = quick_scan(calls, ONE, ROWS, ROWS / 7, cv=4).path / "run.json"
+        header.write_text(header.read_text().replace("shuffles_folds", "unknown"))
+        assert quick_scan(calls, {"a": [1, 2]}, ROWS, ROWS / 7, cv=4).details["reused"] == 1
+        for new, old in zip(calls.data[:4], calls.data[4:], strict=True):
+            assert old[0].tolist() == sorted(new[0])
+
+    def test_a_splitter_that_ignores_the_groups_gets_a_warning(self):
+        options = {"params": ONE, "groups": ROWS % 8}
+        assert "ignores `groups`" in noticing(cv=KFold(4), **options)[1]
+        assert "ignores `groups`" not in noticing(cv=GroupKFold(4), **options)[1]
+
+    def test_many_folds_of_many_rows_take_little_memory(self):
+        x = np.zeros((20_000, 1))
+        data = ScanData.given(x, None, None, None, None, False, has_folds=True)
+        tracemalloc.start()
+        try:
+            with pytest.raises(TpuMagicError, match="over 1,000 folds"):
+                Folds(LeaveOneOut(), data)
+            for cv in 200, KFold(200):
+                Folds(cv, data)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert peak < 200 * x.nbytes / 5
+
+    def test_the_folds_digest_is_that_of_their_list(self):
+        """As the second release stored it."""
+        data = ScanData.given(X, Y, None, None, None, False, has_folds=True)
+        assert Folds(4, data).digest == digest_of(
+            [*KFold(4, shuffle=True, random_state=0).split(X)]
+        )
 
     def test_an_unseeded_splitter_resumes_and_another_splitter_does_not(self):
         assert quick_scan(cv=KFold(3, shuffle=True)).details["reused"] == 0

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 import optuna
 import pytest
@@ -9,12 +10,14 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 from support.scans import GRID, Calls, points, quick_scan
 
 import tpu_magic
-from tpu_magic import TpuMagicError
+from tpu_magic import TpuMagicError, storage
+from tpu_magic.common.interval import Interval
 from tpu_magic.evaluation import context
 from tpu_magic.evaluation.curves import Curve, Fit
 from tpu_magic.evaluation.runner import EpochEnded, Outcome
 from tpu_magic.explorer import Explorer
 from tpu_magic.search import studies
+from tpu_magic.search.space import branches_of
 from tpu_magic.storage import Ranking, Result
 
 pytestmark = pytest.mark.usefixtures("runtime")
@@ -180,3 +183,55 @@ def test_trials_that_a_kill_cut_short_get_their_rows_back():
     resumed = quick_scan()
     assert resumed.details["reused"] == 4
     assert points(resumed) == points(tpu_magic.load("quick")) == points(whole)
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+def test_a_pruner_that_pairs_folds_gets_each_fold_s_own_score():
+    scores = {"first": [1.0] * 10, "better": [1.5] + [0.9] * 9, "worse": [2.0] * 10}
+
+    def model(*call):
+        return {"val_loss": scores[call[4]["a"]][tpu_magic.trial().fold]}
+
+    result = quick_scan(model, {"a": list(scores)}, cv=10, prune=optuna.pruners.WilcoxonPruner())
+    assert result.data["status"].tolist() == ["completed", "completed", "pruned"]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("make", [lambda: "hyperband", optuna.pruners.SuccessiveHalvingPruner])
+def test_a_resumed_pruner_has_the_rungs_of_an_unbroken_one_though_trials_differ_in_length(make):
+    def model(*call):
+        for step in range(1, call[4]["steps"] + 1):
+            tpu_magic.trial().report(loss := call[4]["a"] * 7 % 12 + 1 / step, step)
+        return {"val_loss": loss}
+
+    def scan(name, count):
+        params = [{"steps": [3], "a": [11]}, {"steps": [200], "a": list(range(count))}]
+        return quick_scan(model, params, name=name, prune=make()).data[["status", "val_loss"]]
+
+    scan("broken", 3)
+    unbroken = scan("whole", 12)
+    assert scan("broken", 12).equals(unbroken)
+    assert set(unbroken["status"]) == {"completed", "pruned"}
+
+
+@pytest.mark.once
+def test_distributions_are_stored_as_numbers_and_read_from_the_text_of_earlier_runs():
+    shapes = optuna.distributions
+    params = {
+        "a": shapes.FloatDistribution(0.1, 4, log=True),
+        "b": shapes.IntDistribution(2, 20, step=2),
+        "c": shapes.CategoricalDistribution(["x", None]),
+    }
+    session = storage.read_run(
+        quick_scan(params=params, search="random", round_limit=1).path
+    ).session
+    expected = [{"a": Interval(0.1, 4.0, log=True), "b": Interval(2, 20, step=2), "c": ["x", None]}]
+    assert branches_of(replace(session, params=dict.fromkeys(params))) == expected
+    assert branches_of(replace(session, distributions=[])) == expected
+
+
+@pytest.mark.once
+def test_a_range_of_any_size_can_be_sampled_and_shown():
+    assert len(quick_scan(params={"b": range(2**64)}, round_limit=3).data) == 3
+    assert "3 of 3 trials" in repr(tpu_magic.load("quick"))
