@@ -26,8 +26,9 @@ from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.evaluation.progress.files import ProgressFolder, ProgressStore
 from tpu_magic.evaluation.progress.saving import Progress, SavingBudget
 from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
+from tpu_magic.evaluation.seen_rows import SeenRows
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.context import ExtraCallbacks, FitContext, fit_context
+from tpu_magic.fitting.context import ExtraCallbacks, FitContext, current_context, fit_context
 from tpu_magic.identity.reach import reach
 from tpu_magic.storage import Result
 from tpu_magic.storage.model_files import serialise
@@ -117,6 +118,9 @@ class Evaluator:
 def _train(context: EvaluationContext, data: Arguments, fits: Fits) -> tuple[Outcome, int]:
     """The outcome, and the size of the model that is now garbage."""
     setup, evaluation = context.setup, context.evaluation
+    seen = SeenRows(data, setup.splits.data)
+    if evaluation.save_model:
+        current_context().on_call = seen.note
     returned = setup.model(*data, own_copy(evaluation.params))
     metrics, history, model = scoring.read_return(returned, setup.metric)
     is_keras = isinstance(model, keras.Model)
@@ -131,8 +135,9 @@ def _train(context: EvaluationContext, data: Arguments, fits: Fits) -> tuple[Out
     status = "pruned" if context.is_pruned else "completed"
     outcome = Outcome(Result(status=status, metrics=metrics, history=history))
     if evaluation.save_model and is_keras:
+        outcome.result = replace(outcome.result, **seen.fields_for(model))
         try:
-            outcome.model, outcome.custom_objects = serialise(model)
+            outcome.model, outcome.frozen, outcome.custom_objects = serialise(model)
         except Exception as error:  # Whatever Keras, h5py or the user's own layers raise.
             reason = " ".join(first_cause(error).split())[:200] or type(error).__name__
             notify(f"The scores are kept, but not the models, which Keras cannot save: {reason}")

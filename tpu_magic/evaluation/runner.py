@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 
 from tpu_magic.data.splits import Splits
 from tpu_magic.storage import Result
+from tpu_magic.storage.model_parts import Frozen
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,7 @@ class Outcome:
 
     result: Result
     model: bytes | None = None  # The content of a `.keras` file.
+    frozen: Frozen | None = None  # The weights that it leaves out. None if it is a plain file.
     # The user's own classes and functions that the file names.
     custom_objects: dict[str, Any] = field(default_factory=dict)
     # The original of the result's `error`, to raise again. None where it cannot travel.

@@ -12,8 +12,9 @@ import numpy as np
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
 from tpu_magic.storage.model_configs import WEIGHTS_ONLY, Config, lambdas_in, parts_of
+from tpu_magic.storage.model_freezing import content_of
+from tpu_magic.storage.model_parts import Frozen
 from tpu_magic.upstream.keras_saving import (
-    file_content,
     without_importing_tensorflow,
     wrapping_lambdas,
     wrapping_names,
@@ -24,23 +25,27 @@ Definitions = dict[str, Any]  # Classes, functions and lambdas that are not Kera
 UNSAVABLE = (NotImplementedError, TypeError, ValueError)
 
 
-def serialise(model: keras.Model) -> tuple[bytes, Definitions]:
-    """The file's content and its definitions. Of a model without a configuration, the weights."""
+def serialise(model: keras.Model) -> tuple[bytes, Frozen | None, Definitions]:
+    """The file's content, the frozen weights that it leaves out, and its definitions.
+
+    With None for those weights, it is a plain file. Of a model without a configuration, it has
+    only the weights.
+    """
     try:
         with _noting() as (named, lambdas):
-            content = file_content(model)
+            content, frozen = content_of(model)
     except UNSAVABLE as error:
         with _by_its_weights(model):
-            content = file_content(model)
+            content, frozen = content_of(model)
         reason = " ".join(str(error).split())[:200]
         notify(
             f"Only the weights are stored of a model that Keras cannot save: {reason}\n"
             "`best_model()` rebuilds it with your function. To use it anywhere else, give your "
             "own layers and models a `get_config`."
         )
-        return content, {}
+        return content, frozen, {}
     _warn_of_namesakes(named)
-    return content, describe(model)[1] if lambdas else named
+    return content, frozen, describe(model)[1] if lambdas else named
 
 
 def describe(model: keras.Model) -> tuple[Config, Definitions]:

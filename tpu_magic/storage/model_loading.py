@@ -2,11 +2,10 @@
 
 import copy
 import json
-import shutil
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,11 @@ from typing import Any
 import keras
 
 from tpu_magic.common.errors import TpuMagicError, first_cause
+from tpu_magic.common.patching import patched
 from tpu_magic.storage.model_configs import WEIGHTS_ONLY, Config, lambdas_in, refer_by_name
+from tpu_magic.storage.model_freezing import adapters_of, freeze_as_noted
+from tpu_magic.storage.model_parts import CONFIG, adapters_in, notes_in, weights_in, write_joined
 from tpu_magic.upstream.keras_saving import without_importing_tensorflow
-
-_CONFIG = "config.json"
 
 
 class UnloadableError(TpuMagicError):
@@ -29,62 +29,90 @@ class UnloadableError(TpuMagicError):
 
 
 class ModelFile:
-    """A `trusted` file was written by this process, so Keras's safe mode need not guard it."""
+    """The model at `path`, or in its `parts` if it has any: its own, then the frozen weights.
 
-    def __init__(self, path: Path, *, trusted: bool = False) -> None:
+    A `trusted` file was written by this process, so Keras's safe mode need not guard it.
+    """
+
+    def __init__(self, path: Path, parts: Sequence[Path] = (), *, trusted: bool = False) -> None:
         self.path, self.is_trusted = path, trusted
-        if not path.is_file():
+        self._own, *self._packs = parts or [path]
+        if not self._own.is_file():
             raise TpuMagicError(
-                f"The model file {path} is missing. Restore it, or scan with `fresh=True`."
+                f"The model file {self._own} is missing. Restore it, or run the scan's cell again, "
+                "which trains its trial again."
             )
         try:
-            with zipfile.ZipFile(path) as archive:
-                self.config: Config = dict(json.loads(archive.read(_CONFIG)))
+            with zipfile.ZipFile(self._own) as archive:
+                self.config: Config = dict(json.loads(archive.read(CONFIG)))
+                self._saved_by = str(json.loads(archive.read("metadata.json"))["keras_version"])
+            with weights_in(self._own) as weights:
+                self._notes = notes_in(weights)
         except Exception as error:  # zipfile and zlib have many for a file that is cut or spoilt.
             raise TpuMagicError(
-                f"The model in {path} does not load: {error}\nThe file may be damaged."
+                f"The model in {self._own} does not load: {error}\nThe file may be damaged."
             ) from error
 
     def load(self, definitions: Mapping[str, Any], *, compiled: bool = True) -> keras.Model:
         """The lambdas among `definitions` take the place of the stored ones, which lack globals."""
         if WEIGHTS_ONLY in (self.config.get("config") or ()):
             cure = "Run the scan's cell again: it reuses the trials, and its result can rebuild it."
-            raise UnloadableError(self.path, "only its weights could be stored.", cure)
+            raise UnloadableError(self._own, "only its weights could be stored.", cure)
         config = copy.deepcopy(self.config)
         for name, entry in lambdas_in(config).items():
             if name in definitions:
                 refer_by_name(entry, name)
         is_safe = not self.is_trusted or bool(lambdas_in(config))
-        with self._explaining(), self._with_config(config) as path, _loading():
-            return keras.saving.load_model(path, dict(definitions), compiled, safe_mode=is_safe)
+        with self._whole(config) as path, self._explaining(), _loading():
+            if not self._notes and not str(config.get("module")).startswith("keras_hub."):
+                return keras.saving.load_model(path, dict(definitions), compiled, is_safe)
+            with _without_optimizer():
+                model = keras.saving.load_model(path, dict(definitions), False, is_safe)
+            # An optimizer has variables for the weights that train, so it comes after the freezing.
+            layers = freeze_as_noted(model, self._notes)
+            if compiled and self.config.get("compile_config"):
+                self.compile(model, definitions)
+                _load_weights(model, path)
+            self._load_adapters(layers)
+            return model
 
     def load_weights(self, model: keras.Model) -> None:
-        with self._explaining(), _loading(), warnings.catch_warnings():
-            # A model that has not trained has no optimizer variables to fill.
-            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-            model.load_weights(self.path)
+        with self._whole(self.config) as path, self._explaining(), _loading():
+            layers = freeze_as_noted(model, self._notes)
+            _load_weights(model, path)
+            self._load_adapters(layers)
 
     def compile(self, model: keras.Model, definitions: Mapping[str, Any]) -> None:
         """Give another model this one's loss, metrics and optimizer settings."""
-        settings = copy.deepcopy(self.config)
-        for name, entry in lambdas_in(settings).items():
+        config = copy.deepcopy(self.config)
+        for name, entry in lambdas_in(config).items():
             refer_by_name(entry, name)
-        if settings.get("compile_config"):
-            with self._explaining(), _loading(), keras.saving.custom_object_scope(definitions):
-                model.compile_from_config(settings["compile_config"])
+        if not (settings := config.get("compile_config")):
+            return
+        with self._explaining(), _loading(), keras.saving.custom_object_scope(definitions):
+            if _is_a_task(type(model)):
+                model.compile(**keras.saving.deserialize_keras_object(settings))
+                model.optimizer.build(model.trainable_variables)
+            else:
+                model.compile_from_config(settings)
+
+    def _load_adapters(self, layers: Mapping[str, Any]) -> None:
+        with weights_in(self._own) as weights:
+            for path in self._notes.get("lora", ()):
+                pairs = zip(adapters_of(layers[path]), adapters_in(weights, path), strict=True)
+                for variable, value in pairs:
+                    variable.assign(value)
 
     @contextmanager
-    def _with_config(self, config: Config) -> Iterator[Path]:
-        if lambdas_in(config).keys() == lambdas_in(self.config).keys():
+    def _whole(self, config: Config) -> Iterator[Path]:
+        """A file that Keras can read, with that configuration."""
+        if self._own == self.path and lambdas_in(config).keys() == lambdas_in(self.config).keys():
             yield self.path
             return
         with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
             path = Path(folder, self.path.name)
-            with zipfile.ZipFile(self.path) as source, zipfile.ZipFile(path, "w") as target:
-                target.writestr(_CONFIG, json.dumps(config))
-                for name in set(source.namelist()) - {_CONFIG}:
-                    with source.open(name) as old, target.open(name, "w", force_zip64=True) as new:
-                        shutil.copyfileobj(old, new)
+            with self._explaining():
+                write_joined(self._own, self._packs, path, config)
             yield path
 
     @contextmanager
@@ -95,17 +123,45 @@ class ModelFile:
             raise
         except Exception as error:  # Keras, h5py and the user's own layers each have theirs.
             cause = first_cause(error)
-            raise UnloadableError(self.path, cause, self._cure(f"{error} {cause}")) from error
+            raise UnloadableError(self._own, cause, self._cure(f"{error} {cause}")) from error
 
     def _cure(self, message: str) -> str:
+        if "safe_mode" in message and not self.path.exists():
+            return "Run the scan's cell again: it reuses the trials, and its result has your code."
         if "safe_mode" in message:
             call = f"keras.saving.load_model({str(self.path)!r}, safe_mode=False)"
             return f"If you trust it, use `{call}`, or run the scan's cell again for its result."
-        if "Could not locate" in message or "Could not interpret" in message:
-            return (
+        cure = "The file may be damaged, or a layer's `get_config` may be incomplete."
+        if is_unknown := "Could not locate" in message or "Could not interpret" in message:
+            cure = (
                 "Pass your own layers and functions: `best_model(custom_objects={'Name': Name})`."
             )
-        return "The file may be damaged, or a layer's `get_config` may be incomplete."
+        if self._saved_by == keras.__version__:
+            return cure
+        versions = (
+            f"Keras {self._saved_by} saved it, and this is Keras {keras.__version__}. To load it "
+            f"with the same, run `pip install keras=={self._saved_by}` and restart."
+        )
+        return f"{cure} {versions}" if is_unknown else versions
+
+
+def _is_a_task(kind: type[keras.Model]) -> bool:
+    """Keras would leave it with KerasHub's default loss, because its `compile` is not Keras's."""
+    return str(kind.compile.__module__).startswith("keras_hub.")
+
+
+def _load_weights(model: keras.Model, path: Path) -> None:
+    # One that has only a `train_step`, as a VAE does, never counts as built.
+    with patched(model, "built", True), _without_optimizer():
+        model.load_weights(path)
+
+
+@contextmanager
+def _without_optimizer() -> Iterator[None]:
+    """A model that has not trained has no optimizer variables to fill."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+        yield
 
 
 def _loading() -> ExitStack:

@@ -17,6 +17,7 @@ STATUSES = ("completed", "failed", "diverged", "pruned")
 # A run goes on under the rules that it was started with, so that its trials stay comparable.
 # Under 1, last batches are filled up, windows are shuffled, and the digests see less.
 RULES = 2
+MODEL_PART = r"\d+\.trained\.zip|frozen-[0-9a-f]+\.npz"
 _ALWAYS_STORED = {"always stored": True}
 
 
@@ -104,10 +105,17 @@ class Result:
     # The epochs of each model that was fitted. Empty where `history` says the same.
     curves: list[dict[str, list[float]]] = field(default_factory=list)
     reported: list[list[float]] = field(default_factory=list)  # Pairs of a step and a score.
+    # Digests of the inputs that its model was given, the last being those that it was scored on.
+    input_digests: list[str] = field(default_factory=list)
+    row_marks: list[int] = field(default_factory=list)  # The smallest hashes of its prepared rows.
+    # Where its model shares frozen weights, the files in models/ that make it: its own comes first.
+    model_parts: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.status not in STATUSES:
             raise ValueError(f"`status` is {self.status!r}")
+        if not all(re.fullmatch(MODEL_PART, name) for name in self.model_parts):
+            raise ValueError(f"`model_parts` is {self.model_parts!r:.60}")
 
     def result_fields(self) -> dict[str, Any]:
         """The keyword arguments that give another kind of record this result."""
@@ -117,7 +125,7 @@ class Result:
 @dataclass(frozen=True, kw_only=True)
 class StoredResult(Result):
     number: int  # The trial's, in the journal. Its row in a table may have another.
-    model: str | None = None  # A file in models/.
+    model: str | None = None  # A file in models/. Of a model in parts, only the winner's exists.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,16 +1,24 @@
 """Reading one run folder, and writing to it."""
 
 import errno
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.storage.drive import remove
-from tpu_magic.storage.journal import append_to_journal, mend_journal, read_journal, write_durably
+from tpu_magic.storage.journal import (
+    append_to_journal,
+    mend_journal,
+    read_journal,
+    replace_durably,
+    write_durably,
+)
 from tpu_magic.storage.lock import WriterLock
+from tpu_magic.storage.model_parts import digests_in
 from tpu_magic.storage.records import (
     FORMAT,
     KINDS,
@@ -51,8 +59,13 @@ class StoredRun:
     removed_models: dict[str, int] = field(default_factory=dict)  # With the `keep_models`.
     result_entries: int = 0  # Replaced ones included.
     sound_bytes: int = 0  # Of the journal, when it was read.
+    has_unknown_records: bool = False  # Of kinds that a later release added.
+    model_names: set[str | None] = field(default_factory=set)  # All that were ever given out.
+    packs: dict[str, frozenset[str] | None] = field(default_factory=dict)  # For `frozen_in`.
 
     def add(self, entry: Entry) -> None:
+        if isinstance(entry, StoredResult):
+            self.model_names.add(entry.model)
         match entry:
             case Session():
                 self.session = entry
@@ -94,7 +107,19 @@ class StoredRun:
         path = self.model_path(result)
         if path is None or result.status != "completed" or result.model in self.removed_models:
             return False
-        return not path.is_file() or path.stat().st_size == 0
+        own, *packs = result.model_parts or [path.name]
+        path = path.with_name(own)
+        return not path.is_file() or path.stat().st_size == 0 or not all(map(self.frozen_in, packs))
+
+    def keeps_model(self, result: StoredResult) -> bool:
+        """Whether it had one, that `keep_models` has not removed."""
+        return result.model is not None and result.model not in self.removed_models
+
+    def frozen_in(self, pack: str) -> frozenset[str] | None:
+        """The digests of a file's frozen weights, or None if it is lost. Each is read once."""
+        if pack not in self.packs:
+            self.packs[pack] = digests_in(self.path / MODELS / pack)
+        return self.packs[pack]
 
     def shown_trials(self) -> list[TrialRecord]:
         """Those of the last scan, in the order of their rows."""
@@ -129,6 +154,8 @@ def read_run(path: Path) -> StoredRun:
                     raise ValueError("`kind` is missing")
                 if content["kind"] in KINDS:
                     run.add(from_json(KINDS[content["kind"]], content))
+                else:
+                    run.has_unknown_records = True
                 if run.trials and run.session is None:
                     raise ValueError("a trial comes before any session")
             except ValueError as error:
@@ -172,14 +199,9 @@ class RunWriter:
     def write_model(self, content: bytes) -> str:
         """Return its name. Store the record afterwards, so that none ever names half a file."""
         self._lock.check()
-        number = self.run.result_entries
+        path = self.run.path / MODELS / self.new_model_name()
         with reporting_disk_errors(self.run.path):
-            (self.run.path / MODELS).mkdir(exist_ok=True)
-            # Taken after a kill between model and record, or if lines were deleted by hand.
-            while (path := self.run.path / MODELS / f"{number}.keras").exists() or (
-                path.name in self.run.removed_models
-            ):
-                number += 1
+            path.parent.mkdir(exist_ok=True)
             try:
                 write_durably(path, content)
             except BaseException:
@@ -187,6 +209,25 @@ class RunWriter:
                     remove(path)
                 raise
         return path.name
+
+    def write_model_file(self, name: str, content: bytes | Callable[[Path], object]) -> None:
+        """A file in models/ that is whole if it is there. `content` may write to a given path."""
+        self._lock.check()
+        folder = self.run.path / MODELS
+        with reporting_disk_errors(self.run.path):
+            folder.mkdir(exist_ok=True)
+            replace_durably(folder / name, content, folder / f".{name}.partial")
+
+    def new_model_name(self) -> str:
+        run = self.run
+        names = (f"{number}.keras" for number in itertools.count(run.result_entries))
+        # A file may be there after a kill between model and record, or if lines were deleted.
+        free = (
+            name for name in names if name not in run.model_names and name not in run.removed_models
+        )
+        name = next(name for name in free if not (run.path / MODELS / name).exists())
+        run.model_names.add(name)
+        return name
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib import import_module
@@ -19,7 +19,16 @@ _TENSORFLOW = PrivateName("keras.src.utils.module_utils", "tensorflow", speeds_u
 _IS_THERE = PrivateName(
     "keras.src.utils.module_utils.tensorflow", "_available", speeds_up="quick saving"
 )
+_SAVE_STATE = PrivateName("keras.src.saving.saving_lib", "_save_state")
+_STORE = PrivateName("keras.src.saving.saving_lib", "H5IOStore")
+_FILE = PrivateName("keras.src.saving.saving_lib.H5IOStore", "h5_file")
+_IS_TRAINABLE = PrivateName("keras.Layer", "_trainable")
+_MAY_TRAIN = PrivateName("keras.Layer", "_trainable_variables")
+# What `enable_lora` leaves on a KerasHub backbone, for `save_lora_weights`.
+LORA_ATTRIBUTES = ("_lora_enabled_layers", "_lora_rank")
 
+# Given a layer, its path in the file and the store of weights. Its block saves the layer.
+Visit = Callable[[Any, str, Any], AbstractContextManager[None]]
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 _cached_once = cache(cache)
 
@@ -31,6 +40,53 @@ def file_content(model: Any) -> bytes:
     with without_importing_tensorflow(), _wrapping(_SKIPPED, _cached_once):
         _SAVE.get()(model, content)
     return content.getvalue()
+
+
+def visiting(visit: Visit) -> AbstractContextManager[None]:
+    """Surround the saving of each layer, which includes that of the layers inside it."""
+
+    def wrap(save: Callable[..., Any]) -> Callable[..., Any]:
+        def saving(saveable: Any, weights_store: Any, assets_store: Any, **rest: Any) -> Any:
+            is_new = id(saveable) not in rest["visited_saveables"]
+            if not is_new or not isinstance(saveable, import_module("keras").Layer):
+                return save(saveable, weights_store, assets_store, **rest)
+            with visit(saveable, rest["inner_path"], weights_store):
+                return save(saveable, weights_store, assets_store, **rest)
+
+        return saving
+
+    return _wrapping(_SAVE_STATE, wrap)
+
+
+def layers_by_path(model: Any) -> dict[str, Any]:
+    """Its layers under the paths that they have in a file. Their names need not be unique."""
+    layers = {}
+
+    def visit(layer: Any, path: str, store: Any) -> AbstractContextManager[None]:
+        layers[path] = layer
+        return nullcontext()
+
+    closed = _STORE.get()(io.BytesIO(), mode="w")
+    closed.close()  # Keras writes nothing to it, and still walks the model.
+    with visiting(visit), _wrapping(_SKIPPED, _cached_once):
+        _SAVE_STATE.get()(model, closed, None, inner_path="", visited_saveables=set())
+    return layers
+
+
+def hdf5_file(store: Any) -> Any:
+    return _FILE.of(store)
+
+
+def trainable_flags(layer: Any) -> list[bool]:
+    """The layer's own, and those of its own weights that could train."""
+    return [layer.trainable, *(weight.trainable for weight in _MAY_TRAIN.of(layer))]
+
+
+def set_trainable_flags(layer: Any, flags: Sequence[bool]) -> None:
+    """Setting `trainable` would overwrite those of the layers inside it."""
+    _IS_TRAINABLE.set(layer, flags[0])
+    for weight, flag in zip(_MAY_TRAIN.of(layer), flags[1:], strict=False):
+        weight.trainable = flag
 
 
 def wrapping_names(wrap: Wrap) -> AbstractContextManager[None]:

@@ -1,5 +1,8 @@
 """The winner loads and predicts wherever the scan's own code is at hand."""
 
+import zipfile
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -85,6 +88,13 @@ def test_the_winner_loads_without_training_in_a_resumed_scan_too(function, capsy
     np.testing.assert_equal(np.random.get_state(), state)
     with pytest.raises(TpuMagicError, match="does not load"):
         tpu_magic.load("quick").best_model()
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:Only the weights are stored")
+def test_an_average_of_rebuilt_models_is_compiled_as_they_are():
+    best = quick_scan(with_no_configuration, {"a": [1]}, repeats=2, **VALIDATION).best_model()
+    assert best.evaluate(X[:8], Y[:8], verbose=0) == pytest.approx(squared_error(best), 1e-4)
 
 
 @pytest.mark.once
@@ -184,3 +194,39 @@ def test_a_function_named_like_one_of_keras_is_not_confused_with_it():
     assert model.loss == "mse"
     is_mixed_up = model.layers[0].activation is not relu
     assert is_mixed_up == ("`relu` has the name of one of Keras's" in said)
+
+
+@pytest.mark.filterwarnings("ignore:Only the weights are stored")
+@pytest.mark.filterwarnings("ignore:You are saving a model that has not yet been built")
+def test_a_model_that_is_never_called_itself_gets_its_weights():
+    class Pair(keras.Model):
+        def __init__(self, encoder, decoder):
+            super().__init__()
+            self.encoder, self.decoder = encoder, decoder
+
+    def function(*call):
+        pair = Pair(linear_model(), linear_model())
+        if (
+            tpu_magic.trial().folder.resolve().is_relative_to(Path.cwd())
+        ):  # Only the scan's own call trains.
+            pair.decoder.layers[0].bias.assign([7.0])
+        return {"val_loss": [1.0]}, pair
+
+    assert quick_scan(function, {"a": [1]}).best_model().decoder.get_weights()[1] == [7]
+
+
+@pytest.mark.once
+def test_a_file_of_another_keras_that_does_not_load_names_both_versions():
+    result = quick_scan(lambda *call: ({"val_loss": [1.0]}, linear_model()), {"a": [1]})
+    path = result.path / "models/0.keras"
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    parts["metadata.json"] = '{"keras_version": "3.99.0"}'
+    parts["config.json"] = parts["config.json"].replace(b'"units"', b'"novelty": 1, "units"')
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in parts.items():
+            archive.writestr(name, content)
+    with pytest.raises(
+        TpuMagicError, match=f"3.99.0 saved it, and this is Keras {keras.__version__}"
+    ):
+        tpu_magic.load("quick").best_model()

@@ -1,13 +1,19 @@
 """One ordinary Keras model that averages the outputs of several."""
 
+import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError, first_cause
+from tpu_magic.common.patching import patched
+from tpu_magic.data.arrays import is_float
+from tpu_magic.fitting.engine import overrides
+
+_METHODS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 
 
 def averaged(members: Sequence[keras.Model], x: Any = None) -> keras.Model:
@@ -36,7 +42,80 @@ def averaged(members: Sequence[keras.Model], x: Any = None) -> keras.Model:
         keras.layers.Average(name=name, dtype=_float_type(column[0]))(list(column))
         for name, column in zip(names, columns, strict=True)
     ]
-    return keras.Model(inputs, keras.tree.pack_sequence_as(outputs[0], means), name="ensemble")
+    kind = keras.Model
+    if any(overrides(member, method) for member in members for method in _METHODS):
+        kind = keras.saving.register_keras_serializable("tpu_magic")(Ensemble)
+    return kind(inputs, keras.tree.pack_sequence_as(outputs[0], means), name="ensemble")
+
+
+class Ensemble(keras.Model):
+    """The average of models that prepare their rows in methods of their own, as KerasHub's do."""
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._mean_of("predict", args, kwargs)
+
+    def predict_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._mean_of("predict_on_batch", args, kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if "_use_cached_eval_dataset" not in kwargs:  # `fit` has asked already.
+            self._require_one_preparation(args, kwargs)
+        return self._through(self._members()[0], "evaluate", args, kwargs)
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through(self._members()[0], "fit", args, kwargs)
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through(self._members()[0], "train_on_batch", args, kwargs)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through(self._members()[0], "test_on_batch", args, kwargs)
+
+    def _members(self) -> list[keras.Model]:
+        return [layer for layer in self.layers if isinstance(layer, keras.Model)]
+
+    def _mean_of(self, method: str, args: Any, kwargs: Any) -> Any:
+        members = self._members()
+        answers = [getattr(member, method)(*args, **kwargs) for member in members]
+        if not all(is_float(np.asarray(part).dtype) for part in keras.tree.flatten(answers)):
+            return self._through(members[0], method, args, kwargs)  # Such as classes.
+        return keras.tree.map_structure(lambda *parts: np.mean(parts, axis=0), *answers)
+
+    def _through(
+        self, member: keras.Model, method: str, args: Any, kwargs: Any, **replaced: Any
+    ) -> Any:
+        """Call the member's own method, and take its place where that calls Keras's."""
+        plain = getattr(keras.Model, method)
+
+        def in_its_place(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+            call = inspect.signature(plain).bind(
+                self if model is member else model, *args, **kwargs
+            )
+            call.arguments.update(replaced)
+            return plain(*call.args, **call.kwargs)
+
+        with patched(keras.Model, method, in_its_place):
+            return getattr(member, method)(*args, **kwargs)
+
+    def _require_one_preparation(self, args: Any, kwargs: Any) -> None:
+        """One score needs one form of the rows. A batch in each member's form shows if there is."""
+        batch = {"steps": 1, "verbose": 0, "callbacks": None}
+        answers = [self._through(one, "evaluate", args, kwargs, **batch) for one in self._members()]
+        scores = np.array([np.hstack(keras.tree.flatten(answer)) for answer in answers], float)
+        if not np.allclose(scores, scores[0], rtol=1e-4, equal_nan=True):
+            raise TpuMagicError(
+                "The models of this ensemble prepare the same rows differently, so `evaluate` has "
+                "no one form to score. Compute the score from `predict`, which gives each its own."
+            )
+
+
+def quiet_call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A model's own `predict` or `evaluate` need not take `verbose`."""
+    try:
+        inspect.signature(method).bind(*args, verbose=0, **kwargs)
+    except TypeError:
+        return method(*args, **kwargs)
+    return method(*args, verbose=0, **kwargs)
 
 
 def _inputs_like(model: keras.Model, x: Any) -> Any:

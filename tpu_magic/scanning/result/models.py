@@ -11,6 +11,8 @@ import numpy as np
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify, saying_once
 from tpu_magic.evaluation.isolation.shared_data import SharedData
+from tpu_magic.evaluation.runner import Setup
+from tpu_magic.evaluation.seen_rows import are_prepared_alike
 from tpu_magic.scanning.result.ensembles import averaged
 from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.replay import Replay, Stop
@@ -22,8 +24,9 @@ from tpu_magic.storage.model_loading import ModelFile, UnloadableError
 
 
 class Models:
-    def __init__(self, run: StoredRun, live: LiveParts) -> None:
+    def __init__(self, run: StoredRun, trials: Sequence[TrialRecord], live: LiveParts) -> None:
         self._run, self._live = run, live
+        self._rows = {trial.number: row for row, trial in enumerate(trials)}
         self._found: dict[str, Definitions] = {}  # By replaying, under each file's name.
 
     def of_trials(
@@ -33,10 +36,20 @@ class Models:
         parts = [(trial, each) for trial in trials for each in self._run.evaluations_of(trial)]
         if len(parts) == 1:
             return self.of_evaluation(*parts[0], custom_objects)
+        if not are_prepared_alike([evaluation for _, evaluation in parts]):
+            notify(
+                "These models were trained on differently prepared rows, as when the function fits "
+                "a scaler in each fold. Their average gives all the same input, which suits at "
+                "most one. Prepare the rows before the scan, or in the model, as "
+                "`keras.layers.Normalization` does."
+            )
         with saying_once():
             members = [self.of_evaluation(*part, custom_objects, compiled=False) for part in parts]
         ensemble = averaged(members, self._live.x)
         file = self._file(parts[0][1])
+        # A file with only weights has no settings, and the function has rebuilt that model.
+        if not file.config.get("compile_config") and members[0].compiled:
+            file.config["compile_config"] = members[0].get_compile_config()
         try:
             file.compile(ensemble, self._definitions(file, custom_objects))
         except UnloadableError as error:
@@ -60,8 +73,10 @@ class Models:
         live = self._live
         if live.model is None or live.splits is None:
             return None
-        seed = live.seed_of(trial, evaluation.fold, evaluation.repeat) if live.seed_of else 0
-        return Replay(live.model, live.splits.arguments(evaluation.fold), trial.params, seed)
+        fold, repeat = evaluation.fold, evaluation.repeat
+        seed = live.seed_of(trial, fold, repeat) if live.seed_of else 0
+        setup = Setup(model=live.model, splits=live.splits)
+        return Replay(setup, trial.params, seed, self._rows[trial.number], fold, repeat)
 
     def _load(
         self, trial: TrialRecord, evaluation: EvaluationRecord, given: Definitions, compiled: bool
@@ -73,12 +88,13 @@ class Models:
             if replay is None or file.is_trusted or file.path.name in self._found:
                 return _load(file, known, compiled)
             return file.load(known, compiled=compiled)  # Its loss may be in the function, too.
-        except UnloadableError:
+        except UnloadableError as error:
             if replay is None:
                 raise
-            rebuilding = _Rebuilding(file, replay, known, given, compiled)
-            if (model := rebuilding.run()) is None:
-                raise
+            refusal = error  # Outside this block, it does not pass for the cause of other errors.
+        rebuilding = _Rebuilding(file, replay, known, given, compiled)
+        if (model := rebuilding.run()) is None:
+            raise refusal
         self._found[file.path.name] = rebuilding.known
         return model
 
@@ -101,7 +117,8 @@ class Models:
                 "of the best trials. Its scores are kept. To train it again, scan its parameters "
                 "with `fresh=True`."
             )
-        return ModelFile(path, trusted=path.name in self._live.written)
+        parts = [path.with_name(name) for name in evaluation.model_parts]
+        return ModelFile(path, parts, trusted=path.name in self._live.written)
 
     def _definitions(self, file: ModelFile, given: Mapping[str, Any] | None) -> Definitions:
         name = file.path.name

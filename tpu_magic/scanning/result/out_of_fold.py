@@ -9,14 +9,21 @@ import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import saying_once
-from tpu_magic.data.arrays import leaves
 from tpu_magic.data.splits import Splits
 from tpu_magic.evaluation.isolation.shared_data import SharedData
+from tpu_magic.evaluation.seen_rows import Examples, held_examples
+from tpu_magic.fitting.engine import overrides
+from tpu_magic.scanning.result.ensembles import quiet_call
 from tpu_magic.scanning.result.models import Models
 from tpu_magic.scanning.result.replay import Replay, Stop
+from tpu_magic.scanning.result.row_order import origins
 from tpu_magic.storage import EvaluationRecord, TrialRecord
 
 _BATCH_SIZE = 256
+_CURE = (
+    "Pass the fold's prepared arrays to the first `fit` as `validation_data=(x, y)`, in the order "
+    "in which the function got them, or prepare them before the scan or in the model's own layers."
+)
 
 
 def predict_out_of_fold(
@@ -31,12 +38,12 @@ def predict_out_of_fold(
             model = models.of_evaluation(trial, evaluation)
             replay = models.replay(trial, evaluation)
             assert replay is not None
-            with SharedData().lent(replay.data):  # The function may prepare them in place.
-                inputs = _validation_inputs(model, evaluation, replay)
-                predicted = model.predict(inputs, batch_size=_BATCH_SIZE, verbose=0)
-            parts = keras.tree.flatten(predicted)
+            inputs, left_out = replay.data[2], splits.folds[evaluation.fold].validation
+            if prepared := _prepared_rows(model, evaluation, replay):
+                inputs, left_out = prepared.x, left_out[_places(prepared, replay)]
+            predicted = _call(model, "predict", inputs)
+            parts = _numbers_for_each_row(predicted, len(left_out))
             sums = sums or [np.zeros((rows, *part.shape[1:])) for part in parts]
-            left_out = splits.folds[evaluation.fold].validation
             np.add.at(counts, left_out, 1)
             for total, part in zip(sums, parts, strict=True):
                 np.add.at(total, left_out, part.astype(total.dtype))
@@ -48,50 +55,82 @@ def predict_out_of_fold(
     return keras.tree.pack_sequence_as(predicted, means)
 
 
-def _validation_inputs(model: keras.Model, evaluation: EvaluationRecord, replay: Replay) -> Any:
-    """The fold's rows as the model expects them: the function may have scaled or encoded them."""
+def _prepared_rows(
+    model: keras.Model, evaluation: EvaluationRecord, replay: Replay
+) -> Examples | None:
+    """The fold's rows as the function scaled or encoded them. None if the model takes them raw."""
     x_train, _, x_val, y_val = replay.data
-    if _has_stored_loss(model, evaluation, (x_val, y_val), tolerance=1e-3):
-        return x_val
+    raw_train, raw_val = _digest(x_train), _digest(x_val)
+    seen = evaluation.input_digests
+    if {raw_train, raw_val}.intersection(seen):
+        return None
+    if seen and (held := held_examples(seen[-1])):
+        return held
+    # Nothing was seen of streams, of a model's own `fit`, and in the runs of earlier releases.
+    if not seen and _has_stored_loss(model, evaluation, (x_val, y_val), tolerance=1e-3):
+        return None
 
-    def look(stop: Stop) -> Any:
+    def look(stop: Stop) -> Examples | bool:
         arguments = stop.arguments or {}
         data = arguments.get("validation_data")
-        if isinstance(data, tuple | list) and _rows(data[0]) == _rows(x_val):
-            # Looser, because a TPU rounds otherwise in batches of another size.
-            if _has_stored_loss(model, evaluation, data, tolerance=2e-2):
-                return data[0]
-            data = data[0]
-        is_untouched = _is_same(arguments.get("x"), x_train) and (
-            data is None or _is_same(data, x_val)
-        )
-        if is_untouched:
-            return x_val
+        given = Examples.of(*data[:2]) if isinstance(data, tuple | list) else None
+        # The loss, loosely, for rows that another machine or batch size rounds otherwise.
+        if given and (given.digest in seen or _has_stored_loss(model, evaluation, data, 2e-2)):
+            return given.copy()
+        is_raw = raw_train and raw_train == _digest(arguments.get("x"))
+        if is_raw and not seen and (data is None or (given and given.digest == raw_val)):
+            return False
         raise TpuMagicError(
-            "`out_of_fold` cannot tell how the model function prepares its inputs: on its fold's "
-            "rows, the stored model does not give the stored `val_loss`. Pass the prepared arrays "
-            "to the first `fit` as `validation_data=(x, y)`, or prepare them before the scan or "
-            "in the model's own layers."
+            f"`out_of_fold` cannot tell how the model function prepares its inputs. {_CURE}"
         )
 
-    return replay.until(look)
+    with SharedData().lent(replay.data):  # The function may prepare them in place.
+        answer = replay.until(look)
+    return answer if isinstance(answer, Examples) else None
+
+
+def _places(prepared: Examples, replay: Replay) -> np.ndarray:
+    fold = replay.data[2:]
+    places = origins((prepared.x, prepared.y), fold)
+    if places is None:
+        raise TpuMagicError(
+            "`out_of_fold` cannot tell which row of `x` each prediction is for: the rows that the "
+            f"model was scored on do not show the fold's targets in their order. {_CURE}"
+        )
+    return places
 
 
 def _has_stored_loss(
     model: keras.Model, evaluation: EvaluationRecord, data: Any, tolerance: float
 ) -> bool:
-    if "val_loss" not in evaluation.metrics:
-        return False
+    # The function may have returned another score, and `fit` may have put the best weights back.
+    curves = [each.get("val_loss") for each in (evaluation.history, *evaluation.curves)]
+    stored = [loss for curve in curves if curve for loss in (curve[-1], min(curve))]
+    stored += [evaluation.metrics["val_loss"]] if "val_loss" in evaluation.metrics else []
     x, y, weights = keras.utils.unpack_x_y_sample_weight(tuple(data))
-    with suppress(Exception):  # Rows that are not prepared may fail in any layer.
-        logs = model.evaluate(x, y, _BATCH_SIZE, verbose=0, sample_weight=weights, return_dict=True)
-        return math.isclose(logs["loss"], evaluation.metrics["val_loss"], rel_tol=tolerance)
+    if stored:
+        with suppress(Exception):  # Rows that are not prepared may fail in any layer.
+            logs = _call(model, "evaluate", x, y, sample_weight=weights, return_dict=True)
+            return any(math.isclose(logs["loss"], loss, rel_tol=tolerance) for loss in stored)
     return False
 
 
-def _rows(nest: Any) -> set[int | None]:
-    return {getattr(part, "shape", [None])[0] for part in leaves(nest)}
+def _call(model: keras.Model, method: str, *args: Any, **kwargs: Any) -> Any:
+    if overrides(model, method):
+        return quiet_call(getattr(model, method), *args, **kwargs)
+    return getattr(model, method)(*args, batch_size=_BATCH_SIZE, verbose=0, **kwargs)
 
 
-def _is_same(given: Any, original: Any) -> bool:
-    return [id(part) for part in leaves(given)] == [id(part) for part in leaves(original)]
+def _numbers_for_each_row(predicted: Any, rows: int) -> list[np.ndarray]:
+    parts = list(map(np.asarray, keras.tree.flatten(predicted)))
+    if any(part.shape[:1] != (rows,) or part.dtype.kind in "OSU" for part in parts):
+        raise TpuMagicError(
+            "`out_of_fold` needs numbers for each row, and the model's `predict` gives something "
+            "else. Return arrays from it that have a row for each of its inputs."
+        )
+    return parts
+
+
+def _digest(x: Any) -> str | None:
+    examples = Examples.of(x)
+    return examples.digest if examples else None

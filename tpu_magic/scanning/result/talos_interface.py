@@ -101,11 +101,10 @@ class TalosInterface:
         choose_backend()  # Before Keras is imported, which reading the tables does not need.
         from tpu_magic.scanning.result.models import Models
 
-        return Models(self._run, self._live)
+        return Models(self._run, self._trials, self._live)
 
     def _has_model(self, trial: TrialRecord) -> bool:
-        files = [evaluation.model for evaluation in self._run.evaluations_of(trial)]
-        return all(name and name not in self._run.removed_models for name in files)
+        return all(map(self._run.keeps_model, self._run.evaluations_of(trial)))
 
     def _of_each_model(self, noun: str, take: Callable[[Any], Any]) -> Sequence[Any]:
         def item(row: int) -> Any:

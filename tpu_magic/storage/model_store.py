@@ -1,0 +1,99 @@
+"""A run's models/ folder: each frozen weight once, and no file that nothing needs."""
+
+import re
+import zipfile
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import partial
+
+from tpu_magic.storage.drive import remove
+from tpu_magic.storage.model_parts import Frozen, pack_name, write_pack, write_plain
+from tpu_magic.storage.records import MODEL_PART, EvaluationRecord, StoredResult
+from tpu_magic.storage.run_folder import MODELS, RunWriter, reporting_disk_errors
+
+_OURS = re.compile(rf"\d+\.keras|{MODEL_PART}|\..*\.partial")
+
+
+class ModelStore:
+    def __init__(self, writer: RunWriter) -> None:
+        self._writer, self._run = writer, writer.run
+        self._folder = writer.run.path / MODELS
+        # The journal may not have these yet.
+        self._written: dict[tuple[int, int, int], EvaluationRecord] = {}
+        self.recurring_bytes = 0  # Written, but for the first frozen weights, which others share.
+        self._homes: dict[str, str] | None = None
+
+    def write(
+        self, record: EvaluationRecord, content: bytes, frozen: Frozen | None
+    ) -> EvaluationRecord:
+        """The record with its model's files, which are on disk before the journal names them."""
+        self.recurring_bytes += len(content)
+        if frozen is None:
+            record = replace(record, model=self._writer.write_model(content))
+        else:
+            packs, name = self._write_frozen(frozen), self._writer.new_model_name()
+            own = name.replace(".keras", ".trained.zip")
+            self._writer.write_model_file(own, content)
+            record = replace(record, model=name, model_parts=[own, *packs])
+        self._written[record.number, record.fold, record.repeat] = record
+        return record
+
+    def join(self, record: StoredResult) -> None:
+        """Write a model that is stored in parts as a plain file too, under its name."""
+        path = self._folder / str(record.model)
+        if record.model_parts and self._run.keeps_model(record) and not zipfile.is_zipfile(path):
+            own, *packs = (self._folder / name for name in record.model_parts)
+            self._writer.write_model_file(path.name, partial(write_plain, own, packs))
+
+    def remove(self, trials: Collection[int], keep_models: int) -> None:
+        """All models of those trials, and the frozen weights that no other has."""
+        records = [each for each in self._kept() if each.number in trials]
+        self._writer.remove_models(sorted({str(each.model) for each in records}), keep_models)
+        if parts := {name for each in records for name in each.model_parts}:
+            self._delete(parts - self._needed())
+
+    def tidy(self, joined: Collection[StoredResult] | None = None) -> None:
+        """Remove what a kill left between a file and its record, and what was trained again.
+
+        With `joined`, only those of the models in parts keep a plain file.
+        """
+        if self._run.has_unknown_records or not self._folder.is_dir():
+            return  # A later release may name files in them.
+        needed = self._needed()
+        if joined is not None:
+            in_parts = {each.model for each in self._kept() if each.model_parts}
+            needed -= in_parts - {each.model for each in joined}
+        with reporting_disk_errors(self._run.path):
+            names = {path.name for path in self._folder.iterdir() if _OURS.fullmatch(path.name)}
+        self._delete(names - needed)
+
+    def _write_frozen(self, frozen: Frozen) -> list[str]:
+        """Those that the run lacks. Returns the files that hold them all."""
+        homes = self._homes = self._homes or self._find_homes()
+        if new := {digest: array for digest, array in frozen.items() if digest not in homes}:
+            self.recurring_bytes += sum(array.nbytes for array in new.values()) if homes else 0
+            pack = pack_name(new)
+            self._writer.write_model_file(pack, partial(write_pack, new))
+            self._run.packs[pack] = frozenset(new)
+            homes.update(dict.fromkeys(new, pack))
+        return sorted({homes[digest] for digest in frozen})
+
+    def _find_homes(self) -> dict[str, str]:
+        """For each frozen weight that the run has in a sound file, that file."""
+        packs = sorted({name for each in self._kept() for name in each.model_parts[1:]})
+        return {digest: pack for pack in packs for digest in self._run.frozen_in(pack) or ()}
+
+    def _kept(self) -> list[StoredResult]:
+        run = self._run
+        records = (*run.trials.values(), *run.evaluations.values(), *self._written.values())
+        return list(filter(run.keeps_model, records))
+
+    def _needed(self) -> set[str | None]:
+        return {name for each in self._kept() for name in (each.model, *each.model_parts)}
+
+    def _delete(self, names: Iterable[str]) -> None:
+        with reporting_disk_errors(self._run.path):
+            for name in names:
+                remove(self._folder / name)
+                if self._run.packs.pop(name, None):
+                    self._homes = None
