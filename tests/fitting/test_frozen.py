@@ -199,5 +199,6 @@ def test_frozen_weights_are_neither_copied_nor_given_up(monkeypatch):
     with on(1):
         train(model, X[:16], Y[:16], validation_data=None)
         train(model, iter([(X[:8], Y[:8])]), None, 1, None, validation_data=None)
+        model.predict(X[:8], verbose=0)
     assert all(w.value is old for w, old in zip(model.non_trainable_weights, before, strict=True))
     assert not any(array.is_deleted() for array in before)

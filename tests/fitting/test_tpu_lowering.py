@@ -5,6 +5,7 @@ It says nothing of memory or speed: tests/tpu_compiler does, where the compiler 
 
 from functools import partial
 
+import numpy as np
 import pytest
 from support.tpu_programs import (
     MODELS,
@@ -13,12 +14,14 @@ from support.tpu_programs import (
     classifier,
     exported_for_tpu,
     fit_programs,
+    frozen_convolutions_and_lora,
     on_stand_ins,
     reader_of,
     rows_for,
 )
 
 from tpu_magic.fitting.on_jax.batched import lower_together
+from tpu_magic.fitting.on_jax.features import Features
 from tpu_magic.fitting.on_jax.predicting import program_for
 
 pytestmark = [
@@ -44,6 +47,28 @@ def test_training_validation_prediction_and_lanes_lower(body, is_spread, runtime
     for text in texts:
         assert "stablehlo.dot_general" in text
         assert "tpu_custom_call" not in text  # Such as the attention kernel.
+
+
+@pytest.mark.parametrize("is_spread", [False, True], ids=["one chip", "several"])
+def test_a_frozen_front_and_lanes_on_shared_weights_lower(is_spread, runtime, monkeypatch):
+    fronts = []
+
+    def blank_features(self, x):
+        fronts.append(self)
+        return [np.zeros((len(x), *each.shape[1:]), each.dtype) for each in self.shapes]
+
+    monkeypatch.setattr(Features, "of", blank_features)
+    with on_stand_ins(runtime.replicas if is_spread else 1) as placement:
+        model = classifier(frozen_convolutions_and_lora)
+        (program,) = fit_programs(model, placement, 16, rows_for(model, 16 * 4))
+        (front,) = fronts
+        alone = partial(program.lower, placement)
+        lanes = partial(lower_together, program, placement, 2 * placement.count)
+        texts = list(map(exported_for_tpu, (front.lower, alone, lanes)))
+
+    assert ["stablehlo.convolution" in text for text in texts] == [True, False, False]
+    (frozen,) = program.computation.arguments[0]
+    assert f"tensor<{'x'.join(map(str, frozen.shape))}xf32>" in texts[2]  # With no axis of lanes.
 
 
 @pytest.mark.parametrize("table", TABLES, ids=str)

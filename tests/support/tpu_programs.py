@@ -133,6 +133,13 @@ def embedding_attention_and_recurrence():
     return inputs, layers.GRU(8)(layers.MultiHeadAttention(1, 8)(hidden, hidden))
 
 
+def frozen_convolutions_and_lora():
+    inputs = keras.Input((16, 16, 3))
+    hidden = layers.Conv2D(32, 3, activation="relu", trainable=False)(inputs)
+    adapted = layers.Dense(24, lora_rank=2)
+    return inputs, adapted(layers.GlobalAveragePooling2D()(hidden))
+
+
 MODELS = [
     dense_in_bfloat16,
     convolution_with_batch_normalisation,

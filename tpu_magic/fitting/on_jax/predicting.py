@@ -35,9 +35,10 @@ _traces: WeakKeyDictionary[Any, dict[Key, Step]] = WeakKeyDictionary()
 
 @dataclass(frozen=True, eq=False)
 class PredictProgram:
-    """`(constants, trainable, others, batches, count) -> (outputs, others)`.
+    """`(constants, trainable, others, batches, count) -> (outputs, changed)`.
 
     It runs the step on the first `count` of `stride` stacked batches, and stacks their outputs.
+    Of the other variables it returns only those that change, by place, so a base is not copied.
     """
 
     step: Step
@@ -51,11 +52,12 @@ class PredictProgram:
         def run(constants: Any, trainable: Any, others: Any, batches: Any, count: Any) -> Any:
             def step(number: Any, carry: Any) -> Any:
                 batch = placement.split(jax.tree.map(lambda array: array[number], batches))
-                outputs, others = computation(constants, trainable, carry[1], batch)
-                return jax.tree.map(lambda a, new: a.at[number].set(new), carry[0], outputs), others
+                outputs, new = computation(constants, trainable, _updated(others, carry[1]), batch)
+                return jax.tree.map(lambda a, out: a.at[number].set(out), carry[0], outputs), new
 
             stacked = self._stacked(computation.outputs[0])
-            carry = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), stacked), others
+            changing = {place: others[place] for place in computation.outputs[1]}
+            carry = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), stacked), changing
             return step(0, carry) if self.stride == 1 else jax.lax.fori_loop(0, count, step, carry)
 
         options: dict[str, Any] = {}
@@ -99,7 +101,8 @@ def predictions(model: Any, placement: Placement, feed: Feed) -> Iterator[Any]:
             constants = jax.device_put(program.step.constants, placement.replicated)
             ready[program] = program.compiled(placement, feed.steps or math.inf), constants
         compiled, constants = ready[program]
-        outputs, others = compiled(constants, trainable, others, batches, np.int32(count))
+        outputs, changed = compiled(constants, trainable, others, batches, np.int32(count))
+        others = _updated(others, changed)
         variables.write((trainable, others))
         jax.copy_to_host_async(outputs)
         yield from earlier
@@ -143,6 +146,10 @@ def _calls(
         yield programs[key], stacked, 1
 
 
+def _updated(arrays: list[Any], changed: dict[int, Any]) -> list[Any]:
+    return [changed.get(place, array) for place, array in enumerate(arrays)]
+
+
 def _in_lines(batch: Batch, shape: tuple[int, ...]) -> Batch:
     return jax.tree.map(lambda array: array.reshape(*shape, *array.shape[1:]), batch)
 
@@ -173,9 +180,10 @@ def _trace(model: Any, weights: Any, batch: Any) -> Step:
     def step(trainable: Any, others: Any, batch: Any) -> Any:
         outputs, after = model.predict_step((list(trainable), list(others)), batch)
         # A loop needs the state back in the types that it came in.
-        return outputs, [
-            jnp.asarray(new, old.dtype) for old, new in zip(others, after, strict=True)
-        ]
+        pairs = enumerate(zip(others, after, strict=True))
+        return outputs, {
+            p: jnp.asarray(new, old.dtype) for p, (old, new) in pairs if new is not old
+        }
 
     return trace(step, *weights, batch)
 
