@@ -260,6 +260,12 @@ def test_finished_models_are_freed_without_pythons_own_collections(fails, monkey
 
 
 @pytest.mark.once
+def test_a_base_that_models_share_counts_as_garbage_only_once():
+    base, waste = keras.layers.Dense(100, use_bias=False), garbage.Garbage()
+    assert [waste.size_of(linear_model(0.1, base)) // 400 for _ in range(2)] == [4, 1]
+
+
+@pytest.mark.once
 def test_a_large_copy_that_a_function_leaves_in_a_cycle_is_freed(monkeypatch):
     monkeypatch.setattr(garbage, "_MOST_GROWTH_BYTES", 32 << 20)
     waste = garbage.Garbage()

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import keras
-import numpy as np
 
 from tpu_magic.backends.seeding import seeded
 from tpu_magic.backends.settings import Settings
@@ -99,7 +98,7 @@ class Evaluator:
             )
             model_bytes: int | None
             try:
-                outcome, model_bytes = _train(context, data, fits)
+                outcome, model_bytes = _train(context, data, fits, self._garbage)
             except Exception as error:
                 outcome = outcome_of_error(error, context)
                 model_bytes = None if outcome.exception else 0
@@ -115,7 +114,9 @@ class Evaluator:
         return outcome
 
 
-def _train(context: EvaluationContext, data: Arguments, fits: Fits) -> tuple[Outcome, int]:
+def _train(
+    context: EvaluationContext, data: Arguments, fits: Fits, garbage: Garbage
+) -> tuple[Outcome, int]:
     """The outcome, and the size of the model that is now garbage."""
     setup, evaluation = context.setup, context.evaluation
     seen = SeenRows(data, setup.splits.data)
@@ -124,7 +125,7 @@ def _train(context: EvaluationContext, data: Arguments, fits: Fits) -> tuple[Out
     returned = setup.model(*data, own_copy(evaluation.params))
     metrics, history, model = scoring.read_return(returned, setup.metric)
     is_keras = isinstance(model, keras.Model)
-    size = _size_of(model) * max(len(context.curves), 1) if is_keras else 0
+    size = garbage.size_of(model) * max(len(context.curves), 1) if is_keras else 0
     if curve := fits.curve_of(model):
         metrics, history = scoring.continued(metrics, history, curve)
     if context.has_diverged or has_diverged(metrics):
@@ -172,11 +173,6 @@ def _completed(
         train_seconds=fitting.train_seconds + context.resumed_seconds,
         ordinary_reason=fitting.ordinary_reason,
     )
-
-
-def _size_of(model: keras.Model) -> int:
-    variables = [*model.variables, *getattr(getattr(model, "optimizer", None), "variables", ())]
-    return 4 * sum(int(np.prod(variable.shape)) for variable in variables)
 
 
 class LocalRunner:

@@ -5,8 +5,10 @@ not count device memory in deciding when to run one. One takes longer than a sma
 """
 
 import gc
+import math
 import time
 from collections.abc import Iterable
+from weakref import WeakValueDictionary
 
 import keras
 import psutil
@@ -23,7 +25,15 @@ class Garbage:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._architectures: set[str] = set()
+        self._counted: WeakValueDictionary[int, keras.Variable] = WeakValueDictionary()
         self._start_counting()
+
+    def size_of(self, model: keras.Model) -> int:
+        """Without the variables that an earlier model had too, such as a global base's."""
+        variables = [*model.variables, *getattr(getattr(model, "optimizer", None), "variables", ())]
+        own = {id(v): v for v in variables if id(v) not in self._counted}
+        self._counted.update(own)
+        return 4 * sum(math.prod(variable.shape) for variable in own.values())
 
     def limit_traces(self, shapes: Iterable[list[tuple[int, ...]]]) -> None:
         """JAX keeps a trace or a program of each operation for each shape, a megabyte a model.

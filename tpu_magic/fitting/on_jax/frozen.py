@@ -56,8 +56,7 @@ class FrozenWeights:
         """Let go of each array whose equal another model holds, until `take_back`."""
         for place, array in zip(places, self.arrays(places), strict=True):
             variable = self._variables[place]
-            loan = _by_holder.get(id(variable))
-            if (loan and loan.array is array) or array.nbytes < _MIN_LENT_BYTES:
+            if array.nbytes < _MIN_LENT_BYTES or is_lent(variable):
                 continue
             take_back([variable])
             key = (*self.digests([place]), array.sharding)
@@ -66,6 +65,12 @@ class FrozenWeights:
             loan = _by_holder[id(variable)] = _by_content[key]
             loan.holders[id(variable)] = variable
             set_values([variable], [loan.array])
+
+
+def is_lent(variable: Any) -> bool:
+    """Whether its array is one that equal variables of other models may hold too."""
+    loan = _by_holder.get(id(variable))
+    return loan is not None and values_of([variable])[0] is loan.array
 
 
 def take_back(variables: Iterable[Any]) -> None:
