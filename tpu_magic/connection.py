@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpu_magic.backends import Devices, choose_backend, load_backend, obstacles
+from tpu_magic.backends import Hardware, choose_backend, load_backend, obstacles
 from tpu_magic.backends.detection import Tpu, find_tpu
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.hints import hinting
@@ -129,7 +129,7 @@ def _open_real(name: str, tpu: Tpu | None) -> Runtime:
 
 
 def _runtime(
-    backend: str, devices: Devices, *, emulated: bool = False, problems: tuple[str, ...] = ()
+    backend: str, devices: Hardware, *, emulated: bool = False, problems: tuple[str, ...] = ()
 ) -> Runtime:
     kind, strategy, remote = devices
     return Runtime(

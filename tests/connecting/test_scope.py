@@ -3,6 +3,7 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 from support.placement import device_count
+from support.scans import quick_scan
 
 from tpu_magic import TpuMagicError, connect
 
@@ -124,3 +125,24 @@ def test_a_second_distribution_gets_an_explanation(runtime, keras):
         pass
     with keras.distribution.DataParallel().scope(), runtime.scope():  # The same devices.
         assert device_count(build(keras)) == runtime.replicas
+
+
+@pytest.mark.jax
+def test_a_distribution_that_a_cell_sets_outlives_it_and_one_that_a_trial_sets_does_not(
+    runtime, keras
+):
+    def trial(*data):
+        keras.distribution.set_distribution(own)
+        return {"val_loss": 1.0}
+
+    own = keras.distribution.DataParallel()
+    try:
+        quick_scan(trial)
+        assert keras.distribution.distribution() is None
+        with runtime.scope():
+            keras.distribution.set_distribution(own)
+        with runtime.scope():
+            pass
+        assert keras.distribution.distribution() is own
+    finally:
+        keras.distribution.set_distribution(None)

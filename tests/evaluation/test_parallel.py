@@ -1,10 +1,13 @@
 """Scans on real Ray workers, from Python. Model functions are closures, so they travel whole."""
 
+import importlib
+import logging
 import os
 import signal
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +21,7 @@ from support.ray_env import loopback_only, no_process_left, ray_cluster, running
 
 from tpu_magic import TpuMagicError, TpuMagicWarning, load, scan, trial
 from tpu_magic.cluster import session
+from tpu_magic.cluster.output import Transcript
 from tpu_magic.cluster.pool import Lost
 from tpu_magic.data.splits import ScanData, Splits
 from tpu_magic.evaluation import on_worker
@@ -92,7 +96,7 @@ def by_rate(result, column):
 
 @pytest.mark.slow
 def test_workers_give_the_results_of_one_process_though_one_is_killed(
-    runtime, tmp_path, capsys, live_curves
+    runtime, tmp_path, capsys, caplog, monkeypatch, live_curves
 ):
     meet = meeting(tmp_path / "workers", os.getpid)
     strategy, compiles = runtime.strategy, []
@@ -100,8 +104,16 @@ def test_workers_give_the_results_of_one_process_though_one_is_killed(
     def squared(y_true, y_pred):
         return keras.ops.mean((y_true - y_pred) ** 2, axis=-1)
 
+    (tmp_path / "own_settings.py").write_text("GREETING = 'as in the file'")
+    monkeypatch.syspath_prepend(tmp_path)
+    own_settings = importlib.import_module("own_settings")
+    own_settings.GREETING = "as set here"
+
     def before(params):
         meet(params)
+        print(own_settings.GREETING, file=sys.stderr)
+        logging.error("logged at %s", params["rate"])
+        warnings.warn("warned", stacklevel=1)
         assert params["loss"] is squared
         with strategy.scope():  # The worker's own, and not this process's emulated devices.
             assert strategy.num_replicas_in_sync == 1
@@ -125,11 +137,14 @@ def test_workers_give_the_results_of_one_process_though_one_is_killed(
 
     params = {"rate": [0.01, 0.05, 0.1, 0.2, 0.5], "loss": [squared]}
     options = {**DATA, "params": params, "seed": 1}
-    with no_process_left(), pytest.warns(TpuMagicWarning, match="worker died"):
+    with no_process_left(), pytest.warns(TpuMagicWarning, match="worker died") as warned:
         parallel = scan(
             model=regression(before, die_once), experiment_name="many", workers=2, **options
         )
-    printed = capsys.readouterr().out
+    printed, errors = capsys.readouterr()
+    assert errors.count("as set here") == 5
+    assert "logged at 0.2" in caplog.text
+    assert "warned" in [str(warning.message) for warning in warned]
     assert printed.count(f"Rate 0.1 on {runtime.backend}") == 1
     if runtime.backend == "jax":  # Four trials end on at most three workers.
         assert "Compiled: True" in printed
@@ -268,7 +283,7 @@ def test_a_worker_without_the_runs_disk_sends_the_trials_files_back(runtime, tmp
         return {"val_loss": 1.0}
 
     setup = Setup(model=model_function, splits=Splits(ScanData(X, Y, X, Y, None), []))
-    report = on_worker._run(Evaluator(setup), evaluation, mock.Mock(), prunes=False)
+    report = on_worker._run(Evaluator(setup), evaluation, mock.Mock(), Transcript(), prunes=False)
     pool = mock.Mock(size=1, **{"wait.return_value": (7, report)})
     runner = _ParallelRunner(pool, pytest.fail, "1 CPU device", [])
     runner.submit(evaluation)

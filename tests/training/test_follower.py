@@ -87,6 +87,23 @@ def test_a_restart_repeats_nothing_and_other_data_starts_afresh(finished):
     assert [loss for _, loss in losses(follow(moved, X, Y - 1))] == [45, 23]
 
 
+@pytest.mark.once
+def test_two_followers_of_the_same_data_give_each_row_once(finished, monkeypatch):
+    first = follow(finished, X, Y)
+    with pytest.warns(TpuMagicWarning, match="Skipping 1"):
+        rows = [next(first), *follow(finished, X, Y), *first]
+    assert [row["epoch"] for row in rows] == [1, 2]
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(follower, "evaluate", evaluate)
+        assert len(list(follow(finished, X, Y + 1))) == 2
+        return evaluate(*arguments)
+
+    evaluate = follower.evaluate
+    monkeypatch.setattr(follower, "evaluate", overtaken)
+    assert list(follow(finished, X, Y + 1)) == []
+
+
 def test_the_record_of_format_1_stays_readable():
     run = shutil.copytree(FORMAT_1, "run")
     with pytest.warns(TpuMagicWarning, match="Skipping 1 checkpoint"):
@@ -143,7 +160,7 @@ def test_it_follows_model_checkpoint():
 
 @pytest.mark.once
 def test_the_epoch_is_read_from_a_name_only_where_it_is_plain(monkeypatch):
-    monkeypatch.setattr(follower, "evaluate", lambda path, data: {})
+    monkeypatch.setattr(follower, "evaluate", lambda *_: {})
     epochs = {"3epoch-0.31.keras": None, "Epoch_9-0.31.keras": 9, "epoch=10.keras": 10}
     for name in reversed(epochs):
         shutil.copy(FORMAT_1 / "epoch-0001.keras", name)
@@ -237,7 +254,8 @@ def test_a_layer_of_your_own_needs_to_be_known_and_nothing_is_lost_until_then():
     with pytest.raises(TpuMagicError, match=r"custom_object_scope.*Twice"):
         list(follow(".", X, Y, timeout=0))
     with keras.saving.custom_object_scope({"Twice": Twice}):
-        assert losses(follow(".", X, Y, timeout=0)) == [("model.keras", 44)]
+        rows = follow(".", X, Y, timeout=0)
+    assert losses(rows) == [("model.keras", 44)]
 
 
 def test_it_works_in_a_connected_process_inside_and_outside_the_scope(runtime, finished):

@@ -1,6 +1,7 @@
 """Calls that `train` turns down, or answers, without starting a process."""
 
 import threading
+from contextlib import contextmanager, nullcontext
 
 import keras
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 from tpu_magic import TpuMagicError, TpuMagicWarning, train
 from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training import models, run
+from tpu_magic.training import member, models, run
+from tpu_magic.training.job import Rank
 from tpu_magic.training.rows import stored_digest
 
 X = np.random.default_rng(0).normal(size=(12, 3))
@@ -50,6 +52,9 @@ def locked(lock):
         ({"parameter_servers": 1}, "need the TensorFlow backend, and Keras runs on jax"),
         ({"seed": "7"}, "`seed` is '7'"),
         ({"checkpoint": "a"}, "Did you mean `checkpoints`"),
+        ({"callbacks": []}, "`checkpoints=` saves each epoch.*`model.fit` under `%%tpu`"),
+        ({"class_weight": {}}, "Put the weights into the loss"),
+        ({"sample_weight": Y}, "Put the weights into the loss"),
         ({"build": "model"}, "Pass a function that returns a compiled Keras model"),
         ({"build": lambda params: None}, "called without arguments"),
         ({"build": locked(threading.Lock())}, "captures `lock`, which cannot be pickled"),
@@ -150,6 +155,109 @@ def test_changed_settings_win_over_the_checkpoint_and_are_said(folder):
     assert float(model.optimizer.learning_rate) == 0.5
     assert "trained on other data" in said[0]
     assert "other settings than the model in `checkpoints`" in said[-1]
+
+
+@pytest.mark.once
+def test_a_call_that_trains_nothing_leaves_the_folders_settings(folder):
+    settings = folder.settings()
+    calls = [{"y": -Y, "seed": 6}, {"y": -Y}, {}]
+    assert ["other data" in notices(**call)[2][0] for call in calls] == [True, True, False]
+    assert folder.settings() == settings
+
+
+def with_constant(draw):
+    class Features(keras.layers.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.projection = draw(size=(3, 3)).astype("float32")
+
+        def call(self, inputs):
+            return keras.ops.matmul(inputs, self.projection)
+
+    def build():
+        model = keras.Sequential([keras.Input((3,)), Features(), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    return build
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """One member in place of Ray's, whose epochs call `fit`. Gives the models that it trained."""
+    trained = []
+
+    class Stepper:
+        replicas = 1
+
+        def start(self, build, job, plan):
+            trained.append(build())
+            return trained[-1]
+
+        def run_epoch(self, epoch):
+            return {"loss": trained[-1].fit(X, Y, verbose=0).history["loss"][0]}
+
+    class Group:
+        def __init__(self, ray, backend, *_):
+            self.member = member.Member(backend)
+            self.prepare, self.run_epoch = self.member.prepare, self.member.run_epoch
+            self.state = self.member.state
+
+        @contextmanager
+        def started(self):
+            with self.member._for_life:
+                yield self.member.join(Rank("worker", 0, {}, "CPU"))
+
+    monkeypatch.setattr(member, "_stepper_for", lambda *_: Stepper())
+    monkeypatch.setattr(run, "ray_session", lambda *_: nullcontext())
+    monkeypatch.setattr(run, "WorkerGroup", Group)
+    return trained
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore::tpu_magic.TpuMagicWarning")
+def test_what_build_draws_is_the_same_in_the_result_and_under_a_later_seed(in_this_process):
+    options = {"build": with_constant(lambda size: np.random.normal(size=size)), "workers": 1}
+    _, model = call(epochs=1, seed=7, checkpoints="folder", **options)
+    np.testing.assert_allclose(model(X), in_this_process[0](X))
+    _, later = call(epochs=2, seed=8, y=-Y, checkpoints="folder", **options)
+    for other in (in_this_process[1], later):
+        np.testing.assert_equal(other.layers[0].projection, model.layers[0].projection)
+    data = stored_digest(Table.read({"x": X, "y": -Y}))
+    assert CheckpointFolder("folder").settings() == {"seed": 8, "build_seed": 7, "data": data}
+
+
+def test_a_constant_that_no_seed_fixes_is_refused(in_this_process):
+    build = with_constant(lambda size: np.random.default_rng().normal(size=size))
+    with pytest.raises(TpuMagicError, match=r"`Features\.projection` differs between two calls"):
+        call(build=build, workers=1)
+
+
+def test_validation_rows_of_another_form_are_refused_before_any_step(in_this_process):
+    with pytest.raises(TpuMagicError, match="cannot be evaluated on `validation_data`"):
+        call(validation_data=(X[:, :2], Y), workers=1)
+    assert in_this_process[0].optimizer.iterations.numpy() == 0
+
+
+@pytest.mark.parametrize("x", [X, [X, X], {"a": X}], ids=["array", "list", "dict"])
+def test_without_targets_a_step_gets_what_keras_hands_it(x):
+    seen = []
+
+    class Noting(keras.Model):
+        def call(self, inputs):
+            return keras.tree.flatten(inputs)[0]
+
+        def test_step(self, *arguments):
+            seen.append(keras.tree.map_structure(lambda _: 0, arguments[-1]))
+            return {} if len(arguments) == 1 else ({}, arguments[0])
+
+    table = Table.read({"x": x, "y": None})
+    for score in (lambda m: m.evaluate(x, verbose=0), lambda m: models.validate(m, table, 32)):
+        (model := Noting()).compile("sgd")
+        score(model)
+    ours = keras.tree.map_structure(lambda _: 0, models.batch_of(table, slice(2)))
+    assert len(seen) >= 2
+    assert [keras.tree.lists_to_tuples(data) for data in seen] == [ours] * len(seen)
 
 
 @pytest.mark.parametrize("change", [{"units": 5}, {"optimizer": "SGD"}])

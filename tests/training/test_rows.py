@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tpu_magic import TpuMagicWarning, windows
 from tpu_magic.data.batches import plan_batches
-from tpu_magic.training.evaluation import fingerprint, read_data
+from tpu_magic.training.on_cpu import fingerprint, read_data
 from tpu_magic.training.rows import global_batches, read_rows, stored_digest, worker_batches
 
 pytestmark = pytest.mark.once

@@ -8,6 +8,7 @@ from support.ray_env import descendants, loopback_only, no_process_left
 pytestmark = pytest.mark.slow
 
 NOTEBOOK = """
+import warnings
 import keras, numpy as np, tpu_magic
 from keras import layers, ops
 
@@ -35,10 +36,24 @@ class Reporting(keras.Model):
     '''Its step logs a number that no metric tracks.'''
 
     def train_step(self, *arguments):
+        warnings.warn("from a step")
         result = super().train_step(*arguments)
         logs = result[0] if isinstance(result, tuple) else result
         logs["target"] = ops.mean(arguments[-1][1] ** 2)
         return result
+
+@keras.saving.register_keras_serializable("notebook")
+class Worst(keras.Metric):
+    def __init__(self, name="worst", **options):
+        super().__init__(name=name, **options)
+        self.most = self.add_variable((), "zeros")
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        errors = ops.abs(ops.ravel(y_true) - ops.ravel(y_pred))
+        self.most.assign(ops.maximum(self.most, ops.max(errors)))
+
+    def result(self):
+        return self.most * 1
 
 def build():
     inputs = {"a": keras.Input((3,), name="a"), "b": keras.Input((1,), name="b")}
@@ -49,7 +64,8 @@ def build():
     sgd = keras.optimizers.SGD(0.004, 0.5, global_clipnorm=1.0, gradient_accumulation_steps=2)
     optimizer = keras.optimizers.LossScaleOptimizer(sgd)
     unnamed = keras.metrics.MeanMetricWrapper(keras.losses.huber)
-    model.compile(optimizer, "mse", metrics=[unnamed, keras.metrics.RootMeanSquaredError()])
+    metrics = [unnamed, keras.metrics.RootMeanSquaredError(), Worst()]
+    model.compile(optimizer, "mse", metrics=metrics)
     return model
 
 def take(rows):
@@ -121,6 +137,10 @@ def test_every_epoch_runs_in_full_and_the_filled_batch_is_said(session):
     assert "172 steps an epoch; the last is filled up with 186 repeated rows" in interrupted.text
 
 
+def test_a_warning_of_the_workers_shows_once(session):
+    assert session[2].text.count("UserWarning: from a step") == 1
+
+
 def test_the_weights_are_those_of_one_process(session):
     """Across the interrupt, with batch normalisation, a penalty and an elaborate optimizer."""
     kernel = session[0]
@@ -131,7 +151,7 @@ def test_the_weights_are_those_of_one_process(session):
 def test_the_history_is_that_of_one_process(session):
     kernel = session[0]
     expected = kernel.value("expected")
-    assert {"loss", "val_loss", "target"} < expected[0].keys()
+    assert {"loss", "val_loss", "target", "worst"} < expected[0].keys()
     assert kernel.value("history.history") == {
         name: pytest.approx([logs[name] for logs in expected], rel=2e-4) for name in expected[0]
     }

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import cast
 
 from tpu_magic.backends.choice import choose_backend
-from tpu_magic.backends.protocol import Backend, Devices
+from tpu_magic.backends.protocol import Backend, Hardware
 from tpu_magic.common.errors import TpuMagicError
 
-__all__ = ["Backend", "Devices", "choose_backend", "load_backend"]
+__all__ = ["Backend", "Hardware", "choose_backend", "load_backend"]
 
 
 def load_backend(name: str) -> Backend:

@@ -10,7 +10,7 @@ import keras
 
 from tpu_magic.backends.attention import correct_attention
 from tpu_magic.backends.detection import Tpu
-from tpu_magic.backends.protocol import Devices, too_late_to_emulate
+from tpu_magic.backends.protocol import Hardware, too_late_to_emulate
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.upstream.keras_state import surviving_clear_session
 
@@ -40,13 +40,15 @@ class JaxStrategy:
             with surviving_clear_session(self._distribution), correct_attention():
                 yield self
         finally:
-            keras.distribution.set_distribution(outer)
+            # One that the block has set itself outlives it, as it would without this scope.
+            if keras.distribution.distribution() is self._distribution:
+                keras.distribution.set_distribution(outer)
 
     def __repr__(self) -> str:
         return f"<JaxStrategy num_replicas_in_sync={self.num_replicas_in_sync}>"
 
 
-def adopt() -> Devices | None:
+def adopt() -> Hardware | None:
     distribution = keras.distribution.distribution()
     if distribution is None:
         return None
@@ -56,10 +58,10 @@ def adopt() -> Devices | None:
             "supports only DataParallel. Run `keras.distribution.set_distribution(None)` first."
         )
     device = distribution.device_mesh.backend_mesh.devices.flat[0]
-    return Devices(_kind(device), JaxStrategy(distribution))
+    return Hardware(_kind(device), JaxStrategy(distribution))
 
 
-def emulate(count: int) -> Devices:
+def emulate(count: int) -> Hardware:
     # Once JAX has started this fails, but it may have enough devices all the same.
     with suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", count)
@@ -70,7 +72,7 @@ def emulate(count: int) -> Devices:
     return _spanning(devices[:count])
 
 
-def attach(tpu: Tpu | None) -> Devices:
+def attach(tpu: Tpu | None) -> Hardware:
     # JAX itself prefers the TPU to the GPUs, and those to the CPU.
     try:
         return _spanning(jax.local_devices())
@@ -86,11 +88,11 @@ def scope(strategy: JaxStrategy) -> Iterator[None]:
         yield
 
 
-def _spanning(devices: Sequence[Any]) -> Devices:
+def _spanning(devices: Sequence[Any]) -> Hardware:
     # On JAX's default device, a distribution would only add work to each step.
     alone = list(devices) == jax.local_devices()[:1]
     distribution = None if alone else keras.distribution.DataParallel(devices=list(devices))
-    return Devices(_kind(devices[0]), JaxStrategy(distribution))
+    return Hardware(_kind(devices[0]), JaxStrategy(distribution))
 
 
 def _kind(device: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_magic.backends.detection import Tpu
-from tpu_magic.backends.protocol import Devices, too_late_to_emulate
+from tpu_magic.backends.protocol import Hardware, too_late_to_emulate
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import patched
 from tpu_magic.common.process import process_state
@@ -17,16 +17,16 @@ from tpu_magic.upstream.keras_state import surviving_clear_session
 from tpu_magic.upstream.tensorflow_scopes import explaining_mixed_strategies
 
 
-def adopt() -> Devices | None:
+def adopt() -> Hardware | None:
     strategy = tf.distribute.get_strategy() if tf.distribute.has_strategy() else _in_notebook()
     if strategy is None:
         return None
     device = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0])
     kind = (device.device_type or "cpu").lower()
-    return Devices(kind, strategy, remote=kind == "tpu" and device.job not in (None, "localhost"))
+    return Hardware(kind, strategy, remote=kind == "tpu" and device.job not in (None, "localhost"))
 
 
-def emulate(count: int) -> Devices:
+def emulate(count: int) -> Hardware:
     cpu = tf.config.list_physical_devices("CPU")[0]
     # Once TensorFlow has started this fails, but it may have enough devices all the same.
     with suppress(RuntimeError):
@@ -39,10 +39,10 @@ def emulate(count: int) -> Devices:
     return _spanning("cpu", devices[:count])
 
 
-def attach(tpu: Tpu | None) -> Devices:
+def attach(tpu: Tpu | None) -> Hardware:
     if tpu:
         strategy = tf.distribute.TPUStrategy(_initialised_resolver(tpu))
-        return Devices("tpu", strategy, remote=tpu.address is not None)
+        return Hardware("tpu", strategy, remote=tpu.address is not None)
     if gpus := tf.config.list_logical_devices("GPU"):
         return _spanning("gpu", gpus)
     return _spanning("cpu", tf.config.list_logical_devices("CPU"))
@@ -91,15 +91,15 @@ def _initialised_resolver(tpu: Tpu) -> Any:
     return state["tpu_resolver"]
 
 
-def _spanning(kind: str, devices: list[Any]) -> Devices:
+def _spanning(kind: str, devices: list[Any]) -> Hardware:
     # Under any strategy but the default one, Keras goes without XLA. A lone CPU beside a GPU
     # needs a real one all the same, or TensorFlow would pick the GPU.
     if len(devices) == 1 and (kind == "gpu" or not tf.config.list_logical_devices("GPU")):
-        return Devices(kind, tf.distribute.get_strategy())
+        return Hardware(kind, tf.distribute.get_strategy())
     # The default reduction fails with `steps_per_execution > 1`.
     reduction = tf.distribute.ReductionToOneDevice()
     names = [device.name for device in devices]
-    return Devices(kind, tf.distribute.MirroredStrategy(names, cross_device_ops=reduction))
+    return Hardware(kind, tf.distribute.MirroredStrategy(names, cross_device_ops=reduction))
 
 
 def _in_notebook() -> Any:

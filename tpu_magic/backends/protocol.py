@@ -7,20 +7,20 @@ from tpu_magic.backends.detection import Tpu
 from tpu_magic.common.errors import TpuMagicError
 
 
-class Devices(NamedTuple):
+class Hardware(NamedTuple):
     kind: str  # "tpu", "gpu" or "cpu".
     strategy: Any
     remote: bool = False  # They belong to a TPU node.
 
 
 class Backend(Protocol):
-    def adopt(self) -> Devices | None:
+    def adopt(self) -> Hardware | None:
         """The devices of a strategy that the user has made already."""
 
-    def emulate(self, count: int) -> Devices:
+    def emulate(self, count: int) -> Hardware:
         """`count` virtual CPU devices."""
 
-    def attach(self, tpu: Tpu | None) -> Devices:
+    def attach(self, tpu: Tpu | None) -> Hardware:
         """The TPU, if one is given, else the GPUs, else the CPU."""
 
     def scope(self, strategy: Any) -> AbstractContextManager[None]:

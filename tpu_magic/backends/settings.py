@@ -50,12 +50,13 @@ class Settings:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Run a block under these settings. Whatever it sets ends with it."""
-        before = Settings.current()
+        before, distribution = Settings.current(), keras.distribution.distribution()
         self.apply()
         try:
             yield
         finally:
             before.apply()
+            keras.distribution.set_distribution(distribution)
 
 
 def _changed(wanted: dict[str, Any], now: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -11,29 +11,58 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
+from tpu_magic.cluster.own_modules import RELOAD, Correction, corrections
 from tpu_magic.cluster.session import import_ray
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import inform
 from tpu_magic.connection import Runtime, current_runtime
+from tpu_magic.identity.provenance import PLAIN
+from tpu_magic.identity.reach import Reach, reach
 
 LIMIT_BYTES = 100_000_000
 _GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME")
 
 
-def pack_function(function: Callable[..., Any], argument: str, beside: object = None) -> bytes:
+def pack_function(
+    function: Callable[..., Any], argument: str, beside: object = None, data: object = None
+) -> bytes:
     """`function` with all that it captures, as bytes. `argument` is its name in the user's call.
 
-    An object that is both captured and in `beside` is still one object when it arrives.
+    An object that is both captured and in `beside` is still one object when it arrives. `data`
+    travels another way, and may run the user's code too.
     """
+    import_ray()
     if _obstacle(function) is not None:
         raise TpuMagicError(_blame(function, argument))
     keras = sys.modules.get("keras")
     # A class arrives without its decorator's side effect, and would be saved under another name.
     registered = dict(keras.saving.get_custom_objects()) if keras else {}
     own = {k: v for k, v in registered.items() if not _importable(v) and _obstacle(v) is None}
-    settings = _sendable_settings() if keras else None
+    found = reach(function, {"params": beside, "data": data})
+    # In this order, since rebuilding a model runs the user's code, under Keras's settings.
+    parts = [(own, _sendable_settings() if keras else None), *_sendable(found), (function, beside)]
+    sharing = None
+    if keras:
+        from tpu_magic.cluster.keras_objects import Sharing
+
+        rehearsal = _pickler()(_Scale())
+        rehearsal.dump(parts)
+        sharing = Sharing(rehearsal.keras_objects, {id(v): name for name, v in found.objects})
     packed = io.BytesIO()
-    _pickler()(packed, protocol=5).dump((function, beside, own, settings))
+    pickler = _pickler()(packed, sharing)
+    for part in parts:
+        pickler.dump(part)
     return packed.getvalue()
+
+
+def refuse_unpicklable(value: object, subject: str, cure: str) -> None:
+    pickler = _pickler()(_Scale())
+    try:
+        pickler.dump(value)
+    except Exception as error:  # Whatever some class's __reduce__ chooses to raise.
+        raise TpuMagicError(
+            f"{subject} cannot be sent to workers, because it cannot be pickled ({error}). {cure}"
+        ) from error
 
 
 def unpack_function(packed: bytes) -> Callable[..., Any]:
@@ -44,13 +73,8 @@ def unpack(packed: bytes) -> tuple[Callable[..., Any], Any]:
     """In a worker: the function and what was beside it, under the caller's settings of Keras."""
     import keras
 
-    try:
-        function, beside, registered, settings = pickle.loads(packed)
-    except ImportError as error:
-        raise TpuMagicError(
-            f"A worker cannot import `{error.name}`, which the function needs. Install it on "
-            "every node, or move what it defines into the notebook or the main script."
-        ) from error
+    load = _Unpickler(io.BytesIO(packed)).load
+    registered, settings = load()
     for key, value in registered.items():
         package, _, name = key.partition(">")
         if name:
@@ -59,7 +83,40 @@ def unpack(packed: bytes) -> tuple[Callable[..., Any], Any]:
             keras.saving.get_custom_objects()[key] = value
     if settings is not None:
         settings.apply()
-    return function, beside
+    while isinstance(part := load(), Correction):
+        part.apply()
+    return part
+
+
+class _Unpickler(pickle.Unpickler):
+    def load(self) -> Any:
+        try:
+            return super().load()
+        except ImportError as error:
+            raise TpuMagicError(
+                f"A worker cannot import `{error.name}`, which the function needs. Install it on "
+                "every node, or move what it defines into the notebook or the main script."
+            ) from error
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except AttributeError as error:
+            raise TpuMagicError(f"A worker's `{module}` has no `{name}`. {RELOAD}") from error
+
+
+def _sendable(found: Reach) -> list[Correction]:
+    """Numbers and code first. What cannot travel stays as the worker's own import makes it."""
+    sendable = []
+    for correction in corrections(found):
+        if _obstacle(correction) is None:
+            sendable.append(correction)
+        else:
+            inform(
+                f"`{correction.name}` is too large to send or cannot be pickled, so each worker "
+                "has it as importing its module makes it, without any change made to it here."
+            )
+    return sorted(sendable, key=lambda one: type(one.arguments[-1]) not in (*PLAIN, CodeType))
 
 
 def _sendable_settings() -> object:
@@ -76,12 +133,25 @@ def _pickler() -> Any:
     class Pickler(import_ray().cloudpickle.CloudPickler):  # type: ignore[misc]
         """Sends the connection as a reference, because a worker's devices are not ours."""
 
+        def __init__(self, file: Any, sharing: Any = None) -> None:
+            super().__init__(file, protocol=5)
+            self.keras_objects: list[Any] = []
+            self._sharing = sharing
+
         def reducer_override(self, value: object) -> Any:
             if (runtime := current_runtime()) is not None:
                 if value is runtime:
                     return _workers_runtime, ()
                 if value is runtime.strategy:
                     return getattr, (runtime, "strategy")
+            if "keras" in sys.modules:
+                from tpu_magic.cluster.keras_objects import Sharing, may_be_shared
+
+                if may_be_shared(value):
+                    self.keras_objects.append(value)
+                self._sharing = self._sharing or Sharing()
+                if (reduced := self._sharing.reduce(value)) is not NotImplemented:
+                    return reduced
             return super().reducer_override(value)
 
     return Pickler
@@ -108,7 +178,7 @@ class _Scale:
 def _obstacle(value: object) -> str | None:
     """Why `value` cannot be sent, or None if it can."""
     scale = _Scale()
-    pickler = _pickler()(scale, protocol=5)
+    pickler = _pickler()(scale)
     try:
         pickler.dump(value)
     except Exception as error:  # Whatever some class's __reduce__ chooses to raise.

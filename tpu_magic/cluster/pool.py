@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from tpu_magic.cluster.placement import live_nodes, worker_options
-from tpu_magic.cluster.pool_worker import Broken, Done, Event, Message, Program, Ready, Worker
+from tpu_magic.cluster.pool_worker import Broken, Done, Event, Message, PoolWorker, Program, Ready
 from tpu_magic.cluster.session import START_SECONDS, ray_session
 from tpu_magic.common.errors import TpuMagicError
 
@@ -63,7 +63,7 @@ class Pool:
 
     def __init__(self, ray: Any, program: Program, shared: Any) -> None:
         self._ray = ray
-        self._actor_class = ray.remote(Worker)
+        self._actor_class = ray.remote(PoolWorker)
         # In the object store, so that it goes to each node once, for later workers too.
         self._arguments = program, partial(ray.get, ray.put(shared))
         self._slots: list[_Slot] = []

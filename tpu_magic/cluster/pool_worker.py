@@ -56,7 +56,7 @@ class Channel:
 Program = Callable[[Any], AbstractContextManager[tuple[Any, Callable[[Any, Channel], Any]]]]
 
 
-class Worker:
+class PoolWorker:
     """Runs the program on a thread of its own, which leaves the actor free to answer calls.
 
     It is one thread for the worker's whole life, because Keras's state is thread-local.

@@ -32,15 +32,20 @@ def refuse_unknown(
             raise TpuMagicError(f"`{function}` has no option `{name}`. {cures.get(name, hint)}")
 
 
-def refusing_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
-    known = list(inspect.signature(function).parameters)
+def refusing_unknown_options(
+    cures: Mapping[str, str] | None = None,
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        known = list(inspect.signature(function).parameters)
 
-    @functools.wraps(function)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-        refuse_unknown(function.__name__, sorted(kwargs), known, cures={})
-        return function(*args, **kwargs)
+        @functools.wraps(function)
+        def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+            refuse_unknown(function.__name__, sorted(kwargs), known, cures or {})
+            return function(*args, **kwargs)
 
-    return checked
+        return checked
+
+    return decorate
 
 
 def positive_integer(name: str, value: object) -> int:

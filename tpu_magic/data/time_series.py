@@ -11,7 +11,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.words import counted
 
 
-@refusing_unknown_options
+@refusing_unknown_options()
 def windows(
     series: ArrayLike, length: int, *, horizon: int = 1, stride: int = 1
 ) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -1,19 +1,17 @@
 """A Ray worker's side of a scan. The run folder may be on a disk that it does not have."""
 
-import io
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tpu_magic.cluster import unpickling
+from tpu_magic.cluster.output import Said, Transcript, transcribing
 from tpu_magic.cluster.pickling import unpack
 from tpu_magic.cluster.pool_worker import Channel
-from tpu_magic.common.errors import TpuMagicWarning
-from tpu_magic.common.notices import recording
+from tpu_magic.common.notices import muted, recording
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.evaluation.evaluating import Evaluator
 from tpu_magic.evaluation.runner import Evaluation, Event, Outcome, Setup
@@ -33,7 +31,7 @@ class Sent:
 @dataclass(frozen=True)
 class Report:
     outcome: Outcome
-    printed: str
+    output: list[Said]
     # The user's own objects, apart from the outcome, which must arrive even if they cannot.
     exception: bytes | None
     custom_objects: bytes | None
@@ -73,24 +71,29 @@ def serve(
     shared: dict[str, Any],
 ) -> Iterator[tuple[tuple[str, list[str]], Callable[[Evaluation, Channel], Report]]]:
     """A worker's program. It connects once, so that later trials reuse compiled programs."""
-    # They are recorded, and the scan's process says each once, for all workers.
-    warnings.simplefilter("ignore", TpuMagicWarning)
-    with recording() as notices:
+    with recording() as notices, muted():  # The scan's process says each once, for all workers.
         runtime = connect()
-    function, objects = unpack(shared["model"])
-    setup = Setup(**{**shared, "model": function, "choices": {"objects": objects}})
-    with runtime.scope():
+    function, objects = unpack(shared["setup"]["model"])
+    setup = Setup(**{**shared["setup"], "model": function, "choices": {"objects": objects}})
+    with transcribing(shared["audience"]) as transcript, runtime.scope():
         evaluator = Evaluator(setup)
 
         def run(evaluation: Evaluation, channel: Channel) -> Report:
             params = evaluation.params.items()
             own = {name: objects[v.index] if isinstance(v, Sent) else v for name, v in params}
-            return _run(evaluator, replace(evaluation, params=own), channel, setup.prunes)
+            evaluation = replace(evaluation, params=own)
+            return _run(evaluator, evaluation, channel, transcript, setup.prunes)
 
         yield (describe_devices(runtime), notices), run
 
 
-def _run(evaluator: Evaluator, evaluation: Evaluation, channel: Channel, prunes: bool) -> Report:
+def _run(
+    evaluator: Evaluator,
+    evaluation: Evaluation,
+    channel: Channel,
+    transcript: Transcript,
+    prunes: bool,
+) -> Report:
     def listener(key: int, event: Event) -> bool:
         if prunes:
             return bool(channel.ask(event))
@@ -101,12 +104,11 @@ def _run(evaluator: Evaluator, evaluation: Evaluation, channel: Channel, prunes:
         files, progress = Path(scratch, "files"), Path(scratch, "progress")
         if not any((folder / HEADER).is_file() for folder in evaluation.folder.parents):
             evaluation = replace(evaluation, folder=files, progress_folder=progress)
-        with redirect_stdout(io.StringIO()) as printed:
-            outcome = evaluator.run(evaluation, listener, store=_RemoteStore(channel))
+        outcome = evaluator.run(evaluation, listener, store=_RemoteStore(channel))
         written = filter(Path.is_file, files.rglob("*"))
         return Report(
             replace(outcome, exception=None, custom_objects={}),
-            printed.getvalue(),
+            transcript.take(),
             unpickling.pack(outcome.exception),
             unpickling.pack(outcome.custom_objects),
             {path.relative_to(files).as_posix(): path.read_bytes() for path in written},

@@ -1,6 +1,5 @@
 """Running a scan's evaluations on a pool of Ray workers."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,9 +8,9 @@ from typing import Any
 
 from tpu_magic.backends import choose_backend
 from tpu_magic.cluster import unpickling
-from tpu_magic.cluster.pickling import pack_function
+from tpu_magic.cluster.output import Audience, Echo
+from tpu_magic.cluster.pickling import pack_function, refuse_unpicklable
 from tpu_magic.cluster.pool import ATTEMPTS, Lost, Pool, start_pool
-from tpu_magic.cluster.session import import_ray
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify, say_again
@@ -33,12 +32,15 @@ def start_workers(
     if workers is not None:
         workers = positive_integer("workers", workers)
     for name, values in setup.choices.items():
-        _refuse_unpicklable(values, f"A value of the parameter {name!r}", _NAME_IT)
+        refuse_unpicklable(values, f"A value of the parameter {name!r}", _NAME_IT)
     for name, part in setup.splits.data.named().items():
-        _refuse_unpicklable(part, f"`{name}`", "Pass arrays or a PyDataset, or use no workers.")
+        refuse_unpicklable(part, f"`{name}`", "Pass arrays or a PyDataset, or use no workers.")
     objects = [v for values in setup.choices.values() for v in values if not isinstance(v, _PLAIN)]
-    function = pack_function(setup.model, "model", beside=objects)
-    shared = {**vars(setup), "model": function, "choices": {}}
+    function = pack_function(setup.model, "model", objects, setup.splits.data.named())
+    shared = {
+        "setup": {**vars(setup), "model": function, "choices": {}},
+        "audience": Audience.current(),
+    }
     backend = choose_backend()
     with start_pool(serve, shared, workers=workers, cluster=cluster, backend=backend) as pool:
         devices, notices = pool.greeting
@@ -55,6 +57,7 @@ class _ParallelRunner:
         self._pool, self._listener = pool, listener
         self._sent = {id(value): Sent(index) for index, value in enumerate(objects)}
         self._in_flight: dict[int, Evaluation] = {}
+        self._echo = Echo()
         each = " each" if pool.size > 1 else ""
         self.device = f"{counted(pool.size, 'Ray worker')} with {devices}{each}"
 
@@ -83,7 +86,7 @@ class _ParallelRunner:
             )
             result = Result(status="failed", error=error, traceback=report.cause)
             return key, Outcome(result, exception=TpuMagicError(error))
-        sys.stdout.write(report.printed)
+        self._echo.repeat(report.output)
         _write_files(evaluation.folder, report.files)
         return key, _unpacked(report)
 
@@ -118,14 +121,3 @@ def _unpacked(report: Report) -> Outcome:
     if outcome.exception is not None:
         outcome.exception.__cause__ = unpickling.WorkerTraceback(f"\n{outcome.result.traceback}")
     return outcome
-
-
-def _refuse_unpicklable(value: object, subject: str, cure: str) -> None:
-    cloudpickle = import_ray().cloudpickle
-    try:
-        # Out of band, so that arrays are not copied only to be checked.
-        cloudpickle.dumps(value, protocol=5, buffer_callback=lambda buffer: None)
-    except Exception as error:  # Whatever some class's __reduce__ chooses to raise.
-        raise TpuMagicError(
-            f"{subject} cannot be sent to workers, because it cannot be pickled ({error}). {cure}"
-        ) from error

@@ -46,6 +46,7 @@ class CheckpointFolder:
             )
         self.path = Path(path).expanduser().absolute()
         self._lock: WriterLock | None = None
+        self._settings: dict[str, Any] = {}
         if self.path.exists() and not self.path.is_dir():
             raise TpuMagicError(f"`checkpoints` names the file {self.path}. Pass a folder.")
 
@@ -66,7 +67,7 @@ class CheckpointFolder:
         return {name: [logs.get(name, math.nan) for logs in epochs] for name in names}
 
     def settings(self) -> dict[str, Any] | None:
-        """What the last training gave to `training`, or None if none has used this folder."""
+        """Those of the newest epoch's training, or None if none has used this folder."""
         header = self._header()
         return None if header is None else header["settings"]
 
@@ -86,8 +87,8 @@ class CheckpointFolder:
             )
         with self._locked():
             remove(self.path / _ASIDE)
-            header = {"format": FORMAT, "settings": dict(settings or {}), "ended": None}
-            self._write_json(HEADER, header)
+            self._settings = dict(settings or {})
+            self._mark(None)
             ended = "failed"
             try:
                 yield
@@ -96,8 +97,14 @@ class CheckpointFolder:
                 ended = "interrupted"
                 raise
             finally:
-                self._write_json(HEADER, {**header, "ended": ended})
+                self._mark(ended)
                 remove(self.path / _ASIDE)
+
+    def relabel(self, settings: Mapping[str, Any]) -> None:
+        """Within `training`: the newest epoch was trained with these settings."""
+        if settings != self._settings:
+            self._settings = dict(settings)
+            self._mark(None)
 
     def save(
         self, epoch: int, model: bytes | Callable[[Path], object], logs: Mapping[str, float]
@@ -105,6 +112,9 @@ class CheckpointFolder:
         """Add an epoch. `model` is a .keras file's bytes, or a writer such as `model.save`."""
         self._write_json(f"epoch-{epoch:04d}.json", {k: float(v) for k, v in logs.items()})
         return Checkpoint(epoch, self._write(f"epoch-{epoch:04d}.keras", model))
+
+    def _mark(self, ended: str | None) -> None:
+        self._write_json(HEADER, {"format": FORMAT, "settings": self._settings, "ended": ended})
 
     def _header(self) -> dict[str, Any] | None:
         path = self.path / HEADER

@@ -20,15 +20,15 @@ from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted
 from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training.evaluation import evaluate, fingerprint, read_data
 from tpu_magic.training.follower_record import Record
+from tpu_magic.training.on_cpu import evaluate, fingerprint, objects_in_scope, read_data
 
 # Not the 0 of "5epoch-0.31.keras", which is a loss.
 _EPOCH = re.compile(r"epoch[-_=]?(\d++)(?!\.\d)", re.IGNORECASE)
 _PARTS = {"config.json", "model.weights.h5"}
 
 
-@refusing_unknown_options
+@refusing_unknown_options()
 def follow(
     checkpoints: str | os.PathLike[str],
     x: Any,
@@ -52,8 +52,9 @@ def follow(
     every = _seconds("every", every, zero=False)
     delay = _seconds("delay", delay)
     patience = math.inf if timeout in (None, math.inf) else _seconds("timeout", timeout)
-    # Not itself a generator, so that bad arguments are refused by the call.
-    return _rows(folder, read_data(x, y), every, delay, patience)
+    # Not itself a generator, so that bad arguments are refused by the call, and so that
+    # the rows have the call's scope of custom objects, wherever they are asked for.
+    return _rows(folder, read_data(x, y), objects_in_scope(), every, delay, patience)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,12 @@ class _File:
 
 
 def _rows(
-    folder: CheckpointFolder, data: Table, every: float, delay: float, patience: float
+    folder: CheckpointFolder,
+    data: Table,
+    objects: dict[str, Any],
+    every: float,
+    delay: float,
+    patience: float,
 ) -> Iterator[dict[str, Any]]:
     time.sleep(delay)
     record = Record(folder.path, fingerprint(data))
@@ -90,7 +96,9 @@ def _rows(
         for file in files:
             if file.fingerprint is None or record.has(file.path.name, file.fingerprint):
                 continue
-            if (metrics := _evaluate_copy(file, data)) is not None:
+            metrics = _evaluate_copy(file, data, objects)
+            # Another follower may have been at the same file.
+            if metrics is not None and not record.has(file.path.name, file.fingerprint):
                 # Before the yield, because the caller may never come back.
                 record.add(file.path.name, file.fingerprint, file.epoch, metrics)
                 yield {"checkpoint": file.path.name, "epoch": file.epoch, **metrics}
@@ -131,7 +139,7 @@ def _fingerprint(path: Path, *, verify: bool = False) -> str | None:
     return hashlib.sha256(repr(index).encode()).hexdigest()[:16]
 
 
-def _evaluate_copy(file: _File, data: Table) -> dict[str, Any] | None:
+def _evaluate_copy(file: _File, data: Table, objects: dict[str, Any]) -> dict[str, Any] | None:
     """Evaluate a private copy, which no trainer writes over. None if the file was not whole."""
     with tempfile.TemporaryDirectory(prefix="tpu_magic-") as scratch:
         copy = Path(scratch, file.path.name)
@@ -141,7 +149,7 @@ def _evaluate_copy(file: _File, data: Table) -> dict[str, Any] | None:
             return None
         if _fingerprint(copy, verify=True) != file.fingerprint:
             return None
-        return evaluate(copy, data)
+        return evaluate(copy, data, objects)
 
 
 def _say_what_is_missing(

@@ -28,6 +28,9 @@ class Record:
         self.earlier = len(self._done)
 
     def has(self, checkpoint: str, fingerprint: str | None) -> bool:
+        """Whether this follower has evaluated it, or by now any other of the same data."""
+        if (checkpoint, fingerprint) not in self._done:
+            self._done |= self._read()
         return (checkpoint, fingerprint) in self._done
 
     def add(

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tpu_magic.cluster.output import Audience, Said
 from tpu_magic.data.batches import BatchPlan
 from tpu_magic.data.table import Table
 
@@ -20,8 +21,10 @@ class Job:
     training: Table
     validation: Table | None
     seed: int
+    build_seed: int  # That of the first call, since no checkpoint holds what `build` draws.
     saves: bool  # Whether each epoch comes back as a .keras file.
     resumes_from: bytes | None  # The .keras file of the last finished epoch.
+    audience: Audience
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,19 @@ class Rank:
 
 
 @dataclass(frozen=True)
+class Remarks:
+    notices: list[str]
+    output: list[Said]
+
+
+@dataclass(frozen=True)
 class Epoch:
     logs: Logs
     checkpoint: bytes | None
+    remarks: Remarks
 
 
-class Engine(Protocol):
+class Stepper(Protocol):
     """Takes training steps together with the other processes of the group."""
 
     replicas: int  # In this process.

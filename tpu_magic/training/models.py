@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from tpu_magic.backends.seeding import set_seed
-from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.notices import notify
 from tpu_magic.data.table import Table
 from tpu_magic.training.job import Logs, State, derived_seed
@@ -55,8 +55,37 @@ def build_model(build: Callable[[], Any], rows: Table) -> Any:
                 f"The layer {layer.name!r} is stateful, and workers take their rows in shuffled "
                 "order. Leave out `stateful=True`, and give it its context through `windows`."
             )
-    build_symbolically(model, rows.take(slice(2)))
+    build_symbolically(model, batch_of(rows, slice(2)))
     return model
+
+
+def batch_of(table: Table, rows: Any) -> Any:
+    """As `fit` hands it to a step: without targets, an array is not wrapped in a tuple."""
+    return keras.tree.lists_to_tuples(keras.utils.pack_x_y_sample_weight(*table.take(rows)))
+
+
+def refuse_chance_constants(model: Any, build: Callable[[], Any]) -> None:
+    """Only weights pass between processes, so all else must come out of each `build()` alike."""
+    if not (ours := _constants(model)):
+        return
+    for (name, one), (_, other) in zip(ours, _constants(build()), strict=False):
+        if one.shape != other.shape or one.tobytes() != other.tobytes():
+            raise TpuMagicError(
+                f"`{name}` differs between two calls of `build()`, so each worker would train "
+                "another model. Draw it with a seed or with `numpy.random`'s own functions, or "
+                "make it a weight with `add_weight(trainable=False)`."
+            )
+
+
+def _constants(model: Any) -> list[tuple[str, Any]]:
+    return [
+        (f"{type(layer).__name__}.{name}", array)
+        for layer in all_layers(model)
+        for name, value in vars(layer).items()
+        if isinstance(value, np.ndarray) or keras.ops.is_tensor(value)
+        if not isinstance(value, keras.Variable)
+        and not (array := np.asarray(value)).dtype.hasobject
+    ]
 
 
 def get_state(model: Any) -> State:
@@ -119,8 +148,24 @@ class _InOrder(keras.utils.PyDataset):
 
 
 def validate(model: Any, rows: Table, batch_size: int) -> Logs:
-    logs = model.evaluate(_InOrder(rows, batch_size), verbose=0, return_dict=True)
+    # A dataset would wrap inputs without targets in a tuple.
+    data = _InOrder(rows, batch_size) if len(rows.arrays) > 1 else rows.take(slice(None))[0]
+    try:
+        logs = model.evaluate(data, batch_size=batch_size, verbose=0, return_dict=True)
+    except Exception as error:  # Each backend has its own errors for a wrong shape or type.
+        raise TpuMagicError(
+            "The model cannot be evaluated on `validation_data`. Pass it in the form of `x` and "
+            f"`y`. Keras said: {first_cause(error)}"
+        ) from error
     return _scalars(logs, "val_")
+
+
+def try_validating(model: Any, rows: Table, batch_size: int) -> None:
+    """On the first batch, so that rows of a wrong form cost no epoch."""
+    state = get_state(model)  # A layer may change its weights in any call.
+    first = Table(rows.take(slice(batch_size)), min(batch_size, rows.rows))
+    validate(model, first, batch_size)
+    set_state(model, state)
 
 
 def attach_history(model: Any, epochs: list[Logs], steps: int) -> Any:

@@ -17,12 +17,12 @@ from tpu_magic.cluster.session import START_SECONDS
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.batches import BatchPlan
 from tpu_magic.training.job import Job, Logs, Rank
-from tpu_magic.training.models import epoch_logs
+from tpu_magic.training.models import batch_of, epoch_logs
 from tpu_magic.training.rows import worker_batches
 from tpu_magic.upstream.train_internals import gloo_listening_on
 
 
-class Engine:
+class JaxStepper:
     def __init__(self, rank: Rank) -> None:
         addresses = rank.addresses["worker"]
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -74,7 +74,7 @@ class Engine:
         state = tuple([_spread(self._whole, np.array(v.value)) for v in group] for group in groups)
         logs = None
         for rows in worker_batches(self._plan, job.seed, epoch, self._worker):
-            batch, earlier = job.training.take(rows), logs
+            batch, earlier = batch_of(job.training, rows), logs
             logs, state = self._step(state, jax.tree.map(lambda a: _spread(self._split, a), batch))
             # Stay one step ahead. On a CPU, a step that finds XLA's queue full blocks a thread
             # that an earlier step's collective needs, and all workers wait for ever.

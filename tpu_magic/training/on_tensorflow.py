@@ -12,11 +12,12 @@ import tensorflow as tf
 from tpu_magic.data.batches import BatchPlan
 from tpu_magic.fitting.on_tensorflow.replicas import as_one_device, sharing_batches
 from tpu_magic.training.job import Job, Logs, Rank
-from tpu_magic.training.models import epoch_logs
+from tpu_magic.training.models import batch_of, epoch_logs
 from tpu_magic.training.rows import worker_batches
+from tpu_magic.training.whole_batch import WholeBatches
 
 
-class Engine:
+class TensorFlowStepper:
     def __init__(self, rank: Rank) -> None:
         gpus = len(tf.config.list_physical_devices("GPU"))
         self._strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver(rank, gpus))
@@ -27,6 +28,7 @@ class Engine:
         self._job, self._plan = job, plan
         with self._strategy.scope():
             self._model = model = build()
+        self._whole_batches = WholeBatches(model, self._strategy)
 
         def replica_step(batch: Any) -> Any:
             return tf.nest.map_structure(
@@ -35,15 +37,21 @@ class Engine:
 
         @tf.function(autograph=False)
         def step(batch: Any) -> Any:
-            with as_one_device(model, self._strategy.num_replicas_in_sync), sharing_batches(True):
+            with (
+                as_one_device(model, self._strategy.num_replicas_in_sync),
+                sharing_batches(True),
+                self._whole_batches.shown(),
+            ):
                 return self._strategy.run(replica_step, args=(batch,))
 
         self._step = step
         return model
 
     def run_epoch(self, epoch: int) -> Logs:
+        self._whole_batches.reset_metrics()
         for rows in worker_batches(self._plan, self._job.seed, epoch, self._worker):
             logs = self._step(self._per_replica(rows))
+        self._whole_batches.count_metrics_once()
         logs = {name: self._strategy.reduce("MEAN", log, None) for name, log in logs.items()}
         with self._strategy.scope():
             return epoch_logs(self._model, logs)
@@ -53,7 +61,7 @@ class Engine:
 
         def share(context: Any) -> Any:
             own = shares[context.replica_id_in_sync_group % self.replicas]
-            batch = self._job.training.take(own)
+            batch = batch_of(self._job.training, own)
             return tf.nest.map_structure(tf.convert_to_tensor, batch)
 
         return self._strategy.experimental_distribute_values_from_function(share)

@@ -9,17 +9,21 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
 from tpu_magic.data.batches import BatchPlan
 from tpu_magic.training.job import Job, Logs, Rank
-from tpu_magic.training.models import epoch_logs
+from tpu_magic.training.models import batch_of, epoch_logs
 from tpu_magic.training.on_tensorflow import resolver
 from tpu_magic.training.rows import global_batches
+from tpu_magic.training.whole_batch import metrics_of
 from tpu_magic.upstream.train_internals import standing_in, step_counter
 
 # The most data that waits in the coordinator's queue, which would take a whole epoch's.
@@ -31,7 +35,7 @@ def start_server(rank: Rank) -> Any:
     return tf.distribute.Server(tf.train.ClusterSpec(rank.addresses), rank.role, rank.index, "grpc")
 
 
-class Engine:
+class AsynchronousStepper:
     replicas = 1
 
     def __init__(self, rank: Rank) -> None:
@@ -45,9 +49,10 @@ class Engine:
         with self._strategy.scope():
             self._model = model = build()
         _refuse_shared_tallies(model.optimizer)
+        sums = _sums_among_metrics(model, build, batch_of(job.training, slice(plan.requested)))
 
         def replica_step(batch: Any) -> Any:
-            with _adding_up(model.metrics_variables):
+            with _adding_up(sums):
                 return model.train_step(batch)
 
         @tf.function(autograph=False)
@@ -61,7 +66,7 @@ class Engine:
     def run_epoch(self, epoch: int) -> Logs:
         queued = 0
         for number, rows in enumerate(global_batches(self._plan, self._job.seed, epoch)):
-            batch = self._job.training.take(rows)
+            batch = batch_of(self._job.training, rows)
             queued += sum(array.nbytes for array in tf.nest.flatten(batch))
             arguments = tf.nest.map_structure(tf.convert_to_tensor, (batch, number))
             logs = self._coordinator.schedule(self._step, args=arguments)
@@ -83,6 +88,42 @@ def _refuse_shared_tallies(optimizer: Any) -> None:
     raise TpuMagicError(
         f"Asynchronous workers cannot share {feature}. {cure}, or leave out `parameter_servers`."
     )
+
+
+def _sums_among_metrics(model: Any, build: Callable[[], Any], batch: Any) -> list[Any]:
+    """The variables of the model's metrics, but for those of a maximum and its like."""
+    own = [metric for metric in metrics_of(model) if not metric.__module__.startswith("keras.")]
+    others = _not_adding_up(build(), batch) & {metric.name for metric in own} if own else set()
+    for name in sorted(others):
+        notify(
+            f"The metric {name!r} is not a sum over batches, so its training value may miss a "
+            "batch that two workers score at the same moment. Its validation value is exact."
+        )
+    left_out = {id(v) for metric in own if metric.name in others for v in metric.variables}
+    return [variable for variable in model.metrics_variables if id(variable) not in left_out]
+
+
+def _not_adding_up(spare: Any, batch: Any) -> set[str]:
+    """The names of the metrics that the same update, made twice, does not double."""
+    updates = {}
+    with ExitStack() as stack:
+        for metric in metrics_of(spare):
+            updates[metric] = stack.enter_context(
+                mock.patch.object(metric, "update_state", wraps=metric.update_state)
+            )
+        spare.train_step(tf.nest.map_structure(tf.convert_to_tensor, batch))
+    names = set()
+    for metric, update in updates.items():
+        if call := update.call_args:
+            metric.reset_state()
+            states = []
+            for _ in range(2):
+                metric.update_state(*call.args, **call.kwargs)
+                states.append([variable.numpy() for variable in metric.variables])
+            pairs = zip(*states, strict=True)
+            if not all(np.allclose(2 * once, twice, equal_nan=True) for once, twice in pairs):
+                names.add(metric.name)
+    return names
 
 
 @contextmanager

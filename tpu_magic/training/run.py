@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import Any
 
 from tpu_magic.backends import choose_backend, load_backend
+from tpu_magic.cluster.output import Audience
 from tpu_magic.cluster.pickling import pack_function
 from tpu_magic.cluster.session import ray_session
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
@@ -23,8 +24,22 @@ from tpu_magic.training.job import Job, Logs
 from tpu_magic.training.rows import read_rows, stored_digest, validation_rows
 from tpu_magic.training.worker_group import ProcessLostError, WorkerGroup
 
+_WEIGHTS_CURE = (
+    "Put the weights into the loss that `build` compiles, as a further column of `y` if they are "
+    "the rows' own. Or call `model.fit` under `%%tpu`, which takes them."
+)
+_CURES = {
+    "callbacks": (
+        "`checkpoints=` saves each epoch, a schedule varies the learning rate, and a call with "
+        "more `epochs` goes on. For callbacks, call `model.fit` under `%%tpu`."
+    ),
+    "class_weight": _WEIGHTS_CURE,
+    "sample_weight": _WEIGHTS_CURE,
+    "validation_split": "Split the rows yourself, and pass `validation_data=(x_val, y_val)`.",
+}
 
-@refusing_unknown_options
+
+@refusing_unknown_options(_CURES)
 def train(
     build: Callable[[], Any],
     x: Any,
@@ -58,10 +73,12 @@ def train(
     folder = None if checkpoints is None else CheckpointFolder(checkpoints)
     packed = pack_function(build, "build")
 
-    with saying_once(), _going_on(folder, epochs, training, seed) as (seed, history, file):
-        state = None
+    with saying_once(), _going_on(folder, epochs, training, seed) as (settings, history, file):
+        state, seed = None, settings["seed"]
+        build_seed = settings.get("build_seed", seed)
         if len(history) < epochs:
-            job = Job(packed, training, validation, seed, folder is not None, file)
+            saves, audience = folder is not None, Audience.current()
+            job = Job(packed, training, validation, seed, build_seed, saves, file, audience)
             with ray_session(cluster, workers) as ray:
                 group = WorkerGroup(ray, backend, workers, servers)
                 with group.started() as replicas:
@@ -69,13 +86,15 @@ def train(
                     if change := plan.describe():
                         inform(change[0].upper() + change[1:])
                     group.prepare(job, plan)
-                    _run_epochs(group, epochs, history, folder)
+                    _run_epochs(group, epochs, history, folder, settings)
                     state = group.state()
 
         # Only now: a model in this process would take an accelerator that the workers need.
+        from tpu_magic.backends.seeding import seeded
         from tpu_magic.training import models
 
-        model = models.build_model(build, training)
+        with seeded(build_seed):  # As on the workers, for what it draws beside weights.
+            model = models.build_model(build, training)
         if state is not None:
             models.set_state(model, state)
         elif file is not None:
@@ -85,13 +104,18 @@ def train(
 
 
 def _run_epochs(
-    group: WorkerGroup, epochs: int, history: list[Logs], folder: CheckpointFolder | None
+    group: WorkerGroup,
+    epochs: int,
+    history: list[Logs],
+    folder: CheckpointFolder | None,
+    settings: dict[str, Any],
 ) -> None:
     for epoch in range(len(history) + 1, epochs + 1):
         began = time.monotonic()
         result = group.run_epoch(epoch)
         if folder is not None and result.checkpoint is not None:
             folder.save(epoch, result.checkpoint, result.logs)
+            folder.relabel(settings)
         history.append(result.logs)
         metrics = "".join(f" - {name}: {value:.4g}" for name, value in result.logs.items())
         print(f"Epoch {epoch}/{epochs} - {time.monotonic() - began:.1f}s{metrics}", flush=True)
@@ -100,23 +124,27 @@ def _run_epochs(
 @contextmanager
 def _going_on(
     folder: CheckpointFolder | None, epochs: int, rows: Table, seed: int | None
-) -> Iterator[tuple[int, list[Logs], bytes | None]]:
-    """Hold the folder, and yield the seed, the epochs that are done and the last one's file."""
+) -> Iterator[tuple[dict[str, Any], list[Logs], bytes | None]]:
+    """Hold the folder, and yield this call's settings, the finished epochs and the last file."""
     earlier = (folder and folder.latest() and folder.settings()) or {}
     if seed is None:
         seed = earlier.get("seed", secrets.randbelow(2**31))
+    settings: dict[str, Any] = {"seed": seed}
+    if (build_seed := earlier.get("build_seed", earlier.get("seed", seed))) != seed:
+        settings["build_seed"] = build_seed
     try:
         if folder is None:
-            yield seed, [], None
+            yield settings, [], None
             return
-        data = stored_digest(rows)
+        settings["data"] = data = stored_digest(rows)
         if earlier.get("data", data) != data:
             notify(
                 f"The model in {folder.path} was trained on other data, and is used all the same. "
                 "Pass a new `checkpoints` folder to start afresh."
             )
-        with folder.training({"seed": seed, "data": data}):
-            yield seed, *_done(folder, epochs)
+        # The folder's settings describe its newest epoch, which is not yet one of this call.
+        with folder.training(earlier or settings):
+            yield settings, *_done(folder, epochs)
     except ProcessLostError as error:
         raise TpuMagicError(f"{error} {_what_is_kept(folder)}") from error.__cause__
 

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from tpu_magic.cluster.output import Echo
 from tpu_magic.cluster.placement import Place, actor_options, live_nodes, plan_places
 from tpu_magic.cluster.session import START_SECONDS
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify
+from tpu_magic.common.notices import notify, say_again
 from tpu_magic.common.words import counted
 from tpu_magic.data.batches import BatchPlan
-from tpu_magic.training.job import Epoch, Job, Rank, State
-from tpu_magic.training.worker import Worker
+from tpu_magic.training.job import Epoch, Job, Rank, Remarks, State
+from tpu_magic.training.member import Member
 
 _Name = tuple[str, int]  # Role and index.
 _TITLES = {"worker": "Worker {}", "ps": "Parameter server {}", "chief": "The chief"}
@@ -30,6 +31,7 @@ class WorkerGroup:
         self._trainers = [("chief", 0)] if servers else list(self._places)
         self._serving: dict[Any, _Name] = {}  # Calls that return only when their process dies.
         self._training = False
+        self._echo = Echo()
 
     @contextmanager
     def started(self) -> Iterator[int]:
@@ -41,21 +43,28 @@ class WorkerGroup:
 
     def prepare(self, job: Job, plan: BatchPlan) -> None:
         shared = self._ray.put(job)  # One copy of the data for each node.
-        for notice in self._ask("prepare", shared, plan)[0]:
-            notify(notice)
+        self._repeat(self._ask("prepare", shared, plan)[0])
         self._training = True
 
     def run_epoch(self, epoch: int) -> Epoch:
-        return self._ask("run_epoch", epoch)[0]
+        result = self._ask("run_epoch", epoch)[0]
+        self._repeat(result.remarks)
+        return result
 
     def state(self) -> State:
         leader = self._trainers[0]
         return self._gather({self._members[leader].state.remote(): leader})[0]
 
+    def _repeat(self, remarks: Remarks) -> None:
+        """The leader's. The others run the same code, and would say the same."""
+        self._echo.repeat(remarks.output)
+        for notice in remarks.notices:
+            say_again(notice)
+
     def _start(self) -> int:
         for (role, index), place in self._places.items():
             # The class's name is what `ps` and Ray's dashboard show.
-            actor = self._ray.remote(type(f"Train{role.title()}", (Worker,), {}))
+            actor = self._ray.remote(type(f"Train{role.title()}", (Member,), {}))
             options = actor_options(place, self._backend)
             self._members[role, index] = actor.options(**options).remote(self._backend)
         calls = {member.address.remote(): name for name, member in self._members.items()}

@@ -1,4 +1,4 @@
-"""What `train` and `follow` need of Keras and JAX to run steps in processes of their own."""
+"""What workers and followers need of Keras and JAX to run models in processes of their own."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from tpu_magic.common.patching import patched
+from tpu_magic.upstream.keras_state import thread_settings
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.names import PrivateName
 
@@ -15,6 +16,9 @@ _RATE = PrivateName("keras.Optimizer", "_learning_rate")
 _STEPS = PrivateName("keras.Optimizer", "_iterations")
 _VALUE = PrivateName("keras.Variable", "_value")
 _ASSIGN = PrivateName("keras.Variable", "_direct_assign")
+_GET_MASK = PrivateName("keras.src.backend.common.masking", "get_keras_mask")
+_SET_MASK = PrivateName("keras.src.backend.common.masking", "set_keras_mask")
+_HISTORY = PrivateName("keras.KerasTensor", "_keras_history")
 _IS_OPEN = PrivateName("jax._src.xla_bridge", "backends_are_initialized")
 _JAXLIB = PrivateName("jax._src.lib", "_jax")
 _GLOO = PrivateName("jax._src.lib._jax", "make_gloo_tcp_collectives")
@@ -22,6 +26,24 @@ _GLOO = PrivateName("jax._src.lib._jax", "make_gloo_tcp_collectives")
 
 def reset_automatic_names() -> None:
     _RESET_NAMES.get()()
+
+
+def custom_objects_in_scope() -> dict[str, Any]:
+    return dict(thread_settings()["custom_objects_scope_dict"] or {})
+
+
+def keras_mask(tensor: Any) -> Any:
+    return _GET_MASK.get()(tensor)
+
+
+def set_keras_mask(tensor: Any, mask: Any) -> None:
+    _SET_MASK.get()(tensor, mask)
+
+
+def operation_behind(tensor: Any) -> Any:
+    """What made a symbolic tensor. None for one that was made by hand."""
+    history = getattr(tensor, _HISTORY.name, None)
+    return history and history.operation
 
 
 def seed_generators(model: Any) -> list[Any]:

@@ -56,6 +56,11 @@ def same_batch() -> AbstractContextManager[None]:
     return _having("the same batch")
 
 
+def by_itself() -> AbstractContextManager[None]:
+    """Within a replica's step, a part in which it has all rows and meets no other replica."""
+    return patched(_Replicas, "rows", "the same batch")  # The step's caller holds the lock.
+
+
 @contextmanager
 def _having(rows: Rows) -> Iterator[None]:
     with _Replicas.lock, patched(_Replicas, "rows", rows):

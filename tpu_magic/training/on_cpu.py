@@ -20,7 +20,7 @@ from tpu_magic.data.arrays import map_leaves
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.table import Table
-from tpu_magic.upstream.train_internals import jax_has_opened_devices
+from tpu_magic.upstream.train_internals import custom_objects_in_scope, jax_has_opened_devices
 
 # TensorFlow takes its devices as it is imported, which Keras may do on either backend.
 _NO_ACCELERATOR = {
@@ -52,10 +52,15 @@ def _in_native_order(array: Any) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def evaluate(path: Path, data: Table) -> dict[str, Any]:
+def objects_in_scope() -> dict[str, Any]:
+    """Those of the open `custom_object_scope`. Importing Keras to ask could take the chip."""
+    return custom_objects_in_scope() if "keras" in sys.modules else {}
+
+
+def evaluate(path: Path, data: Table, objects: dict[str, Any]) -> dict[str, Any]:
     """The metrics of the model in `path`, as floats, or as lists where there is one per class."""
     with _on_cpu():
-        model = _load(path)
+        model = _load(path, objects | custom_objects_in_scope())
         try:
             logs = model.evaluate(*data.arrays, verbose=0, return_dict=True)
         except Exception as error:  # Each backend has its own errors for a wrong shape or type.
@@ -66,11 +71,11 @@ def evaluate(path: Path, data: Table) -> dict[str, Any]:
         return {name: np.asarray(value, float).tolist() for name, value in logs.items()}
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, objects: dict[str, Any]) -> Any:
     import keras
 
     try:
-        model = keras.saving.load_model(path)
+        model = keras.saving.load_model(path, objects)
     except Exception as error:
         raise TpuMagicError(
             f"Cannot load {path.name}. If it has layers, losses or metrics of your own, call "

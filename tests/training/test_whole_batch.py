@@ -1,0 +1,101 @@
+"""Losses and metrics that mix a batch's rows. Mirrored replicas stand in for the workers."""
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from support.fitting import assert_close, runtime_of, seeded
+
+from tpu_magic import TpuMagicWarning
+from tpu_magic.data.batches import plan_batches
+from tpu_magic.data.table import Table
+from tpu_magic.training import models
+from tpu_magic.training.job import Job
+
+pytestmark = pytest.mark.tensorflow
+
+X = np.random.default_rng(0).normal(size=(8, 4, 3)).astype("float32")
+X[:3, 2:] = 0  # Masked.
+Y = (X.sum(axis=2, keepdims=True) > 0).astype("float32")
+ROWS = Table.read({"x": X, "y": Y})
+
+
+class Least(keras.Metric):
+    """Its start is not 0, and its values lie above half of that."""
+
+    def __init__(self):
+        super().__init__(name="least")
+        self.least = self.add_variable((), "ones")
+
+    def reset_state(self):
+        self.least.assign(1)
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.least.assign(ops.minimum(self.least, 0.6 + ops.min(y_pred) / 4))
+
+    def result(self):
+        return self.least * 1
+
+
+class Rows(keras.metrics.Sum):
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(ops.ones_like(y_pred[:, 0]))
+
+
+def centred(y_true, y_pred):
+    """A value for each row and step, which depends on the other rows."""
+    return ops.sum((y_true - y_pred + ops.mean(y_pred, axis=0)) ** 2, axis=-1)
+
+
+def nested(y_true, y_pred):
+    summed = keras.losses.MeanSquaredError(reduction="sum")
+    return keras.losses.Dice()(y_true, y_pred) + summed(y_true, y_pred) / 10
+
+
+def builder(loss, masked=False):
+    def build():
+        stack = [keras.layers.Masking()] * masked + [keras.layers.Dense(1, "sigmoid")]
+        model = seeded(keras.Sequential([keras.Input((4, 3)), *stack]))
+        metrics = [Least(), Rows(name="rows"), centred, "mae"]
+        model.compile(keras.optimizers.SGD(0.5), loss, metrics=metrics)
+        return model
+
+    return build
+
+
+@pytest.mark.parametrize(("loss", "masked"), [("dice", False), (centred, True), (nested, False)])
+def test_weights_and_metrics_are_those_of_one_process(runtime, loss, masked):
+    from tpu_magic.training.on_tensorflow import TensorFlowStepper
+
+    build = builder(loss, masked)
+    stepper = object.__new__(TensorFlowStepper)
+    stepper._strategy, stepper._worker, stepper.replicas = runtime_of(2).strategy, 0, 2
+    job = Job(b"", ROWS, None, 0, 0, False, None, None)
+    model = stepper.start(lambda: models.build_model(build, ROWS), job, plan_batches(8, 8, 2))
+    alone = build()
+    for epoch in (1, 2):
+        models.begin_epoch(model, 0, epoch)
+        history = alone.fit(X, Y, batch_size=8, verbose=0).history
+        assert_close(stepper.run_epoch(epoch), {name: log[0] for name, log in history.items()})
+    assert_close(model.get_weights(), alone.get_weights())
+
+
+def test_what_keras_computes_row_by_row_exchanges_no_rows():
+    from tpu_magic.training.whole_batch import may_mix_rows
+
+    scorers = [keras.losses.Huber(), keras.metrics.AUC(), keras.metrics.MeanAbsoluteError()]
+    assert not any(map(may_mix_rows, scorers))
+
+
+def test_a_parameter_server_adds_up_only_the_metrics_that_are_sums():
+    from tpu_magic.training.parameter_server import _sums_among_metrics
+
+    def build():
+        return models.build_model(builder("mse"), ROWS)
+
+    model = build()
+    with pytest.warns(TpuMagicWarning, match="'least' is not a sum") as said:
+        sums = _sums_among_metrics(model, build, (X, Y))
+    assert [warning.category for warning in said].count(TpuMagicWarning) == 1
+    left_out = [v.path for v in model.metrics_variables if not any(v is one for one in sums)]
+    assert [path.split("/")[-2] for path in left_out] == ["least"]

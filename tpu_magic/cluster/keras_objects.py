@@ -1,0 +1,220 @@
+"""Sending the layers and models that a function captures, so that they arrive as they are.
+
+Keras pickles each by itself, as a `.keras` file. That parts two models from the layers they share,
+knows none of the notebook's classes, and forgets seeds and whatever was set after construction.
+"""
+
+import copy
+import pickle
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from tpu_magic.common.errors import TpuMagicError, first_cause
+from tpu_magic.storage.model_configs import WEIGHTS_ONLY
+from tpu_magic.storage.model_files import describe, serialise
+from tpu_magic.storage.model_loading import ModelFile
+from tpu_magic.upstream.keras_trainer import all_layers, graph_of
+from tpu_magic.upstream.train_internals import operation_behind, seed_generators
+
+_SAVED = (keras.Layer, keras.Optimizer, keras.Metric, keras.Loss)
+_ATTRIBUTES = (bool, int, float, str, np.ndarray, np.generic, keras.initializers.Initializer)
+
+
+class Sharing:
+    """Which of the objects that travel together are parts of which others.
+
+    A Sequential or functional model is put together again around the layers that it shares. Any
+    other object travels whole, and whatever is inside it is taken from its copy.
+    """
+
+    def __init__(self, objects: Iterable[Any] = (), names: Mapping[int, str] = {}) -> None:
+        roots = list({id(root): root for root in objects}.values())
+        counts = Counter(key for root in roots for key in set(map(id, _parts(root))))
+        self._names = names
+        self._shared = {key for key, count in counts.items() if count > 1}
+        self._graphs: dict[int, dict[str, Any]] = {}  # For each, its shared layers by name.
+        self._homes: dict[int, tuple[Any, int]] = {}  # For each part, its whole and its place.
+        wholes = [whole for root in roots for whole in self._wholes(root, root)]
+        for whole, root in sorted(wholes, key=lambda pair: -len(_parts(pair[0]))):
+            if id(whole) not in self._homes:
+                self._settle(whole, root)
+
+    def reduce(self, value: Any) -> Any:
+        """For a pickler's `reducer_override`."""
+        whole, place = self._homes.get(id(value), (value, 0))
+        if whole is not value:
+            return _part_of, (whole, place)
+        if isinstance(value, _SAVED):
+            return _rebuilt, (_Saved.of(value), self._graphs.get(id(value), {}))
+        if (
+            isinstance(value, keras.callbacks.Callback)
+            and type(value) is not keras.callbacks.History
+        ):
+            return _without_last_model(value).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if keras.backend.is_keras_tensor(value) and not _is_input(value):
+            raise pickle.PicklingError("it is a symbolic tensor, which its layers do not follow")
+        return NotImplemented
+
+    def _wholes(self, value: Any, root: Any) -> Iterable[tuple[Any, Any]]:
+        is_graph = type(value) is keras.Sequential or graph_of(value) is not None
+        layers = [layer for layer in value.layers if self._shares(layer)] if is_graph else []
+        if not layers:
+            return [(value, root)]
+        self._graphs[id(value)] = {layer.name: layer for layer in layers}
+        return [(value, root), *(pair for layer in layers for pair in self._wholes(layer, root))]
+
+    def _shares(self, value: Any) -> bool:
+        return not self._shared.isdisjoint(map(id, _parts(value)))
+
+    def _settle(self, whole: Any, root: Any) -> None:
+        apart = {id(p) for layer in self._graphs.get(id(whole), {}).values() for p in _parts(layer)}
+        self._names = {id(whole): self._name(root), **self._names}
+        for place, part in enumerate(_parts(whole)):
+            if id(part) in apart:
+                continue
+            other, _ = self._homes.setdefault(id(part), (whole, place))
+            if other is not whole:
+                raise TpuMagicError(
+                    f"`{self._name(other)}` and `{self._name(whole)}` share `{part.name}`, and on "
+                    "a worker each would have its own. Create them inside the function."
+                )
+
+    def _name(self, value: Any) -> str:
+        return self._names.get(id(value)) or value.name
+
+
+def may_be_shared(value: Any) -> bool:
+    return isinstance(value, (*_SAVED, keras.Variable))
+
+
+def _parts(value: Any) -> list[Any]:
+    """`value`, and all in it that has state or will have. A copy lists its own in this order."""
+    if not isinstance(value, keras.Layer):
+        return [value]
+    layers = [layer for layer in all_layers(value)[1:] if layer.variables or not layer.built]
+    optimizer = getattr(value, "optimizer", None)
+    is_used = isinstance(optimizer, keras.Optimizer) and optimizer.built
+    return [value, *layers, *value.weights, *([optimizer] if is_used else [])]
+
+
+def _part_of(whole: Any, place: int) -> Any:
+    return _parts(whole)[place]
+
+
+def _is_input(tensor: Any) -> bool:
+    return isinstance(operation_behind(tensor), keras.layers.InputLayer | None)
+
+
+def _without_last_model(callback: Any) -> Any:
+    """A callback keeps the model that it last saw, until the next `fit` gives it another."""
+    callback = copy.copy(callback)
+    keras.callbacks.Callback.set_model(callback, None)
+    return callback
+
+
+class _LayerState(NamedTuple):
+    """What a `.keras` file does not hold of one layer."""
+
+    outline: list[Any]
+    attributes: dict[str, Any]
+    trainable: list[bool]  # The layer's own flag, then those of its weights.
+    unmerged: list[Any]  # Its weights, if saving has added LoRA's to its kernel.
+
+    @classmethod
+    def of(cls, layer: Any) -> "_LayerState":
+        attributes = {
+            name: value
+            for name, value in vars(layer).items()
+            if not name.startswith("_") and name != "built"
+            if isinstance(value, _ATTRIBUTES) or _is_constant(value)
+        }
+        flags = [part.trainable for part in (layer, *layer.weights)]
+        unmerged = layer.get_weights() if getattr(layer, "lora_enabled", False) else []
+        return cls(_outline(layer), attributes, flags, unmerged)
+
+
+def _is_constant(value: Any) -> bool:
+    return keras.ops.is_tensor(value) and not isinstance(value, keras.Variable)
+
+
+def _outline(layer: Any) -> list[Any]:
+    return [type(layer).__name__, *(tuple(weight.shape) for weight in layer.weights)]
+
+
+class _Saved(NamedTuple):
+    name: str
+    file: bytes
+    definitions: dict[str, Any]
+    layers: list[_LayerState]
+    seeds: list[Any]
+    unused_optimizer: Any  # Loading would tie it to the weights that are trainable now.
+
+    @classmethod
+    def of(cls, value: Any) -> "_Saved":
+        if WEIGHTS_ONLY in describe(value)[0]["config"]:
+            raise pickle.PicklingError("Keras cannot save it, for want of a `get_config`")
+        layers = all_layers(value) if isinstance(value, keras.Layer) else []
+        seeds = [generator.state.numpy() for generator in seed_generators(value)] if layers else []
+        optimizer = getattr(value, "optimizer", None)
+        unused = (
+            optimizer if isinstance(optimizer, keras.Optimizer) and not optimizer.built else None
+        )
+        return cls(value.name, *serialise(value), list(map(_LayerState.of, layers)), seeds, unused)
+
+
+def _rebuilt(saved: _Saved, shared: dict[str, Any]) -> Any:
+    try:
+        with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
+            (path := Path(folder, "captured.keras")).write_bytes(saved.file)
+            value = ModelFile(path, trusted=True).load(saved.definitions)
+        if shared:
+            with keras.saving.custom_object_scope(saved.definitions):
+                value = _around(shared, value)
+        if saved.layers:
+            _restore(value, saved)
+    except Exception as error:  # Keras, h5py and the user's own layers each have theirs.
+        raise TpuMagicError(
+            f"A worker cannot rebuild `{saved.name}`, which the function captures. Create it "
+            f"inside the function. The cause: {first_cause(error)}"
+        ) from error
+    return value
+
+
+def _around(shared: dict[str, Any], loaded: Any) -> Any:
+    """The same graph, with the shared layers in place of its own copies."""
+    model = keras.models.clone_model(loaded, clone_function=lambda own: shared.get(own.name, own))
+    if loaded.compiled:
+        if not model.compiled:
+            model.compile_from_config(loaded.get_compile_config())
+        for ours, theirs in zip(
+            model.optimizer.variables, loaded.optimizer.variables, strict=False
+        ):
+            ours.assign(theirs)
+    return model
+
+
+def _restore(value: Any, saved: _Saved) -> None:
+    layers = all_layers(value)
+    if list(map(_outline, layers)) != [state.outline for state in saved.layers]:
+        raise ValueError("saved and loaded again, it has other layers or weights")
+    for layer, state in zip(layers, saved.layers, strict=True):
+        vars(layer).update(state.attributes)
+        if state.unmerged:
+            layer.set_weights(state.unmerged)
+    # A layer passes its flag on to all that is inside it, so the larger ones come first.
+    for layer, state in sorted(
+        zip(layers, saved.layers, strict=True), key=lambda pair: -len(all_layers(pair[0]))
+    ):
+        layer.trainable = state.trainable[0]
+    for weight, flag in zip(value.weights, saved.layers[0].trainable[1:], strict=True):
+        weight.trainable = flag
+    for generator, seed in zip(seed_generators(value), saved.seeds, strict=True):
+        generator.state.assign(seed)
+    if saved.unused_optimizer is not None:
+        value.optimizer = saved.unused_optimizer
