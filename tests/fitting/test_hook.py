@@ -137,6 +137,55 @@ def test_a_subclass_with_its_own_fit_and_evaluate(several):
         assert_close(train(), expected)
 
 
+class OfWords(Doubling):
+    """Validates on words, as its own `evaluate` turns them into numbers."""
+
+    traces = 0
+
+    def call(self, x):
+        type(self).traces += 1
+        return super().call(x)
+
+    def evaluate(self, x, y, _use_cached_eval_dataset=False, **options):
+        numbers = np.array([[float(word) for word in row] for row in x], "float32")
+        x[0] = x[1]  # Other rows in the second epoch, and the same in the third.
+        return super().evaluate(numbers, y, **options)
+
+
+def test_a_subclass_s_evaluate_gets_the_validation_data_untouched(several):
+    def train(epochs):
+        model, OfWords.traces = seeded(OfWords()), 0
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        options = {"validation_data": (X[:21].astype(str), Y[:21]), "shuffle": False, "verbose": 0}
+        return outcome(model, model.fit(X, Y, batch_size=24, epochs=epochs, **options))
+
+    expected = train(3)
+    with on(several):
+        assert_close(train(3), expected)
+        traces = OfWords.traces
+        train(2)
+    assert OfWords.traces == traces
+
+
+class Gap(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.gap = keras.metrics.Mean(name="gap")
+
+    def call(self, x):
+        self.gap.update_state(keras.ops.abs(x))
+        return x
+
+
+def test_a_metric_that_a_layer_updates_counts_each_batch(replicas, fast):
+    with on(replicas, fast):
+        model = keras.Sequential([keras.Input((4,)), Gap(), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        history = model.fit(X, Y, 24, 2, 0, validation_data=(2 * X[:21], Y[:21])).history
+    expected = [[np.abs(rows).mean()] * 2 for rows in (X, 2 * X[:21])]
+    assert_close([history["gap"], history["val_gap"]], expected)
+
+
 def test_a_callback_may_evaluate_and_predict_during_fit(several):
     def train():
         model, seen = classifier(), []

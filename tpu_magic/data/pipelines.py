@@ -8,7 +8,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.upstream import tf_pipelines
 
-_KEEPING_BATCHES = ("map", "neutral", "repeat")
+_KEEPING_BATCHES = ("map", "prefetch", "neutral", "repeat")
 
 
 def undistributed(dataset: Any, name: str) -> Any:

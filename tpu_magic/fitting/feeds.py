@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 
@@ -12,10 +12,13 @@ from tpu_magic.common.notices import inform, notify
 from tpu_magic.data.batches import plan_batches
 from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.streams import Stream, open_stream
-from tpu_magic.data.table import Table
+from tpu_magic.data.table import PARTS, Table
 from tpu_magic.fitting.array_feeds import ArrayFeed, ScoringRows, TrainingRows
 from tpu_magic.fitting.stream_feeds import StreamFeed, TrainingStream
 from tpu_magic.fitting.tables import read_table, with_class_weights
+
+if TYPE_CHECKING:  # It imports TensorFlow.
+    from tpu_magic.fitting.preprocessing import Prepared
 
 Feed = ArrayFeed | StreamFeed
 TrainingFeed = TrainingRows | TrainingStream
@@ -29,11 +32,18 @@ class Input:
 
     data: Any
     name: str
+    # Of a table that stands for a model's own stream, whose batches and order it keeps.
+    prepared: "Prepared | None" = None
 
-    def arguments(self) -> dict[str, Any]:
-        """The data as arguments of `evaluate`."""
-        parts = self.data.arrays if isinstance(self.data, Table) else (self.data,)
-        return dict(zip(("x", "y", "sample_weight"), (*parts, None, None), strict=False))
+
+def as_arguments(validation_data: Any) -> dict[str, Any]:
+    """x, y and the sample weights, untouched, as arguments of `evaluate`."""
+    parts = validation_data if isinstance(validation_data, list | tuple) else (validation_data,)
+    if not 1 <= len(parts) <= 3:
+        raise TpuMagicError(
+            f"`validation_data` has {len(parts)} parts. Pass (x, y) or (x, y, sample_weight)."
+        )
+    return dict(zip(PARTS, (*parts, None, None), strict=False))
 
 
 def read_input(model: Any, x: Any, y: Any, sample_weight: Any) -> Input:
@@ -42,15 +52,22 @@ def read_input(model: Any, x: Any, y: Any, sample_weight: Any) -> Input:
 
 def read_validation(model: Any, validation_data: Any) -> Input:
     name = "validation_data"
+    parts = as_arguments(validation_data).values()
     if not isinstance(validation_data, list | tuple):
-        return _read(model, {name: validation_data, "y": None, "sample_weight": None}, name)
-    if not 1 <= len(validation_data) <= 3:
-        raise TpuMagicError(
-            f"`validation_data` has {len(validation_data)} parts. "
-            "Pass (x, y) or (x, y, sample_weight)."
-        )
-    parts = (*validation_data, None, None)
-    return _read(model, {f"{name}[{place}]": parts[place] for place in range(3)}, name)
+        return _read(model, dict(zip((name, *PARTS[1:]), parts, strict=True)), name)
+    return _read(model, {f"{name}[{place}]": part for place, part in enumerate(parts)}, name)
+
+
+def prepared_validation(model: Any, training: Input, validation_data: Any) -> Input | None:
+    """The rows that the model's own `evaluate` would score, where that is known without it."""
+    if training.prepared is None or not is_tf_dataset(validation_data):
+        return None
+    from tpu_magic.fitting.preprocessing import evaluates_as_it_fits
+
+    if not evaluates_as_it_fits(model):
+        return None
+    prepared = training.prepared.preparation.rows(validation_data)
+    return prepared and _prepared_input(model, prepared, "validation_data")
 
 
 def split_input(source: Input, fraction: float) -> tuple[Input, Input]:
@@ -82,6 +99,8 @@ def training_feed(
     table = source.data
     if class_weight:
         table = Table(with_class_weights(table.arrays, class_weight), table.rows)
+    if source.prepared:
+        batch_size, shuffle = source.prepared.batch_size, False
     size = _batch_size(batch_size, table.rows, steps)
     if fill_to is None:
         return TrainingRows(table, min(size, table.rows), shuffle, steps, epochs, fill=False)
@@ -97,6 +116,7 @@ def scoring_feed(
     steps = _step_count(steps_name, steps)
     data = source.data
     if isinstance(data, Table):
+        batch_size = source.prepared.batch_size if source.prepared else batch_size
         return ScoringRows(data, _batch_size(batch_size, data.rows, steps), steps, passes)
     if is_tf_dataset(data):
         from tpu_magic.data.pipelines import with_all_rows
@@ -125,9 +145,17 @@ def _read(model: Any, named: dict[str, Any], name: str) -> Input:
             )
     if is_tf_dataset(x):
         from tpu_magic.data.pipelines import undistributed
+        from tpu_magic.fitting.preprocessing import prepared_rows
 
         x = undistributed(x, name)
+        if prepared := prepared_rows(model, x):
+            return _prepared_input(model, prepared, name)
     return Input(x, name)
+
+
+def _prepared_input(model: Any, prepared: "Prepared", name: str) -> Input:
+    named = zip((f"prepared {part} of {name}" for part in PARTS), prepared.parts, strict=True)
+    return Input(read_table(model, dict(named)), name, prepared)
 
 
 def _check_stream(

@@ -11,7 +11,7 @@ import keras
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import wrapped
 from tpu_magic.common.words import counted
-from tpu_magic.fitting import loops, scoring, single_batches
+from tpu_magic.fitting import layer_metrics, loops, scoring, single_batches
 from tpu_magic.fitting.engine import FitScope
 
 _METHODS: dict[str, Callable[..., Any]] = {
@@ -34,6 +34,7 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
             scope = FitScope(strategy, remote, lambda model, _: JaxEngine(model))
             disk_cache.keep_programs_on_disk()
             stack.enter_context(initializers.sharing_programs())
+            stack.enter_context(layer_metrics.kept())
         else:
             from tpu_magic.fitting.on_tensorflow.engine import TensorFlowEngine
 

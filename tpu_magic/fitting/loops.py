@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -13,11 +13,11 @@ from tpu_magic.common.notices import notify, saying_once
 from tpu_magic.fitting import feeds
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.building import is_stateful
-from tpu_magic.fitting.callbacks import as_list, callback_list
+from tpu_magic.fitting.callbacks import as_list, callback_list, runs_users_code
 from tpu_magic.fitting.context import RunningFit, current_context
 from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Phase, overrides
 from tpu_magic.fitting.passes import Passes, plain, steps_fed_as_in_keras
-from tpu_magic.fitting.scoring import passes_of_fit, score
+from tpu_magic.fitting.scoring import OwnValidation, score
 from tpu_magic.upstream.keras_trainer import assert_compiled, restored_epoch
 
 
@@ -48,11 +48,15 @@ def fit(
     with ExitStack() as stack:
         stack.enter_context(saying_once())
         engine = scope.engine_for(model)
-        source, validation = feeds.read_input(model, x, y, sample_weight), None
-        if validation_data is not None:
-            validation = feeds.read_validation(model, validation_data)
-        elif validation_split:
-            source, validation = feeds.split_input(source, validation_split)
+        source, held_out = feeds.read_input(model, x, y, sample_weight), None
+        if validation_data is None and validation_split:
+            source, held_out = feeds.split_input(source, validation_split)
+            validation_data = held_out.data.arrays
+        is_own = validation_data is not None and overrides(model, "evaluate")
+        # The user's callbacks could change the preprocessor between two validations.
+        if is_own and not (validation_batch_size or any(map(runs_users_code, as_list(callbacks)))):
+            prepared = feeds.prepared_validation(model, source, validation_data)
+            held_out, is_own = prepared or held_out, prepared is None
         training = feeds.training_feed(
             source,
             batch_size=batch_size,
@@ -65,17 +69,27 @@ def fit(
         )
         fed: dict[Phase, feeds.Feed] = {"train": stack.enter_context(closing(training))}
         validation_batch_size = validation_batch_size or batch_size
-        if validation is not None:
+
+        @cache
+        def validation_feed() -> feeds.Feed:
             due = (_is_due(e, validation_freq) for e in range(initial_epoch, epochs))
             scoring = feeds.scoring_feed(
-                validation,
+                held_out or feeds.read_validation(model, validation_data),
                 batch_size=validation_batch_size,
                 steps=validation_steps,
                 passes=sum(due),
                 remote=scope.remote,
                 steps_name="validation_steps",
             )
-            fed["test"] = stack.enter_context(closing(scoring))
+            return stack.enter_context(closing(scoring))
+
+        own = None
+        if is_own:
+            arguments = feeds.as_arguments(validation_data)
+            arguments |= {"batch_size": validation_batch_size, "steps": validation_steps}
+            own = OwnValidation(model, engine, arguments, validation_feed)
+        elif validation_data is not None:
+            fed["test"] = validation_feed()
 
         stack.enter_context(engine.session())
         stack.enter_context(steps_fed_as_in_keras(model, fed))
@@ -83,7 +97,7 @@ def fit(
         stack.callback(setattr, context, "current", context.current)
         context.current = RunningFit(
             partial(_rows_digest, fed),
-            partial(_validate_unseen, model, engine, fed.get("test")),
+            partial(_validate_unseen, model, engine, own or fed.get("test")),
             is_nested=context.current is not None,
         )
         if context.extra_callbacks:
@@ -92,32 +106,22 @@ def fit(
         callbacks = callback_list(
             callbacks, model, verbose, training.steps, epochs, add_history=True
         )
-        passes = Passes(model, engine, fed, callbacks)
-
-        has_own_evaluate = overrides(model, "evaluate")
+        passes = Passes(model, engine, fed, callbacks, is_watched=is_own)
 
         def validate(epoch: int) -> Logs:
-            if validation is None or not _is_due(epoch, validation_freq):
+            if validation_data is None or not _is_due(epoch, validation_freq):
                 return {}
-            if not has_own_evaluate:
-                return score(model, passes)
-            return model.evaluate(
-                **validation.arguments(),
-                batch_size=validation_batch_size,
-                steps=validation_steps,
-                callbacks=callbacks,
-                return_dict=True,
-                _use_cached_eval_dataset=True,
-            )
+            return own.run(callbacks) if own else score(model, passes)
 
-        stack.callback(passes_of_fit.reset, passes_of_fit.set(passes))
         try:
             _train(model, passes, training, validate, initial_epoch, epochs)
         finally:
-            context.compile_seconds += passes.compile_seconds
-            context.train_seconds += time.perf_counter() - started - passes.compile_seconds
-            reason = next(iter(passes.ordinary_reasons.values()), None)
-            context.ordinary_reason = context.ordinary_reason or reason
+            ran = [passes, own.passes] if own and own.passes else [passes]
+            compiling = sum(each.compile_seconds for each in ran)
+            context.compile_seconds += compiling
+            context.train_seconds += time.perf_counter() - started - compiling
+            reasons = (reason for each in ran for reason in each.ordinary_reasons.values())
+            context.ordinary_reason = context.ordinary_reason or next(reasons, None)
     return model.history
 
 
@@ -152,7 +156,11 @@ def _train(
     callbacks.on_train_end(logs=logs)
 
 
-def _validate_unseen(model: Any, engine: FitEngine, feed: feeds.Feed | None) -> Logs:
+def _validate_unseen(
+    model: Any, engine: FitEngine, feed: OwnValidation | feeds.Feed | None
+) -> Logs:
+    if isinstance(feed, OwnValidation):
+        return _as_validation(feed.run(callback_list(None, model, 0, None)))
     if feed is None or not (isinstance(feed, ArrayFeed) or feed.stream.restartable):
         return {}
     passes = Passes(model, engine, {"test": feed}, callback_list(None, model, 0, feed.steps))

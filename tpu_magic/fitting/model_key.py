@@ -1,14 +1,15 @@
 """A key for everything that tracing a model could read, where that can be known without tracing.
 
-Tracing is most of a small trial. A model made of nothing but Keras's own classes and functions
-traces to the same computation whenever all of its objects hold the same values, so those values
-can stand in for the trace. Unlike `get_config()`, the walk below reads every attribute, and it
-gives up at the first thing that it cannot see into: a subclass, a closure, a patched method.
+Tracing is most of a small trial. A model made only of the classes and functions of Keras and
+KerasHub traces to the same computation whenever all of its objects hold the same values, so those
+values can stand in for the trace. Unlike `get_config()`, the walk below reads every attribute, and
+it gives up at the first thing that it cannot see into: a subclass, a closure, a patched method.
 """
 
 import enum
 import os
 import re
+import sys
 import types
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -21,8 +22,6 @@ from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.upstream.keras_variables import serial_name, values_of
 from tpu_magic.upstream.names import installed, is_tested, tested
 
-# Code is known by its file, because functools.wraps copies a function's module.
-_KERAS_CODE = os.path.dirname(keras.__file__) + os.sep
 # Keras's classes also get methods from its dependencies, from Python and from us.
 _LIBRARY_CODE = (
     os.path.dirname(os.path.dirname(keras.__file__)) + os.sep,
@@ -30,7 +29,7 @@ _LIBRARY_CODE = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     "<frozen",
 )
-_PLAIN = frozenset({type(None), bool, int, str, bytes})
+_PLAIN = frozenset({type(None), type(...), bool, int, str, bytes})
 # Where the base classes of Keras's objects and containers come from.
 _BASES = frozenset({"builtins", "collections", "abc", "typing", "tensorflow", "wrapt", "_wrappers"})
 _MAX_CONSTANT_SIZE = 1 << 16
@@ -99,6 +98,12 @@ class _Walk:
         if keras.config.backend() == "tensorflow":
             names = map(serial_name, values_of(variables))
             self._serial_names = {name: place for place, name in enumerate(names) if name}
+        hub = sys.modules.get("keras_hub")
+        libraries = [keras, hub] if hub and is_tested("keras_hub") else [keras]
+        self._modules = tuple(f"{library.__name__}." for library in libraries)
+        # Code is known by its file, because functools.wraps copies a function's module.
+        self._files = tuple(library.__path__[0] + os.sep for library in libraries)
+        self._tokenizer = hub.tokenizers.Tokenizer if hub in libraries else ()
         self._seen: dict[int, int] = {}
         self._classes: set[type] = set()
         self._tokens: list[Any] = []
@@ -150,10 +155,12 @@ class _Walk:
                 raise _Opaque
             emit(frozenset(value))
         elif kind is types.FunctionType:
-            if not value.__code__.co_filename.startswith(_KERAS_CODE):
+            if not value.__code__.co_filename.startswith(self._files):
                 raise _Opaque
             emit(value.__code__)
             self.visit([cell.cell_contents for cell in value.__closure__ or ()])
+        elif kind is slice:
+            self.visit((value.start, value.stop, value.step))
         elif kind is types.MethodType:
             self.visit((value.__func__, value.__self__))
         elif isinstance(value, type):
@@ -161,7 +168,7 @@ class _Walk:
             emit(value)
         elif isinstance(value, enum.Enum) or _is_keras_module(value):
             emit(value)
-        elif kind.__module__.startswith("keras."):
+        elif kind.__module__.startswith(self._modules):
             self._visit_object(value)
         else:
             emit(_constant(value))
@@ -182,6 +189,9 @@ class _Walk:
             emit(("input", self._places[id(value)]))
         elif not isinstance(value, keras.Metric):  # A metric's name is a key of the logs.
             self._note_name(vars(value).get("name"), type(value))
+        if isinstance(value, self._tokenizer):
+            emit(_settings_of(value))
+            return
         for name, attribute in vars(value).items():
             # An optimizer names its variables after the paths of the model's.
             if name in _PATHS or (is_variable and name == "_name"):
@@ -191,7 +201,7 @@ class _Walk:
             elif name not in _UNREAD and name not in _WRAPPED and not name.startswith("_self_"):
                 emit((name,))  # Not to be taken for the name of a layer.
                 self.visit(attribute)
-        emit(...)
+        emit(("end",))
 
     def _note_name(self, name: Any, kind: type) -> None:
         if type(name) is str and (parts := _NUMBERED.fullmatch(name)):
@@ -204,12 +214,19 @@ class _Walk:
             if base in self._classes:
                 continue
             self._classes.add(base)
-            library = base.__module__.partition(".")[0]
-            if library == "keras":
-                if any(_is_patch(name, member) for name, member in vars(base).items()):
+            if base.__module__.startswith(self._modules):
+                if any(_is_patch(name, member, self._files) for name, member in vars(base).items()):
                     raise _Opaque
-            elif library not in _BASES:
+            elif base.__module__.partition(".")[0] not in _BASES:
                 raise _Opaque
+
+
+def _settings_of(tokenizer: Any) -> Hashable:
+    """What a step on JAX could read, such as the padding token: it cannot call a tokenizer."""
+    if keras.config.backend() != "jax":
+        raise _Opaque
+    plain = {name: v for name, v in vars(tokenizer).items() if type(v) in _PLAIN}
+    return tuple(item for item in plain.items() if item[0] != "name" and item[0] not in _PATHS)
 
 
 def _has_usual_rate(layer: Any) -> bool:
@@ -220,12 +237,12 @@ def _is_keras_module(value: Any) -> bool:
     return type(value) is types.ModuleType and value.__name__.startswith("keras.")
 
 
-def _is_patch(name: str, member: Any) -> bool:
+def _is_patch(name: str, member: Any, files: tuple[str, ...]) -> bool:
     if type(member) is not types.FunctionType:
         return False
     file = member.__code__.co_filename
     generated = file == "<string>" and name in ("__init__", "__eq__", "__repr__")
-    return not (generated or file.startswith(_LIBRARY_CODE))
+    return not (generated or file.startswith(_LIBRARY_CODE + files))
 
 
 def _constant(value: Any) -> Hashable:

@@ -29,16 +29,20 @@ class Passes:
     """
 
     def __init__(
-        self, model: Any, engine: FitEngine, feeds: dict[Phase, Feed], callbacks: Any
+        self,
+        model: Any,
+        engine: FitEngine,
+        feeds: dict[Phase, Feed],
+        callbacks: Any,
+        *,
+        is_watched: bool = False,
     ) -> None:
         self._model = model
         self._engine = engine
         self._feeds = feeds
         self.callbacks = callbacks
         # Whether the user's code runs between passes, where it may change anything.
-        self.is_watched = overrides(model, "evaluate") or any(
-            map(runs_users_code, callbacks.callbacks)
-        )
+        self.is_watched = is_watched or any(map(runs_users_code, callbacks.callbacks))
         self.ordinary_reasons: dict[Phase, str] = {}
         self._failure = ""  # The notice that is due if Keras can run what we could not trace.
         self._first_steps: dict[Phase, float] = {}
@@ -68,6 +72,16 @@ class Passes:
         if phase in self.ordinary_reasons or getattr(self._model, _STOP_FLAGS[phase]):
             return self._step_by_step(phase)
         return self._compiled.run(phase, feed, self._progress(phase))
+
+    def take(self, phase: Phase, feed: Feed) -> bool:
+        """Go on with `feed`, if what was prepared for the phase serves for it too."""
+        known = self._feeds[phase]
+        if isinstance(known, ArrayFeed) and isinstance(feed, ArrayFeed):
+            return known is feed or known.digest() == feed.digest()
+        if isinstance(known, ArrayFeed) or isinstance(feed, ArrayFeed):
+            return False
+        self._feeds[phase] = feed
+        return True
 
     def _hold(self, phase: Phase) -> None:
         feed = self._feeds[phase]

@@ -1,6 +1,7 @@
 """`evaluate` and `predict`, with Keras's arguments and Keras's order of events."""
 
 import itertools
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from contextvars import ContextVar
 from typing import Any
@@ -22,7 +23,48 @@ from tpu_magic.fitting.passes import (
 )
 from tpu_magic.upstream.keras_trainer import assert_compiled, in_metrics_order
 
-passes_of_fit: ContextVar[Passes] = ContextVar("passes of the running fit")
+_validating: ContextVar["OwnValidation | None"] = ContextVar("validating", default=None)
+
+
+class OwnValidation:
+    """The validation of a `fit` through the model's own `evaluate`, which may prepare the rows.
+
+    So it gets them as the user gave them, and `feed` reads them only if it passes them on.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        engine: FitEngine,
+        arguments: dict[str, Any],
+        feed: Callable[[], feeds.Feed],
+    ) -> None:
+        self.model, self.feed = model, feed
+        self.passes: Passes | None = None
+        self._engine, self._arguments = engine, arguments
+        self._callbacks: Any = None
+
+    def run(self, callbacks: Any) -> Logs:
+        token = _validating.set(self)
+        try:
+            return self.model.evaluate(
+                **self._arguments,
+                callbacks=callbacks,
+                return_dict=True,
+                _use_cached_eval_dataset=True,
+            )
+        finally:
+            _validating.reset(token)
+
+    def passes_over(self, feed: feeds.Feed, callbacks: Any, verbose: Any) -> Passes:
+        """The last epoch's where they can serve, so that the step is traced once, as in Keras."""
+        if not (self.passes and callbacks is self._callbacks and self.passes.take("test", feed)):
+            self._callbacks = callbacks
+            callbacks = callback_list(callbacks, self.model, verbose, feed.steps)
+            self.passes = Passes(
+                self.model, self._engine, {"test": feed}, callbacks, is_watched=True
+            )
+        return self.passes
 
 
 def evaluate(
@@ -41,16 +83,22 @@ def evaluate(
     assert_compiled(model, "evaluate")
     with ExitStack() as stack:
         stack.enter_context(saying_once())
-        if _use_cached_eval_dataset:
+        validation = _validating.get()
+        if validation and validation.model is not model:
+            validation = None
+        if validation and _use_cached_eval_dataset:
             # As in Keras, `fit` validates on its own data, whatever a subclass passes on here.
-            passes = passes_of_fit.get()
+            feed = validation.feed()
         else:
-            engine = scope.engine_for(model)
             source = feeds.read_input(model, x, y, sample_weight)
             feed = feeds.single_pass(source, batch_size, steps, scope.remote)
             stack.enter_context(closing(feed))
+        stack.enter_context(steps_fed_as_in_keras(model, {"test": feed}))
+        if validation:
+            passes = validation.passes_over(feed, callbacks, verbose)
+        else:
+            engine = scope.engine_for(model)
             stack.enter_context(engine.session())
-            stack.enter_context(steps_fed_as_in_keras(model, {"test": feed}))
             engine.build(feed.sample())
             callbacks = callback_list(callbacks, model, verbose, feed.steps)
             passes = Passes(model, engine, {"test": feed}, callbacks)

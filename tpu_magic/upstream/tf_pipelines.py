@@ -6,7 +6,7 @@ from typing import Any, Literal
 from tpu_magic.upstream.names import PrivateName
 
 # "neutral" steps change neither which rows there are nor what they hold.
-Kind = Literal["batch", "padded batch", "map", "repeat", "neutral"]
+Kind = Literal["slices", "batch", "padded batch", "map", "repeat", "prefetch", "neutral"]
 
 _INPUT, _SIZE, _DROPS, _SHAPES, _PADDING, _COUNT, _MAPPING = (
     PrivateName("tensorflow.data.Dataset", name)
@@ -32,14 +32,13 @@ def _kinds() -> dict[type, Kind]:
     rows = tf.data.Dataset.range(1)
     same = tf.autograph.experimental.do_not_convert(lambda row: row)
     examples: dict[Kind, list[Any]] = {
+        "slices": [tf.data.Dataset.from_tensor_slices([0])],
         "batch": [rows.batch(1), rows.batch(1, num_parallel_calls=1)],
         "padded batch": [rows.padded_batch(1)],
         "map": [rows.map(same), rows.map(same, num_parallel_calls=1)],
         "repeat": [rows.repeat()],
-        "neutral": [
-            *(rows.prefetch(1), rows.with_options(tf.data.Options())),
-            *(rows.cache(), rows.shuffle(1, seed=0)),
-        ],
+        "prefetch": [rows.prefetch(1)],
+        "neutral": [rows.with_options(tf.data.Options()), rows.cache(), rows.shuffle(1, seed=0)],
     }
     return {type(step): kind for kind, steps in examples.items() for step in steps}
 
@@ -68,6 +67,11 @@ def repeat_count(repeating: Any) -> int:
 
 def mapped_function(mapping: Any) -> Any:
     return _FUNCTION.of(_MAPPING.of(mapping))
+
+
+def mapped_graph(mapping: Any) -> Any:
+    """The concrete function that `map` has traced."""
+    return _MAPPING.of(mapping).function
 
 
 def before_distribution(dataset: Any) -> Any:

@@ -23,10 +23,11 @@ from tpu_magic.fitting.engine import (
 )
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.model_key import model_key
-from tpu_magic.fitting.on_tensorflow.graphs import Graph, digest, handles, places_among
+from tpu_magic.fitting.on_tensorflow.graphs import Graph, handles, places_among
 from tpu_magic.fitting.on_tensorflow.inputs import dataset_of
 from tpu_magic.fitting.on_tensorflow.pass_function import trace_pass
 from tpu_magic.fitting.resident_table import ResidentTable, Store
+from tpu_magic.upstream.tf_graphs import graph_digest
 
 TABLE_BYTES = 256 << 20  # The tables are tensors on the host, and so copies of the user's arrays.
 
@@ -123,7 +124,8 @@ class TensorFlowPasses:
         if not Graph(function).can_be_shared:
             return Graph(function), []
         # An equal graph that has run before is already optimised and placed on the devices.
-        graph = cache("TensorFlow graphs").setdefault((digest(function), strategy), Graph(function))
+        graphs = cache("TensorFlow graphs")
+        graph = graphs.setdefault((graph_digest(function), strategy), Graph(function))
         captures = function.captured_inputs
         if prepared.model_key is not None and (places := places_among(captures, prepared.handles)):
             by_model_key[key] = graph, places

@@ -1,0 +1,198 @@
+"""Rows that a model prepares for itself, as a KerasHub task does, prepared once.
+
+A task turns its arrays into a tf.data set, and maps `preprocess_samples` over the batches in each
+epoch. Where the traced function reads nothing but its batch, the results are a table like any
+other: it stays on the devices, and trials and folds share it. Imported only for a tf.data set.
+"""
+
+import os
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+import xxhash
+from cachetools import LRUCache
+
+from tpu_magic.common.process import process_state
+from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.digest import digest_of
+from tpu_magic.data.subsets import Origin, origins, take_rows
+from tpu_magic.upstream import tf_pipelines
+from tpu_magic.upstream.keras_trainer import all_layers
+from tpu_magic.upstream.names import is_tested
+from tpu_magic.upstream.tf_graphs import graph_digest, impure_operations
+
+_MEMORY = (
+    os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 1 << 33
+)
+# For one table, and for all. Small images can come out 200 times as large.
+MOST_BYTES = _MEMORY // 10
+_CACHED_BYTES = 2 * MOST_BYTES
+# Tokenizers keep their vocabulary in such resources, and never change what a word gives.
+_VOCABULARIES = ("LookupTable", "Sentencepiece")
+
+Parts = tuple[Any, ...]  # x, y and the sample weights, each a nest of arrays or None.
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """A model's `preprocess_samples`, as it was traced for batches of one layout."""
+
+    key: Hashable  # Equal for functions that give the same results.
+    function: Any
+    layout: Any
+    is_by_row: bool  # Whether a row's result is the same in any batch.
+
+    def rows(self, batched: Any, mapped: Any = None) -> "Prepared | None":
+        """The results for a set of batched arrays. `mapped` gives them, if it exists already."""
+        if not _is_batched_arrays(batched) or batched.element_spec != self.layout:
+            return None
+        slices, size = tf_pipelines.input_of(batched), int(tf_pipelines.batch_size(batched))
+        raw = slices.batch(len(slices)).get_single_element()
+        arrays = self._once(
+            raw, size, lambda: self._of_fold(raw, size) or self._computed(raw, size, mapped)
+        )
+        return arrays and Prepared(arrays, size, self)
+
+    def _once(self, raw: Any, size: int, compute: Callable[[], Parts | None]) -> Parts | None:
+        tables, key = _tables(), (self.key, _digest(raw), None if self.is_by_row else size)
+        if key not in tables:
+            tables[key] = compute()
+        return tables[key]
+
+    def _computed(self, raw: Any, size: int, mapped: Any = None) -> Parts | None:
+        if mapped is None:
+            batched = tf.data.Dataset.from_tensor_slices(raw).batch(size)
+            mapped = batched.map(self.function, tf.data.AUTOTUNE)
+        return _collected(mapped, len(tf.nest.flatten(raw)[0]), size)
+
+    def _of_fold(self, raw: Any, size: int) -> Parts | None:
+        """Out of the results for all rows, so that the folds share one table on the devices."""
+        found = _source_of(raw) if self.is_by_row else None
+        if found is None:
+            return None
+        source, rows = found
+        with suppress(tf.errors.OpError):  # A row outside this fold is not this call's concern.
+            whole = self._once(source, size, lambda: self._computed(source, size))
+            return whole and map_leaves(lambda array: take_rows(array, rows), whole)
+        return None
+
+
+class Prepared(NamedTuple):
+    parts: Parts  # In the order of the rows given.
+    batch_size: int
+    preparation: Preparation
+
+
+def prepared_rows(model: Any, dataset: Any) -> Prepared | None:
+    """What the dataset gives in each epoch. None if it must be read as a stream."""
+    if not hasattr(model, "preprocess_samples") or tf_pipelines.kind_of(dataset) != "prefetch":
+        return None
+    mapped = tf_pipelines.input_of(dataset)
+    if tf_pipelines.kind_of(mapped) != "map":
+        return None
+    batched = tf_pipelines.input_of(mapped)
+    is_own = tf_pipelines.mapped_function(mapped) == model.preprocess_samples
+    preparation = _preparation(model, mapped) if is_own and _is_batched_arrays(batched) else None
+    return preparation and preparation.rows(batched, dataset)
+
+
+def evaluates_as_it_fits(model: Any) -> bool:
+    """Whether its own `evaluate` only maps `preprocess_samples` over the rows, as KerasHub's."""
+    return model.evaluate.__module__.startswith("keras_hub.") and is_tested("keras_hub")
+
+
+def _is_batched_arrays(dataset: Any) -> bool:
+    if tf_pipelines.kind_of(dataset) != "batch" or tf_pipelines.drops_remainder(dataset):
+        return False
+    slices = tf_pipelines.input_of(dataset)
+    return tf_pipelines.kind_of(slices) == "slices" and len(slices) > 0 and _is_dense(slices)
+
+
+def _is_dense(dataset: Any) -> bool:
+    return all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(dataset.element_spec))
+
+
+def _preparation(model: Any, mapped: Any) -> Preparation | None:
+    """None if it draws random numbers, calls Python, or reads a variable or a file."""
+    graph, is_stock = tf_pipelines.mapped_graph(mapped), _is_stock(model)
+    if not all(is_stock and kind.startswith(_VOCABULARIES) for kind in impure_operations(graph)):
+        return None
+    specs = tf.nest.flatten(mapped.element_spec)
+    if not _is_dense(mapped) or any(s.dtype == tf.string or not s.shape.rank for s in specs):
+        return None
+    layout = tf_pipelines.input_of(mapped).element_spec
+    captured = [t.ref() if t.dtype == tf.resource else _digest(t) for t in graph.captured_inputs]
+    key = (graph_digest(graph), *captured, repr((layout, mapped.element_spec)))
+    is_by_row = is_stock and all(spec.shape[1:].is_fully_defined() for spec in specs)
+    return Preparation(key, model.preprocess_samples, layout, is_by_row)
+
+
+def _is_stock(model: Any) -> bool:
+    """Whether only the libraries' own code prepares the rows. None of it mixes a batch's rows."""
+    preprocessor = getattr(model, "preprocessor", None)
+    if preprocessor is not None and not isinstance(preprocessor, keras.Layer):
+        return False
+    layers = [] if preprocessor is None else all_layers(preprocessor)
+    if any(type(layer) is keras.layers.Lambda or "call" in vars(layer) for layer in layers):
+        return False
+    code = (model.preprocess_samples, *map(type, layers))
+    return all(each.__module__.startswith(("keras.", "keras_hub.")) for each in code)
+
+
+def _source_of(raw: Any) -> tuple[Any, Any] | None:
+    """The arrays that all of `raw` was taken from, and the numbers of its rows in them."""
+    tensors = tf.nest.flatten(raw)
+    by_place: dict[Hashable, list[Origin]] = {}
+    for origin in origins(len(tensors[0])):
+        by_place.setdefault(origin.place, []).append(origin)
+    for candidates in by_place.values():
+        sources = [_first_source(candidates, tensor) for tensor in tensors]
+        if all(source is not None for source in sources):
+            return tf.nest.pack_sequence_as(raw, sources), candidates[0].rows
+    return None
+
+
+def _first_source(candidates: list[Origin], tensor: Any) -> Any:
+    """The first source, as a tensor, whose chosen rows are those of `tensor`."""
+    for origin in candidates:
+        if origin.source.shape[1:] != tuple(tensor.shape[1:]):
+            continue
+        with suppress(TypeError, ValueError):  # Text for numbers, or the other way round.
+            source = tf.constant(np.asarray(origin.source), tensor.dtype)
+            if _digest(tf.gather(source, origin.rows)) == _digest(tensor):
+                return source
+    return None
+
+
+def _collected(batches: Any, count: int, size: int) -> Parts | None:
+    """All batches as one. None if that is too large, or their rows differ in shape or number."""
+    arrays: list[Any] = []
+    for start, batch in zip(range(0, count, size), batches, strict=True):
+        parts = [tensor.numpy() for tensor in tf.nest.flatten(batch)]
+        if not arrays:
+            if sum(part[:1].nbytes for part in parts) * count > MOST_BYTES:
+                return None
+            arrays = [np.empty((count, *part.shape[1:]), part.dtype) for part in parts]
+        for array, part in zip(arrays, parts, strict=True):
+            if part.shape != array[start : start + size].shape:
+                return None
+            array[start : start + size] = part
+    return keras.utils.unpack_x_y_sample_weight(tf.nest.pack_sequence_as(batch, arrays))
+
+
+def _digest(tensors: Any) -> str:
+    labelled = ((repr((t.shape, t.dtype)), np.asarray(t)) for t in tf.nest.flatten(tensors))
+    return digest_of(labelled, xxhash.xxh3_128)
+
+
+def _tables() -> LRUCache[Hashable, Any]:
+    def size(arrays: Any) -> int:
+        # Each entry also holds its key, and so perhaps a vocabulary.
+        return max(sum(array.nbytes for array in leaves(arrays)), _CACHED_BYTES // 128)
+
+    return process_state().setdefault("prepared rows", LRUCache(_CACHED_BYTES, size))
