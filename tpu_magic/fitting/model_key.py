@@ -103,7 +103,7 @@ class _Walk:
         self._modules = tuple(f"{library.__name__}." for library in libraries)
         # Code is known by its file, because functools.wraps copies a function's module.
         self._files = tuple(library.__path__[0] + os.sep for library in libraries)
-        self._tokenizer = hub.tokenizers.Tokenizer if hub in libraries else ()
+        self._tokenizer = hub.tokenizers.Tokenizer if hub and hub in libraries else ()
         self._seen: dict[int, int] = {}
         self._classes: set[type] = set()
         self._tokens: list[Any] = []

@@ -56,7 +56,7 @@ class Preparation:
         arrays = self._once(
             raw, size, lambda: self._of_fold(raw, size) or self._computed(raw, size, mapped)
         )
-        return arrays and Prepared(arrays, size, self)
+        return Prepared(arrays, size, self) if arrays else None
 
     def _once(self, raw: Any, size: int, compute: Callable[[], Parts | None]) -> Parts | None:
         tables, key = _tables(), (self.key, _digest(raw), None if self.is_by_row else size)
@@ -98,7 +98,7 @@ def prepared_rows(model: Any, dataset: Any) -> Prepared | None:
     batched = tf_pipelines.input_of(mapped)
     is_own = tf_pipelines.mapped_function(mapped) == model.preprocess_samples
     preparation = _preparation(model, mapped) if is_own and _is_batched_arrays(batched) else None
-    return preparation and preparation.rows(batched, dataset)
+    return preparation.rows(batched, dataset) if preparation else None
 
 
 def evaluates_as_it_fits(model: Any) -> bool:
