@@ -1,6 +1,6 @@
 """How a caller, such as a scan, steers and times the `fit` calls of code that it does not own."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,6 +17,9 @@ class RunningFit:
     rows_digest: Callable[[], str | None]
     # One more validation pass, unseen by the callbacks, as {"val_loss": ...}. Empty without data.
     validate: Callable[[], dict[str, Any]]
+    feeds: Mapping[Any, Any]  # By phase. A model that validates for itself has none for "test".
+    validation: Mapping[str, Any] | None  # The validation data, as arguments of `evaluate`.
+    is_split: bool  # Whether `validation_split` made that data.
     is_nested: bool = False  # Whether a callback of another `fit` made this call.
 
 
@@ -28,6 +31,8 @@ class FitContext:
     fill_batches: bool = False  # Round and fill on any devices, as older runs did.
     # Given the model and the user's callbacks, returns callbacks that run after those.
     extra_callbacks: ExtraCallbacks | None = None
+    # Told of each hooked call before it runs: the method's name, the model and the arguments.
+    on_call: Callable[[str, Any, Sequence[Any], Mapping[str, Any]], None] | None = None
     compile_seconds: float = 0.0
     train_seconds: float = 0.0
     # Why a call took the ordinary path. None while every call took the fast one.

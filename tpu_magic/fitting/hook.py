@@ -12,6 +12,7 @@ from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import wrapped
 from tpu_magic.common.words import counted
 from tpu_magic.fitting import layer_metrics, loops, scoring, single_batches
+from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import FitScope
 
 _METHODS: dict[str, Callable[..., Any]] = {
@@ -52,6 +53,8 @@ def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         scopes = _open_scopes[::-1]
         for scope in scopes:
             if scope.thread == threading.get_ident():
+                if on_call := current_context().on_call:
+                    on_call(name, model, args, kwargs)
                 return loop(scope, model, *args, **kwargs)
         if scopes and name in ("fit", "train_on_batch"):
             _tell_of_threads(scopes[0])

@@ -49,7 +49,7 @@ def fit(
         stack.enter_context(saying_once())
         engine = scope.engine_for(model)
         source, held_out = feeds.read_input(model, x, y, sample_weight), None
-        if validation_data is None and validation_split:
+        if is_split := validation_data is None and bool(validation_split):
             source, held_out = feeds.split_input(source, validation_split)
             validation_data = held_out.data.arrays
         is_own = validation_data is not None and overrides(model, "evaluate")
@@ -83,12 +83,13 @@ def fit(
             )
             return stack.enter_context(closing(scoring))
 
-        own = None
-        if is_own:
+        own, arguments = None, None
+        if validation_data is not None:
             arguments = feeds.as_arguments(validation_data)
             arguments |= {"batch_size": validation_batch_size, "steps": validation_steps}
+        if arguments and is_own:
             own = OwnValidation(model, engine, arguments, validation_feed)
-        elif validation_data is not None:
+        elif arguments:
             fed["test"] = validation_feed()
 
         stack.enter_context(engine.session())
@@ -98,6 +99,9 @@ def fit(
         context.current = RunningFit(
             partial(_rows_digest, fed),
             partial(_validate_unseen, model, engine, own or fed.get("test")),
+            feeds=fed,
+            validation=arguments,
+            is_split=is_split,
             is_nested=context.current is not None,
         )
         if context.extra_callbacks:

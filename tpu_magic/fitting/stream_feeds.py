@@ -28,6 +28,13 @@ class StreamFeed:
     def bare(self) -> bool:
         return self.stream.bare
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether the stream is known to end, and can then start again."""
+        stream = self.stream
+        # One of unknown length that is read without a step count must end, or no epoch would.
+        return stream.restartable and (stream.length is not None or self._asked_steps is None)
+
     def sample(self) -> Batch:
         return self.stream.peek()
 
