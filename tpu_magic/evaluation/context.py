@@ -52,8 +52,8 @@ class EvaluationContext:
         if self.is_over:
             raise TrialStopped
 
-    def add_epoch(self, curve: Curve, logs: Logs) -> None:
-        event = EpochEnded(curve.number, curve.epoch_count, logs)
+    def add_epoch(self, curve: Curve, logs: Logs, left: int = 0) -> None:
+        event = EpochEnded(curve.number, curve.epoch_count, logs, left)
         curve.fits[-1].epochs.append(logs)
         curve.kept = logs
         self.has_diverged |= has_diverged(logs)

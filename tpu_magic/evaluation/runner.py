@@ -67,6 +67,7 @@ class EpochEnded:
     curve: int  # Which of the models that the evaluation fits, from 0.
     epoch: int  # From 0, over all fits of that model.
     logs: Mapping[str, float]
+    left: int = 0  # How many more epochs its `fit` plans.
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,9 @@ class Watcher(keras.callbacks.Callback):
             self._best.consider(self.model, numbers)
         if self._may_be_saved:
             self._fit.checksums.append(checksum(self.model))
-        context.add_epoch(self._curve, numbers)
-        context.is_pruned |= context.is_hopeless and epoch + 1 < self.params["epochs"]
+        left = self.params["epochs"] - epoch - 1
+        context.add_epoch(self._curve, numbers, left)
+        context.is_pruned |= context.is_hopeless and left > 0
         if context.is_over:
             self.model.stop_training = True
 
@@ -85,8 +86,8 @@ class Watcher(keras.callbacks.Callback):
     def restore(self, state: Mapping[str, Any], epochs: Sequence[Mapping[str, Any]]) -> None:
         """Tell the listener of the epochs again. Its verdicts on them were heard at the time."""
         self._first_epoch, self._fit.checksums = state["first_epoch"], state["checksums"]
-        for logs in epochs:
-            self._context.add_epoch(self._curve, as_numbers(logs))
+        for done, logs in enumerate(epochs, self._first_epoch + 1):
+            self._context.add_epoch(self._curve, as_numbers(logs), self.params["epochs"] - done)
         for step, value in state["reported"][len(self._fit.reported) :]:
             self._context.add_score(step, value)
         self._context.is_hopeless = state["is_hopeless"]

@@ -11,7 +11,7 @@ from tpu_magic.search.confirmation import Rounds
 from tpu_magic.search.copies import SAME_RESULT
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.search.space import Point
-from tpu_magic.storage import Confirmation, EvaluationRecord, Ranking, TrialRecord
+from tpu_magic.storage import Confirmation, EvaluationRecord, Ranking, Result, TrialRecord
 
 
 class Confirming:
@@ -65,6 +65,9 @@ class Confirming:
 
     def hear(self, step: Step, event: Event) -> bool:
         return False
+
+    def settle(self, step: Step, result: Result) -> Result:
+        return result
 
     def take(self, step: Step, record: EvaluationRecord, error: BaseException | None) -> None:
         self._rounds.add(record)

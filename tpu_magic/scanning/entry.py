@@ -96,7 +96,7 @@ def scan(
     retry: run failed trials again.
     fresh: start a new run even if one matches.
     search: "grid", "random", "tpe" or an Optuna sampler.
-    prune: "median", "hyperband" or an Optuna pruner.
+    prune: "halving", "median", "hyperband" or an Optuna pruner.
     fast: False trains with Keras's own step functions, a batch at a time.
     workers, cluster: run trials in parallel, on a local Ray or on the one at an address.
     ignore_changes: names of variables whose changes start no new run, or True for any change.

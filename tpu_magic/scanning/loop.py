@@ -16,7 +16,7 @@ from tpu_magic.scanning.stopping import TimeBudget
 from tpu_magic.scanning.view import Status
 from tpu_magic.search.plan import Place
 from tpu_magic.search.space import Point
-from tpu_magic.storage import EvaluationRecord, RunWriter, StoredRun, disk_error
+from tpu_magic.storage import EvaluationRecord, Result, RunWriter, StoredRun, disk_error
 from tpu_magic.storage.drive import remove
 
 
@@ -51,6 +51,9 @@ class Phase(Protocol):
     def hear(self, step: Step, event: Event) -> bool:
         """Whether to prune the evaluation."""
 
+    def settle(self, step: Step, result: Result) -> Result | None:
+        """The result as it counts. None to be asked again, once others have got further."""
+
     def take(self, step: Step, record: EvaluationRecord, error: BaseException | None) -> None:
         """The evaluation has ended, and is stored."""
 
@@ -72,22 +75,23 @@ class Loop(ExitStack):
         self._open_runner = open_runner
         self._progress = writer.run.path / "progress"
         self._in_flight: dict[int, tuple[Phase, Step]] = {}
+        self._ended: dict[int, Outcome] = {}  # Of those in flight, until they are settled.
         self._with_epochs: set[int] = set()
         self._keys = itertools.count()
         self.callback(_remove_if_empty, self._progress)
 
     def run(self, phase: Phase) -> None:
         """Until the phase has no step, and none in flight could lead to another."""
-        ended = None
         while True:
             with self.status.explorer.batch():
-                if ended:
-                    self._finish(*ended)
+                self._settle()
                 while (self.runner is None or self.runner.has_room) and (step := phase.next_step()):
                     self._submit(phase, step)
             if self.runner is None or not self._in_flight:
                 return
-            ended = self.runner.wait()
+            key, outcome = self.runner.wait()
+            self._ended[key] = outcome
+            self.budget.note_end(key)
 
     def forget_progress(self) -> None:
         """With nothing left to run, what remains belongs to trials that are no longer wanted."""
@@ -125,13 +129,19 @@ class Loop(ExitStack):
             explorer.epoch_ended(step.row, event.logs, evaluation=step.place)
         return phase.hear(step, event)
 
+    def _settle(self) -> None:
+        for key, outcome in sorted(self._ended.items()):
+            error = outcome.exception
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise disk_error(self.writer.run.path, error) from error  # Not the trial's fault.
+            phase, step = self._in_flight[key]
+            if result := phase.settle(step, outcome.result):
+                del self._ended[key]
+                self._finish(key, outcome if result is outcome.result else Outcome(result))
+
     def _finish(self, key: int, outcome: Outcome) -> None:
-        error = outcome.exception
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise disk_error(self.writer.run.path, error) from error  # Not the trial's fault.
         phase, step = self._in_flight.pop(key)
         self._with_epochs.discard(key)
-        self.budget.note_end(key)
         record = EvaluationRecord(
             number=step.number,
             fold=step.place[0],
@@ -145,7 +155,7 @@ class Loop(ExitStack):
         for notice in record.notices:  # It may have run where nobody heard them.
             say_again(notice)
         self.status.explorer.evaluation_ended(step.row, step.place)
-        phase.take(step, record, error)
+        phase.take(step, record, outcome.exception)
         remove(self._progress / step.folder_name)
 
 

@@ -1,5 +1,6 @@
 """`scan`'s options, checked before anything is connected, written or trained."""
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -16,6 +17,7 @@ from tpu_magic.data.splits import ScanData
 from tpu_magic.search import grid_search
 from tpu_magic.search.folds import Folds
 from tpu_magic.search.grid_search import GridSearch, Searcher
+from tpu_magic.search.halving import Halving
 from tpu_magic.search.limits import MOST_TRIALS, Limits, too_many_trials
 from tpu_magic.search.objective import Objective
 from tpu_magic.search.plan import ResumePlan
@@ -25,7 +27,7 @@ from tpu_magic.search.talos_adapter import Reduction
 from tpu_magic.storage import RunWriter, StoredRun
 
 if TYPE_CHECKING:
-    from tpu_magic.search.pruning import Pruning
+    from tpu_magic.search.pruning import OptunaPruning
 
 REPLACED_OPTIONS = {
     "resume": "Running the same scan again resumes it.",
@@ -96,8 +98,9 @@ class Options:
                 raise TpuMagicError(f"{what} works only on a grid. Remove it, or remove `search`.")
         elif self.points is None:
             grid_search.check_grid(self.space, limits)
-        if self.prune is not None:
-            _require_optuna("prune", self.prune, "prune", ("median", "hyperband"), "pruner")
+        if self.prune not in (None, "halving"):
+            names = ("halving", "median", "hyperband")
+            _require_optuna("prune", self.prune, "prune", names, "pruner")
 
     @property
     def has_workers(self) -> bool:
@@ -108,12 +111,19 @@ class Options:
         """Whether only the clock ends the search."""
         return self.search != "grid" and self.limits.is_open_ended(self.space.size)
 
-    @property
-    def waits_for_each_trial(self) -> bool:
-        """Under "auto", where a finished trial can change which follow it, or how far they run."""
-        steers = (self.prune, self.reduction.reduction_method, self.limits.target)
-        learns = self.search not in ("grid", "random") or any(each is not None for each in steers)
-        return learns and self.together == "auto" and not self.has_workers
+    def reason_to_wait(self, searcher_needs_results: bool) -> str | None:
+        """Under "auto", why a trial cannot start before the one before it has ended, and a cure."""
+        if self.together != "auto" or self.has_workers:
+            return None
+        if self.prune not in (None, "halving"):
+            return "this pruner needs each trial's result first (`prune='halving'` does not)"
+        if self.limits.target is not None:
+            option = "`performance_target`"
+        elif searcher_needs_results:
+            option = "`reduction_method`" if self.search == "grid" else "the sampler"
+        else:
+            return None
+        return f"{option} needs each trial's result first (`together=8` starts 8 without waiting)"
 
     def plan(self, run: StoredRun, folds: int) -> ResumePlan:
         places = [(fold, repeat) for repeat in range(self.repeats) for fold in range(folds)]
@@ -135,15 +145,17 @@ class Options:
             plan = grid_search.plan_grid(space, limits, writer)
         else:
             plan = grid_search.plan_of_points(space, self.points)
+        if self.prune == "halving":  # A sorted grid can put all the good settings last.
+            random.Random(writer.run.header.seed).shuffle(plan)
         is_sample = limits.sample is not None or self.points is not None
         return GridSearch(space, plan, taken, self.reduction, writer, is_sample=is_sample)
 
-    def pruning(self, *, between_folds: bool) -> "Pruning | None":
-        if self.prune is None:
-            return None
-        from tpu_magic.search.pruning import Pruning
+    def pruning(self, *, has_folds: bool) -> "Halving | OptunaPruning | None":
+        if self.prune in (None, "halving"):
+            return self.prune and Halving(self.objective.ranking)
+        from tpu_magic.search.pruning import OptunaPruning
 
-        return Pruning(self.prune, self.objective.ranking, between_folds=between_folds)
+        return OptunaPruning(self.prune, self.objective.ranking, between_folds=has_folds)
 
 
 def _require_optuna(option: str, value: Any, method: str, names: Sequence[str], kind: str) -> None:

@@ -116,8 +116,10 @@ def _conclude(options: Options, search: Search, loop: Loop, splits: Splits) -> N
         confirmation = Confirming(loop, finalists, ranking, splits, retry=options.retry).run()
     if runner := loop.runner:
         status.add_detail("together", max(runner.together, status.session.details["together"]))
-        if runner.note:
-            status.remark(runner.note)
+        has_trained = any(trial.train_seconds for trial in search.trials.values())
+        could_gain = has_trained and options.fast and status.session.backend == "jax"
+        if note := runner.note or (could_gain and search.note):
+            status.remark(note)
     if not search.unrun and not loop.budget.has_passed():
         loop.forget_progress()
     if confirmation:  # Last, as earlier releases take it for that of the session before it.
@@ -174,7 +176,8 @@ def _setup(options: Options, run: StoredRun, plan: ResumePlan, splits: Splits) -
         together=options.together,
         fill_batches=run.header.rules < storage.RULES,
         clear_session=options.clear_session,
-        prunes=options.prune is not None and len(plan.places) == 1,  # Or else between folds.
+        # Optuna's pruners judge a trial with folds only between them.
+        prunes=options.prune == "halving" or (options.prune is not None and len(plan.places) == 1),
         choices=options.space.listed_values(),
     )
 

@@ -1,7 +1,7 @@
 """The search: ask for a point, run its evaluations, store their sum, and tell the searcher."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -31,7 +31,7 @@ class Search:
         self._options, self._plan, self._searcher, self._loop = options, plan, searcher, loop
         self._writer, self._status = loop.writer, loop.status
         self._has_folds = len(plan.places) > 1  # Or repeats.
-        self._pruning = options.pruning(between_folds=self._has_folds)
+        self._pruning = options.pruning(has_folds=self._has_folds)
         self.objective = options.objective
         self._rows = plan.rows(searcher.remaining)
         self.trials = {self._rows[trial.number]: trial for trial in plan.known}
@@ -41,6 +41,7 @@ class Search:
         self._started = len(plan.reused)
         # So many of a trial's evaluations are judged before the others start.
         self._probes = 1 if self._pruning else 0
+        self._waits: Counter[str | None] = Counter()  # Why each trial had to start alone.
         self._failures = EarlyFailures(options.space, any_worked=bool(plan.reused))
         self._are_metrics_checked = False
         self._is_target_met = False
@@ -49,6 +50,15 @@ class Search:
     @property
     def unrun(self) -> int:
         return len(self._pending) + self._searcher.remaining
+
+    @property
+    def note(self) -> str:
+        """Why most trials could not train together, where the search itself is the reason."""
+        ((reason, count),) = self._waits.most_common(1) or [(None, 0)]
+        if reason is None or count < 2 or self._has_folds:
+            return ""
+        which = "Trials" if count == self._waits.total() else "Most trials"
+        return f"{which} ran one at a time, because {reason}."
 
     def run(self) -> None:
         self._loop.run(self)
@@ -84,11 +94,18 @@ class Search:
         trial = self._open[step.number]
         if time.monotonic() - trial.opened > _LONG_TRIAL_SECONDS:
             self._note_start(trial)
-        if self._pruning is None or self._has_folds:
+        if self._pruning is None or not self._pruning.watches(*step.place):
             return False
         if isinstance(event, EpochEnded):
-            return self._pruning.after_epoch(trial.number, event.curve, event.epoch, event.logs)
+            return self._pruning.after_epoch(
+                trial.number, event.curve, event.epoch, event.logs, event.left
+            )
         return self._pruning.after_report(trial.number, event.step, event.value)
+
+    def settle(self, step: Step, result: Result) -> Result | None:
+        if self._pruning and self._pruning.watches(*step.place):
+            return self._pruning.settle(step.number, result)
+        return result
 
     def take(self, step: Step, record: EvaluationRecord, error: BaseException | None) -> None:
         trial = self._open[step.number]
@@ -109,14 +126,18 @@ class Search:
         self._loop.keeper.add(reused, self.objective.ranking)
 
     def _may_start_another(self) -> bool:
-        if self._reason_to_stop() or (self._open and self._options.waits_for_each_trial):
+        if self._reason_to_stop() or (self._open and self._reason_to_wait()):
             return False
         # On workers, trials in flight do not slow each other down.
         return self._options.has_workers or self._loop.budget.has_room(
             len(self._plan.places), searching=True
         )
 
+    def _reason_to_wait(self) -> str | None:
+        return self._options.reason_to_wait(self._searcher.needs_results)
+
     def _start_another(self) -> bool:
+        waited = self._reason_to_wait()
         if self._pending:
             pending = self._pending.popleft()
         elif point := self._searcher.ask():
@@ -126,8 +147,9 @@ class Search:
         row = self._rows.setdefault(pending.number, len(self._rows))
         trial = self._open[pending.number] = OpenTrial(pending, row, self._plan.places)
         self._started += 1
+        self._waits[waited] += 1
         if self._pruning:
-            self._pruning.start(trial.number)
+            self._pruning.start(trial.number, trial.results.get((0, 0)))
         self._status.explorer.trial_started(row, trial.point.params)
         if self._has_folds:
             self._note_start(trial)
@@ -176,7 +198,7 @@ class Search:
         self._loop.keeper.check_room(left, len(self._plan.places))
 
     def _is_hopeless(self, trial: OpenTrial, evaluations: Sequence[Result]) -> bool:
-        if self._pruning is None or not self._has_folds:
+        if self._pruning is None:
             return False
         is_hopeless = self._pruning.after_fold(trial.number, evaluations)
         earlier = self.trials.get(trial.row)  # More repeats never take a finished score away.

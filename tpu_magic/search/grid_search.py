@@ -20,6 +20,10 @@ class Searcher(Protocol):
     def remaining(self) -> int:
         """How many more points `ask` will give, at most."""
 
+    @property
+    def needs_results(self) -> bool:
+        """Whether its next point depends on how the earlier trials ended."""
+
     def ask(self) -> Point | None:
         """The next point to try, or None when there is none."""
 
@@ -109,6 +113,10 @@ class GridSearch:
     @property
     def remaining(self) -> int:
         return len(self._pending)
+
+    @property
+    def needs_results(self) -> bool:
+        return self._reducer is not None
 
     def ask(self) -> Point | None:
         return self._space.point_at(self._plan[self._pending.popleft()]) if self._pending else None

@@ -20,6 +20,7 @@ from tpu_magic.storage import Ranking, TrialRecord
 _NEIGHBOURS_TRIED = 300
 _TRIES_OF_EACH_DISTANCE = 20
 _BRANCH = "(branch)"
+_RANDOM_TRIALS = 10  # TPE draws so many before it reads any result.
 
 
 class OptunaSearch:
@@ -48,10 +49,21 @@ class OptunaSearch:
         # Without a sample it is the whole space, whatever was tried outside of it.
         done = self._tried.total() if limits.sample is None else len(taken)
         self.remaining = max(0, count - done)
+        self._early: list[TrialRecord] = []  # Told in any order, and learnt from in their own.
+
+    @property
+    def needs_results(self) -> bool:
+        is_early = self._search == "tpe" and len(self._taken) < _RANDOM_TRIALS
+        return self._search != "random" and not is_early
 
     def ask(self) -> Point | None:
         if self.remaining == 0:
             return None
+        is_blind = not self.needs_results
+        if not is_blind:
+            for trial in sorted(self._early, key=lambda trial: trial.number):
+                self._learn(trial)
+            self._early.clear()
         # Seeded for each trial, so that a resumed scan goes on as an unbroken one would.
         chance = random.Random(f"{self._seed} {len(self._taken)}")
         self._study.sampler = self._sampler(chance.getrandbits(32))
@@ -63,7 +75,8 @@ class OptunaSearch:
         coordinates = {name: axis.suggest(asked) for name, axis in self._axes[branch].items()}
         point: Point | None = branch.point(coordinates)
         is_free = point is not None and self._is_free(point)
-        if not is_free or branch is not drawn:
+        is_as_asked = is_free and branch is drawn and not is_blind
+        if not is_as_asked:
             self._finish(asked, None, TrialState.FAIL)
         if not is_free:
             point = self._free_point_near(branch, coordinates, asked, chance)
@@ -74,10 +87,16 @@ class OptunaSearch:
         self._taken.add(point.key)
         if located := self._space.locate(point):
             self._tried[located.branch] += 1
-        self._asked[point.key] = asked if is_free and branch is drawn else None
+        self._asked[point.key] = asked if is_as_asked else None
         return point
 
     def tell(self, trial: TrialRecord) -> None:
+        if self._search == "tpe" and len(self._taken) <= _RANDOM_TRIALS:
+            self._early.append(trial)
+        elif self._search != "random":
+            self._learn(trial)
+
+    def _learn(self, trial: TrialRecord) -> None:
         score = self._ranking.score(trial)
         # To a sampler, a pruned trial without a curve is the worst: just right for a failure.
         state = TrialState.PRUNED if score is None else TrialState.COMPLETE
@@ -113,7 +132,7 @@ class OptunaSearch:
         """For when the sampler keeps to a good branch that has no points left."""
         branches = [each for each in self._space.branches if self._tried[each] != each.size]
         chance.shuffle(branches)
-        if self._search != "random":
+        if self.needs_results:
             branches.sort(key=lambda each: self._lowest.get(each, -math.inf))
         return next(iter(branches), None)
 
@@ -133,7 +152,9 @@ class OptunaSearch:
             return self._search
         with warnings.catch_warnings():  # Optuna 5's defaults, which Optuna 4 calls experimental.
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            return optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
+            return optuna.samplers.TPESampler(
+                seed=seed, n_startup_trials=_RANDOM_TRIALS, multivariate=True, constant_liar=True
+            )
 
     def _finish(self, asked: optuna.Trial, score: float | None, state: TrialState) -> None:
         try:

@@ -13,6 +13,7 @@ import optuna
 from optuna.trial import TrialState
 
 from tpu_magic.common.notices import notify
+from tpu_magic.search.halving import unjudged
 from tpu_magic.search.studies import new_study
 from tpu_magic.storage import Ranking, Result, TrialRecord
 
@@ -26,7 +27,7 @@ class _Told:
     positions: list[int] = field(default_factory=list)  # The epochs or steps that it was told of.
 
 
-class Pruning:
+class OptunaPruning:
     def __init__(self, prune: Any, ranking: Ranking, *, between_folds: bool) -> None:
         named = {"median": optuna.pruners.MedianPruner, "hyperband": optuna.pruners.HyperbandPruner}
         self._is_named = isinstance(prune, str)
@@ -55,12 +56,18 @@ class Pruning:
             if isinstance(study.pruner, _SIZED_AT_FIRST):
                 study.pruner.prune(study, _at_step_zero())
 
-    def start(self, number: int) -> None:
+    def watches(self, fold: int, repeat: int) -> bool:
+        """Whether it judges that evaluation while it trains."""
+        return not self._between_folds
+
+    def start(self, number: int, stored: Result | None) -> None:
         self._running[number] = {}
         if not self._between_folds:
             self._curve(number, "")
 
-    def after_epoch(self, number: int, model: int, epoch: int, logs: Mapping[str, float]) -> bool:
+    def after_epoch(
+        self, number: int, model: int, epoch: int, logs: Mapping[str, float], left: int
+    ) -> bool:
         """Whether to prune. A function that reports scores of its own is judged by those alone."""
         if self._ranking.metric not in logs or _REPORTED in self._studies:
             return False
@@ -71,20 +78,20 @@ class Pruning:
         return _judge(self._curve(number, _REPORTED), step, step, value)
 
     def after_fold(self, number: int, evaluations: Sequence[Result]) -> bool:
-        if not (scores := self._fold_scores(evaluations)):
+        if not self._between_folds or not (scores := self._fold_scores(evaluations)):
             return False
         step = len(evaluations)
         return _judge(self._curve(number, self._name_of_fold(step)), step, step, scores[-1])
+
+    def settle(self, number: int, result: Result) -> Result | None:
+        return result
 
     def finish(self, trial: TrialRecord) -> dict[str, Any]:
         """What the pruner noted of the trial, such as the rungs it reached, for the journal."""
         curves = self._running.pop(trial.number)
         was_judged = self._between_folds or any(curve.positions for curve in curves.values())
         if not was_judged and self._ranking.metric in trial.metrics:
-            notify(
-                f"`fit` does not log {self._ranking.metric!r} in the trials' epochs, so none is "
-                "pruned. Log it, or pass it to `tpu_magic.trial().report(value, step)`."
-            )
+            notify(unjudged(self._ranking.metric))
         notes = {
             self._label(name): self._studies[name].tell(c.asked, *self._verdict(trial)).system_attrs
             for name, c in curves.items()
