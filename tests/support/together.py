@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from support.fitting import assert_close, on, rows_of
 
-from tpu_magic.data.splits import ScanData, Splits
+from tpu_magic.data.splits import ScanData, Split, Splits
 from tpu_magic.evaluation.runner import Evaluation, Setup
 from tpu_magic.evaluation.together import open_together
 
@@ -63,7 +63,8 @@ def run(function, points=RATES, together="auto", devices=1, data=None, folds=(),
     """Evaluate each point as the trial loop would. With `folds`, point `i` gets fold `i`."""
     data = data or (X[:32].copy(), Y[:32], X[32:], Y[32:])
     scan_data = ScanData(X, Y, None, None, None) if folds else ScanData(*data, None)
-    setup = Setup(model=function, splits=Splits(scan_data, folds), together=together)
+    splits = [Split.of(rows, len(X)) for rows in folds]
+    setup = Setup(model=function, splits=Splits(scan_data, splits), together=together)
     folder = Path(f"run-{next(_runs)}")
     waiting = [
         Evaluation(

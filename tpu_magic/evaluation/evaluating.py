@@ -41,8 +41,8 @@ class Evaluator:
         self._settings = Settings.current()
         choices = {f"params[{name!r}]": values for name, values in setup.choices.items()}
         shared = reach(setup.model, choices).objects
-        self._shared_models = SharedModels(shared)
-        self._shared_callbacks = SharedCallbacks(shared)
+        self.shared_models = SharedModels(shared)
+        self.shared_callbacks = SharedCallbacks(shared)
         self._shared_data = SharedData(takes_turns=setup.together in ("auto", 1))
         self._budget = SavingBudget()
         self._garbage = Garbage()
@@ -81,14 +81,14 @@ class Evaluator:
             stack.enter_context(seeded(evaluation.seed))
             if setup.clear_session:
                 keras.backend.clear_session(free_memory=False)
-                self._shared_models.reserve_names()
-            stack.callback(self._shared_models.restore)
+                self.shared_models.reserve_names()
+            stack.callback(self.shared_models.restore)
             data = setup.splits.arguments(evaluation.split)
             stack.enter_context(self._shared_data.lent(data))
             stack.enter_context(self._settings.applied())
             stack.enter_context(context.entered())
             progress = Progress(context, store, self._budget)
-            fits = Fits(context, progress, self._shared_callbacks, extra_callbacks, stack)
+            fits = Fits(context, progress, self.shared_callbacks, extra_callbacks, stack)
             fitting = stack.enter_context(
                 fit_context(
                     fast=setup.fast,

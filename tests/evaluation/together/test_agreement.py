@@ -196,3 +196,16 @@ def test_a_scan_trains_together_by_default_and_keeps_its_rows_in_order():
     columns = ["rate", "epochs", "round_epochs", "loss", "val_loss"]
     assert_close(together.data[columns].to_numpy(float), alone.data[columns].to_numpy(float))
     assert_close(together.best_model().get_weights(), alone.best_model().get_weights())
+
+
+def test_each_has_its_own_seed_of_tensorflow():
+    tf = pytest.importorskip("tensorflow")
+
+    def function(*arguments):
+        history, model = plain(*arguments)
+        order = list(tf.data.Dataset.range(9).shuffle(9).as_numpy_iterator())
+        return history.history | {"order": [float(np.dot(order, range(9)))]}, model
+
+    ran = run(function)
+    assert ran.together == 3
+    assert_agree(ran, run(function, together=1))

@@ -1,25 +1,34 @@
-"""Under "auto", evaluations that share something end as they would have one at a time."""
+"""Under "auto", a model function ends as it would have one at a time, whatever its habits."""
 
-import enum
-import functools
-import io
+import contextlib
 import os
-import shutil
+import random
+import sys
+import tempfile
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
+from unittest import mock
 
+import h5py
 import jax
 import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tqdm
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from support import habits
+from support.habits import HARMLESS, SHARING, Habit, function_with
 from support.scans import quick_scan
-from support.together import RATES, X, Y, assert_agree, fit, network, run, weight_sum
+from support.together import RATES, X, Y, assert_agree, fit, network, run
 
 import tpu_magic
+from tpu_magic.backends.settings import Settings
+from tpu_magic.common.notices import recording
+from tpu_magic.evaluation.isolation.copying import Weight
+from tpu_magic.evaluation.progress import saving
+from tpu_magic.evaluation.together import runner, values
 
 pytestmark = [pytest.mark.jax, pytest.mark.once, pytest.mark.usefixtures("runtime")]
 
@@ -27,249 +36,88 @@ pytestmark = [pytest.mark.jax, pytest.mark.once, pytest.mark.usefixtures("runtim
 POINTS = [point | {"epochs": 4 - place} for place, point in enumerate(RATES)]
 
 
-def around(before=None, after=None, callbacks=None):
-    """A model function. What `after(params, model)` returns is a score."""
-
-    def function(*arguments):
-        *data, params = arguments
-        if before:
-            before(params, data)
-        model = network(params)
-        given = callbacks(params) if callbacks else []
-        history = fit(model, data, params["epochs"], callbacks=given).history
-        seen = after(params, model) if after else 0
-        return history | {"seen": [float(seen)], "weights": [weight_sum(model)]}, model
-
-    return function
-
-
-def reloading(path):
-    def reload(params, model):
-        if path(params):
-            model.load_weights(path(params))
-        return 0
-
-    def saving(params):
-        saver = functools.partial(keras.callbacks.ModelCheckpoint, save_weights_only=True)
-        return [saver(path(params), save_best_only=True)] if path(params) else []
-
-    return around(after=reload, callbacks=saving)
-
-
-def checkpoint_path():
-    return reloading(lambda params: "best.weights.h5")
-
-
-def checkpoint_path_of_some():
-    return reloading(lambda params: params["rate"] > 0.05 and "best.weights.h5")
-
-
-def file_written_before():
-    def write(params, data):
-        Path("rate.txt").write_text(str(params["rate"]))
-
-    return around(write, lambda params, model: Path("rate.txt").read_text())
-
-
-def file_appended_to():
-    def note(params, model):
-        with open("log.txt", "a") as log:
-            print(params["rate"], file=log)
-        return len(Path("log.txt").read_text())
-
-    return around(after=note)
-
-
-def warm_start():
-    def function(*arguments):
-        *data, params = arguments
-        model = network(params)
-        if os.path.exists("last.weights.h5"):
-            model.load_weights("last.weights.h5")
-        history = fit(model, data, params["epochs"])
-        model.save_weights("last.weights.h5")
-        return history, model
-
-    return function
-
-
-def listed_directory():
-    def saving(params):
-        return [keras.callbacks.ModelCheckpoint(f"all/{params['rate']}.keras")]
-
-    return around(after=lambda params, model: len(os.listdir("all")), callbacks=saving)
-
-
-def global_callback():
-    stopper = keras.callbacks.EarlyStopping(patience=0, min_delta=0.02)
-    return around(callbacks=lambda params: [stopper])
-
-
-def global_dict():
-    config = {}
-    return around(lambda params, data: config.update(params), lambda params, model: config["rate"])
-
-
-def dict_changed_by_some_through_an_alias():
-    config = {"factor": 1}
-
-    def change(params, data):
-        alias = config
-        if params["rate"] == 0.1:
-            alias["factor"] += 1
-
-    return around(change, lambda params, model: config["factor"])
-
-
-def list_changed_after_training():
-    scores = []
-
-    def note(params, model, into=scores):
-        into.append(params["rate"])
-        return sum(into)
-
-    return around(after=note)
-
-
-def attribute_changed_by_a_callback():
-    state = SimpleNamespace(epochs=0)
-
-    def count(epoch, logs, holder=state):
-        holder.epochs += 1
-
-    def counting(params):
-        return [keras.callbacks.LambdaCallback(on_epoch_end=count)]
-
-    return around(after=lambda params, model: state.epochs, callbacks=counting)
-
-
-def counter():
-    count = 0
-
-    def step(params, data):
-        nonlocal count
-        count += 1
-
-    return around(step, lambda params, model: count)
-
-
-def random_generator():
-    generator = np.random.default_rng(0)
-    return around(after=lambda params, model: generator.random())
-
-
-def base_model():
-    base = keras.Sequential([keras.Input((6,)), keras.layers.Dense(6, kernel_initializer="ones")])
-
-    def function(*arguments):
-        model = network(arguments[-1], base)
-        return fit(model, arguments[:4]), model
-
-    return function
-
-
-def cached_layer():
-    make = functools.cache(lambda: keras.layers.Dense(6, name="cached"))
-
-    def function(*arguments):
-        model = network(arguments[-1], make())
-        return fit(model, arguments[:4]), model
-
-    return function
-
-
-def data_changed_by_some():
-    def scale(params, data):
-        if params["rate"] == 0.1:
-            data[0] *= 2
-
-    return around(scale)
-
-
-def frame_changed_by_some():
-    frame = pd.DataFrame({"a": [1.0], "b": [2.0]})
-
-    def drop(params, data, own=frame):
-        if params["rate"] == 0.1:
-            own.drop(columns="b", inplace=True)
-
-    return around(drop, lambda params, model: frame.shape[1])
-
-
-def environment_variable():
-    def set_rate(params, data):
-        os.environ["TEST_RATE"] = str(params["rate"])
-
-    return around(set_rate, lambda params, model: os.environ.pop("TEST_RATE"))
-
-
-def global_progress_bar():
-    bar = tqdm.tqdm(file=io.StringIO())
-    return around(after=lambda params, model: (bar.update(), bar.n)[1])
-
-
-def keras_progress_bar():
-    def function(*arguments):
-        model = network(arguments[-1])
-        return fit(model, arguments[:4], verbose=1), model
-
-    return function
-
-
-def jax_option():
-    def function(*arguments):
-        with jax.numpy_rank_promotion("allow" if arguments[-1]["rate"] != 0.1 else "warn"):
-            mode = len(jax.config.jax_numpy_rank_promotion)
-            history, model = around()(*arguments)
-            return history | {"mode": [mode, len(jax.config.jax_numpy_rank_promotion)]}, model
-
-    return function
-
-
-# What is shared, and the words by which the note names it.
-SHARED = {
-    checkpoint_path: "the file 'best.weights.h5'",
-    checkpoint_path_of_some: "the file 'best.weights.h5'",
-    file_written_before: "the file 'rate.txt'",
-    file_appended_to: "the file 'log.txt'",
-    warm_start: "the file 'last.weights.h5'",
-    listed_directory: "the file 'all'",
-    global_callback: "`stopper`",
-    global_dict: "`config`",
-    dict_changed_by_some_through_an_alias: "`config`",
-    list_changed_after_training: "`into`",
-    attribute_changed_by_a_callback: "`state`",
-    counter: "`count`",
-    random_generator: "`generator`",
-    base_model: "`base`",
-    cached_layer: "`make`",
-    data_changed_by_some: "`x_train`",
-    frame_changed_by_some: "`own`",
-    environment_variable: "environment variables",
-    global_progress_bar: "`bar`",
-    keras_progress_bar: "progress bar",
-    jax_option: "`jax_numpy_rank_promotion`",
-}
-
-
-def in_a_new_folder(name, make, together):
-    os.mkdir(name)
-    os.chdir(name)
-    ran = run(make(), POINTS, together)
-    texts = {path.name: path.read_text() for path in Path().glob("*.txt")}
-    os.chdir("..")
-    return ran, texts
-
-
-@pytest.mark.parametrize("make", SHARED, ids=lambda make: make.__name__)
-def test_what_is_shared_changes_no_result_and_is_named(make):
-    alone, expected_texts = in_a_new_folder("alone", make, 1)
-    ran, texts = in_a_new_folder("auto", make, "auto")
-    assert {result.status for result in alone.results} == {"completed"}
+def files_left():
+    """Each file, with its text if it has one. The names of runs and temporary files vary."""
+    return sorted(
+        (
+            path.parts[1:] if path.parts[0].startswith(("run-", "tmp")) else path.parts,
+            path.read_text() if path.suffix == ".txt" else "",
+        )
+        for path in Path().rglob("*")
+        if path.is_file()
+    )
+
+
+def process_settings():
+    return {
+        "jax": jax.config.values,
+        "keras": Settings.current(),
+        "environment": dict(os.environ),
+        "pandas": pd.get_option("display.max_rows"),
+        "process": (sys.stdout, warnings.showwarning, h5py.File.__init__, random.getstate()),
+    }
+
+
+def from_a_clean_start(makers, points, together):
+    """How a run ended, and the files and settings that it left."""
+    with contextlib.chdir(tempfile.mkdtemp(dir=".")), mock.patch.dict(os.environ):
+        function = function_with(*(make() for make in makers))
+        random.seed(0)
+        try:
+            return run(function, points, together), files_left(), process_settings()
+        finally:
+            jax.config.update("jax_numpy_rank_promotion", "allow")
+
+
+def compared(makers, points=POINTS):
+    alone, *expected = from_a_clean_start(makers, points, 1)
+    ran, *left = from_a_clean_start(makers, points, "auto")
     assert_agree(ran, alone)
-    assert texts == expected_texts
+    assert left == expected
+    return ran
+
+
+@pytest.mark.parametrize("make", SHARING, ids=lambda make: make.__name__)
+def test_what_is_shared_changes_no_result_and_is_named(make):
+    ran = compared([make])
+    assert {result.status for result in ran.results} == {"completed"}
     assert "one at a time" in ran.note
-    assert SHARED[make] in ran.note
+    assert SHARING[make] in ran.note
+
+
+@pytest.mark.parametrize("make", HARMLESS, ids=lambda make: make.__name__)
+def test_what_is_not_shared_keeps_them_together(make):
+    ran = compared([make])
+    assert {result.status for result in ran.results} == {"completed"}
+    assert (ran.together, ran.note) == (3, "")
+
+
+@settings(max_examples=int(os.environ.get("TEST_EXAMPLES", 10)), phases=[Phase.generate])
+@given(st.randoms(use_true_random=True))
+def test_any_habits_give_the_rows_files_and_settings_of_one_at_a_time(chance):
+    makers = chance.sample(HARMLESS, 2) + chance.sample(list(SHARING), chance.randint(0, 2))
+    chance.shuffle(makers)
+    points = [point | {"epochs": chance.randint(1, 3)} for point in chance.sample(RATES, 3)]
+    print([make.__name__ for make in makers], points)
+    compared(makers, points)
+
+
+def test_large_arrays_are_compared_before_the_oldest_goes_on(monkeypatch):
+    monkeypatch.setattr(values, "_SMALL_TOTAL_BYTES", 0)
+    monkeypatch.setattr(values, "_SMALL_VALUE_BYTES", 0)
+    assert "`x_train`" in compared([habits.data_changed_by_some]).note
+
+
+def test_figures_are_drawn_in_the_order_of_their_trials(monkeypatch):
+    drawn = []
+    pyplot = SimpleNamespace(figure=drawn.append, gcf=print, new_figure_manager=print)
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", pyplot)
+
+    def draw(params, model):
+        sys.modules["matplotlib.pyplot"].figure(params["epochs"])
+
+    assert "pyplot" in run(function_with(Habit(after=draw)), POINTS).note
+    assert drawn == [4, 3, 2]
 
 
 def test_a_stream_trains_alone():
@@ -284,54 +132,10 @@ def test_a_stream_trains_alone():
     assert_agree(ran, run(function, together=1))
 
 
-class Kind(enum.Enum):
-    WIDE = 1
-
-
-class Sizes(NamedTuple):
-    units: int
-    kind: Kind
-    penalty: object
-
-
-def test_files_of_their_own_and_values_that_are_only_read_keep_them_together():
-    widths, table = {"hidden": Sizes(6, Kind.WIDE, keras.regularizers.L2())}, X.copy()
-    Path("shared.txt").write_text("3")
-    os.mkdir("models")
-
-    def prepare(params, data):
-        os.makedirs("models", exist_ok=True)
-        (tpu_magic.trial().folder / "notes.txt").write_text(Path("shared.txt").read_text())
-
-    def saving(params):
-        path = f"checkpoints/{params['rate']}-{{epoch}}.keras"
-        return [
-            keras.callbacks.ModelCheckpoint(path),
-            keras.callbacks.CSVLogger(f"{params['rate']}.csv"),
-        ]
-
-    def finish(params, model):
-        model.save(f"models/{params['rate']}.keras")
-        shutil.copy2(f"models/{params['rate']}.keras", tpu_magic.trial().folder)
-        first = keras.saving.load_model(f"checkpoints/{params['rate']}-1.keras")
-        return (
-            weight_sum(first)
-            + widths["hidden"][0]
-            + table[0, 0]
-            + Y[0]
-            + len(Sizes._fields)
-            + len(Kind)
-        )
-
-    ran = run(around(prepare, finish, saving), POINTS)
-    assert (ran.together, ran.note) == (3, "")
-    assert_agree(ran, run(around(prepare, finish, saving), POINTS, 1))
-
-
 def test_a_width_is_the_user_s_word_that_nothing_is_shared():
-    ran = run(counter(), POINTS, together=3)
+    ran = run(function_with(habits.counter()), POINTS, together=3)
     assert (ran.together, ran.note) == (3, "")
-    assert [result.metrics["seen"] for result in ran.results] == [3, 3, 3]
+    assert [result.metrics["seen 0"] for result in ran.results] == [3, 3, 3]
 
 
 @pytest.mark.parametrize("changing", [[0.02], [0.1], [0.02, 0.1, 0.3]])
@@ -343,7 +147,48 @@ def test_data_that_is_changed_in_place_trains_like_a_changed_copy(changing):
     def copied(params, data):
         data[0] = data[0] * (2 if params["rate"] in changing else 1)
 
-    assert_agree(run(around(in_place), POINTS), run(around(copied), POINTS, together=1))
+    expected = run(function_with(Habit(copied)), POINTS, together=1)
+    assert_agree(run(function_with(Habit(in_place)), POINTS), expected)
+
+
+def test_a_global_callback_ends_as_the_last_trial_left_it_and_serves_the_next_scan():
+    stopper = keras.callbacks.EarlyStopping(patience=9)
+    function = function_with(Habit(callbacks=lambda params: [stopper]))
+    for _ in range(2):
+        ran = run(function, POINTS)
+        assert (ran.together, ran.note) == (3, "")
+        assert stopper.best == min(ran.results[-1].history["val_loss"])
+
+
+def test_a_frozen_base_is_copied_to_the_host_once_a_scan(monkeypatch):
+    function = function_with(habits.frozen_base_with_dropout())
+    with mock.patch.object(Weight, "_take", autospec=True, side_effect=Weight._take) as take:
+        assert run(function, POINTS).together == 3
+    assert take.call_count == len({id(call.args[0].value) for call in take.call_args_list}) == 7
+
+
+def test_a_trial_that_ended_before_an_older_one_s_effect_gets_a_warning(monkeypatch):
+    def write(params, model):
+        return params["rate"] == 0.02 and Path("late.txt").write_text("")
+
+    monkeypatch.setattr(runner, "_HOLDING_SECONDS", -1)
+    with recording() as notices:
+        run(function_with(Habit(after=write)), POINTS)
+    assert "Some trials ended before trial 0, although they write the file" in notices[-1]
+
+
+def test_trials_that_cannot_be_saved_go_on_one_by_one(monkeypatch):
+    class Counting(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.batches = (number for number in range(9))
+
+    monkeypatch.setattr(saving, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(saving, "LARGEST_SHARE_OF_TIME", np.inf)
+    function = function_with(Habit(callbacks=lambda params: [Counting()]))
+    ran = run(function, POINTS)
+    assert "an interrupt would lose" in ran.note
+    assert [key for key, _ in ran.events] == [0, 0, 0, 0, 1, 1, 1, 2, 2]
+    assert_agree(ran, run(function, POINTS, 1))
 
 
 def test_a_notice_of_an_evaluation_that_starts_again_is_shown_once(capsys):
@@ -357,3 +202,19 @@ def test_a_notice_of_an_evaluation_that_starts_again_is_shown_once(capsys):
         warnings.showwarning = lambda message, *place: print(message)
         quick_scan(function, {"rate": [0.02, 0.1]}, X, Y)
     assert capsys.readouterr().out.count("Each call gets the original values") == 1
+
+
+def test_nothing_that_an_abandoned_evaluation_has_kept_acts_after_the_scan(capsys):
+    def keep(params, data):
+        if params["rate"] == 0.1 and not hasattr(tpu_magic, "kept"):
+            setattr(tpu_magic, "kept", (sys.stdout, h5py.File.__init__))  # noqa: B010
+            print("dropped")
+            Path("effect.txt").write_text("")
+
+    with mock.patch.dict(vars(tpu_magic)):
+        run(function_with(Habit(keep)), POINTS)
+        stream, open_file = tpu_magic.kept
+    stream.write("shown")
+    open_file(h5py.File.__new__(h5py.File), "later.h5", "w")
+    assert Path("later.h5").exists()
+    assert capsys.readouterr().out == "shown"

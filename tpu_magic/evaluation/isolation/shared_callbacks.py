@@ -10,9 +10,11 @@ import keras
 from keras.callbacks import BackupAndRestore, Callback, History, ModelCheckpoint
 
 from tpu_magic.common.notices import inform
+from tpu_magic.evaluation.isolation.copying import Copy, Members, own_copy
 from tpu_magic.evaluation.runner import Evaluation
 
 _MONITORS = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, ModelCheckpoint)
+_OF_EVERY_CALLBACK = frozenset(vars(Callback()))
 
 
 class SharedCallbacks:
@@ -25,6 +27,18 @@ class SharedCallbacks:
             if isinstance(value, Callback)
         }
 
+    def __contains__(self, value: Any) -> bool:
+        return id(value) in self._at_start
+
+    def states(self) -> list[Copy]:
+        """What Keras has put in them so far."""
+        return [Members("", callback, set_by_keras) for callback, _ in self._at_start.values()]
+
+    def copy_lists(self) -> None:
+        """From now on, Keras adds to lists and dicts that no other evaluation has."""
+        for callback, _ in self._at_start.values():
+            vars(callback).update(own_copy(set_by_keras(callback)))
+
     def make_forget(self, callback: Callback) -> None:
         """Take away what an earlier trial, or a call by hand, has taught `callback`."""
         if getattr(callback, "params", None) is None:  # No `fit` has had it yet.
@@ -36,6 +50,13 @@ class SharedCallbacks:
                 f"The trials share a ModelCheckpoint, so each writes its own best epoch to "
                 f"{callback.filepath}. The best trial's model is `best_model()`."
             )
+
+
+def set_by_keras(callback: Callback) -> dict[str, Any]:
+    """All attributes of Keras's own callbacks. Of any other, the model and the params."""
+    if type(callback).__module__.startswith("keras."):
+        return dict(vars(callback))
+    return {name: value for name, value in vars(callback).items() if name in _OF_EVERY_CALLBACK}
 
 
 def _memory(callback: Callback) -> dict[str, Any]:

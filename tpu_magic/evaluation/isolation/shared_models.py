@@ -4,15 +4,16 @@ A trial may train, freeze, build or compile them. They are put back afterwards, 
 and each later scan finds them as this scan did.
 """
 
+import copy
 import re
-import weakref
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import keras
 import numpy as np
 
+from tpu_magic.evaluation.isolation.copying import Copies, Weight, attribute
 from tpu_magic.upstream.keras_training import calls_of, tracker_of
 
 _TRACKING = (keras.Layer, keras.Optimizer, keras.Metric)
@@ -20,35 +21,23 @@ _HOLDERS = (*_TRACKING, keras.Loss, keras.random.SeedGenerator)
 _ROOTS = (keras.Layer, keras.Optimizer, keras.Variable, keras.random.SeedGenerator)
 
 
-class _SavedVariable:
-    def __init__(self, variable: keras.Variable) -> None:
-        self._variable = variable
-        self._value, self._is_trainable = np.array(variable.numpy()), variable.trainable
-        self._array = weakref.ref(variable.value)
-
-    def restore(self) -> None:
-        variable = self._variable
-        variable.trainable = self._is_trainable
-        # JAX's arrays never change. A list of earlier trials' models then costs next to nothing.
-        if keras.config.backend() != "jax" or variable.value is not self._array():
-            variable.assign(self._value.copy())  # On a CPU, JAX may train in the array it is given.
-            self._array = weakref.ref(variable.value)
-
-
 class SharedModels:
-    """A snapshot of those among `objects`. It keeps a copy of their weights on the host."""
+    """Those among `objects`, as they are now. It keeps one copy of their weights on the host."""
 
     def __init__(self, objects: Iterable[tuple[str, Any]]) -> None:
-        self._variables: list[_SavedVariable] = []
-        # Each list, set and dict, those of attributes included, with its type and its content.
-        self._containers: list[tuple[Any, type, Any]] = []
+        self.structure = Copies()  # All but the values of variables.
+        self._weights: dict[int, Weight] = {}
+        self._generators: list[keras.random.SeedGenerator] = []
         self._seen: set[int] = set()
         self._names_taken: Counter[str] = Counter()
-        waiting = [value for _, value in objects if isinstance(value, _ROOTS)]
+        waiting = [(name, value) for name, value in objects if isinstance(value, _ROOTS)][::-1]
         while waiting:
-            value = waiting.pop()
+            name, value = waiting.pop()
             if id(value) not in self._seen:
-                waiting.extend(self._note(value))
+                waiting += [(name, part) for part in self._note(name, value)]
+
+    def __contains__(self, value: Any) -> bool:
+        return id(value) in self._seen
 
     def reserve_names(self) -> None:
         """After `clear_session()` a new layer would be "dense" too, and no model can hold both."""
@@ -57,20 +46,38 @@ class SharedModels:
                 pass
 
     def restore(self) -> None:
-        for container, kind, content in self._containers:
-            _refill(container, kind, content)
-        for variable in self._variables:
-            variable.restore()
+        self.structure.restore()
+        for weight in self._weights.values():
+            weight.restore()
 
-    def _note(self, value: Any) -> Iterable[Any]:
+    def copy_seeds(self) -> None:
+        """Until `restore`, dropout counts in new variables, which no other evaluation has."""
+        for generator in self._generators:
+            seed = np.array(generator.state)
+            generator.state = copy.copy(generator.state)
+            generator.state.assign(seed)
+
+    def changed_by(self, variables: Iterable[keras.Variable]) -> str | None:
+        """The name of one whose weights have changed, or are among `variables`."""
+        if not self._weights:
+            return None
+        trained = (self._weights[id(one)] for one in variables if id(one) in self._weights)
+        changed = (weight for weight in self._weights.values() if not weight.is_same())
+        first = next(trained, None) or next(changed, None)
+        return first.name if first else None
+
+    def _note(self, name: str, value: Any) -> Iterable[Any]:
         """Remember `value`, and return what it holds."""
         if isinstance(value, tuple):
             return value
         if isinstance(value, keras.Variable):
             self._seen.add(id(value))
-            self._variables.append(_SavedVariable(value))
+            self._weights[id(value)] = Weight(name, value)
+            self.structure.keep(attribute(name, value, "trainable"))
         elif isinstance(value, _HOLDERS):
             self._seen.add(id(value))
+            if isinstance(value, keras.random.SeedGenerator):
+                self._generators.append(value)
             if isinstance(value, keras.Layer):
                 # These only grow, and a trial's model that the user keeps needs its entries.
                 self._seen.add(id(calls_of(value)))
@@ -78,12 +85,9 @@ class SharedModels:
                     self._names_taken |= _automatic_name(operation)
             trackers = [tracker_of(value)] if isinstance(value, _TRACKING) else []
             return [vars(owner) for owner in (value, *trackers)]
-        for kind in (OrderedDict, dict, list, set):
-            if issubclass(type(value), kind):
-                self._seen.add(id(value))
-                content = kind.copy(value)
-                self._containers.append((value, kind, content))
-                return content.values() if isinstance(content, dict) else content
+        elif isinstance(value, dict | list | set) and self.structure.add(name, value):
+            self._seen.add(id(value))
+            return value.values() if isinstance(value, dict) else value
         return ()
 
 
@@ -94,17 +98,3 @@ def _automatic_name(operation: Any) -> Counter[str]:
     prefix, number = parts.groups("0")
     is_automatic = prefix.replace("_", "") == type(operation).__name__.replace("_", "").lower()
     return Counter({prefix: int(number) + 1} if is_automatic else {})
-
-
-def _refill(container: Any, kind: Any, content: Any) -> None:
-    """In place, and with the methods of `kind`, because Keras's subclasses keep books."""
-    if kind is list:
-        list.__setitem__(container, slice(None), content)
-    elif kind is set:
-        set.intersection_update(container, content)
-        set.update(container, content)
-    else:
-        kind.update(container, content)
-        if len(container) > len(content):
-            for key in container.keys() - content.keys():
-                kind.__delitem__(container, key)

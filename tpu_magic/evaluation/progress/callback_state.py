@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from keras.callbacks import (
     ModelCheckpoint,
 )
 
-from tpu_magic.evaluation.isolation.changes import Snapshot, settings_of
+from tpu_magic.evaluation.isolation.changes import CallbackWatch, settings_of
 
 # Set by `fit`, or worked out again in the first epoch that runs.
 _NOT_STATE = ("params", "monitor_op", "min_delta", "append_header")
@@ -32,15 +33,15 @@ class CallbackStates:
     def __init__(self, callbacks: Sequence[Callback], model: keras.Model) -> None:
         self._callbacks, self._model = callbacks, model
         self._own_code = [
-            (callback, Snapshot(_unsaved(callback), type(callback), model))
+            (callback, CallbackWatch(partial(_unsaved, callback), type(callback), model))
             for callback in callbacks
             if _unsaved(callback) or not _is_stock(type(callback))
         ]
         self._settings = settings_of(model) if self._own_code else []
 
     def state(self) -> list[dict[str, Any]]:
-        for callback, at_start in self._own_code:
-            if Snapshot(_unsaved(callback), type(callback), self._model) != at_start:
+        for callback, watch in self._own_code:
+            if watch.has_changed():
                 raise NotExact(f"the callback {type(callback).__name__} has a state of its own")
         if self._own_code and settings_of(self._model) != self._settings:
             raise NotExact("a callback has changed a setting of the model or of its optimizer")

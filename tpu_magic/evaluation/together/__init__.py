@@ -1,8 +1,9 @@
 """Training many evaluations in one device call, from the unchanged model function.
 
 Each evaluation runs in a greenlet (task.py), which pauses when `fit` is about to make a pass over
-the data. The passes that wait for one program then run as one call (scheduler.py). Under
-`together="auto"`, two guards see to it that this ends as one at a time would have (flight.py).
+the data (inside.py). The passes that wait for one program then run as one call (scheduler.py).
+Under `together="auto"`, two guards (effects.py, values.py) listen for anything by which this could
+end otherwise than one at a time. All but the oldest evaluation then start again (flight.py).
 """
 
 from collections.abc import Iterator

@@ -1,111 +1,154 @@
-"""Hearing of what Python code is about to do outside its own objects, before it does it."""
+"""The guard that hears what an evaluation is about to do outside its own objects and folder."""
 
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, Literal, Protocol
+import tempfile
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import h5py
+import jax
+import keras
 import tqdm
 
 from tpu_magic.common.patching import patched
-
-# "create" opens a file to write, "make" makes a directory, and "own" a temporary one of either.
-Access = Literal["read", "list", "create", "write", "make", "own"]
-
-
-class Observer(Protocol):
-    def file(self, path: Any, access: Access) -> None: ...
-
-    def other(self, what: str, *, is_visible: bool) -> None:
-        """`is_visible` says that another evaluation could tell whether it has happened."""
-
+from tpu_magic.evaluation.together.flight import Flight
+from tpu_magic.evaluation.together.task import Task
+from tpu_magic.storage.drive import remove
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-# Audit events: the access, the places of the paths, and that of a directory descriptor.
-_OF_FILES: dict[str, tuple[Access, tuple[int, ...], int | None]] = {
-    "os.listdir": ("list", (0,), None),
-    "os.scandir": ("list", (0,), None),
-    "os.mkdir": ("make", (0,), 2),
-    "os.remove": ("write", (0,), 1),
-    "os.rmdir": ("write", (0,), 1),
-    "os.rename": ("write", (0, 1), 2),
-    "os.link": ("write", (1,), 3),
-    "os.symlink": ("write", (1,), 2),
-    "os.truncate": ("write", (0,), None),
-    "shutil.rmtree": ("write", (0,), 1),
-    "sqlite3.connect": ("write", (0,), None),
-    "tempfile.mkdtemp": ("own", (0,), None),
-    "tempfile.mkstemp": ("own", (0,), None),
+# Audit events that write: the places of their paths, and that of a directory descriptor.
+_WRITES: dict[str, tuple[tuple[int, ...], int | None]] = {
+    "os.mkdir": ((0,), 2),
+    "os.remove": ((0,), 1),
+    "os.rmdir": ((0,), 1),
+    "os.rename": ((0, 1), 2),
+    "os.link": ((1,), 3),
+    "os.symlink": ((1,), 2),
+    "os.truncate": ((0,), None),
+    "shutil.rmtree": ((0,), 1),
+    "sqlite3.connect": ((0,), None),
 }
+_READS = ("os.listdir", "os.scandir")
+_TEMPORARIES = ("tempfile.mkdtemp", "tempfile.mkstemp")
 _OTHERS = {
-    "os.chdir": "the working directory",
-    "os.putenv": "environment variables",
-    "os.unsetenv": "environment variables",
-    "os.system": "other programs",
-    "os.forkpty": "other programs",
-    "subprocess.Popen": "other programs",
-    "socket.connect": "the network",
-    "builtins.input": "the keyboard",
+    "os.chdir": "change the working directory",
+    "os.putenv": "set environment variables",
+    "os.unsetenv": "set environment variables",
+    "os.system": "run other programs",
+    "os.forkpty": "run other programs",
+    "subprocess.Popen": "run other programs",
+    "socket.connect": "use the network",
+    "builtins.input": "read the keyboard",
 }
-_EVENTS = frozenset({"open", *_OF_FILES, *_OTHERS})
-_observers: list[Observer] = []
+_EVENTS = frozenset({"open", *_WRITES, *_READS, *_TEMPORARIES, *_OTHERS})
+_listening: list["EffectGuard"] = []
 
 
-@contextmanager
-def observing(observer: Observer) -> Iterator[Callable[[], None]]:
-    """Yields a function to call now and then, which takes in libraries imported since."""
-    _add_audit_hook()
-    open_hdf5 = h5py.File.__init__
+class EffectGuard:
+    def __init__(self, flight: Flight) -> None:
+        self._flight = flight
+        self._ignored = _library_folders()
+        # What an attempt may have made, and the next one must not find.
+        self._made: WeakKeyDictionary[Task, list[Path]] = WeakKeyDictionary()
 
-    def hdf5_file(file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
-        observer.file(name, "read" if mode == "r" else "write")  # HDF5 opens its files natively.
-        open_hdf5(file, name, mode, *args, **kwargs)
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        _add_audit_hook()
+        open_hdf5 = h5py.File.__init__
 
-    with ExitStack() as stack:
+        def hdf5_file(file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+            self._file(name, writes=mode != "r")  # HDF5 opens its files natively.
+            open_hdf5(file, name, mode, *args, **kwargs)
 
-        def announce(owner: Any, name: str, what: str) -> None:
-            original = getattr(owner, name)
+        with ExitStack() as stack:
+            _listening.append(self)
+            stack.callback(_listening.remove, self)
+            stack.enter_context(patched(h5py.File, "__init__", hdf5_file))
+            stack.enter_context(self._hearing(tqdm.tqdm, "__new__", "show a progress bar of tqdm"))
+            if pyplot := sys.modules.get("matplotlib.pyplot"):  # Keras imports it, if it can.
+                for name in ("figure", "gcf", "new_figure_manager"):
+                    stack.enter_context(self._hearing(pyplot, name, "draw with pyplot"))
+            yield
 
-            @functools.wraps(original)
-            def call(*args: Any, **kwargs: Any) -> Any:
-                observer.other(what, is_visible=False)
-                return original(*args, **kwargs)
+    def begin(self, task: Task) -> None:
+        folder, progress = task.evaluation.folder, task.evaluation.progress_folder
+        self._made[task] = [_real(progress)] + ([] if folder.exists() else [_real(folder)])
 
-            stack.enter_context(patched(owner, name, call))
+    def undo(self, task: Task) -> None:
+        """Remove what an attempt has made. It may rest on a wrong view."""
+        for path in self._made.pop(task, ()):
+            with suppress(OSError):
+                remove(path)
 
-        @functools.cache
-        def watch_figures() -> None:
-            for name in ("figure", "gcf"):
-                announce(sys.modules["matplotlib.pyplot"], name, "pyplot's current figure")
+    def fit_begins(self, callbacks: Iterable[Any]) -> None:
+        for callback in callbacks:
+            if isinstance(callback, keras.callbacks.TensorBoard):  # It writes natively.
+                self._file(os.path.join(callback.log_dir, "train"), writes=True)
 
-        _observers.append(observer)
-        stack.callback(_observers.remove, observer)
-        stack.enter_context(patched(h5py.File, "__init__", hdf5_file))
-        stack.enter_context(patched(os, "stat", _Stat(os.stat, observer)))
-        announce(tqdm.tqdm, "__new__", "a progress bar")
-        yield lambda: watch_figures() if "matplotlib.pyplot" in sys.modules else None
+    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if (task := self._flight.current()) is None:
+            return
+        if event == "open":
+            self._file(arguments[0], writes=bool(arguments[2] & _WRITING), spares_folders=True)
+        elif event in _READS:
+            self._file(arguments[0], writes=False)
+        elif event in _TEMPORARIES:
+            self._made[task].append(_real(os.fsdecode(arguments[0])))
+        elif event in _WRITES:
+            places, directory = _WRITES[event]
+            # A name within an open directory is a step of `rmtree`, which has its own event.
+            if directory is None or arguments[directory] in (None, -1):
+                for place in places:
+                    self._file(arguments[place], writes=True, spares_folders=event == "os.mkdir")
+        elif not (event == "os.putenv" and self._is_harmless(*arguments)):
+            self._effect(_OTHERS[event])
 
+    def _file(self, given: Any, *, writes: bool, spares_folders: bool = False) -> None:
+        """`spares_folders` says that the call changes nothing if the path is a folder already."""
+        task = self._flight.current()
+        if task is None or not isinstance(given, str | bytes | os.PathLike):
+            return
+        name = os.fsdecode(given)
+        if name.startswith(self._ignored) or name in (":memory:", "") or "\0" in name:
+            return
+        path, folder = _real(name), _real(task.evaluation.folder)
+        own = [folder, *self._made[task]]
+        if any(map(path.is_relative_to, own)) or str(path).startswith(self._ignored):
+            return
+        if spares_folders and (os.path.isdir(path) or any(path in one.parents for one in own)):
+            return
+        if writes:
+            self._effect(f"write the file {name!r}, outside `trial().folder`")
+        elif path.is_relative_to(folder.parent):
+            self._effect("read the folders of other trials")
 
-class _Stat:
-    """`os.stat` has no audit event, and is how code asks whether a file exists."""
+    def _is_harmless(self, name: bytes, value: bytes) -> bool:
+        """Code that seeds everything sets the same variables in each trial."""
+        is_set = os.environ.get(os.fsdecode(name)) == os.fsdecode(value)
+        flight = self._flight
+        return is_set or (flight.tasks == [flight.current()] and not flight.has_younger)
 
-    def __init__(self, stat: Callable[..., os.stat_result], observer: Observer) -> None:
-        self._stat, self._observer = stat, observer
+    def _effect(self, what: str) -> None:
+        if self._flight.current() and not _is_importing():
+            self._flight.separate(f"they {what}")
 
-    def __call__(self, path: Any, **options: Any) -> os.stat_result:
-        if options.get("dir_fd") is None and self._observer in _observers:
-            self._observer.file(path, "read")
-        return self._stat(path, **options)
+    @contextmanager
+    def _hearing(self, owner: Any, name: str, what: str) -> Iterator[None]:
+        original = getattr(owner, name)
 
-    # `shutil` looks the function up in sets such as `os.supports_follow_symlinks`.
-    def __eq__(self, other: object) -> bool:
-        return other is self or other == self._stat
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._effect(what)
+            return original(*args, **kwargs)
 
-    def __hash__(self) -> int:
-        return hash(self._stat)
+        with patched(owner, name, call):
+            yield
 
 
 @functools.cache
@@ -113,25 +156,26 @@ def _add_audit_hook() -> None:
     """A hook cannot be removed, and is called very often: it must cost next to nothing."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if _observers and event in _EVENTS:
-            _report(_observers[-1], event, arguments)
+        if _listening and event in _EVENTS:
+            _listening[-1].hear(event, arguments)
 
     sys.addaudithook(hook)
 
 
-def _report(observer: Observer, event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open":
-        path, _, flags = arguments
-        observer.file(path, "create" if flags & _WRITING else "read")
-    elif event in _OF_FILES:
-        access, places, directory = _OF_FILES[event]
-        # A name within an open directory is a step of `rmtree`, which has its own event.
-        if directory is None or arguments[directory] in (None, -1):
-            for place in places:
-                observer.file("." if arguments[place] is None else arguments[place], access)
-    elif not (event == "os.putenv" and _is_set(*arguments)):
-        observer.other(_OTHERS[event], is_visible=True)
+def _real(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))
 
 
-def _is_set(name: bytes, value: bytes) -> bool:
-    return os.environ.get(os.fsdecode(name)) == os.fsdecode(value)
+def _library_folders() -> tuple[str, ...]:
+    """Where libraries read and write for their own ends."""
+    tempfile.gettempdir()  # Its first call writes a file.
+    installed = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+    folders = ["/proc", "/sys", "/dev", os.path.dirname(os.__file__), *installed]
+    folders += [os.path.expanduser("~/.cache/matplotlib"), jax.config.jax_compilation_cache_dir]
+    return tuple(os.path.realpath(folder) + os.sep for folder in folders if folder)
+
+
+def _is_importing() -> bool:
+    """An import happens once, whoever comes first, and an error would leave it half done."""
+    frames = traceback.walk_stack(None)
+    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in frames)

@@ -31,6 +31,10 @@ class Output:
         else:
             self._kept.append(show)
 
+    def forget(self) -> None:
+        if self._kept:
+            self._kept.clear()
+
     def release(self) -> None:
         """Show what was kept, and from now on show at once."""
         kept, self._kept = self._kept, None

@@ -11,7 +11,11 @@ from typing import Any, TextIO
 import numpy as np
 
 from tpu_magic.backends.settings import Settings
+from tpu_magic.evaluation.isolation.copying import Copy
+from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
+from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.upstream.keras_session import Sessions
+from tpu_magic.upstream.tensorflow_seeds import seed_state, set_seed_state
 
 # What `warnings.catch_warnings` replaces.
 _OF_WARNINGS = [n for n in ("filters", "showwarning", "_showwarnmsg_impl") if n in vars(warnings)]
@@ -24,15 +28,19 @@ class ProcessState:
     python_random: Any
     numpy_bits: np.random.BitGenerator
     numpy_random: Any
+    tensorflow_random: Any
     streams: tuple[TextIO, TextIO]
     warnings: list[Any]
+    callbacks: list[Copy]
+    # Each part of a shared model that the evaluation has changed: before, and after.
+    model_parts: tuple[tuple[Copy, Copy], ...] = ()
 
 
 class Switchboard:
     """Exchanges the process's state as evaluations take turns."""
 
-    def __init__(self) -> None:
-        self._sessions = Sessions()
+    def __init__(self, models: SharedModels, callbacks: SharedCallbacks) -> None:
+        self._sessions, self._models, self._callbacks = Sessions(), models, callbacks
         self._installed = self.save()
 
     def save(self) -> ProcessState:
@@ -43,8 +51,10 @@ class Switchboard:
             random.getstate(),
             np.random.get_bit_generator(),
             np.random.get_state(legacy=False),
+            seed_state(),
             (sys.stdout, sys.stderr),
             [getattr(warnings, name) for name in _OF_WARNINGS],
+            self._callbacks.states(),
         )
         return self._installed
 
@@ -52,7 +62,28 @@ class Switchboard:
         """The state that a new evaluation starts from."""
         bits = copy.deepcopy(self._installed.numpy_bits)
         session = self._sessions.copy()
-        return replace(self._installed, session=session, numpy_bits=bits, streams=streams)
+        self._models.copy_seeds()
+        self._callbacks.copy_lists()
+        callbacks = self._callbacks.states()
+        return replace(
+            self._installed, session=session, numpy_bits=bits, streams=streams, callbacks=callbacks
+        )
+
+    def take_out(self, *, was_quiet: bool) -> ProcessState:
+        """The state of the evaluation that has just run. The shared models are put back.
+
+        Keras's own code between two passes changes only callbacks, and parts that it has before.
+        """
+        if was_quiet:
+            state, parts = self._installed, [part for part, _ in self._installed.model_parts]
+        else:
+            state, parts = self.save(), self._models.structure.changed()
+        if parts or state.callbacks:
+            own = tuple((part, part.again()) for part in parts)
+            state = replace(state, callbacks=self._callbacks.states(), model_parts=own)
+            for part in parts:
+                part.restore()
+        return state
 
     def install(self, state: ProcessState) -> None:
         before, self._installed = self._installed, state
@@ -63,5 +94,10 @@ class Switchboard:
         np.random.set_bit_generator(state.numpy_bits)  # Much quicker than setting its state.
         if state.numpy_random["has_gauss"]:  # Normal values are drawn in pairs.
             np.random.set_state(state.numpy_random)
+        set_seed_state(state.tensorflow_random)
         sys.stdout, sys.stderr = state.streams
         vars(warnings).update(zip(_OF_WARNINGS, state.warnings, strict=True))
+        for callback in state.callbacks:
+            callback.restore()
+        for _, own in state.model_parts:
+            own.restore()

@@ -3,18 +3,29 @@
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 
-from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
-from tpu_magic.evaluation.together.file_guard import FileGuard
+import jax
+
+from tpu_magic.evaluation.evaluating import Evaluator
+from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Setup
+from tpu_magic.evaluation.together.effects import EffectGuard
 from tpu_magic.evaluation.together.flight import Flight
-from tpu_magic.evaluation.together.inside import Inside
+from tpu_magic.evaluation.together.inside import Inside, Surroundings
 from tpu_magic.evaluation.together.output import routing
-from tpu_magic.evaluation.together.process_state import Switchboard
-from tpu_magic.evaluation.together.room import Room
-from tpu_magic.evaluation.together.scheduler import Scheduler
-from tpu_magic.evaluation.together.task import Abandoned, Task
-from tpu_magic.evaluation.together.value_guard import ValueGuard
+from tpu_magic.evaluation.together.process_state import ProcessState, Switchboard
+from tpu_magic.evaluation.together.scheduler import Room, Scheduler
+from tpu_magic.evaluation.together.task import (
+    Abandoned,
+    AwaitsPass,
+    AwaitsRetry,
+    AwaitsTurn,
+    Finished,
+    Task,
+    Unwinding,
+)
+from tpu_magic.evaluation.together.values import Unwatchable, ValueGuard
 from tpu_magic.fitting.engine import Logs
 from tpu_magic.fitting.on_jax.stacks import Stacks
 from tpu_magic.fitting.on_jax.state import Placement
@@ -27,17 +38,21 @@ _HOLDING_SECONDS = 20
 class TogetherRunner:
     def __init__(self, setup: Setup, listener: Listener, device: str) -> None:
         self.device = device
+        self._setup, self._listener = setup, listener
         asked = None if setup.together == "auto" else setup.together
-        placement = Placement()
-        self._is_guarded = asked is None
-        self._flight = Flight()
+        placement, evaluator = Placement(), Evaluator(setup)
+        self._flight = flight = Flight()
         self._stacks = Stacks(placement)
         self._scheduler = Scheduler(placement, self._stacks, asked)
         self._room = Room(placement, asked)
-        self._files = FileGuard(self._flight) if self._is_guarded else None
-        self._values = ValueGuard(setup, self._flight, watches_objects=self._is_guarded)
-        self._inside = Inside(setup, listener, self._flight, self._scheduler, self._files)
-        self._switchboard = Switchboard()
+        self._effects = EffectGuard(flight) if asked is None else None
+        self._values: ValueGuard | None = None
+        self._around = Surroundings(
+            evaluator, self._tell, flight, self._scheduler, self._effects, dict(jax.config.values)
+        )
+        self._switchboard = Switchboard(evaluator.shared_models, evaluator.shared_callbacks)
+        self._outside: ProcessState = self._switchboard.save()  # That of the scan itself.
+        self._own: dict[Task, ProcessState] = {}
         self._queued: deque[Evaluation] = deque()  # Submitted, and to start one at a time.
         self._replies: deque[tuple[Task, Logs | None]] = deque()
 
@@ -46,8 +61,8 @@ class TogetherRunner:
         with ExitStack() as stack:
             stack.enter_context(self._stacks.in_use())
             stack.enter_context(routing(self._flight.output))
-            if self._files:
-                stack.enter_context(self._files.watching())
+            if self._effects:
+                stack.enter_context(self._effects.listening())
             try:
                 yield self
             except KeyboardInterrupt:
@@ -62,10 +77,11 @@ class TogetherRunner:
 
     @property
     def note(self) -> str:
-        reason = self._flight.shared
+        flight = self._flight
+        reason = flight.reason
         if self.together == 1:
-            reason = reason or self._scheduler.reason or self._inside.obstacle
-        if not reason or self._flight.started + len(self._queued) < 2:
+            reason = reason or self._scheduler.reason or flight.obstacle
+        if not (reason and flight.has_fits) or flight.started + len(self._queued) < 2:
             return ""
         which = "Trials" if self.together == 1 else "Some trials"
         return f"{which} ran one at a time, because {reason}."
@@ -75,110 +91,173 @@ class TogetherRunner:
         flight = self._flight
         if not flight.tasks and not self._queued:
             return True
-        if flight.shared or self._queued or self._replies or self._deliverable():
+        if flight.reason or self._replies or self._deliverable():
             return False
-        return not flight.tasks[0].waits_for_turn and self._room.admits(flight.unfinished())
+        is_training = isinstance(flight.tasks[0].state, AwaitsPass)
+        return is_training and self._room.admits([task.state for task in flight.live()])
 
     def submit(self, evaluation: Evaluation) -> None:
-        with self._taking_turns():
-            if self._flight.tasks and not self._flight.shared:
-                self._values.admit(evaluation)
-            if self._queued or (self._flight.tasks and self._flight.shared):
-                self._queued.append(evaluation)
-            else:
-                self._start(evaluation)
-
-    def wait(self) -> tuple[int, Outcome]:
         flight = self._flight
         with self._taking_turns():
-            while (task := self._deliverable()) is None or task.outcome is None:
-                if not flight.tasks:
-                    self._start(self._queued.popleft())
-                elif flight.tasks[0].waits_for_turn:
-                    self._resume(flight.tasks[0])
-                elif self._replies:
-                    self._resume(*self._replies.popleft())
-                else:
-                    self._switchboard.install(self._outside)
-                    self._replies.extend(self._scheduler.step())
-                    self._room.training_went_on()
-        flight.deliver(task)
-        if not flight.tasks:
-            self._room.training_went_on()
-        return task.evaluation.key, task.outcome
+            if flight.tasks and self._effects and not flight.reason:
+                self._watch(evaluation)
+            if self._queued or (flight.tasks and flight.reason):
+                self._queued.append(evaluation)
+            else:
+                self._begin(flight.start(evaluation, self._run))
 
-    def _deliverable(self) -> Task | None:
+    def wait(self) -> tuple[int, Outcome]:
+        with self._taking_turns():
+            while (ready := self._deliverable()) is None:
+                self._advance()
+            task, outcome = ready
+            # A global callback ends up as the last evaluation has left it.
+            self._outside = replace(self._outside, callbacks=self._own.pop(task).callbacks)
+        self._flight.deliver(task)
+        if not self._flight.tasks:
+            self._room.training_went_on()
+        return task.evaluation.key, outcome
+
+    def _deliverable(self) -> tuple[Task, Outcome] | None:
         tasks, due = self._flight.tasks, time.monotonic() - _HOLDING_SECONDS
         for task in tasks:
-            if task.outcome and (task is tasks[0] or not self._is_guarded or task.ended_at < due):
-                return task
+            state = task.state
+            if type(state) is Finished and (
+                task is tasks[0] or not self._effects or state.at < due
+            ):
+                return task, state.outcome
         return None
+
+    def _advance(self) -> None:
+        first = next(self._flight.live(), None)
+        if not self._flight.tasks:
+            self._begin(self._flight.start(self._queued.popleft(), self._run))
+        elif first is None:
+            self._begin(self._flight.retry_oldest(self._run_again))
+        elif isinstance(first.state, AwaitsTurn):
+            self._resume(first)
+        elif self._replies:
+            self._resume(*self._replies.popleft())
+        else:
+            self._switchboard.install(self._outside)
+            self._replies.extend(self._scheduler.step())
+            self._room.training_went_on()
 
     @contextmanager
     def _taking_turns(self) -> Iterator[None]:
         self._outside = self._switchboard.save()
-        self._inside.streams = self._outside.streams
         try:
             yield
         finally:
             self._switchboard.install(self._outside)
 
-    def _start(self, evaluation: Evaluation) -> None:
+    def _tell(self, key: int, event: Event) -> bool:
+        """What the listener shows and writes is the scan's, and not the evaluation's."""
+        stdout, stderr = self._outside.streams
+        with self._flight.running(None), redirect_stdout(stdout), redirect_stderr(stderr):
+            return self._listener(key, event)
+
+    def _watch(self, evaluation: Evaluation) -> None:
+        """What the first has changed until now, the others would also find one at a time."""
+        try:
+            if self._values is None:
+                self._values = ValueGuard(self._setup, self._around.evaluator.shared_models)
+                self._values.watch(self._flight.tasks[0].evaluation)
+            self._values.watch(evaluation)
+        except Unwatchable as error:
+            self._flight.take_turns(str(error))
+
+    def _run(self, task: Task) -> Outcome:
+        return Inside(task, self._around).run(may_pause=not self._flight.reason)
+
+    def _run_again(self, task: Task) -> Outcome:
+        outcome = Inside(task, self._around).run(may_pause=False)
+        if outcome.result.status != "failed":
+            self._flight.separate("one failed beside others, and not alone")
+        return outcome
+
+    def _begin(self, task: Task) -> None:
         self._switchboard.install(self._outside)
-        task = self._flight.start(evaluation, self._inside.run)
-        task.state = self._switchboard.fork(task.output.streams())
-        if self._files:
-            self._files.start(task)
+        self._own[task] = self._switchboard.fork(task.output.streams())
+        if self._effects:
+            self._effects.begin(task)
         self._resume(task)
 
     def _resume(self, task: Task, reply: Logs | None = None) -> None:
-        self._values.before(task)
-        self._restart_doomed()
-        if task.ending:
-            return
-        self._switchboard.install(task.state)
+        flight = self._flight
+        is_oldest = flight.is_oldest(task)
+        if is_oldest and self._values and self._values.is_overdue:
+            self._look_for_changes(by_oldest=False, may_put_off=False)
+        if not flight.has_younger:
+            self._values = None  # Alone, it may change what it likes.
+        if not self._switch(task, reply):
+            self._look_for_changes(by_oldest=is_oldest, may_put_off=not is_oldest)
+        if isinstance(task.state, AwaitsPass):
+            self._scheduler.add(task, task.state)
+        elif isinstance(task.state, Finished):
+            self._scheduler.release(task)
+            self._switchboard.install(self._outside)
+            has_failed = task.state.outcome.result.status == "failed"
+            if has_failed and self._effects and flight.had_company(task):
+                task.state = AwaitsRetry()
+                task.output.forget()
+                self._discard(task)
+            flight.show_output()
+
+    def _switch(self, task: Task, reply: Logs | None = None) -> bool:
+        """Let it run. Returns whether it was quiet."""
+        self._switchboard.install(self._own[task])
+        was_quiet = False
         try:
             with self._flight.running(task):
                 task.resume(reply)
-            self._values.after(task)
+            was_quiet = isinstance(task.state, AwaitsPass) and task.state.was_quiet
         finally:
-            if not task.is_quiet:
-                task.state = self._switchboard.save()
-        if self._files and not task.is_quiet:
-            self._files.take_in_imports()
-        self._restart_doomed()
-        if not task.is_paused:
-            self._release(task)
-            self._switchboard.install(self._outside)
-            self._flight.show_output()
+            self._own[task] = self._switchboard.take_out(was_quiet=was_quiet)
+        return was_quiet
 
-    def _restart_doomed(self) -> None:
-        if doomed := self._flight.take_doomed():
-            with self._values.undoing():
-                self._unwind(doomed)
-            self._queued.extendleft(task.evaluation for task in reversed(doomed))
+    def _look_for_changes(self, *, by_oldest: bool, may_put_off: bool) -> None:
+        values = None if self._flight.abandoned else self._values
+        if values and (reason := values.change(may_put_off=may_put_off)):
+            self._flight.separate(reason)
+        self._start_again(by_oldest=by_oldest)
+
+    def _start_again(self, *, by_oldest: bool) -> None:
+        """Only the oldest's changes stay. The others may also make more on their way out."""
+        if not (tasks := self._flight.abandoned):
+            return
+        if self._values and by_oldest:
+            self._values.accept()
+        self._unwind(tasks)
+        if self._values:
+            self._values.restore()
+        for name in [] if by_oldest else self._around.changed_options():
+            jax.config.update(name, self._around.jax_options[name])
+        for task in tasks:
+            task.output.forget()
+            task.output.release()  # A log handler that it has made still writes there.
+            self._discard(task)
+        self._queued.extendleft(task.evaluation for task in reversed(tasks))
+        tasks.clear()
+
+    def _discard(self, task: Task) -> None:
+        self._own.pop(task, None)
+        if self._effects:
+            self._effects.undo(task)
 
     def _unwind(self, tasks: list[Task]) -> None:
-        self._scheduler.drop(tasks)
         self._replies = deque(pair for pair in self._replies if pair[0] not in tasks)
         for task in tasks:
-            if task.is_paused:
-                self._switchboard.install(task.state)
-                try:
-                    with self._flight.running(task):
-                        task.resume()
-                finally:
-                    self._switchboard.save()
-            self._release(task)
+            if task.is_live:
+                self._switch(task)
+            self._scheduler.release(task)
 
-    def _release(self, task: Task) -> None:
-        while task.variables:
-            self._stacks.release(list(task.variables.popitem()[1]))
-
-    def _close(self, ending: type[BaseException]) -> None:
-        tasks = self._flight.unfinished()
+    def _close(self, error: type[BaseException]) -> None:
+        flight = self._flight
+        tasks = list(flight.live())
         for task in tasks:
-            task.ending = task.ending or (ending if task.has_trained else Abandoned)
+            task.state = Unwinding(error if self._scheduler.has_trained(task) else Abandoned)
         with self._taking_turns():
+            self._start_again(by_oldest=True)
             self._unwind(tasks)
-        self._flight.end()
+        flight.end()

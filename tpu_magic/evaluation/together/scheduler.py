@@ -1,28 +1,38 @@
-"""Which of the waiting passes run next, and with which others.
+"""Which of the waiting passes run next, with which others, and whether more would help.
 
 Evaluations that have begun to train all keep going, so that none sits on unsaved work. The others
 join where a lane is free, or else wait, oldest first, while their programs compile.
 """
 
 import time
-from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter, deque
+from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+import psutil
+
 from tpu_magic.common.errors import first_cause
-from tpu_magic.evaluation.together.task import Task
+from tpu_magic.evaluation.together.task import AwaitsPass, AwaitsTurn, Task, TaskState
 from tpu_magic.fitting.device_memory import is_out_of_memory
 from tpu_magic.fitting.engine import Logs
 from tpu_magic.fitting.on_jax.group import GroupPass, Groups, TooWide
+from tpu_magic.fitting.on_jax.programs import bytes_of
 from tpu_magic.fitting.on_jax.requests import Request
 from tpu_magic.fitting.on_jax.stacks import Stacks
-from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.tracing import Key
-from tpu_magic.fitting.on_jax.widths import Widths
+from tpu_magic.fitting.on_jax.widths import Widths, device_budget
 
 # While the host goes through one group's callbacks, the devices work on the other.
-GROUPS_AT_ONCE = 2
+_GROUPS_AT_ONCE = 2
+_MOST_IN_FLIGHT = 256
+_MOST_PROGRAMS = 16
+_MOST_WAITING_FOR_TURN = 8
+# Nothing trains or is saved while evaluations start, so a kill would lose all of this time.
+_STARTING_SECONDS = 20
+# Each function may make its own copy of the data, and a container's limit is not to be seen.
+_HOST_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,15 @@ class _Waiting:
     request: Request
     widths: Widths
     match: tuple[Any, ...]  # Equal for passes that can share their calls.
+
+
+@dataclass
+class _Seat:
+    """That of an evaluation which has begun to train."""
+
+    widths: Widths  # Those of the program that it last trained with.
+    lane: int = 0
+    variables: dict[int, Variables] = field(default_factory=dict)  # Those that may be in a stack.
 
 
 @dataclass
@@ -46,37 +65,44 @@ class Scheduler:
         self.most_together = 1
         self.reason = ""  # Why the last group that failed could not run.
         self._placement, self._asked = placement, asked
-        self._groups = Groups(stacks)
+        self._stacks, self._groups = stacks, Groups(stacks)
+        self._seats: dict[Task, _Seat] = {}
         self._widths: dict[Key, Widths] = {}
         self._waiting: dict[Task, _Waiting] = {}  # In the order in which they paused.
         self._launched: deque[_Launched] = deque()
         self._has_newcomers = False
 
+    def has_trained(self, task: Task) -> bool:
+        return task in self._seats
+
     def widths_for(self, task: Task, request: Request) -> Widths:
         """Validation takes the widths of training, so that the weights stay in their stacks."""
-        if request.phase == "test" and task.widths:
-            return task.widths
+        if request.phase == "test" and task in self._seats:
+            return self._seats[task].widths
         program = request.programs[0]
         if program.key not in self._widths:
             self._widths[program.key] = Widths(program, self._placement, self._asked)
         return self._widths[program.key]
 
-    def add(self, task: Task, request: Request) -> None:
+    def add(self, task: Task, state: AwaitsPass) -> None:
+        request, widths = state.request, state.widths
         assert isinstance(request.calls, list)
-        widths = self.widths_for(task, request)
         match = (request.programs[0].key, request.shared, id(widths))
         self._waiting[task] = _Waiting(request, widths, match)
-        self._has_newcomers |= not task.has_trained
+        self._has_newcomers |= task not in self._seats
 
-    def drop(self, tasks: Iterable[Task]) -> None:
-        for task in tasks:
-            self._waiting.pop(task, None)
-            for group in self._launched:
-                group.members.pop(task, None)
+    def release(self, task: Task) -> None:
+        """It has ended, or will not go on."""
+        self._waiting.pop(task, None)
+        for group in self._launched:
+            group.members.pop(task, None)
+        if seat := self._seats.pop(task, None):
+            for variables in seat.variables.values():
+                self._stacks.release(list(variables))
 
     def step(self) -> list[tuple[Task, Logs | None]]:
         """Wait for one pass. None in place of logs tells an evaluation to run its pass itself."""
-        while len(self._launched) < GROUPS_AT_ONCE and (members := self._next_group()):
+        while len(self._launched) < _GROUPS_AT_ONCE and (members := self._next_group()):
             self._launch(members)
         if self._has_newcomers:
             self._has_newcomers = False
@@ -97,13 +123,13 @@ class Scheduler:
         group.widths.record(len(logs), group.width, group.run.steps)
         self.most_together = max(self.most_together, len(logs))
         in_order = sorted(group.members, key=lambda task: task.number)
-        return [(task, logs[task.lane]) for task in in_order]
+        return [(task, logs[self._seats[task].lane]) for task in in_order]
 
     def _next_group(self) -> list[Task]:
-        begun = [task for task in self._waiting if task.has_trained]
+        begun = [task for task in self._waiting if task in self._seats]
         # Validation first, which brings evaluations that have drifted apart back into step.
         begun.sort(key=lambda task: self._waiting[task].request.phase == "train")
-        candidates = [*begun, *(task for task in self._waiting if not task.has_trained)]
+        candidates = [*begun, *(task for task in self._waiting if task not in self._seats)]
         if not candidates:
             return []
         first = self._waiting[candidates[0]]
@@ -124,29 +150,40 @@ class Scheduler:
         members = {task: self._waiting.pop(task) for task in tasks}
         first = members[tasks[0]]
         group = _Launched(members, first.widths, first.widths.width(len(tasks)))
+        lanes = self._lanes(tasks, group.width)
         if group.width == 1:
             self._waiting = {task: members.pop(task) for task in tasks[1:]} | self._waiting
         else:
-            _assign_lanes(tasks, group.width)
             try:
-                if not all(task.widths is first.widths for task in tasks):
+                seats = map(self._seats.get, tasks)
+                if not all(seat and seat.widths is first.widths for seat in seats):
                     self._announce(tasks, first, group.width)
                 started = time.perf_counter()
-                requests = {task.lane: waiting.request for task, waiting in members.items()}
+                requests = {lanes[task]: waiting.request for task, waiting in members.items()}
                 group.run = self._groups.start(requests, first.widths, group.width)
                 group.seconds = time.perf_counter() - started
             except Exception as error:
                 self._put_back(group, error)
                 return
         for task, waiting in members.items():
-            task.has_trained, task.widths = True, first.widths
-            task.variables[id(waiting.request.variables)] = waiting.request.variables
+            seat = self._seats.get(task) or self._seats.setdefault(task, _Seat(first.widths))
+            seat.widths, seat.lane = first.widths, lanes.get(task, seat.lane)
+            seat.variables[id(waiting.request.variables)] = waiting.request.variables
         self._launched.append(group)
+
+    def _lanes(self, tasks: list[Task], width: int) -> dict[Task, int]:
+        """Each keeps its lane where it can, since moving one means stacking all of them again."""
+        if width == 1:
+            return {}
+        last = {self._seats[task].lane: task for task in tasks if task in self._seats}
+        kept = {task: lane for lane, task in last.items() if lane < width}
+        free = (lane for lane in range(width) if lane not in last)
+        return {task: kept[task] if task in kept else next(free) for task in tasks}
 
     def _compile_ahead(self) -> None:
         groups: dict[tuple[Any, ...], list[Task]] = {}
         for task, waiting in self._waiting.items():
-            if not task.has_trained:
+            if task not in self._seats:
                 groups.setdefault(waiting.match, []).append(task)
         for tasks in groups.values():
             first = self._waiting[tasks[0]]
@@ -177,13 +214,51 @@ class Scheduler:
         widths.give_up(self.reason)
 
 
-def _assign_lanes(tasks: list[Task], width: int) -> None:
-    """Each keeps its lane where it can, since moving one means stacking all of them again."""
-    kept = {task.lane: task for task in tasks if task.has_trained and task.lane < width}
-    free = (lane for lane in range(width) if lane not in kept)
-    for task in tasks:
-        if kept.get(task.lane) is not task:
-            task.lane = next(free)
+class Room:
+    """Whether starting one more evaluation can help, and is safe."""
+
+    def __init__(self, placement: Placement, asked: int | None) -> None:
+        self._asked = asked
+        self._device_bytes = device_budget(placement)
+        self._process = psutil.Process()
+        self._most_resident = 0
+        self._deadline: float | None = None
+
+    def training_went_on(self) -> None:
+        self._deadline = None
+
+    def admits(self, states: list[TaskState]) -> bool:
+        """`states` are those of the paused evaluations."""
+        if self._asked and len(states) >= self._asked:
+            return False
+        self._deadline = self._deadline or time.monotonic() + _STARTING_SECONDS
+        if time.monotonic() > self._deadline:
+            return False
+        return bool(self._asked) or (_could_gain(states) and self._has_memory(states))
+
+    def _has_memory(self, states: list[TaskState]) -> bool:
+        resident = self._process.memory_info().rss
+        if len(states) == 1:
+            spare = min(_HOST_BYTES, psutil.virtual_memory().available // 4)
+            self._most_resident = resident + spare
+        requests = [state.request for state in states if isinstance(state, AwaitsPass)]
+        calls = [request.calls[0] for request in requests if isinstance(request.calls, list)]
+        # Tables and frozen weights are held once, and the first one's are there in any case.
+        held = [jax.tree.leaves((call.data, call.frozen)) for call in calls]
+        first = set(map(id, held[0])) if held else set()
+        further = {id(array): array for each in held for array in each if id(array) not in first}
+        on_device = sum(call.program.weight_bytes for call in calls) + bytes_of(further)
+        return resident < self._most_resident and on_device < self._device_bytes
+
+
+def _could_gain(states: list[TaskState]) -> bool:
+    programs = Counter(s.widths for s in states if isinstance(s, AwaitsPass | AwaitsTurn))
+    return (
+        len(states) < _MOST_IN_FLIGHT
+        and len(programs) <= _MOST_PROGRAMS
+        and sum(isinstance(state, AwaitsTurn) for state in states) < _MOST_WAITING_FOR_TURN
+        and all(n < _GROUPS_AT_ONCE * widths.most for widths, n in programs.items() if widths)
+    )
 
 
 def _share(tasks: list[Task], training: float, compiling: float) -> None:

@@ -1,4 +1,4 @@
-"""An evaluation that can pause.
+"""An evaluation that can pause, and the states that it goes through.
 
 Greenlets stay on the cell's thread, which interrupts, a notebook's output and the scope all need.
 """
@@ -13,15 +13,49 @@ from greenlet import getcurrent, greenlet
 
 from tpu_magic.evaluation.runner import Evaluation, Outcome
 from tpu_magic.evaluation.together.output import Output
-from tpu_magic.evaluation.together.process_state import ProcessState
 from tpu_magic.fitting.engine import Logs
 from tpu_magic.fitting.on_jax.requests import Request
-from tpu_magic.fitting.on_jax.state import Variables
 from tpu_magic.fitting.on_jax.widths import Widths
 
 
 class Abandoned(BaseException):
     """Unwinds an evaluation that will start again, or that the scan no longer needs."""
+
+
+class Running:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class AwaitsPass:
+    request: Request
+    widths: Widths
+    was_quiet: bool  # Whether only Keras's code and ours has run since its last pass.
+
+
+@dataclass(frozen=True)
+class AwaitsTurn:
+    """It has to train by itself, and does so once the older ones have ended."""
+
+    widths: Widths | None = None
+
+
+class AwaitsRetry:
+    """It has failed beside others, and runs once more when none of them is left."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    outcome: Outcome
+    at: float
+
+
+@dataclass(frozen=True)
+class Unwinding:
+    error: type[BaseException]
+
+
+TaskState = Running | AwaitsPass | AwaitsTurn | AwaitsRetry | Finished | Unwinding
 
 
 @dataclass
@@ -45,70 +79,54 @@ class Clock:
 
 
 class Task:
-    state: ProcessState
+    """One attempt at an evaluation. `number` is its place in the order of one at a time."""
 
     def __init__(
-        self, number: int, evaluation: Evaluation, run: Callable[["Task"], Outcome]
+        self, number: int, evaluation: Evaluation, output: Output, run: Callable[["Task"], Outcome]
     ) -> None:
-        self.number = number  # In the order of starting.
-        self.last_beside = number  # The last that started while it was in flight.
-        self.evaluation = evaluation
-        self.output = Output()
+        self.number, self.evaluation, self.output = number, evaluation, output
+        self.state: TaskState = Running()
         self.clock = Clock()
-        self.outcome: Outcome | None = None
-        self.ended_at = 0.0
-        # What it waits for: a pass, or else its turn, which comes when all older ones have ended.
-        self.request: Request | None = None
-        self.waits_for_turn = False
-        self.waited_for: str | None = None  # The shared thing for which it has needed its turn.
-        self.widths: Widths | None = None  # Those of the program that it last trained with.
-        self.expected: Widths | None = None  # And of the one that it last asked for.
-        self.lane = 0
-        self.has_trained = False
-        self.variables: dict[int, Variables] = {}  # Those that may be in a stack.
-        self.is_in_fit = False
-        self.asked_in_epoch = False  # If an epoch ends without, `fit` is on the ordinary path.
-        self.has_own_callbacks = False
-        # Whether only Keras's code and ours has run since it last went on.
-        self.is_quiet = False
-        self.ending: type[BaseException] | None = None
         self._run = run
         self._greenlet = greenlet(self._main)
         self._greenlet.gr_context = contextvars.copy_context()
 
     @property
-    def is_paused(self) -> bool:
+    def is_live(self) -> bool:
+        """Whether its function has been called, and has not ended."""
         return bool(self._greenlet)
 
     @property
-    def is_running(self) -> bool:
+    def is_current(self) -> bool:
         """False on another thread, too."""
         return getcurrent() is self._greenlet
 
     def resume(self, reply: Logs | None = None) -> None:
         """Start it or go on with it, until it pauses or ends."""
-        self.request, self.waits_for_turn = None, False
         self._greenlet.switch(reply)
 
-    def pause(self) -> Logs | None:
+    def pause(self, state: AwaitsPass | AwaitsTurn, *, is_in_fit: bool) -> Logs | None:
         """From inside. Returns what `resume` is given."""
-        started = time.perf_counter()
-        reply = None if self.ending else self._greenlet.parent.switch()
+        self.stop_if_unwinding()
+        self.state, started = state, time.perf_counter()
+        reply: Logs | None = self._greenlet.parent.switch()
         seconds = time.perf_counter() - started
         self.clock.paused += seconds
-        if self.is_in_fit:
-            self.clock.paused_in_fit += seconds
-        if self.ending:  # Also at each later pause, in case the function has caught it.
-            raise self.ending
+        self.clock.paused_in_fit += seconds if is_in_fit else 0
+        self.stop_if_unwinding()
+        self.state = Running()
         return reply
+
+    def stop_if_unwinding(self) -> None:
+        """From inside, and at every chance, in case the function has caught the error."""
+        if isinstance(self.state, Unwinding):
+            raise self.state.error
 
     def _main(self, _: Any) -> None:
         try:
             outcome = self._run(self)
+            self.stop_if_unwinding()
+            self.state = Finished(self.clock.corrected(outcome), time.monotonic())
         except BaseException:
-            if self.ending is None:
+            if not isinstance(self.state, Unwinding):
                 raise
-        else:
-            self.outcome, self.ended_at = self.clock.corrected(outcome), time.monotonic()
-        finally:
-            self.is_quiet = False
