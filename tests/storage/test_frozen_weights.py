@@ -117,6 +117,15 @@ def test_lost_frozen_weights_are_named_and_their_trials_train_again(fault, capsy
 
 
 @pytest.mark.once
+def test_a_changed_number_in_a_trials_own_weights_is_noticed():
+    result = quick_scan(heads, {"a": [1.5]})
+    path, (old, new) = result.path / "models/0.trained.zip", np.float32([[1.5] * 9, [2.5] * 9])
+    path.write_bytes(path.read_bytes().replace(old.tobytes(), new.tobytes(), 1))
+    with pytest.raises(TpuMagicError, match=r"(?s)0\.trained\.zip does not load.*damaged"):
+        result.best_model()
+
+
+@pytest.mark.once
 @pytest.mark.parametrize("writes", range(7))
 def test_a_scan_that_dies_at_any_write_loses_nothing_and_leaves_nothing(writes):
     class Killed(BaseException):

@@ -48,6 +48,8 @@ class ModelFile:
                 self._saved_by = str(json.loads(archive.read("metadata.json"))["keras_version"])
             with weights_in(self._own) as weights:
                 self._notes = notes_in(weights)
+                adapted = self._notes.get("lora", ())
+                self._adapters = {layer: adapters_in(weights, layer) for layer in adapted}
         except Exception as error:  # zipfile and zlib have many for a file that is cut or spoilt.
             raise TpuMagicError(
                 f"The model in {self._own} does not load: {error}\nThe file may be damaged."
@@ -97,11 +99,9 @@ class ModelFile:
                 model.compile_from_config(settings)
 
     def _load_adapters(self, layers: Mapping[str, Any]) -> None:
-        with weights_in(self._own) as weights:
-            for path in self._notes.get("lora", ()):
-                pairs = zip(adapters_of(layers[path]), adapters_in(weights, path), strict=True)
-                for variable, value in pairs:
-                    variable.assign(value)
+        for path, values in self._adapters.items():
+            for variable, value in zip(adapters_of(layers[path]), values, strict=True):
+                variable.assign(value)
 
     @contextmanager
     def _whole(self, config: Config) -> Iterator[Path]:

@@ -6,6 +6,7 @@ user's code.
 """
 
 import hashlib
+import io
 import json
 import shutil
 import tempfile
@@ -47,11 +48,11 @@ def digests_in(path: Path) -> frozenset[str] | None:
 
 @contextmanager
 def weights_in(path: Path) -> Iterator[Any]:
-    """The HDF5 file inside a `.keras` file."""
+    """The HDF5 file inside a `.keras` file. It is read whole, as only that checks every byte."""
     import h5py
 
-    with zipfile.ZipFile(path) as archive, archive.open(WEIGHTS) as file, h5py.File(file) as opened:
-        yield opened
+    with zipfile.ZipFile(path) as archive, h5py.File(io.BytesIO(archive.read(WEIGHTS))) as weights:
+        yield weights
 
 
 def notes_in(weights: Any) -> Notes:
@@ -109,7 +110,7 @@ def _rewriting(source: Path, target: Path, config: Mapping[str, Any] | None) -> 
 def _fill(weights: Any, packs: Sequence[Path]) -> None:
     holes = notes_in(weights).get("shared", {})
     with ExitStack() as stack:
-        homes = {}
+        homes: dict[str, tuple[Path, Any]] = {}
         for path in packs:
             with _naming(path):
                 pack = stack.enter_context(np.load(stack.enter_context(path.open("rb"))))

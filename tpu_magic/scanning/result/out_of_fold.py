@@ -66,27 +66,33 @@ def _prepared_rows(
         return None
     if seen and (held := held_examples(seen[-1])):
         return held
-    # Nothing was seen of streams, of a model's own `fit`, and in the runs of earlier releases.
-    if not seen and _has_stored_loss(model, evaluation, (x_val, y_val), tolerance=1e-3):
-        return None
+
+    def takes_them_raw() -> bool:
+        return _has_stored_loss(model, evaluation, (x_val, y_val), tolerance=1e-3)
 
     def look(stop: Stop) -> Examples | bool:
+        """The first `fit`'s validation rows if they are the model's, or else whether all is raw."""
         arguments = stop.arguments or {}
         data = arguments.get("validation_data")
         given = Examples.of(*data[:2]) if isinstance(data, tuple | list) else None
         # The loss, loosely, for rows that another machine or batch size rounds otherwise.
         if given and (given.digest in seen or _has_stored_loss(model, evaluation, data, 2e-2)):
             return given.copy()
-        is_raw = raw_train and raw_train == _digest(arguments.get("x"))
-        if is_raw and not seen and (data is None or (given and given.digest == raw_val)):
-            return False
-        raise TpuMagicError(
-            f"`out_of_fold` cannot tell how the model function prepares its inputs. {_CURE}"
-        )
+        is_raw = raw_train is not None and raw_train == _digest(arguments.get("x"))
+        return is_raw and (data is None or (given is not None and given.digest == raw_val))
 
+    # Nothing was seen of streams, of a model's own `fit`, and in the runs of earlier releases.
+    if not seen and takes_them_raw():
+        return None
     with SharedData().lent(replay.data):  # The function may prepare them in place.
-        answer = replay.until(look)
-    return answer if isinstance(answer, Examples) else None
+        found = replay.until(look)
+    if isinstance(found, Examples):
+        return found
+    if takes_them_raw() if seen else found:
+        return None
+    raise TpuMagicError(
+        f"`out_of_fold` cannot tell how the model function prepares its inputs. {_CURE}"
+    )
 
 
 def _places(prepared: Examples, replay: Replay) -> np.ndarray:

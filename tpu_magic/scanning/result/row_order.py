@@ -41,7 +41,7 @@ def _columns(nest: Any, rows: int) -> np.ndarray:
     """A line of numbers for each column. Text becomes its rank in the alphabet."""
     lines = []
     for part in leaves(nest):
-        table = part if part.ndim == 2 else np.asarray(part).reshape(rows, -1)
+        table: Any = part if part.ndim == 2 else np.asarray(part).reshape(rows, -1)
         some = slice(None, None, math.ceil(table.shape[1] / _MOST_COLUMNS))
         is_frame = isinstance(table, pd.DataFrame)
         frame = table.iloc[:, some] if is_frame else pd.DataFrame(dense(table[:, some]))
