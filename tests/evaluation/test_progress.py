@@ -174,11 +174,47 @@ def test_folds_that_train_together_each_go_on(monkeypatch, capsys, saving_each_e
 
 
 class Batches(keras.utils.PyDataset):
+    """Other rows in each epoch."""
+
+    epoch = 0
+
     def __len__(self):
-        return 1
+        return 2
 
     def __getitem__(self, index):
-        return X[:24], Y[:24]
+        rows = slice(self.epoch + 12 * index, self.epoch + 12 * index + 12)
+        return X[rows], Y[rows]
+
+    def on_epoch_end(self):
+        self.epoch += 1
+
+
+def filtered_dataset():
+    """TensorFlow does not know its length."""
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices((X, Y)).filter(lambda x, y: y[0] > -2).batch(12)
+
+
+@pytest.mark.parametrize(
+    "make", [Batches, pytest.param(filtered_dataset, marks=pytest.mark.tensorflow)]
+)
+def test_a_finite_stream_goes_on_and_says_that_its_order_may_differ(broken, make):
+    def model(*call):
+        net = linear_model(0.05, keras.layers.Dropout(0.2))
+        options = {"validation_data": make(), "shuffle": False, "y": None}
+        return fit(net, 4, Announce(), x=make(), **options), net
+
+    result, said, epochs = broken(model, "a2")
+    assert epochs == "a2 a3"
+    assert "order of its rows may differ" in said
+    unbroken = quick_scan(model, ONE, name="unbroken", **OPTIONS)
+    assert_same(result, unbroken)
+
+
+def endless():
+    while True:
+        yield X[:24], Y[:24]
 
 
 class Counting(keras.callbacks.Callback):
@@ -198,7 +234,7 @@ def hard_to_resume(kind):
     def model(*call):
         net, rates = linear_model(), [0.04, 0.03, 0.02, 0.01]
         if kind == "stream":
-            return fit(net, 4, Announce(), x=Batches(), y=None), net
+            return fit(net, 4, Announce(), x=endless(), y=None, steps_per_epoch=1), net
         callback = {
             "attribute": Counting(),
             "closure": keras.callbacks.LearningRateScheduler(lambda epoch: rates.pop()),
@@ -213,7 +249,7 @@ def hard_to_resume(kind):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        ("stream", "reads a stream"),
+        ("stream", "may never end"),
         ("attribute", "Counting has a state"),
         ("closure", "LearningRateScheduler has a state"),
         ("setting", "changed a setting"),
@@ -242,14 +278,54 @@ def test_tensorflows_own_random_numbers_cannot_be_saved(broken):
 
 
 @pytest.mark.once
-def test_the_users_own_backup_still_serves_a_stream(broken):
+def test_the_users_own_backup_still_serves_an_endless_stream(broken):
     def model(*call):
         backup = keras.callbacks.BackupAndRestore("backup")
-        return fit(linear_model(), 4, Announce(), backup, x=Batches(), y=None), None
+        return fit(
+            linear_model(), 4, Announce(), backup, x=endless(), y=None, steps_per_epoch=1
+        ), None
 
     _, said, epochs = broken(model, "a3")
     assert epochs == "a3"
     assert "starts again" not in said
+
+
+class Halving(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == 1:
+            kernel = self.model.layers[2].kernel
+            kernel.assign(kernel / 2)
+
+
+def on_a_frozen_base(*call):
+    """Its callback halves one of the base's two large kernels, and then the score gets worse."""
+    base = [keras.layers.Dense(size, trainable=False) for size in (400, 400, 400)]
+    net = linear_model(0.01, *base, keras.layers.BatchNormalization())
+    base[1].kernel.assign(base[1].kernel * float(os.environ.get("BASE", "1")))
+
+    callbacks = [
+        keras.callbacks.LearningRateScheduler(lambda epoch: 0.001 if epoch == 0 else -0.001),
+        keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True),
+        Halving(),
+    ]
+    return fit(net, 4, Announce(), *callbacks), net
+
+
+def test_only_what_the_trial_changed_is_saved(broken):
+    def count_the_large_arrays():
+        with np.load(next(Path().rglob("fit-0.npz"))) as arrays:
+            assert [array.shape for array in arrays.values()].count((400, 400)) == 1
+
+    result, _, epochs = broken(on_a_frozen_base, "a3", count_the_large_arrays, keep="best")
+    assert epochs == "a3"
+    assert_same(result, quick_scan(on_a_frozen_base, ONE, name="unbroken", keep="best", **OPTIONS))
+
+
+@pytest.mark.once
+def test_with_another_base_it_starts_again(broken, monkeypatch):
+    _, said, epochs = broken(on_a_frozen_base, "a3", lambda: monkeypatch.setenv("BASE", "0.5"))
+    assert epochs == "a0 a1 a2 a3"
+    assert "frozen weights are not those" in said
 
 
 def simple(*call):
@@ -324,6 +400,6 @@ def test_the_file_holds_plain_arrays_and_gives_back_each_type():
     state = {"a": [1, 2.5, -np.inf, None, "text", {"float": np.float32(3)}], "b": halves}
     content = progress_files.pack(state)
     assert all(array.dtype != object for array in np.load(io.BytesIO(content)).values())
-    assert repr(progress_files.unpack(content)) == repr(state)
+    assert repr(progress_files.unpack(content, {})) == repr(state)
     with pytest.raises(TypeError, match="not a number or an array"):
         progress_files.pack({"a": object()})

@@ -152,6 +152,96 @@ def test_the_row_follows_a_checkpoint_that_the_function_loads():
     assert validation_loss(result.best_model()) == pytest.approx(result.data["val_loss"][0], 1e-4)
 
 
+def with_an_idle_head():
+    inputs = keras.Input((3,))
+    net = keras.Model(inputs, linear_model()(inputs))
+    net.idle = keras.layers.Dense(1)
+    net.idle.build((1, 3))
+    return net
+
+
+def with_only_statistics():
+    """Of its weights, only those that are not trainable change."""
+    net = linear_model(
+        0.0, keras.layers.BatchNormalization(momentum=0.5, center=False, scale=False)
+    )
+    net.layers[-1].trainable = False
+    return net
+
+
+def with_lora():
+    """Saving merges its adapters into the kernel."""
+    net = linear_model()
+    net.layers[0].enable_lora(1)
+    return net
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:.*(trainable weights|Gradients)")
+@pytest.mark.parametrize(
+    ("make", "returned"),
+    [
+        (with_an_idle_head, lambda net: net),
+        (with_only_statistics, lambda net: net),
+        (with_lora, lambda net: net),
+        (linear_model, lambda net: keras.Sequential([keras.Input((3,)), net, spare_layer()])),
+    ],
+)
+def test_the_row_follows_a_checkpoint_whichever_weights_changed(make, returned):
+    def model(*call):
+        net, folder = make(), tpu_magic.trial().folder
+        net.compile(keras.optimizers.SGD(0.2), "mse")
+        saver = keras.callbacks.ModelCheckpoint(
+            folder / "{epoch}.weights.h5", save_weights_only=True
+        )
+        history = fit(net, 4, callbacks=[saver])
+        net.load_weights(folder / "2.weights.h5")
+        return history, returned(net)
+
+    result, said = noticing(model, ONE, **VALIDATION)
+    row, history = result.data.loc[0], result.round_history[0]
+    assert history["val_loss"][1] != pytest.approx(history["val_loss"][3], 1e-3)
+    assert row["val_loss"] == pytest.approx(history["val_loss"][1], 1e-5)
+    assert (row["loss"], said) == (history["loss"][1], "")
+
+
+def spare_layer():
+    return keras.layers.Dense(1, kernel_initializer="ones")
+
+
+class Shrinking(keras.callbacks.Callback):
+    def on_train_end(self, logs=None):
+        shrink(self.model)
+
+
+def shrink(model):
+    model.set_weights([weight / 2 for weight in model.get_weights()])
+
+
+@pytest.mark.parametrize("by", ["the function", "a callback"])
+def test_weights_of_no_epoch_are_validated(by):
+    def model(*call):
+        history = fit(net := linear_model(0.3), 3, callbacks=[Shrinking()] * (by == "a callback"))
+        if by == "the function":
+            shrink(net)
+        return history, net
+
+    result = quick_scan(model, ONE, **VALIDATION)
+    score = result.data["val_loss"][0]
+    assert score == pytest.approx(validation_loss(result.best_model()), 1e-4)
+    assert score > 2 * result.round_history[0]["val_loss"][-1]
+
+
+@pytest.mark.once
+def test_weights_of_no_epoch_that_cannot_be_validated_get_a_notice():
+    def model(*call):
+        history = fit(net := linear_model(), 1, validation_data=None)
+        shrink(net)
+        return history, net
+
+    assert "scores from before" in noticing(model, ONE, metric="loss", **VALIDATION)[1]
+
+
 @pytest.mark.once
 def test_a_metric_with_a_value_for_each_class_can_rank():
     labels = np.eye(2, dtype="float32")[(Y[:, 0] > 0).astype(int)]

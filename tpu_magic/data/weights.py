@@ -1,5 +1,6 @@
 """Telling whether a weight holds the same numbers as before, without keeping a copy of it."""
 
+import math
 import weakref
 from typing import Any
 
@@ -8,7 +9,7 @@ import xxhash
 
 from tpu_magic.data.digest import digest_of
 
-_FEW_NUMBERS = 1 << 14  # Reading these again costs less than remembering them.
+_FEW_NUMBERS = 1 << 14
 # By the id of a JAX array. It never changes, so a frozen base is read once however often it is
 # asked about.
 _known: dict[int, str] = {}
@@ -16,8 +17,12 @@ _known: dict[int, str] = {}
 
 def weight_digest(variable: Any) -> str:
     """A digest of a Keras variable's type, shape and every number, the same in any process."""
-    array = variable.value
-    if not is_immutable(array) or array.size < _FEW_NUMBERS:
+    return array_digest(variable.value)
+
+
+def array_digest(array: Any) -> str:
+    """The same for an array of NumPy or of a backend."""
+    if not is_immutable(array) or not is_large(array):
         return _digest(np.asarray(array))
     if id(array) not in _known:
         import jax
@@ -30,7 +35,12 @@ def weight_digest(variable: Any) -> str:
 
 def is_immutable(array: Any) -> bool:
     """Whether it is one of JAX's. Assigning to a variable then replaces it with another array."""
-    return hasattr(array, "addressable_shards")
+    return hasattr(type(array), "addressable_shards")
+
+
+def is_large(weight: Any) -> bool:
+    """Any other costs less to read or copy again than to keep track of."""
+    return math.prod(weight.shape) >= _FEW_NUMBERS
 
 
 def _digest(array: np.ndarray) -> str:

@@ -1,16 +1,23 @@
 """The epochs of each model that an evaluation fits, and which of them its weights stand for."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import keras
 import numpy as np
+
+from tpu_magic.data.weights import weight_digest
+from tpu_magic.evaluation.validation import Validation
 
 Logs = dict[str, float]
 History = dict[str, list[float]]
+Digests = list[str]  # One for each weight of a model.
 # Beyond this, the columns of single classes would bury the table.
 _MOST_CLASSES = 20
+_ROUNDING = 1e-3  # The share by which two computations of one score may differ.
 
 
 @dataclass
@@ -18,8 +25,8 @@ class Fit:
     """One call of `fit`."""
 
     epochs: list[Logs] = field(default_factory=list)
-    # A checksum of the weights after each epoch, where a callback may have saved them.
-    checksums: list[int] = field(default_factory=list)
+    # Of the weights after each epoch, by its number here, where they may be put back later.
+    digests: dict[int, Digests] = field(default_factory=dict)
     reported: list[tuple[int, float]] = field(default_factory=list)  # By its callbacks.
 
 
@@ -31,7 +38,10 @@ class Curve:
     shapes: list[tuple[int, ...]]  # Of the model's weights.
     fits: list[Fit] = field(default_factory=list)
     kept: Logs = field(default_factory=dict)  # The scores of the weights that the last fit left.
-    checksum: int | None = None  # Of those weights, if any epoch has one.
+    digests: Digests = field(default_factory=list)  # Of those weights.
+    validation: Validation | None = (
+        None  # That of the evaluation's last fit, if it is one of these.
+    )
 
     @property
     def epoch_count(self) -> int:
@@ -44,12 +54,35 @@ class Curve:
     def history(self) -> History:
         return history_of(self.epochs)
 
-    def scores_of(self, checksum: int) -> Logs:
-        """Those of the epoch that ended with these weights, as after `load_weights`."""
-        if checksum == self.checksum:
-            return self.kept
-        pairs = (pair for fit in self.fits for pair in zip(fit.checksums, fit.epochs, strict=False))
-        return dict(pairs).get(checksum, self.kept)
+    def scores_of(self, digests: Digests) -> Logs | None:
+        """Those of the epoch that ended with these weights, as after `load_weights`, if any did."""
+        ends = [(fit.digests[n], fit.epochs[n]) for fit in self.fits for n in fit.digests]
+        for scored, logs in reversed([*ends, (self.digests, self.kept)]):
+            # The model may be a part of the one that was fitted, or have it as a part.
+            fewer, more = sorted((digests, scored), key=len)
+            if fewer == more or (0 < len(fewer) < len(more) and Counter(fewer) <= Counter(more)):
+                return logs
+        return None
+
+    def completed(self, validated: Logs) -> Logs:
+        """The scores of a validation, with the other logs of the epoch that had the same scores.
+
+        There is one where a checkpoint holds its weights in another form, as with LoRA.
+        """
+
+        def distance(logs: Logs) -> float:
+            gaps = (
+                abs(logs.get(name, math.inf) - value) / (abs(value) or 1)
+                for name, value in validated.items()
+            )
+            return max(gaps, default=math.inf)
+
+        nearest = min(self.epochs, key=distance)
+        return (nearest if distance(nearest) < _ROUNDING else self.kept) | validated
+
+
+def digests_of(model: keras.Model) -> Digests:
+    return [weight_digest(weight) for weight in model.weights]
 
 
 def history_of(epochs: Sequence[Logs]) -> History:

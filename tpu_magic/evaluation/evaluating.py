@@ -131,6 +131,7 @@ def _train(
     if context.has_diverged or has_diverged(metrics):
         return divergence(history), size
     scoring.check_ranking(context, curve, metrics, history)
+    scoring.check_rows(context, data, metrics)
     if curve:
         metrics = scoring.describing(model, metrics, curve)
     status = "pruned" if context.is_pruned else "completed"

@@ -1,6 +1,5 @@
 """Following the `fit` calls of one evaluation, through the callbacks that it adds to each."""
 
-import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,10 +16,11 @@ from tpu_magic.evaluation.isolation.shared_callbacks import (
     backup_folder,
     redirected,
 )
-from tpu_magic.evaluation.progress.resumer import Resumer
+from tpu_magic.evaluation.progress.resumer import Resumer, can_find_its_place
 from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.watcher import Watcher
 from tpu_magic.fitting.context import ExtraCallbacks, RunningFit, current_context
+from tpu_magic.storage.drive import remove
 
 
 class Fits:
@@ -75,9 +75,9 @@ class Fits:
             return
         self._cleanup.enter_context(redirected(backup, folder))
         # A backup from before a kill lacks the history and the seeds, so it is the last resort.
-        can_resume = call.rows_digest() is not None and not self._progress.earlier_obstacle
+        can_resume = can_find_its_place(call) and not self._progress.earlier_obstacle
         if can_resume and folder not in self._backup_folders:
-            shutil.rmtree(folder, ignore_errors=True)
+            remove(folder)
         self._backup_folders.add(folder)
 
     def _curve(self, model: keras.Model) -> Curve:
@@ -92,5 +92,5 @@ class Fits:
         if setup.keep != "best":
             return None
         best = self._best.setdefault(model, BestEpoch(setup.metric, setup.direction))
-        best.take_out(model)
+        best.begin_fit(model)
         return best

@@ -10,9 +10,9 @@ import keras
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
+from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.curves import Curve, History, Logs, as_numbers, history_of
-from tpu_magic.evaluation.watcher import checksum
+from tpu_magic.evaluation.curves import Curve, History, Logs, as_numbers, digests_of, history_of
 from tpu_magic.search.table import OWN_COLUMNS
 from tpu_magic.search.talos_adapter import unpack_return
 
@@ -58,17 +58,30 @@ def continued(metrics: Logs, history: History, curve: Curve) -> tuple[Logs, Hist
 
 def describing(model: Any, metrics: Logs, curve: Curve) -> Logs:
     """`metrics`, with those of the last epoch replaced by those of the weights in `model`."""
-    kept = curve.kept
-    if curve.checksum is not None and isinstance(model, keras.Model):
-        kept = curve.scores_of(checksum(model))
-    if not curve.epochs or kept is curve.epochs[-1]:
-        return metrics
     last = {name: series[-1] for name, series in curve.history().items()}
     # A value that `fit` did not log is the function's own, such as a test score or a mean.
-    return {
-        name: kept.get(name, math.nan) if last.get(name) == value else value
-        for name, value in metrics.items()
-    }
+    logged = [name for name, value in metrics.items() if last.get(name) == value]
+    kept = _scores_of(model, curve) if logged and isinstance(model, keras.Model) else curve.kept
+    if not logged or kept is curve.epochs[-1]:
+        return metrics
+    return metrics | {name: kept.get(name, math.nan) for name in logged}
+
+
+def check_rows(context: EvaluationContext, fold: Arguments, metrics: Logs) -> None:
+    """Give notice if the score that ranks a fold is from other rows than those it holds out."""
+    setup, curve = context.setup, context.last_curve
+    has_folds = bool(setup.splits.folds) and setup.splits.data.val_split is None
+    if not has_folds or not curve or not curve.validation or not setup.metric.startswith("val_"):
+        return
+    # Other rows may serve early stopping, if the function then scores the fold's itself.
+    is_logged = metrics.get(setup.metric) in curve.history().get(setup.metric, ())
+    if is_logged and curve.validation.is_other_than(fold):
+        source = "`validation_split`" if curve.validation.is_split else "its `validation_data`"
+        notify(
+            f"The model function's {setup.metric!r} comes from {source}, and not from the rows "
+            "that `cv` holds out for it. Pass `validation_data=(x_val, y_val)` to `fit`, with "
+            "the function's own arguments."
+        )
 
 
 def check_ranking(
@@ -97,6 +110,20 @@ def check_ranking(
             f"The history has {len(series)} values of {metric!r}, which are not one for each "
             f"epoch, and only the last ranks the trial. Are they folds? {_USE_CV}"
         )
+
+
+def _scores_of(model: keras.Model, curve: Curve) -> Logs:
+    if scores := curve.scores_of(digests_of(model)):
+        return scores
+    if [tuple(weight.shape) for weight in model.weights] != curve.shapes:
+        return curve.kept  # It is not the model that was fitted, and has no scores of its own.
+    if validated := curve.validation and as_numbers(curve.validation.scores(model)):
+        return curve.completed(validated)
+    notify(
+        "The model function changes the weights after `fit`, and they cannot be validated, so its "
+        "row has the scores from before. Score the model in the function, and return that."
+    )
+    return curve.kept
 
 
 def _follows_epochs(count: int, context: EvaluationContext) -> bool:

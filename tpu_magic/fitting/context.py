@@ -13,8 +13,6 @@ ExtraCallbacks = Callable[[Any, Sequence[Any]], Sequence[Any]]
 class RunningFit:
     """What the extra callbacks may ask of the `fit` call that they are in."""
 
-    # Equal, in any process, for calls that read the same batches. None where one reads a stream.
-    rows_digest: Callable[[], str | None]
     # One more validation pass, unseen by the callbacks, as {"val_loss": ...}. Empty without data.
     validate: Callable[[], dict[str, Any]]
     feeds: Mapping[Any, Any]  # By phase. A model that validates for itself has none for "test".

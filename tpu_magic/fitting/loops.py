@@ -97,7 +97,6 @@ def fit(
         engine.build(training.sample())
         stack.callback(setattr, context, "current", context.current)
         context.current = RunningFit(
-            partial(_rows_digest, fed),
             partial(_validate_unseen, model, engine, own or fed.get("test")),
             feeds=fed,
             validation=arguments,
@@ -179,11 +178,6 @@ def _is_due(epoch: int, frequency: Any) -> bool:
     if isinstance(frequency, list):
         return epoch + 1 in frequency
     return (epoch + 1) % positive_integer("validation_freq", frequency) == 0
-
-
-def _rows_digest(fed: dict[Phase, feeds.Feed]) -> str | None:
-    digests = [feed.digest() for feed in fed.values() if isinstance(feed, ArrayFeed)]
-    return ", ".join(digests) if len(digests) == len(fed) else None
 
 
 def _fill_to(model: Any, engine: FitEngine, scope: FitScope) -> int | None:

@@ -3,12 +3,15 @@
 import io
 import json
 import math
-import shutil
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
+from tpu_magic.data.weights import array_digest, is_large
+from tpu_magic.evaluation.progress.callback_state import NotExact
+from tpu_magic.storage.drive import remove
 from tpu_magic.storage.journal import replace_durably
 
 _INDEX = "index"
@@ -40,11 +43,14 @@ class ProgressFolder:
         replace_durably(self._path / name, content, aside=self._path / "unfinished")
 
     def clear(self) -> None:
-        shutil.rmtree(self._path, ignore_errors=True)
+        remove(self._path)
 
 
-def pack(state: dict[str, Any]) -> bytes:
-    """An .npz file, whose array "index" is JSON. Raises TypeError for what needs a pickle."""
+def pack(state: dict[str, Any], given: Container[str] = ()) -> bytes:
+    """An .npz file, whose array "index" is JSON. Raises TypeError for what needs a pickle.
+
+    Of an array whose digest is in `given`, it holds only that digest, wherever the array is.
+    """
     arrays: dict[str, Any] = {}
 
     def encode(value: Any) -> Any:
@@ -56,6 +62,13 @@ def pack(state: dict[str, Any]) -> bytes:
             return {"dict": {key: encode(item) for key, item in value.items()}}
         if isinstance(value, list | tuple):
             return [encode(item) for item in value]
+        if (
+            given
+            and hasattr(value, "shape")
+            and is_large(value)
+            and (digest := array_digest(value)) in given
+        ):
+            return {"array": digest, "dtype": None}
         array, name = np.asarray(value), str(len(arrays))
         if array.dtype.hasobject:
             raise TypeError(f"a {type(value).__name__} is not a number or an array")
@@ -68,8 +81,8 @@ def pack(state: dict[str, Any]) -> bytes:
     return content.getvalue()
 
 
-def unpack(content: bytes) -> dict[str, Any]:
-    """Raises ValueError for a damaged file. The archive's checksums cover every array."""
+def unpack(content: bytes, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` has arrays by their digests. The archive's checksums cover all others."""
 
     def decode(value: Any) -> Any:
         match value:
@@ -79,6 +92,10 @@ def unpack(content: bytes) -> dict[str, Any]:
                 return {key: decode(item) for key, item in items.items()}
             case {"float": name}:
                 return float(name)
+            case {"array": digest, "dtype": None}:
+                if digest not in given:
+                    raise NotExact("its frozen weights are not those that it had before")
+                return np.array(given[digest])
             case {"array": name, "dtype": dtype}:
                 return arrays[name].view(dtype)[()]  # NumPy reads bfloat16 as plain bytes.
         return value
@@ -86,5 +103,7 @@ def unpack(content: bytes) -> dict[str, Any]:
     try:
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
             return dict(decode(json.loads(arrays[_INDEX].tobytes())))
-    except Exception as error:  # NumPy, zipfile and zlib each have their own.
-        raise ValueError(str(error)) from error
+    except NotExact:
+        raise
+    except Exception:  # NumPy, zipfile and zlib each have their own.
+        raise NotExact("its saved state is damaged") from None

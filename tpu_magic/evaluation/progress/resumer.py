@@ -9,14 +9,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from tpu_magic.backends.seeding import random_state, set_random_state
 from tpu_magic.common.notices import inform
+from tpu_magic.data.arrays import map_leaves
+from tpu_magic.data.weights import array_digest, is_large, weight_digest
 from tpu_magic.evaluation.isolation.changes import draws_from_tensorflow
 from tpu_magic.evaluation.progress.callback_state import CallbackStates, NotExact
 from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.watcher import Watcher
+from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.context import RunningFit
 from tpu_magic.upstream.keras_training import set_initial_epoch
 
@@ -42,8 +44,10 @@ class Resumer(keras.callbacks.Callback):
     def on_train_begin(self, logs: Mapping[str, Any] | None = None) -> None:
         self._began = time.monotonic()
         self._callback_states = CallbackStates(self._callbacks, self.model)
+        given = self._progress.given_weights(self.model)
+        self._given = set(given)
         try:
-            if state := self._progress.load(self._file):
+            if state := self._progress.load(self._file, given):
                 self._check(state)
                 self._restore(state)
         except NotExact as reason:
@@ -56,7 +60,7 @@ class Resumer(keras.callbacks.Callback):
         self._epochs[epoch] = dict(logs or {})
         ends_fit = self.model.stop_training or epoch + 1 == self.params["epochs"]
         if self._progress.is_due(ends_fit=ends_fit):
-            self._progress.save(self._file, self.state)
+            self._progress.save(self._file, self.state, self._given)
 
     def on_train_end(self, logs: Mapping[str, Any] | None = None) -> None:
         self._leave_later_fits_alone()
@@ -69,7 +73,7 @@ class Resumer(keras.callbacks.Callback):
             "is_stopped": bool(self.model.stop_training),
             "callbacks": self._callback_states.state(),
             "watcher": self._watcher.state(),
-            "variables": [np.asarray(variable.numpy()) for variable in self._variables()],
+            "variables": [variable.value for variable in self._variables()],
             "random": random_state(),
         }
 
@@ -82,9 +86,12 @@ class Resumer(keras.callbacks.Callback):
     def _restore(self, state: Mapping[str, Any]) -> None:
         self._epochs = dict(state["epochs"])
         for variable, value in zip(self._variables(), state["variables"], strict=True):
-            variable.assign(value)
+            # A frozen weight keeps its array, which other trials may share.
+            if not is_large(variable) or array_digest(value) != weight_digest(variable):
+                variable.assign(value)
         self._callback_states.restore(state["callbacks"], self._epochs)
         self._watcher.restore(state["watcher"], list(self._epochs.values()))
+        self._pass_epochs_in_datasets()
         set_random_state(state["random"])
         self._began -= state["seconds"]
         self._progress.context.resumed_seconds += state["seconds"]
@@ -95,6 +102,25 @@ class Resumer(keras.callbacks.Callback):
         self._has_skipped_epochs = True
         if epoch < self.params["epochs"]:
             inform(f"Trial {self._progress.context.evaluation.trial} goes on after epoch {epoch}.")
+        if not isinstance(self._call.feeds["train"], ArrayFeed):
+            inform(
+                "A resumed `fit` reads its stream from the start, so the order of its rows may "
+                "differ from that of an unbroken run."
+            )
+
+    def _pass_epochs_in_datasets(self) -> None:
+        """A PyDataset may count its epochs, to reshuffle or to follow a schedule."""
+        sources = {
+            phase: feed.stream.source
+            for phase, feed in self._call.feeds.items()
+            if not isinstance(feed, ArrayFeed)
+        }
+        for logs in self._epochs.values():
+            for phase, source in sources.items():
+                was_read = phase == "train" or any(name.startswith("val_") for name in logs)
+                if was_read and isinstance(source, keras.utils.PyDataset):
+                    source.on_epoch_begin()
+                    source.on_epoch_end()
 
     def _leave_later_fits_alone(self) -> None:
         if self._has_skipped_epochs:
@@ -103,12 +129,12 @@ class Resumer(keras.callbacks.Callback):
 
     def _description(self) -> dict[str, Any]:
         """What must be the same for a saved state to belong to this `fit`."""
-        if (rows := self._call.rows_digest()) is None:
-            raise NotExact("its `fit` reads a stream, whose place cannot be saved")
+        if not can_find_its_place(self._call):
+            raise NotExact("its `fit` reads a stream that may never end, or cannot start again")
         if draws_from_tensorflow(self.model):
             raise NotExact("its model uses TensorFlow's random numbers, and not `keras.random`")
         return {
-            "rows": rows,
+            "rows": ", ".join(map(_rows_of, self._call.feeds.values())),
             "epochs": self.params["epochs"],
             "weights": [f"{one.dtype}{list(one.shape)}" for one in self._variables()],
             "callbacks": [type(callback).__name__ for callback in self._callbacks],
@@ -121,3 +147,19 @@ class Resumer(keras.callbacks.Callback):
         found = {id(one): one for one in optimizers if isinstance(one, keras.Optimizer)}.values()
         slots = [variable for optimizer in found for variable in optimizer.variables]
         return [*model.variables, *slots, *model.metrics_variables]
+
+
+def can_find_its_place(call: RunningFit) -> bool:
+    """Whether the rows of a later epoch can be read without those of the epochs before."""
+    return all(
+        isinstance(feed, ArrayFeed)
+        or (feed.is_finite if phase == "train" else feed.stream.restartable)
+        for phase, feed in call.feeds.items()
+    )
+
+
+def _rows_of(feed: Any) -> str:
+    """Of a stream only the layout, because it may shuffle. The run's identity has its source."""
+    if isinstance(feed, ArrayFeed):
+        return feed.digest()
+    return f"{feed.steps} of {map_leaves(lambda array: str(array.dtype), feed.stream.peek())}"

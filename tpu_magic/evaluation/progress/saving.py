@@ -1,11 +1,15 @@
 """When an evaluation saves its state in mid-training, and what it says where it cannot."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
+
+import keras
 
 from tpu_magic.common.notices import inform, notify
+from tpu_magic.data.weights import is_large, weight_digest
 from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.evaluation.progress.callback_state import NotExact
 from tpu_magic.evaluation.progress.files import ProgressStore, pack, unpack
@@ -43,6 +47,7 @@ class Progress:
         self._started = self._last_saved = time.monotonic()
         self._fit_count = 0
         self._has_given_up = False
+        self._trained: WeakValueDictionary[int, keras.Variable] = WeakValueDictionary()
 
     @cached_property
     def earlier_obstacle(self) -> str | None:
@@ -56,13 +61,19 @@ class Progress:
         self._fit_count += 1
         return f"fit-{self._fit_count - 1}.npz"
 
-    def load(self, name: str) -> dict[str, Any] | None:
+    def given_weights(self, model: keras.Model) -> dict[str, Any]:
+        """As a fit begins: the arrays, by digest, that the function will make again if it reruns.
+
+        They are those of the large weights that no fit so far has trained, and need no saving.
+        """
+        self._trained.update({id(weight): weight for weight in model.trainable_weights})
+        frozen = (one for one in model.weights if id(one) not in self._trained and is_large(one))
+        return {weight_digest(weight): weight.value for weight in frozen}
+
+    def load(self, name: str, given: Mapping[str, Any]) -> dict[str, Any] | None:
         if (content := self._store.read(name)) is None:
             return None
-        try:
-            state = unpack(content)
-        except ValueError:
-            raise NotExact("its saved state is damaged") from None
+        state = unpack(content, given)
         if state.get("format") != _FORMAT:
             raise NotExact("another version of tpu_magic saved its state")
         self._started -= SECONDS_BETWEEN_SAVES  # It has proved to be a long one.
@@ -79,10 +90,10 @@ class Progress:
         waited = time.monotonic() - (self._started if ends_fit else self._last_saved)
         return waited >= SECONDS_BETWEEN_SAVES and self._budget.allows_a_save()
 
-    def save(self, name: str, state: Callable[[], dict[str, Any]]) -> None:
+    def save(self, name: str, state: Callable[[], dict[str, Any]], given: Container[str]) -> None:
         started = time.monotonic()
         try:
-            self._write(name, state)
+            self._write(name, state, given)
         except OSError as error:
             notify(
                 f"A trial's progress cannot be saved ({error.strerror or error}). It trains on, "
@@ -91,9 +102,9 @@ class Progress:
         self._last_saved = time.monotonic()
         self._budget.spend(self._last_saved - started)
 
-    def _write(self, name: str, state: Callable[[], dict[str, Any]]) -> None:
+    def _write(self, name: str, state: Callable[[], dict[str, Any]], given: Container[str]) -> None:
         try:
-            self._store.write(name, _packed({"format": _FORMAT, **state()}))
+            self._store.write(name, _packed({"format": _FORMAT, **state()}, given))
         except NotExact as reason:
             self._has_given_up = True  # For later fits too, which would rest on this one.
             inform(f"A trial's state in mid-training cannot be saved, because {reason}.")
@@ -104,8 +115,8 @@ class Progress:
         inform(f"Trial {trial} cannot go on where it stopped and starts again, because {reason}.")
 
 
-def _packed(state: dict[str, Any]) -> bytes:
+def _packed(state: dict[str, Any], given: Container[str]) -> bytes:
     try:
-        return pack(state)
+        return pack(state, given)
     except (TypeError, ValueError) as error:
         raise NotExact(f"its state cannot be saved: {error}") from None
