@@ -10,15 +10,13 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from support.planted_scans import FAULTS, SEARCHES, planted
 
-from tpu_magic.advice import advise
-
 FIRST_SEED = 1000  # The thresholds were chosen, and are tested, on lower seeds.
 
 
 def is_reported(fault, search, seed):
     """For a healthy scan, whether there is any finding at all."""
     scan = planted(seed, fault, search)
-    findings = advise(scan.trials, scan.params, scan.metric, scan.direction).findings
+    findings = scan.advice().findings
     return any(not fault or (f.kind, f.parameter) == (fault, scan.parameter) for f in findings)
 
 
@@ -26,7 +24,7 @@ def milliseconds(count):
     scan = planted(FIRST_SEED, "diverged", "random")
     trials = [replace(scan.trials[n % len(scan.trials)], number=n) for n in range(count)]
     started = time.perf_counter()
-    advise(trials, scan.params, scan.metric, scan.direction)
+    replace(scan, trials=trials).advice()
     return 1000 * (time.perf_counter() - started)
 
 

@@ -3,8 +3,6 @@
 import pytest
 from support.planted_scans import FAULTS, planted
 
-from tpu_magic.advice import advise
-
 pytestmark = pytest.mark.once
 
 # Optuna takes most of the time, so it draws fewer scans.
@@ -16,8 +14,7 @@ SCANS = [
 
 
 def findings_of(scan):
-    advice = advise(scan.trials, scan.params, scan.metric, scan.direction)
-    return {(finding.kind, finding.parameter) for finding in advice.findings}
+    return {(finding.kind, finding.parameter) for finding in scan.advice().findings}
 
 
 @pytest.mark.parametrize("fault", FAULTS)

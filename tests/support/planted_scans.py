@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpu_magic.storage import TrialRecord
+from tpu_magic.advice import advise
+from tpu_magic.search.dimensions import without_optuna
+from tpu_magic.storage import Ranking, TrialRecord
 
 FAULTS = ("edge", "diverged", "undertrained", "overfit", "irrelevant", "noise")
 SEARCHES = ("grid", "sample", "random", "tpe")
@@ -24,6 +26,9 @@ class Planted:
     metric: str
     direction: str
     parameter: str | None  # The one at fault.
+
+    def advice(self):
+        return advise(self.trials, self.params, Ranking(self.metric, self.direction))
 
 
 def record(number, params, curve=(1.0,), status="completed", metric="val_loss", **fields):
@@ -136,4 +141,4 @@ def _ask_optuna(run, seed, search):
             study.tell(trial, losses[-1])
         else:
             study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-    return space
+    return {name: without_optuna(values) for name, values in space.items()}

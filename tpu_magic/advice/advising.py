@@ -1,95 +1,131 @@
 """All findings of a scan, and the `params` that follows them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from tpu_magic.advice.axes import Axis, Categories, axes_of, revived
-from tpu_magic.advice.curves import learning_curves
-from tpu_magic.advice.findings import Finding, Proposal
-from tpu_magic.advice.noise import close_race
+from tpu_magic.advice.evidence import Evidence
+from tpu_magic.advice.learning import close_race, learning_curves
+from tpu_magic.advice.proposals import Proposal
 from tpu_magic.advice.ranges import edges, irrelevant
-from tpu_magic.advice.ranking import Ranking
-from tpu_magic.advice.regions import broken_regions
+from tpu_magic.advice.regions import broken_dict, broken_regions
 from tpu_magic.advice.regression import Effects
+from tpu_magic.advice.values import dimensions_of, holding, holds
+from tpu_magic.common.words import listed
+from tpu_magic.explorer import Advice, Finding
 from tpu_magic.explorer.labels import is_quantity
-from tpu_magic.storage import TrialRecord
+from tpu_magic.search.dimensions import Dimension
+from tpu_magic.storage import Ranking, TrialRecord
 
-FEWEST_TRIALS = 8
-
-
-@dataclass(frozen=True)
-class Advice:
-    findings: list[Finding]  # The most pressing first.
-    next_params: dict[str, Any] | list[dict[str, Any]]  # A list where `params` was one.
+_FEWEST_TRIALS = 8
+_MOST_SHOWN_APART = 2
+_MOST_NAMED = 20
 
 
 def advise(
     trials: Sequence[TrialRecord],
     params: Mapping[str, Any] | Sequence[Mapping[str, Any]],
-    metric: str,
-    direction: str | None,
-    confirmed: bool = False,
+    ranking: Ranking,
 ) -> Advice:
-    """`confirmed` says that the best trials were run again, which settles their order."""
-    given = [params] if isinstance(params, Mapping) else params
-    branches = [{name: revived(values) for name, values in branch.items()} for branch in given]
+    """`params` has lists and `Interval`s for Optuna's distributions, and so has the advice."""
+    branches = [dict(branch) for branch in ([params] if isinstance(params, Mapping) else params)]
     findings: list[Finding] = []
-    if direction is not None and len(trials) >= FEWEST_TRIALS:
-        ranking = Ranking(trials, metric, direction)
-        if ranking.leaders:
-            findings = _revise(branches, ranking)
-            if not confirmed:
-                findings += [proposal.finding for proposal in close_race(ranking)]
+    if ranking.contenders(trials):
+        scan = Evidence.of(trials, ranking)
+        _admit(scan.best, branches)
+        if len(trials) >= _FEWEST_TRIALS:
+            findings = _revise(branches, scan)
+            if ranking.confirmation is None:
+                findings += close_race(scan)
     return Advice(findings, branches[0] if isinstance(params, Mapping) else branches)
 
 
-def _revise(branches: Sequence[dict[str, Any]], ranking: Ranking) -> list[Finding]:
-    """Change each dict of `params` as its own trials suggest, and say why."""
+def condensed(advice: Advice) -> Advice:
+    """For the screen: many irrelevant parameters share one finding."""
+    idle = [finding for finding in advice.findings if finding.kind == "irrelevant"]
+    if len(idle) <= _MOST_SHOWN_APART:
+        return advice
+    names = [f"`{finding.parameter}`" for finding in idle]
+    if len(names) > _MOST_NAMED + 1:
+        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
+    message = (
+        f"{listed(names)} made no clear difference, so fix each at the best trial's value and "
+        "spend the trials on the other parameters."
+    )
+    findings = [finding for finding in advice.findings if finding not in idle[1:]]
+    findings[findings.index(idle[0])] = Finding("irrelevant", None, message)
+    return replace(advice, findings=findings)
+
+
+def _admit(winner: TrialRecord, branches: Sequence[dict[str, Any]]) -> None:
+    """A winner that came from `start_with` may lie off the grid. It joins the nearest dict."""
+    spaces = list(map(dimensions_of, branches))
+    if (home := _home_of(winner, branches, spaces)) is not None:
+        for name, dimension in spaces[home].items():
+            if not holds(dimension, winner, name):
+                branches[home][name] = holding(dimension, winner, name).values
+
+
+def _revise(branches: list[dict[str, Any]], scan: Evidence) -> list[Finding]:
+    """Change or drop each dict of `params` as its own trials suggest, and say why."""
     findings: list[Finding] = []
-    all_axes = [axes_of(branch) for branch in branches]
-    homes = [_branch_of(trial, branches, all_axes) for trial in ranking.trials]
-    for number, (branch, axes) in enumerate(zip(branches, all_axes, strict=True)):
-        trials = [t for t, home in zip(ranking.trials, homes, strict=True) if home == number]
-        own = ranking.of(trials)
-        if len(trials) < FEWEST_TRIALS or not own.leaders:
+    spaces = list(map(dimensions_of, branches))
+    homes = [_home_of(trial, branches, spaces) for trial in scan.trials]
+    kept = []
+    for number, (branch, space) in enumerate(zip(branches, spaces, strict=True)):
+        trials = [t for t, home in zip(scan.trials, homes, strict=True) if home == number]
+        own = replace(scan, trials=[t for t in trials if _is_plottable(t, space)], space=space)
+        scope = f" of `params[{number}]`" if len(branches) > 1 else ""
+        if own.ranked:
+            findings += _follow(_proposals(own, scope), own, branch)
+        elif scope and (finding := broken_dict(own, scope)):
+            findings.append(finding)
             continue
-        proposals = list(broken_regions(own, axes))
-        # Refining a branch that lost would spend the reader's attention for nothing.
-        if own.leaders[0] is ranking.leaders[0]:
-            proposals += _refinements(own, axes, {p.finding.parameter for p in proposals})
-        for proposal in reversed(proposals):
-            branch.update(proposal.changes)
-        findings += [proposal.finding for proposal in proposals]
+        kept.append(branch)
+    branches[:] = kept or branches
     return findings
 
 
-def _refinements(ranking: Ranking, axes: dict[str, Axis], taken: set[str | None]) -> list[Proposal]:
-    """At most one for a parameter, so that they never pull against each other."""
-    effects = Effects(ranking.ranked, ranking.percentiles(), axes)
-    proposals = []
+def _proposals(evidence: Evidence, scope: str) -> list[Proposal]:
+    proposals = list(broken_regions(evidence, scope))
+    # Refining a dict that lost would spend the reader's attention for nothing.
+    if evidence.best is not evidence.winner or len(evidence.trials) < _FEWEST_TRIALS:
+        return proposals
+    effects = Effects(evidence.ranked, evidence.percentiles(), evidence.space)
     for proposal in chain(
-        learning_curves(ranking, axes),
-        edges(ranking, axes, effects),
-        irrelevant(ranking, axes, effects),
+        learning_curves(evidence), edges(evidence, effects), irrelevant(evidence, effects)
     ):
-        if proposal.finding.parameter not in taken:
-            taken.add(proposal.finding.parameter)
+        # A second one for a parameter could bring back what the first left out.
+        if all(proposal.finding.parameter != other.finding.parameter for other in proposals):
             proposals.append(proposal)
     return proposals
 
 
-def _branch_of(
-    trial: TrialRecord, branches: Sequence[dict[str, Any]], all_axes: Sequence[dict[str, Axis]]
+def _follow(proposals: list[Proposal], evidence: Evidence, branch: dict[str, Any]) -> list[Finding]:
+    """Each change works on what the one before left."""
+    space = dict(evidence.space)
+    for proposal in proposals:
+        if proposal.change and (name := proposal.finding.parameter):
+            space[name] = proposal.change(space[name])
+            branch[name] = space[name].values
+    return [proposal.finding for proposal in proposals]
+
+
+def _home_of(
+    trial: TrialRecord,
+    branches: Sequence[Mapping[str, Any]],
+    spaces: Sequence[Mapping[str, Dimension]],
 ) -> int | None:
-    """The dict with the trial's names and most of its values: `start_with` may be off the grid."""
-    fitting = [
-        number
-        for number, axes in enumerate(all_axes)
-        if branches[number].keys() == trial.params.keys()
-        and all(isinstance(a, Categories) or is_quantity(trial.params[n]) for n, a in axes.items())
-    ]
+    """The first dict with the trial's names and most of its values."""
+    fitting = [n for n, branch in enumerate(branches) if branch.keys() == trial.params.keys()]
     if len(fitting) < 2:
         return fitting[0] if fitting else None
-    return max(fitting, key=lambda n: sum(a.holds(trial.params[k]) for k, a in all_axes[n].items()))
+    return min(
+        fitting, key=lambda n: sum(not holds(each, trial, k) for k, each in spaces[n].items())
+    )
+
+
+def _is_plottable(trial: TrialRecord, space: Mapping[str, Dimension]) -> bool:
+    """`start_with` may give any value to a parameter of numbers."""
+    return all(each.numbers is None or is_quantity(trial.params[n]) for n, each in space.items())

@@ -1,15 +1,18 @@
 """Findings about one parameter's values: they end too early, or make no difference."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import combinations
 
 import numpy as np
 
-from tpu_magic.advice.axes import Axis, Categories, Interval, Numbers
-from tpu_magic.advice.findings import Finding, Proposal, of_the_best
-from tpu_magic.advice.ranking import Ranking
+from tpu_magic.advice.evidence import Evidence
+from tpu_magic.advice.proposals import Proposal, of_the_best, value_text
 from tpu_magic.advice.regression import Effects
-from tpu_magic.explorer.labels import label
+from tpu_magic.advice.values import category_of, count, ends, extended, fixed, holding, positions
+from tpu_magic.explorer import Finding
+from tpu_magic.search.dimensions import as_python
 
 # In standard errors: how much an end must beat the middle of the range, and the knot beside it.
 _OVER_THE_MIDDLE = 2.5
@@ -18,15 +21,16 @@ _CHANCE = 0.01
 _FEWEST_IN_A_CROWD = 5
 # On a scale from the best trial, 0, to the worst, 1: the most that an irrelevant parameter may do.
 _LARGEST_SHIFT = 0.2
+_LARGEST_COST = 0.05  # The same, as a share of the best score.
 
 
-def edges(ranking: Ranking, axes: Mapping[str, Axis], effects: Effects) -> Iterator[Proposal]:
+def edges(evidence: Evidence, effects: Effects) -> Iterator[Proposal]:
     for name in effects.names:
-        axis = axes[name]
+        dimension = evidence.space[name]
         # Of two values, one is always at an end.
-        if isinstance(axis, Categories) or axis.size < 3:
+        if count(dimension) < 3:
             continue
-        places = axis.positions(np.array([t.params[name] for t in ranking.leaders], float))
+        places = positions(dimension, [trial.params[name] for trial in evidence.leaders])
         for side in (1, -1):
             # TPE spends its trials at the better end, and leaves too few to trace the slope.
             is_crowded = (
@@ -35,7 +39,7 @@ def edges(ranking: Ranking, axes: Mapping[str, Axis], effects: Effects) -> Itera
                 and effects.chance_of_no_effect(name) < 5 * _CHANCE
             )
             is_better = is_crowded or _improves_towards(side, name, effects)
-            if is_better and (found := _edge(ranking, name, axis, side)):
+            if is_better and (found := _edge(evidence, name, side)):
                 yield found
 
 
@@ -47,29 +51,32 @@ def _improves_towards(side: int, name: str, effects: Effects) -> bool:
     return min(leads) > 0 and leads[middle] > _OVER_THE_MIDDLE and leads[-1] > _OVER_ITS_NEIGHBOUR
 
 
-def _edge(ranking: Ranking, name: str, axis: Numbers | Interval, side: int) -> Proposal | None:
-    values = sorted((trial.params[name] for trial in ranking.leaders), reverse=side < 0)
+def _edge(evidence: Evidence, name: str, side: int) -> Proposal | None:
+    dimension, best = evidence.space[name], evidence.best
+    values = sorted((trial.params[name] for trial in evidence.leaders), reverse=side < 0)
     typical = values[len(values) // 2]
-    if side * (axis.positions(np.array([typical], float))[0] - 0.5) <= 0:
+    if side * (positions(dimension, [typical])[0] - 0.5) <= 0:
         return None
-    wider = axis.extended(side, keeping=ranking.leaders[0].params[name])
+    wider = extended(dimension, side, keeping=as_python(best.params[name]))
     if wider is None:
         return None
-    end, which, further = (
-        (axis.high, "top", "higher") if side > 0 else (axis.low, "bottom", "lower")
-    )
-    count = sum(side * value >= side * typical for value in values)
-    where = "there" if typical == end else f"at {typical:.3g} or {further}"
+    end = ends(dimension)[side > 0]
+    which, further = ("top", "higher") if side > 0 else ("bottom", "lower")
+    there = sum(side * value >= side * typical for value in values)
+    where = "there" if typical == end else f"at {value_text(typical, 3)} or {further}"
     message = (
-        f"`{ranking.metric}` still improves towards the {which} of `{name}`'s range, {label(end)}, "
-        f"with {of_the_best(count, len(values))} {where}, so try {further} values."
+        f"`{evidence.ranking.metric}` still improves towards the {which} of `{name}`'s range, "
+        f"{value_text(end)}, with {of_the_best(there, len(values))} {where}, so try {further} "
+        "values."
     )
-    return Proposal(Finding("edge", name, message), {name: wider})
+    return Proposal(Finding("edge", name, message), lambda _: holding(wider, best, name))
 
 
-def irrelevant(ranking: Ranking, axes: Mapping[str, Axis], effects: Effects) -> Iterator[Proposal]:
+def irrelevant(evidence: Evidence, effects: Effects) -> Iterator[Proposal]:
     # Where a search has closed in on the best point, ranks are mostly noise. Scores show that.
-    by_score = Effects(ranking.completed, ranking.shortfalls(), axes)
+    by_score = Effects(evidence.completed, evidence.shortfalls(), evidence.space)
+    half = replace(evidence, trials=evidence.ranked[: (len(evidence.ranked) + 1) // 2])
+    among_good = Effects(half.ranked, half.percentiles(), evidence.space)
     for name in effects.names:
         models = [model for model in (effects, by_score) if name in model.names]
         if any(model.chance_of_no_effect(name) < _CHANCE for model in models):
@@ -81,12 +88,36 @@ def irrelevant(ranking: Ranking, axes: Mapping[str, Axis], effects: Effects) -> 
         )
         if not is_small or any(model.chance_of_no_interaction(name) < _CHANCE for model in models):
             continue
-        value = ranking.leaders[0].params[name]
+        if _matters_at_the_top(name, evidence, among_good):
+            continue
+        value = value_text(evidence.best.params[name])
         message = (
-            f"`{name}` made no clear difference to `{ranking.metric}` in {len(ranking.ranked):,} "
-            f"trials, so fix it at {label(value)} and spend the trials on the other parameters."
+            f"`{name}` made no clear difference to `{evidence.ranking.metric}` in "
+            f"{len(evidence.ranked):,} trials, so fix it at {value} and spend the trials on the "
+            "other parameters."
         )
-        yield Proposal(Finding("irrelevant", name, message), {name: [value]})
+        change = partial(fixed, trial=evidence.best, name=name)
+        yield Proposal(Finding("irrelevant", name, message), change)
+
+
+def _matters_at_the_top(name: str, evidence: Evidence, among_good: Effects) -> bool:
+    """The wild scores of bad trials can drown what a parameter does to the good ones."""
+    best, table = evidence.best, evidence.ranking.confirmation
+    twins = [  # They differ from the best trial in nothing else.
+        trial
+        for trial in evidence.completed
+        if [n for n in best.keys if category_of(trial, n) != category_of(best, n)] == [name]
+    ]
+    if table and not all(
+        tied
+        for number, tied in zip(table.ranking, table.tied, strict=False)
+        if any(trial.number == number for trial in twins)
+    ):
+        return True
+    if name in among_good.names:
+        return among_good.chance_of_no_effect(name) < _CHANCE / 2
+    costs = [evidence.badness(trial) - evidence.badness(best) for trial in twins]
+    return max(costs, default=0) > _LARGEST_COST * abs(evidence.badness(best))
 
 
 def _largest_shift(name: str, effects: Effects) -> float:

@@ -1,42 +1,57 @@
 """Findings about the parts of the space in which trials fail or diverge."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import compress
 
 import numpy as np
 
-from tpu_magic.advice.axes import Axis, Categories, Numbers
-from tpu_magic.advice.findings import Finding, Proposal
-from tpu_magic.advice.ranking import Ranking, is_broken
-from tpu_magic.advice.regression import category_of
-from tpu_magic.explorer.labels import label
+from tpu_magic.advice.evidence import Evidence
+from tpu_magic.advice.proposals import Proposal, amount, value_text
+from tpu_magic.advice.values import category_of, count, cut, holding, positions, roundest, without
+from tpu_magic.common.interval import Interval
+from tpu_magic.explorer import Finding
+from tpu_magic.search.dimensions import Dimension, as_python
 from tpu_magic.storage import TrialRecord
 
 _MOST_REGIONS = 3
-_MOST_CATEGORIES = 30
+_MOST_VALUES = 30
+_MOST_LIMITS = 100
 _CHANCE = 0.02  # For a whole scan, that failures at random look like a region.
 # Shares of broken trials: the least that makes a region, and what needs no second condition.
 _OFTEN, _MOSTLY = 0.25, 0.75
+_FEWEST_IN_A_DICT = 3
 
 
 @dataclass(frozen=True)
 class _Condition:
     name: str
-    value: Any
-    side: int  # 1 for this value or more, -1 for this value or less, 0 for just this value.
+    side: int  # 1 for a value or more, -1 for a value or less, 0 for just some values.
     inside: np.ndarray  # For each trial, whether it meets the condition.
+    rivals: int = 1  # Among how many conditions like it it was picked for its failures.
 
 
-def broken_regions(ranking: Ranking, axes: Mapping[str, Axis]) -> Iterator[Proposal]:
+def broken_dict(evidence: Evidence, scope: str) -> Finding | None:
+    """For a dict of a list in which nothing else happens. `scope` names it."""
+    size = math.prod(each.size or math.inf for each in evidence.space.values())
+    trials = evidence.trials
+    if len(trials) < min(_FEWEST_IN_A_DICT, size) or not all(map(evidence.is_broken, trials)):
+        return None
+    facts = _facts(evidence, trials, scope)
+    return Finding("diverged", None, f"{facts}, so {_mend(trials)}leave that dict out.")
+
+
+def broken_regions(evidence: Evidence, scope: str) -> Iterator[Proposal]:
     """Each is one condition on a parameter, or two where one says too little."""
-    trials = ranking.trials
-    broken = np.array([is_broken(trial) for trial in trials], bool)
-    if not broken.any() or not ranking.leaders:
+    broken = np.array([evidence.is_broken(trial) for trial in evidence.trials], bool)
+    if not broken.any():
         return
-    conditions = [c for name, axis in axes.items() for c in _conditions(name, axis, trials, broken)]
-    unexplained = np.ones(len(trials), bool)
+    conditions = [c for name in evidence.space for c in _conditions(name, evidence, broken)]
+    varying = len({condition.name for condition in conditions})
+    unexplained = np.ones(len(broken), bool)
     for _ in range(_MOST_REGIONS):
         first, chance = _sharpest(conditions, broken, unexplained)
         if first is None:
@@ -47,45 +62,46 @@ def broken_regions(ranking: Ranking, axes: Mapping[str, Axis]) -> Iterator[Propo
             second, second_chance = _sharpest(others, broken, inside)
             if second is not None and second_chance < _CHANCE * 2:
                 region, inside = [first, second], inside & second.inside
-                chance = _chance(inside, broken, unexplained) * len(axes)
-        members = [trial for trial, is_in in zip(trials, inside, strict=True) if is_in]
+                chance = _chance(inside, broken, unexplained) * varying
+        members = list(compress(evidence.trials, inside))
         # Too high a rate diverges, so at the end of a range even one such trial is evidence.
-        is_cliff = (
-            first.side != 0
-            and np.array_equal(inside, broken & unexplained)
-            and all(trial.status != "failed" for trial in members)
-        )
-        is_clear = chance * len(axes) < _CHANCE and broken[inside].mean() >= _OFTEN
-        if not (is_clear or is_cliff):
+        is_cliff = first.side != 0 and all(trial.status != "failed" for trial in members)
+        is_repeated = len(region) == 1 and len(members) > 1
+        is_exact = np.array_equal(inside, broken & unexplained) and (is_cliff or is_repeated)
+        is_clear = chance * varying < _CHANCE and broken[inside].mean() >= _OFTEN
+        if not (is_clear or is_exact):
             return
-        yield _proposal(ranking, axes, region, members)
+        yield _proposal(evidence, region, scope)
         unexplained &= ~inside
 
 
-def _conditions(
-    name: str, axis: Axis, trials: Sequence[TrialRecord], broken: np.ndarray
-) -> Iterator[_Condition]:
-    given = [trial.params[name] for trial in trials]
-    if isinstance(axis, Categories):
-        categories = np.array([category_of(trial, name) for trial in trials])
-        examples = {categories[row]: given[row] for row in np.flatnonzero(broken)}
-        for category in list(examples)[:_MOST_CATEGORIES]:
-            yield _Condition(name, examples[category], 0, categories == category)
+def _conditions(name: str, evidence: Evidence, broken: np.ndarray) -> Iterator[_Condition]:
+    line = evidence.space[name].numbers
+    values = [as_python(t.params[name]) if line else category_of(t, name) for t in evidence.trials]
+    distinct, codes = np.unique(np.array(values, object), return_inverse=True)
+    if len(distinct) < 2:
         return
-    numbers = np.array(given, float)
-    limits = sorted({given[row] for row in np.flatnonzero(broken)})
-    for limit in {*limits[:: -(-len(limits) // 100)], limits[-1]}:
-        yield _Condition(name, limit, 1, numbers >= limit)
-        yield _Condition(name, limit, -1, numbers <= limit)
-        if isinstance(axis, Numbers):
-            yield _Condition(name, limit, 0, numbers == limit)
+    suspects = np.unique(codes[broken]).tolist()
+    if line:
+        for code in sorted({*suspects[:: -(-len(suspects) // _MOST_LIMITS)], suspects[-1]}):
+            yield _Condition(name, 1, codes >= code)
+            yield _Condition(name, -1, codes <= code)
+    if isinstance(line, Interval):
+        return
+    tries, breaks = np.bincount(codes), np.bincount(codes, broken)
+    for code in sorted(suspects, key=lambda code: -breaks[code])[:_MOST_VALUES]:
+        yield _Condition(name, 0, codes == code)
+    # Beside the failures of a second misspelt value, those of the first look like chance.
+    hopeless = np.flatnonzero((breaks == tries) & (tries > 1))
+    if 1 < len(hopeless) <= _MOST_VALUES:
+        yield _Condition(name, 0, np.isin(codes, hopeless), math.comb(len(tries), len(hopeless)))
 
 
 def _sharpest(
     conditions: Sequence[_Condition], broken: np.ndarray, among: np.ndarray
 ) -> tuple[_Condition | None, float]:
     """The condition that holds the broken trials least likely by chance, and that chance."""
-    chances = [_chance(condition.inside & among, broken, among) for condition in conditions]
+    chances = [each.rivals * _chance(each.inside & among, broken, among) for each in conditions]
     if not chances or min(chances) > 0.5:
         return None, 1.0
     return conditions[int(np.argmin(chances))], min(chances)
@@ -105,58 +121,80 @@ def _log_choose(n: int, k: int) -> float:
     return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
 
 
-def _proposal(
-    ranking: Ranking,
-    axes: Mapping[str, Axis],
-    region: Sequence[_Condition],
-    members: Sequence[TrialRecord],
-) -> Proposal:
-    broken = [trial for trial in members if is_broken(trial)]
+def _proposal(evidence: Evidence, region: Sequence[_Condition], scope: str) -> Proposal:
+    inside = np.all([condition.inside for condition in region], axis=0)
+    members = list(compress(evidence.trials, inside))
+    words, removals = zip(*(_described(each, evidence) for each in region), strict=True)
+    facts = _facts(evidence, members, f"{scope} with {' and '.join(words)}")
+
+    best = evidence.best
+    row = next(row for row, trial in enumerate(evidence.trials) if trial is best)
+    avoidable = next((n for n, condition in enumerate(region) if not condition.inside[row]), None)
+    whose = "the" if best is evidence.winner else "that dict's"
+    if avoidable is None:
+        message = f"{facts}, and {whose} best trial is among them, so check it with `repeats=3`."
+        return Proposal(Finding("diverged", region[0].name, message))
+    name, removal = region[avoidable].name, removals[avoidable]
+    cure = f"{_mend(members)}leave that region out"
+    if not _mend(members) and _borders(region[avoidable], evidence):
+        value = value_text(best.params[name], 3)
+        facts += f", and {whose} best trial is right beside that at {value}"
+        cure = "stay short of it, or try gradient clipping or a warm-up to get further"
+    finding = Finding("diverged", name, f"{facts}, so {cure}.")
+    return Proposal(finding, lambda dimension: holding(removal(dimension), best, name))
+
+
+def _described(
+    condition: _Condition, evidence: Evidence
+) -> tuple[str, Callable[[Dimension], Dimension]]:
+    """The condition in words, and the change that leaves out what they say."""
+    name, side = condition.name, condition.side
+    examples = {category_of(t, name): t for t in compress(evidence.trials, condition.inside)}
+    values = [as_python(trial.params[name]) for trial in examples.values()]
+    if not side:
+        words = f"`{name}` = {' or '.join(map(value_text, values))}"
+        return words, partial(without, trials=list(examples.values()), name=name)
+    others = [as_python(t.params[name]) for t in compress(evidence.trials, ~condition.inside)]
+    limit, nearest = (min(values), max(others)) if side > 0 else (max(values), min(others))
+    dimension = evidence.space[name]
+    if count(dimension) == math.inf:
+        limit = roundest(limit, nearest)
+    is_last = set(values) == {limit} and positions(dimension, [limit])[0] == (side > 0)
+    words = f"`{name}` {'=' if is_last else '≥' if side > 0 else '≤'} {value_text(limit, 15)}"
+    return words, partial(cut, side=side, limit=limit, nearest=nearest)
+
+
+def _facts(evidence: Evidence, members: Sequence[TrialRecord], where: str) -> str:
+    """Such as "All 4 trials with `rate` = 1 diverged"."""
+    broken = list(filter(evidence.is_broken, members))
     failed = [trial for trial in broken if trial.status == "failed"]
-    fate = "diverged" if not failed else "failed" if failed == broken else "failed or diverged"
-    if failed and failed[0].error:
-        fate += f" ({failed[0].error.partition(':')[0]})"
+    ended = [trial for trial in broken if trial.status != "failed"]
+    fates = ["failed"] if failed else []
+    if any(map(evidence.has_diverged, ended)):
+        fates.append("diverged")
+    elif ended:
+        metric = evidence.ranking.metric
+        typical = statistics.median_low(trial.metrics[metric] for trial in ended)
+        fates.append(f"ended far off, with `{metric}` near {amount(typical)}")
+    error = f" ({failed[0].error.partition(':')[0]})" if failed and failed[0].error else ""
     share = f"{len(broken):,} of the {len(members):,} trials"
     if len(broken) == len(members):
         share = {1: "The one trial", 2: "Both trials"}.get(
             len(broken), f"All {len(broken):,} trials"
         )
-    where = " and ".join(_words(condition, axes[condition.name]) for condition in region)
-    evidence = f"{share} with {where} {fate}"
-
-    best = ranking.leaders[0]
-    row = next(row for row, trial in enumerate(ranking.trials) if trial is best)
-    avoidable = next((condition for condition in region if not condition.inside[row]), None)
-    if avoidable is None:
-        message = f"{evidence}, and the best trial is among them, so check it with `repeats=3`."
-        return Proposal(Finding("diverged", region[0].name, message))
-    name, axis = avoidable.name, axes[avoidable.name]
-    cure = "mend the error or leave that region out" if failed else "leave that region out"
-    if not failed and _borders(best.params[name], avoidable, axis):
-        evidence += f", and the best trial is right beside that at {best.params[name]:.3g}"
-        cure = "stay short of it, or try gradient clipping or a warm-up to get further"
-    message = f"{evidence}, so {cure}."
-    return Proposal(Finding("diverged", name, message), {name: _without(avoidable, axis)})
+    return f"{share}{where} {' or '.join(fates)}{error}"
 
 
-def _borders(value: Any, condition: _Condition, axis: Axis) -> bool:
-    if isinstance(axis, Categories) or not condition.side:
+def _mend(members: Sequence[TrialRecord]) -> str:
+    return "mend the error or " if any(trial.status == "failed" for trial in members) else ""
+
+
+def _borders(condition: _Condition, evidence: Evidence) -> bool:
+    """Whether the best trial lies next to the values that meet the condition."""
+    if not condition.side:
         return False
-    here, there = axis.positions(np.array([value, condition.value], float))
-    return bool(abs(here - there) <= max(0.1, 1 / max(axis.size - 1, 1)) + 1e-9)
-
-
-def _without(condition: _Condition, axis: Axis) -> Any:
-    if isinstance(axis, Categories):
-        return axis.without(condition.value)
-    if isinstance(axis, Numbers) and not condition.side:
-        return [value for value in axis.values if value != condition.value]
-    return axis.cut(condition.side, condition.value)
-
-
-def _words(condition: _Condition, axis: Axis) -> str:
-    value, side = condition.value, condition.side
-    if isinstance(axis, Categories) or not side or value == (axis.high if side > 0 else axis.low):
-        return f"`{condition.name}` = {label(value)}"
-    text = label(value) if isinstance(axis, Numbers) or isinstance(value, int) else f"{value:.3g}"
-    return f"`{condition.name}` {'≥' if side > 0 else '≤'} {text}"
+    name, dimension = condition.name, evidence.space[condition.name]
+    trials = [evidence.best, *compress(evidence.trials, condition.inside)]
+    places = positions(dimension, [trial.params[name] for trial in trials])
+    gap = abs(places[1:] - places[0]).min()
+    return bool(gap <= max(0.1, 1 / max(count(dimension) - 1, 1)) + 1e-9)

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tpu_magic.advice.axes import Axis, Categories
+from tpu_magic.advice.values import category_of, count, positions
+from tpu_magic.search.dimensions import Dimension
 from tpu_magic.storage import TrialRecord
 
 _MOST_TRIALS = 1000
@@ -56,7 +57,7 @@ class Effects:
     """`names` are the parameters that vary, or none if the trials are too few for the model."""
 
     def __init__(
-        self, trials: Sequence[TrialRecord], y: np.ndarray, axes: Mapping[str, Axis]
+        self, trials: Sequence[TrialRecord], y: np.ndarray, space: Mapping[str, Dimension]
     ) -> None:
         self.names: list[str] = []
         if len(trials) <= _FEWEST_SPARE_TRIALS:
@@ -64,7 +65,7 @@ class Effects:
         stride = -(-len(trials) // _MOST_TRIALS)
         trials, self._y = trials[::stride], y[::stride]
         for knots in (5, 4, 3):
-            blocks = {name: _columns(name, axis, trials, knots) for name, axis in axes.items()}
+            blocks = {name: _columns(name, each, trials, knots) for name, each in space.items()}
             self._blocks = {n: b for n, b in blocks.items() if np.ptp(b, axis=0).any()}
             coefficients = 1 + sum(block.shape[1] - 1 for block in self._blocks.values())
             if len(trials) >= 2 * coefficients:
@@ -104,18 +105,15 @@ class Effects:
         return LeastSquares(np.hstack([np.ones((len(self._y), 1)), *blocks]), self._y)
 
 
-def category_of(trial: TrialRecord, name: str) -> str:
-    """The value's digest. A value that is listed twice has a suffix the second time."""
-    return trial.keys[name].partition("+")[0]
-
-
-def _columns(name: str, axis: Axis, trials: Sequence[TrialRecord], knots: int) -> np.ndarray:
-    if isinstance(axis, Categories):
+def _columns(
+    name: str, dimension: Dimension, trials: Sequence[TrialRecord], knots: int
+) -> np.ndarray:
+    if dimension.numbers is None:
         found, codes = np.unique([category_of(t, name) for t in trials], return_inverse=True)
         if len(found) > _MOST_CATEGORIES:
             return np.ones((len(trials), 1))
         return np.eye(len(found))[codes]
     # A curve of straight pieces: each trial's weight is shared by the two knots beside it.
-    knots = int(min(knots, axis.size))
-    places = axis.positions(np.array([t.params[name] for t in trials], float)) * (knots - 1)
+    knots = int(min(knots, count(dimension)))
+    places = positions(dimension, [trial.params[name] for trial in trials]) * (knots - 1)
     return (1 - abs(places[:, None] - np.arange(knots))).clip(min=0)

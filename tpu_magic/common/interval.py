@@ -30,6 +30,8 @@ class Interval:
     def __contains__(self, value: Any) -> bool:
         if type(value) is not type(self.low) or not self.low <= value <= self.high:
             return False
+        if self.is_whole:  # Floats would lose the steps of a very long one.
+            return not (value - self.low) % (self.step or 1)
         return not self.step or self.at(round((value - self.low) / self.step)) == value
 
     def snap(self, value: Any) -> Any:

@@ -62,11 +62,13 @@ class Finalists(Confirmation):
 class Finding(NamedTuple):
     kind: str
     parameter: str | None
+    """None where it concerns no single parameter."""
     message: str
 
 
 @dataclass(frozen=True)
 class Advice:
     findings: Sequence[Finding] = ()
+    """The most pressing first."""
     next_params: Any = None
-    """A dict, or a list of dicts, for the next scan. A `Interval` stands for a distribution."""
+    """A dict, or a list of dicts, for the next scan. An `Interval` stands for a distribution."""

@@ -1,18 +1,19 @@
 """A run in the explorer's terms, and what a running scan says of itself."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tpu_magic import explorer as shown
-from tpu_magic.advice import Advice, advise
+from tpu_magic.advice import advise, condensed
 from tpu_magic.common.interval import Interval
-from tpu_magic.common.notices import inform
-from tpu_magic.explorer import Explorer, Finalists, Finding, Heading, Row
+from tpu_magic.common.notices import inform, notify
+from tpu_magic.explorer import Advice, Explorer, Finalists, Heading, Row
 from tpu_magic.search.confirmation import caveat_of, ranking_of, summary_of
-from tpu_magic.search.dimensions import Dimension, without_optuna
+from tpu_magic.search.dimensions import Dimension, as_distribution
 from tpu_magic.search.space import branches_of
 from tpu_magic.storage import Confirmation, Ranking, RunWriter, Session, StoredRun, TrialRecord
+from tpu_magic.storage.values import encode
 
 _MOST_LISTED = 10_000  # Of a longer list, the explorer knows only the values that were drawn.
 
@@ -112,30 +113,47 @@ def conclude(
     ranking = ranking_of(run)
     if caveat := caveat_of(run, ranking):
         explorer.update_heading(remarks=[*session.remarks, caveat])
-    advice = advice_of(session, trials, ranking)
-    findings = [Finding(each.kind, each.parameter, each.message) for each in advice.findings]
-    explorer.conclude(
-        _finalists(ranking.confirmation, trials) if ranking.confirmation else None,
-        shown.Advice(findings, _with_intervals(advice.next_params)),
-    )
+    finalists = _finalists(ranking.confirmation, trials) if ranking.confirmation else None
+    explorer.conclude(finalists, condensed(advice_of(session, trials, ranking)))
 
 
 def advice_of(session: Session, trials: Sequence[TrialRecord], ranking: Ranking) -> Advice:
-    params = session.branches or session.params
-    is_confirmed = ranking.confirmation is not None
-    return advise(trials, params, session.metric, session.direction, is_confirmed)
+    branches = branches_of(session)
+    params = branches if session.branches else branches[0]
+    try:
+        return advise(trials if session.direction else [], params, ranking)
+    except Exception as error:  # It reads the user's own values, and no result depends on it.
+        notify(
+            f"There is no advice, as working it out raised {type(error).__name__}: "
+            f"{error!s:.200}. The trials are unaffected, and `next_params` repeats `params`."
+        )
+        return Advice([], params)
+
+
+def with_distributions(params: Any, session: Session) -> Any:
+    """The advice's `params`, with Optuna's own objects where the session had them."""
+    if not isinstance(params, Mapping):
+        return [with_distributions(branch, session) for branch in params]
+    choices = [
+        (name, encode(values))
+        for given, plain in zip(
+            session.branches or [session.params], branches_of(session), strict=True
+        )
+        for name, values in plain.items()
+        if values is not given[name]
+    ]
+    revived = dict(params)
+    with suppress(ImportError):  # A run can be opened without Optuna.
+        for name, values in params.items():
+            if isinstance(values, Interval) or (name, encode(values)) in choices:
+                revived[name] = as_distribution(values)
+    return revived
 
 
 def _finalists(table: Confirmation, trials: Sequence[TrialRecord]) -> Finalists:
     rows = {trial.number: position for position, trial in enumerate(trials)}
     by_row = replace(table, numbers=[rows[number] for number in table.numbers])
     return Finalists(**vars(by_row), summary=summary_of(table, rows))
-
-
-def _with_intervals(params: Any) -> Any:
-    if not isinstance(params, Mapping):
-        return [_with_intervals(branch) for branch in params]
-    return {name: without_optuna(values) for name, values in params.items()}
 
 
 def _shown_values(given: Any) -> Sequence[Any] | Interval:

@@ -14,12 +14,14 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.interval import Interval
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
+from tpu_magic.explorer.labels import is_quantity
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.search.limits import MOST_TRIALS
 from tpu_magic.search.talos_adapter import expand_range
 
 # Each listed value is digested and stored. A `range` is not listed, so it may be longer.
 MOST_VALUES = 1_000_000
+_LONGEST_ROW = 20  # A longer `range` is thought of by its ends.
 
 
 class Dimension:
@@ -56,6 +58,17 @@ class Dimension:
         if isinstance(values, Interval) or (isinstance(values, range) and values[MOST_TRIALS:]):
             return None
         return list(values)
+
+    @cached_property
+    def numbers(self) -> list[Any] | Interval | None:
+        """The distinct values from low to high. None unless all lie on a number line."""
+        values = self.values
+        if isinstance(values, Interval):
+            return values
+        if isinstance(values, range) and values[_LONGEST_ROW:]:
+            low, high = sorted([values[0], values[-1]])
+            return Interval(low, high, step=abs(values.step)) if is_quantity(high - low) else None
+        return sorted(set(map(as_python, values))) if all(map(is_quantity, values)) else None
 
     @cached_property
     def keys(self) -> list[str]:
@@ -132,6 +145,11 @@ def checked_dimension(name: Any, given: Any, as_grid: bool) -> Dimension:
     return dimension
 
 
+def as_python(value: Any) -> Any:
+    """A NumPy scalar as a run stores it."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def is_distribution(value: Any) -> bool:
     distributions = sys.modules.get("optuna.distributions")
     return distributions is not None and isinstance(value, distributions.BaseDistribution)
@@ -146,11 +164,13 @@ def without_optuna(given: Any) -> Any:
     return Interval(given.low, given.high, given.log, given.step)
 
 
-def as_distribution(interval: Interval) -> Any:
-    from optuna.distributions import FloatDistribution, IntDistribution
+def as_distribution(values: list[Any] | Interval) -> Any:
+    from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
-    kind: Any = IntDistribution if interval.is_whole else FloatDistribution
-    return kind(**vars(interval))
+    if isinstance(values, list):
+        return CategoricalDistribution(values)
+    kind: Any = IntDistribution if values.is_whole else FloatDistribution
+    return kind(**vars(values))
 
 
 def _require_few_enough(name: str, count: float) -> None:

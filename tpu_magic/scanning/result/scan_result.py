@@ -12,13 +12,13 @@ import pandas as pd
 
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify
+from tpu_magic.common.notices import muted, notify
 from tpu_magic.common.words import counted
 from tpu_magic.evaluation.isolation.copying import own_copy
-from tpu_magic.explorer import Explorer
+from tpu_magic.explorer import Advice, Explorer
 from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.talos_interface import TalosInterface
-from tpu_magic.scanning.view import advice_of
+from tpu_magic.scanning.view import advice_of, with_distributions
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.search.objective import infer_direction, require_metric
 from tpu_magic.search.table import (
@@ -89,14 +89,18 @@ class ScanResult(TalosInterface):
     @cached_property
     def advice(self) -> pd.DataFrame:
         """What to change in the next scan, most pressing first. Empty if nothing stands out."""
-        findings = advice_of(self._session, self._trials, self._ranking).findings
-        rows = [(finding.kind, finding.parameter, finding.message) for finding in findings]
+        rows = list(self._advice.findings)
         return pd.DataFrame(rows, columns=["kind", "parameter", "message"], dtype=object)
 
     @property
     def next_params(self) -> Any:
         """A `params` for the next scan that follows the advice."""
-        return own_copy(advice_of(self._session, self._trials, self._ranking).next_params)
+        return own_copy(with_distributions(self._advice.next_params, self._session))
+
+    @cached_property
+    def _advice(self) -> Advice:
+        with muted():  # If it fails, that was said when the explorer was made.
+            return advice_of(self._session, self._trials, self._ranking)
 
     @property
     def best_params(self) -> dict[str, Any]:

@@ -1,0 +1,95 @@
+"""The trials as the advice weighs them: which lead, which broke, and how far apart they are."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from tpu_magic.search.dimensions import Dimension
+from tpu_magic.storage import Ranking, TrialRecord
+
+# A training loss that has grown this much has diverged, although it is still finite.
+_GROWTH = 10
+# A score has exploded at so many times the next better one, or the best trials' first ones.
+_LEAP, _FAR = 100, 1000
+_EARLY_TRIALS = 10  # A search draws these before it has learnt anything.
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The trials of a scan, or of the one dict of its `params` whose dimensions are `space`."""
+
+    trials: Sequence[TrialRecord]
+    ranking: Ranking
+    winner: TrialRecord  # Of the whole scan.
+    ceiling: float  # The badness from which a score has exploded.
+    space: Mapping[str, Dimension] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, trials: Sequence[TrialRecord], ranking: Ranking) -> "Evidence":
+        """One of the trials must be able to win."""
+        contenders = ranking.contenders(trials)
+        return cls(trials, ranking, contenders[0], _ceiling(contenders, ranking))
+
+    @cached_property
+    def ranked(self) -> list[TrialRecord]:
+        """Those with a score that did not break, best first."""
+        sound = (t for t in self.trials if math.isfinite(self.badness(t)) and not self.is_broken(t))
+        return self.ranking.order(sound)
+
+    @cached_property
+    def completed(self) -> list[TrialRecord]:
+        return [trial for trial in self.ranked if trial.status == "completed"]
+
+    @property
+    def best(self) -> TrialRecord:
+        return self.ranked[0]
+
+    @property
+    def leaders(self) -> list[TrialRecord]:
+        """The best fifth, from 3 to 10 trials."""
+        return self.completed[: min(10, max(3, len(self.completed) // 5))]
+
+    def badness(self, trial: TrialRecord) -> float:
+        """The score with the sign that makes lower better, also of a trial that was pruned."""
+        return self.ranking.sign * trial.metrics.get(self.ranking.metric, math.nan)
+
+    def is_broken(self, trial: TrialRecord) -> bool:
+        return trial.status == "failed" or self.has_diverged(trial) or self.has_exploded(trial)
+
+    def has_diverged(self, trial: TrialRecord) -> bool:
+        loss = trial.history.get("loss") or [0.0]
+        has_grown = 0 < _GROWTH * loss[0] < loss[-1] and trial is not self.winner
+        return trial.status == "diverged" or has_grown
+
+    def has_exploded(self, trial: TrialRecord) -> bool:
+        return self.badness(trial) >= self.ceiling and trial is not self.winner
+
+    def percentiles(self) -> np.ndarray:
+        """Each ranked trial's place from 0, the best, to 1. Equal trials share their mean place."""
+        standings = np.array([self.ranking.standing(trial)[:-1] for trial in self.ranked])
+        _, group, sizes = np.unique(standings, axis=0, return_inverse=True, return_counts=True)
+        return (np.cumsum(sizes) - sizes / 2)[group.ravel()] / len(standings)
+
+    def shortfalls(self) -> np.ndarray:
+        """Each completed trial's gap to the best: 0.5 for a typical early trial, at most 1."""
+        gaps = np.array([self.badness(trial) for trial in self.completed])
+        gaps -= gaps.min()
+        earliest = np.argsort([trial.number for trial in self.completed])[:_EARLY_TRIALS]
+        return gaps / (gaps + np.median(gaps[earliest]) + 1e-300)
+
+
+def _ceiling(contenders: Sequence[TrialRecord], ranking: Ranking) -> float:
+    """A loss can explode within its first epoch, and then never grow."""
+    leading = max(3, len(contenders) // 5)
+    # A trial that merely learnt nothing ends about where the best ones began.
+    curves = [trial.history.get(ranking.metric, []) for trial in contenders[:leading]]
+    start = statistics.median([abs(curve[0]) for curve in curves if len(curve) > 1] or [0])
+    for better, worse in pairwise(sorted(map(ranking.badness, contenders))[leading - 1 :]):
+        if worse > _LEAP * max(abs(better), start) > 0 or worse > _FAR * start > 0:
+            return worse
+    return math.inf
