@@ -1,14 +1,17 @@
-"""A run that the released version stored goes on where it stopped."""
+"""Runs that the released versions stored go on where they stopped."""
 
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from support.identities import cell, header_of, identity_of
 
+import tpu_magic
 from tpu_magic import storage
 from tpu_magic.common.notices import recording
 from tpu_magic.identity.fingerprint import digest_of
@@ -71,3 +74,44 @@ def test_the_keys_of_values_are_those_that_it_stored():
     assert " ".join(digest_of(value)[:6] for value in values) == (
         "c7b6e1 559131 2c3b11 3d19fb 46120e bfbd4c f7ee12 cb9115 8de4e4 cc6729 0ddd7e 044372"
     )
+
+
+def test_every_kind_of_value_has_the_digests_that_the_releases_stored():
+    stored = json.loads((FIXTURES / "many_kinds.json").read_text())
+    names = cell((FIXTURES / "many_kinds.py").read_text())
+    identity = identity_of(names)
+    assert identity.parts() == stored["rules 2"]
+    first = identity.parts(replace(header_of(identity), rules=1))
+    assert {name: first.get(name) for name in stored["rules 1"]} == stored["rules 1"]
+    assert [digest_of(value) for value in names["params"]["value"]] == stored["keys"]
+
+
+@pytest.fixture
+def with_folds(tmp_path):
+    """The run of the second release, and the function that scans into it."""
+    run = shutil.copytree(FIXTURES / "with_folds", tmp_path / "with_folds") / "run-001"
+    return run, cell((FIXTURES / "notebook_with_folds.py").read_text())["scan"]
+
+
+def test_folds_and_a_confirmation_open_and_are_reused(with_folds):
+    run, scan = with_folds
+    stored = storage.read_run(run).evaluations
+    assert len(tpu_magic.load(run).folds) == 4
+    result = scan(".", [0.05, 0.2], confirm=2)
+    assert (result.path, result.details["reused"], result.best_params) == (run, 2, {"rate": 0.2})
+    assert result.data["val_loss"].tolist() == pytest.approx([0.367192, 0.025092], 1e-4)
+    assert result.confirmation["mean"].tolist() == pytest.approx([0.016784, 0.326979], 1e-4)
+    assert storage.read_run(run).evaluations == stored
+    assert result.best_model()(np.ones((1, 3))).shape == (1, 1)
+
+
+@pytest.mark.once
+def test_an_interrupted_fold_goes_on_to_the_scores_that_the_release_would_have_had(with_folds):
+    run, scan = with_folds
+    with recording() as notices:
+        result = scan(".", [0.05, 0.2, 0.5])
+    assert (result.path, result.details["reused"]) == (run, 2)
+    assert "Trial 2 goes on after epoch 2." in notices
+    # Its function loads a checkpoint that was written before the interrupt.
+    last = result.folds.iloc[-1]
+    assert (last["loss"], last["val_loss"]) == pytest.approx((0.010204, 0.000361), abs=1e-6)

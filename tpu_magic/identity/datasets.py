@@ -2,11 +2,13 @@
 
 import math
 import os
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from tpu_magic.data.kinds import is_tf_dataset
+from tpu_magic.identity.objects import is_keras
 from tpu_magic.identity.provenance import PLAIN
 from tpu_magic.upstream import tf_data_steps
 
@@ -57,6 +59,14 @@ class Pipeline:
         if array.dtype.kind in "OS" and array.size and isinstance(first := array.flat[0], bytes):
             self.reads_files |= os.path.isfile(first)
         return np.sort(array, axis=0) if is_listing and array.ndim else array
+
+
+def length_of(value: Any) -> int | None:
+    """The batches of a PyDataset or of PyTorch's loader. None for any other object."""
+    with suppress(TypeError, NotImplementedError):  # It is endless.
+        if is_keras(value, "utils.PyDataset") or hasattr(value, "batch_sampler"):
+            return len(value)
+    return None
 
 
 def sample_of(array: Any) -> list[Any] | None:

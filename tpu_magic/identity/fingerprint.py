@@ -1,179 +1,150 @@
-"""Digests of code and data that are the same in every process, and after a package upgrade.
+"""The key of a parameter's value, by which a stored trial is matched with a point of the grid.
 
-The user's own code counts by what it does, with everything that it reads. A library's code
-counts by name, and a library's object by the arguments that it was made with.
-
-These digests are stored, as the keys of parameter values and as the identity of a run with
-rules 1, so they must never change. `run_fingerprint` sees more.
+The user's code counts with everything that it reads. A library's code counts by name, and a
+library's object by the arguments that it was made with.
 """
 
-import datetime
-import functools
-import hashlib
+import dataclasses
 import inspect
-import numbers
-import re
 from argparse import Namespace
-from collections import ChainMap, UserDict, deque
 from contextlib import suppress
-from enum import Enum
-from pathlib import PurePath
-from types import (
-    CodeType,
-    FunctionType,
-    GeneratorType,
-    MappingProxyType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from tpu_magic.data import digest as arrays
-from tpu_magic.identity import bytecode, origins
+from tpu_magic.common.process import process_state
+from tpu_magic.identity import bytecode
+from tpu_magic.identity.objects import is_default, is_on_disk, is_row_order
 from tpu_magic.identity.provenance import (
     PLAIN,
-    attributes_that_matter,
-    is_on_disk,
+    is_routine,
     is_users,
-    is_users_file,
+    is_users_code,
     library_name,
-    members_of,
 )
 from tpu_magic.identity.variables import variables_of
-
-_KNOWN_BY_REPR = (Enum, range, slice, PurePath, numbers.Number, np.dtype, datetime.timedelta)
-DEEPEST = 60
+from tpu_magic.identity.walker import Description, Walker, hash_of
+from tpu_magic.upstream import tf_data_steps
 
 
 def digest_of(value: Any) -> str:
-    """The key of a parameter's value: one digest for it and for whatever its code reads."""
+    """One digest for a value and for whatever its code reads, as it was before any trial."""
     if type(value) in PLAIN:
         return hash_of(value)
-    return origins.before_trials("", value, digest_as_it_is(value))
+    return before_trials("", value, digest_as_it_is(value))
 
 
 def digest_as_it_is(value: Any) -> str:
-    fingerprints = Fingerprints()
-    own = fingerprints.of(value)
-    return hash_of(own, *sorted(fingerprints.variables.items())) if fingerprints.variables else own
+    rules = KeyRules()
+    own = rules.walker.of(value)
+    return hash_of(own, *sorted(rules.variables.items())) if rules.variables else own
 
 
-class Fingerprints:
-    """Digests values. Variables that their code reads get digests of their own, by name."""
+def digest_of_data(value: Any) -> str:
+    return KeyRules().walker.of(value)
 
+
+def remember_change(name: str, value: Any, before: str, after: str) -> None:
+    """Trials have taken `value` from the digest `before` to the digest `after`.
+
+    Keras builds a layer on its first call and negates a callback's `min_delta`. After a restart
+    the same cell makes the unchanged value again, so that is the one to store and to compare.
+    """
+    if before != after:
+        _origins()[name, id(value), after] = before
+
+
+def before_trials(name: str, value: Any, digest: str) -> str:
+    return _origins().get((name, id(value), digest), digest)
+
+
+def _origins() -> dict[tuple[str, int, str], str]:
+    # By id, to keep nothing alive. Another object with that id would need that digest too.
+    return process_state().setdefault("digests before trials", {})
+
+
+class KeyRules:
     def __init__(self) -> None:
-        self.variables: dict[str, str] = {}
-        # The user's classes and functions among the variables, which a saved model may name.
-        self.definitions: dict[str, Any] = {}
-        self._seen: dict[int, tuple[Any, str]] = {}
+        self.walker = Walker(self._describe)
+        self.variables: dict[str, str] = {}  # The digest of each that the code reads, by name.
         self._followed: set[tuple[str, int]] = set()
-        self._depth = 0
 
-    def of(self, value: Any) -> str:
-        if isinstance(value, np.generic):
-            value = value.item()
-        if type(value) in PLAIN:
-            return hash_of(value)
-        if id(value) not in self._seen and self._depth < DEEPEST:
-            self._seen[id(value)] = (value, "cycle")  # The reference keeps the id from reuse.
-            self._depth += 1
-            self._seen[id(value)] = (value, hash_of(*self._describe(value)))
-            self._depth -= 1
-        return self._seen.get(id(value), (None, "deep"))[1]
-
-    def _each(self, values: Any) -> list[Any]:
-        return [item if type(item) in PLAIN else self.of(item) for item in values]
-
-    def _describe(self, value: Any) -> list[Any]:
-        if isinstance(value, (*_KNOWN_BY_REPR, *PLAIN, datetime.date, bytearray, re.Pattern)):
-            return [repr(value)]
-        if isinstance(value, list | tuple | deque):
-            return ["tuple" if isinstance(value, tuple) else "list", self._each(value)]
-        if isinstance(value, dict | MappingProxyType | ChainMap | UserDict):
-            return ["dict", self._each(value), self._each(value.values())]
-        if isinstance(value, set | frozenset):
-            return ["set", sorted(map(self.of, value))]
-        if isinstance(value, pd.DataFrame):
-            columns = [self.of(column) for _, column in value.items()]
-            return ["frame", self._each(value.columns), columns]
-        if isinstance(value, np.ndarray | pd.Series | pd.Index):
-            return self._array(np.asarray(value))
+    def _describe(self, value: Any) -> Description:
         if isinstance(value, ModuleType):
             return ["module", value.__name__.partition(".")[0]]
-        return self._code(value) or self._instance(value)
+        if is_users_code(value):
+            self._follow_code(value)
+        return self.walker.contents(value) or from_outside(self.walker, value)
 
-    def _array(self, array: Any) -> list[Any]:
-        if array.dtype.hasobject:
-            return ["objects", array.shape, self._each(np.ravel(array).tolist())]
-        return ["array", array.dtype.str, array.shape, arrays.digest_of([("", array)])]
-
-    def _code(self, value: Any) -> list[Any] | None:
-        if isinstance(value, CodeType):
-            return [(name, self.of(argument)) for name, argument in bytecode.operations(value)]
-        if isinstance(value, FunctionType) and is_users(value):
-            self._follow_reads(value)
-            parts = (value.__code__, value.__defaults__, value.__kwdefaults__)
-            return ["function", value.__name__, self._each(parts)]
-        if isinstance(value, type) and is_users(value):
-            body = members_of(value)
-            return ["class", value.__name__, self.of(value.__bases__), self.of(body)]
-        if isinstance(value, functools.partial):
-            return ["partial", self._each((value.func, value.args, value.keywords))]
-        if inspect.ismethod(value):
-            return ["method", self._each((value.__func__, value.__self__))]
-        if isinstance(value, property):
-            return ["property", self.of(value.fget)]
-        if isinstance(value, GeneratorType):
-            frame = value.gi_frame
-            if frame is None or not is_users_file(value.gi_code.co_filename):
-                return ["generator", value.gi_code.co_name]
-            self._follow_reads(value)
-            return ["generator", self.of(value.gi_code), self.of(dict(frame.f_locals))]
-        return None
-
-    def _instance(self, value: Any) -> list[Any]:
-        # Arbitrary objects: a property or a conversion of theirs may raise anything.
-        with suppress(Exception):
-            if not isinstance(value, type) and (wrapped := getattr(value, "__wrapped__", None)):
-                return ["wrapper", self.of(wrapped)]
-        if isinstance(value, type | np.ufunc) or inspect.isroutine(value):
-            return [library_name(value)]
-        if isinstance(value, SimpleNamespace | Namespace):
-            return ["namespace", self.of(vars(value))]
-        with suppress(Exception):
-            if hasattr(value, "__array__") and not is_users(type(value)):
-                return self._array(value if is_on_disk(value) else np.asarray(value))
-        attributes: dict[str, Any] = {}
-        with suppress(Exception):
-            attributes = attributes_that_matter(value)
-        return ["object", self.of(type(value)), self.of(attributes)]
-
-    def _follow_reads(self, owner: FunctionType | GeneratorType) -> None:
+    def _follow_code(self, owner: Any) -> None:
         for variable in variables_of(owner):
             name, value, use = variable.name, variable.value, variable.use
             if variable.only_collects or not use.is_load:
                 continue
-            self._follow(name, value)
+            self._follow(name, value, value)
             if use.attribute and not isinstance(value, ModuleType | type) and not callable(value):
                 with suppress(Exception):  # Such as `earlier_scan.best_params`.
                     if not callable(taken := getattr(value, use.attribute)):
-                        self._follow(f"{name}.{use.attribute}", taken, once_as=value)
+                        self._follow(f"{name}.{use.attribute}", taken, value)
 
-    def _follow(self, name: str, value: Any, once_as: Any = None) -> None:
-        owner = value if once_as is None else once_as
+    def _follow(self, name: str, value: Any, owner: Any) -> None:
         if (name, id(owner)) in self._followed:
             return
         self._followed.add((name, id(owner)))
-        digest = self.of(value)
+        digest = self.walker.of(value)
         # Two modules or two closures may each have a variable of this name.
         earlier = self.variables.get(name, digest)
         self.variables[name] = digest if earlier == digest else hash_of(earlier, digest)
-        if isinstance(value, type | FunctionType) and is_users(value):
-            self.definitions[value.__name__] = value
 
 
-def hash_of(*parts: Any) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
+def from_outside(walker: Walker, value: Any) -> Description:
+    """An object by what it wraps, by its name, as an array, or by what it was made from."""
+    # Arbitrary objects: a property or a conversion of theirs may raise anything.
+    with suppress(Exception):
+        if not isinstance(value, type) and (wrapped := getattr(value, "__wrapped__", None)):
+            return ["wrapper", walker.of(wrapped)]
+    if isinstance(value, type) or is_routine(value):
+        return [library_name(value)]
+    if isinstance(value, SimpleNamespace | Namespace):
+        return ["namespace", walker.of(vars(value))]
+    with suppress(Exception):
+        if hasattr(value, "__array__") and not is_users(type(value)):
+            return walker.array(value if is_on_disk(value) else np.asarray(value))
+    attributes: dict[str, Any] = {}
+    with suppress(Exception):
+        attributes = key_attributes(value)
+    return ["object", walker.of(type(value)), walker.of(attributes)]
+
+
+def key_attributes(instance: Any) -> dict[str, Any]:
+    kinds = type(instance).__mro__[:-1]
+    own = [kind for kind in kinds if is_users(kind)]
+    if not own:
+        return _library_arguments(instance)
+    state = getattr(instance, "__dict__", {})
+    if dataclasses.is_dataclass(instance):
+        state = {one.name: getattr(instance, one.name) for one in dataclasses.fields(instance)}
+    elif len(own) < len(kinds):
+        methods = [item for kind in own for item in vars(kind).values() if inspect.isfunction(item)]
+        used = set().union(*(bytecode.names(method.__code__) for method in methods))
+        state = {name: value for name, value in state.items() if name in used}
+    return {name: value for name, value in state.items() if not is_row_order(value)}
+
+
+def _library_arguments(instance: Any) -> dict[str, Any]:
+    bases = {kind.__name__ for kind in type(instance).__mro__}
+    if "DatasetV2" in bases:
+        return tf_data_steps.key_fields(instance)
+    if "Model" in bases and hasattr(instance, "weights"):
+        return {"shapes": [tuple(weight.shape) for weight in instance.weights]}
+    if hasattr(instance, "tocoo"):
+        sparse = instance.tocoo()
+        return {"sparse": (sparse.shape, sparse.row, sparse.col, sparse.data)}
+    config = instance.get_config() if hasattr(instance, "get_config") else vars(instance)
+    # Defaults are left out, so that an argument which an upgrade adds changes nothing.
+    return {
+        name: config[name]
+        for name, parameter in inspect.signature(type(instance).__init__).parameters.items()
+        if name in config and name != "name" and not is_default(config[name], parameter.default)
+    }

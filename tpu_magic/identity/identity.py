@@ -5,26 +5,26 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.splits import ScanData
-from tpu_magic.identity import origins, parts
-from tpu_magic.identity.fingerprint import Fingerprints, digest_as_it_is, digest_of
-from tpu_magic.identity.parts import ABSENT, in_words, is_within, variable_in
-from tpu_magic.identity.snapshot import (
-    Snapshot,
-    Values,
-    is_plain_data,
-    take_first_snapshot,
-    take_snapshot,
+from tpu_magic.identity import first_release, parts
+from tpu_magic.identity.fingerprint import (
+    digest_as_it_is,
+    digest_of,
+    digest_of_data,
+    remember_change,
 )
-from tpu_magic.storage import RULES, Header, MutatedGlobals, RunWriter
+from tpu_magic.identity.parts import ABSENT, in_words, is_within, variable_in
+from tpu_magic.identity.survey import Survey, Values, is_plain_data, survey
+from tpu_magic.storage import Header, MutatedGlobals, RunWriter
 
 # What a counter, a best score or a table of results starts from.
-_BLANK = {ABSENT, *map(Fingerprints().of, (None, 0, 0.0, math.inf, -math.inf, [], {}, set()))}
+_BLANK = {ABSENT, *map(digest_of_data, (None, 0, 0.0, math.inf, -math.inf, [], {}, set()))}
 
 
 @dataclass
@@ -53,18 +53,17 @@ class Identity:
         named = {parts.DATA + name: value for name, value in data.named().items()}
         streams = {name: value for name, value in named.items() if is_stream(value)}
         self._code, self._values = {parts.MODEL: model} | streams, params or {}
-        self._snapshots = {RULES: take_snapshot(self._code, self._values, weights=True)}
+        self._survey = survey(self._code, self._values, weights=True)
         self._keys = [
             (value, digest_of(value))
             for values in self._values.values()
             for value in values
             if not is_plain_data(value)
         ]
-        arrays = Fingerprints()
-        self._fixed = {n: arrays.of(value) for n, value in named.items() if n not in streams}
+        self._fixed = {n: digest_of_data(value) for n, value in named.items() if n not in streams}
         self._fixed |= {name: repr(value) for name, value in settings.items()}
         # The user's classes and functions, which a saved model may name.
-        self.definitions = self._snapshots[RULES].definitions
+        self.definitions = self._survey.definitions
         self.comparison = Comparison()  # With the run that is chosen.
 
     @property
@@ -72,18 +71,19 @@ class Identity:
         """What has changed since the chosen run began, and was let through."""
         return list(dict.fromkeys(variable_in(part) or part for part in self.comparison.ignored))
 
-    def parts(self, rules: int = RULES) -> dict[str, str]:
-        return self._snapshot(rules).before_trials() | self._fixed
+    def parts(self, header: Header | None = None) -> dict[str, str]:
+        """As a new run stores them, or the run with this header."""
+        return self._survey_for(header).original() | self._fixed
 
     def compare(self, header: Header, later: Sequence[Mapping[str, str]] = ()) -> Comparison:
         """`later` holds what the run's journal has added to its header."""
-        snapshot, mine = self._snapshot(header.rules), self.parts(header.rules)
-        as_they_are = parts.differing(snapshot.digests | self._fixed, header.identity, later)
-        read = self._snapshots[RULES].digests
-        written = [variable_in(name) for name in snapshot.changed]
+        surveyed, mine = self._survey_for(header), self.parts(header)
+        as_they_are = parts.differing(surveyed.digests | self._fixed, header.identity, later)
+        read = self._survey.digests
+        written = [variable_in(name) for name in surveyed.changed]
         found = Comparison()
         for name in parts.differing(mine, header.identity, later):
-            if name not in as_they_are or (name in snapshot.changed and name not in read):
+            if name not in as_they_are or (name in surveyed.changed and name not in read):
                 continue
             is_blank = not _BLANK.isdisjoint(
                 each.get(name, ABSENT) for each in (mine, header.identity)
@@ -98,7 +98,7 @@ class Identity:
 
     def is_data(self, part: str) -> bool:
         """Whether it is the scan's data, or a variable that holds an array."""
-        kind = type(self._snapshots[RULES].owners.get(part))
+        kind = type(self._survey.owners.get(part))
         return parts.DATA in part or (hasattr(kind, "__array__") and hasattr(kind, "__len__"))
 
     def record_new_parts(self, writer: RunWriter) -> None:
@@ -106,7 +106,7 @@ class Identity:
         header, later = writer.run.header, writer.run.mutated_globals
         new = {
             name: digest
-            for name, digest in self.parts(header.rules).items()
+            for name, digest in self.parts(header).items()
             if name.startswith(parts.OPTIONAL)
             and all(stored.get(name, ABSENT) == ABSENT for stored in (header.identity, *later))
         }
@@ -116,18 +116,18 @@ class Identity:
     def record_mutated_globals(self, writer: RunWriter) -> None:
         """Store what the trials have changed, such as a counter, so that it starts no new run."""
         for value, key in self._keys:
-            origins.remember("", value, key, digest_as_it_is(value))
-        after = take_snapshot(self._code, self._values, weights=False)
-        changed = self._snapshots[RULES].remember_changes(after)
-        if writer.run.header.rules == 1:
-            changed = self._snapshot(1).remember_changes(take_first_snapshot(self._code, after))
+            remember_change("", value, key, digest_as_it_is(value))
+        after = survey(self._code, self._values, weights=False)
+        changed = self._survey.remember_changes(after)
+        if first_release.started(writer.run.header):
+            changed = self._first_survey.remember_changes(first_release.survey(self._code, after))
         if changed:
             with suppress(TpuMagicError):  # The disk is full, and the scan has its own error.
                 writer.add(MutatedGlobals(changed))
 
     def say_blind_spots(self, header: Header) -> None:
         """For a scan that reuses trials: what it could not check, and what it let through."""
-        snapshot, found = self._snapshots[RULES], self.comparison
+        found = self.comparison
         if found.weights:
             notify(
                 f"{_sentence(found.weights)} are not those that the earlier trials started from. "
@@ -136,13 +136,19 @@ class Identity:
             )
         if found.ignored:
             inform(f"Going on in spite of a change in {in_words(found.ignored)}, as asked.")
-        unseen = [*snapshot.unseen, *found.tallies]
-        if header.rules == 1 and (missed := self._not_ignored(snapshot.beyond_keys)):
+        missed = [
+            name
+            for name in header.identity
+            if parts.GRAIN + name in self._survey.digests.keys() - header.identity.keys()
+        ]
+        if first_release.started(header):
+            missed += first_release.overlooked(self._code, self._values)
+        if missed := self._not_ignored(missed):
             inform(
                 "An earlier tpu_magic started this run, and did not look into "
                 f"{in_words(missed)}. After an edit there, pass `fresh=True`."
             )
-        if unseen := self._not_ignored(unseen):
+        if unseen := self._not_ignored([*self._survey.unseen, *found.tallies]):
             inform(
                 f"The reused trials could not be checked against {in_words(unseen)}. After a "
                 "change there, pass `fresh=True`."
@@ -150,7 +156,7 @@ class Identity:
 
     def say_unknown_names(self, headers: Sequence[Header]) -> None:
         """A slip in `ignore_changes` would otherwise show only as a run that starts over."""
-        names = {*self._snapshots[RULES].digests, *self._snapshots[RULES].changed}
+        names = {*self._survey.digests, *self._survey.changed}
         names.update(*(header.identity for header in headers))
         known = sorted(filter(None, {*map(variable_in, names), *self._values}))
         for name in self.ignored_names:
@@ -159,10 +165,12 @@ class Identity:
                 hint = f"Did you mean {nearest[0]!r}?" if nearest else "It has no effect."
                 notify(f"`ignore_changes` names {name!r}, which the scan does not read. {hint}")
 
-    def _snapshot(self, rules: int) -> Snapshot:
-        if rules == 1 and rules not in self._snapshots:
-            self._snapshots[1] = take_first_snapshot(self._code, self._snapshots[RULES])
-        return self._snapshots.get(rules, self._snapshots[RULES])
+    def _survey_for(self, header: Header | None) -> Survey:
+        return self._first_survey if header and first_release.started(header) else self._survey
+
+    @cached_property
+    def _first_survey(self) -> Survey:
+        return first_release.survey(self._code, self._survey)
 
     def _ignores(self, part: str) -> bool:
         name = variable_in(part)

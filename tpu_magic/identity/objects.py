@@ -4,23 +4,26 @@ import inspect
 import sys
 import warnings
 from argparse import Namespace
+from collections import UserDict, defaultdict
 from collections.abc import Mapping
 from functools import cached_property
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from tpu_magic.identity import bytecode
 from tpu_magic.identity.provenance import (
     PLAIN,
     has_users_state,
-    is_default,
-    is_row_order,
     is_users,
     members_of,
     state_of,
     users_methods,
 )
-from tpu_magic.identity.uses import uses
+from tpu_magic.identity.variables import enclosed_by
+from tpu_magic.upstream.tf_data_steps import generator_in
 
 _OUTPUT_PATHS = (
     *("filepath", "log_dir", "logdir", "backup_dir", "checkpoint_dir", "checkpoint_path"),
@@ -30,6 +33,11 @@ _SET_BY_KERAS = ("name", "built", "compiled", "optimizer", "loss", "history", "s
 _SERIALISATION = ("name", "module", "registered_name", "shared_object_id", "build_config")
 _RESETTING_METHODS = ("build", "on_train_begin")
 _COLLECTING = ("append", "extend", "add", "pop")
+# Packages whose objects hold nothing that a score depends on.
+_HARMLESS = (
+    *("logging", "threading", "_thread", "_abc", "typing", "types", "dataclasses", "contextvars"),
+    *("_contextvars", "tqdm", "matplotlib", "ipykernel", "ipywidgets", "IPython", "tpu_magic"),
+)
 
 
 def is_keras(value: Any, kind: str) -> bool:
@@ -114,6 +122,79 @@ def plain_config(config: Any) -> Any:
     return [config["class_name"], inner]
 
 
+def beside_the_items(value: Any) -> list[Any]:
+    """What a table or a container has that its values do not show."""
+    found: list[Any] = []
+    if isinstance(value, pd.DataFrame | pd.Series):
+        if not value.index.equals(pd.RangeIndex(len(value))):
+            found.append(value.index)
+        if isinstance(value.dtypes, pd.CategoricalDtype):  # Their order gives the codes.
+            found.append(value.dtypes.categories)
+    elif isinstance(value, np.ma.MaskedArray):
+        found.append(np.ma.getmaskarray(value))
+    elif isinstance(value, dict | list | tuple | set | UserDict):
+        if isinstance(value, defaultdict):
+            found.append(value.default_factory)
+        if type(value).__module__ != "builtins" and is_users(type(value)):
+            found += [type(value), state_of(value)]
+    return found
+
+
+def is_transparent(value: Any) -> bool:
+    """Whether a library's object holds nothing that matters, beyond its arguments."""
+    kind = type(value)
+    if kind.__module__.partition(".")[0] in _HARMLESS or hasattr(kind, "__get__") or kind is object:
+        return True
+    is_output = hasattr(value, "writable") and (value.closed or value.writable())
+    is_strategy = hasattr(value, "num_replicas_in_sync")  # The devices are no part of a run.
+    state = getattr(value, "__dict__", {})
+    has_only_arguments = bool(state) and state.keys() <= defaults_of(kind).keys()
+    is_described = hasattr(value, "get_config") or is_keras(value, "callbacks.Callback")
+    return is_output or is_strategy or has_only_arguments or is_described
+
+
+def given_to_factory(function: FunctionType) -> dict[str, Any]:
+    """What a library's inner function was made with, such as the size that it gives to images."""
+    given = {}
+    for name, value in enclosed_by(function).items():
+        value = generator_in(value) or value
+        is_plain = isinstance(value, (*PLAIN, tuple)) or hasattr(type(value), "__array__")
+        if is_plain or callable(value) or has_users_state(value):
+            given[name] = value
+    return given
+
+
+def counts_by_itself(owner: Any, attribute: str) -> bool:
+    """Whether an attribute that the code takes may hold something that its owner's digest lacks."""
+    if isinstance(owner, FunctionType):
+        return attribute in vars(owner)
+    # Such as `stop.stopped_epoch` or `optimizer.iterations`, which training sets.
+    is_trained = is_keras(owner, "callbacks.Callback") or is_keras(owner, "Optimizer")
+    return not callable(owner) and not is_trained
+
+
+def is_on_disk(value: Any) -> bool:
+    """Whether it is an array that reads its rows when they are asked for, as those of HDF5 do."""
+    is_array = hasattr(value, "__array__") and isinstance(getattr(value, "dtype", None), np.dtype)
+    is_tensor = hasattr(value, "device") or hasattr(value, "numpy")
+    return is_array and not is_tensor and type(value.shape) is tuple and bool(value.shape)
+
+
+def is_row_order(value: Any) -> bool:
+    """A dataset that shuffles its row numbers is still the same dataset."""
+    if isinstance(value, list) and all(isinstance(item, int | np.integer) for item in value):
+        value = np.array(value)
+    # A few numbers in some order are more likely a setting, such as the axes of a transpose.
+    if not isinstance(value, np.ndarray) or value.ndim != 1 or len(value) <= 8:
+        return False
+    return value.dtype.kind in "iu" and np.array_equal(np.sort(value), np.arange(len(value)))
+
+
+def is_default(value: Any, default: Any) -> bool:
+    is_plain = isinstance(value, bool | int | float | str) and not isinstance(default, np.ndarray)
+    return value is default or (is_plain and value == default)
+
+
 def _own_state(instance: Any) -> dict[str, Any]:
     """Without what the methods that a trial calls set anew, or collect results in."""
     changed: set[str | None] = set()
@@ -125,7 +206,7 @@ def _own_state(instance: Any) -> dict[str, Any]:
         is_hook = is_callback and name.startswith("on_")
         if (is_hook or name == "__call__") and code.co_argcount:
             this = code.co_varnames[0]
-            found = (use for use in uses(code, [this]) if use.name == this)
+            found = (use for use in bytecode.uses(code, [this]) if use.name == this)
             changed |= {use.attribute for use in found if use.method in _COLLECTING}
     changed |= {name for name, _ in inspect.getmembers_static(type(instance), _is_cache)}
     state = state_of(instance)

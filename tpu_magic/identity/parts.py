@@ -13,14 +13,15 @@ DATA = "the data "
 ABSENT = "absent"
 FRESH = "fresh"  # Marks a run that `fresh=True` started. It is never compared.
 # Parts that count only where both scans have them. A layer has no shapes until it is built, a
-# parameter may gain values, and a run with rules 1 learns what is inside a variable later.
+# parameter may gain values, and an older run learns later what its release did not look into.
 SHAPES = "the shapes of "
 COMPILE_SETTINGS = "the compile settings of "
 VALUE = "a value of the parameter "
 INSIDE = "the inside of "
+GRAIN = "the grain steps of "
 # These start no new run, because an untrained base has other weights in every kernel.
 WEIGHTS = "the weights of "
-OPTIONAL = (SHAPES, COMPILE_SETTINGS, VALUE, INSIDE, WEIGHTS)
+OPTIONAL = (SHAPES, COMPILE_SETTINGS, VALUE, INSIDE, GRAIN, WEIGHTS)
 _MOST_LISTED = 5
 
 
@@ -63,7 +64,7 @@ def essential(changed: list[str], one: Mapping[str, str], other: Mapping[str, st
 
 
 def in_words(parts: Iterable[str]) -> str:
-    shown = (re.sub(r" #\d+| \([0-9a-f+]+\)", "", part.removeprefix(INSIDE)) for part in parts)
+    shown = (re.sub(rf"^({INSIDE}|{GRAIN})| #\d+| \([0-9a-f+]+\)", "", part) for part in parts)
     words = list(dict.fromkeys(shown))
     if len(words) > _MOST_LISTED:
         words[_MOST_LISTED:] = [f"{len(words) - _MOST_LISTED} more"]

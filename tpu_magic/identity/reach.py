@@ -2,17 +2,19 @@
 
 import functools
 import inspect
-from collections import ChainMap, UserDict, deque
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from types import FunctionType, GeneratorType, MappingProxyType, ModuleType
+from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from tpu_magic.identity.provenance import (
+    DICTS,
     PLAIN,
+    SEQUENCES,
     has_users_state,
     is_users,
-    is_users_file,
+    is_users_code,
     members_of,
     state_of,
 )
@@ -46,7 +48,8 @@ def reach(function: Any, extra: Mapping[str, Any] | None = None) -> Reach:
             continue
         seen.add(id(value))
         found.objects.append((name, value))
-        for variable in _variables(value):
+        variables = [*variables_of(value), *imports_of(value)] if is_users_code(value) else []
+        for variable in variables:
             found.variables.append(variable)
             # `zoo.build()` needs only that member, which is a variable of its own.
             if not isinstance(variable.value, ModuleType):
@@ -57,19 +60,11 @@ def reach(function: Any, extra: Mapping[str, Any] | None = None) -> Reach:
     return found
 
 
-def _variables(value: Any) -> Iterator[Variable]:
-    is_function = isinstance(value, FunctionType) and is_users(value)
-    is_generator = isinstance(value, GeneratorType) and is_users_file(value.gi_code.co_filename)
-    if is_function or is_generator:
-        yield from variables_of(value)
-        yield from imports_of(value)
-
-
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """What `value` holds. Names are made only for objects, because a list may be very long."""
-    if isinstance(value, list | tuple | deque | set | frozenset):
+    if isinstance(value, (*SEQUENCES, set, frozenset)):
         yield from ((f"{name}[{i}]", v) for i, v in enumerate(value) if type(v) not in PLAIN)
-    elif isinstance(value, dict | MappingProxyType | ChainMap | UserDict):
+    elif isinstance(value, DICTS):
         yield from ((f"{name}[{k!r}]", v) for k, v in value.items() if type(v) not in PLAIN)
     elif isinstance(value, FunctionType) and is_users(value):
         code = value.__code__
@@ -85,7 +80,7 @@ def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, functools.cached_property):
         yield name, value.func
     elif isinstance(value, GeneratorType):
-        if value.gi_frame is not None and is_users_file(value.gi_code.co_filename):
+        if value.gi_frame is not None and is_users_code(value):
             yield from value.gi_frame.f_locals.items()
     elif isinstance(value, type | ModuleType):
         if is_users(value):

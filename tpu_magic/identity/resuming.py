@@ -1,18 +1,20 @@
 """Finding the run that a scan goes on with, or starting a new one and saying why."""
 
+import inspect
 import re
 import secrets
 import sys
+import textwrap
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from tpu_magic import storage
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify
-from tpu_magic.identity import parts
+from tpu_magic.identity import first_release, parts
 from tpu_magic.identity.identity import Identity
-from tpu_magic.identity.source import source_of
 from tpu_magic.storage import Header, StoredRun
 from tpu_magic.storage.drive import warn_if_ephemeral
 
@@ -29,7 +31,7 @@ class _Candidate:
         self.comparison = identity.compare(self.header)
         if all(part.startswith(_CHANGEABLE) for part in self.comparison.changed):
             self.comparison = identity.compare(self.header, self.run.mutated_globals)
-        mine = identity.parts(self.header.rules)
+        mine = identity.parts(self.header)
         self.changed = parts.essential(self.comparison.changed, mine, self.header.identity)
 
     @cached_property
@@ -39,7 +41,7 @@ class _Candidate:
     @property
     def replaces_older_runs(self) -> bool:
         """Whether `fresh=True` started it, or may have."""
-        return parts.FRESH in self.header.identity or self.header.rules == 1
+        return parts.FRESH in self.header.identity or first_release.started(self.header)
 
     @property
     def is_unfinished(self) -> bool:
@@ -118,8 +120,20 @@ def _header(
         python=_PYTHON,
         rules=storage.RULES,
         shuffles_folds=True,
-        source=source_of(identity.model),
+        source=_source_of(identity.model),
     )
+
+
+def _source_of(model: Any) -> str | None:
+    """For people to read. None where Python has kept no text, as after `exec`."""
+    while isinstance(model, partial):
+        model = model.func
+    # Python cannot find a class of a notebook, though it finds the methods.
+    function = model if inspect.isroutine(model) else type(model).__call__
+    try:
+        return textwrap.dedent(inspect.getsource(function))
+    except (OSError, TypeError, SyntaxError):
+        return None
 
 
 def _say_why(path: Path, nearest: _Candidate, identity: Identity) -> None:

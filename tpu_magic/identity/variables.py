@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 
 from tpu_magic.identity import bytecode
+from tpu_magic.identity.bytecode import Use, uses
 from tpu_magic.identity.provenance import is_users, is_users_import
-from tpu_magic.identity.uses import Use, uses
 
 _CONTAINERS = (MutableMapping, MutableSequence, MutableSet, deque, Queue)
 _HOLDERS = (*_CONTAINERS, np.ndarray, pd.DataFrame, pd.Series, SimpleNamespace)
