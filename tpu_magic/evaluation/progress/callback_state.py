@@ -17,7 +17,7 @@ from keras.callbacks import (
     ModelCheckpoint,
 )
 
-from tpu_magic.evaluation.isolation.changes import CallbackWatch, settings_of
+from tpu_magic.evaluation.progress.changes import CallbackWatch, settings_of
 
 # Set by `fit`, or worked out again in the first epoch that runs.
 _NOT_STATE = ("params", "monitor_op", "min_delta", "append_header")

@@ -14,8 +14,8 @@ from tpu_magic.backends.seeding import random_state, set_random_state
 from tpu_magic.common.notices import inform
 from tpu_magic.data.arrays import map_leaves
 from tpu_magic.data.weights import array_digest, is_large, weight_digest
-from tpu_magic.evaluation.isolation.changes import draws_from_tensorflow
 from tpu_magic.evaluation.progress.callback_state import CallbackStates, NotExact
+from tpu_magic.evaluation.progress.changes import draws_from_tensorflow
 from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.watcher import Watcher
 from tpu_magic.fitting.array_feeds import ArrayFeed
