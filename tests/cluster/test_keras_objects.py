@@ -117,6 +117,16 @@ def test_a_model_keeps_its_own_classes_seeds_and_later_changes():
     assert_same_there(function)
 
 
+def test_a_loss_an_optimizer_and_a_metric_arrive_by_themselves():
+    class Scaled(keras.Loss):
+        def call(self, y_true, y_pred):
+            return 3 * y_pred
+
+    loss, optimizer, mean = Scaled(), keras.optimizers.SGD(0.25), keras.metrics.Mean()
+    mean.update_state(4)
+    assert_same_there(lambda: [loss(X, X), optimizer.learning_rate.numpy(), mean(2)])
+
+
 @pytest.mark.once
 def test_a_used_callback_leaves_its_last_model_behind():
     stop, model = keras.callbacks.EarlyStopping(patience=7), own_model(layers.Dense(1))

@@ -19,10 +19,12 @@ from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.storage.model_configs import WEIGHTS_ONLY
 from tpu_magic.storage.model_files import describe, serialise
 from tpu_magic.storage.model_loading import ModelFile
+from tpu_magic.storage.model_parts import Frozen, write_pack
+from tpu_magic.upstream.keras_saving import file_content, set_trainable_flags, trainable_flags
 from tpu_magic.upstream.keras_trainer import all_layers, graph_of
 from tpu_magic.upstream.train_internals import operation_behind, seed_generators
 
-_SAVED = (keras.Layer, keras.Optimizer, keras.Metric, keras.Loss)
+_SAVED = (keras.Layer, keras.Optimizer, keras.Metric)
 _ATTRIBUTES = (bool, int, float, str, np.ndarray, np.generic, keras.initializers.Initializer)
 
 
@@ -50,6 +52,8 @@ class Sharing:
         whole, place = self._homes.get(id(value), (value, 0))
         if whole is not value:
             return _part_of, (whole, place)
+        if isinstance(value, keras.Loss):  # It has no variables, so its attributes are all of it.
+            return object.__new__, (type(value),), vars(value)
         if isinstance(value, _SAVED):
             return _rebuilt, (_Saved.of(value), self._graphs.get(id(value), {}))
         if (
@@ -118,29 +122,14 @@ def _without_last_model(callback: Any) -> Any:
     return callback
 
 
-class _LayerState(NamedTuple):
-    """What a `.keras` file does not hold of one layer."""
-
-    outline: list[Any]
-    attributes: dict[str, Any]
-    trainable: list[bool]  # The layer's own flag, then those of its weights.
-    unmerged: list[Any]  # Its weights, if saving has added LoRA's to its kernel.
-
-    @classmethod
-    def of(cls, layer: Any) -> "_LayerState":
-        attributes = {
-            name: value
-            for name, value in vars(layer).items()
-            if not name.startswith("_") and name != "built"
-            if isinstance(value, _ATTRIBUTES) or _is_constant(value)
-        }
-        flags = [part.trainable for part in (layer, *layer.weights)]
-        unmerged = layer.get_weights() if getattr(layer, "lora_enabled", False) else []
-        return cls(_outline(layer), attributes, flags, unmerged)
-
-
-def _is_constant(value: Any) -> bool:
-    return keras.ops.is_tensor(value) and not isinstance(value, keras.Variable)
+def _attributes(layer: Any) -> dict[str, Any]:
+    """What may have been drawn in its constructor or set since, and so is not in its file."""
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if not name.startswith("_") and name != "built" and not isinstance(value, keras.Variable)
+        if isinstance(value, _ATTRIBUTES) or keras.ops.is_tensor(value)
+    }
 
 
 def _outline(layer: Any) -> list[Any]:
@@ -150,33 +139,48 @@ def _outline(layer: Any) -> list[Any]:
 class _Saved(NamedTuple):
     name: str
     file: bytes
+    frozen: Frozen | None
     definitions: dict[str, Any]
-    layers: list[_LayerState]
+    outlines: list[list[Any]]  # For each layer, as are the attributes.
+    attributes: list[dict[str, Any]]
     seeds: list[Any]
     unused_optimizer: Any  # Loading would tie it to the weights that are trainable now.
 
     @classmethod
     def of(cls, value: Any) -> "_Saved":
-        if WEIGHTS_ONLY in describe(value)[0]["config"]:
+        config, definitions = describe(value)
+        if WEIGHTS_ONLY in config["config"]:
             raise pickle.PicklingError("Keras cannot save it, for want of a `get_config`")
-        layers = all_layers(value) if isinstance(value, keras.Layer) else []
-        seeds = [generator.state.numpy() for generator in seed_generators(value)] if layers else []
+        if not isinstance(value, keras.Layer):
+            return cls(value.name, file_content(value), None, definitions, [], [], [], None)
+        layers = all_layers(value)
+        seeds = [generator.state.numpy() for generator in seed_generators(value)]
         optimizer = getattr(value, "optimizer", None)
         unused = (
             optimizer if isinstance(optimizer, keras.Optimizer) and not optimizer.built else None
         )
-        return cls(value.name, *serialise(value), list(map(_LayerState.of, layers)), seeds, unused)
+        outlines, attributes = list(map(_outline, layers)), list(map(_attributes, layers))
+        return cls(value.name, *serialise(value), outlines, attributes, seeds, unused)
+
+    def load(self) -> Any:
+        with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
+            path, parts = Path(folder, "whole.keras"), []
+            if self.frozen is None:
+                path.write_bytes(self.file)
+            else:
+                parts = [Path(folder, "own"), Path(folder, "frozen")]
+                parts[0].write_bytes(self.file)
+                write_pack(self.frozen, parts[1])
+            return ModelFile(path, parts, trusted=True).load(self.definitions)
 
 
 def _rebuilt(saved: _Saved, shared: dict[str, Any]) -> Any:
     try:
-        with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
-            (path := Path(folder, "captured.keras")).write_bytes(saved.file)
-            value = ModelFile(path, trusted=True).load(saved.definitions)
+        value = saved.load()
         if shared:
             with keras.saving.custom_object_scope(saved.definitions):
                 value = _around(shared, value)
-        if saved.layers:
+        if saved.outlines:
             _restore(value, saved)
     except Exception as error:  # Keras, h5py and the user's own layers each have theirs.
         raise TpuMagicError(
@@ -189,6 +193,7 @@ def _rebuilt(saved: _Saved, shared: dict[str, Any]) -> Any:
 def _around(shared: dict[str, Any], loaded: Any) -> Any:
     """The same graph, with the shared layers in place of its own copies."""
     model = keras.models.clone_model(loaded, clone_function=lambda own: shared.get(own.name, own))
+    set_trainable_flags(model, trainable_flags(loaded))
     if loaded.compiled:
         if not model.compiled:
             model.compile_from_config(loaded.get_compile_config())
@@ -201,19 +206,10 @@ def _around(shared: dict[str, Any], loaded: Any) -> Any:
 
 def _restore(value: Any, saved: _Saved) -> None:
     layers = all_layers(value)
-    if list(map(_outline, layers)) != [state.outline for state in saved.layers]:
+    if list(map(_outline, layers)) != saved.outlines:
         raise ValueError("saved and loaded again, it has other layers or weights")
-    for layer, state in zip(layers, saved.layers, strict=True):
-        vars(layer).update(state.attributes)
-        if state.unmerged:
-            layer.set_weights(state.unmerged)
-    # A layer passes its flag on to all that is inside it, so the larger ones come first.
-    for layer, state in sorted(
-        zip(layers, saved.layers, strict=True), key=lambda pair: -len(all_layers(pair[0]))
-    ):
-        layer.trainable = state.trainable[0]
-    for weight, flag in zip(value.weights, saved.layers[0].trainable[1:], strict=True):
-        weight.trainable = flag
+    for layer, attributes in zip(layers, saved.attributes, strict=True):
+        vars(layer).update(attributes)
     for generator, seed in zip(seed_generators(value), saved.seeds, strict=True):
         generator.state.assign(seed)
     if saved.unused_optimizer is not None:

@@ -125,6 +125,10 @@ def _of_all_replicas(share: Any) -> Any:
     wide = share if share.dtype in (tf.float32, tf.float64) else tf.cast(share, tf.float64)
     if share.shape.rank == 0:  # Such as the loss of these rows, for a metric to track.
         return tf.cast(context.all_reduce("MEAN", wide), share.dtype)
-    whole = tf.cast(context.all_gather(wide, axis=0), share.dtype)
-    rows = share.shape[0] and share.shape[0] * context.num_replicas_in_sync
-    return tf.ensure_shape(whole, [rows, *share.shape[1:]])
+    # Each puts its rows in their place among zeros, since workers cannot trace `all_gather`.
+    replicas = context.num_replicas_in_sync
+    is_own = tf.equal(tf.range(replicas), tf.cast(context.replica_id_in_sync_group, tf.int32))
+    placed = tf.where(tf.reshape(is_own, [replicas] + [1] * share.shape.rank), wide, 0)
+    return tf.cast(
+        tf.concat(tf.unstack(context.all_reduce("SUM", placed), replicas), 0), share.dtype
+    )
