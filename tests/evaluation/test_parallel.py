@@ -94,7 +94,9 @@ def by_rate(result, column):
     return result.data.set_index("rate").sort_index()[column]
 
 
+# TensorFlow's workers meet one process in the cluster notebook, which starts them anyway.
 @pytest.mark.slow
+@pytest.mark.once
 def test_workers_give_the_results_of_one_process_though_one_is_killed(
     runtime, tmp_path, capsys, caplog, monkeypatch, live_curves
 ):

@@ -48,6 +48,7 @@ SCAN = """%%tpu_scan --workers 2
 result = talos.Scan(x, y, params={{"rate": {}}}, model=regression, experiment_name="e",
                     x_val=x, y_val=y)
 """
+ON_ONE = SCAN.replace("--workers 2", "--workers 1")
 
 
 @pytest.fixture(scope="module")
@@ -95,14 +96,14 @@ def test_an_interrupted_scan_resumes_and_its_model_has_the_notebooks_layers(kern
 
 def test_the_notebooks_own_error_comes_back_and_leaves_no_process(kernel):
     with no_process_left(kernel.pid):
-        cell = kernel.run(SCAN.format([-1, -2, -3, -4]).replace('"e"', '"failing"'))
+        cell = kernel.run(ON_ONE.format([-1, -2, -3, -4]).replace('"e"', '"failing"'))
     assert cell.error == "Unlucky: a negative rate"
     assert 'in regression\n    raise Unlucky("a negative rate")' in cell.text
 
 
 def test_a_kernel_that_dies_takes_its_workers_with_it(kernel, folder):
     (folder / "hold").touch()
-    kernel.start(SCAN.format([0.3]).replace("--workers 2", "--workers 1"))
+    kernel.start(ON_ONE.format([0.3]))
     worker = psutil.Process(wait_until(lambda: dict(started(folder)).get(0.3), "the trial"))
     processes = descendants(kernel.pid)
     os.kill(kernel.pid, signal.SIGKILL)

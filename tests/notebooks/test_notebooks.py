@@ -1,6 +1,7 @@
 """The notebooks, executed as they stand, in a folder outside the checkout."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 import nbformat
@@ -100,10 +101,24 @@ def test_the_cells_of_the_guide_and_then_of_the_readme(kernel):
     assert kernel.value("list(scan.folds['status'])") == ["completed"] * 15
 
 
-def test_self_check(runtime):
-    with Kernel() as kernel:
-        kernel.check(f"%load_ext tpu_magic\n%tpu --emulate {runtime.replicas}")
-        text = run_all(kernel, "self_check")
+@pytest.fixture(scope="module")
+def emulating():
+    """Gives a kernel with several devices and no names. There is one for each backend."""
+    kernels = {}
+
+    def kernel_on(backend, devices):
+        if backend not in kernels:
+            kernels[backend] = stack.enter_context(Kernel(env={"KERAS_BACKEND": backend}))
+        kernels[backend].check("%reset -f")
+        kernels[backend].check(f"%load_ext tpu_magic\n%tpu --emulate {devices}")
+        return kernels[backend]
+
+    with ExitStack() as stack:
+        yield kernel_on
+
+
+def test_self_check(runtime, emulating):
+    text = run_all(emulating(runtime.backend, runtime.replicas), "self_check")
     assert "FAILED" not in text
     assert text.count("passed: ") == 7
 
@@ -111,12 +126,11 @@ def test_self_check(runtime):
 # Only one lane has both TensorFlow and kernels, so it runs the notebook on both backends.
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("backend", ["jax", "tensorflow"])
-def test_old_tpu_notebook(backend):
-    with Kernel(env={"KERAS_BACKEND": backend}) as kernel:
-        kernel.check("%load_ext tpu_magic\n%tpu --emulate 3")
-        text = run_all(kernel, "old_tpu_notebook")
-        assert kernel.value("list(scan.data['status'])") == ["completed"] * 4
-        right = kernel.value("list(scan.data['val_accuracy'] * 45)")
+def test_old_tpu_notebook(runtime, emulating, backend):
+    kernel = emulating(backend, runtime.replicas)
+    text = run_all(kernel, "old_tpu_notebook")
+    assert kernel.value("list(scan.data['status'])") == ["completed"] * 4
+    right = kernel.value("list(scan.data['val_accuracy'] * 45)")
     assert right == pytest.approx([round(count) for count in right], abs=1e-4)  # Of all 45 rows.
     assert text.count("You can delete lines 3-8.") == 1
     assert text.count("All of its rows are scored") == 1

@@ -13,6 +13,7 @@ import psutil
 
 # A process remembers the first token it used, so it cannot live in a HOME that comes and goes.
 _TOKEN = secrets.token_hex()
+_WITHOUT_SERVICES = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
 
 
 @contextmanager
@@ -92,7 +93,7 @@ def ray_cluster(*nodes):
         try:
             for variables in nodes:
                 with _variables(variables):
-                    cluster.add_node(num_cpus=2, include_dashboard=False, wait=False)
+                    cluster.add_node(num_cpus=2, wait=False, **_WITHOUT_SERVICES)
             cluster.wait_for_nodes(timeout=300)
             yield cluster.address
         finally:

@@ -11,6 +11,12 @@ from support.ray_env import loopback_only, no_process_left
 pytestmark = [pytest.mark.slow, pytest.mark.tensorflow]
 
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "cluster.ipynb"
+ALONE = """
+import json
+seed = json.loads((scan.path / "run.json").read_text())["seed"]
+options = dict(x_val=x_val, y_val=y_val, seed=seed)
+both = scan, tpu_magic.scan(x[:2048], y[:2048], p, trial, "alone", **options)
+"""
 
 
 def test_the_cluster_notebook():
@@ -21,6 +27,9 @@ def test_the_cluster_notebook():
                     kernel.check(cell.source)
 
         assert kernel.value("list(scan.data.status)") == ["completed"] * 4
+        kernel.check(ALONE)
+        ours, theirs = kernel.value("[list(s.data.sort_values('rate').val_loss) for s in both]")
+        assert ours == pytest.approx(theirs, rel=1e-3)
         assert kernel.value("model.optimizer.iterations.numpy()") == 3 * 343
 
         assert kernel.value("[follower.returncode, list(followed.epoch)]") == [0, [1, 2, 3]]

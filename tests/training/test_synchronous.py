@@ -71,7 +71,7 @@ def build():
 def take(rows):
     return {"a": table[rows, :3], "b": table[rows, 3:]}, table[rows].sum(axis=1)
 
-table = np.random.default_rng(0).normal(size=(43_846, 4))
+table = np.random.default_rng(0).normal(size=(3142, 4))
 x, y = take(slice(None))
 validation = (*take(slice(301)), np.linspace(0, 2, 301))
 options = dict(batch_size=256, validation_data=validation, checkpoints="checkpoints")
@@ -86,7 +86,7 @@ keras.utils.clear_session()
 keras.utils.set_random_seed(11)
 alone, expected = build(), []
 for epoch in range(1, epochs + 1):
-    rows = global_batches(plan_batches(43_846, 256, workers=2), 11, epoch).ravel()
+    rows = global_batches(plan_batches(3142, 256, workers=2), 11, epoch).ravel()
     fit = alone.fit(*take(rows), 256, shuffle=False, validation_data=validation, verbose=0)
     expected.append({name: values[0] for name, values in fit.history.items()})
 
@@ -133,8 +133,8 @@ def test_an_interrupt_stops_the_cell_and_a_second_call_does_only_the_rest(sessio
 
 def test_every_epoch_runs_in_full_and_the_filled_batch_is_said(session):
     kernel, interrupted, _ = session
-    assert kernel.value("steps(model) / epochs") == 172
-    assert "172 steps an epoch; the last is filled up with 186 repeated rows" in interrupted.text
+    assert kernel.value("steps(model) / epochs") == 13
+    assert "13 steps an epoch; the last is filled up with 186 repeated rows" in interrupted.text
 
 
 def test_a_warning_of_the_workers_shows_once(session):
@@ -174,4 +174,4 @@ def test_the_model_and_its_checkpoint_work_in_the_notebook(session):
     assert kernel.value(score.format("model")) == last
     assert kernel.value(score.format("loaded")) == last
     kernel.check("model.fit(*take(slice(256)), batch_size=256, verbose=0)")
-    assert kernel.value("steps(model) - 172 * epochs") == 1
+    assert kernel.value("steps(model) - 13 * epochs") == 1

@@ -20,11 +20,10 @@ from tpu_magic.storage.model_configs import WEIGHTS_ONLY
 from tpu_magic.storage.model_files import describe, serialise
 from tpu_magic.storage.model_loading import ModelFile
 from tpu_magic.storage.model_parts import Frozen, write_pack
-from tpu_magic.upstream.keras_saving import file_content, set_trainable_flags, trainable_flags
+from tpu_magic.upstream.keras_saving import set_trainable_flags, trainable_flags
 from tpu_magic.upstream.keras_trainer import all_layers, graph_of
 from tpu_magic.upstream.train_internals import operation_behind, seed_generators
 
-_SAVED = (keras.Layer, keras.Optimizer, keras.Metric)
 _ATTRIBUTES = (bool, int, float, str, np.ndarray, np.generic, keras.initializers.Initializer)
 
 
@@ -54,7 +53,10 @@ class Sharing:
             return _part_of, (whole, place)
         if isinstance(value, keras.Loss):  # It has no variables, so its attributes are all of it.
             return object.__new__, (type(value),), vars(value)
-        if isinstance(value, _SAVED):
+        if isinstance(value, keras.Optimizer | keras.Metric):
+            state = [variable.numpy() for variable in value.variables]
+            return _with_state, (value.__reduce__(), describe(value)[1], state)
+        if isinstance(value, keras.Layer):
             return _rebuilt, (_Saved.of(value), self._graphs.get(id(value), {}))
         if (
             isinstance(value, keras.callbacks.Callback)
@@ -94,7 +96,7 @@ class Sharing:
 
 
 def may_be_shared(value: Any) -> bool:
-    return isinstance(value, (*_SAVED, keras.Variable))
+    return isinstance(value, keras.Layer | keras.Optimizer | keras.Variable)
 
 
 def _parts(value: Any) -> list[Any]:
@@ -109,6 +111,16 @@ def _parts(value: Any) -> list[Any]:
 
 def _part_of(whole: Any, place: int) -> Any:
     return _parts(whole)[place]
+
+
+def _with_state(pickled: Any, definitions: dict[str, Any], state: list[Any]) -> Any:
+    load, arguments = pickled
+    with keras.saving.custom_object_scope(definitions):
+        value = load(*arguments)
+    # Without its model, an optimizer has only its first variables: the step count and the rate.
+    for variable, array in zip(value.variables, state, strict=False):
+        variable.assign(array)
+    return value
 
 
 def _is_input(tensor: Any) -> bool:
@@ -148,11 +160,8 @@ class _Saved(NamedTuple):
 
     @classmethod
     def of(cls, value: Any) -> "_Saved":
-        config, definitions = describe(value)
-        if WEIGHTS_ONLY in config["config"]:
+        if WEIGHTS_ONLY in describe(value)[0]["config"]:
             raise pickle.PicklingError("Keras cannot save it, for want of a `get_config`")
-        if not isinstance(value, keras.Layer):
-            return cls(value.name, file_content(value), None, definitions, [], [], [], None)
         layers = all_layers(value)
         seeds = [generator.state.numpy() for generator in seed_generators(value)]
         optimizer = getattr(value, "optimizer", None)
@@ -180,8 +189,7 @@ def _rebuilt(saved: _Saved, shared: dict[str, Any]) -> Any:
         if shared:
             with keras.saving.custom_object_scope(saved.definitions):
                 value = _around(shared, value)
-        if saved.outlines:
-            _restore(value, saved)
+        _restore(value, saved)
     except Exception as error:  # Keras, h5py and the user's own layers each have theirs.
         raise TpuMagicError(
             f"A worker cannot rebuild `{saved.name}`, which the function captures. Create it "

@@ -1,4 +1,4 @@
-"""What keeps a local Ray from listening or calling beyond its machine."""
+"""What keeps a local Ray small, and from listening or calling beyond its machine."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,5 +25,9 @@ def staying_local() -> Iterator[None]:
         # Without a dashboard, this server's one job is to ask three clouds' metadata addresses
         # where it runs, even with usage statistics off.
         patched(node, _API_SERVER.name, lambda *_, **__: None),
+        # An autoscaler and a forwarder of logs, which a Ray of ours never uses, are half of what
+        # it takes to start one. Should Ray rename them, they only start again.
+        patched(node, "start_monitor", lambda *_, **__: None),
+        patched(node, "start_log_monitor", lambda *_, **__: None),
     ):
         yield
