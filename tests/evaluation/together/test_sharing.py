@@ -177,6 +177,20 @@ def test_a_trial_that_ended_before_an_older_one_s_effect_gets_a_warning(monkeypa
     assert "Some trials ended before trial 0, although they write the file" in notices[-1]
 
 
+def test_one_that_fails_after_a_change_is_not_run_again():
+    scores = []
+
+    def note(params, model, into=scores):
+        if params["rate"] == 0.3:
+            into.append(params["rate"])
+            raise ValueError("no good")
+
+    points = [point | {"epochs": 1 + place} for place, point in enumerate(RATES)]
+    ran = run(function_with(Habit(after=note)), points)
+    assert [result.status for result in ran.results] == ["completed", "completed", "failed"]
+    assert scores == [0.3]
+
+
 def test_trials_that_cannot_be_saved_go_on_one_by_one(monkeypatch):
     class Counting(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):

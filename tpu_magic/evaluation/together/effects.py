@@ -106,7 +106,8 @@ class EffectGuard:
             if directory is None or arguments[directory] in (None, -1):
                 for place in places:
                     self._file(arguments[place], writes=True, spares_folders=event == "os.mkdir")
-        elif not (event == "os.putenv" and self._is_harmless(*arguments)):
+        # Code that seeds everything sets the same variables in each trial.
+        elif event != "os.putenv" or not (self._flight.is_alone(task) or _is_set(*arguments)):
             self._effect(_OTHERS[event])
 
     def _file(self, given: Any, *, writes: bool, spares_folders: bool = False) -> None:
@@ -127,12 +128,6 @@ class EffectGuard:
             self._effect(f"write the file {name!r}, outside `trial().folder`")
         elif path.is_relative_to(folder.parent):
             self._effect("read the folders of other trials")
-
-    def _is_harmless(self, name: bytes, value: bytes) -> bool:
-        """Code that seeds everything sets the same variables in each trial."""
-        is_set = os.environ.get(os.fsdecode(name)) == os.fsdecode(value)
-        flight = self._flight
-        return is_set or (flight.tasks == [flight.current()] and not flight.has_younger)
 
     def _effect(self, what: str) -> None:
         if self._flight.current() and not _is_importing():
@@ -160,6 +155,10 @@ def _add_audit_hook() -> None:
             _listening[-1].hear(event, arguments)
 
     sys.addaudithook(hook)
+
+
+def _is_set(name: bytes, value: bytes) -> bool:
+    return os.environ.get(os.fsdecode(name)) == os.fsdecode(value)
 
 
 def _real(path: str | Path) -> Path:

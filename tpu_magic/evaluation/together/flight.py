@@ -53,10 +53,9 @@ class Flight:
     def had_company(self, task: Task) -> bool:
         return task in self._accompanied
 
-    @property
-    def has_younger(self) -> bool:
-        """Whether any that is younger than the oldest has run."""
-        return len(self.tasks) > 1 or self._is_overtaken
+    def is_alone(self, task: Task) -> bool:
+        """Whether what it does can matter to no other that has run, nor to a retry of its own."""
+        return self.tasks == [task] and not (self._is_overtaken or self.had_company(task))
 
     def start(self, evaluation: Evaluation, run: Callable[[Task], Outcome]) -> Task:
         task = Task(self.started, evaluation, Output(), run)

@@ -119,13 +119,10 @@ class TogetherRunner:
         return task.evaluation.key, outcome
 
     def _deliverable(self) -> tuple[Task, Outcome] | None:
-        tasks, due = self._flight.tasks, time.monotonic() - _HOLDING_SECONDS
-        for task in tasks:
-            state = task.state
-            if type(state) is Finished and (
-                task is tasks[0] or not self._effects or state.at < due
-            ):
-                return task, state.outcome
+        due = time.monotonic() - (_HOLDING_SECONDS if self._effects else 0)
+        for place, task in enumerate(self._flight.tasks):
+            if isinstance(task.state, Finished) and (place == 0 or task.state.at <= due):
+                return task, task.state.outcome
         return None
 
     def _advance(self) -> None:
@@ -137,11 +134,19 @@ class TogetherRunner:
         elif isinstance(first.state, AwaitsTurn):
             self._resume(first)
         elif self._replies:
-            self._resume(*self._replies.popleft())
+            self._reply()
         else:
             self._switchboard.install(self._outside)
             self._replies.extend(self._scheduler.step())
             self._room.training_went_on()
+
+    def _reply(self) -> None:
+        """Hand out the logs of a pass, for as long as that only leads to the next pass."""
+        while self._replies:
+            task, logs = self._replies.popleft()
+            self._resume(task, logs)
+            if not isinstance(task.state, AwaitsPass):
+                return
 
     @contextmanager
     def _taking_turns(self) -> Iterator[None]:
@@ -188,7 +193,7 @@ class TogetherRunner:
         is_oldest = flight.is_oldest(task)
         if is_oldest and self._values and self._values.is_overdue:
             self._look_for_changes(by_oldest=False, may_put_off=False)
-        if not flight.has_younger:
+        if flight.is_alone(task):
             self._values = None  # Alone, it may change what it likes.
         if not self._switch(task, reply):
             self._look_for_changes(by_oldest=is_oldest, may_put_off=not is_oldest)
