@@ -10,6 +10,7 @@ from support.browser import ExplorerOnPage, Tab
 from support.made_up_scans import GRID, Adam, RMSprop, finished, rows
 
 from tpu_magic.explorer import Row
+from tpu_magic.storage import Constraint
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 
@@ -292,3 +293,21 @@ def test_a_narrow_dark_page_fits(browser, usual_page):
     assert tab.page.evaluate("document.documentElement.scrollWidth") <= 380
     expect(explorer.axis("score")).to_be_in_viewport()
     tab.close()
+
+
+def test_constraints_are_marked_and_the_front_is_drawn_against_any_column(show):
+    facts = [(0.1, 900, 0.5), (0.2, 500, 0.6), (0.3, 700, 0.9), (0.4, 100, 0.8)]
+    table = [
+        Row(number=n, params={"n": n}, metrics={"val_loss": a, "val_recall": c}, weight_count=b)
+        for n, (a, b, c) in enumerate(facts)
+    ]
+    explorer = show(table, constraints=(Constraint.parse("weight_count < 800"),))
+    assert explorer.listed() == [1, 2, 3, 0]
+    assert "trial 1, lowest wins if weight_count < 800" in explorer.text(".tmx-stat-winner")
+    assert "weight_count < 800" in explorer.text('tr[data-trial="0"]')
+    panel = explorer.find(".tmx-trade-off")
+    assert panel.get_attribute("data-front") == "0 1 3"
+    assert explorer.ink("trade-off") > 0
+    panel.get_by_label("Column", exact=True).select_option("val_recall")
+    explorer.settle()
+    assert panel.get_attribute("data-front") == "0 1 2"

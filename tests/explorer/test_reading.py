@@ -100,7 +100,7 @@ def test_spread_folds_confirmation_and_source_are_shown_and_the_confirmed_winner
     table[1] = replace(table[1], epochs=7)
     source = "def model(x, y):\n    return '</pre>'\n"
     explorer = show(table, confirmation=finalists([1, 2, 0, 3]), source=source)
-    assert explorer.listed() == [1, 2, 0, 3, 4, 5]
+    assert explorer.listed() == [1, 2, 0, 4, 5, 3]  # The finalist that failed comes last.
     assert explorer.text(".tmx-stat-winner").split("\n")[:2] == ["Confirmed val_loss", "0.181"]
     assert explorer.text('tr[data-trial="1"] .tmx-spread').strip() == "± 0.0087"
     folds = explorer.find(".tmx-folds .tmx-figure").all_inner_texts()

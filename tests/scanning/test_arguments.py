@@ -11,7 +11,7 @@ import tpu_magic
 from tpu_magic import TpuMagicError
 from tpu_magic.common.notices import recording
 from tpu_magic.scanning import stopping
-from tpu_magic.search.objective import infer_direction
+from tpu_magic.storage.ranking import infer_direction
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
 HUGE = {name: list(range(10)) for name in "abcdefghijkl"}

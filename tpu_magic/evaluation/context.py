@@ -21,10 +21,19 @@ from tpu_magic.evaluation.runner import (
     Setup,
 )
 from tpu_magic.fitting.context import current_context
+from tpu_magic.storage import Constraint
 
 
 class TrialStopped(Exception):
     """Ends the model function of a trial that is pruned, or has diverged."""
+
+
+class TooLarge(TrialStopped):
+    """The first model to be fitted breaks a constraint. The message says which."""
+
+    def __init__(self, weight_count: int, limit: Constraint) -> None:
+        super().__init__(f"Its model has {weight_count:,} weights, which breaks `{limit}`.")
+        self.weight_count = weight_count
 
 
 @dataclass
@@ -51,6 +60,11 @@ class EvaluationContext:
         self.is_pruned |= self.is_hopeless
         if self.is_over:
             raise TrialStopped
+
+    def stop_if_too_large(self, weight_count: int) -> None:
+        for limit in self.setup.size_limits:
+            if not limit.allows(weight_count):
+                raise TooLarge(weight_count, limit)
 
     def add_epoch(self, curve: Curve, logs: Logs, left: int = 0) -> None:
         event = EpochEnded(curve.number, curve.epoch_count, logs, left)

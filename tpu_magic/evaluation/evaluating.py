@@ -135,7 +135,8 @@ def _train(
     if curve:
         metrics = scoring.describing(model, metrics, curve)
     status = "pruned" if context.is_pruned else "completed"
-    outcome = Outcome(Result(status=status, metrics=metrics, history=history))
+    count = model.count_params() if is_keras and model.built else None
+    outcome = Outcome(Result(status=status, metrics=metrics, history=history, weight_count=count))
     if evaluation.save_model and is_keras:
         outcome.result = replace(outcome.result, **seen.fields_for(model))
         try:

@@ -40,6 +40,8 @@ class Watcher(keras.callbacks.Callback):
         self._first_epoch = 0
 
     def on_train_begin(self, logs: Mapping[str, Any] | None = None) -> None:
+        if self._context.last_curve is None and self._context.setup.size_limits:
+            self._context.stop_if_too_large(self.model.count_params() if self.model.built else 0)
         self._curve.fits.append(self._fit)
         if earlier := self._context.last_curve:
             earlier.validation = None  # A loop over folds must free its rows too.

@@ -52,7 +52,7 @@ class Board:
         self.failures: defaultdict[str, set[int]] = defaultdict(set)
         """The numbers of the failed rows, by their error."""
         self.compile_seconds = self.train_seconds = 0.0
-        self._standings: list[Standing] = []  # Of the rows that can win, by the search alone.
+        self._standings: list[Standing] = []  # Of the rows with a score, before any confirmation.
         self._params: defaultdict[str, Levels] = defaultdict(Levels)
         self._rows_with: Counter[str] = Counter()
         for row in rows:
@@ -66,12 +66,13 @@ class Board:
 
     @property
     def searched(self) -> Ranking:
-        """The order by the search's own scores."""
+        """The order by the search's own scores alone, which plots go by."""
         return Ranking(self.heading.metric or "", "max" if self.maximizes else "min")
 
     @property
     def ranking(self) -> Ranking:
-        return replace(self.searched, confirmation=self.confirmation)
+        constraints = self.heading.constraints
+        return replace(self.searched, confirmation=self.confirmation, constraints=constraints)
 
     def finish_trial(self, row: Row) -> None:
         self._pace.note_end(time.monotonic(), len(self.running))
@@ -97,11 +98,15 @@ class Board:
         return self.statuses["completed"] - self.scored if self.heading.metric else 0
 
     def leaders(self, count: int) -> list[Row]:
-        """The best rows, best first."""
+        """The best rows that can win, best first."""
         finalists = self.confirmation.numbers if self.confirmation else []
         best = self._standings[: count + len(finalists)]
         numbers = {*finalists, *(standing[-1] for standing in best)}
         return self.ranking.contenders(self.rows[number] for number in numbers)[:count]
+
+    def scored_rows(self) -> list[Row]:
+        """Best first, those that break a constraint included."""
+        return [self.rows[standing[-1]] for standing in self._standings]
 
     def digits(self) -> dict[str, int]:
         """For each metric, the significant digits that tell the leaders apart."""
@@ -160,5 +165,5 @@ class Board:
             self._standings.remove(key)
 
     def _standing(self, row: Row) -> Standing | None:
-        searched = self.searched
-        return None if searched.score(row) is None else searched.standing(row)
+        ranking = replace(self.ranking, confirmation=None)
+        return None if ranking.score(row) is None else ranking.standing(row)

@@ -22,6 +22,7 @@ from tpu_magic.explorer.levels import Level
 from tpu_magic.explorer.python_text import distribution_class, params_source
 from tpu_magic.explorer.records import Advice, Finalists, Row
 from tpu_magic.storage import EvaluationRecord
+from tpu_magic.storage.ranking import infer_direction
 
 _AS_THEY_ARE = ("name", "device", "backend", "metric", "direction", "planned", "path", "activity")
 
@@ -80,6 +81,8 @@ def _head(board: Board) -> dict[str, Any]:
     return {
         **{name: getattr(board.heading, name) for name in _AS_THEY_ARE},
         "maximizes": board.maximizes,
+        "constraints": [(each.column, str(each)) for each in board.heading.constraints],
+        "higher": [name for name in board.digits() if infer_direction(name) == "max"],
         "finished": board.finished,
         "extent": sentences.extent(board),
         "ending": sentences.ending(board),
@@ -133,14 +136,17 @@ def _advice(advice: Advice) -> dict[str, Any]:
 
 def _row(row: Row, board: Board) -> dict[str, Any]:
     times = {"duration": row.duration, "compile": row.compile_seconds, "train": row.train_seconds}
-    extras = {
+    extras: dict[str, Any] = {
         "spread": _metrics(row.spread),
         "folds": [_fold(fold) for fold in row.folds],
         "error": row.error,
         "traceback": row.traceback,
         "notices": list(row.notices),
         "ordinary": row.ordinary_reason,
+        "weights": row.weight_count,
     }
+    if board.ranking.score(row) is not None and (broken := board.ranking.broken(row)):
+        extras |= {"breaks": list(map(str, broken)), "final": board.ranking.standing(row)}
     return {
         "number": int(row.number),
         "status": row.status,

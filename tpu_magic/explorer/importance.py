@@ -42,7 +42,7 @@ def rank_parameters(board: Board) -> Importance:
     from sklearn.inspection import permutation_importance
 
     # Own generators throughout: drawing from NumPy's global one would change a seeded scan.
-    leaders = board.leaders(board.scored)
+    leaders = board.scored_rows()
     rows = [leaders[i] for i in np.random.default_rng(0).permutation(len(leaders))[:_MOST_TRIALS]]
     names = board.varying_params()
     table = [board.levels[row.number] for row in rows]

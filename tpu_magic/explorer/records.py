@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tpu_magic.common.interval import Interval
-from tpu_magic.storage import Confirmation, EvaluationRecord, Result
+from tpu_magic.storage import Confirmation, Constraint, EvaluationRecord, Result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +17,7 @@ class Heading:
     metric: str | None = None
     direction: str | None = None
     """Either "min" or "max". Like `metric`, it may be unknown until a trial has finished."""
+    constraints: tuple[Constraint, ...] = ()
     planned: int | None = None
     """How many rows there will be in the end, the reused ones included."""
     grid_size: int | None = None

@@ -36,7 +36,9 @@ def extent(board: Board) -> str:
 def goal(board: Board) -> str:
     if not (board.heading.metric and board.heading.direction):
         return ""
-    return one_line(f"{'highest' if board.maximizes else 'lowest'} {board.heading.metric} wins")
+    rule = f"{'highest' if board.maximizes else 'lowest'} {board.heading.metric} wins"
+    constraints = " and ".join(map(str, board.heading.constraints))
+    return one_line(f"{rule} if {constraints}" if constraints else rule)
 
 
 def progress(board: Board) -> str:

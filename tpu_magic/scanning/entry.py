@@ -84,6 +84,7 @@ def scan(
     together: int | str = "auto",
     start_with: Sequence[Mapping[str, Any]] | ScanResult | None = None,
     keep_models: int | None = None,
+    constraints: Sequence[str] = (),
     **unknown: Any,
 ) -> ScanResult:
     """Call `model(x_train, y_train, x_val, y_val, params)` for each trial, on every device.
@@ -106,6 +107,7 @@ def scan(
     together: how many evaluations may train in one device call. 1 turns that off.
     start_with: points to try first, as a list of dicts or as an earlier result.
     keep_models: keep the model files of only that many best trials.
+    constraints: conditions on columns of `data` that a winner meets, as "val_recall >= 0.9".
     """
     refuse_unknown("scan", unknown, list(inspect.signature(scan).parameters)[:-1], REPLACED_OPTIONS)
     with saying_once():
@@ -151,7 +153,7 @@ def scan(
                 reduction_metric,
                 minimize_loss,
             ),
-            objective=Objective.asked(metric, direction, steers=steers),
+            objective=Objective.asked(metric, direction, constraints, steers=steers),
             confirm=optional_count("confirm", confirm) or 0,
             retry=retry,
             keep=keep,

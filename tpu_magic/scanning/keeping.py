@@ -71,7 +71,7 @@ class ModelKeeper:
         run, whole, doomed = self._run, 0, set()
         for trial in ranking.order(self._holders.values()):
             # Only a better trial that has all of its own models takes another's away.
-            if whole < keep:
+            if whole < keep and not ranking.broken(trial):
                 whole += all(map(run.keeps_model, run.evaluations_of(trial)))
             else:
                 doomed.add(self._holders.pop(trial.number).number)

@@ -24,7 +24,8 @@ from tpu_magic.search.plan import ResumePlan
 from tpu_magic.search.space import Branch, Point, Space
 from tpu_magic.search.starting_points import starting_points
 from tpu_magic.search.talos_adapter import Reduction
-from tpu_magic.storage import RunWriter, StoredRun
+from tpu_magic.storage import Constraint, RunWriter, StoredRun
+from tpu_magic.storage.constraints import WEIGHT_COUNT
 
 if TYPE_CHECKING:
     from tpu_magic.search.pruning import OptunaPruning
@@ -111,6 +112,14 @@ class Options:
         """Whether only the clock ends the search."""
         return self.search != "grid" and self.limits.is_open_ended(self.space.size)
 
+    @property
+    def size_limits(self) -> list[Constraint]:
+        """The constraints that a model is known to break before it trains. It can only grow."""
+        if WEIGHT_COUNT in self.space.given:
+            return []
+        constraints = self.objective.constraints
+        return [c for c in constraints if c.column == WEIGHT_COUNT and c.sign in ("<", "<=")]
+
     def reason_to_wait(self, searcher_needs_results: bool) -> str | None:
         """Under "auto", why a trial cannot start before the one before it has ended, and a cure."""
         if self.together != "auto" or self.has_workers:
@@ -129,9 +138,15 @@ class Options:
         places = [(fold, repeat) for repeat in range(self.repeats) for fold in range(folds)]
         stored = [Point(t.params, t.keys) for _, t in sorted((run.started | run.trials).items())]
         starts = starting_points(self.start_with, stored, self.limits, run.header.seed)
-        prunes = self.prune is not None
         return ResumePlan(
-            run, self.space, self.limits, starts, places, retry=self.retry, prunes=prunes
+            run,
+            self.space,
+            self.limits,
+            starts,
+            places,
+            retry=self.retry,
+            prunes=self.prune is not None,
+            size_limits=self.size_limits,
         )
 
     def searcher(self, writer: RunWriter, taken: list[Point]) -> Searcher:

@@ -125,7 +125,7 @@ def _conclude(options: Options, search: Search, loop: Loop, splits: Splits) -> N
     if confirmation:  # Last, as earlier releases take it for that of the session before it.
         loop.writer.add(confirmation)
     ranking = ranking_of(run)
-    if not options.confirm and (caveat := caveat_of(run, ranking)):
+    if not finalists and (caveat := caveat_of(run, ranking)):
         status.say_unless_shown(caveat)
     conclude(status.explorer, run, status.session, run.shown_trials())
     loop.keeper.conclude(ranking)
@@ -178,6 +178,7 @@ def _setup(options: Options, run: StoredRun, plan: ResumePlan, splits: Splits) -
         clear_session=options.clear_session,
         # Optuna's pruners judge a trial with folds only between them.
         prunes=options.prune == "halving" or (options.prune is not None and len(plan.places) == 1),
+        size_limits=options.size_limits,
         choices=options.space.listed_values(),
     )
 
@@ -232,6 +233,7 @@ def _session(
         branches=[branch.given for branch in space.branches] if space.is_list else [],
         ignored=ignored,
         distributions=space.distributions(),
+        constraints=list(map(str, objective.constraints)),
     )
 
 

@@ -19,7 +19,7 @@ from tpu_magic.search.copies import SAME_RESULT
 from tpu_magic.search.grid_search import Searcher
 from tpu_magic.search.objective import require_metric
 from tpu_magic.search.plan import Pending, Place, ResumePlan
-from tpu_magic.search.table import metric_names
+from tpu_magic.search.table import metric_names, numeric_columns
 from tpu_magic.storage import EvaluationRecord, Result, Started, TrialRecord
 
 # By then a trial may have saved its progress, which the next scan must find whatever it draws.
@@ -214,7 +214,7 @@ class Search:
 
     def _learn_from(self, trial: TrialRecord) -> None:
         self._searcher.tell(trial)
-        if trial.status == "completed":
+        if trial.status == "completed" and not self.objective.ranking.broken(trial):
             self._loop.budget.add_candidate()
             self._is_target_met |= self._options.limits.is_target_met(trial.metrics)
 
@@ -229,6 +229,10 @@ class Search:
             require_metric("reduction_metric", reduction.reduction_metric, reported)
         if target:
             require_metric("performance_target", target[0], reported)
+        numbers = self._options.space.names_with_numbers()
+        columns = numeric_columns(reported, numbers, has_spreads=self._has_folds)
+        for constraint in self.objective.constraints:
+            require_metric("constraints", constraint.column, columns)
         self._status.update(metric=self.objective.metric)
 
     def _update_plan(self) -> None:

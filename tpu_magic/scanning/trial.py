@@ -78,6 +78,7 @@ class OpenTrial:
                 train_seconds=sum(each.train_seconds for each in counted),
                 ordinary_reason=next(filter(None, (e.ordinary_reason for e in counted)), None),
                 notices=list(dict.fromkeys(text for each in counted for text in each.notices)),
+                weight_count=max(filter(None, (e.weight_count for e in counted)), default=None),
                 curves=[],
                 reported=[],
                 evaluations=[[each.fold, each.repeat] for each in counted],

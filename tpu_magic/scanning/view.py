@@ -73,6 +73,7 @@ def heading_of(run: StoredRun, session: Session) -> Heading:
         backend=session.backend,
         metric=session.metric,
         direction=session.direction,
+        constraints=session.parsed_constraints(),
         planned=session.planned,
         grid_size=session.grid_size,
         path=str(run.path),

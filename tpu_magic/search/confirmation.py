@@ -167,7 +167,9 @@ def ranking_of(run: StoredRun) -> Ranking:
     session, stored = run.session, run.confirmation
     if session is None:
         return Ranking()
-    ranking = Ranking(session.metric, session.direction or "min")
+    ranking = Ranking(
+        session.metric, session.direction or "min", None, session.parsed_constraints()
+    )
     if stored is None or stored.metric != session.metric or not stored.numbers:
         return ranking
     finalists = ranking.contenders(run.shown_trials())[: len(stored.numbers)]
@@ -195,9 +197,11 @@ def _folds_of(trial: TrialRecord) -> int:
 
 
 def caveat_of(run: StoredRun, ranking: Ranking) -> str | None:
-    """A sentence for a run that has had a confirmation, but has no confirmed winner."""
+    """A sentence for a run that has no winner, or not the confirmed one that was asked for."""
     if ranking.confirmation is not None:
         return None
+    if unmet := nearest_miss(run.shown_trials(), ranking):
+        return unmet
     if run.confirmation is not None:
         return (
             "The earlier confirmation no longer counts, as its finalists are no longer the best "
@@ -209,6 +213,23 @@ def caveat_of(run: StoredRun, ranking: Ranking) -> str | None:
             "with `confirm` again to go on with it."
         )
     return None
+
+
+def nearest_miss(trials: Sequence[TrialRecord], ranking: Ranking) -> str | None:
+    """Where only the constraints keep `trials`, the rows of a result, from having a winner."""
+    rows = {t.number: row for row, t in enumerate(trials) if t.status in ("completed", "pruned")}
+    missing = [t for t in trials if t.number in rows and ranking.broken(t)]
+    if not missing or any(map(ranking.can_win, trials)):
+        return None
+    nearest = min(missing, key=lambda t: (t.status != "completed", sum(ranking.shortfalls(t))))
+    values = {each: each.value_in(nearest) for each in ranking.broken(nearest)}
+    known = {each: value for each, value in values.items() if not math.isnan(value)}
+    facts = [f"{value:.7g} for `{each}`" for each, value in known.items()]
+    return (
+        f"No trial meets the constraints. The nearest is trial {rows[nearest.number]}, with "
+        f"{listed(facts or [f'no value for `{each}`' for each in values])}. Loosen them, or scan "
+        "other parameters."
+    )
 
 
 def summary_of(confirmation: Confirmation, rows: Mapping[int, int]) -> str:

@@ -1,29 +1,16 @@
 """The metric that ranks trials, and which way is better."""
 
-import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.storage import Ranking
+from tpu_magic.storage import Constraint, Ranking
+from tpu_magic.storage.ranking import infer_direction
 
-_LOWER_IS_BETTER = re.compile(
-    r"loss|error|entropy|hinge|divergence|poisson|log_?cosh|perplexity|false_(posi|nega)tives"
-    r"|(^|_)(mae|mse|rmse|mape|msle|rmsle|rmae|kld|fp|fn)(_|$)"
-)
-_HIGHER_IS_BETTER = re.compile(
-    r"accuracy|precision|recall|sensitivity|specificity|similarity|true_(posi|nega)tives|matthews"
-    r"|(^|_)(acc|auc|f1|f1score|fbeta|f_beta|r2|iou|io_u|dice|psnr|ssim|tp|tn)(_|$)"
-)
 _DIRECTIONS = {"min": "min", "minimize": "min", "max": "max", "maximize": "max"}
-
-
-def infer_direction(metric: str) -> str | None:
-    if _LOWER_IS_BETTER.search(metric.lower()):
-        return "min"
-    return "max" if _HIGHER_IS_BETTER.search(metric.lower()) else None
 
 
 @dataclass(frozen=True)
@@ -33,9 +20,12 @@ class Objective:
     # Whether the user left the metric open, and whether the direction is only a placeholder.
     is_default: bool = False
     is_guess: bool = False
+    constraints: tuple[Constraint, ...] = ()
 
     @classmethod
-    def asked(cls, metric: str | None, direction: str | None, *, steers: bool) -> "Objective":
+    def asked(
+        cls, metric: str | None, direction: str | None, constraints: Any, *, steers: bool
+    ) -> "Objective":
         """`steers` says that the objective is used before the first trial has finished."""
         if metric is not None and not isinstance(metric, str):
             raise TpuMagicError(f"`metric` is {metric!r}. Pass its name, such as 'val_accuracy'.")
@@ -46,22 +36,34 @@ class Objective:
         if known is None and steers:
             raise _no_direction(name)
         # An odd name is more often a slip than a new metric: wait until the real ones are known.
-        return cls(name, known or "min", metric is None and not steers, known is None)
+        is_default = metric is None and not steers
+        return cls(name, known or "min", is_default, known is None, _parsed(constraints))
 
     def checked(self, reported: Collection[str]) -> "Objective":
         """The objective for trials that report these metrics."""
         if self.is_default and self.metric not in reported and "loss" in reported:
             notify("The trials report no `val_loss`, so they are ranked by their training `loss`.")
-            return Objective("loss", self.direction)
+            return replace(self, metric="loss", is_default=False)
         require_metric("metric", self.metric, reported)
         if self.is_guess:
             raise _no_direction(self.metric)
-        return Objective(self.metric, self.direction)
+        return replace(self, is_default=False)
 
     @property
     def ranking(self) -> Ranking:
         """By the search's own scores."""
-        return Ranking(self.metric, self.direction)
+        return Ranking(self.metric, self.direction, constraints=self.constraints)
+
+
+def _parsed(constraints: Any) -> tuple[Constraint, ...]:
+    texts = [constraints] if isinstance(constraints, str) else constraints
+    try:
+        return tuple(map(Constraint.parse, () if texts is None else texts))
+    except (TypeError, ValueError):
+        raise TpuMagicError(
+            f"`constraints` is {constraints!r:.100}. Pass a list of texts that each have a column, "
+            "one of <, <=, >, >=, == and !=, and a number, such as ['val_recall >= 0.9']."
+        ) from None
 
 
 def require_metric(option: str, name: str, reported: Collection[str]) -> None:

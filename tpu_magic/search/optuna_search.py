@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 from tpu_magic.search.limits import MOST_TRIALS, Limits
 from tpu_magic.search.optuna_axes import Axis, axes_of
 from tpu_magic.search.space import Branch, Point, PointKey, Space
-from tpu_magic.search.studies import new_study
+from tpu_magic.search.studies import CONSTRAINTS, new_study
 from tpu_magic.storage import Ranking, TrialRecord
 
 _NEIGHBOURS_TRIED = 300
@@ -37,6 +37,7 @@ class OptunaSearch:
     ) -> None:
         self._search, self._space, self._limits = search, space, limits
         self._ranking, self._seed = ranking, seed
+        self._is_constrained = search == "tpe" and bool(ranking.constraints)
         self._taken = {point.key for point in taken}
         self._asked: dict[PointKey, optuna.Trial | None] = {}
         self._axes = axes_of(space, is_ordinal=search == "tpe")
@@ -75,7 +76,7 @@ class OptunaSearch:
         coordinates = {name: axis.suggest(asked) for name, axis in self._axes[branch].items()}
         point: Point | None = branch.point(coordinates)
         is_free = point is not None and self._is_free(point)
-        is_as_asked = is_free and branch is drawn and not is_blind
+        is_as_asked = is_free and branch is drawn and not (is_blind or self._is_constrained)
         if not is_as_asked:
             self._finish(asked, None, TrialState.FAIL)
         if not is_free:
@@ -118,6 +119,9 @@ class OptunaSearch:
         shapes = {axis.name: axis.distribution for axis in axes.values() if axis.name in params}
         if self._space.branches[1:]:
             params[_BRANCH], shapes[_BRANCH] = self._space.branches.index(branch), self._branches
+        shortfalls = self._ranking.shortfalls(trial)
+        if score is None:  # Only what it is known to break counts against it.
+            shortfalls = [each if math.isfinite(each) else 0.0 for each in shortfalls]
         self._study.add_trial(
             optuna.trial.create_trial(
                 state=state,
@@ -125,6 +129,7 @@ class OptunaSearch:
                 params=params,
                 distributions=shapes,
                 intermediate_values=curve,
+                system_attrs={CONSTRAINTS: shortfalls} if self._is_constrained else None,
             )
         )
 
@@ -152,9 +157,10 @@ class OptunaSearch:
             return self._search
         with warnings.catch_warnings():  # Optuna 5's defaults, which Optuna 4 calls experimental.
             warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            return optuna.samplers.TPESampler(
-                seed=seed, n_startup_trials=_RANDOM_TRIALS, multivariate=True, constant_liar=True
-            )
+            options: dict[str, Any] = {"multivariate": True, "constant_liar": True}
+            if self._is_constrained and not hasattr(optuna.Trial, "set_constraint"):
+                options["constraints_func"] = lambda trial: ()  # Or Optuna 4 reads none.
+            return optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS, **options)
 
     def _finish(self, asked: optuna.Trial, score: float | None, state: TrialState) -> None:
         try:

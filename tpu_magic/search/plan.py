@@ -7,7 +7,7 @@ from itertools import count
 from tpu_magic.search.copies import repeats_are_copies
 from tpu_magic.search.limits import Limits
 from tpu_magic.search.space import Point, Space
-from tpu_magic.storage import EvaluationRecord, StoredResult, StoredRun, TrialRecord
+from tpu_magic.storage import Constraint, EvaluationRecord, StoredResult, StoredRun, TrialRecord
 
 Place = tuple[int, int]  # An evaluation's fold and repeat.
 
@@ -34,8 +34,9 @@ class ResumePlan:
         *,
         retry: bool,
         prunes: bool,
+        size_limits: Sequence[Constraint],
     ) -> None:
-        self.places = places
+        self.places, self._size_limits = places, size_limits
         self.known: list[TrialRecord] = []  # Finished, and in this scan's space.
         self.pending: list[Pending] = []  # Some known trials are among them.
         self.left_out: list[int] = []
@@ -103,6 +104,8 @@ class ResumePlan:
     def _stands(self, result: StoredResult) -> bool:
         if result.status == "failed":
             return not self._retry
+        if result.status == "pruned" and result.weight_count and not result.epochs:  # Too large.
+            return not all(limit.allows(result.weight_count) for limit in self._size_limits)
         # One that its own function pruned has an `error`, and would do so again.
         return result.status != "pruned" or self._prunes or result.error is not None
 

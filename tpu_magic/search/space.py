@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 from tpu_magic.common.errors import TpuMagicError
@@ -111,6 +112,10 @@ class Space:
             {name: vars(v) if isinstance(v, Interval) else v for name, v in branch.items()}
             for branch in plain
         ]
+
+    def names_with_numbers(self) -> list[str]:
+        listed = self.listed_values()
+        return [n for n in self.given if any(isinstance(v, Real) for v in listed.get(n, [0]))]
 
     def varies(self, name: str) -> bool:
         dimensions = [branch.dimensions.get(name) for branch in self.branches]

@@ -11,6 +11,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tpu_magic.storage import Ranking
 
+CONSTRAINTS = "constraints"  # The attribute of a trial in which Optuna looks for them.
 _RECENT = 200
 _BEST = 25  # All that TPE ever counts as good.
 
@@ -72,7 +73,8 @@ class _ForgetfulStorage(optuna.storages.InMemoryStorage):
         if trial.state not in self._recent:
             return
         self._recent[trial.state].append(trial_id)
-        if trial.state == TrialState.COMPLETE and trial.value is not None:
+        is_feasible = not any(trial.system_attrs.get(CONSTRAINTS) or ())
+        if trial.state == TrialState.COMPLETE and trial.value is not None and is_feasible:
             bisect.insort(self._best, (self._sign * trial.value, trial_id))
             del self._best[_BEST:]
         shown = {each for _, each in self._best}.union(*self._recent.values())

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tpu_magic.storage import Confirmation, EvaluationRecord, Result, TrialRecord
+from tpu_magic.storage.constraints import WEIGHT_COUNT
 
 OWN_COLUMNS = ("round_epochs", "duration", "status", "error")
 
@@ -33,6 +34,17 @@ def parameter_columns(trials: Sequence[TrialRecord], names: Iterable[str]) -> di
     return columns
 
 
+def numeric_columns(
+    metrics: Iterable[str], names: Iterable[str], *, has_spreads: bool
+) -> list[str]:
+    """Those of a table whose trials have these metrics, and numbers for these parameters."""
+    scores = dict.fromkeys(metrics, 0.0)
+    params = dict.fromkeys(names, 0)
+    places = [[0, 0]] if has_spreads else []
+    trial = TrialRecord(number=0, params=params, keys={}, metrics=scores, evaluations=places)
+    return list(make_table([trial], params).select_dtypes("number"))
+
+
 def make_table(trials: Sequence[TrialRecord], names: Iterable[str]) -> pd.DataFrame:
     columns = {
         "round_epochs": pd.Series([trial.epochs for trial in trials], dtype="int64"),
@@ -45,9 +57,24 @@ def make_table(trials: Sequence[TrialRecord], names: Iterable[str]) -> pd.DataFr
             columns[spreads[name]] = _scores([trial.spread for trial in trials], name)
     for name, column in parameter_columns(trials, names).items():
         columns[column] = _parameter(trials, name)
+    if WEIGHT_COUNT not in columns:  # A metric or a parameter of that name keeps it.
+        counts = [trial.weight_count for trial in trials]
+        columns[WEIGHT_COUNT] = pd.Series(counts, dtype="float64" if None in counts else "int64")
     columns["status"] = _column([trial.status for trial in trials])
     columns["error"] = _as_they_are([trial.error for trial in trials])
     return pd.DataFrame(columns)
+
+
+def front_of(values: pd.DataFrame) -> pd.Index:
+    """The rows that no other equals or beats in every column, and beats in one. Lower is better."""
+    ordered = values.dropna().sort_values(list(values), kind="stable")
+    points = ordered.to_numpy(float)
+    front: list[int] = []
+    for place, point in enumerate(points):  # Whatever beats a row comes before it.
+        rivals = points[front]
+        if not ((rivals <= point).all(axis=1) & (rivals < point).any(axis=1)).any():
+            front.append(place)
+    return ordered.index[front]
 
 
 def folds_table(by_trial: Sequence[Sequence[EvaluationRecord]]) -> pd.DataFrame:

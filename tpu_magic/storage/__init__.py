@@ -1,5 +1,6 @@
 """The run folder: a versioned JSON header, an append-only journal and `.keras` models."""
 
+from tpu_magic.storage.constraints import Constraint
 from tpu_magic.storage.experiment import create_run, experiment_folder, find_run, runs_of
 from tpu_magic.storage.ranking import Ranking
 from tpu_magic.storage.records import (
@@ -30,6 +31,7 @@ __all__ = [
     "FORMAT",
     "RULES",
     "Confirmation",
+    "Constraint",
     "EvaluationRecord",
     "Header",
     "ModelsRemoved",

@@ -1,17 +1,35 @@
 """The one order of a run's trials. Whatever names a winner, or lists the best, reads it here."""
 
 import math
+import re
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Protocol, TypeVar
 
+from tpu_magic.storage.constraints import Constraint
 from tpu_magic.storage.records import Confirmation, Result
 
 # The tiers, best first. Trials in the first three can win.
-_CONFIRMED, _COMPLETED, _FAILED_AGAIN, _PRUNED, _UNSCORED = range(5)
+_CONFIRMED, _COMPLETED, _FAILED_AGAIN, _BREAKS_A_CONSTRAINT, _PRUNED, _UNSCORED = range(6)
 
-Standing = tuple[int, int, float, int]
+_LOWER_IS_BETTER = re.compile(
+    r"loss|error|entropy|hinge|divergence|poisson|log_?cosh|perplexity|false_(posi|nega)tives"
+    r"|(^|_)(mae|mse|rmse|mape|msle|rmsle|rmae|kld|fp|fn)(_|$)"
+)
+_HIGHER_IS_BETTER = re.compile(
+    r"accuracy|precision|recall|sensitivity|specificity|similarity|true_(posi|nega)tives|matthews"
+    r"|(^|_)(acc|auc|f1|f1score|fbeta|f_beta|r2|iou|io_u|dice|psnr|ssim|tp|tn)(_|$)"
+)
+
+Standing = tuple[int, float, float, int]
+
+
+def infer_direction(metric: str) -> str | None:
+    if _LOWER_IS_BETTER.search(metric.lower()):
+        return "min"
+    return "max" if _HIGHER_IS_BETTER.search(metric.lower()) else None
 
 
 class Ranked(Protocol):
@@ -35,6 +53,7 @@ class Ranking:
     metric: str = "val_loss"
     direction: str = "min"
     confirmation: Confirmation | None = None
+    constraints: tuple[Constraint, ...] = ()
 
     @property
     def sign(self) -> int:
@@ -42,26 +61,38 @@ class Ranking:
         return -1 if self.direction == "max" else 1
 
     def score(self, result: Result | Ranked) -> float | None:
-        """None for one that cannot win."""
+        """None unless it completed with a finite one."""
         value = self._value(result)
         return value if result.status == "completed" and math.isfinite(value) else None
 
     def badness(self, result: Result | Ranked) -> float:
-        """Lower is better, and infinity cannot win."""
+        """Lower is better, and infinity where there is no score."""
         score = self.score(result)
         return math.inf if score is None else self.sign * score
+
+    def broken(self, trial: Ranked) -> list[Constraint]:
+        return [each for each in self.constraints if not each.allows(each.value_in(trial))]
+
+    def shortfalls(self, trial: Ranked) -> list[float]:
+        return [each.shortfall(each.value_in(trial)) for each in self.constraints]
+
+    def can_win(self, trial: Ranked) -> bool:
+        return self.score(trial) is not None and not self.broken(trial)
 
     def standing(self, trial: Ranked) -> Standing:
         """A key that sorts the best first. The earlier trial wins a tie.
 
-        Confirmed finalists lead, and one that failed when it ran again follows all completed
-        trials. Then come the pruned: the further one got, the higher it stands.
+        Confirmed finalists lead, and one that failed when it ran again follows all others that
+        can win. Next are those that break a constraint, nearest first, and then the pruned:
+        the further one got, the higher it stands.
         """
         value = self.sign * self._value(trial)
         if trial.status not in ("completed", "pruned") or not math.isfinite(value):
             return _UNSCORED, 0, 0.0, trial.number
         if trial.status == "pruned":
             return _PRUNED, -trial.epochs, value, trial.number
+        if shortfall := sum(self.shortfalls(trial)):
+            return _BREAKS_A_CONSTRAINT, min(shortfall, sys.float_info.max), value, trial.number
         table = self.confirmation
         if table is None or trial.number not in table.numbers or not table.ranking:
             return _COMPLETED, 0, value, trial.number
@@ -75,7 +106,7 @@ class Ranking:
 
     def contenders(self, trials: Iterable[T]) -> list[T]:
         """Those that can win, best first."""
-        return self.order(trial for trial in trials if self.score(trial) is not None)
+        return self.order(filter(self.can_win, trials))
 
     def _value(self, result: Result | Ranked) -> float:
         value = result.metrics.get(self.metric)

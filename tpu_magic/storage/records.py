@@ -10,6 +10,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
+from tpu_magic.storage.constraints import Constraint
 from tpu_magic.storage.values import decode, encode
 
 FORMAT = 1
@@ -57,14 +58,19 @@ class Session:
     remarks: list[str] = field(default_factory=list)  # Sentences for the summary.
     # For each dict of `params`, its Optuna distributions: a list of choices, or an interval.
     distributions: list[dict[str, Any]] = field(default_factory=list)
+    constraints: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.direction not in ("min", "max", None):
             raise ValueError(f"`direction` is {self.direction!r}")
+        self.parsed_constraints()
         given = [values for branch in self.distributions for values in branch.values()]
         fits = len(self.distributions) in (0, len(self.branches) or 1)
         if not fits or not all(isinstance(each, list) or _is_interval(each) for each in given):
             raise ValueError(f"`distributions` is {self.distributions!r:.60}")
+
+    def parsed_constraints(self) -> tuple[Constraint, ...]:
+        return tuple(map(Constraint.parse, self.constraints))
 
 
 def _is_interval(stored: Any) -> bool:
@@ -105,6 +111,7 @@ class Result:
     # The epochs of each model that was fitted. Empty where `history` says the same.
     curves: list[dict[str, list[float]]] = field(default_factory=list)
     reported: list[list[float]] = field(default_factory=list)  # Pairs of a step and a score.
+    weight_count: int | None = None  # How many numbers its model holds.
     # Digests of the inputs that its model was given, the last being those that it was scored on.
     input_digests: list[str] = field(default_factory=list)
     row_marks: list[int] = field(default_factory=list)  # The smallest hashes of its prepared rows.

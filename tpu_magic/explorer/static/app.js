@@ -13,6 +13,7 @@ import { ParallelView } from "./parallel.js";
 import { SourceView } from "./source.js";
 import { paletteOf, watchTheme } from "./theme.js";
 import { ToolbarView } from "./toolbar.js";
+import { TradeOffView } from "./trade-off.js";
 
 const MOST_BESIDE_DETAIL = 7; // With more parameters, the leaderboard takes the whole width.
 const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
@@ -33,6 +34,7 @@ export function mount(parent, store, { followsSystemTheme }) {
     new BestSoFarView(store),
     new ImportanceView(store),
     new EffectsView(store),
+    new TradeOffView(store, () => schedule("trials")),
     new SourceView(store),
   ];
   const layout = html(

@@ -70,7 +70,7 @@ export function settleHeadings(columns) {
   }
 }
 
-// The scan's metric, but only for trials that can win.
+// The scan's metric, but only for trials that completed.
 export function scoreColumn(name, format) {
   const cell = (trial) => (Number.isNaN(trial.score) ? NO_SCORE : measured(trial.score, format));
   return { ...makeColumn("score", name ?? "score", cell), key: "score" };
@@ -80,6 +80,8 @@ const factColumn = (name, cell) => makeColumn("fact", name, cell);
 
 export const TRIAL_COLUMN = factColumn("trial", (trial) => measured(trial.number, String));
 export const STATUS_COLUMN = factColumn("status", (trial) => worded(trial.status));
+export const WEIGHTS_COLUMN = factColumn("weight_count", (trial) => measured(trial.weights, String));
+export const BREAKS_COLUMN = factColumn("breaks", (trial) => worded(trial.breaks.join(", ")));
 export const FACT_COLUMNS = [
   factColumn("round_epochs", (trial) => measured(trial.epochs, String)),
   factColumn("duration", (trial) => measured(trial.duration, formatSeconds)),

@@ -34,7 +34,8 @@ export class DetailView {
   }
 }
 
-function standingOf({ finalist, rank }, scored) {
+function standingOf({ breaks, finalist, rank }, scored) {
+  if (breaks.length) return `cannot win: it breaks ${breaks.join(" and ")}`;
   if (finalist?.holds && finalist.place === 0) return "confirmed winner";
   return `rank ${formatCount(rank + 1)} of ${formatCount(scored)}${finalist ? " in the search" : ""}`;
 }

@@ -1,5 +1,5 @@
 // What leaves the explorer: Python for the next cell, and CSV.
-import { finalistsFirst } from "./ranking.js";
+import { finalOrder } from "./ranking.js";
 
 // A JSON string is also a Python string.
 export const pythonDict = (entries) =>
@@ -15,7 +15,7 @@ export function bestParamsSource({ best: { params } }) {
 
 export function selectionCsv(store) {
   const { columns } = store;
-  const lines = finalistsFirst(store.selected).map((trial) =>
+  const lines = finalOrder(store.selected).map((trial) =>
     columns.map((column) => csvField(column, trial)),
   );
   return [columns.map((column) => csvText(column.heading)), ...lines]

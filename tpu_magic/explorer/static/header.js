@@ -74,7 +74,10 @@ export class HeaderView {
     const { head, best } = this.store;
     const confirmed = best?.finalist?.holds;
     const spread = confirmed ? undefined : best?.spread.get(head.metric);
-    const goal = head.direction && `${head.maximizes ? "highest" : "lowest"} wins`;
+    const provided = head.constraints.map(([, text]) => text).join(" and ");
+    const goal =
+      head.direction &&
+      `${head.maximizes ? "highest" : "lowest"} wins${provided && ` if ${provided}`}`;
     return stat(
       "winner",
       `${confirmed ? "Confirmed" : "Best"} ${head.metric ?? "score"}`,

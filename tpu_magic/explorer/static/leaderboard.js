@@ -1,10 +1,10 @@
 // The table of matching trials, a page at a time.
 import { ColumnChooser } from "./chooser.js";
-import { STATUS_COLUMN, TRIAL_COLUMN, compareCells } from "./columns.js";
+import { BREAKS_COLUMN, STATUS_COLUMN, TRIAL_COLUMN, compareCells } from "./columns.js";
 import { button, byKey, html, panel, refill } from "./dom.js";
 import { formatCount, formatSpread } from "./format.js";
 import { breakable, distinctLabels } from "./names.js";
-import { finalistsFirst } from "./ranking.js";
+import { finalOrder } from "./ranking.js";
 import { shadeOf } from "./theme.js";
 
 const PAGE = 10;
@@ -103,6 +103,8 @@ export class LeaderboardView {
     if (chosen.has(column.key)) return chosen.get(column.key);
     if (column.kind === "param") return this.store.varying.includes(column);
     if (column === this.store.confirmed) return true;
+    if (column === BREAKS_COLUMN) return this.onPage.some((trial) => trial.breaks.length);
+    if (this.store.head.constraints.some(([name]) => name === column.heading)) return true;
     if (column.kind === "metric")
       return column.name === this.store.head.metric || column.name.startsWith("val_");
     if (column === STATUS_COLUMN) return this.onPage.some((trial) => trial.status !== "completed");
@@ -111,7 +113,7 @@ export class LeaderboardView {
 
   // Cells without a number stay last whichever way a column of numbers is sorted.
   #sorted() {
-    if (!this.order) return finalistsFirst(this.store.matching);
+    if (!this.order) return finalOrder(this.store.matching);
     const { column, descending } = this.order;
     const pairs = this.store.matching.map((trial) => [column.cell(trial), trial]);
     const lateness = (cell) => (cell.number !== null ? 0 : cell.label ? 1 : 2);

@@ -5,7 +5,7 @@ const by = (standing) => (a, b) => {
   return one.reduce((gap, part, place) => gap || part - other[place], 0);
 };
 
-// By the search's own scores, best first. Those that can win lead, and get their `rank`.
+// By the search's own scores, best first. Those with a score lead, and get their `rank`.
 export function rankTrials(trials) {
   const ranked = [...trials].sort(by((trial) => trial.standing));
   let scored = 0;
@@ -24,8 +24,8 @@ export function markFinalists(trials, confirmation) {
   });
 }
 
-// What was confirmed outranks the scores of the search.
-export function finalistsFirst(trials) {
-  if (!trials.some((trial) => trial.finalist)) return trials;
-  return [...trials].sort(by((trial) => (trial.finalist ?? trial).standing));
+// The order that names the winner: it knows of the confirmation and of constraints.
+export function finalOrder(trials) {
+  if (!trials.some((trial) => trial.finalist || trial.breaks.length)) return trials;
+  return [...trials].sort(by((trial) => trial.finalist?.standing ?? trial.final));
 }

@@ -1,4 +1,5 @@
 // A plot with a dot for each scored trial: grey outside the selection, and the best on top.
+// One that breaks a constraint is hollow.
 import { refill, svg } from "./dom.js";
 import { Plot, REACH, circlePath } from "./plot.js";
 import { channelsOf, shadeOf } from "./theme.js";
@@ -29,8 +30,10 @@ export class Scatter extends Plot {
     if (store.hasSelection) this.spots.forEach(dot);
     context.globalAlpha = 0.85;
     for (const trial of chosen) {
-      context.fillStyle = palette.shades[shadeOf(trial, store)];
-      dot(this.spots.get(trial));
+      context.fillStyle = context.strokeStyle = palette.shades[shadeOf(trial, store)];
+      const spot = this.spots.get(trial);
+      if (trial.breaks.length) context.stroke(new Path2D(circlePath(...spot, 3)));
+      else dot(spot);
     }
   }
 
@@ -39,7 +42,7 @@ export class Scatter extends Plot {
     const spot = this.spots.get(this.store.highlighted);
     refill(
       this.overlay,
-      spot && svg("path", { class: "tmx-highlight", d: circlePath(...spot, 5.5) }),
+      spot?.every(Number.isFinite) && svg("path", { class: "tmx-highlight", d: circlePath(...spot, 5.5) }),
     );
   }
 
@@ -58,6 +61,7 @@ export class Scatter extends Plot {
     if (!width) return;
     const side = Math.round(2 * this.ratio);
     const stamp = (pixels, spot, colour) => {
+      if (Number.isNaN(spot[0])) return;
       const corner =
         Math.round(spot[1] * this.ratio - side / 2) * width +
         Math.round(spot[0] * this.ratio - side / 2);

@@ -1,8 +1,10 @@
 // All that the views share: the trials read from feed.py's pages, and the one selection.
 import { Choices } from "./choices.js";
 import {
+  BREAKS_COLUMN,
   FACT_COLUMNS,
   TRIAL_COLUMN,
+  WEIGHTS_COLUMN,
   confirmedColumn,
   levelCell,
   metricColumn,
@@ -12,12 +14,12 @@ import {
   spreadColumn,
 } from "./columns.js";
 import { formatNumber } from "./format.js";
-import { finalistsFirst, markFinalists, rankTrials } from "./ranking.js";
+import { finalOrder, markFinalists, rankTrials } from "./ranking.js";
 import { RunningTrial, Trial } from "./trial.js";
 
 export class Store {
   constructor() {
-    this.head = {};
+    this.head = { constraints: [], higher: [] };
     this.about = { space: [], advice: { findings: [] } };
     this.importance = { shares: [], note: "" };
     this.trials = new Map(); // The finished ones by number, in order of arrival.
@@ -97,7 +99,9 @@ export class Store {
       ...this.metrics.values(),
       ...this.spreads.values(),
       ...this.params.values(),
+      ...(this.#countsWeights() ? [WEIGHTS_COLUMN] : []),
       ...FACT_COLUMNS,
+      ...(this.head.constraints.length ? [BREAKS_COLUMN] : []),
     ];
   }
 
@@ -114,6 +118,12 @@ export class Store {
 
   get highlighted() {
     return this.#find(this.hovered) ?? this.detailed;
+  }
+
+  // A metric or a parameter of that name keeps it.
+  #countsWeights() {
+    const { name } = WEIGHTS_COLUMN;
+    return this.hasWeights && !this.metrics.has(name) && !this.params.has(name);
   }
 
   #find(number) {
@@ -141,6 +151,7 @@ export class Store {
       if (!this.spreads.has(name)) this.spreads.set(name, spreadColumn(name));
     }
     for (const [name] of row.history) this.curveNames.add(name);
+    this.hasWeights ||= "weights" in row;
     this.trials.set(row.number, new Trial(row, params));
   }
 
@@ -157,7 +168,7 @@ export class Store {
     settleHeadings(this.columns);
     Object.assign(this, rankTrials(this.trials.values()));
     this.finalists = markFinalists(this.trials, this.about.confirmation);
-    this.best = this.scored ? finalistsFirst(this.ranked)[0] : undefined;
+    this.best = finalOrder(this.ranked.slice(0, this.scored)).find(({ breaks }) => !breaks.length);
     this.score = scoreColumn(this.head.metric, this.format.bind(this, this.head.metric));
     // A parameter that some trials lack varies, even with one value.
     const varies = ({ name, levels }) =>
@@ -175,7 +186,7 @@ export class Store {
     this.selected = ticks.size
       ? this.matching.filter((trial) => ticks.has(trial.number))
       : this.matching;
-    this.leader = (this.finalists.length ? finalistsFirst(this.selected) : this.selected)[0];
+    this.leader = finalOrder(this.selected)[0];
     this.hasSelection = this.conditions.length > 0 || ticks.size > 0;
   }
 

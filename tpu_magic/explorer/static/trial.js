@@ -20,8 +20,11 @@ export class Trial {
     this.traceback = row.traceback;
     this.notices = row.notices ?? [];
     this.ordinary = row.ordinary;
-    this.score = Number(row.score); // NaN if it cannot win.
-    this.standing = row.standing;
+    this.score = Number(row.score); // NaN unless it completed with one.
+    this.standing = row.standing; // By its score alone,
+    this.final = row.final ?? row.standing; // and with the constraints.
+    this.breaks = row.breaks ?? [];
+    this.weights = row.weights;
     this.rank = undefined;
     this.finalist = undefined; // Its line in the confirmation.
   }

@@ -19,16 +19,18 @@ from tpu_magic.explorer import Advice, Explorer
 from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.talos_interface import TalosInterface
 from tpu_magic.scanning.view import advice_of, with_distributions
-from tpu_magic.search.confirmation import ranking_of
-from tpu_magic.search.objective import infer_direction, require_metric
+from tpu_magic.search.confirmation import nearest_miss, ranking_of
+from tpu_magic.search.objective import require_metric
 from tpu_magic.search.table import (
     confirmation_table,
     folds_table,
+    front_of,
     make_table,
     metric_names,
     parameter_names,
 )
 from tpu_magic.storage import Ranking, Session, StoredRun, TrialRecord
+from tpu_magic.storage.ranking import infer_direction
 
 
 class ScanResult(TalosInterface):
@@ -122,6 +124,27 @@ class ScanResult(TalosInterface):
         """
         return self._models.of_trials(self._contenders(metric, asc)[:1], custom_objects)
 
+    def load_model(self, trial: int, custom_objects: Mapping[str, Any] | None = None) -> Any:
+        """Load the model of a row of `data`. With folds or repeats, it averages its models."""
+        return self._models.of_trials([self._row(trial)], custom_objects)
+
+    def pareto(self, **directions: str) -> pd.DataFrame:
+        """The completed rows of `data` that no other beats in all of the given columns.
+
+        Name each column's better direction: `pareto(val_loss="min", weight_count="min")`. The rows
+        come best first by the first column.
+        """
+        if not directions or not set(map(str, directions.values())) <= {"min", "max"}:
+            raise TpuMagicError(
+                f"`pareto` got {directions or 'no columns'}. Give each column 'min' or 'max', as "
+                "in `pareto(val_loss='min', weight_count='min')`."
+            )
+        for column in directions:
+            require_metric("pareto", column, list(self.data.select_dtypes("number")))
+        signs = [1 if direction == "min" else -1 for direction in directions.values()]
+        completed = self.data.loc[self.data["status"] == "completed", list(directions)]
+        return self.data.loc[front_of(completed.astype(float) * signs)]
+
     def best_models(self, n: int) -> list[Any]:
         """The models of the `n` best trials, best first, each as `best_model` would give it."""
         return [self._models.of_trials([trial]) for trial in self._top(n)]
@@ -183,12 +206,15 @@ class ScanResult(TalosInterface):
                 "`best_model` pass `asc=True` if lower is better and `asc=False` if higher is."
             )
         is_own = (metric, direction) == (self._ranking.metric, self._ranking.direction)
-        ranking = self._ranking if is_own else Ranking(metric, direction)
+        ranking = (
+            self._ranking if is_own else Ranking(metric, direction, None, self._ranking.constraints)
+        )
         originals = {trial.number: trial for trial in self._trials}
         if contenders := [originals[trial.number] for trial in ranking.contenders(scored)]:
             return contenders
         raise TpuMagicError(
-            f"No trial in {self.path} has completed with a finite {metric!r}. "
+            nearest_miss(self._trials, self._ranking)
+            or f"No trial in {self.path} has completed with a finite {metric!r}. "
             "See the `status` and `error` columns of `data`."
         )
 
@@ -197,7 +223,8 @@ class ScanResult(TalosInterface):
         reported = metric_names(self._trials)
         if name not in reported and name in self.data.select_dtypes("number"):
             column = self.data[name].dropna()  # Such as one that `evaluate_models` added.
-            return [replace(self._trials[row], metrics={name: v}) for row, v in column.items()]
+            rows = ((self._trials[row], value) for row, value in column.items())
+            return [replace(trial, metrics=trial.metrics | {name: value}) for trial, value in rows]
         if reported:
             require_metric("metric", name, reported)
         return self._trials
@@ -206,15 +233,19 @@ class ScanResult(TalosInterface):
         n = positive_integer("n", n)
         trials = self._contenders()[:n]
         if len(trials) < n:
-            notify(f"`n` is {n}, and the scan has only {counted(len(trials), 'completed trial')}.")
+            found = counted(len(trials), "completed trial")
+            notify(f"`n` is {n}, and the scan has only {found} that can win.")
         return trials
 
-    def _completed(self, row: Any) -> TrialRecord:
+    def _row(self, row: Any) -> TrialRecord:
         if not isinstance(row, Integral) or not 0 <= int(row) < len(self._trials):
             raise TpuMagicError(
                 f"`trial` is {row!r}. Pass a row of `data`, from 0 to {len(self._trials) - 1}."
             )
-        trial = self._trials[int(row)]
+        return self._trials[int(row)]
+
+    def _completed(self, row: Any) -> TrialRecord:
+        trial = self._row(row)
         if trial.status != "completed":
             raise TpuMagicError(
                 f"Trial {row} has the status {trial.status!r}, so it lacks finished models. Pass "
