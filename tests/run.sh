@@ -42,7 +42,8 @@ set_up() {
         --upgrade tensorflow-cpu import-linter mypy ruff types-cachetools
     new_environment "$ENVS/hub"
     "$UV" pip install --quiet --python "$ENVS/hub" "${PACKAGES[@]}" \
-        --constraints "$COLAB_VERSIONS" keras-hub grain mlflow-skinny huggingface_hub safetensors
+        --constraints "$COLAB_VERSIONS" keras-hub grain mlflow-skinny huggingface_hub safetensors \
+        tensorboard
     wait "$browser"
 }
 

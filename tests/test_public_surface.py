@@ -17,7 +17,7 @@ SCAN_OWN_OPTIONS = (
     "metric=None, direction=None, directory='.', keep='last', retry=False, fresh=False, "
     "search='grid', prune=None, fast=True, workers=None, cluster=None, "
     "ignore_changes=(), cv=None, groups=None, repeats=1, confirm=None, together='auto', "
-    "start_with=None, keep_models=None, constraints=()"
+    "start_with=None, keep_models=None, refit=False, constraints=()"
 )
 SIGNATURES = {
     "connect": "(*, emulate=None)",
@@ -101,7 +101,7 @@ def test_scan_result(runtime):
     assert {"a", "val_loss", "round_epochs", "duration", "status", "error"} <= set(result.data)
     assert result.data["weight_count"].tolist() == [2]
     assert signature(result.load_model) == "(trial, custom_objects=None)"
-    assert signature(result.pareto) == "(**directions)"
+    assert list(inspect.signature(result.pareto).parameters) == ["directions"]
     assert list(result.folds)[:5] == ["trial", "fold", "repeat", "round_epochs", "status"]
     assert list(result.advice) == ["kind", "parameter", "message"]
     assert signature(result.out_of_fold) == "(trial=None)"

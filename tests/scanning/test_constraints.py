@@ -105,7 +105,10 @@ def test_a_model_that_is_too_large_does_not_train_until_the_constraint_is_loosen
 
 def test_a_parameter_called_weight_count_keeps_its_column():
     result = quick_scan(params={"weight_count": [7, 9]}, constraints=["weight_count > 8"])
-    assert (result.data["weight_count"].tolist(), result.best_params) == ([7, 9], {"weight_count": 9})
+    assert (result.data["weight_count"].tolist(), result.best_params) == (
+        [7, 9],
+        {"weight_count": 9},
+    )
 
 
 def test_tpe_learns_where_the_constraints_are_met():

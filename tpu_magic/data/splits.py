@@ -5,6 +5,7 @@ Frames stay frames, as in Talos, because a model function may pick or encode the
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
-from tpu_magic.data.arrays import map_leaves, named_leaves
+from tpu_magic.data.arrays import is_sparse, map_leaves, named_leaves
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.subsets import take_rows
@@ -24,6 +25,7 @@ from tpu_magic.data.subsets import take_rows
 Rows = tuple[NDArray[np.integer], NDArray[np.integer]]  # To train on, and to validate on.
 Arguments = tuple[Any, Any, Any, Any]
 
+ALL_ROWS = -1  # The split of a refit. It validates on rows that it trains on.
 # Each split is a copy of the data, so only this much is kept between evaluations.
 _COPIED_BYTES = 1 << 30
 
@@ -85,6 +87,20 @@ class ScanData:
     def rows(self) -> int:
         return int(next(named_leaves(self.x, "x"))[1].shape[0])
 
+    def joined(self, rows: slice = slice(None)) -> tuple[Any, Any]:
+        """x and y with the rows of `x_val` after their own, where those are arrays."""
+        if self.x_val is None or is_stream(self.x_val):
+            return self.x, self.y
+        try:
+            if is_stream(self.x):
+                raise ValueError("`x` is a stream")
+            return _joined(self.x, self.x_val, rows), _joined(self.y, self.y_val, rows)
+        except (TypeError, ValueError) as error:
+            raise TpuMagicError(
+                f"`refit` trains on `x` and `x_val` together, and they cannot be joined: {error}. "
+                "Give both the same form, or remove `refit`."
+            ) from None
+
     def named(self) -> dict[str, Any]:
         named = {"x": self.x, "y": self.y, "x_val": self.x_val, "y_val": self.y_val}
         return named if self.groups is None else named | {"groups": self.groups}
@@ -129,6 +145,8 @@ class Splits:
     def arguments(self, split: int) -> Arguments:
         """x_train, y_train, x_val and y_val."""
         x, y = self.data.x, self.data.y
+        if split == ALL_ROWS:
+            return self._all_rows
         if not self._all:
             return x, y, self.data.x_val, self.data.y_val
         if self._taken is None:
@@ -137,6 +155,18 @@ class Splits:
             fit, score = self._all[split].training, self._all[split].validation
             self._taken[split] = _take(x, fit), _take(y, fit), _take(x, score), _take(y, score)
         return self._taken[split]
+
+    @cached_property
+    def _all_rows(self) -> Arguments:
+        """In the order of `x`, unless the folds' training rows came shuffled."""
+        data = self.data
+        if not self.folds:
+            return *data.joined(), data.x_val, data.y_val
+        last, rows = self.folds[-1], np.arange(data.rows)
+        if (np.diff(last.training) < 0).any():
+            rows = np.random.default_rng(last.training[:100]).permutation(rows)
+        x, y, score = data.x, data.y, last.validation
+        return _take(x, rows), _take(y, rows), _take(x, score), _take(y, score)
 
     def likeness(self, splits: Sequence[int]) -> tuple[list[int], float]:
         """A number for each, equal for equal rows, and their validation rows a training row."""
@@ -252,6 +282,29 @@ def _is_part(value: Any) -> bool:
 
 def _take(nest: Any, rows: NDArray[np.integer]) -> Any:
     return map_leaves(lambda part: take_rows(part, rows), nest)
+
+
+def _joined(one: Any, other: Any, rows: slice) -> Any:
+    parts, others = dict(named_leaves(one, "")), dict(named_leaves(other, ""))
+    if parts.keys() != others.keys():
+        raise ValueError("they have different parts")
+    following = iter([others[name] for name in parts])
+    return map_leaves(lambda part: _end_to_end(part, next(following), rows), one)
+
+
+def _end_to_end(one: Any, other: Any, rows: slice) -> Any:
+    if one.shape[1:] != other.shape[1:]:
+        raise ValueError(f"their rows have the shapes {one.shape[1:]} and {other.shape[1:]}")
+    if hasattr(one, "iloc") or hasattr(other, "iloc"):
+        columns = [list(getattr(each, "columns", ())) for each in (one, other)]
+        if type(one) is not type(other) or columns[0] != columns[1]:
+            raise ValueError("they are not frames with the same columns")
+        return pd.concat([one.iloc[rows], other.iloc[rows]], ignore_index=True)
+    if is_sparse(one) or is_sparse(other):
+        from scipy import sparse
+
+        return sparse.vstack([one[rows], other[rows]], format="csr")
+    return np.concatenate([one[rows], other[rows]])
 
 
 def _size_of(nest: Any) -> int:

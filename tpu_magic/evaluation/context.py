@@ -44,6 +44,7 @@ class EvaluationContext:
     evaluation: Evaluation
     listener: Listener
     curves: list[Curve] = field(default_factory=list)
+    fits: list[Fit] = field(default_factory=list)  # Of all models, in their order.
     last_curve: Curve | None = None  # That of the latest `fit`.
     running_fit: Fit | None = None
     reported: list[tuple[int, float]] = field(default_factory=list)

@@ -28,6 +28,8 @@ class Fit:
     # Of the weights after each epoch, by its number here, where they may be put back later.
     digests: dict[int, Digests] = field(default_factory=dict)
     reported: list[tuple[int, float]] = field(default_factory=list)  # By its callbacks.
+    kept: Logs = field(default_factory=dict)  # Of the weights that a further fit goes on from.
+    rates: list[float] = field(default_factory=list)  # Of each epoch, if user's code may set them.
 
 
 @dataclass

@@ -25,6 +25,7 @@ from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.evaluation.progress.files import ProgressFolder, ProgressStore
 from tpu_magic.evaluation.progress.saving import Progress, SavingBudget
 from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
+from tpu_magic.evaluation.script import decisions_of
 from tpu_magic.evaluation.seen_rows import SeenRows
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.context import ExtraCallbacks, FitContext, current_context, fit_context
@@ -122,7 +123,10 @@ def _train(
     seen = SeenRows(data, setup.splits.data)
     if evaluation.save_model:
         current_context().on_call = seen.note
+    current_context().trains_on_all = fits.script is not None
     returned = setup.model(*data, own_copy(evaluation.params))
+    if fits.script:
+        fits.script.undo_going_back()
     metrics, history, model = scoring.read_return(returned, setup.metric)
     is_keras = isinstance(model, keras.Model)
     size = garbage.size_of(model) * max(len(context.curves), 1) if is_keras else 0
@@ -137,6 +141,7 @@ def _train(
     status = "pruned" if context.is_pruned else "completed"
     count = model.count_params() if is_keras and model.built else None
     outcome = Outcome(Result(status=status, metrics=metrics, history=history, weight_count=count))
+    outcome.result = replace(outcome.result, **decisions_of(context, model, curve))
     if evaluation.save_model and is_keras:
         outcome.result = replace(outcome.result, **seen.fields_for(model))
         try:

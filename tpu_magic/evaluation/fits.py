@@ -18,6 +18,7 @@ from tpu_magic.evaluation.isolation.shared_callbacks import (
 )
 from tpu_magic.evaluation.progress.resumer import Resumer, can_find_its_place
 from tpu_magic.evaluation.progress.saving import Progress
+from tpu_magic.evaluation.script import Script
 from tpu_magic.evaluation.watcher import Watcher
 from tpu_magic.fitting.context import ExtraCallbacks, RunningFit, current_context
 from tpu_magic.storage.drive import remove
@@ -38,6 +39,7 @@ class Fits:
         self._shared, self._of_runner, self._cleanup = shared, of_runner, cleanup
         self._curves: WeakKeyDictionary[keras.Model, Curve] = WeakKeyDictionary()
         self._best: WeakKeyDictionary[keras.Model, BestEpoch] = WeakKeyDictionary()
+        self.script = None if context.evaluation.refit is None else Script(context, cleanup)
         self._callbacks_met: set[int] = set()
         self._backup_folders: set[Path] = set()
 
@@ -61,7 +63,8 @@ class Fits:
         has_history = any(isinstance(one, History) for one in given)
         history = [] if has_history else [History()]
         resumer = Resumer(self._progress, watcher, call, [*given, *history])
-        return [watcher, *history, resumer, *last]
+        prompter = [self.script.prompter(given)] if self.script else []
+        return [watcher, *prompter, *history, resumer, *last]
 
     def _meet(self, callback: Callback) -> None:
         # An id comes back only for a new callback, which has nothing to forget.
@@ -89,7 +92,7 @@ class Fits:
 
     def _best_epoch(self, model: keras.Model) -> BestEpoch | None:
         setup = self._context.setup
-        if setup.keep != "best":
+        if setup.keep != "best" or self.script:
             return None
         best = self._best.setdefault(model, BestEpoch(setup.metric, setup.direction))
         best.begin_fit(model)

@@ -9,6 +9,7 @@ from tpu_magic.evaluation.best_epoch import BestEpoch
 from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.evaluation.curves import Curve, Fit, as_numbers, digests_of
 from tpu_magic.evaluation.validation import Validation
+from tpu_magic.fitting.callbacks import runs_users_code
 from tpu_magic.fitting.context import RunningFit
 
 _SAVE_NO_WEIGHTS = (
@@ -36,25 +37,39 @@ class Watcher(keras.callbacks.Callback):
         self._context, self._curve, self._best, self._call = context, curve, best, call
         self._user_callbacks = user_callbacks
         self._may_be_saved = any(type(one) not in _SAVE_NO_WEIGHTS for one in user_callbacks)
+        self._may_set_rates = any(map(runs_users_code, user_callbacks))
         self._fit = Fit()
         self._first_epoch = 0
 
     def on_train_begin(self, logs: Mapping[str, Any] | None = None) -> None:
         if self._context.last_curve is None and self._context.setup.size_limits:
             self._context.stop_if_too_large(self.model.count_params() if self.model.built else 0)
+        for before in self._curve.fits[-1:]:  # The function may have loaded a checkpoint since.
+            if before.digests:
+                before.kept = self._curve.scores_of(digests_of(self.model)) or before.kept
         self._curve.fits.append(self._fit)
+        self._context.fits.append(self._fit)
         if earlier := self._context.last_curve:
             earlier.validation = None  # A loop over folds must free its rows too.
         self._curve.validation = Validation.of(self._call)
         self._context.running_fit, self._context.last_curve = self._fit, self._curve
+
+    def on_epoch_begin(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
+        if self._may_set_rates and isinstance(self.model.optimizer, keras.Optimizer):
+            self._fit.rates.append(float(self.model.optimizer.learning_rate))
+
+    def on_test_begin(self, logs: Mapping[str, Any] | None = None) -> None:
+        """These weights get the epoch's scores. At its end, a callback may put in others."""
+        if self._may_be_saved:
+            self._fit.digests[len(self._fit.epochs)] = digests_of(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
         context, numbers = self._context, as_numbers(logs or {})
         self._first_epoch = epoch - len(self._fit.epochs)
         if self._best:
             self._best.consider(self.model, numbers)
-        if self._may_be_saved:
-            self._fit.digests[len(self._fit.epochs)] = digests_of(self.model)
+        if len(self._fit.epochs) not in self._fit.digests:
+            self.on_test_begin()
         left = self.params["epochs"] - epoch - 1
         context.add_epoch(self._curve, numbers, left)
         context.is_pruned |= context.is_hopeless and left > 0
@@ -67,6 +82,7 @@ class Watcher(keras.callbacks.Callback):
         if fit.epochs:
             number = self._restored_epoch()
             curve.kept, curve.digests = fit.epochs[number], fit.digests.get(number, [])
+        fit.kept = curve.kept
         best = self._best.put_in(model) if self._best else {}
         digests, is_scored = digests_of(model), True
         if best:
@@ -74,6 +90,7 @@ class Watcher(keras.callbacks.Callback):
         elif self._may_be_saved:  # A callback of the user's own may have put in any weights.
             scores = curve.scores_of(digests)
             curve.kept, is_scored = scores or curve.kept, bool(scores)
+            fit.kept = curve.kept
         # With `use_ema`, Keras has just swapped in the averages.
         if fit.epochs and (not is_scored or _averages_weights(model.optimizer)):
             curve.kept = curve.completed(as_numbers(self._call.validate()))
@@ -86,6 +103,7 @@ class Watcher(keras.callbacks.Callback):
             "checksums": [],  # The second release needs this entry.
             "digests": list(self._fit.digests.items()),
             "reported": self._fit.reported,
+            "rates": self._fit.rates,
             "is_hopeless": self._context.is_hopeless,
             "best": self._best and self._best.state(),
         }
@@ -93,6 +111,7 @@ class Watcher(keras.callbacks.Callback):
     def restore(self, state: Mapping[str, Any], epochs: Sequence[Mapping[str, Any]]) -> None:
         """Tell the listener of the epochs again. Its verdicts on them were heard at the time."""
         self._first_epoch, self._fit.digests = state["first_epoch"], dict(state.get("digests", ()))
+        self._fit.rates = state.get("rates", [])
         for done, logs in enumerate(epochs, self._first_epoch + 1):
             self._context.add_epoch(self._curve, as_numbers(logs), self.params["epochs"] - done)
         for step, value in state["reported"][len(self._fit.reported) :]:

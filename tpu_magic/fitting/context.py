@@ -31,6 +31,7 @@ class FitContext:
     extra_callbacks: ExtraCallbacks | None = None
     # Told of each hooked call before it runs: the method's name, the model and the arguments.
     on_call: Callable[[str, Any, Sequence[Any], Mapping[str, Any]], None] | None = None
+    trains_on_all: bool = False  # `validation_split` then holds no rows back.
     compile_seconds: float = 0.0
     train_seconds: float = 0.0
     # Why a call took the ordinary path. None while every call took the fast one.

@@ -50,7 +50,8 @@ def fit(
         engine = scope.engine_for(model)
         source, held_out = feeds.read_input(model, x, y, sample_weight), None
         if is_split := validation_data is None and bool(validation_split):
-            source, held_out = feeds.split_input(source, validation_split)
+            rest, held_out = feeds.split_input(source, validation_split)
+            source = source if context.trains_on_all else rest
             validation_data = held_out.data.arrays
         is_own = validation_data is not None and overrides(model, "evaluate")
         # The user's callbacks could change the preprocessor between two validations.

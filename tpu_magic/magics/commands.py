@@ -61,6 +61,7 @@ def tpu_scan_cell(shell: Any, line: str, body: str) -> None:
         %%tpu_scan [--metric NAME] [--direction min|max] [--directory PATH] [--keep best]
                    [--cv N] [--repeats N] [--confirm N] [--search NAME] [--prune NAME]
                    [--time-limit 2h] [--round-limit N] [--seed N] [--keep-models N]
+                   [--refit] [--constraints "COLUMN >= NUMBER, ..."]
                    [--retry] [--fresh] [--ignore-changes [NAME,NAME]]
                    [--together N] [--no-fast] [--workers N] [--cluster ADDRESS]
         scan = talos.Scan(x, y, params=p, model=model_function, experiment_name="name")

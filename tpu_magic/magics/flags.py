@@ -50,6 +50,7 @@ TPU_SCAN: Flags = {
     "cv": _WHOLE,
     "repeats": _WHOLE,
     "confirm": _WHOLE,
+    "refit": SWITCH,
     "constraints": Value(lambda text: text.split(","), "conditions with commas between them"),
     "together": Value(lambda text: text if text == "auto" else int(text), "a whole number or auto"),
     "fast": SWITCH,

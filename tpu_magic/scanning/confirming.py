@@ -86,7 +86,7 @@ class Confirming:
                     return
             while not budget.has_room(len(self._finalists), searching=False):
                 yield None
-            if budget.has_passed():
+            if budget.is_over(searching=False):
                 return
             for row, trial in self._finalists.items():
                 if rounds.lacks(trial.number, round_):

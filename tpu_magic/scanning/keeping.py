@@ -42,6 +42,7 @@ class ModelKeeper:
             self._trim(self._keep, ranking)
         winners = ranking.contenders(self._holders.values())[:1]
         models = [each for trial in winners for each in self._run.evaluations_of(trial)]
+        models += filter(None, map(self._run.refit_of, winners))
         self._store.tidy(joined=models)
         try:
             for record in models:

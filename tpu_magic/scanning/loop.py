@@ -9,14 +9,29 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tpu_magic.common.notices import say_again
-from tpu_magic.evaluation.runner import EpochEnded, Evaluation, Event, Listener, Outcome, Runner
+from tpu_magic.evaluation.runner import (
+    EpochEnded,
+    Evaluation,
+    Event,
+    Listener,
+    Outcome,
+    Refit,
+    Runner,
+)
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.scanning.stopping import TimeBudget
 from tpu_magic.scanning.view import Status
 from tpu_magic.search.plan import Place
 from tpu_magic.search.space import Point
-from tpu_magic.storage import EvaluationRecord, Result, RunWriter, StoredRun, disk_error
+from tpu_magic.storage import (
+    EvaluationRecord,
+    RefitRecord,
+    Result,
+    RunWriter,
+    StoredRun,
+    disk_error,
+)
 from tpu_magic.storage.drive import remove
 
 
@@ -30,6 +45,7 @@ class Step:
     place: Place
     split: int
     confirms: bool = False
+    refit: Refit | None = None
     is_whole_trial: bool = False  # The trial's own record then stands for it in the journal.
     save_model: bool = False
     heading: str = ""
@@ -38,12 +54,21 @@ class Step:
     def folder_name(self) -> str:
         """With the point's digest, as a number whose trial was never stored is given out again."""
         fold, repeat = self.place
-        phase = "confirm-" if self.confirms else ""
+        phase = "confirm-" if self.confirms else "" if self.refit is None else "refit-"
         return f"{self.number}-{phase}{fold}-{repeat}-{digest_of(self.point.key)[:6]}"
+
+    def record(self, result: Result) -> EvaluationRecord:
+        fields = {"number": self.number, **result.result_fields()}
+        if self.refit is None:
+            fold, repeat = self.place
+            return EvaluationRecord(fold=fold, repeat=repeat, confirms=self.confirms, **fields)
+        epochs, rates = [each[0] for each in self.refit], [each[1] for each in self.refit]
+        no_scores = {"metrics": {}, "history": {}, "curves": [], "reported": []}
+        return RefitRecord(**fields | no_scores | {"kept_epochs": epochs, "rates": rates})
 
 
 class Phase(Protocol):
-    """The search, or the confirmation."""
+    """The search, the confirmation or the refit."""
 
     def next_step(self) -> Step | None:
         """None if there is no more, or none until one in flight has ended."""
@@ -112,6 +137,7 @@ class Loop(ExitStack):
                 split=step.split,
                 params=step.point.params,
                 seed=seed_of(run, step.point, step.place, confirms=step.confirms),
+                refit=step.refit,
                 save_model=step.save_model,
                 heading=step.heading,
                 folder=run.path / "trials" / name,
@@ -142,14 +168,7 @@ class Loop(ExitStack):
     def _finish(self, key: int, outcome: Outcome) -> None:
         phase, step = self._in_flight.pop(key)
         self._with_epochs.discard(key)
-        record = EvaluationRecord(
-            number=step.number,
-            fold=step.place[0],
-            repeat=step.place[1],
-            confirms=step.confirms,
-            **outcome.result.result_fields(),
-        )
-        record = self.keeper.store(record, outcome)
+        record = self.keeper.store(step.record(outcome.result), outcome)
         if not step.is_whole_trial:
             self.writer.add(record)
         for notice in record.notices:  # It may have run where nobody heard them.

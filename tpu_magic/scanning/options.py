@@ -13,6 +13,7 @@ import numpy as np
 from tpu_magic.common.arguments import positive_integer, require_one_of
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
+from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.splits import ScanData
 from tpu_magic.search import grid_search
 from tpu_magic.search.folds import Folds
@@ -73,6 +74,7 @@ class Options:
     reduction: Reduction
     objective: Objective
     confirm: int  # How many finalists, which may be none.
+    refit: bool
     retry: bool
 
     keep: str
@@ -88,6 +90,10 @@ class Options:
     show: bool
 
     def __post_init__(self) -> None:
+        if self.refit:
+            self.data.joined(rows=slice(1))
+            if is_stream(self.data.x_val):
+                notify("`x_val` is a stream, so `refit` trains on `x` alone.")
         limits, size = self.limits, self.space.size
         if self.search != "grid":
             names = ("grid", "random", "tpe")

@@ -21,6 +21,7 @@ from tpu_magic.scanning.confirming import Confirming
 from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.scanning.loop import Loop, seed_of
 from tpu_magic.scanning.options import Options
+from tpu_magic.scanning.refitting import Refitting
 from tpu_magic.scanning.result import LiveParts, ScanResult, write_talos_files
 from tpu_magic.scanning.searching import Search
 from tpu_magic.scanning.stopping import TimeBudget
@@ -82,7 +83,7 @@ def _scan(
     # The finalists of an earlier confirmation may still hold the winner.
     finalists = max(options.confirm, len(run.confirmation.numbers) if run.confirmation else 0)
     keeper = ModelKeeper(writer, options.keep_models, finalists)
-    budget = TimeBudget(options.limits.deadline, options.confirm)
+    budget = TimeBudget(options.limits.deadline, options.confirm, refits=options.refit)
     open_runner = partial(_runner, options, _setup(options, run, plan, splits), status)
     with Loop(writer, status, keeper, budget, open_runner) as loop:
         search = Search(options, plan, searcher, loop)
@@ -110,21 +111,24 @@ def _scan(
 
 def _conclude(options: Options, search: Search, loop: Loop, splits: Splits) -> None:
     run, status = loop.writer.run, loop.status
-    confirmation = None
     if finalists := search.finalists():
-        ranking = search.objective.ranking
-        confirmation = Confirming(loop, finalists, ranking, splits, retry=options.retry).run()
+        confirming = Confirming(
+            loop, finalists, search.objective.ranking, splits, retry=options.retry
+        )
+        if confirmation := confirming.run():
+            loop.writer.add(confirmation)
+    ranking = ranking_of(run)
+    if options.refit:
+        for winner in ranking.contenders(search.trials.values())[:1]:
+            Refitting(loop, search.row_of(winner), winner, ranking.metric).run()
     if runner := loop.runner:
         status.add_detail("together", max(runner.together, status.session.details["together"]))
         has_trained = any(trial.train_seconds for trial in search.trials.values())
         could_gain = has_trained and options.fast and status.session.backend == "jax"
-        if note := runner.note or (could_gain and search.note):
+        if note := runner.note or (search.note if could_gain else ""):
             status.remark(note)
     if not search.unrun and not loop.budget.has_passed():
         loop.forget_progress()
-    if confirmation:  # Last, as earlier releases take it for that of the session before it.
-        loop.writer.add(confirmation)
-    ranking = ranking_of(run)
     if not finalists and (caveat := caveat_of(run, ranking)):
         status.say_unless_shown(caveat)
     conclude(status.explorer, run, status.session, run.shown_trials())

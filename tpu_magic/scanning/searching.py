@@ -80,7 +80,10 @@ class Search:
     def finalists(self) -> dict[int, TrialRecord]:
         """By their rows."""
         best = self.objective.ranking.contenders(self.trials.values())[: self._options.confirm]
-        return {self._rows[trial.number]: trial for trial in best}
+        return {self.row_of(trial): trial for trial in best}
+
+    def row_of(self, trial: TrialRecord) -> int:
+        return self._rows[trial.number]
 
     def next_step(self) -> Step | None:
         while True:
@@ -247,7 +250,8 @@ class Search:
         budget = self._loop.budget
         if self._is_target_met:
             return "The `performance_target` is met"
-        if not budget.ends_search():
+        if not budget.is_over(searching=True):
             return None
-        has_passed = budget.has_passed()
-        return "The `time_limit` has passed" if has_passed else "The time left is for `confirm`"
+        if budget.has_passed():
+            return "The `time_limit` has passed"
+        return f"The time left is for `{'confirm' if self._options.confirm else 'refit'}`"

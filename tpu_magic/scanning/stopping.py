@@ -15,14 +15,16 @@ from tpu_magic.storage.values import label
 _FAILURES_BEFORE_GIVING_UP = 3
 # How long failures that share a value may take, while the scan looks for a trial without it.
 _PATIENCE_SECONDS, _PATIENCE_TRIALS = 20, 500
+_EVALUATIONS_IN_A_REFIT = 2  # It has more rows, and a program of its own to compile.
 _SHARE_IN_FLIGHT = 0.5  # Of the time left, since later trials may be slower than the earlier.
 
 
 class TimeBudget:
-    """The search leaves time to confirm its finalists, but at most half of all."""
+    """The search leaves time for the confirmation and the refit, but at most half of all."""
 
-    def __init__(self, deadline: float | None, finalists: int) -> None:
+    def __init__(self, deadline: float | None, finalists: int, *, refits: bool = False) -> None:
         self._deadline, self._finalists = deadline, finalists
+        self._for_refit = _EVALUATIONS_IN_A_REFIT if refits else 0
         self._half = 0.0 if deadline is None else max(0.0, deadline - time.time()) / 2
         self._candidates = 0
         # Those that started before any had ended are cold: they paid for compiling.
@@ -48,8 +50,9 @@ class TimeBudget:
     def add_candidate(self) -> None:
         self._candidates += 1
 
-    def ends_search(self) -> bool:
-        return self._seconds_to_search() <= 0
+    def is_over(self, *, searching: bool) -> bool:
+        """For the search, or else for the confirmation."""
+        return self._seconds_left(searching) <= 0
 
     def has_passed(self) -> bool:
         return self._deadline is not None and time.time() >= self._deadline
@@ -60,7 +63,7 @@ class TimeBudget:
             return True
         if not self._ended:
             return False
-        left = self._seconds_to_search() if searching else self._deadline - time.time()
+        left = self._seconds_left(searching)
         return (self.in_flight + evaluations) * self._seconds_each() < left * _SHARE_IN_FLIGHT
 
     def _seconds_each(self) -> float:
@@ -72,11 +75,13 @@ class TimeBudget:
             return (self._last_end - self._first_end) / warm
         return (self._last_end - self._first_start) / self._ended[True] if self._ended else 0.0
 
-    def _seconds_to_search(self) -> float:
+    def _seconds_left(self, searching: bool) -> float:
         if self._deadline is None:
             return float("inf")
-        finalists = min(self._finalists, self._candidates) if self._candidates > 1 else 0
-        needed = finalists * CONFIRMING_EVALUATIONS * self._seconds_each()
+        finalists = (
+            min(self._finalists, self._candidates) if searching and self._candidates > 1 else 0
+        )
+        needed = (finalists * CONFIRMING_EVALUATIONS + self._for_refit) * self._seconds_each()
         return self._deadline - min(self._half, needed) - time.time()
 
 

@@ -80,6 +80,8 @@ class OpenTrial:
                 notices=list(dict.fromkeys(text for each in counted for text in each.notices)),
                 weight_count=max(filter(None, (e.weight_count for e in counted)), default=None),
                 curves=[],
+                kept_epochs=[],
+                rates=[],
                 reported=[],
                 evaluations=[[each.fold, each.repeat] for each in counted],
             )

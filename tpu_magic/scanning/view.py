@@ -112,8 +112,10 @@ def conclude(
 ) -> None:
     """Add the confirmation and the advice. `trials` are in the order of their rows."""
     ranking = ranking_of(run)
-    if caveat := caveat_of(run, ranking):
-        explorer.update_heading(remarks=[*session.remarks, caveat])
+    if remarks := list(
+        filter(None, [caveat_of(run, ranking), _of_the_refit(run, ranking, trials)])
+    ):
+        explorer.update_heading(remarks=[*session.remarks, *remarks])
     finalists = _finalists(ranking.confirmation, trials) if ranking.confirmation else None
     explorer.conclude(finalists, condensed(advice_of(session, trials, ranking)))
 
@@ -149,6 +151,20 @@ def with_distributions(params: Any, session: Session) -> Any:
             if isinstance(values, Interval) or (name, encode(values)) in choices:
                 revived[name] = as_distribution(values)
     return revived
+
+
+def _of_the_refit(run: StoredRun, ranking: Ranking, trials: Sequence[TrialRecord]) -> str | None:
+    winner = next(iter(ranking.contenders(trials)), None)
+    if run.refit is None or winner is None:
+        return None
+    if run.refit_of(winner):
+        return (
+            "`best_model()` is the winner trained again on all rows, which has no score of its own."
+        )
+    if run.refit.number != winner.number:
+        return "The winner has changed since the refit. Pass `refit=True` to refit the new one."
+    error = run.refit.error or ""
+    return f"The refit gave no model, so `best_model()` is the search's own. {error}".strip()
 
 
 def _finalists(table: Confirmation, trials: Sequence[TrialRecord]) -> Finalists:

@@ -8,7 +8,7 @@ from functools import partial
 
 from tpu_magic.storage.drive import remove
 from tpu_magic.storage.model_parts import Frozen, pack_name, write_pack, write_plain
-from tpu_magic.storage.records import MODEL_PART, EvaluationRecord, StoredResult
+from tpu_magic.storage.records import MODEL_PART, EvaluationRecord, RefitRecord, StoredResult
 from tpu_magic.storage.run_folder import MODELS, RunWriter, reporting_disk_errors
 
 _OURS = re.compile(rf"\d+\.keras|{MODEL_PART}|\..*\.partial")
@@ -35,7 +35,8 @@ class ModelStore:
             own = name.replace(".keras", ".trained.zip")
             self._writer.write_model_file(own, content)
             record = replace(record, model=name, model_parts=[own, *packs])
-        self._written[record.number, record.fold, record.repeat] = record
+        if not isinstance(record, RefitRecord):  # That one is in the journal at once.
+            self._written[record.number, record.fold, record.repeat] = record
         return record
 
     def join(self, record: StoredResult) -> None:
@@ -86,6 +87,7 @@ class ModelStore:
     def _kept(self) -> list[StoredResult]:
         run = self._run
         records = (*run.trials.values(), *run.evaluations.values(), *self._written.values())
+        records += (run.refit,) if run.refit else ()
         return list(filter(run.keeps_model, records))
 
     def _needed(self) -> set[str | None]:

@@ -112,6 +112,9 @@ class Result:
     curves: list[dict[str, list[float]]] = field(default_factory=list)
     reported: list[list[float]] = field(default_factory=list)  # Pairs of a step and a score.
     weight_count: int | None = None  # How many numbers its model holds.
+    # For each call of `fit`: its epochs up to the weights that were kept, and any changing rates.
+    kept_epochs: list[int] = field(default_factory=list)
+    rates: list[list[float]] = field(default_factory=list)
     # Digests of the inputs that its model was given, the last being those that it was scored on.
     input_digests: list[str] = field(default_factory=list)
     row_marks: list[int] = field(default_factory=list)  # The smallest hashes of its prepared rows.
@@ -147,6 +150,11 @@ class EvaluationRecord(StoredResult):
     fold: int = 0
     repeat: int = 0
     confirms: bool = False  # It was run for the confirmation, and is no part of the search.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefitRecord(EvaluationRecord):
+    """A winner, trained on all rows. It has no scores, and replaces any earlier refit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,6 +239,7 @@ KINDS: dict[str, type[Entry]] = {
     "state": MutatedGlobals,
     "trial": TrialRecord,
     "evaluation": EvaluationRecord,
+    "refit": RefitRecord,
     "started": Started,
     "confirmation": Confirmation,
     "removed": ModelsRemoved,

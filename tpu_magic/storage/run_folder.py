@@ -28,6 +28,7 @@ from tpu_magic.storage.records import (
     Header,
     ModelsRemoved,
     MutatedGlobals,
+    RefitRecord,
     Sample,
     Session,
     Started,
@@ -56,6 +57,7 @@ class StoredRun:
     evaluations: dict[tuple[int, bool, int, int], EvaluationRecord] = field(default_factory=dict)
     started: dict[int, Started] = field(default_factory=dict)
     confirmation: Confirmation | None = None  # The last one, which later trials may have outdated.
+    refit: RefitRecord | None = None  # The last one, whose trial may no longer be the winner.
     removed_models: dict[str, int] = field(default_factory=dict)  # With the `keep_models`.
     result_entries: int = 0  # Replaced ones included.
     sound_bytes: int = 0  # Of the journal, when it was read.
@@ -76,6 +78,9 @@ class StoredRun:
             case TrialRecord():
                 self.evaluations_of(entry)  # Refuses one whose evaluations are not there.
                 self.trials[entry.number] = entry
+                self.result_entries += 1
+            case RefitRecord():
+                self.refit = entry
                 self.result_entries += 1
             case EvaluationRecord():
                 self.evaluations[entry.number, entry.confirms, entry.fold, entry.repeat] = entry
@@ -120,6 +125,10 @@ class StoredRun:
         if pack not in self.packs:
             self.packs[pack] = digests_in(self.path / MODELS / pack)
         return self.packs[pack]
+
+    def refit_of(self, trial: TrialRecord) -> RefitRecord | None:
+        refit = self.refit
+        return refit if refit and refit.number == trial.number and self.keeps_model(refit) else None
 
     def shown_trials(self) -> list[TrialRecord]:
         """Those of the last scan, in the order of their rows."""

@@ -118,11 +118,16 @@ class ScanResult(TalosInterface):
     ) -> Any:
         """Load the best trial's model. With folds or repeats, it averages that trial's models.
 
+        After `refit`, it is the one model that trained on all rows.
+
         The arguments are those of Talos. `metric` and `asc` (lower is better) rank by another
         column of `data`. `saved` changes nothing, because models always come from disk. After
         `load`, pass your own layers and functions as `custom_objects`.
         """
-        return self._models.of_trials(self._contenders(metric, asc)[:1], custom_objects)
+        best = self._contenders(metric, asc)[0]
+        if refit := self._run.refit_of(best):
+            return self._models.of_evaluation(best, refit, custom_objects)
+        return self._models.of_trials([best], custom_objects)
 
     def load_model(self, trial: int, custom_objects: Mapping[str, Any] | None = None) -> Any:
         """Load the model of a row of `data`. With folds or repeats, it averages its models."""
@@ -146,7 +151,7 @@ class ScanResult(TalosInterface):
         return self.data.loc[front_of(completed.astype(float) * signs)]
 
     def best_models(self, n: int) -> list[Any]:
-        """The models of the `n` best trials, best first, each as `best_model` would give it."""
+        """The models of the `n` best trials, best first, each as `load_model` gives it."""
         return [self._models.of_trials([trial]) for trial in self._top(n)]
 
     def ensemble(self, n: int = 1) -> Any:
