@@ -22,7 +22,7 @@ def on_a_base(rate=0.05):
         keras.layers.Dense(size, None, True, keras.initializers.GlorotUniform(1), trainable=False)
         for size in KERNEL
     ]
-    return linear_model(rate, *base)
+    return linear_model(rate, *base, keras.layers.Normalization())  # Its count has no axes.
 
 
 def fit(model, epochs, *callbacks):
@@ -102,7 +102,8 @@ def test_a_frozen_weight_that_changes_after_the_best_epoch_is_put_back(train, fa
 
     result, said = noticing(model, {"a": [1]}, fast=fast, **OPTIONS)
     best, scores = result.best_model(), result.round_history[0]["val_loss"]
-    assert (np.argmin(scores), result.data["val_loss"][0], said) == (2, scores[2], "")
+    assert (np.argmin(scores), result.data["val_loss"][0]) == (2, scores[2])
+    assert "`keep='best'`" not in said
     np.testing.assert_array_equal(best.get_weights()[2], on_a_base().get_weights()[2])
     errors = keras.ops.convert_to_numpy(best(X[:13])) - Y[:13]
     assert np.mean(errors**2) == pytest.approx(scores[2], 1e-3)

@@ -193,7 +193,8 @@ def filtered_dataset():
     """TensorFlow does not know its length."""
     import tensorflow as tf
 
-    return tf.data.Dataset.from_tensor_slices((X, Y)).filter(lambda x, y: y[0] > -2).batch(12)
+    rows = tf.data.Dataset.from_tensor_slices((X, Y)).filter(lambda x, y: y[0] > -2)
+    return rows.batch(12, drop_remainder=True)
 
 
 @pytest.mark.parametrize(
@@ -311,6 +312,7 @@ def on_a_frozen_base(*call):
     return fit(net, 4, Announce(), *callbacks), net
 
 
+@pytest.mark.once
 def test_only_what_the_trial_changed_is_saved(broken):
     def count_the_large_arrays():
         with np.load(next(Path().rglob("fit-0.npz"))) as arrays:

@@ -23,7 +23,7 @@ def weight_digest(variable: Any) -> str:
 def array_digest(array: Any) -> str:
     """The same for an array of NumPy or of a backend."""
     if not is_immutable(array) or not is_large(array):
-        return _digest(np.asarray(array))
+        return _digest(on_host(array))
     if id(array) not in _known:
         import jax
 
@@ -31,6 +31,11 @@ def array_digest(array: Any) -> str:
         _known[id(array)] = _digest(np.asarray(jax.device_put(array, may_alias=False)))
         weakref.finalize(array, _known.pop, id(array), None)
     return _known[id(array)]
+
+
+def on_host(array: Any) -> np.ndarray:
+    """NumPy alone cannot read a TensorFlow variable that holds a single number."""
+    return np.asarray(array.numpy() if hasattr(array, "numpy") else array)
 
 
 def is_immutable(array: Any) -> bool:

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from tpu_magic.common.notices import notify
-from tpu_magic.data.weights import array_digest, is_immutable, is_large, weight_digest
+from tpu_magic.data.weights import array_digest, is_immutable, is_large, on_host, weight_digest
 from tpu_magic.evaluation.curves import Logs
 
 
@@ -26,7 +26,7 @@ class _Kept:
 
     @classmethod
     def copy_of(cls, weight: keras.Variable) -> "_Kept":
-        return cls(np.array(weight.value))
+        return cls(np.array(on_host(weight.value)))
 
     def is_in(self, weight: keras.Variable) -> bool:
         return (self.digest or array_digest(self.array)) == weight_digest(weight)

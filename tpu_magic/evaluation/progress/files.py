@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tpu_magic.data.weights import array_digest, is_large
+from tpu_magic.data.weights import array_digest, is_large, on_host
 from tpu_magic.evaluation.progress.callback_state import NotExact
 from tpu_magic.storage.drive import remove
 from tpu_magic.storage.journal import replace_durably
@@ -69,7 +69,7 @@ def pack(state: dict[str, Any], given: Container[str] = ()) -> bytes:
             and (digest := array_digest(value)) in given
         ):
             return {"array": digest, "dtype": None}
-        array, name = np.asarray(value), str(len(arrays))
+        array, name = on_host(value), str(len(arrays))
         if array.dtype.hasobject:
             raise TypeError(f"a {type(value).__name__} is not a number or an array")
         arrays[name] = array
@@ -95,7 +95,7 @@ def unpack(content: bytes, given: Mapping[str, Any]) -> dict[str, Any]:
             case {"array": digest, "dtype": None}:
                 if digest not in given:
                     raise NotExact("its frozen weights are not those that it had before")
-                return np.array(given[digest])
+                return np.array(on_host(given[digest]))
             case {"array": name, "dtype": dtype}:
                 return arrays[name].view(dtype)[()]  # NumPy reads bfloat16 as plain bytes.
         return value
