@@ -46,12 +46,14 @@ def scan_of(function, **options):
 
 def as_stored(result, function, state, **options):
     """The result as the scan's own process has it, as a later one, or as an earlier release."""
-    if state == "released":
+    if state in ("released", "first"):
         journal = result.path / "journal.jsonl"
         records = [json.loads(line) for line in journal.read_text().splitlines()]
         for record in records:
             for name in "input_digests", "row_marks", "model_parts":
                 record.pop(name, None)
+            if state == "first":  # It stored only the scores that the function returned.
+                record.pop("curves", None)
         journal.write_text("".join(json.dumps(record) + "\n" for record in records))
     if state == "live":
         return result
@@ -69,10 +71,10 @@ def returning_its_score(x_train, y_train, x_val, y_val, params):
     return history.history["val_mae"][-1], model
 
 
-@pytest.mark.parametrize("state", ["live", "resumed", "released"])
+@pytest.mark.parametrize("state", ["live", "resumed", "released", "first"])
 @pytest.mark.parametrize("function", [sorting, returning_its_score])
 def test_prepared_rows_get_their_own_predictions(function, state):
-    options = {"metric": "miss", "direction": "min"} if function is returning_its_score else {}
+    options = {"metric": "val_mae", "direction": "min"} if function is returning_its_score else {}
     result = as_stored(scan_of(function, **options), function, state, **options)
     np.testing.assert_allclose(result.out_of_fold(), expected(), atol=1e-5)
 
@@ -90,6 +92,20 @@ def test_a_function_that_scores_for_itself_is_not_called_again(method, prepare, 
     capsys.readouterr()
     np.testing.assert_allclose(result.out_of_fold(), expected(prepare), atol=1e-5)
     assert "called" not in capsys.readouterr().out
+
+
+def test_targets_that_the_function_encodes_do_not_spoil_a_released_run():
+    def function(x_train, y_train, x_val, y_val, params):
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, "softmax")])
+        model.compile("sgd", "categorical_crossentropy", metrics=["accuracy"])
+        validation = scaled(x_train, x_val), np.eye(3)[y_val]
+        rows = scaled(x_train, x_train), np.eye(3)[y_train]
+        return model.fit(*rows, 20, validation_data=validation, verbose=0), model
+
+    labels = np.arange(40) % 3
+    result = as_stored(scan_of(function, y=labels), function, "released", y=labels)
+    loss = -np.log(result.out_of_fold()[np.arange(40), labels]).mean()
+    assert loss == pytest.approx(result.data["val_loss"][0], 1e-4)
 
 
 def test_a_model_that_gives_its_stored_loss_on_raw_rows_gets_those():

@@ -1,7 +1,9 @@
 """Each row's prediction by the models that did not train on it."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import keras
@@ -19,6 +21,7 @@ from tpu_magic.scanning.result.replay import Replay, Stop
 from tpu_magic.scanning.result.row_order import origins
 from tpu_magic.storage import EvaluationRecord, TrialRecord
 
+Scores = list[tuple[str, float]]
 _BATCH_SIZE = 256
 _CURE = (
     "Pass the fold's prepared arrays to the first `fit` as `validation_data=(x, y)`, in the order "
@@ -35,11 +38,12 @@ def predict_out_of_fold(
     sums: list[np.ndarray] = []
     with saying_once():
         for evaluation in evaluations:
-            model = models.of_evaluation(trial, evaluation)
+            load = partial(models.of_evaluation, trial, evaluation)
+            model = load()
             replay = models.replay(trial, evaluation)
             assert replay is not None
             inputs, left_out = replay.data[2], splits.folds[evaluation.fold].validation
-            if prepared := _prepared_rows(model, evaluation, replay):
+            if prepared := _prepared_rows(load, evaluation, replay):
                 inputs, left_out = prepared.x, left_out[_places(prepared, replay)]
             predicted = _call(model, "predict", inputs)
             parts = _numbers_for_each_row(predicted, len(left_out))
@@ -56,9 +60,12 @@ def predict_out_of_fold(
 
 
 def _prepared_rows(
-    model: keras.Model, evaluation: EvaluationRecord, replay: Replay
+    load: Callable[[], keras.Model], evaluation: EvaluationRecord, replay: Replay
 ) -> Examples | None:
-    """The fold's rows as the function scaled or encoded them. None if the model takes them raw."""
+    """The fold's rows as the function scaled or encoded them. None if the model takes them raw.
+
+    Each guess is tried on a model of its own, because an `evaluate` that fails ruins it.
+    """
     x_train, _, x_val, y_val = replay.data
     raw_train, raw_val = _digest(x_train), _digest(x_val)
     seen = evaluation.input_digests
@@ -66,17 +73,20 @@ def _prepared_rows(
         return None
     if seen and (held := held_examples(seen[-1])):
         return held
+    losses = _stored_losses(evaluation)
+    # An accuracy is too coarse to vouch for a guess, but not for the rows that `fit` gets.
+    scores = losses or list(evaluation.metrics.items())
 
     def takes_them_raw() -> bool:
-        return _has_stored_loss(model, evaluation, (x_val, y_val), tolerance=1e-3)
+        return _gives_one_of(losses, load(), (x_val, y_val), tolerance=1e-3)
 
     def look(stop: Stop) -> Examples | bool:
         """The first `fit`'s validation rows if they are the model's, or else whether all is raw."""
         arguments = stop.arguments or {}
         data = arguments.get("validation_data")
         given = Examples.of(*data[:2]) if isinstance(data, tuple | list) else None
-        # The loss, loosely, for rows that another machine or batch size rounds otherwise.
-        if given and (given.digest in seen or _has_stored_loss(model, evaluation, data, 2e-2)):
+        # The score, loosely, for rows that another machine or batch size rounds otherwise.
+        if given and (given.digest in seen or _gives_one_of(scores, model, data, 2e-2)):
             return given.copy()
         is_raw = raw_train is not None and raw_train == _digest(arguments.get("x"))
         return is_raw and (data is None or (given is not None and given.digest == raw_val))
@@ -84,6 +94,7 @@ def _prepared_rows(
     # Nothing was seen of streams, of a model's own `fit`, and in the runs of earlier releases.
     if not seen and takes_them_raw():
         return None
+    model = load()
     with SharedData().lent(replay.data):  # The function may prepare them in place.
         found = replay.until(look)
     if isinstance(found, Examples):
@@ -106,18 +117,24 @@ def _places(prepared: Examples, replay: Replay) -> np.ndarray:
     return places
 
 
-def _has_stored_loss(
-    model: keras.Model, evaluation: EvaluationRecord, data: Any, tolerance: float
-) -> bool:
-    # The function may have returned another score, and `fit` may have put the best weights back.
+def _stored_losses(evaluation: EvaluationRecord) -> Scores:
+    """The function may return another score, and `fit` may have put the best weights back."""
     curves = [each.get("val_loss") for each in (evaluation.history, *evaluation.curves)]
-    stored = [loss for curve in curves if curve for loss in (curve[-1], min(curve))]
-    stored += [evaluation.metrics["val_loss"]] if "val_loss" in evaluation.metrics else []
+    losses = [loss for curve in curves if curve for loss in (curve[-1], min(curve))]
+    losses += [evaluation.metrics["val_loss"]] if "val_loss" in evaluation.metrics else []
+    return [("val_loss", loss) for loss in losses]
+
+
+def _gives_one_of(scores: Scores, model: keras.Model, data: Any, tolerance: float) -> bool:
     x, y, weights = keras.utils.unpack_x_y_sample_weight(tuple(data))
-    if stored:
+    if scores:
         with suppress(Exception):  # Rows that are not prepared may fail in any layer.
             logs = _call(model, "evaluate", x, y, sample_weight=weights, return_dict=True)
-            return any(math.isclose(logs["loss"], loss, rel_tol=tolerance) for loss in stored)
+            given = {f"val_{name}": value for name, value in logs.items()}
+            return any(
+                math.isclose(given.get(name, math.nan), score, rel_tol=tolerance)
+                for name, score in scores
+            )
     return False
 
 
