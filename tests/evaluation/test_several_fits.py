@@ -233,6 +233,17 @@ def test_weights_of_no_epoch_are_validated(by):
 
 
 @pytest.mark.once
+def test_a_best_epoch_that_a_callback_altered_after_its_validation_is_validated():
+    def model(*call):
+        net = linear_model(0.3)
+        alter = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: shrink(net))
+        return fit(net, 2, callbacks=[alter]), net
+
+    result = quick_scan(model, ONE, keep="best", **VALIDATION)
+    assert result.data["val_loss"][0] == pytest.approx(validation_loss(result.best_model()), 1e-4)
+
+
+@pytest.mark.once
 def test_weights_of_no_epoch_that_cannot_be_validated_get_a_notice():
     def model(*call):
         history = fit(net := linear_model(), 1, validation_data=None)

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from tpu_magic.data.weights import on_host
 from tpu_magic.evaluation.best_epoch import BestEpoch
 from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.evaluation.curves import Curve, Fit, as_numbers, digests_of
@@ -56,7 +57,7 @@ class Watcher(keras.callbacks.Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
         if self._may_set_rates and isinstance(self.model.optimizer, keras.Optimizer):
-            self._fit.rates.append(float(self.model.optimizer.learning_rate))
+            self._fit.rates.append(float(on_host(self.model.optimizer.learning_rate)))
 
     def on_test_begin(self, logs: Mapping[str, Any] | None = None) -> None:
         """These weights get the epoch's scores. At its end, a callback may put in others."""
@@ -86,11 +87,11 @@ class Watcher(keras.callbacks.Callback):
         best = self._best.put_in(model) if self._best else {}
         digests, is_scored = digests_of(model), True
         if best:
-            curve.kept = best
-        elif self._may_be_saved:  # A callback of the user's own may have put in any weights.
+            curve.kept, curve.digests = best, []
+        if self._may_be_saved:  # A callback of the user's own may have put in any weights.
             scores = curve.scores_of(digests)
             curve.kept, is_scored = scores or curve.kept, bool(scores)
-            fit.kept = curve.kept
+            fit.kept = fit.kept if best else curve.kept
         # With `use_ema`, Keras has just swapped in the averages.
         if fit.epochs and (not is_scored or _averages_weights(model.optimizer)):
             curve.kept = curve.completed(as_numbers(self._call.validate()))
