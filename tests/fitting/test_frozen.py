@@ -1,5 +1,7 @@
 """A frozen front runs once a row, and never changes a number. Plain Keras is the reference."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -25,24 +27,34 @@ def train(model, x=X[:20], y=Y[:20], epochs=2, batch_size=8, **options):
     return outcome(model, history)
 
 
+@functools.cache
+def in_keras(run):
+    return run()
+
+
+def on_16_rows():
+    return train(head_on(base_of()), X[:16], Y[:16], validation_data=None)
+
+
 def as_in_keras(run, replicas=1):
-    expected = run()
+    expected = in_keras(run)
     with on(replicas) as context:
         assert_close(run(), expected)
     assert context.ordinary_reason is None
 
 
-def test_each_row_passes_the_front_once_for_all_heads_and_batch_sizes(replicas, rows):
+def test_each_row_passes_the_front_once_for_all_heads_and_batch_sizes(several, rows):
     def run():
         model = head_on(base_of(), layers.BatchNormalization())
         return train(model), model.evaluate(X[20:], Y[20:], 8, verbose=0)
 
-    as_in_keras(run, replicas)
-    with on(replicas):
-        train(head_on(base_of(), layers.Dropout(0.5, seed=1), layers.Dense(4)), batch_size=10)
+    as_in_keras(run, several)
+    with on(several):
+        train(head_on(base_of(), layers.Dropout(0.5, seed=1), layers.Dense(4)), batch_size=20)
     assert rows == [(20, [(16,)]), (8, [(16,)])]
 
 
+@pytest.mark.once
 def test_all_folds_share_the_features_of_their_source(rows):
     def run(fold):
         inside, outside = (np.flatnonzero((np.arange(28) % 2 == fold) == v) for v in (0, 1))
@@ -54,6 +66,7 @@ def test_all_folds_share_the_features_of_their_source(rows):
     assert rows == [(28, [(16,)])]
 
 
+@pytest.mark.once
 def test_the_cut_follows_the_layers_that_are_unfrozen(rows):
     def run():
         base = base_of()
@@ -73,7 +86,7 @@ MIXING = {
     "by the largest value": lambda h: h / ops.max(h),
     "with the rows before": lambda h: ops.cumsum(h, axis=0) / 8,
     "in another order": lambda h: h + ops.flip(h, axis=0),
-    "by the batch size": lambda h: h * (4 / h.shape[0]),
+    "by the batch size": lambda h: h * (3 / h.shape[0]),
 }
 
 
@@ -81,13 +94,15 @@ MIXING = {
 def test_what_mixes_rows_ends_the_front(mixing, rows):
     def run():
         mixer = layers.Lambda(MIXING[mixing], output_shape=lambda shape: shape)
-        return train(head_on(base_of(mixer)), epochs=1, validation_data=None)
+        count = 20 if mixing == "by the batch size" else 16
+        return train(head_on(base_of(mixer)), X[:count], Y[:count], 1, validation_data=None)
 
     as_in_keras(run)
-    if mixing.startswith(("by the largest", "with")):  # The layers before it still count.
-        assert rows == [(20, [(6, 6, 16)])]
+    is_seen_in_the_trace = mixing in ("by the largest value", "with the rows before")
+    assert rows == ([(16, [(6, 6, 16)])] if is_seen_in_the_trace else [])
 
 
+@pytest.mark.once
 def test_a_callback_may_change_a_frozen_weight_or_the_data(rows):
     def run():
         base, x = base_of(), X[:16].copy()
@@ -105,6 +120,7 @@ def test_a_callback_may_change_a_frozen_weight_or_the_data(rows):
     assert len(rows) == 3
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("where", ["before", "inside"])
 def test_randomness_ends_the_front_of_training_and_the_cure_is_said(where, rows, said):
     def run():
@@ -124,6 +140,7 @@ def test_randomness_ends_the_front_of_training_and_the_cure_is_said(where, rows,
         assert rows == [(16, [(6, 6, 16)]), (8, [(16,)])]
 
 
+@pytest.mark.once
 def test_a_cheap_front_is_not_kept_and_dropout_in_the_head_is_not_mentioned(rows, said):
     with on(1):
         train(head_on(base_of(), layers.Dropout(0.5, seed=1)), X[:16], Y[:16])
@@ -133,16 +150,18 @@ def test_a_cheap_front_is_not_kept_and_dropout_in_the_head_is_not_mentioned(rows
     assert (rows, said()) == ([], [])
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(("budget", "is_kept"), [(4000, True), (1000, False)])
 def test_only_the_features_must_be_within_the_budget(budget, is_kept, rows, monkeypatch):
     from tpu_magic.fitting.on_jax import on_cpu
 
     monkeypatch.setattr(on_cpu, "TABLE_BYTES", budget)
     assert X[:16].nbytes > budget
-    as_in_keras(lambda: train(head_on(base_of()), X[:16], Y[:16], validation_data=None))
+    as_in_keras(on_16_rows)
     assert bool(rows) == is_kept
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("when", ["in the front", "in training"])
 def test_running_out_of_memory_falls_back_on_whole_steps(when, rows, monkeypatch):
     from tpu_magic.fitting.on_jax import compiled, features
@@ -158,11 +177,12 @@ def test_running_out_of_memory_falls_back_on_whole_steps(when, rows, monkeypatch
     else:
         monkeypatch.setattr(compiled.JaxPasses, "_run_timed", fail)
         monkeypatch.setattr("tpu_magic.fitting.on_jax.frozen.MIN_BYTES", 0)
-    as_in_keras(lambda: train(head_on(base_of()), X[:16], Y[:16], validation_data=None))
+    as_in_keras(on_16_rows)
     assert failures == [when]
     assert device_memory.drop_tables() == (when == "in the front")
 
 
+@pytest.mark.once
 def test_features_keep_their_type_under_mixed_precision(rows):
     def run():
         keras.config.set_dtype_policy("mixed_float16")
@@ -178,6 +198,7 @@ def test_features_keep_their_type_under_mixed_precision(rows):
     assert len(rows) == 1
 
 
+@pytest.mark.once
 def test_named_inputs_of_which_one_passes_the_front_by(rows):
     def run():
         inputs = {"z": keras.Input(X.shape[1:], name="z"), "a": keras.Input((3,), name="a")}

@@ -1,5 +1,6 @@
 """Trials that train together hold one copy of a frozen base, and get the numbers of one alone."""
 
+import keras
 import numpy as np
 import pytest
 from keras import layers
@@ -32,9 +33,9 @@ def with_lora(*arguments):
     return fit(model, data, 2, batch_size=8), model
 
 
-def test_lanes_share_an_equal_base_and_no_other(replicas):
+def test_lanes_share_an_equal_base_and_no_other(several):
     points = [*RATES, {"rate": 0.1, "scale": 0.2}]
-    ran = run(with_lora, points, devices=replicas, data=DATA)
+    ran = run(with_lora, points, devices=several, data=DATA)
     assert ran.together == 3
     assert_agree(ran, run(with_lora, points, 1, data=DATA))
 
@@ -59,12 +60,30 @@ def test_a_base_that_each_trial_loads_is_held_once_and_is_its_own_afterwards():
         assert_close(base.predict_on_batch(X[:2]), expected)
 
 
+@pytest.mark.once
+def test_a_callback_may_run_a_step_of_keras_s_own_on_such_a_base():
+    calls = []
+
+    def function(*arguments):
+        *data, params = arguments
+        calls.append(params)
+        model = head_on(base_of(), rate=params["rate"])
+        looking = keras.callbacks.LambdaCallback(None, lambda *_: model.predict_on_batch(X[:2]))
+        return fit(model, data, 2, batch_size=8, callbacks=[looking]), model
+
+    with rows_through_fronts():
+        ran = run(function, RATES[:2], together=2, data=DATA)
+    assert [result.status for result in ran.results] == ["completed"] * 2
+    assert (ran.together, calls) == (2, RATES[:2])
+
+
 def fine_tune(x_train, y_train, x_val, y_val, params):
     model = head_on(base_of(), rate=params["rate"])
     options = {"validation_data": (x_val, y_val), "shuffle": False, "verbose": 0}
     return model.fit(x_train, y_train, 7, 3, **options), model
 
 
+@pytest.mark.once
 def test_a_scan_with_folds_and_pruning_keeps_plain_keras_s_best_epoch():
     folds = [(np.arange(14), np.arange(14, 28)), (np.arange(14, 28), np.arange(14))]
     rates = [0.1, 0.3, 0.2, 0.05, 0.15, 0.25, 30.0]

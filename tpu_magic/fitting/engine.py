@@ -31,6 +31,8 @@ class FitScope:
     strategy: Any
     remote: bool  # Whether the devices belong to a TPU node, which cannot call back into Python.
     engine_type: Callable[[Any, "FitScope"], "FitEngine"]
+    # Gives a model's variables arrays of their own, which a step of Keras's may then delete.
+    unshare: Callable[[Any], None] = field(default=lambda model: None)
     thread: int = field(default_factory=threading.get_ident)
     told_of_threads: bool = False
 

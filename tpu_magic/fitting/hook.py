@@ -29,10 +29,10 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
         for name in (*_METHODS, *single_batches.METHODS):
             stack.enter_context(wrapped(keras.Model, name, functools.partial(_method, name)))
         if keras.config.backend() == "jax":
-            from tpu_magic.fitting.on_jax import disk_cache, initializers
+            from tpu_magic.fitting.on_jax import disk_cache, frozen, initializers
             from tpu_magic.fitting.on_jax.engine import JaxEngine
 
-            scope = FitScope(strategy, remote, lambda model, _: JaxEngine(model))
+            scope = FitScope(strategy, remote, lambda model, _: JaxEngine(model), frozen.unshare)
             disk_cache.keep_programs_on_disk()
             stack.enter_context(initializers.sharing_programs())
             stack.enter_context(layer_metrics.kept())
@@ -55,6 +55,8 @@ def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
             if scope.thread == threading.get_ident():
                 if on_call := current_context().on_call:
                     on_call(name, model, args, kwargs)
+                if name in single_batches.METHODS:
+                    scope.unshare(model)
                 return loop(scope, model, *args, **kwargs)
         if scopes and name in ("fit", "train_on_batch"):
             _tell_of_threads(scopes[0])

@@ -15,7 +15,7 @@ from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables,
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_jax.augmentation import compiled_if_exact
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
-from tpu_magic.fitting.on_jax.frozen import take_back
+from tpu_magic.fitting.on_jax.frozen import take_back, unshare
 from tpu_magic.fitting.on_jax.predicting import predictions, program_for
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.upstream.keras_placement import set_layout
@@ -36,7 +36,7 @@ class JaxEngine:
     @contextmanager
     def session(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.callback(lambda: take_back(self._model.variables))
+            stack.callback(unshare, self._model)
             stack.enter_context(compiled_if_exact(self._model, all_variables(self._model)))
             if self.steps_per_call > 1:
                 # Keras's functions for several steps want input that differs by version.
@@ -104,7 +104,6 @@ class JaxEngine:
     def single_batch(self, phase: str, batch: Batch, method: Callable[..., Any]) -> Any:
         prepare = self.prepare_predictions if phase == "predict" else self.build
         prepare(batch)
-        take_back(self._model.variables)
         getattr(self._model, f"make_{phase}_function")()
         # Under a distribution, Keras would place the batch again, and fail on an uneven one.
         distribution = keras.distribution.distribution()

@@ -73,9 +73,14 @@ def is_lent(variable: Any) -> bool:
     return loan is not None and values_of([variable])[0] is loan.array
 
 
+def unshare(model: Any) -> None:
+    if _by_holder:  # Listing a model's variables takes longer than a small step.
+        take_back(model.variables)
+
+
 def take_back(variables: Iterable[Any]) -> None:
     """Give each of these an array that no other variable has."""
-    for variable in variables if _by_holder else ():
+    for variable in variables:
         if loan := _by_holder.pop(id(variable), None):
             del loan.holders[id(variable)]
             if not loan.holders and _by_content.get(loan.key) is loan:
