@@ -163,7 +163,9 @@ def test_callbacks_see_keras_s_events_in_keras_s_order(several, by_batch, togeth
     def events():
         callback = Events([hook for hook in hooks if by_batch or "batch" not in hook])
         # Keras runs batch hooks on other threads unless one is known to need the order.
-        ordered = [keras.callbacks.TerminateOnNaN()] * by_batch
+        ordered = [
+            keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
+        ] * by_batch
         model = classifier(steps_per_execution=together)
         model.fit(X, Y, 24, 2, 0, [callback, *ordered], validation_data=HELD_OUT[:2])
         model.evaluate(X, Y, 24, 0, callbacks=[callback, *ordered])

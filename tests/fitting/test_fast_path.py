@@ -208,7 +208,11 @@ def test_a_callback_that_has_the_model_traced_again():
     ("compiling", "callbacks", "reason"),
     [
         ({"run_eagerly": True}, [], "the model runs eagerly"),
-        ({}, [keras.callbacks.TerminateOnNaN()], "the callback TerminateOnNaN acts on each batch"),
+        (
+            {},
+            [keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)],
+            "the callback LambdaCallback acts on each batch",
+        ),
         (
             {},
             [keras.callbacks.ModelCheckpoint("model.keras", save_freq=3)],
@@ -288,3 +292,16 @@ def test_the_ordinary_path_is_never_far_ahead_of_the_devices(several):
         model.fit(X, Y, 8, verbose=0)
     assert len(ahead) == 6
     assert max(ahead) <= 1
+
+
+def test_terminate_on_nan_stays_on_it_and_stops_in_plain_keras_s_epoch(runtime):
+    def epochs():
+        spoil = keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 if epoch < 2 else 1e38)
+        callbacks = [spoil, keras.callbacks.TerminateOnNaN()]
+        history = classifier().fit(*rows_of(48)[:2], 12, 9, verbose=0, callbacks=callbacks)
+        return np.isfinite(history.history["loss"]).tolist()
+
+    with on(1) as context:
+        fast = epochs()
+    assert (context.ordinary_reason, fast) == (None, epochs())
+    assert fast == [True, True, False]

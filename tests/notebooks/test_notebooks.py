@@ -92,10 +92,11 @@ def test_the_cells_of_the_guide_and_then_of_the_readme(kernel):
     run_calmly(kernel, cells[:next_scan])
     assert kernel.value("list(scan.advice['kind'])") == ["undertrained", "edge"]
     run_calmly(kernel, cells[next_scan:])
-    assert kernel.value("len(scan.confirmation)") == 3
+    assert kernel.value("len(second.confirmation)") == 3
+    assert kernel.value("(final.name != 'ensemble', test_accuracy > 0.85)") == (True, True)
 
     # The README takes the data and the function as given.
-    kernel.check("x, y = x[:175], y[:175]")  # Folds of one size compile once.
+    kernel.check("x, y = x[:140], y[:140]")  # Folds of one size compile once.
     kernel.check("p = {'learning_rate': [0.01, 0.02, 0.03], 'dropout': [0.1], 'epochs': [2]}")
     run_calmly(kernel, [re.sub(r"%pip .*", "", cell) for cell in cells_of_page("README.md")])
     assert kernel.value("list(scan.folds['status'])") == ["completed"] * 15

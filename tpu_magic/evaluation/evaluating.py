@@ -97,6 +97,8 @@ class Evaluator:
                     extra_callbacks=fits.extra_callbacks,
                 )
             )
+            fitting.is_quiet, fitting.trains_on_all = True, evaluation.refit is not None
+            fitting.heading = "" if evaluation.heading else _name_of(evaluation, setup)
             model_bytes: int | None
             try:
                 outcome, model_bytes = _train(context, data, fits, self._garbage)
@@ -123,7 +125,6 @@ def _train(
     seen = SeenRows(data, setup.splits.data)
     if evaluation.save_model:
         current_context().on_call = seen.note
-    current_context().trains_on_all = fits.script is not None
     returned = setup.model(*data, own_copy(evaluation.params))
     if fits.script:
         fits.script.undo_going_back()
@@ -152,6 +153,14 @@ def _train(
     elif evaluation.save_model and model is not None:
         notify(f"Only Keras models are saved, and the function returned a {type(model).__name__}.")
     return outcome, size
+
+
+def _name_of(evaluation: Evaluation, setup: Setup) -> str:
+    parts = [f"{'Trial' if evaluation.refit is None else 'Refit of trial'} {evaluation.trial}"]
+    if evaluation.refit is None:
+        parts += [f"fold {evaluation.fold}"] * (len(setup.splits.folds) > 1)
+        parts += [f"repeat {evaluation.repeat}"] * (evaluation.repeat > 0)
+    return f"{', '.join(parts)}:"
 
 
 def _explain_slowness(fitting: FitContext) -> None:

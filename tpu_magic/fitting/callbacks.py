@@ -5,6 +5,9 @@ from typing import Any
 
 import keras
 
+from tpu_magic.fitting.context import current_context
+from tpu_magic.upstream.keras_training import profiles_batches
+
 _BATCH_HOOKS = {
     "train": ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),
     "test": ("on_test_batch_begin", "on_test_batch_end"),
@@ -30,6 +33,12 @@ def callback_list(
 ) -> Any:
     if isinstance(callbacks, keras.callbacks.CallbackList):
         return callbacks
+    context = current_context()
+    if context.is_quiet and verbose == "auto":
+        verbose = 0
+    if verbose and context.heading:
+        print(context.heading)
+        context.heading = ""
     return keras.callbacks.CallbackList(
         as_list(callbacks),
         add_history=add_history,
@@ -45,6 +54,10 @@ def batch_callback(callbacks: Iterable[Any], phase: str) -> Any:
     """The first callback that does something at each batch of the phase."""
     for callback in callbacks:
         idle = [keras.callbacks.Callback, keras.callbacks.ProgbarLogger]
+        if type(callback) is keras.callbacks.TerminateOnNaN:  # It gets each epoch's loss instead.
+            idle.append(keras.callbacks.TerminateOnNaN)
+        if isinstance(callback, keras.callbacks.TensorBoard) and _writes_only_epochs(callback):
+            idle.append(keras.callbacks.TensorBoard)
         if getattr(callback, "save_freq", None) == "epoch":
             idle += _SAVERS
         for hook in _BATCH_HOOKS[phase]:
@@ -52,6 +65,13 @@ def batch_callback(callbacks: Iterable[Any], phase: str) -> Any:
             if not any(function is getattr(kind, hook) for kind in idle):
                 return callback
     return None
+
+
+def _writes_only_epochs(board: Any) -> bool:
+    # On TensorFlow, the first batch makes it write the graph of Keras's own step.
+    writes_graph = board.write_graph and keras.config.backend() == "tensorflow"
+    by_batches = board.update_freq != "epoch" or board.write_steps_per_second
+    return not (by_batches or writes_graph or profiles_batches(board))
 
 
 def progress_bar(callbacks: Iterable[Any]) -> Any:

@@ -31,6 +31,8 @@ class FitContext:
     extra_callbacks: ExtraCallbacks | None = None
     # Told of each hooked call before it runs: the method's name, the model and the arguments.
     on_call: Callable[[str, Any, Sequence[Any], Mapping[str, Any]], None] | None = None
+    is_quiet: bool = False  # Whether Keras's default `verbose` prints nothing.
+    heading: str = ""  # A line to print before the first call that is verbose all the same.
     trains_on_all: bool = False  # `validation_split` then holds no rows back.
     compile_seconds: float = 0.0
     train_seconds: float = 0.0

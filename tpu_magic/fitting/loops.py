@@ -151,6 +151,7 @@ def _train(
             trained = passes.run("train")
             scores = _as_validation(validate(epoch))
             logs = plain(trained) | scores
+            passes.check_loss(logs)
             callbacks.on_epoch_end(epoch, logs)
             if model.stop_training:
                 break

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import keras
 import numpy as np
 
 from tpu_magic.common.patching import patched
@@ -72,6 +73,13 @@ class Passes:
         if phase in self.ordinary_reasons or getattr(self._model, _STOP_FLAGS[phase]):
             return self._step_by_step(phase)
         return self._compiled.run(phase, feed, self._progress(phase))
+
+    def check_loss(self, logs: Logs) -> None:
+        """After a fast pass. The loss is a running mean, so one bad batch still shows in it."""
+        if "train" not in self.ordinary_reasons:
+            for callback in self.callbacks.callbacks:
+                if type(callback) is keras.callbacks.TerminateOnNaN:
+                    callback.on_batch_end((self._feeds["train"].steps or 1) - 1, logs)
 
     def take(self, phase: Phase, feed: Feed) -> bool:
         """Go on with `feed`, if what was prepared for the phase serves for it too."""

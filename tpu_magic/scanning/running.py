@@ -125,7 +125,7 @@ def _conclude(options: Options, search: Search, loop: Loop, splits: Splits) -> N
         status.add_detail("together", max(runner.together, status.session.details["together"]))
         has_trained = any(trial.train_seconds for trial in search.trials.values())
         could_gain = has_trained and options.fast and status.session.backend == "jax"
-        if note := runner.note or (search.note if could_gain else ""):
+        if note := (search.note if could_gain else "") or runner.note:
             status.remark(note)
     if not search.unrun and not loop.budget.has_passed():
         loop.forget_progress()

@@ -36,3 +36,8 @@ def tracker_of(owner: Any) -> Any:
 def calls_of(layer: Any) -> list[Any]:
     """The layer's list of the places where functional models use it."""
     return _CALLS.of(layer)
+
+
+def profiles_batches(board: Any) -> bool:
+    """Whether a TensorBoard callback has a `profile_batch`. Yes, if that cannot be told."""
+    return bool(getattr(board, "_should_trace", True))

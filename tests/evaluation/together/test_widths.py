@@ -80,7 +80,11 @@ def test_the_ordinary_path_and_other_programs_go_side_by_side_with_a_group():
     def function(*arguments):
         *data, params = arguments
         model = network(params)
-        callbacks = [keras.callbacks.TerminateOnNaN()] if params.get("ordinary") else []
+        callbacks = (
+            [keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)]
+            if params.get("ordinary")
+            else []
+        )
         return fit(model, data, callbacks=callbacks, batch_size=params.get("batch", 16)), model
 
     points = [FOUR[0], FOUR[1] | {"ordinary": True}, FOUR[2] | {"batch": 32}, *FOUR[2:]]

@@ -19,7 +19,9 @@ class Flight:
         self.tasks: list[Task] = []  # Those whose outcomes have not been handed on.
         self.abandoned: list[Task] = []  # Those that the runner has yet to unwind.
         self.started = 0
-        self.has_fits = False
+        # For each evaluation that has fitted, by its key: whether it did so in a lane.
+        self.in_lanes: dict[int, bool] = {}
+        self.programs: set[object] = set()
         self.reason = ""  # Why they go one at a time from now on.
         self.obstacle = ""  # Why the first that had to train by itself did.
         self._current: Task | None = None

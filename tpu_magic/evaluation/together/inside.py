@@ -73,6 +73,7 @@ class Inside(keras.callbacks.Callback):
             )
         if reason := self._changed_option():
             flight.separate(reason)
+        flight.obstacle = flight.obstacle or outcome.result.ordinary_reason or ""
         return outcome
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -86,7 +87,7 @@ class Inside(keras.callbacks.Callback):
     def _fit_begins(self, model: Any, callbacks: Sequence[Any]) -> list[Any]:
         self._is_in_fit, self._is_quiet = True, False
         self._has_own_callbacks = any(map(runs_users_code, callbacks))
-        self._flight.has_fits = True
+        self._flight.in_lanes.setdefault(self._task.evaluation.key, False)
         if self._around.effects:
             self._around.effects.fit_begins(callbacks)
         return [self]
@@ -103,6 +104,10 @@ class Inside(keras.callbacks.Callback):
             flight.obstacle = flight.obstacle or widths.reason
             return self._wait(AwaitsTurn(widths))
         logs = self._wait(AwaitsPass(request, widths, self._is_quiet))
+        flight.programs.add(widths)
+        flight.in_lanes[task.evaluation.key] = flight.in_lanes.get(task.evaluation.key) or bool(
+            logs
+        )
         if logs is not None and request.progress:
             steps = sum(len(call.rows) for call in request.calls if call.rows is not None)
             request.progress(steps - 1, logs)

@@ -78,13 +78,18 @@ class TogetherRunner:
     @property
     def note(self) -> str:
         flight = self._flight
-        reason = flight.reason
-        if self.together == 1:
-            reason = reason or self._scheduler.reason or flight.obstacle
-        if not (reason and flight.has_fits) or flight.started + len(self._queued) < 2:
+        fitted, alone = len(flight.in_lanes), list(flight.in_lanes.values()).count(False)
+        is_most = 2 * alone > fitted
+        if flight.started + len(self._queued) < 2 or not (is_most or (flight.reason and fitted)):
             return ""
-        which = "Trials" if self.together == 1 else "Some trials"
-        return f"{which} ran one at a time, because {reason}."
+        reason = flight.reason or self._scheduler.reason or flight.obstacle
+        if not reason and 2 * len(flight.programs) > alone:
+            reason = (
+                "their architectures, optimizers or batch sizes differ. Trials go together if "
+                "only rates, regularisation factors and epochs do"
+            )
+        which = "Trials" if alone == fitted else "Most trials" if is_most else "Some trials"
+        return f"{which} ran one at a time, because {reason or 'too few were ready at once'}."
 
     @property
     def has_room(self) -> bool:
