@@ -16,13 +16,13 @@ OPTIONS = {"x_val": X[:13], "y_val": Y[:13], "seed": 0, "keep": "best"}
 KERNEL = (600, 600)
 
 
-def on_a_base(rate=0.05):
+def on_a_base(rate=0.05, *more):
     """The base is the same each time, as if it were loaded."""
     base = [
         keras.layers.Dense(size, None, True, keras.initializers.GlorotUniform(1), trainable=False)
         for size in KERNEL
     ]
-    return linear_model(rate, *base, keras.layers.Normalization())  # Its count has no axes.
+    return linear_model(rate, *base, *more)
 
 
 def fit(model, epochs, *callbacks):
@@ -97,7 +97,7 @@ def by_unfreezing(net):
 )
 def test_a_frozen_weight_that_changes_after_the_best_epoch_is_put_back(train, fast):
     def model(*call):
-        net = on_a_base(0.3)
+        net = on_a_base(0.3, keras.layers.Normalization())  # Its count has no axes.
         return train(net), net
 
     result, said = noticing(model, {"a": [1]}, fast=fast, **OPTIONS)

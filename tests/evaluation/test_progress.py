@@ -397,6 +397,33 @@ def test_it_saves_once_a_minute_within_a_twentieth_of_the_time(
 
 
 @pytest.mark.once
+def test_on_a_slow_disk_those_that_train_together_are_saved_in_turn(monkeypatch):
+    now, saved = [0], []
+
+    def write(key):
+        saved.append(key)
+        now[0] += 10
+
+    def evaluation(key):
+        context = SimpleNamespace(is_over=False, evaluation=SimpleNamespace(key=key))
+        return progress.Progress(context, SimpleNamespace(write=lambda *_: write(key)), budget)
+
+    def train(group):
+        for _ in range(9):
+            now[0] += 200  # Enough for about one save.
+            for one in group:
+                if one.is_due(ends_fit=False):
+                    one.save("fit-0.npz", dict, ())
+
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    budget = progress.SavingBudget()
+    train([evaluation(key) for key in range(4)])
+    assert saved[:8] == [0, 1, 2, 3] * 2
+    train([evaluation(4)])  # Those that have ended hold nobody up.
+    assert saved.count(4) >= 7
+
+
+@pytest.mark.once
 def test_the_file_holds_plain_arrays_and_gives_back_each_type():
     halves = np.arange(3).astype("bfloat16")
     state = {"a": [1, 2.5, -np.inf, None, "text", {"float": np.float32(3)}], "b": halves}

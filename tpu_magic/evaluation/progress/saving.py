@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Container, Mapping
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -26,10 +27,20 @@ class SavingBudget:
     def __init__(self) -> None:
         self._started = time.monotonic()
         self._spent = self._last_cost = 0.0
+        # For each that was refused, in the order of asking: since when it is unsaved.
+        self._refused: dict[int, float] = {}
 
-    def allows_a_save(self) -> bool:
+    def allows_a_save(self, asker: int, unsaved_since: float) -> bool:
+        """Those that train together ask in turn. The one that has most to lose goes first."""
+        if asker in self._refused:  # Those that have not asked since its last turn have ended.
+            for key in [*takewhile(lambda key: key != asker, self._refused), asker]:
+                del self._refused[key]
+        is_first = unsaved_since <= min(self._refused.values(), default=unsaved_since)
         elapsed = time.monotonic() - self._started
-        return self._spent + self._last_cost <= LARGEST_SHARE_OF_TIME * elapsed
+        is_allowed = is_first and self._spent + self._last_cost <= LARGEST_SHARE_OF_TIME * elapsed
+        if not is_allowed:
+            self._refused[asker] = unsaved_since
+        return is_allowed
 
     def spend(self, seconds: float) -> None:
         self._spent += seconds
@@ -88,7 +99,9 @@ class Progress:
         if self._has_given_up or self.context.is_over:
             return False
         waited = time.monotonic() - (self._started if ends_fit else self._last_saved)
-        return waited >= SECONDS_BETWEEN_SAVES and self._budget.allows_a_save()
+        return waited >= SECONDS_BETWEEN_SAVES and self._budget.allows_a_save(
+            self.context.evaluation.key, self._last_saved
+        )
 
     def save(self, name: str, state: Callable[[], dict[str, Any]], given: Container[str]) -> None:
         started = time.monotonic()
