@@ -16,7 +16,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import keras
 import numpy as np
 import pandas as pd
 
@@ -182,8 +181,9 @@ class Weight(Copy):
         self._array = weakref.ref(self.value.value)
 
     def _is_in_place(self) -> bool:
-        is_kept = keras.config.backend() == "jax" and self.value.value is self._array()
-        return is_kept and not self.value.value.is_deleted()
+        array = self.value.value
+        is_of_jax = hasattr(array, "is_deleted")  # Keras's own steps delete what they are given.
+        return is_of_jax and not array.is_deleted() and array is self._array()
 
 
 class _Dict(Copy):
