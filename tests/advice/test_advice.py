@@ -199,6 +199,15 @@ def test_each_dict_of_a_list_is_judged_by_its_own_trials():
     assert advice.next_params == [{**sgd, "lr": [0.1, 0.3]}, {**adam, "lr": [1e-4, 1e-3, 1e-2]}]
 
 
+def test_a_winner_from_off_the_grid_joins_the_dict_that_has_its_constants():
+    sgd, adam = (
+        {"optimizer": ["sgd"], "lr": [0.1, 1.0]},
+        {"optimizer": ["adam"], "lr": [0.01, 0.03]},
+    )
+    trials = [record(0, {"optimizer": "adam", "lr": 0.1})]
+    assert advise(trials, [sgd, adam], LOSS).next_params == [sgd, {**adam, "lr": [0.01, 0.03, 0.1]}]
+
+
 def test_a_dict_whose_trials_all_fail_is_left_out():
     good, bad = {"kind": ["dense", "conv"], **OTHER}, {"kind": ["lsmt"], "cells": [8, 16]}
     trials = grid(bad, lambda p: "failed") + grid(good, lambda p: len(p["kind"]))
@@ -222,6 +231,15 @@ def test_every_value_that_always_fails_is_left_out_among_many_constants(typos, u
     assert advice.next_params["act"] == ["relu", "elu"]
 
 
+def test_two_faults_in_one_small_scan_do_not_hide_each_other():
+    def outcome(p):
+        return "failed" if p["act"] == "rleu" else "diverged" if p["lr"] == 1 else 2 - p["lr"]
+
+    params = {"act": ["relu", "rleu", "elu"], "lr": [0.001, 0.01, 0.1, 1.0]}
+    advice = advise(grid(params, outcome), params, LOSS)
+    assert advice.next_params == {"act": ["relu", "elu"], "lr": [0.001, 0.01, 0.1]}
+
+
 def test_regions_at_both_ends_of_one_parameter_are_both_left_out():
     advice = advice_for(
         {"p": list(range(9))}, lambda p: "diverged" if p["p"] > 5 else p["p"] or "failed"
@@ -241,6 +259,13 @@ def test_a_narrow_range_is_cut_between_the_best_trial_and_the_first_to_diverge()
     assert "`p` ≥ 0.997 diverged" in advice.findings[0].message
     assert advice.next_params["p"].low == 0.99
     assert values[15] <= advice.next_params["p"].high < 0.997 < values[16]
+
+
+def test_a_cut_keeps_the_steps_of_a_range_exact():
+    steps = Interval(-0.3, 0.5, step=0.1)
+    values = [steps.at(place) for place in range(9)]
+    trials = grid({"p": values}, lambda p: "diverged" if p["p"] < 0 else 2 - p["p"])
+    assert advise(trials, {"p": steps}, LOSS).next_params["p"] == Interval(0.0, 0.5, step=0.1)
 
 
 def with_wild_scores(rates, wild, seed, start=()):

@@ -121,9 +121,13 @@ def _home_of(
     fitting = [n for n, branch in enumerate(branches) if branch.keys() == trial.params.keys()]
     if len(fitting) < 2:
         return fitting[0] if fitting else None
-    return min(
-        fitting, key=lambda n: sum(not holds(each, trial, k) for k, each in spaces[n].items())
-    )
+
+    def misses(number: int) -> tuple[int, int]:
+        """A constant tells more about which dict it is than one value among several."""
+        missed = [each for name, each in spaces[number].items() if not holds(each, trial, name)]
+        return len(missed), sum(each.size == 1 for each in missed)
+
+    return min(fitting, key=misses)
 
 
 def _is_plottable(trial: TrialRecord, space: Mapping[str, Dimension]) -> bool:

@@ -1,7 +1,6 @@
 """Findings about one parameter's values: they end too early, or make no difference."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
@@ -21,7 +20,7 @@ _CHANCE = 0.01
 _FEWEST_IN_A_CROWD = 5
 # On a scale from the best trial, 0, to the worst, 1: the most that an irrelevant parameter may do.
 _LARGEST_SHIFT = 0.2
-_LARGEST_COST = 0.05  # The same, as a share of the best score.
+_LARGEST_COST = 0.03  # The same, as a share of the best score.
 
 
 def edges(evidence: Evidence, effects: Effects) -> Iterator[Proposal]:
@@ -75,8 +74,8 @@ def _edge(evidence: Evidence, name: str, side: int) -> Proposal | None:
 def irrelevant(evidence: Evidence, effects: Effects) -> Iterator[Proposal]:
     # Where a search has closed in on the best point, ranks are mostly noise. Scores show that.
     by_score = Effects(evidence.completed, evidence.shortfalls(), evidence.space)
-    half = replace(evidence, trials=evidence.ranked[: (len(evidence.ranked) + 1) // 2])
-    among_good = Effects(half.ranked, half.percentiles(), evidence.space)
+    good = evidence.completed[: (len(evidence.completed) + 1) // 2]
+    among_good = Effects(good, np.array(list(map(evidence.badness, good))), evidence.space)
     for name in effects.names:
         models = [model for model in (effects, by_score) if name in model.names]
         if any(model.chance_of_no_effect(name) < _CHANCE for model in models):
@@ -114,10 +113,12 @@ def _matters_at_the_top(name: str, evidence: Evidence, among_good: Effects) -> b
         if any(trial.number == number for trial in twins)
     ):
         return True
-    if name in among_good.names:
-        return among_good.chance_of_no_effect(name) < _CHANCE / 2
     costs = [evidence.badness(trial) - evidence.badness(best) for trial in twins]
-    return max(costs, default=0) > _LARGEST_COST * abs(evidence.badness(best))
+    if name in among_good.names:  # The better measure, where the trials are enough for it.
+        if among_good.chance_of_no_effect(name) >= _CHANCE / 2:
+            return False
+        costs = [np.ptp(among_good.model.weights[among_good.columns_of(name)])]
+    return bool(max(costs, default=0) > _LARGEST_COST * abs(evidence.badness(best)))
 
 
 def _largest_shift(name: str, effects: Effects) -> float:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -50,29 +51,45 @@ def broken_regions(evidence: Evidence, scope: str) -> Iterator[Proposal]:
     if not broken.any():
         return
     conditions = [c for name in evidence.space for c in _conditions(name, evidence, broken)]
-    varying = len({condition.name for condition in conditions})
+    causes = np.array([_cause_of(trial) for trial in evidence.trials])
     unexplained = np.ones(len(broken), bool)
     for _ in range(_MOST_REGIONS):
-        first, chance = _sharpest(conditions, broken, unexplained)
-        if first is None:
-            return
-        region, inside = [first], first.inside & unexplained
-        if broken[inside].mean() < _MOSTLY:
-            others = [condition for condition in conditions if condition.name != first.name]
-            second, second_chance = _sharpest(others, broken, inside)
-            if second is not None and second_chance < _CHANCE * 2:
-                region, inside = [first, second], inside & second.inside
-                chance = _chance(inside, broken, unexplained) * varying
-        members = list(compress(evidence.trials, inside))
-        # Too high a rate diverges, so at the end of a range even one such trial is evidence.
-        is_cliff = first.side != 0 and all(trial.status != "failed" for trial in members)
-        is_repeated = len(region) == 1 and len(members) > 1
-        is_exact = np.array_equal(inside, broken & unexplained) and (is_cliff or is_repeated)
-        is_clear = chance * varying < _CHANCE and broken[inside].mean() >= _OFTEN
-        if not (is_clear or is_exact):
+        # Beside the trials that broke for another cause, a region can look like chance.
+        common = Counter(causes[broken & unexplained]).most_common(_MOST_REGIONS)
+        views = [unexplained, *(unexplained & (~broken | (causes == each)) for each, _ in common)]
+        found = (_region(conditions, broken, among, causes != "") for among in views)
+        if (region := next(filter(None, found), None)) is None:
             return
         yield _proposal(evidence, region, scope)
-        unexplained &= ~inside
+        unexplained &= ~np.all([condition.inside for condition in region], axis=0)
+
+
+def _cause_of(trial: TrialRecord) -> str:
+    """The start of its error, which seldom has the trial's own values. Empty without one."""
+    return (trial.error or "failed")[:30] if trial.status == "failed" else ""
+
+
+def _region(
+    conditions: Sequence[_Condition], broken: np.ndarray, among: np.ndarray, failed: np.ndarray
+) -> list[_Condition] | None:
+    """Where the broken trials gather, if that is no chance."""
+    first, chance = _sharpest(conditions, broken, among)
+    if first is None:
+        return None
+    varying = len({condition.name for condition in conditions})
+    region, inside = [first], first.inside & among
+    if broken[inside].mean() < _MOSTLY:
+        others = [condition for condition in conditions if condition.name != first.name]
+        second, second_chance = _sharpest(others, broken, inside)
+        if second is not None and second_chance < _CHANCE * 2:
+            region, inside = [first, second], inside & second.inside
+            chance = _chance(inside, broken, among) * varying
+    # Too high a rate diverges, so at the end of a range even one such trial is evidence.
+    is_cliff = first.side != 0 and not failed[inside].any()
+    is_repeated = len(region) == 1 and inside.sum() > 1
+    is_exact = np.array_equal(inside, broken & among) and (is_cliff or is_repeated)
+    is_clear = chance * varying < _CHANCE and broken[inside].mean() >= _OFTEN
+    return region if is_clear or is_exact else None
 
 
 def _conditions(name: str, evidence: Evidence, broken: np.ndarray) -> Iterator[_Condition]:

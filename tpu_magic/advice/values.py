@@ -150,12 +150,15 @@ def _steps(line: Interval, number: Any) -> Fraction:
 def _between(dimension: Dimension, line: Interval, low: Any, high: Any) -> Dimension:
     """Like `dimension`, with other ends. Steps stay where they were, so that stored trials fit."""
     if line.step:
-        low, high = line.at(math.ceil(_steps(line, low))), line.at(math.floor(_steps(line, high)))
+        start, step = Fraction(str(line.low)), Fraction(str(line.step))  # -0.3 + 3 * 0.1 is 0.
+        low = start + step * math.ceil(_steps(line, low))
+        high = start + step * math.floor(_steps(line, high))
+    low, high = (int(end) if line.is_whole else float(end) for end in (low, high))
     if low > high:
         return Dimension([])
     if isinstance(dimension.values, range):
         return Dimension(range(low, high + 1, abs(dimension.values.step)))
-    return Dimension(replace(line, low=type(line.low)(low), high=type(line.low)(high)))
+    return Dimension(replace(line, low=low, high=high))
 
 
 def _marks(line: Interval) -> list[Any]:
