@@ -8,9 +8,9 @@ import jax
 import jax.extend.backend
 import keras
 
+from tpu_magic.backends import Hardware, too_late_to_emulate
 from tpu_magic.backends.attention import correct_attention
 from tpu_magic.backends.detection import Tpu
-from tpu_magic.backends.protocol import Hardware, too_late_to_emulate
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.upstream.keras_state import surviving_clear_session
 

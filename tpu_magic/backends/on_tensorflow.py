@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tpu_magic.backends import Hardware, too_late_to_emulate
 from tpu_magic.backends.detection import Tpu
-from tpu_magic.backends.protocol import Hardware, too_late_to_emulate
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import patched
 from tpu_magic.common.process import process_state
