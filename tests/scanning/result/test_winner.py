@@ -213,6 +213,9 @@ def test_a_model_that_is_never_called_itself_gets_its_weights():
         return {"val_loss": [1.0]}, pair
 
     assert quick_scan(function, {"a": [1]}).best_model().decoder.get_weights()[1] == [7]
+    with pytest.warns(TpuMagicWarning, match="no outputs to average"):
+        best = quick_scan(function, {"a": [1]}, repeats=2).best_model()
+    assert best.decoder.get_weights()[1] == [7]
 
 
 @pytest.mark.once

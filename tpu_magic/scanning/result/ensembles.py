@@ -25,6 +25,8 @@ def averaged(members: Sequence[keras.Model], x: Any = None) -> keras.Model:
     for number, member in enumerate(members):
         member.name = f"member_{number}"  # Each evaluation gave its model the same one.
     try:
+        if type(first).call is keras.Model.call:
+            raise ValueError("they have no `call`")
         inputs = _inputs_like(first, x)
         outputs = [member(inputs) for member in members]
         shapes = [keras.tree.map_structure(lambda part: str(part.shape), each) for each in outputs]

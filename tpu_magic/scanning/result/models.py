@@ -45,6 +45,12 @@ class Models:
             )
         with saying_once():
             members = [self.of_evaluation(*part, custom_objects, compiled=False) for part in parts]
+        if len(trials) == 1 and type(members[0]).call is keras.Model.call:
+            notify(
+                "The trial's models have no `call`, and so no outputs to average. This is the one "
+                "of its first fold and repeat."
+            )
+            return self.of_evaluation(*parts[0], custom_objects)
         ensemble = averaged(members, self._live.x)
         file = self._file(parts[0][1])
         # A file with only weights has no settings, and the function has rebuilt that model.
