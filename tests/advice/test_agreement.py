@@ -156,6 +156,16 @@ def test_the_next_params_hold_the_confirmed_winner_after_load_too():
         assert "b" in each.next_params["kind"]
 
 
+def test_trials_that_break_a_constraint_are_no_rivals_of_the_winner():
+    def costly(x_train, y_train, x_val, y_val, params):
+        return {"val_loss": 20 - params["a"], "cost": params["a"]}
+
+    result = quick_scan(costly, {"a": list(range(1, 13))}, constraints=["cost <= 1"])
+    assert result.best_params == {"a": 1}
+    assert 1 in result.next_params["a"]
+    assert "noise" not in set(result.advice["kind"])
+
+
 def test_distributions_come_back_as_optunas_also_from_an_earlier_release(monkeypatch):
     params = {
         "a": FloatDistribution(1, 3, log=True),

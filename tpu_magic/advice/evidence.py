@@ -32,8 +32,7 @@ class Evidence:
     @classmethod
     def of(cls, trials: Sequence[TrialRecord], ranking: Ranking) -> "Evidence":
         """One of the trials must be able to win."""
-        contenders = ranking.contenders(trials)
-        return cls(trials, ranking, contenders[0], _ceiling(contenders, ranking))
+        return cls(trials, ranking, ranking.contenders(trials)[0], _ceiling(trials, ranking))
 
     @cached_property
     def ranked(self) -> list[TrialRecord]:
@@ -51,8 +50,8 @@ class Evidence:
 
     @property
     def leaders(self) -> list[TrialRecord]:
-        """The best fifth, from 3 to 10 trials."""
-        return self.completed[: min(10, max(3, len(self.completed) // 5))]
+        """The best fifth, from 3 to 10 trials, as far as they can win."""
+        return self.ranking.contenders(self.completed[: min(10, max(3, len(self.completed) // 5))])
 
     def badness(self, trial: TrialRecord) -> float:
         """The score with the sign that makes lower better, also of a trial that was pruned."""
@@ -83,13 +82,14 @@ class Evidence:
         return gaps / (gaps + np.median(gaps[earliest]) + 1e-300)
 
 
-def _ceiling(contenders: Sequence[TrialRecord], ranking: Ranking) -> float:
+def _ceiling(trials: Sequence[TrialRecord], ranking: Ranking) -> float:
     """A loss can explode within its first epoch, and then never grow."""
-    leading = max(3, len(contenders) // 5)
+    scored = sorted((t for t in trials if ranking.score(t) is not None), key=ranking.badness)
+    leading = max(3, len(scored) // 5)
     # A trial that merely learnt nothing ends about where the best ones began.
-    curves = [trial.history.get(ranking.metric, []) for trial in contenders[:leading]]
+    curves = [trial.history.get(ranking.metric, []) for trial in scored[:leading]]
     start = statistics.median([abs(curve[0]) for curve in curves if len(curve) > 1] or [0])
-    for better, worse in pairwise(sorted(map(ranking.badness, contenders))[leading - 1 :]):
+    for better, worse in pairwise(map(ranking.badness, scored[leading - 1 :])):
         if worse > _LEAP * max(abs(better), start) > 0 or worse > _FAR * start > 0:
             return worse
     return math.inf

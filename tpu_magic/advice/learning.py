@@ -126,7 +126,8 @@ def _most(curves: Sequence[_Scores], changes: Sequence[_Change], leaders: int) -
 
 
 def close_race(evidence: Evidence) -> Iterator[Finding]:
-    finalists, ranking = evidence.completed[:_MOST_CURVES], evidence.ranking
+    ranking = evidence.ranking
+    finalists = ranking.contenders(evidence.completed[:_MOST_CURVES])
     if len(finalists) < _RIVALS:
         return
     gaps = [ranking.badness(trial) - ranking.badness(finalists[0]) for trial in finalists]
