@@ -29,7 +29,7 @@ class LiveCurve:
 
 
 @dataclass
-class Running:
+class LiveTrial:
     params: Mapping[str, Any]
     curves: defaultdict[Hashable, LiveCurve] = field(default_factory=lambda: defaultdict(LiveCurve))
     evaluations_done: int = 0
@@ -40,7 +40,7 @@ class Board:
         self.heading = heading
         self.log: list[Row] = []
         """Every row in order of arrival, so that a view can ask for those it has not seen."""
-        self.running: dict[int, Running] = {}
+        self.running: dict[int, LiveTrial] = {}
         self.finished = False
         self.confirmation: Finalists | None = None
         self.advice = Advice()

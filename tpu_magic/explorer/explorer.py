@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from tpu_magic.explorer import summary
-from tpu_magic.explorer.board import Board, Running
+from tpu_magic.explorer.board import Board, LiveTrial
 from tpu_magic.explorer.records import Advice, Finalists, Heading, Row
 
 
@@ -45,7 +45,7 @@ class Explorer:
         self._update(milestone=True)
 
     def trial_started(self, number: int, params: Mapping[str, Any]) -> None:
-        self._board.running[number] = Running(dict(params))
+        self._board.running[number] = LiveTrial(dict(params))
         self._update(milestone=True)
 
     def epoch_ended(self, number: int, logs: Mapping[str, Any], evaluation: Hashable = 0) -> None:

@@ -6,7 +6,7 @@ from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
 from tpu_magic.data.splits import Splits
 from tpu_magic.evaluation.runner import Event
-from tpu_magic.scanning.loop import Loop, Step
+from tpu_magic.scanning.loop import Assignment, Loop
 from tpu_magic.search.confirmation import Rounds
 from tpu_magic.search.copies import SAME_RESULT
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
@@ -36,7 +36,7 @@ class Confirming:
             *splits.likeness(self._splits),
             retry=retry,
         )
-        self._steps = self._all_steps()
+        self._assignments = self._all_assignments()
 
     def run(self) -> Confirmation | None:
         status, rounds = self._loop.status, self._rounds
@@ -60,22 +60,24 @@ class Confirming:
             )
         return confirmation
 
-    def next_step(self) -> Step | None:
-        return next(self._steps, None)
+    def next_assignment(self) -> Assignment | None:
+        return next(self._assignments, None)
 
-    def hear(self, step: Step, event: Event) -> bool:
+    def hear(self, assignment: Assignment, event: Event) -> bool:
         return False
 
-    def settle(self, step: Step, result: Result) -> Result:
+    def settle(self, assignment: Assignment, result: Result) -> Result:
         return result
 
-    def take(self, step: Step, record: EvaluationRecord, error: BaseException | None) -> None:
+    def take(
+        self, assignment: Assignment, record: EvaluationRecord, error: BaseException | None
+    ) -> None:
         self._rounds.add(record)
         if record.status == "failed":
             notify(f"A finalist failed when it ran again, and cannot win: {record.error}")
         self._show_progress()
 
-    def _all_steps(self) -> Iterator[Step | None]:
+    def _all_assignments(self) -> Iterator[Assignment | None]:
         """None while it waits for those in flight."""
         budget, rounds = self._loop.budget, self._rounds
         for round_, split in enumerate(self._splits):
@@ -91,7 +93,7 @@ class Confirming:
             for row, trial in self._finalists.items():
                 if rounds.lacks(trial.number, round_):
                     self._show_progress()
-                    yield Step(
+                    yield Assignment(
                         number=trial.number,
                         row=row,
                         point=Point(trial.params, trial.keys),

@@ -36,7 +36,7 @@ from tpu_magic.storage.drive import remove
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class Assignment:
     """An evaluation that a phase asks for."""
 
     number: int
@@ -58,33 +58,36 @@ class Step:
         return f"{self.number}-{phase}{fold}-{repeat}-{digest_of(self.point.key)[:6]}"
 
     def record(self, result: Result) -> EvaluationRecord:
-        fields = {"number": self.number, **result.result_fields()}
+        fields = result.result_fields()
         if self.refit is None:
-            fold, repeat = self.place
-            return EvaluationRecord(fold=fold, repeat=repeat, confirms=self.confirms, **fields)
-        epochs, rates = [each[0] for each in self.refit], [each[1] for each in self.refit]
-        no_scores = {"metrics": {}, "history": {}, "curves": [], "reported": []}
-        return RefitRecord(**fields | no_scores | {"kept_epochs": epochs, "rates": rates})
+            fields |= {"fold": self.place[0], "repeat": self.place[1], "confirms": self.confirms}
+            return EvaluationRecord(number=self.number, **fields)
+        fields |= {"metrics": {}, "history": {}, "curves": [], "reported": []}  # No honest score.
+        fields["kept_epochs"] = [epochs for epochs, _ in self.refit]
+        fields["rates"] = [rates for _, rates in self.refit]
+        return RefitRecord(number=self.number, **fields)
 
 
 class Phase(Protocol):
     """The search, the confirmation or the refit."""
 
-    def next_step(self) -> Step | None:
+    def next_assignment(self) -> Assignment | None:
         """None if there is no more, or none until one in flight has ended."""
 
-    def hear(self, step: Step, event: Event) -> bool:
+    def hear(self, assignment: Assignment, event: Event) -> bool:
         """Whether to prune the evaluation."""
 
-    def settle(self, step: Step, result: Result) -> Result | None:
+    def settle(self, assignment: Assignment, result: Result) -> Result | None:
         """The result as it counts. None to be asked again, once others have got further."""
 
-    def take(self, step: Step, record: EvaluationRecord, error: BaseException | None) -> None:
+    def take(
+        self, assignment: Assignment, record: EvaluationRecord, error: BaseException | None
+    ) -> None:
         """The evaluation has ended, and is stored."""
 
 
 class Loop(ExitStack):
-    """It opens the runner at the first step, so that a scan with nothing to do starts none."""
+    """It opens the runner only when needed, so that a scan with nothing to do starts none."""
 
     def __init__(
         self,
@@ -99,19 +102,21 @@ class Loop(ExitStack):
         self.runner: Runner | None = None
         self._open_runner = open_runner
         self._progress = writer.run.path / "progress"
-        self._in_flight: dict[int, tuple[Phase, Step]] = {}
+        self._in_flight: dict[int, tuple[Phase, Assignment]] = {}
         self._ended: dict[int, Outcome] = {}  # Of those in flight, until they are settled.
         self._with_epochs: set[int] = set()
         self._keys = itertools.count()
         self.callback(_remove_if_empty, self._progress)
 
     def run(self, phase: Phase) -> None:
-        """Until the phase has no step, and none in flight could lead to another."""
+        """Until the phase has no assignment, and none in flight could lead to another."""
         while True:
             with self.status.explorer.batch():
                 self._settle()
-                while (self.runner is None or self.runner.has_room) and (step := phase.next_step()):
-                    self._submit(phase, step)
+                while (self.runner is None or self.runner.has_room) and (
+                    assignment := phase.next_assignment()
+                ):
+                    self._submit(phase, assignment)
             if self.runner is None or not self._in_flight:
                 return
             key, outcome = self.runner.wait()
@@ -122,60 +127,60 @@ class Loop(ExitStack):
         """With nothing left to run, what remains belongs to trials that are no longer wanted."""
         remove(self._progress)
 
-    def _submit(self, phase: Phase, step: Step) -> None:
+    def _submit(self, phase: Phase, assignment: Assignment) -> None:
         if self.runner is None:
             self.runner = self.enter_context(self._open_runner(self._hear))
-        run, key, name = self.writer.run, next(self._keys), step.folder_name
-        self._in_flight[key] = phase, step
+        run, key, name = self.writer.run, next(self._keys), assignment.folder_name
+        self._in_flight[key] = phase, assignment
         self.budget.note_start(key)
         self.runner.submit(
             Evaluation(
                 key=key,
-                trial=step.row,
-                fold=step.place[0],
-                repeat=step.place[1],
-                split=step.split,
-                params=step.point.params,
-                seed=seed_of(run, step.point, step.place, confirms=step.confirms),
-                refit=step.refit,
-                save_model=step.save_model,
-                heading=step.heading,
+                trial=assignment.row,
+                fold=assignment.place[0],
+                repeat=assignment.place[1],
+                split=assignment.split,
+                params=assignment.point.params,
+                seed=seed_of(run, assignment.point, assignment.place, confirms=assignment.confirms),
+                refit=assignment.refit,
+                save_model=assignment.save_model,
+                heading=assignment.heading,
                 folder=run.path / "trials" / name,
                 progress_folder=self._progress / name,
             )
         )
 
     def _hear(self, key: int, event: Event) -> bool:
-        phase, step = self._in_flight[key]
+        phase, assignment = self._in_flight[key]
         if isinstance(event, EpochEnded):
             explorer = self.status.explorer
             if event.epoch == 0 and key in self._with_epochs:  # Another model, or another attempt.
-                explorer.evaluation_restarted(step.row, step.place)
+                explorer.evaluation_restarted(assignment.row, assignment.place)
             self._with_epochs.add(key)
-            explorer.epoch_ended(step.row, event.logs, evaluation=step.place)
-        return phase.hear(step, event)
+            explorer.epoch_ended(assignment.row, event.logs, evaluation=assignment.place)
+        return phase.hear(assignment, event)
 
     def _settle(self) -> None:
         for key, outcome in sorted(self._ended.items()):
             error = outcome.exception
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise disk_error(self.writer.run.path, error) from error  # Not the trial's fault.
-            phase, step = self._in_flight[key]
-            if result := phase.settle(step, outcome.result):
+            phase, assignment = self._in_flight[key]
+            if result := phase.settle(assignment, outcome.result):
                 del self._ended[key]
                 self._finish(key, outcome if result is outcome.result else Outcome(result))
 
     def _finish(self, key: int, outcome: Outcome) -> None:
-        phase, step = self._in_flight.pop(key)
+        phase, assignment = self._in_flight.pop(key)
         self._with_epochs.discard(key)
-        record = self.keeper.store(step.record(outcome.result), outcome)
-        if not step.is_whole_trial:
+        record = self.keeper.store(assignment.record(outcome.result), outcome)
+        if not assignment.is_whole_trial:
             self.writer.add(record)
         for notice in record.notices:  # It may have run where nobody heard them.
             say_again(notice)
-        self.status.explorer.evaluation_ended(step.row, step.place)
-        phase.take(step, record, outcome.exception)
-        remove(self._progress / step.folder_name)
+        self.status.explorer.evaluation_ended(assignment.row, assignment.place)
+        phase.take(assignment, record, outcome.exception)
+        remove(self._progress / assignment.folder_name)
 
 
 def seed_of(run: StoredRun, point: Point, place: Place, *, confirms: bool = False) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tpu_magic.common.notices import notify
 from tpu_magic.data.splits import ALL_ROWS
 from tpu_magic.evaluation.runner import Event, Refit
-from tpu_magic.scanning.loop import Loop, Step
+from tpu_magic.scanning.loop import Assignment, Loop
 from tpu_magic.search.space import Point
 from tpu_magic.storage import EvaluationRecord, Result, TrialRecord
 
@@ -24,7 +24,7 @@ class Refitting:
             and stored.model not in run.removed_models
             and not run.has_lost_model(stored)
         )
-        step = Step(
+        assignment = Assignment(
             number=winner.number,
             row=row,
             point=Point(winner.params, winner.keys),
@@ -33,11 +33,11 @@ class Refitting:
             refit=self._plan,
             save_model=True,
         )
-        self._steps = [] if is_stored else [step]
+        self._assignments = [] if is_stored else [assignment]
 
     def run(self) -> None:
         status = self._loop.status
-        if self._steps and self._loop.budget.has_passed():
+        if self._assignments and self._loop.budget.has_passed():
             status.remark("The `time_limit` left no time for `refit`. Run the cell again for it.")
             return
         status.explorer.update_heading(activity="Refitting the winner on all rows")
@@ -46,16 +46,18 @@ class Refitting:
         finally:
             status.explorer.update_heading(activity="")
 
-    def next_step(self) -> Step | None:
-        return self._steps.pop() if self._steps else None
+    def next_assignment(self) -> Assignment | None:
+        return self._assignments.pop() if self._assignments else None
 
-    def hear(self, step: Step, event: Event) -> bool:
+    def hear(self, assignment: Assignment, event: Event) -> bool:
         return False
 
-    def settle(self, step: Step, result: Result) -> Result:
+    def settle(self, assignment: Assignment, result: Result) -> Result:
         return result
 
-    def take(self, step: Step, record: EvaluationRecord, error: BaseException | None) -> None:
+    def take(
+        self, assignment: Assignment, record: EvaluationRecord, error: BaseException | None
+    ) -> None:
         if record.status != "completed":
             notify(
                 f"The refit failed, so `best_model()` is the search's own. The scan's results "

@@ -10,7 +10,7 @@ from functools import partial
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
 from tpu_magic.evaluation.runner import EpochEnded, Event
-from tpu_magic.scanning.loop import Loop, Step
+from tpu_magic.scanning.loop import Assignment, Loop
 from tpu_magic.scanning.options import Options
 from tpu_magic.scanning.stopping import EarlyFailures
 from tpu_magic.scanning.trial import OpenTrial
@@ -85,19 +85,19 @@ class Search:
     def row_of(self, trial: TrialRecord) -> int:
         return self._rows[trial.number]
 
-    def next_step(self) -> Step | None:
+    def next_assignment(self) -> Assignment | None:
         while True:
             for trial in self._open.values():
                 if place := trial.next_place(self._probes):
-                    return self._step(trial, place)
+                    return self._assignment(trial, place)
             if not self._may_start_another() or not self._start_another():
                 return None
 
-    def hear(self, step: Step, event: Event) -> bool:
-        trial = self._open[step.number]
+    def hear(self, assignment: Assignment, event: Event) -> bool:
+        trial = self._open[assignment.number]
         if time.monotonic() - trial.opened > _LONG_TRIAL_SECONDS:
             self._note_start(trial)
-        if self._pruning is None or not self._pruning.watches(*step.place):
+        if self._pruning is None or not self._pruning.watches(*assignment.place):
             return False
         if isinstance(event, EpochEnded):
             return self._pruning.after_epoch(
@@ -105,15 +105,17 @@ class Search:
             )
         return self._pruning.after_report(trial.number, event.step, event.value)
 
-    def settle(self, step: Step, result: Result) -> Result | None:
-        if self._pruning and self._pruning.watches(*step.place):
-            return self._pruning.settle(step.number, result)
+    def settle(self, assignment: Assignment, result: Result) -> Result | None:
+        if self._pruning and self._pruning.watches(*assignment.place):
+            return self._pruning.settle(assignment.number, result)
         return result
 
-    def take(self, step: Step, record: EvaluationRecord, error: BaseException | None) -> None:
-        trial = self._open[step.number]
-        trial.in_flight.remove(step.place)
-        trial.results[step.place] = record
+    def take(
+        self, assignment: Assignment, record: EvaluationRecord, error: BaseException | None
+    ) -> None:
+        trial = self._open[assignment.number]
+        trial.in_flight.remove(assignment.place)
+        trial.results[assignment.place] = record
         trial.exception = trial.exception or error
         self._advance(trial)
         self._check_metrics(record.metrics)
@@ -163,11 +165,11 @@ class Search:
         self._advance(trial)
         return True
 
-    def _step(self, trial: OpenTrial, place: Place) -> Step:
+    def _assignment(self, trial: OpenTrial, place: Place) -> Assignment:
         shows_params = self._options.print_params and not trial.has_run
         trial.in_flight.add(place)
         trial.has_run = True
-        return Step(
+        return Assignment(
             number=trial.number,
             row=trial.row,
             point=trial.point,

@@ -65,7 +65,7 @@ class Inside(keras.callbacks.Callback):
         task, flight = self._task, self._flight
         if may_pause:
             gatherer.set(self._gather)
-        store = _Progress(task.evaluation.progress_folder, self._cannot_be_saved)
+        store = _TellingFolder(task.evaluation.progress_folder, self._cannot_be_saved)
         # A younger one may start again. Its output is then dropped, but would count as said.
         with nullcontext() if flight.is_oldest(task) else muted():
             outcome = self._around.evaluator.run(
@@ -151,7 +151,7 @@ class Inside(keras.callbacks.Callback):
         return self._around.listener(key, event)
 
 
-class _Progress(ProgressFolder):
+class _TellingFolder(ProgressFolder):
     """It tells when an evaluation stores why it has no state to go on from."""
 
     def __init__(self, path: Path, tell: Callable[[str], None]) -> None:

@@ -23,7 +23,9 @@ class Output:
         """To stand in for the present `sys.stdout` and `sys.stderr`."""
         if self._kept is None:
             return sys.stdout, sys.stderr
-        return cast(TextIO, _Stream(sys.stdout, self)), cast(TextIO, _Stream(sys.stderr, self))
+        return cast(TextIO, _KeptStream(sys.stdout, self)), cast(
+            TextIO, _KeptStream(sys.stderr, self)
+        )
 
     def emit(self, show: Callable[[], object]) -> None:
         if self._kept is None:
@@ -42,7 +44,7 @@ class Output:
             show()
 
 
-class _Stream:
+class _KeptStream:
     def __init__(self, real: TextIO, output: Output) -> None:
         self._real, self._output = real, output
 
