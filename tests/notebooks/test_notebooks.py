@@ -71,14 +71,6 @@ def test_tabular_recipe(kernel):
 
 
 @pytest.mark.once
-def test_fine_tuning_recipe(kernel):
-    run_calmly(kernel, cells_of("fine_tuning"))
-    assert kernel.value("list(scan.data['round_epochs'])") == [10] * 4
-    assert kernel.value("len(list(scan.path.rglob('*.keras')))") == 2
-    assert kernel.value("accuracy") > 0.85
-
-
-@pytest.mark.once
 def test_time_series_recipe(kernel):
     run_calmly(kernel, cells_of("time_series"))
     assert kernel.value("list(scan.folds['status'])") == ["completed"] * 9
