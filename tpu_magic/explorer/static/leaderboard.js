@@ -61,9 +61,10 @@ export class LeaderboardView {
 
     const metric = store.metrics.get(store.head.metric);
     const leading = store.about.confirmation ? store.confirmed : metric;
-    const offered = [
-      ...new Set([TRIAL_COLUMN, leading, metric, ...store.params.values(), ...store.columns]),
-    ].filter(Boolean);
+    const ahead = [TRIAL_COLUMN, leading, metric, store.head.constraints.length && BREAKS_COLUMN];
+    const offered = [...new Set([...ahead, ...store.params.values(), ...store.columns])].filter(
+      Boolean,
+    );
     const columns = offered.filter((column) => this.#shows(column));
     this.texts = new Map(columns.map((column) => [column, textsOf(column, trials)]));
     const corner = html("th", { scope: "col", "aria-label": "Select" });
