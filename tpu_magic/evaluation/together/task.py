@@ -22,7 +22,7 @@ class Abandoned(BaseException):
     """Unwinds an evaluation that will start again, or that the scan no longer needs."""
 
 
-class Running:
+class Executing:
     pass
 
 
@@ -55,7 +55,7 @@ class Unwinding:
     error: type[BaseException]
 
 
-TaskState = Running | AwaitsPass | AwaitsTurn | AwaitsRetry | Finished | Unwinding
+TaskState = Executing | AwaitsPass | AwaitsTurn | AwaitsRetry | Finished | Unwinding
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Task:
         self, number: int, evaluation: Evaluation, output: Output, run: Callable[["Task"], Outcome]
     ) -> None:
         self.number, self.evaluation, self.output = number, evaluation, output
-        self.state: TaskState = Running()
+        self.state: TaskState = Executing()
         self.clock = Clock()
         self._run = run
         self._greenlet = greenlet(self._main)
@@ -114,7 +114,7 @@ class Task:
         self.clock.paused += seconds
         self.clock.paused_in_fit += seconds if is_in_fit else 0
         self.stop_if_unwinding()
-        self.state = Running()
+        self.state = Executing()
         return reply
 
     def stop_if_unwinding(self) -> None:
