@@ -156,7 +156,9 @@ def test_a_subclass_s_evaluate_gets_the_validation_data_untouched(several):
     def train(epochs):
         model, OfWords.traces = seeded(OfWords()), 0
         model.compile("sgd", "sparse_categorical_crossentropy")
-        options = {"validation_data": (X[:21].astype(str), Y[:21]), "shuffle": False, "verbose": 0}
+        # On TensorFlow, plain Keras reads the rows even if it does not use them, and refuses text.
+        words = X[:21].astype(str if keras.config.backend() == "jax" else float)
+        options = {"validation_data": (words, Y[:21]), "shuffle": False, "verbose": 0}
         return outcome(model, model.fit(X, Y, batch_size=24, epochs=epochs, **options))
 
     expected = train(3)

@@ -4,8 +4,6 @@ import hashlib
 from functools import cache
 from typing import Any
 
-import tensorflow as tf
-
 # Attributes that hold names, and that change no result once the gradients have been taken.
 _LABELS = frozenset({"_class", "_gradient_op_type", "_user_specified_name", "_original_func_name"})
 # Marked as stateful, although they only check a value or call functions of the same graph.
@@ -28,6 +26,8 @@ def impure_operations(function: Any) -> set[str]:
 
 def graph_digest(function: Any) -> bytes:
     """A hash of what a concrete function computes, without names: they hold serial numbers."""
+    import tensorflow as tf
+
     # With shapes: TensorFlow optimises a graph for those of the variables it was traced with.
     graph = function.graph.as_graph_def(add_shapes=True)
     library = {inner.signature.name: inner for inner in graph.library.function}
