@@ -31,7 +31,8 @@ def test_folds_share_one_table_and_their_whole_batches_one_program():
     )
     assert list(scan.folds["status"]) == ["completed"] * 3
     shapes = sorted(tuple(array.shape) for array in device_memory.shared_arrays().values())
-    assert shapes == [(40, 1), (40, 3)]
+    rows = 64 if keras.config.backend() == "jax" else 40  # JAX pads a small table.
+    assert shapes == [(rows, 1), (rows, 3)]
     if keras.config.backend() == "jax":  # Batches of 24, last ones of 1 and of 2, and validation.
         assert len(process_state()["JAX programs"]) == 4
 

@@ -162,7 +162,8 @@ def test_folds_train_as_their_copies_do_from_one_table():
         folds = [(take_rows(X, rows), take_rows(Y, rows)) for rows in FOLDS]
         assert_close([train(x, y, class_weight=weights) for x, y in folds], expected)
     inputs = [a.shape for a in device_memory.shared_arrays().values() if len(a.shape) == 2]
-    assert inputs == [X.shape]
+    assert len(inputs) == 1
+    assert inputs[0][0] >= len(X)
 
 
 @pytest.mark.jax

@@ -13,6 +13,7 @@ from support.fitting import BACKEND, assert_close, classifier, on, rows_of
 
 from tpu_magic.common import process
 from tpu_magic.common.process import process_state
+from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.engine import all_variables
 from tpu_magic.fitting.model_key import model_key
 
@@ -153,6 +154,7 @@ def test_data_is_put_on_the_devices_once():
 
 def test_the_caches_are_bounded(monkeypatch):
     monkeypatch.setattr(process, "MAX_CACHED", 2)
+    monkeypatch.setattr(device_memory, "_MAX_TABLES", 16)
     with on(1):
         model = classifier()
         for rows in (1, 2, 3):

@@ -71,6 +71,17 @@ def test_a_frozen_front_and_lanes_on_shared_weights_lower(is_spread, runtime, mo
     assert f"tensor<{'x'.join(map(str, frozen.shape))}xf32>" in texts[2]  # With no axis of lanes.
 
 
+@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize("table", [((50, 10), "float32"), TABLES[0]], ids=str)
+def test_lanes_with_tables_of_their_own_lower(table, lanes, runtime):
+    with on_stand_ins(runtime.replicas) as placement:
+        program = fit_programs(reader_of(*table), placement, 16, blank_table(*table))[0]
+        width = lanes * placement.count
+        text = exported_for_tpu(partial(lower_together, program, placement, width, own_tables=True))
+    stacked = (width, *program.layout.columns[0].stored.shape)
+    assert f"tensor<{'x'.join(map(str, stacked))}x" in text
+
+
 @pytest.mark.parametrize("table", TABLES, ids=str)
 def test_gathering_from_a_packed_table_lowers(table):
     with on_stand_ins(1) as placement:

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from tpu_magic.common.process import process_state
 
-_MAX_TABLES = 16
+_MAX_TABLES = 512  # Each evaluation in flight may have its own, for training and for validation.
 _streaming: ContextVar[bool] = ContextVar("streaming", default=False)
 
 

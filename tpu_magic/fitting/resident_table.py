@@ -67,6 +67,7 @@ class ResidentTable:
         self._entry: device_memory.Entry | None = None
         self._rows: NDArray[np.int32] | None = None  # Of the feed, in its source.
         self._place: Hashable = None
+        self.key: Hashable = None  # Equal for tables of the same content.
         self.length = feed.table.rows  # Of the table on the devices.
         if 2 * feed.rows_to_read < self.length or not self._fits(self.length):
             return
@@ -81,7 +82,7 @@ class ResidentTable:
         entry = self._entry
         if entry is None or entry.dropped:
             return None
-        is_pushed_out = device_memory.find(self._key) is not entry
+        is_pushed_out = device_memory.find(self.key) is not entry
         if is_pushed_out or (self._derived and self._derived.key != self._derived_key):
             self.refresh()
         return self._entry and self._entry.arrays
@@ -154,8 +155,8 @@ class ResidentTable:
         for may_recall in (True, False):  # A source is read again only for a new table.
             columns = self._columns(digests, may_recall)
             keys = [(column.key, self._store.place) for column in columns]
-            self._key = (_nesting(self.like), *keys)
-            self._entry = device_memory.find(self._key)
+            self.key = (_nesting(self.like), *keys)
+            self._entry = device_memory.find(self.key)
             if self._entry is not None:
                 return
         shared = device_memory.shared_arrays()
@@ -173,7 +174,7 @@ class ResidentTable:
                 raise
             device_memory.drop_tables()
             return
-        self._entry = device_memory.keep(self._key, _nested(self.like, map(held.get, keys)), size)
+        self._entry = device_memory.keep(self.key, _nested(self.like, map(held.get, keys)), size)
 
 
 def _from_source(array: Any, digest: str, origin: Origin, may_recall: bool) -> _Column | None:

@@ -39,7 +39,7 @@ _HOST_BYTES = 2 << 30
 class _Waiting:
     request: Request
     widths: Widths
-    match: tuple[Any, ...]  # Equal for passes that can share their calls.
+    match: tuple[Any, ...]  # Equal for passes that can share their calls, if their tables fit.
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Scheduler:
         self.most_together = 1
         self.reason = ""  # Why the last group that failed could not run.
         self._placement, self._asked = placement, asked
-        self._stacks, self._groups = stacks, Groups(stacks)
+        self._stacks, self._groups = stacks, Groups(stacks, placement)
         self._seats: dict[Task, _Seat] = {}
         self._widths: dict[Key, Widths] = {}
         self._waiting: dict[Task, _Waiting] = {}  # In the order in which they paused.
@@ -133,8 +133,7 @@ class Scheduler:
         if not candidates:
             return []
         first = self._waiting[candidates[0]]
-        members = [task for task in candidates if self._waiting[task].match == first.match]
-        members = members[: first.widths.most]
+        members = self._that_fit([t for t in candidates if self._waiting[t].match == first.match])
         for other in self._launched:
             could_merge = len(other.members) + len(members) <= first.widths.most
             if other.widths is first.widths and could_merge:
@@ -146,10 +145,30 @@ class Scheduler:
                 return []
         return members
 
+    def _that_fit(self, tasks: list[Task]) -> list[Task]:
+        """The most that one call can take with the first: on its table, or each on its own."""
+        first = self._waiting[tasks[0]]
+        most = first.widths.most
+        apart = first.widths.most_with_own_tables(first.request.programs[0])
+        on_its_table = [t for t in tasks if self._waiting[t].request.table == first.request.table]
+        if apart == 1 and len(on_its_table) < len(tasks):
+            self.reason = "each has rows of its own, too many to hold side by side on the devices"
+        return max(tasks[: min(most, apart)], on_its_table[:most], key=len)
+
+    def _width(self, tasks: list[Task]) -> int:
+        first = self._waiting[tasks[0]]
+        widths, program = first.widths, first.request.programs[0]
+        if all(self._waiting[task].request.table == first.request.table for task in tasks):
+            return widths.width(len(tasks))
+        width = widths.width(len(tasks), widths.most_with_own_tables(program))
+        widths.give_own_tables(width)
+        return width
+
     def _launch(self, tasks: list[Task]) -> None:
+        width = self._width(tasks)
         members = {task: self._waiting.pop(task) for task in tasks}
         first = members[tasks[0]]
-        group = _Launched(members, first.widths, first.widths.width(len(tasks)))
+        group = _Launched(members, first.widths, width)
         lanes = self._lanes(tasks, group.width)
         if group.width == 1:
             self._waiting = {task: members.pop(task) for task in tasks[1:]} | self._waiting
@@ -188,8 +207,7 @@ class Scheduler:
         for tasks in groups.values():
             first = self._waiting[tasks[0]]
             try:
-                width = first.widths.width(min(len(tasks), first.widths.most))
-                self._announce(tasks, first, width)
+                self._announce(tasks, first, self._width(self._that_fit(tasks)))
             except Exception as error:
                 self._give_up(first.widths, error)
 

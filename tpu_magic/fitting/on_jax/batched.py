@@ -1,7 +1,8 @@
 """A program for several evaluations at once, each in a lane of its own.
 
-Every input but the table, the frozen weights and the count gets a first axis of lanes. Each device
-holds some lanes and the rest whole, so the devices exchange nothing.
+Every input but the frozen weights and the count gets a first axis of lanes, and the table does if
+the lanes have tables of their own. Each device holds some lanes and the rest whole, so the devices
+exchange nothing.
 """
 
 from concurrent.futures import Future
@@ -16,7 +17,9 @@ from tpu_magic.fitting.on_jax.programs import Program, bytes_of, compile_once
 from tpu_magic.fitting.on_jax.state import Placement
 
 
-def lower_together(program: Program, placement: Placement, width: int) -> jax.stages.Lowered:
+def lower_together(
+    program: Program, placement: Placement, width: int, own_tables: bool = False
+) -> jax.stages.Lowered:
     """`(constants, weights, metrics, rows, active, data, count) -> (logs, weights, metrics)`.
 
     `width` is a multiple of the number of devices. A lane that is not active keeps its state.
@@ -28,9 +31,12 @@ def lower_together(program: Program, placement: Placement, width: int) -> jax.st
     ) -> Any:
         own = (constants, weights, metrics, rows)
         if lanes > 1:
-            results = program.function(placement.device, lanes=lanes)(*own[:3], data, rows, count)
+            function = program.function(placement.device, lanes=lanes, own_tables=own_tables)
+            results = function(*own[:3], data, rows, count)
         else:  # Under `vmap`, even one lane would turn a convolution into a slower, grouped one.
             *state, line = jax.tree.map(lambda array: array[0], own)
+            if own_tables:
+                data = jax.tree.map(lambda array: array[0], data[0]), data[1]
             results = program.function(placement.device)(*state, data, line, count)
             results = jax.tree.map(lambda array: array[None], results)
 
@@ -40,34 +46,36 @@ def lower_together(program: Program, placement: Placement, width: int) -> jax.st
 
         return results[0], *jax.tree.map(keep, results[1:], (weights, metrics))
 
-    data, rows, count = program.inputs()
-    own = jax.tree.map(
+    (table, frozen), rows, count = program.inputs()
+    *own, tables = jax.tree.map(
         lambda array: jax.ShapeDtypeStruct((width, *array.shape), array.dtype),
-        (*program.state, rows, jax.ShapeDtypeStruct((), np.bool_)),
+        (*program.state, rows, jax.ShapeDtypeStruct((), np.bool_), table),
     )
+    data = tables if own_tables else table, frozen
     if placement.divided is None:
         return jax.jit(on_a_device).lower(*own, data, count)
     by_lane, whole = placement.divided.spec, PartitionSpec()
     spread = jax.shard_map(
         on_a_device,
         mesh=placement.mesh,
-        in_specs=(*[by_lane] * 5, whole, whole),
+        in_specs=(*[by_lane] * 5, (by_lane if own_tables else whole, whole), whole),
         out_specs=by_lane,
         check_vma=False,
     )
-    inputs = (*[placement.divided] * 5, placement.replicated, placement.replicated)
-    jitted = jax.jit(spread, in_shardings=inputs, out_shardings=placement.divided)
+    divided, everywhere = placement.divided, placement.replicated
+    inputs = (*[divided] * 5, (divided if own_tables else everywhere, everywhere), everywhere)
+    jitted = jax.jit(spread, in_shardings=inputs, out_shardings=divided)
     return jitted.lower(*own, data, count)
 
 
 def compile_together(
-    program: Program, placement: Placement, width: int
+    program: Program, placement: Placement, width: int, own_tables: bool
 ) -> Future[jax.stages.Compiled]:
     # Options are weighed for a program that many calls of `fit` use, and few groups use this one.
     steps = program.steps * max(width / placement.count / 4, 1)
     options = compiler_options(program.computation.elements, steps, placement.device)
-    key = (program.key, placement.mesh, width)
-    return compile_once(key, lambda: lower_together(program, placement, width), options)
+    key = (program.key, placement.mesh, width, own_tables)
+    return compile_once(key, lambda: lower_together(program, placement, width, own_tables), options)
 
 
 def lane_bytes(compiled: jax.stages.Compiled, program: Program, lanes: int) -> float:

@@ -29,7 +29,7 @@ _WIDE_LINE = 8 * _TILE
 
 @dataclass(frozen=True)
 class Plain:
-    """The array as it is."""
+    """The array as it is, and then blank rows up to `shape`."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -40,7 +40,7 @@ class Plain:
 
     def pack(self, array: Any) -> np.ndarray:
         """A new array: a device may go on sharing the memory that it is given."""
-        packed = np.empty(self.shape, self.dtype)
+        packed = np.zeros(self.shape, self.dtype)
         start = 0
         for slab in slabs(array):
             packed[start : start + len(slab)] = for_device(slab, "data")
@@ -101,6 +101,10 @@ Column = Plain | Packed
 
 def column_for(shape: tuple[int, ...], dtype: np.dtype[Any], on_tpu: bool) -> Column:
     width = math.prod(shape[1:])
+    # Folds and samples differ by a few rows, and would each need a program for their length.
+    rounded = 1 << (shape[0] - 1).bit_length()
+    if rounded * width * dtype.itemsize <= PACK_ABOVE_BYTES:
+        return Plain((rounded, *shape[1:]), dtype)
     large = shape[0] * width * dtype.itemsize > PACK_ABOVE_BYTES
     # A TPU has no 64-bit words, and gathers from a vector in place.
     if not (on_tpu and large) or dtype.itemsize > 4 or len(shape) == 1:

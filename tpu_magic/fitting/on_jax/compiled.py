@@ -184,8 +184,8 @@ class JaxPasses:
             frozen = weights.arrays(plan.frozen)
             calls.append(Call(plan.program, plan.constants, traces.moving, frozen, table, lines))
         programs = list(dict.fromkeys([*(p.program for p in plans.values()), *self.programs()]))
-        shared = id(table), frozenset(digests)
-        return request(calls, programs, shared=shared, frozen=weights.arrays(traces.frozen))
+        frozen = weights.arrays(traces.frozen)
+        return request(calls, programs, table=rows.key, shared=frozenset(digests), frozen=frozen)
 
     def _run_timed(self, request: Request, first: Call) -> Logs:
         """Run a request alone, and tell an unsettled loop form how long its steps took."""

@@ -12,9 +12,14 @@ import numpy as np
 from cachetools import LRUCache
 
 from tpu_magic.fitting.engine import Logs
+from tpu_magic.fitting.on_jax.programs import bytes_of
 from tpu_magic.fitting.on_jax.requests import Call, Request
+from tpu_magic.fitting.on_jax.resident import Layout
 from tpu_magic.fitting.on_jax.stacks import Stacks
-from tpu_magic.fitting.on_jax.widths import Widths
+from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.fitting.on_jax.widths import Widths, device_budget
+
+_MOST_KEPT = 32
 
 
 class TooWide(Exception):
@@ -24,9 +29,13 @@ class TooWide(Exception):
 class Groups:
     """Starts the passes of a scan's groups."""
 
-    def __init__(self, stacks: Stacks) -> None:
+    def __init__(self, stacks: Stacks, placement: Placement) -> None:
         self.stacks = stacks
-        self._unchanging: LRUCache[Any, Any] = LRUCache(32)
+        budget = device_budget(placement) * placement.count
+        self._tables: LRUCache[Any, Any] = LRUCache(
+            budget, lambda tables: min(max(bytes_of(tables), budget // _MOST_KEPT), budget)
+        )
+        self._unchanging: LRUCache[Any, Any] = LRUCache(_MOST_KEPT)
 
     def start(self, requests: Mapping[int, Request], widths: Widths, width: int) -> "GroupPass":
         """`requests` are by lane. They are equal in `shared`, and in the shapes of their states."""
@@ -36,12 +45,25 @@ class Groups:
         """Each lane's constants or blank metrics as one, made once for as long as they last."""
         key = (width, *nests, *map(id, nests.values()))
         if key not in self._unchanging:
-            whole = jax.tree.map(
-                lambda *arrays: self.stacks.stack(dict(zip(nests, arrays, strict=True)), width),
-                *nests.values(),
-            )
-            self._unchanging[key] = whole, nests  # Held, so that their ids stay their own.
+            # They are held, so that their ids stay their own.
+            self._unchanging[key] = self._stack(nests, width), nests
         return self._unchanging[key][0]
+
+    def tables(self, requests: Mapping[int, Request], layout: Layout | None, width: int) -> Any:
+        """Each lane's table as one. It still serves when some of the lanes have ended."""
+        wanted = frozenset((lane, request.table) for lane, request in requests.items())
+        known = (key for key in self._tables if key[:2] == (width, layout) and wanted <= key[2])
+        key = next(known, (width, layout, wanted))
+        if key not in self._tables:
+            tables = {lane: next(iter(request.calls)).data for lane, request in requests.items()}
+            self._tables[key] = self._stack(tables, width)
+        return self._tables[key]
+
+    def _stack(self, nests: Mapping[int, Any], width: int) -> Any:
+        return jax.tree.map(
+            lambda *arrays: self.stacks.stack(dict(zip(nests, arrays, strict=True)), width),
+            *nests.values(),
+        )
 
 
 class GroupPass:
@@ -106,12 +128,18 @@ class GroupPass:
                 self._metrics,
                 rows,
                 active,
-                (first.data, first.frozen),
+                (self._table(first), first.frozen),
                 np.int32(count),
             )
             self._logs |= dict.fromkeys(due, logs)
             self.steps += count
             yield logs
+
+    def _table(self, call: Call) -> Any:
+        if self._widths.has_own_tables(call.program, self._width):
+            return self._groups.tables(self._requests, call.program.layout, self._width)
+        assert len({request.table for request in self._requests.values()}) == 1
+        return call.data
 
     def _compiled(self, call: Call) -> jax.stages.Compiled:
         started = time.perf_counter()

@@ -79,11 +79,16 @@ class Program:
         return (self.layout.stored(), frozen), rows, count
 
     def function(
-        self, device: Any, spread: Callable[[Any], Any] = lambda batch: batch, lanes: int = 0
+        self,
+        device: Any,
+        spread: Callable[[Any], Any] = lambda batch: batch,
+        lanes: int = 0,
+        own_tables: bool = False,
     ) -> Callable[..., Any]:
         """The program before compiling. `spread` places each batch on the devices.
 
-        With `lanes`, all but `data` and `count` have a first axis of that length.
+        With `lanes`, all but `data` and `count` have a first axis of that length. With
+        `own_tables`, so has the table.
         """
         computation = with_quick_bits(self.computation, device)
         leading = (lanes,) if lanes else ()
@@ -92,16 +97,15 @@ class Program:
             table, frozen = data
 
             def step(number: Any, carry: Any) -> Any:
-                def of_lane(constants: Any, weights: Any, metrics: Any, rows: Any) -> Any:
+                def of_lane(table: Any, constants: Any, state: Any, rows: Any) -> Any:
                     batch = self.layout.gather(table, rows[number]) if self.layout else table
                     # A table holds features of fewer bits in the type of all its floats.
                     batch = jax.tree.map(lambda a, like: a.astype(like.dtype), batch, self.batch)
-                    return computation(constants, frozen, weights, metrics, spread(batch))
+                    return computation(constants, frozen, *state, spread(batch))
 
                 # Around the loop, `vmap` would go through the step several times.
-                return (jax.vmap(of_lane) if lanes else of_lane)(
-                    constants, carry[1], carry[2], rows
-                )
+                of_all = jax.vmap(of_lane, (0 if own_tables else None, 0, 0, 0))
+                return (of_all if lanes else of_lane)(table, constants, carry[1:], rows)
 
             if self.stride == 1:
                 return step(0, (None, weights, metrics))

@@ -41,7 +41,8 @@ class Request:
     is_stock: bool  # Whether the model has nothing but Keras's own parts.
     progress: Progress | None
     changing: Callable[[], Iterable[Any]]  # Gives the variables that are not frozen.
-    shared: Hashable = None  # Equal for the same table and frozen weights of the same content.
+    table: Hashable = None  # Equal for resident tables of the same content.
+    shared: Hashable = None  # Equal for frozen weights of the same content.
     frozen: Sequence[jax.Array] = ()  # All that its model holds apart from the state.
 
 

@@ -57,10 +57,7 @@ class Layout:
 
 
 class ResidentRows(ResidentTable):
-    """One feed's rows on the devices.
-
-    Evaluations train together only while `arrays()` gives them the very same object.
-    """
+    """One feed's rows on the devices."""
 
     def __init__(self, feed: ArrayFeed, placement: Placement, x: Derived | None = None) -> None:
         device = placement.device

@@ -1,6 +1,7 @@
 """A model's training or test step as a traced computation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +10,14 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
+from tpu_magic.common.patching import patched
 from tpu_magic.common.process import cache
 from tpu_magic.fitting.engine import Phase
 from tpu_magic.fitting.model_key import ModelKey, model_key
 from tpu_magic.fitting.on_jax.programs import settings
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
+from tpu_magic.upstream.keras_trainer import all_layers
 
 Rates = tuple[float, ...]
 
@@ -71,7 +74,30 @@ class Steps:
             return logs, tuple(weights), metrics
 
         *weights, metrics = variables.shapes()
-        return trace(step, [], tuple(weights), metrics, batch)
+        with _tensors_off_the_mesh(model):
+            return trace(step, [], tuple(weights), metrics, batch)
+
+
+@contextmanager
+def _tensors_off_the_mesh(model: Any) -> Iterator[None]:
+    """Those that layers hold beside their variables, such as a `Normalization`'s mean.
+
+    Their mesh would pass into the type of all that follows from them, and such a step cannot run
+    in a lane, which has one device.
+    """
+    with ExitStack() as stack:
+        for layer in all_layers(model):
+            for name, value in list(vars(layer).items()):
+                if _is_on_a_mesh(value):
+                    stack.enter_context(patched(layer, name, jnp.asarray(np.asarray(value))))
+        yield
+
+
+def _is_on_a_mesh(value: Any) -> bool:
+    if not isinstance(value, jax.Array) or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
+        return False
+    sharding = getattr(value, "sharding", None)  # A tracer that a layer has kept has none.
+    return isinstance(sharding, jax.NamedSharding) and not (value.weak_type or value.is_deleted())
 
 
 def _step_for(rates: Rates, traced: Sequence[tuple[Rates, Step]]) -> Step | None:

@@ -1,5 +1,6 @@
 """Whether a program's evaluations train together, and how many in one call."""
 
+import math
 from concurrent.futures import Future
 
 import jax
@@ -19,6 +20,8 @@ _LARGE_BATCH_ROWS = 128  # On each device. It fills the matrix unit of a TPU.
 _FULL_STEP = 300_000_000
 # Idle lanes are put up with until they have wasted about the time of compiling a narrower call.
 _WORK_OF_COMPILING = 500_000_000_000
+# Two groups are at work, each with tables for training and for validation.
+_STACKS_OF_TABLES = 4
 
 
 def obstacle(request: Request) -> str | None:
@@ -54,19 +57,33 @@ class Widths:
         self._patience = on_cpu.WORK_OF_COMPILING if is_cpu else _WORK_OF_COMPILING
         self._used: set[int] = set()
         self._wasted = 0
-        self._compiling: dict[tuple[Key, int], Future[jax.stages.Compiled]] = {}
-        self._fitting: dict[tuple[Key, int], jax.stages.Compiled] = {}
+        self._table_bytes = device_budget(placement) // _STACKS_OF_TABLES
+        self._with_own_tables: set[int] = set()  # Widths.
+        self._compiling: dict[tuple[Key, int, bool], Future[jax.stages.Compiled]] = {}
+        self._fitting: dict[tuple[Key, int, bool], jax.stages.Compiled] = {}
         self.reason = ""  # Why `most` is 1.
         self.most = asked or self._most_that_gain(program)
 
-    def width(self, members: int) -> int:
+    def width(self, members: int, limit: float = math.inf) -> int:
         """For that many evaluations: the least that holds them, or a wider one that is compiled."""
         best = self._least(members)
-        wider = min((width for width in self._used if width >= members), default=best)
+        wider = min((width for width in self._used if members <= width <= limit), default=best)
         if self._wasted > self._patience and best not in self._used:
             self._wasted, wider = 0, best
         self._used.add(wider)
         return wider
+
+    def most_with_own_tables(self, program: Program) -> int:
+        """The widest call for which a table in each lane fits on the devices."""
+        assert program.layout is not None
+        return self._widest(self._table_bytes / program.layout.nbytes)
+
+    def give_own_tables(self, width: int) -> None:
+        """From now on, even to lanes with equal tables: that saves compiling a second program."""
+        self._with_own_tables.add(width)
+
+    def has_own_tables(self, program: Program, width: int) -> bool:
+        return width in self._with_own_tables and width <= self.most_with_own_tables(program)
 
     def record(self, members: int, width: int, steps: int) -> None:
         idle = (width - self._least(members)) // self._placement.count
@@ -77,29 +94,31 @@ class Widths:
         for program in programs:
             if width == 1:
                 program.compiled(self._placement)
-            elif (program.key, width) not in self._compiling:
-                future = compile_together(program, self._placement, width)
-                self._compiling[program.key, width] = future
+            elif (key := self._key(program, width)) not in self._compiling:
+                self._compiling[key] = compile_together(program, self._placement, *key[1:])
 
     def compiled(self, program: Program, width: int) -> jax.stages.Compiled | None:
         """None if it needs too much memory, and then the widths are narrower from now on."""
-        if (program.key, width) not in self._fitting:
+        if (key := self._key(program, width)) not in self._fitting:
             self.announce([program], width)
-            compiled = self._compiling[program.key, width].result()
+            compiled = self._compiling[key].result()
             lanes = width // self._placement.count
             room = device_budget(self._placement) / lane_bytes(compiled, program, lanes)
             if room < lanes:
                 self._limit(room, "they do not fit in a device's memory together")
                 return None
             leave_room_for(compiled, program.layout, self._placement.device)
-            self._fitting[program.key, width] = compiled
-        return self._fitting[program.key, width]
+            self._fitting[key] = compiled
+        return self._fitting[key]
 
     def ran_out_of_memory(self, width: int) -> None:
         self._limit(width / self._placement.count / 2, "they ran out of memory together")
 
     def give_up(self, reason: str) -> None:
         self._limit(0, reason)
+
+    def _key(self, program: Program, width: int) -> tuple[Key, int, bool]:
+        return program.key, width, self.has_own_tables(program, width)
 
     def _limit(self, lanes: float, reason: str) -> None:
         widest = self._widest(lanes)
