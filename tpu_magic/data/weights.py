@@ -17,7 +17,7 @@ _known: dict[int, str] = {}
 
 def weight_digest(variable: Any) -> str:
     """A digest of a Keras variable's type, shape and every number, the same in any process."""
-    return array_digest(variable.value)
+    return array_digest(variable.value) if is_large(variable) else _digest(on_host(variable))
 
 
 def array_digest(array: Any) -> str:

@@ -26,7 +26,7 @@ class _Kept:
 
     @classmethod
     def copy_of(cls, weight: keras.Variable) -> "_Kept":
-        return cls(np.array(on_host(weight.value)))
+        return cls(np.array(on_host(weight)))
 
     def is_in(self, weight: keras.Variable) -> bool:
         return (self.digest or array_digest(self.array)) == weight_digest(weight)

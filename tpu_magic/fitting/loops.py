@@ -138,6 +138,11 @@ def _train(
     epochs: int,
 ) -> None:
     callbacks = passes.callbacks
+    # A schedule gets only the epoch and the rate, and resetting costs transfers for each model.
+    others = (
+        c for c in callbacks.callbacks if type(c) is not keras.callbacks.LearningRateScheduler
+    )
+    may_read_metrics = any(map(runs_users_code, others))
     model.make_train_function()
     model.stop_training = False
     logs: Logs = {}
@@ -145,7 +150,7 @@ def _train(
     try:
         for epoch in range(restored_epoch(model) or initial_epoch, epochs):
             training.go_to_epoch(max(0, epoch - initial_epoch))
-            if passes.is_watched:  # Each pass resets them too, but only after this callback.
+            if may_read_metrics:  # Each pass resets them too, but only after this callback.
                 model.reset_metrics()
             callbacks.on_epoch_begin(epoch)
             trained = passes.run("train")

@@ -7,11 +7,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_magic.common.patching import patched
+from tpu_magic.common.patching import patched, wrapped
 from tpu_magic.upstream.names import PrivateName
 
 _VALUE = PrivateName("keras.Variable", "_value", speeds_up="direct access to variables")
 _SERIAL_NAME = PrivateName("tensorflow.Variable", "_unique_id", speeds_up="shared traces")
+_IS_STATELESS = PrivateName(
+    "keras.src.backend.common.stateless_scope", "in_stateless_scope", "setting rates in groups"
+)
 
 
 def values_of(variables: Sequence[Any]) -> list[Any]:
@@ -51,8 +54,14 @@ def defer_value(variable: Any) -> None:
 
 
 @contextmanager
-def deferring_values(fetch: Callable[[Any], Any]) -> Iterator[None]:
-    """For a block, a variable whose array is deferred gets it from `fetch` when it is read."""
+def deferring_values(
+    fetch: Callable[[Any], Any], on_host: Callable[[Any], Any], put_off: Callable[[Any, Any], Any]
+) -> Iterator[None]:
+    """For a block, a variable whose array is deferred gets it from `fetch` when it is read.
+
+    A reader that wants it in NumPy or as a float gets it from `on_host`. A float that is assigned
+    goes to `put_off`, which returns the variable's new array, or None to have Keras assign it.
+    """
 
     class Deferred:
         # Without `__set__`, Python asks this only where the variable has no array of its own.
@@ -65,9 +74,35 @@ def deferring_values(fetch: Callable[[Any], Any]) -> Iterator[None]:
     def state_to_copy(variable: Any) -> dict[str, Any]:
         return vars(variable) | {_VALUE.name: _VALUE.of(variable)}
 
+    def reading_on_host(method: Callable[..., Any]) -> Callable[..., Any]:
+        def read(variable: Any, *arguments: Any, **options: Any) -> Any:
+            if _VALUE.name in vars(variable):
+                return method(variable, *arguments, **options)
+            # Keras's own method still decides, for a scope may hold another value or type.
+            vars(variable)[_VALUE.name] = on_host(variable)
+            try:
+                return method(variable, *arguments, **options)
+            finally:
+                defer_value(variable)
+
+        return read
+
+    def putting_off(method: Callable[..., Any]) -> Callable[..., Any]:
+        is_stateless = _IS_STATELESS.get() or (lambda: True)
+
+        def assign(variable: Any, value: Any) -> Any:
+            can_wait = isinstance(value, float | np.floating) and not is_stateless()
+            array = put_off(variable, value) if can_wait else None
+            return method(variable, value) if array is None else array
+
+        return assign
+
     of_backend = keras.Variable.__bases__[0]
     with (
         patched(of_backend, _VALUE.name, Deferred()),
         patched(of_backend, "__getstate__", state_to_copy),
+        wrapped(of_backend, "__array__", reading_on_host),
+        wrapped(of_backend, "__float__", reading_on_host),
+        wrapped(of_backend, "assign", putting_off),
     ):
         yield

@@ -1,7 +1,9 @@
 """Variables whose arrays stay stacked on the devices between the passes of a group.
 
 Cutting each model's arrays out after every pass would take longer than the pass. So a variable
-only notes its place in a stack, and gets an array of its own when something reads it.
+only notes its place in a stack, and gets an array of its own when something computes with it.
+What callbacks do in each epoch, which is to copy weights to NumPy and to set a rate, stays on the
+host, where all lanes share one transfer of a stack.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +15,7 @@ import jax
 import numpy as np
 
 from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.upstream.keras_monitors import comparing_on_host
 from tpu_magic.upstream.keras_variables import (
     defer_value,
     deferring_values,
@@ -27,6 +30,11 @@ class _Place:
     stack: jax.Array
     lane: int
     fetched: jax.Array | None = None
+    assigned: np.ndarray | None = None  # It stands in for what the lane holds.
+
+    def on_host(self) -> np.ndarray:
+        # JAX keeps the host's copy of a stack, so all of its lanes share one transfer.
+        return np.asarray(self.stack)[self.lane] if self.assigned is None else self.assigned
 
 
 class Stacks:
@@ -36,7 +44,10 @@ class Stacks:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        with deferring_values(self._fetch):
+        with (
+            deferring_values(self._fetch, self._on_host, self._put_off),
+            comparing_on_host(jax.dtypes.canonicalize_dtype(float).type),
+        ):
             try:
                 yield
             finally:
@@ -57,10 +68,13 @@ class Stacks:
         first = next(iter(places.values()))
         if first is not None and len(first.stack) == width:
             stack = first.stack
-            if all(p and p.stack is stack and p.lane == lane for lane, p in places.items()):
+            if all(
+                p and p.stack is stack and p.lane == lane and p.assigned is None
+                for lane, p in places.items()
+            ):
                 return stack
         arrays = {
-            lane: np.asarray(place.stack)[place.lane] if place else held_value(variables[lane])
+            lane: place.on_host() if place else held_value(variables[lane])
             for lane, place in places.items()
         }
         return self.stack(arrays, width)
@@ -82,13 +96,24 @@ class Stacks:
         place, held = self._places.get(id(variable)), held_value(variable)
         return place if place and (held is None or held is place.fetched) else None
 
+    def _on_host(self, variable: Any) -> np.ndarray:
+        if id(variable) not in self._places:
+            raise AttributeError("The variable has no value yet.")
+        return np.array(self._places[id(variable)].on_host())
+
     def _fetch(self, variable: Any) -> jax.Array:
         place = self._places.get(id(variable))
-        if place is None:
-            raise AttributeError("The variable has no value yet.")
-        if place.fetched is None:
-            # JAX keeps the host's copy of a stack, so all of its lanes share one transfer.
-            array = np.array(np.asarray(place.stack)[place.lane])
-            with jax.ensure_compile_time_eval():  # It may be read while a step is traced.
-                place.fetched = jax.device_put(array, self._placement.replicated)
-        return place.fetched
+        if place and place.fetched is not None:
+            return place.fetched
+        with jax.ensure_compile_time_eval():  # It may be read while a step is traced.
+            array = jax.device_put(self._on_host(variable), self._placement.replicated)
+        self._places[id(variable)].fetched = array
+        return array
+
+    def _put_off(self, variable: Any, number: float) -> np.ndarray | None:
+        place = self._places.get(id(variable))
+        if place is None or place.stack.ndim > 1 or place.stack.dtype != np.float32:
+            return None
+        place.assigned, place.fetched = np.array(number, np.float32), None
+        defer_value(variable)
+        return place.assigned.copy()
