@@ -40,7 +40,7 @@ class WholeBatches:
         self._strategy = strategy
         self._is_split = strategy.num_replicas_in_sync > 1
         self._metrics = [m for m in metrics_of(model) if self._is_split and may_mix_rows(m)]
-        self._has_all = False
+        self.has_all = False
         # From outside the replicas, a metric reads as their sum, and its start is divided up.
         self.reset_metrics = self._on_replicas(lambda metric: metric.reset_state())
         self.count_metrics_once = self._on_replicas(_leave_to_first_replica)
@@ -76,7 +76,7 @@ class WholeBatches:
 
         def call(y_true: Any, y_pred: Any) -> Any:
             values = on_all_rows(y_true, y_pred)
-            if self._has_all or not tf.is_tensor(values) or not values.shape.rank:
+            if self.has_all or not tf.is_tensor(values) or not values.shape.rank:
                 return values
             context = tf.distribute.get_replica_context()
             replicas, rows = context.num_replicas_in_sync, tf.nest.flatten(y_pred)[0].shape[0]
@@ -93,13 +93,13 @@ class WholeBatches:
 
     def _on_all_rows(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def on_all_rows(*args: Any, **kwargs: Any) -> Any:
-            if self._has_all:  # One loss or metric calls another.
+            if self.has_all:  # One loss or metric calls another.
                 return function(*args, **kwargs)
             args, kwargs = keras.tree.map_structure(
                 lambda part: _with_mask(_of_all_replicas, part) if tf.is_tensor(part) else part,
                 (args, kwargs),
             )
-            with patched(self, "_has_all", True), by_itself():
+            with patched(self, "has_all", True), by_itself():
                 return function(*args, **kwargs)
 
         return on_all_rows
