@@ -76,6 +76,9 @@ class Inside(keras.callbacks.Callback):
         flight.obstacle = flight.obstacle or outcome.result.ordinary_reason or ""
         return outcome
 
+    def set_model(self, model: Any) -> None:
+        """It outlives the function's models, and must not keep them from being freed."""
+
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not self._asked_in_epoch:  # The ordinary path would keep the older ones waiting.
             self._wait(AwaitsTurn())
