@@ -85,7 +85,7 @@ def test_the_cells_of_the_guide_and_then_of_the_readme(kernel):
     assert kernel.value("list(scan.advice['kind'])") == ["undertrained", "edge"]
     run_calmly(kernel, cells[next_scan:])
     assert kernel.value("len(second.confirmation)") == 3
-    assert kernel.value("(final.name != 'ensemble', test_accuracy > 0.85)") == (True, True)
+    assert kernel.value("(final.name != 'ensemble', test_accuracy > 0.85)") == [True, True]
 
     # The README takes the data and the function as given.
     kernel.check("x, y = x[:140], y[:140]")  # Folds of one size compile once.

@@ -23,7 +23,7 @@ def test_the_lowest_validation_loss_wins():
     assert result.best_params == {"a": 2, "b": 10}
     assert list(result.data.columns) == [
         *("round_epochs", "duration", "loss", "val_loss", "val_accuracy"),
-        *("a", "b", "status", "error"),
+        *("a", "b", "weight_count", "status", "error"),
     ]
 
 

@@ -35,7 +35,11 @@ def best_at(*epochs):
 
     class Scores(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):
-            logs["val_loss"] = abs(epoch + 1 - best) + 1 - float(self.model.optimizer.learning_rate)
+            logs["val_loss"] = (
+                abs(epoch + 1 - best)
+                + 1
+                - float(keras.ops.convert_to_numpy(self.model.optimizer.learning_rate))
+            )
 
     return Scores()
 

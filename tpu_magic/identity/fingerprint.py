@@ -38,6 +38,7 @@ def digest_of(value: Any) -> str:
 def digest_as_it_is(value: Any) -> str:
     rules = KeyRules()
     own = rules.walker.of(value)
+    rules.walker.met.clear()  # It is in a cycle, and would hold large arrays until a collection.
     return hash_of(own, *sorted(rules.variables.items())) if rules.variables else own
 
 
