@@ -107,10 +107,10 @@ class Inside(keras.callbacks.Callback):
             flight.obstacle = flight.obstacle or widths.reason
             return self._wait(AwaitsTurn(widths))
         logs = self._wait(AwaitsPass(request, widths, self._is_quiet))
-        flight.programs.add(widths)
-        flight.in_lanes[task.evaluation.key] = flight.in_lanes.get(task.evaluation.key) or bool(
-            logs
-        )
+        if request.phase == "train":
+            flight.programs.add(widths)
+            key = task.evaluation.key
+            flight.in_lanes[key] = flight.in_lanes.get(key, False) or logs is not None
         if logs is not None and request.progress:
             steps = sum(len(call.rows) for call in request.calls if call.rows is not None)
             request.progress(steps - 1, logs)
