@@ -1,12 +1,15 @@
 """What the buttons take out of the explorer runs, and has the scan's own values."""
 
+import numpy as np
 import optuna
 import pandas as pd
 import pytest
 from optuna.distributions import FloatDistribution, IntDistribution
 from playwright.sync_api import expect
 from support.made_up_scans import ADVICE, scored
+from support.scans import quick_scan
 
+import tpu_magic
 from tpu_magic.common.interval import Interval
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
@@ -49,6 +52,20 @@ def test_the_region_of_a_sample_keeps_undrawn_values_and_continuous_ranges(show)
         "lr": optuna.distributions.FloatDistribution(0.000123, 0.000607, log=True),
         "depth": IntDistribution(4, 8, step=2),
     }
+
+
+def test_the_region_of_float32_values_has_each_once_and_finds_their_trials(visit, tmp_path):
+    values = np.array([0.1, 0.3], "float32")
+    params = {"a": values, "b": list(values)}
+    live = quick_scan(params=params)
+    for result in live, quick_scan(params=params), tpu_magic.load(live.path):
+        result.to_html(tmp_path / "scan.html")
+        explorer = visit(tmp_path / "scan.html", 4)
+        assert explorer.tick_labels("a") == explorer.tick_labels("b") == ["0.1", "0.3"]
+        assert region(explorer) == dict.fromkeys("ab", values.tolist())
+    assert quick_scan(params=region(explorer)).details["reused"] == 4
+    explorer.filtered("b=0.1")
+    assert region(explorer)["b"] == values[:1].tolist()
 
 
 def test_parameters_that_a_trial_lacks_are_blank_and_its_branch_is_copied_apart(show):

@@ -2,6 +2,8 @@ import enum
 import http
 import math
 import sys
+from dataclasses import make_dataclass
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 from tpu_magic.explorer.labels import digits_to_tell_apart, label, span_text
 from tpu_magic.explorer.levels import Levels
 from tpu_magic.explorer.python_text import source
+from tpu_magic.storage.values import decode, encode
 
 
 class Schedule:
@@ -29,6 +32,8 @@ class Schedule:
         (Schedule, "Schedule"),
         (Schedule(0.5), "Schedule(rate=0.5)"),
         (math.tanh, "tanh"),
+        (partial(Schedule, rate=lambda: 0), "partial(Schedule, rate=<lambda>)"),
+        (Schedule([Schedule(np.tanh)]), "Schedule(rate=[Schedule(rate=tanh)])"),
         ((5,), "(5,)"),
         ((64, "relu", [Schedule]), "(64, relu, [Schedule])"),
     ],
@@ -87,6 +92,69 @@ def test_copied_source_uses_the_notebooks_own_names_and_tells_what_has_none(monk
 )
 def test_scores_get_the_digits_that_tell_them_apart_beyond_rounding(scores, digits):
     assert digits_to_tell_apart(scores) == digits
+
+
+def labels_of(values):
+    """As they read on one axis. A stored run must give the same."""
+    shown = []
+    for each in values, decode(encode(values)):
+        levels = Levels(each)
+        shown.append([levels.level_of(value, str(key)).label for key, value in enumerate(each)])
+    assert shown[0] == shown[1]
+    return shown[0]
+
+
+def test_keras_objects_read_as_their_class_and_what_was_chosen(runtime):
+    from keras import callbacks, layers, losses, metrics, optimizers, regularizers
+
+    decay = optimizers.schedules.CosineDecay(0.1, 7)
+    texts = {
+        "MeanSquaredError()": losses.MeanSquaredError(),
+        "MeanAbsoluteError()": losses.MeanAbsoluteError(),
+        "BinaryCrossentropy(from_logits=True)": losses.BinaryCrossentropy(from_logits=True),
+        "Precision(top_k=2)": metrics.Precision(top_k=2),
+        "L2(l2=0.01)": regularizers.L2(0.01),
+        "Adam(learning_rate=0.001, amsgrad=True)": optimizers.Adam(1e-3, amsgrad=True),
+        "SGD(learning_rate=CosineDecay(initial_learning_rate=0.1, decay_steps=7))": (
+            optimizers.SGD(decay)
+        ),
+        "Dense(units=3, activation='relu')": layers.Dense(3, "relu"),
+        "[EarlyStopping(patience=3)]": [callbacks.EarlyStopping(patience=3)],
+    }
+    assert labels_of(list(texts.values())) == list(texts)
+
+
+def test_objects_of_one_class_show_only_what_differs(runtime):
+    from keras.optimizers import SGD, Adam
+
+    assert labels_of([Adam(3e-4, clipnorm=1), Adam(3e-4, clipnorm=1, amsgrad=True), SGD(3e-4)]) == [
+        "Adam(...)",
+        "Adam(..., amsgrad=True)",
+        "SGD(learning_rate=0.0003)",
+    ]
+    assert labels_of([partial(max, 0, default=1, key=key) for key in (abs, np.tanh)]) == [
+        "partial(max, 0, ..., key=abs)",
+        "partial(max, 0, ..., key=tanh)",
+    ]
+    config = make_dataclass("Config", [(f"setting_{n}", int, 0) for n in range(30)])
+    assert labels_of([config(), config(setting_29=1)])[1] == "Config(..., setting_29=1)"
+    assert labels_of(["f(a=1, b=1)", "f(a=1, b=2)"]) == ["f(a=1, b=1)", "f(a=1, b=2)"]
+
+
+def test_an_object_that_holds_itself_or_raises_still_has_a_label():
+    class Shy:
+        def __repr__(self):
+            raise RuntimeError
+
+    loop = Schedule([])
+    loop.rate += [loop] * 10_000
+    assert label(loop).startswith("Schedule(rate=[Schedule(rate=[")
+    assert len(label(loop)) <= 1000
+    assert label(Shy()) == "Shy(...)"
+
+
+def test_a_partial_is_copied_with_its_arguments():
+    assert eval(source(partial(max, -3, key=abs)), {})(2) == -3
 
 
 def test_a_large_array_is_not_written_out():

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tpu_magic.explorer.labels import digits_to_tell_apart
-from tpu_magic.explorer.levels import Level, Levels
+from tpu_magic.explorer.levels import Level, levels_by_name
 from tpu_magic.explorer.records import Advice, Finalists, Heading, Row
 from tpu_magic.explorer.time_left import Pace
 from tpu_magic.storage.ranking import Ranking, Standing
@@ -53,7 +53,7 @@ class Board:
         """The numbers of the failed rows, by their error."""
         self.compile_seconds = self.train_seconds = 0.0
         self._standings: list[Standing] = []  # Of the rows with a score, before any confirmation.
-        self._params: defaultdict[str, Levels] = defaultdict(Levels)
+        self.params = levels_by_name(heading.space)
         self._rows_with: Counter[str] = Counter()
         for row in rows:
             self._add(row)
@@ -118,15 +118,13 @@ class Board:
         """Those with several values, and those that some trials lack."""
         return [
             name
-            for name, levels in self._params.items()
-            if len(levels.labels) > 1 or self._rows_with[name] < len(self.rows)
+            for name, count in self._rows_with.items()
+            if len(self.params[name].labels) > 1 or count < len(self.rows)
         ]
 
     def constant_params(self) -> dict[str, str]:
         varying = self.varying_params()
-        return {
-            name: min(seen.labels) for name, seen in self._params.items() if name not in varying
-        }
+        return {n: min(self.params[n].labels) for n in self._rows_with if n not in varying}
 
     def seconds_left(self) -> float | None:
         if self.finished or self.heading.activity:
@@ -146,7 +144,7 @@ class Board:
         self.log.append(row)
         self._tally(row, +1)
         self.levels[row.number] = {
-            name: self._params[name].level_of(value, row.keys.get(name))
+            name: self.params[name].level_of(value, row.keys.get(name))
             for name, value in row.params.items()
         }
 

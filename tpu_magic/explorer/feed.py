@@ -18,7 +18,7 @@ from tpu_magic.explorer import sentences
 from tpu_magic.explorer.board import Board, LiveCurve
 from tpu_magic.explorer.importance import Importance
 from tpu_magic.explorer.labels import as_number, span_text
-from tpu_magic.explorer.levels import Level
+from tpu_magic.explorer.levels import Level, Levels
 from tpu_magic.explorer.python_text import distribution_class, params_source
 from tpu_magic.explorer.records import Advice, Finalists, Row
 from tpu_magic.storage import EvaluationRecord
@@ -69,7 +69,8 @@ class Feed:
             news = [_curve(curve, self._epochs_sent.get(curve.serial, 0)) for curve in curves]
             entry = {"number": number, "done": trial.evaluations_done, "curves": news}
             if number not in self._running_sent:
-                entry["params"] = _params({k: Level.of(v) for k, v in trial.params.items()})
+                levels = {k: self._board.params[k].described(v) for k, v in trial.params.items()}
+                entry["params"] = _params(levels)
             entries.append(entry)
             epochs_sent |= {curve.serial: len(curve.epochs) for curve in curves}
         self._running_sent, self._epochs_sent = set(self._board.running), epochs_sent
@@ -99,7 +100,7 @@ def _about(board: Board) -> dict[str, Any]:
     return {
         "source": board.heading.source,
         "space": [
-            [(name, _dimension(values)) for name, values in branch.items()]
+            [(name, _dimension(values, board.params[name])) for name, values in branch.items()]
             for branch in board.heading.space
         ],
         "confirmation": board.confirmation and _confirmation(board.confirmation, board),
@@ -107,10 +108,10 @@ def _about(board: Board) -> dict[str, Any]:
     }
 
 
-def _dimension(values: Sequence[Any] | Interval) -> dict[str, Any]:
+def _dimension(values: Sequence[Any] | Interval, levels: Levels) -> dict[str, Any]:
     if isinstance(values, Interval):
         return {**vars(values), "whole": values.is_whole, "maker": distribution_class(values)}
-    return {"levels": [_level(Level.of(value)) for value in values]}
+    return {"levels": [_level(levels.described(value)) for value in values]}
 
 
 def _confirmation(table: Finalists, board: Board) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tpu_magic.storage.values import label as describe_object
+from tpu_magic.storage.naming import label as describe_object
 
 _LARGEST_LISTED = 1000
 _FEWEST_DIGITS, _MOST_DIGITS = 4, 7  # Keras's float32 holds no more than 7.
@@ -16,11 +16,8 @@ def plain(value: Any) -> Any:
     """A NumPy scalar or array as Python's own type; anything else, or a large array, as it is."""
     if type(value).__module__ != "numpy" or not hasattr(value, "tolist"):
         return value
-    if value.size > _LARGEST_LISTED:
-        return value
-    if value.dtype.kind == "f" and value.ndim == 0:
-        return float(str(value))  # float32(0.1) reads 0.1, not 0.10000000149.
-    return value.tolist()
+    # Exactly as a run stores it: float32(0.1) is not 0.1, and a copy of it must find its trials.
+    return value if value.size > _LARGEST_LISTED else value.tolist()
 
 
 def as_number(value: Any) -> float:

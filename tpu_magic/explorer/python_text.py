@@ -5,15 +5,15 @@ import math
 import sys
 from collections.abc import Mapping
 from enum import Enum
-from functools import reduce
+from functools import partial, reduce
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
 from tpu_magic.common.interval import Interval
 from tpu_magic.explorer.labels import plain
+from tpu_magic.storage.naming import label as describe_object
 from tpu_magic.storage.values import StandIn
-from tpu_magic.storage.values import label as describe_object
 
 
 def source(value: Any, gaps: list[str] | None = None) -> str:
@@ -90,11 +90,15 @@ def _reference(value: Any) -> str | None:
 def _construction(value: Any) -> str | None:
     if isinstance(value, PurePath):
         return f"{_spelled('pathlib', 'Path')}({str(value)!r})"
+    gaps: list[str] = []
+    if type(value) is partial:
+        given = [source(item, gaps) for item in (value.func, *value.args)]
+        given += [f"{name}={source(item, gaps)}" for name, item in value.keywords.items()]
+        return None if gaps else f"{_spelled('functools', 'partial')}({', '.join(given)})"
     path = _path_in_keras(type(value))
     # A model's configuration leaves out its weights.
     if not path or not hasattr(value, "from_config") or hasattr(value, "weights"):
         return None
-    gaps: list[str] = []
     config = source(value.get_config(), gaps)
     return None if gaps else f"{_spelled('keras', path)}.from_config({config})"
 

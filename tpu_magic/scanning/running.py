@@ -31,7 +31,7 @@ from tpu_magic.search.grid_search import Searcher
 from tpu_magic.search.plan import ResumePlan
 from tpu_magic.search.space import Point
 from tpu_magic.storage import RunWriter, Session, StoredRun, TrialRecord
-from tpu_magic.storage.values import label
+from tpu_magic.storage.naming import label
 
 
 def run_scan(options: Options) -> ScanResult:

@@ -10,7 +10,7 @@ from tpu_magic.common.words import listed
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.search.space import Space
 from tpu_magic.storage import TrialRecord
-from tpu_magic.storage.values import label
+from tpu_magic.storage.naming import label
 
 _FAILURES_BEFORE_GIVING_UP = 3
 # How long failures that share a value may take, while the scan looks for a trial without it.
@@ -111,7 +111,7 @@ class EarlyFailures:
             return
         first, exception = failures[0]
         which = f"The first {len(failures)} trials all" if len(failures) > 1 else "The only trial"
-        message = f"{which} failed, so the scan stops with the error of {first.params}."
+        message = f"{which} failed, so the scan stops with the error of {label(first.params)}."
         if len(failures) > 1 and (shared := self._shared_values([t for t, _ in failures.values()])):
             message += f" All have {listed(shared)}: if that is the cause, correct or remove it."
         notify(message)

@@ -6,7 +6,6 @@ with one key, which gives its kind: `{"tuple": [64, 32]}`.
 
 import inspect
 import math
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
+
+from tpu_magic.storage.naming import label
 
 
 @dataclass(frozen=True)
@@ -81,24 +82,6 @@ def with_named_floats(value: Any) -> Any:
     if isinstance(value, list):
         return [with_named_floats(item) for item in value]
     return repr(float(value)) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def label(value: Any) -> str:
-    """A short text for a value, the same in every process."""
-    if inspect.isclass(value) or inspect.isroutine(value):
-        return str(value.__name__)
-    if type(value).__repr__ is not object.__repr__:
-        return re.sub(r" at 0x[0-9a-f]+", "", repr(value))[:200]
-    try:
-        settings = value.get_config()
-    except (AttributeError, NotImplementedError, TypeError):
-        settings = getattr(value, "__dict__", {})
-    shown = [
-        f"{name}={item!r}"
-        for name, item in settings.items()
-        if isinstance(item, int | float | str) and name != "name" and not name.startswith("_")
-    ]
-    return f"{type(value).__name__}({', '.join(shown[:4] + ['...'] * (len(shown) > 4))})"
 
 
 def _look_up(module: str, name: str) -> Any:

@@ -67,7 +67,7 @@ function describeTrial(trial, store) {
       { class: "tmx-lists" },
       pairList(
         "Parameters",
-        [...trial.params].map(([name, cell]) => [name, cell.label]),
+        [...trial.params].map(([name, cell]) => [name, cell.whole]),
       ),
       !trial.spread.size && metrics,
       pairList(

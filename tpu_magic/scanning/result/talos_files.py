@@ -17,7 +17,7 @@ from tpu_magic.common.notices import notify
 from tpu_magic.search.table import make_table, parameter_columns, parameter_names
 from tpu_magic.storage import Session, StoredRun, TrialRecord
 from tpu_magic.storage.journal import replace_durably
-from tpu_magic.storage.values import label
+from tpu_magic.storage.naming import label
 from tpu_magic.upstream.talos_internals import stored_form
 
 _STARTS_A_FORMULA = ("=", "+", "-", "@")
