@@ -1,7 +1,8 @@
 """Real scans in the file that `to_html` writes, opened from `file://` with no network."""
 
+
 import pytest
-from support.scans import quick_scan
+from support.scans import Calls, quick_scan
 
 import tpu_magic
 
@@ -38,3 +39,34 @@ def test_objects_read_by_what_differs_and_a_trial_has_all_their_settings(pages_o
         assert explorer.filtered("amsgrad") == [1, 3]
         assert whole in explorer.text(".tmx-detail")
         assert {line["optimizer"] for line in explorer.downloaded()} == {whole}
+
+
+class FailsLater(Calls):
+    """After the search of four trials, `a=1` raises and `a=2` has no score. `a=4` never works."""
+
+    __slots__ = ()
+
+    def __call__(self, *arguments):
+        super().__call__(*arguments)
+        a, is_again = arguments[4]["a"], len(self.params) > 4
+        if a == 4 or (a == 1 and is_again):
+            raise ValueError(f"no luck with {a}")
+        return {"other" if a == 2 and is_again else "val_loss": a + len(self.params) / 1000}
+
+
+def test_a_finalist_that_failed_opens_with_its_error_and_errors_have_a_column(pages_of):
+    result = quick_scan(FailsLater(), {"a": [1, 2, 3, 4]}, confirm=3, together=1)
+    assert "trial 0 failed when run again: ValueError: no luck with 1" in repr(result)
+    for explorer in pages_of(result):
+        assert explorer.text(".tmx-detail .tmx-badge") == "completed"
+        raised, unscored = explorer.find(".tmx-finalist-failed").all()
+        raised.click()
+        assert explorer.text(".tmx-detail .tmx-badge") == "failed when run again"
+        assert explorer.text(".tmx-error") == "ValueError: no luck with 1"
+        assert "raise ValueError" in explorer.text(".tmx-traceback")
+        unscored.click()
+        assert explorer.text(".tmx-error") == "It gave no finite 'val_loss'."
+        assert explorer.filtered("a=3") == [2]
+        assert explorer.button("error").count() == 0
+        assert explorer.filtered("failed") == [3]
+        assert explorer.text('tr[data-trial="3"] td:last-child') == "ValueError: no luck with 4"

@@ -87,7 +87,7 @@ def test_the_summary_names_every_kind_of_failure_and_counts_a_nan_score():
     lines = text_of(finished([*table, scored(13, math.nan)])).splitlines()
     assert lines[1] == "14 of 14 trials done, 13 failed, 1 without a score"
     assert lines[2:4] == ["trials 0, 1, 2, 3, 4 and 2 more failed: A", "trial 7 failed: B"]
-    assert lines[-1] == "trials 11 and 12 failed in other ways: see the `error` column"
+    assert lines[-1] == "trials 11 and 12 failed in other ways: see the `error` column of `data`"
 
 
 def test_close_scores_and_long_values_read_apart_and_a_lacking_parameter_is_blank():

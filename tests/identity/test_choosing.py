@@ -4,6 +4,7 @@ import pytest
 from support.identities import cell
 from support.scans import GRID, X, formula, noticing, quick_scan
 
+import tpu_magic
 from tpu_magic import TpuMagicError, storage
 from tpu_magic.common.notices import recording
 from tpu_magic.identity.resuming import say_if_device_differs
@@ -151,3 +152,17 @@ def test_only_another_kind_of_device_gets_a_notice():
 def test_a_run_stores_the_source_where_there_is_one():
     assert storage.read_header(quick_scan().path).source.startswith("def formula(")
     assert storage.read_header(quick_scan(model()).path).source is None
+
+
+@pytest.mark.parametrize(
+    ("options", "changed"),
+    [
+        ({"cv": 3}, "the folds"),
+        ({"x_val": X, "y_val": X[:, 0]}, "the data x_val and the data y_val"),
+        ({"val_split": 0.5}, "the option val_split"),
+    ],
+)
+def test_val_split_is_named_only_where_the_user_changed_it(options, changed):
+    quick_scan(params={"a": [1]})
+    assert f": {changed} changed." in noticing(params={"a": [1]}, **options)[1]
+    assert tpu_magic.runs("quick")["changed"].tolist() == ["", changed]

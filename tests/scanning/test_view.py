@@ -28,6 +28,18 @@ def test_a_loaded_run_says_that_it_was_interrupted():
     assert "not run" not in repr(tpu_magic.load("quick"))
 
 
+def test_a_scan_that_an_error_ended_says_so_after_load_too_until_it_goes_on(capsys):
+    calls = Calls()
+    calls.faults = dict.fromkeys(range(1, 7), KeyError("units"))
+    with pytest.raises(KeyError):
+        quick_scan(calls, {"a": range(6)}, together=1, disable_progress_bar=False)
+    for text in capsys.readouterr().out, repr(tpu_magic.load("quick")):
+        said = [line for line in text.splitlines() if "not run" in line]
+        assert said == ["An error (KeyError) stopped the scan, with 3 trials not run."]
+    calls.faults.clear()
+    assert "not run" not in repr(quick_scan(calls, {"a": range(6)}, together=1))
+
+
 def test_folds_source_and_a_confirmation_by_row_reach_the_page_after_load_too(tmp_path):
     quick_scan(cv=2)
     result = quick_scan(params={"a": [2, 3], "b": [10, 20]}, cv=2, confirm=2)  # Rows move up.

@@ -21,7 +21,7 @@ from tpu_magic.explorer.labels import as_number, span_text
 from tpu_magic.explorer.levels import Level, Levels
 from tpu_magic.explorer.python_text import distribution_class, params_source
 from tpu_magic.explorer.records import Advice, Finalists, Row
-from tpu_magic.storage import EvaluationRecord
+from tpu_magic.storage import EvaluationRecord, Result
 from tpu_magic.storage.ranking import infer_direction
 
 _AS_THEY_ARE = ("name", "device", "backend", "metric", "direction", "planned", "path", "activity")
@@ -123,9 +123,14 @@ def _confirmation(table: Finalists, board: Board) -> dict[str, Any]:
             "tied": bool(table.tied[place]),
             "standing": board.ranking.standing(board.rows[number]),
         }
+        | _failure(table.failures.get(number))
         for place, number in enumerate(table.numbers)
     ]
     return {"summary": table.summary, "finalists": finalists}
+
+
+def _failure(result: Result | None) -> dict[str, Any]:
+    return {"error": result.error, "traceback": result.traceback} if result else {}
 
 
 def _advice(advice: Advice) -> dict[str, Any]:

@@ -58,6 +58,8 @@ class Finalists(Confirmation):
     """A confirmation whose `numbers` are those of rows."""
 
     summary: str
+    failures: Mapping[int, Result] = field(default_factory=dict)
+    """For each finalist that has no mean, the evaluation that went wrong. It has an `error`."""
 
 
 class Finding(NamedTuple):

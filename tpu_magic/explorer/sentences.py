@@ -90,7 +90,7 @@ def ending(board: Board) -> str:
     shortfall = f", with {counted(unrun, 'trial')} not run" if unrun > 0 else ""
     if heading.interrupted:
         return f"Interrupted{shortfall}."
-    if not (board.finished and shortfall) or any(shortfall in each for each in heading.remarks):
+    if not (board.finished and shortfall) or any(" not run" in each for each in heading.remarks):
         return ""
     return f"Unfinished{shortfall}: the scan was interrupted, or is still running."
 
@@ -104,7 +104,9 @@ def failures(board: Board) -> list[str]:
         for error, numbers in errors[:_MOST_ERRORS]
     ]
     if others := {number for _, numbers in errors[_MOST_ERRORS:] for number in numbers}:
-        lines.append(f"{_trials(others)} failed in other ways: see the `error` column")
+        lines.append(f"{_trials(others)} failed in other ways: see the `error` column of `data`")
+    for number, result in board.confirmation.failures.items() if board.confirmation else ():
+        lines.append(f"trial {number} failed when run again: {one_line(str(result.error), 200)}")
     return lines
 
 

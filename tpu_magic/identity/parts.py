@@ -10,6 +10,8 @@ from tpu_magic.common.words import listed
 
 MODEL = "the model function"
 DATA = "the data "
+VAL_SPLIT = "the option val_split"
+FOLDS = "the folds"
 ABSENT = "absent"
 FRESH = "fresh"  # Marks a run that `fresh=True` started. It is never compared.
 # Parts that count only where both scans have them. A layer has no shapes until it is built, a
@@ -55,6 +57,10 @@ def essential(changed: list[str], one: Mapping[str, str], other: Mapping[str, st
     one_sided = [name for name in changed if name.startswith("`") and name not in in_both]
     if any(name.startswith(("`", MODEL)) for name in in_both):
         changed = [name for name in changed if name not in one_sided]
+    # It is None wherever folds, `x_val` or a stream take its place, whatever the user passed.
+    is_replaced = "None" in (one.get(VAL_SPLIT), other.get(VAL_SPLIT))
+    if is_replaced and any(name.startswith((FOLDS, DATA)) for name in changed):
+        changed = [name for name in changed if name != VAL_SPLIT]
     whole = {name: variable_in(name) for name in changed if name.startswith("`")}
     return [
         name

@@ -15,7 +15,7 @@ from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.splits import Splits, shape_of
 from tpu_magic.evaluation.interrupts import keeping_interrupts
 from tpu_magic.evaluation.runner import Listener, Runner, Setup
-from tpu_magic.identity import resuming
+from tpu_magic.identity import parts, resuming
 from tpu_magic.identity.identity import Identity
 from tpu_magic.scanning.confirming import Confirming
 from tpu_magic.scanning.keeping import ModelKeeper
@@ -148,6 +148,9 @@ def _showing(run: StoredRun, status: Status) -> Iterator[None]:
             f"`import tpu_magic; tpu_magic.load({str(run.path)!r})`."
         )
         raise
+    except Exception as error:
+        status.note_error(error)
+        raise
     finally:
         status.explorer.finish()
         write_talos_files(run, status.session, run.shown_trials())
@@ -195,12 +198,12 @@ def _settings(options: Options) -> dict[str, Any]:
         # Of the first dict alone, so that adding another to a list keeps the run.
         "the parameters' names": sorted(options.space.branches[0].dimensions),
         "the seed": options.seed,
-        "the option val_split": options.data.val_split,
+        parts.VAL_SPLIT: options.data.val_split,
         "the epoch to keep": kept_epoch,
         "the saving of models": options.save_models,
         "the dtype policy": "float32" if keras is None else keras.config.dtype_policy().name,
     }
-    return settings | ({"the folds": options.folds.digest} if options.folds.digest else {})
+    return settings | ({parts.FOLDS: options.folds.digest} if options.folds.digest else {})
 
 
 def _session(

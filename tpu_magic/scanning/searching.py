@@ -74,7 +74,8 @@ class Search:
         if failed := sum(trial.status == "failed" for trial in self.trials.values()):
             notify(
                 f"{failed:,} of {counted(len(self.trials), 'trial')} failed: see the `error` "
-                "column. Pass `retry=True` to run those again."
+                "column of the result's `data`, or type `failed` in the explorer's filter. Pass "
+                "`retry=True` to run those again."
             )
 
     def finalists(self) -> dict[int, TrialRecord]:

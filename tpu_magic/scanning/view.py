@@ -6,13 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from tpu_magic.advice import advise, condensed
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.interval import Interval
 from tpu_magic.common.notices import inform, notify
+from tpu_magic.common.words import counted
 from tpu_magic.explorer import Advice, Explorer, Finalists, Heading, Row
-from tpu_magic.search.confirmation import caveat_of, ranking_of, summary_of
+from tpu_magic.search.confirmation import caveat_of, failures_of, ranking_of, summary_of
 from tpu_magic.search.dimensions import Dimension, as_distribution
 from tpu_magic.search.space import branches_of
-from tpu_magic.storage import Confirmation, Ranking, RunWriter, Session, StoredRun, TrialRecord
+from tpu_magic.storage import Ranking, RunWriter, Session, StoredRun, TrialRecord
 from tpu_magic.storage.values import encode
 
 _MOST_LISTED = 10_000  # Of a longer list, the explorer knows only the values that were drawn.
@@ -59,6 +61,14 @@ class Status:
         """Add it to the summary, which `load` shows too."""
         self.update(remarks=[*self.session.remarks, sentence])
         self.say_unless_shown(sentence)
+
+    def note_error(self, error: Exception) -> None:
+        """Otherwise nothing tells this run from one that was killed, or is still going."""
+        if (unrun := self.session.planned - len(self._writer.run.shown_trials())) > 0:
+            shortfall = f"with {counted(unrun, 'trial')} not run"
+            sentence = f"An error ({type(error).__name__}) stopped the scan, {shortfall}."
+            with suppress(TpuMagicError):  # The disk may be what failed.
+                self.update(remarks=[*self.session.remarks, sentence])
 
     def say_unless_shown(self, sentence: str) -> None:
         """For what the explorer shows anyway, as nothing is said twice."""
@@ -116,7 +126,7 @@ def conclude(
         filter(None, [caveat_of(run, ranking), _of_the_refit(run, ranking, trials)])
     ):
         explorer.update_heading(remarks=[*session.remarks, *remarks])
-    finalists = _finalists(ranking.confirmation, trials) if ranking.confirmation else None
+    finalists = _finalists(run, ranking, trials)
     explorer.conclude(finalists, condensed(advice_of(session, trials, ranking)))
 
 
@@ -167,10 +177,13 @@ def _of_the_refit(run: StoredRun, ranking: Ranking, trials: Sequence[TrialRecord
     return f"The refit gave no model, so `best_model()` is the search's own. {error}".strip()
 
 
-def _finalists(table: Confirmation, trials: Sequence[TrialRecord]) -> Finalists:
+def _finalists(run: StoredRun, ranking: Ranking, trials: Sequence[TrialRecord]) -> Finalists | None:
+    if (table := ranking.confirmation) is None:
+        return None
     rows = {trial.number: position for position, trial in enumerate(trials)}
     by_row = replace(table, numbers=[rows[number] for number in table.numbers])
-    return Finalists(**vars(by_row), summary=summary_of(table, rows))
+    failures = {rows[number]: record for number, record in failures_of(run, ranking).items()}
+    return Finalists(**vars(by_row), summary=summary_of(table, rows), failures=failures)
 
 
 def _shown_values(given: Any) -> Sequence[Any] | Interval:

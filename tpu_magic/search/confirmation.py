@@ -196,6 +196,20 @@ def _folds_of(trial: TrialRecord) -> int:
     return 1 + max((fold for fold, _ in trial.evaluations), default=0)
 
 
+def failures_of(run: StoredRun, ranking: Ranking) -> dict[int, EvaluationRecord]:
+    """For each finalist that failed when it ran again, the evaluation that shows why."""
+    table = ranking.confirmation
+    failed = set(table.numbers) - set(table.ranking) if table else ()
+    unscored = [
+        record
+        for record in run.evaluations.values()
+        if record.confirms and record.number in failed and ranking.score(record) is None
+    ]
+    unscored.sort(key=lambda record: (record.repeat, record.fold), reverse=True)  # The first stays.
+    no_score = f"It gave no finite {ranking.metric!r}."
+    return {record.number: replace(record, error=record.error or no_score) for record in unscored}
+
+
 def caveat_of(run: StoredRun, ranking: Ranking) -> str | None:
     """A sentence for a run that has no winner, or not the confirmed one that was asked for."""
     if ranking.confirmation is not None:

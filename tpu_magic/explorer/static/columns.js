@@ -82,13 +82,14 @@ export const TRIAL_COLUMN = factColumn("trial", (trial) => measured(trial.number
 export const STATUS_COLUMN = factColumn("status", (trial) => worded(trial.status));
 export const WEIGHTS_COLUMN = factColumn("weight_count", (trial) => measured(trial.weights, String));
 export const BREAKS_COLUMN = factColumn("breaks", (trial) => worded(trial.breaks.join(", ")));
+export const ERROR_COLUMN = factColumn("error", (trial) => worded(trial.error));
 export const FACT_COLUMNS = [
   factColumn("round_epochs", (trial) => measured(trial.epochs, String)),
   factColumn("duration", (trial) => measured(trial.duration, formatSeconds)),
   factColumn("compile_time", (trial) => measured(trial.compile, formatSeconds)),
   factColumn("train_time", (trial) => measured(trial.train, formatSeconds)),
   STATUS_COLUMN,
-  factColumn("error", (trial) => worded(trial.error)),
+  ERROR_COLUMN,
 ];
 
 // The number that a reader takes from a cell: 0.3 for 0.30000000000000004.

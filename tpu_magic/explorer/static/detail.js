@@ -18,11 +18,11 @@ export class DetailView {
     this.title.textContent = trial ? `Trial ${trial.number}` : "Trial";
     refill(
       this.badges,
-      trial && html("span", { class: `tmx-badge tmx-${trial.status}` }, trial.status),
+      trial && badgeOf(trial),
       trial?.rank !== undefined && html("span", { class: "tmx-hint" }, standingOf(trial, scored)),
     );
     // Redrawing the same trial would undo the reader's scrolling and their selected text.
-    const version = `${trial?.epochs} ${[...this.store.digits.values()]}`;
+    const version = `${trial?.epochs} ${trial?.failedAgain} ${[...this.store.digits.values()]}`;
     if (this.body.firstChild && trial === this.trial && version === this.version) return;
     [this.trial, this.version] = [trial, version];
     refill(
@@ -32,6 +32,11 @@ export class DetailView {
         : html("div", { class: "tmx-note" }, "No trial to show."),
     );
   }
+}
+
+function badgeOf({ failedAgain, status }) {
+  const [kind, text] = failedAgain ? ["failed", "failed when run again"] : [status, status];
+  return html("span", { class: `tmx-badge tmx-${kind}` }, text);
 }
 
 function standingOf({ breaks, finalist, rank }, scored) {
@@ -58,9 +63,10 @@ function describeTrial(trial, store) {
     ...trial.notices,
     ...(trial.ordinary ? [`Not on the fast path: ${trial.ordinary}`] : []),
   ];
+  const { error, traceback } = trial.failedAgain ? trial.finalist : trial;
   return [
-    trial.error && html("div", { class: "tmx-error" }, trial.error),
-    trial.traceback && html("pre", { class: "tmx-traceback" }, trial.traceback),
+    error && html("div", { class: "tmx-error" }, error),
+    traceback && html("pre", { class: "tmx-traceback" }, traceback),
     trial.folds.length > 0 && foldList(trial, store),
     html(
       "div",

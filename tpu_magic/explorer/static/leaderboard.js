@@ -1,6 +1,12 @@
 // The table of matching trials, a page at a time.
 import { ColumnChooser } from "./chooser.js";
-import { BREAKS_COLUMN, STATUS_COLUMN, TRIAL_COLUMN, compareCells } from "./columns.js";
+import {
+  BREAKS_COLUMN,
+  ERROR_COLUMN,
+  STATUS_COLUMN,
+  TRIAL_COLUMN,
+  compareCells,
+} from "./columns.js";
 import { button, byKey, html, panel, refill } from "./dom.js";
 import { formatCount, formatSpread } from "./format.js";
 import { breakable, distinctLabels } from "./names.js";
@@ -104,7 +110,8 @@ export class LeaderboardView {
     if (chosen.has(column.key)) return chosen.get(column.key);
     if (column.kind === "param") return this.store.varying.includes(column);
     if (column === this.store.confirmed) return true;
-    if (column === BREAKS_COLUMN) return this.onPage.some((trial) => trial.breaks.length);
+    if (column === BREAKS_COLUMN || column === ERROR_COLUMN)
+      return this.onPage.some((trial) => column.cell(trial).label);
     if (this.store.head.constraints.some(([name]) => name === column.heading)) return true;
     if (column.kind === "metric")
       return column.name === this.store.head.metric || column.name.startsWith("val_");

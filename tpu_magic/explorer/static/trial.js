@@ -29,6 +29,10 @@ export class Trial {
     this.finalist = undefined; // Its line in the confirmation.
   }
 
+  get failedAgain() {
+    return this.finalist?.holds === false;
+  }
+
   // Each curve is points `[epoch, value]`. They stay packed until drawn, and most never are.
   curves(name) {
     if (typeof this.history.get(name) === "string") {
