@@ -1,6 +1,5 @@
 """Real scans in the file that `to_html` writes, opened from `file://` with no network."""
 
-
 import pytest
 from support.scans import Calls, quick_scan
 
@@ -66,7 +65,9 @@ def test_a_finalist_that_failed_opens_with_its_error_and_errors_have_a_column(pa
         assert "raise ValueError" in explorer.text(".tmx-traceback")
         unscored.click()
         assert explorer.text(".tmx-error") == "It gave no finite 'val_loss'."
+        assert explorer.text('tr[data-trial="3"] td:last-child') == "ValueError: no luck with 4"
         assert explorer.filtered("a=3") == [2]
         assert explorer.button("error").count() == 0
         assert explorer.filtered("failed") == [3]
-        assert explorer.text('tr[data-trial="3"] td:last-child') == "ValueError: no luck with 4"
+        headings = explorer.find(".tmx-sort").all_inner_texts()
+        assert headings.index("error") < headings.index("a")  # In view, however many there are.

@@ -123,8 +123,15 @@ function foldList(trial, store) {
 }
 
 function pairList(title, pairs) {
+  // An object's settings break before a value, since half of a number reads as another.
+  const pieces = (text) => text.split(/(?<=[(=])/).map((piece) => [piece, html("wbr")]);
   const entries = pairs.map(([name, text]) =>
-    html("div", { class: "tmx-pair" }, html("span", {}, breakable(name)), html("span", {}, text)),
+    html(
+      "div",
+      { class: "tmx-pair" },
+      html("span", {}, breakable(name)),
+      html("span", {}, pieces(text)),
+    ),
   );
   return pairs.length > 0 && html("div", {}, html("div", { class: "tmx-label" }, title), entries);
 }

@@ -68,6 +68,7 @@ export class LeaderboardView {
     const metric = store.metrics.get(store.head.metric);
     const leading = store.about.confirmation ? store.confirmed : metric;
     const ahead = [TRIAL_COLUMN, leading, metric, store.head.constraints.length && BREAKS_COLUMN];
+    if (trials.length && trials.every(({ error }) => error)) ahead.push(ERROR_COLUMN);
     const offered = [...new Set([...ahead, ...store.params.values(), ...store.columns])].filter(
       Boolean,
     );
