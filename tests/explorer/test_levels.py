@@ -113,6 +113,7 @@ def test_keras_objects_read_as_their_class_and_what_was_chosen(runtime):
         "MeanAbsoluteError()": losses.MeanAbsoluteError(),
         "BinaryCrossentropy(from_logits=True)": losses.BinaryCrossentropy(from_logits=True),
         "Precision(top_k=2)": metrics.Precision(top_k=2),
+        "Recall(name='hits')": metrics.Recall(name="hits"),
         "L2(l2=0.01)": regularizers.L2(0.01),
         "Adam(learning_rate=0.001, amsgrad=True)": optimizers.Adam(1e-3, amsgrad=True),
         "SGD(learning_rate=CosineDecay(initial_learning_rate=0.1, decay_steps=7))": (
@@ -138,6 +139,8 @@ def test_objects_of_one_class_show_only_what_differs(runtime):
     ]
     config = make_dataclass("Config", [(f"setting_{n}", int, 0) for n in range(30)])
     assert labels_of([config(), config(setting_29=1)])[1] == "Config(..., setting_29=1)"
+    design = make_dataclass("Design", ["name", ("layers", int, 2)])
+    assert labels_of([design("a"), design("a", 3)])[1] == "Design(..., layers=3)"
     assert labels_of(["f(a=1, b=1)", "f(a=1, b=2)"]) == ["f(a=1, b=1)", "f(a=1, b=2)"]
 
 

@@ -36,7 +36,7 @@ def _text(value: Any, depth: int) -> str:
         return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
     if kind is dict:
         return "{" + _joined(f"{inner(key)}: {inner(item)}" for key, item in value.items()) + "}"
-    if hasattr(kind, "layers") and hasattr(value, "name"):  # A model's settings fill pages.
+    if hasattr(kind, "layers") and hasattr(kind, "fit"):  # A model's settings fill pages.
         return f"{kind.__name__}(name={value.name!r})"
     settings = _config_of(value)
     if settings is None and kind.__repr__ is not object.__repr__:
@@ -58,10 +58,10 @@ def _joined(texts: Iterable[str]) -> str:
 def _config_of(value: Any) -> Mapping[Any, Any] | None:
     """Keras's `repr`s give the base class, or a name with a counter, and not the settings."""
     try:
-        config = value.get_config()
+        config = type(value).get_config(value)
     except (AttributeError, NotImplementedError, TypeError):
         return None
-    return _chosen(config)
+    return _chosen(config, type(value).__name__)
 
 
 def _attributes_of(value: Any) -> Mapping[Any, Any]:
@@ -72,12 +72,16 @@ def _attributes_of(value: Any) -> Mapping[Any, Any]:
     return attributes
 
 
-def _chosen(config: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """Without what Keras fills in by itself."""
-    dtype = config.get("dtype")
-    dtype = dtype.get("config", {}).get("name") if isinstance(dtype, dict) else dtype
-    chosen = {name: item for name, item in config.items() if name not in ("name", "dtype")}
-    return chosen if dtype in (None, "float32") else chosen | {"dtype": dtype}
+def _chosen(config: Mapping[Any, Any], class_name: str) -> Mapping[Any, Any]:
+    """Without what Keras fills in by itself: float32, and a name such as `dense_3`."""
+    chosen = dict(config)
+    if isinstance(policy := chosen.get("dtype"), dict):
+        chosen["dtype"] = policy.get("config", {}).get("name")
+    if chosen.get("dtype") == "float32":
+        del chosen["dtype"]
+    if re.sub(r"_\d+$|_", "", str(chosen.get("name"))).lower() == class_name.lower():
+        chosen.pop("name", None)
+    return chosen
 
 
 def _arguments(kind: Any, settings: Mapping[Any, Any], depth: int) -> Iterator[str]:
@@ -100,7 +104,7 @@ def _setting(item: Any, depth: int) -> str:
     if not isinstance(config, dict):
         return str(config)  # A function's name.
     kind = getattr(sys.modules.get(item.get("module", "")), name, None)
-    return f"{name}({_joined(_arguments(kind, _chosen(config), depth))})"
+    return f"{name}({_joined(_arguments(kind, _chosen(config, name), depth))})"
 
 
 def _is_default(text: str, default: Any) -> bool:
