@@ -312,6 +312,9 @@ def test_the_best_epoch_is_counted_in_epochs_and_not_in_validations(epochs, foll
     trials = grid(params, lambda p: p["seed"] + abs(TIME - TIME[9]))
     advice = advise([replace(trial, epochs=120) for trial in trials], params, LOSS)
     assert "best near epoch 50 " in advice.findings[0].message
+    listed = {"val_loss": [*range(1, 10), *range(106, 121)]}
+    trials = [replace(trial, epochs=120, logged_epochs=listed) for trial in trials]
+    assert "best near epoch 106 " in advise(trials, params, LOSS).findings[0].message
     assert advice.next_params["epochs"] == [following]
 
 

@@ -1,7 +1,9 @@
 """Real scans in the file that `to_html` writes, opened from `file://` with no network."""
 
+import re
+
 import pytest
-from support.scans import Calls, quick_scan
+from support.scans import Calls, linear_model, quick_scan
 
 import tpu_magic
 
@@ -71,3 +73,38 @@ def test_a_finalist_that_failed_opens_with_its_error_and_errors_have_a_column(pa
         assert explorer.filtered("failed") == [3]
         headings = explorer.find(".tmx-sort").all_inner_texts()
         assert headings.index("error") < headings.index("a")  # In view, however many there are.
+
+
+def validating_seldom(x_train, y_train, x_val, y_val, params):
+    model = linear_model(params["rate"])
+    history = model.fit(
+        x_train,
+        y_train,
+        validation_data=(x_val, y_val),
+        validation_freq=params["freq"],
+        epochs=8,
+        verbose=0,
+    )
+    return history, model
+
+
+def epochs_drawn(explorer, number):
+    """Those of a trial's validation curve, by where its training curve has its points."""
+    explorer.find(f'tr[data-trial="{number}"]').click()
+    explorer.settle()
+    paths = explorer.find(".tmx-curves .tmx-highlight").evaluate_all(
+        "paths => paths.map(path => path.getAttribute('d'))"
+    )
+    training, validation = ([float(x) for x in re.findall(r"[ML]([\d.]+),", d)] for d in paths)
+    return [training.index(x) + 1 for x in validation]
+
+
+@pytest.mark.parametrize("cv", [None, 2])
+def test_validation_points_are_at_their_epochs_in_pruned_trials_too(pages_of, cv):
+    params = [{"rate": [0.1, 0.05, 1e-5], "freq": [[2, 3, 7]]}, {"rate": [0.3], "freq": [3]}]
+    result = quick_scan(validating_seldom, params, prune="halving", cv=cv, seed=0)
+    assert result.data["status"][[0, 2, 3]].tolist() == ["completed", "pruned", "completed"]
+    assert result.data["round_epochs"][2] == 7
+    for explorer in pages_of(result):
+        assert epochs_drawn(explorer, 0) == epochs_drawn(explorer, 2) == [2, 3, 7]
+        assert epochs_drawn(explorer, 3) == [3, 6]

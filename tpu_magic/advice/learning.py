@@ -75,7 +75,9 @@ class _Scores:
 
     def best_epoch(self) -> int:
         means, width = self._stretches()
-        return (int(means.argmin()) + width // 2 + 1) * (self.epochs // len(self.values))
+        place = int(means.argmin()) + width // 2
+        logged = self.trial.logged_epochs.get(self._metric, [])[place:]
+        return logged[0] if logged else (place + 1) * (self.epochs // len(self.values))
 
     def _stretches(self) -> tuple[np.ndarray, int]:
         width = max(1, len(self.values) // 8)

@@ -32,6 +32,7 @@ from tpu_magic.fitting.context import ExtraCallbacks, FitContext, current_contex
 from tpu_magic.identity.reach import reach
 from tpu_magic.storage import Result
 from tpu_magic.storage.model_files import serialise
+from tpu_magic.storage.records import logged_epochs
 
 
 class Evaluator:
@@ -179,9 +180,16 @@ def _completed(
     epochs = max(map(len, result.history.values()), default=0)
     if context.last_curve and (is_told_by_history or not result.history):
         epochs = context.last_curve.epoch_count
+    logged = {
+        name: own
+        for curve, history in zip(context.curves, curves, strict=True)
+        for name, own in logged_epochs(curve.epochs).items()
+        if history[name] == result.history.get(name)
+    }
     return replace(
         result,
         epochs=epochs,
+        logged_epochs=logged,
         curves=[] if is_told_by_history else curves,
         reported=[[step, value] for step, value in context.reported],
         duration=seconds + context.resumed_seconds,

@@ -144,6 +144,7 @@ def _row(row: Row, board: Board) -> dict[str, Any]:
     times = {"duration": row.duration, "compile": row.compile_seconds, "train": row.train_seconds}
     extras: dict[str, Any] = {
         "spread": _metrics(row.spread),
+        "logged": list(row.logged_epochs.items()),
         "folds": [_fold(fold) for fold in row.folds],
         "error": row.error,
         "traceback": row.traceback,

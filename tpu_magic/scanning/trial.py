@@ -72,6 +72,7 @@ class OpenTrial:
                 metrics={name: float(np.mean(values)) for name, values in columns.items()},
                 spread={n: float(np.std(v, ddof=1)) for n, v in columns.items() if len(v) > 1},
                 history=_mean_history(scored or [last]),
+                logged_epochs=_longest_logged(scored or [last]),
                 epochs=round(np.mean([each.epochs for each in counted])),
                 duration=sum(each.duration for each in counted),
                 compile_seconds=sum(each.compile_seconds for each in counted),
@@ -96,3 +97,9 @@ def _mean_history(results: Sequence[Result]) -> dict[str, list[float]]:
         padded = [curve + curve[-1:] * (longest - len(curve)) for curve in curves]
         history[name] = np.mean(padded, axis=0).tolist() if curves else []
     return history
+
+
+def _longest_logged(results: Sequence[Result]) -> dict[str, list[int]]:
+    """A mean history is as long as the longest."""
+    pairs = [pair for each in results for pair in each.logged_epochs.items()]
+    return dict(sorted(pairs, key=lambda pair: len(pair[1])))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tpu_magic.common.notices import notify
 from tpu_magic.storage import Ranking, Result, TrialRecord
+from tpu_magic.storage.records import logged_epochs
 
 _FACTOR = 3
 _SHORT_FIT = 9  # With fewer epochs, waiting for the third would save too little.
@@ -193,6 +194,7 @@ class Halving:
             metrics={**logs, metric: heard[-1][2][metric]},
             history=curves[model] if curves else {},
             epochs=epoch + 1,
+            logged_epochs=logged_epochs([each for own, _, each in epochs if own == model]),
             curves=curves if curves[1:] else [],
             reported=[[step, scores[metric]] for kind, step, scores in heard if kind == _REPORTS],
             duration=result.duration,

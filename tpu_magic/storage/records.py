@@ -6,6 +6,7 @@ record, which this one passes over; any other change needs a new format number.
 
 import math
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
@@ -110,6 +111,8 @@ class Result:
     traceback: str | None = None
     # The epochs of each model that was fitted. Empty where `history` says the same.
     curves: list[dict[str, list[float]]] = field(default_factory=list)
+    # For each series of `history` that skips epochs, as with `validation_freq`: those it has.
+    logged_epochs: dict[str, list[int]] = field(default_factory=dict)
     reported: list[list[float]] = field(default_factory=list)  # Pairs of a step and a score.
     weight_count: int | None = None  # How many numbers its model holds.
     # For each call of `fit`: its epochs up to the weights that were kept, and any changing rates.
@@ -130,6 +133,15 @@ class Result:
     def result_fields(self) -> dict[str, Any]:
         """The keyword arguments that give another kind of record this result."""
         return {spec.name: getattr(self, spec.name) for spec in fields(Result)}
+
+
+def logged_epochs(epochs: Sequence[Mapping[str, float]]) -> dict[str, list[int]]:
+    """The field of that name, from the logs of each epoch. Epochs count from 1."""
+    logged: dict[str, list[int]] = {}
+    for epoch, logs in enumerate(epochs, 1):
+        for name in logs:
+            logged.setdefault(name, []).append(epoch)
+    return {name: own for name, own in logged.items() if len(own) < len(epochs)}
 
 
 @dataclass(frozen=True, kw_only=True)

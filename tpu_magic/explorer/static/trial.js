@@ -11,6 +11,7 @@ export class Trial {
     this.spread = numbers(row.spread);
     this.folds = row.folds ?? [];
     this.history = new Map(row.history);
+    this.logged = new Map(row.logged); // The epochs of each series that skips some.
     this.longest = Math.max(0, ...[...this.history.values()].map(packedLength));
     this.epochs = row.epochs || this.longest;
     this.duration = Number(row.duration);
@@ -37,9 +38,10 @@ export class Trial {
   curves(name) {
     if (typeof this.history.get(name) === "string") {
       const values = unpack(this.history.get(name));
-      // With `validation_freq`, Keras's history is shorter and does not say which epochs it has.
+      // An older run, or a history that the function made itself, does not say which it skips.
       const period = Math.floor(this.longest / values.length);
-      const points = Array.from(values, (value, index) => [(index + 1) * period, value]);
+      const epochOf = (index) => this.logged.get(name)?.[index] ?? (index + 1) * period;
+      const points = Array.from(values, (value, index) => [epochOf(index), value]);
       this.history.set(name, points);
     }
     return this.history.has(name) ? [this.history.get(name)] : [];
