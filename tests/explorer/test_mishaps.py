@@ -134,6 +134,26 @@ def test_64_running_trials_all_show_at_once(notebook, explorer, release):
     notebook.wait()
 
 
+def test_the_view_follows_a_scan_whose_pages_start_afresh(notebook, explorer, release):
+    notebook.start(
+        "def idle():\n"
+        "    for _ in range(12):\n"
+        "        explorer.update_heading(activity='x' * 50_000); explorer._view._send()\n"
+        "    explorer.update_heading(activity='Rested'); explorer._view._send()\n"
+        "scan(range(4), 'a', idle, 'b', range(4, 8))"
+    )
+    explorer.wait_for(4)
+    details = explorer.find(".tmx-lists").element_handle()
+    release("a")
+    expect(explorer.find(".tmx-stat-left")).to_contain_text("Rested")
+    assert details.evaluate("element => element.isConnected")
+    release("b")
+    explorer.wait_for(8)
+    expect(explorer.find(".tmx-alert")).to_have_count(0)
+    notebook.wait()
+    assert notebook.value("explorer._view._widget.get_state()['first_page']") > 0
+
+
 def test_clearing_the_cell_or_displaying_again_leaves_one_explorer(notebook, explorer):
     for code in [
         "scan(range(4), clear_output, range(4, 8), lambda: clear_output(wait=True))",

@@ -79,9 +79,39 @@ def kernel(request):
         yield started
 
 
-def pages_of(cell):
+def states_of(cell):
     states = [message["content"].get("data", {}).get("state", {}) for message in cell.messages]
-    return [json.loads(s[f"page_{s['page_count'] - 1}"]) for s in states if "page_count" in s]
+    return [state for state in states if "page_count" in state]
+
+
+def newest_page(state):
+    return json.loads(state[f"page_{state['page_count'] - 1 - state['first_page']}"])
+
+
+def pages_of(cell):
+    return list(map(newest_page, states_of(cell)))
+
+
+@pytest.mark.slow
+def test_the_widgets_state_does_not_grow_with_the_number_of_updates(kernel):
+    cell = kernel.check(
+        "explorer = Explorer(heading(21), rows(20)); explorer.show()\n"
+        "explorer.trial_started(20, {})\n"
+        "for epoch in range(1500):\n"
+        "    explorer.epoch_ended(20, {'loss': epoch}); explorer._view._send()\n"
+        "explorer.trial_finished(row(20)); explorer.finish()"
+    )
+    state, sizes = {}, []
+    for change in states_of(cell):
+        state |= {key: value for key, value in change.items() if "page" in key}
+        sizes.append(sum(len(str(value)) for value in state.values()))
+    assert len(sizes) > 1500
+    assert max(sizes) < 250_000
+    assert len(state) < 500
+    # A browser that reads nothing until the end still finds every row.
+    slots = range(state["page_count"] - state["first_page"])
+    pages = [json.loads(state[f"page_{slot}"]) for slot in slots]
+    assert [new["number"] for page in pages for new in page["rows"]] == list(range(21))
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.feed import Feed
 from tpu_magic.explorer.importance import Importance, obstacle, rank_parameters
 from tpu_magic.explorer.pacing import Budget
+from tpu_magic.explorer.pages import Pages
 
 _RANKING_SHARE = 0.015
 _RANKING_SECONDS = 0.15  # A guess, until one ranking has been timed.
@@ -21,12 +22,6 @@ _UNRANKED = Importance(note="The ranking comes when the kernel has a moment.")
 
 
 class ExplorerWidget(anywidget.AnyWidget):
-    """Each page is sent once, under a state key of its own: `page_0`, `page_1`, ...
-
-    A custom message, or one key that is overwritten, would be lost on a browser that is still
-    loading the script, and a busy kernel cannot be asked to repeat it. Keys wait to be read.
-    """
-
     _esm = assets.script("widget.js")
     style_sheet = traitlets.Unicode(assets.style_sheet()).tag(sync=True)
     fallback_class = traitlets.Unicode().tag(sync=True)
@@ -42,15 +37,12 @@ class ExplorerWidget(anywidget.AnyWidget):
         self._board = board
         self._was_live = not board.finished
         self._summary_class = fallback_class
-        self._feed = Feed(board)
-        self._page_count = 1
+        self._pages = Pages(board, self._page)
         self._importance = obstacle(board) or _UNRANKED
         self._ranked: tuple[Any, ...] | None = None
         importing = 0 if "sklearn.ensemble" in sys.modules else _IMPORT_SECONDS
         self._budget = Budget(_RANKING_SHARE, _RANKING_SECONDS + importing)
-        self._first_page: str | None = self._page(self._feed)
         super().__init__(fallback_class=fallback_class)
-        self._first_page = None
         self.on_msg(self._answer)
 
     def send_news(self) -> None:
@@ -60,7 +52,6 @@ class ExplorerWidget(anywidget.AnyWidget):
             self._rank()
         elif self._ranked is None or self._ranked[0] != self._goal():
             self._importance = _UNRANKED
-        self._page_count += 1
         self.send_state("page_count")
 
     def selected(self) -> list[int] | None:
@@ -78,24 +69,18 @@ class ExplorerWidget(anywidget.AnyWidget):
 
     def get_state(self, key: Any = None, drop_defaults: bool = False) -> dict[str, Any]:
         if key == "page_count":
-            return self._page_state(self._page(self._feed))
+            return self._pages.news()
         state: dict[str, Any] = super().get_state(key, drop_defaults)
-        if key is None:
-            # A reloaded browser gets everything as the newest page, so old pages need not be kept.
-            state |= self._page_state(self._first_page or self._page(Feed(self._board)))
-        return state
+        return state | self._pages.whole() if key is None else state
 
-    def _page_state(self, page: str) -> dict[str, Any]:
-        return {f"page_{self._page_count - 1}": page, "page_count": self._page_count}
-
-    def _page(self, feed: Feed) -> str:
+    def _page(self, feed: Feed, number: int) -> str:
         # A ranking that a short scan could not afford is left for the browser to ask for.
         due = self._board.finished and self._importance_is_stale()
         # For a page that has missed the last update of the summary, and would save an older one.
         final = (
             summary.as_bundle(self._board, self._summary_class) if self._board.finished else None
         )
-        return feed.next_page(self._importance, importance_due=due, summary=final)
+        return feed.next_page(self._importance, importance_due=due, summary=final, number=number)
 
     def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
         match request:
@@ -103,7 +88,7 @@ class ExplorerWidget(anywidget.AnyWidget):
                 self._rank()
                 self.send_news()
             case {"kind": "catch up", "rows": rows}:
-                self._feed = Feed(self._board, rows)
+                self._pages.repeat_from(rows)
                 self.send_news()
             case {"kind": "selection", "report": report}:
                 known = json.loads(self.selection) or report

@@ -38,12 +38,17 @@ export class Link {
     const { model, store } = this;
     const pages = [];
     let hasGap = false;
+    const firstPage = model.get("first_page");
+    this.pagesRead = Math.max(this.pagesRead, firstPage);
     for (; this.pagesRead < model.get("page_count"); this.pagesRead++) {
-      const text = model.get(`page_${this.pagesRead}`);
-      hasGap ||= !text;
-      if (!text) continue;
-      const page = JSON.parse(text);
-      pages.push(page);
+      const page = JSON.parse(model.get(`page_${this.pagesRead - firstPage}`) || "null");
+      // Where a page was lost, its key is empty or still holds an older one.
+      if (page?.number !== this.pagesRead) {
+        hasGap = true;
+        continue;
+      }
+      // Reading a row again would redraw its details, under a reader who is scrolling them.
+      pages.push({ ...page, rows: page.rows.slice(Math.max(0, this.rowsRead - page.first)) });
       this.lacksRows = page.first > this.rowsRead;
       if (this.lacksRows) continue;
       this.rowsRead = page.first + page.rows.length;
