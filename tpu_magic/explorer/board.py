@@ -5,11 +5,11 @@ import itertools
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tpu_magic.explorer.labels import digits_to_tell_apart
+from tpu_magic.explorer.digits import MetricValues, digits_to_tell_apart
 from tpu_magic.explorer.levels import Level, levels_by_name
 from tpu_magic.explorer.records import Advice, Finalists, Heading, Row
 from tpu_magic.explorer.time_left import Pace
@@ -54,6 +54,7 @@ class Board:
         self.compile_seconds = self.train_seconds = 0.0
         self._standings: list[Standing] = []  # Of the rows with a score, before any confirmation.
         self.params = levels_by_name(heading.space)
+        self._metrics: defaultdict[str, MetricValues] = defaultdict(MetricValues)
         self._rows_with: Counter[str] = Counter()
         for row in rows:
             self._add(row)
@@ -109,10 +110,13 @@ class Board:
         return [self.rows[standing[-1]] for standing in self._standings]
 
     def digits(self) -> dict[str, int]:
-        """For each metric, the significant digits that tell the leaders apart."""
+        """For each metric, the significant digits that tell its values apart, the best first."""
         leaders = [row.metrics for row in self.leaders(LEADERS)]
-        names = leaders[0] if leaders else ()
-        return {name: digits_to_tell_apart(each.get(name) for each in leaders) for name in names}
+        digits = {}
+        for name, values in self._metrics.items():
+            groups = [[each.get(name) for each in leaders], *self._close_calls(name)]
+            digits[name] = max(values.digits(), *map(digits_to_tell_apart, groups))
+        return digits
 
     def varying_params(self) -> list[str]:
         """Those with several values, and those that some trials lack."""
@@ -137,12 +141,24 @@ class Board:
             limits.append(self.heading.deadline - time.time())
         return min(limits) if limits and min(limits) > 0 else None
 
+    def _close_calls(self, metric: str) -> list[Sequence[Any]]:
+        """Scores that decide the winner: the best, where the leaders tie, and the finalists'."""
+        if metric != self.heading.metric:
+            return []
+        scores, table = self._metrics[metric].rising, self.confirmation
+        best = scores[-LEADERS:] if self.maximizes else scores[:LEADERS]
+        if table is None:
+            return [best]
+        return [best, table.mean, *zip(table.low, table.mean, table.high, strict=True)]
+
     def _add(self, row: Row) -> None:
         if row.number in self.rows:
             self._tally(self.rows[row.number], -1)
         self.rows[row.number] = row
         self.log.append(row)
         self._tally(row, +1)
+        for name, value in row.metrics.items():
+            self._metrics[name].add(value)
         self.levels[row.number] = {
             name: self.params[name].level_of(value, row.keys.get(name))
             for name, value in row.params.items()

@@ -78,17 +78,17 @@ class Feed:
 
 
 def _head(board: Board) -> dict[str, Any]:
-    left = board.seconds_left()
+    left, digits = board.seconds_left(), board.digits()
     return {
         **{name: getattr(board.heading, name) for name in _AS_THEY_ARE},
         "maximizes": board.maximizes,
         "constraints": [(each.column, str(each)) for each in board.heading.constraints],
-        "higher": [name for name in board.digits() if infer_direction(name) == "max"],
+        "higher": [name for name in digits if infer_direction(name) == "max"],
         "finished": board.finished,
         "extent": sentences.extent(board),
         "ending": sentences.ending(board),
         "remarks": list(board.heading.remarks),
-        "digits": list(board.digits().items()),
+        "digits": list(digits.items()),
         "left": None if left is None else span_text(left),
         "compiling": span_text(board.compile_seconds),
         "training": span_text(board.train_seconds),

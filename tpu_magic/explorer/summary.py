@@ -91,10 +91,10 @@ def _leaderboard(board: Board) -> list[list[str]]:
         if name not in row.metrics:
             return ""
         spread = spread_text(row.spread[name]) if name == metric and name in row.spread else ""
-        return f"{score_text(row.metrics[name], digits.get(name, 4))} {spread}".rstrip()
+        return f"{score_text(row.metrics[name], digits[name])} {spread}".rstrip()
 
     columns = [["trial", *(str(row.number) for row in leaders)]]
-    if intervals := _intervals(board):
+    if intervals := _intervals(board, digits[metric]):
         columns.append(["confirmed (95%)", *(intervals.get(row.number, "") for row in leaders)])
     columns += [[name, *(score(row, name) for row in leaders)] for name in [metric, *validation]]
     for name in board.varying_params():
@@ -103,19 +103,19 @@ def _leaderboard(board: Board) -> list[list[str]]:
     return [[one_line(cell, _WIDEST_CELL) for cell in row] for row in zip(*columns, strict=True)]
 
 
-def _intervals(board: Board) -> dict[int, str]:
+def _intervals(board: Board, digits: int) -> dict[int, str]:
     if (table := board.confirmation) is None:
         return {}
     finalists = zip(table.numbers, table.mean, table.low, table.high, strict=True)
     return {
-        number: _interval(*interval) if number in table.ranking else "failed"
-        for number, *interval in finalists
+        number: _interval(mean, low, high, digits) if number in table.ranking else "failed"
+        for number, mean, low, high in finalists
     }
 
 
-def _interval(mean: float, low: float, high: float) -> str:
-    ends = f" ({score_text(low)} to {score_text(high)})" if math.isfinite(high - low) else ""
-    return score_text(mean) + ends
+def _interval(mean: float, low: float, high: float, digits: int) -> str:
+    ends = f" ({score_text(low, digits)} to {score_text(high, digits)})"
+    return score_text(mean, digits) + (ends if math.isfinite(high - low) else "")
 
 
 def _footnotes(board: Board) -> list[str]:

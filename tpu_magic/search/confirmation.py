@@ -16,6 +16,7 @@ from operator import or_
 import numpy as np
 
 from tpu_magic.common.words import listed
+from tpu_magic.explorer.digits import digits_to_tell_apart
 from tpu_magic.search import copies
 from tpu_magic.search.plan import Place
 from tpu_magic.storage import Confirmation, EvaluationRecord, Ranking, StoredRun, TrialRecord
@@ -251,12 +252,15 @@ def summary_of(confirmation: Confirmation, rows: Mapping[int, int]) -> str:
     ranking = confirmation.ranking
     if not ranking:
         return "Every finalist failed or diverged when it ran again, so no winner is confirmed."
+    # Nothing short of a perfect score may read as 1.
+    best = f"{confirmation.mean[0]:.{digits_to_tell_apart([*confirmation.mean, 1])}g}"
     if math.isnan(confirmation.low[0]):
         return (
-            f"Trial {rows[ranking[0]]} leads with {confirmation.mean[0]:.4g}, but that is not "
+            f"Trial {rows[ranking[0]]} leads with {best}, but that is not "
             "confirmed: with one split, and the same result from every seed, it is a single run."
         )
-    mean, low, high = _told_apart(confirmation.mean[0], confirmation.low[0], confirmation.high[0])
+    interval = confirmation.mean[0], confirmation.low[0], confirmation.high[0]
+    mean, low, high = [best] * 3 if math.isclose(*interval[1:]) else _told_apart(*interval)
     clauses = [f"Trial {rows[ranking[0]]} wins with {mean} ({low} to {high})"]
     others = zip(ranking[1:], confirmation.tied[1:], strict=False)
     if tied := sorted(rows[number] for number, is_tied in others if is_tied):
@@ -278,7 +282,5 @@ def _trials(rows: Sequence[int]) -> str:
 
 def _told_apart(mean: float, low: float, high: float) -> list[str]:
     """With the decimals that give the interval's width two digits."""
-    if math.isclose(high, low):
-        return [f"{mean:.4g}"] * 3
     decimals = min(12, max(0, 1 - math.floor(math.log10(high - low))))
     return [f"{value:.{decimals}f}" for value in (mean, low, high)]
