@@ -169,6 +169,14 @@ def test_a_reloaded_page_gets_every_trial_and_the_selection_back(done, lab, note
 
 
 @pytest.mark.once
+def test_a_later_scan_of_the_run_marks_its_views_even_if_it_shows_none(done, notebook):
+    expect(notebook.page.locator(".tmx-alert")).to_have_count(0)
+    notebook.run(SCAN.replace("seed=0", "seed=0, disable_progress_bar=True").strip() + ";")
+    replaced = notebook.page.locator(".tmx-alert", has_text="a newer scan has replaced this one")
+    expect(replaced).to_have_count(2)  # The scan's own, and the loaded one.
+
+
+@pytest.mark.once
 def test_an_interrupt_is_told_in_a_few_lines_with_advice_that_runs(done, notebook):
     notebook.run(
         "def stalling(*call):\n"

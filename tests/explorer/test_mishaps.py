@@ -20,6 +20,7 @@ def scan(*steps, planned=8):
     '''A step is a range of trials to play, a file to wait for, or a function to call.'''
     global explorer
     explorer = Explorer(heading(planned))
+    explorer.replace_earlier()
     explorer.show()
     for step in steps:
         if isinstance(step, range):
@@ -83,19 +84,22 @@ def saved_text(notebook):
     return "".join(output.get("data", {}).get("text/plain", "") for output in outputs)
 
 
-def test_a_queued_cell_says_that_it_cannot_know_the_selection(notebook, explorer, release):
-    notebook.start("scan(range(4), 'a', range(4, 8))")
+def test_a_queued_cell_gets_what_the_screen_selects_in_the_end(notebook, explorer, release):
+    notebook.start("scan(range(4), 'a', clear_output, range(4, 8))")
     explorer.wait_for(4)
+    early = notebook.start("explorer.selected()")
     assert explorer.filtered("odd=1") == [1, 3]
+    x, y = explorer.tick_spot("score", "0.6")
+    explorer.drag(x, y, y - 250)
     notebook.page.wait_for_timeout(300)
     queued = notebook.start("explorer.selected()")
     release("a")
-    expect(queued).to_contain_text("The selection cannot be known yet")
+    expect(queued.locator(".jp-OutputArea-output")).to_have_text(["[1, 3, 5, 7]"])
+    expect(early).to_contain_text("The selection cannot be known yet")
     notebook.wait()
-    notebook.wait_for_value("explorer.selected()", [1, 3, 5, 7])
-    assert notebook.run("explorer.selected()").locator(
-        ".jp-OutputArea-output"
-    ).all_inner_texts() == ["[1, 3, 5, 7]"]
+    explorer.wait_for(8)
+    assert explorer.listed() == [7, 5, 3, 1]
+    explorer.button("Clear").click()
 
     # Choices made while a cell is busy all reach the cell that is started after them.
     notebook.start("while not os.path.exists('b'): time.sleep(0.05)\nos.remove('b')")
@@ -106,6 +110,17 @@ def test_a_queued_cell_says_that_it_cannot_know_the_selection(notebook, explorer
     release("b")
     expect(queued.locator(".jp-OutputArea-output")).to_have_text("it is None")
     notebook.wait()
+
+
+def test_a_cleared_output_selects_nothing_until_it_is_displayed_again(notebook, explorer):
+    notebook.run("scan(range(8))")
+    explorer.filtered("units=8")
+    notebook.wait_for_value("explorer.selected()", [6, 7])
+    notebook.command("notebook:clear-all-cell-outputs")
+    notebook.wait_for_value("explorer.selected()", None)
+    expect(notebook.run("explorer.selected()")).to_contain_text("output was cleared")
+    expect(notebook.run("explorer.show(); explorer.selected()")).to_contain_text("[6, 7]")
+    expect(explorer.find(".tmx-count")).to_have_text("2 of 8 trials selected")
 
 
 def test_a_click_on_the_highest_value_takes_in_no_larger_one(notebook, explorer, release):
@@ -209,16 +224,26 @@ def test_a_second_tab_shows_in_the_first_and_a_cut_is_made_good(
     tab.close()
 
 
-def test_after_a_reload_the_page_says_so_catches_up_and_saves_the_end(
-    lab, notebook, explorer, release
+def test_after_a_reload_the_page_catches_up_saves_the_end_and_marks_what_was_replaced(
+    notebook, explorer, release
 ):
+    notebook.run("size = 2")
+    notebook.run("scan(range(size), planned=size); size += 1")
     notebook.start("scan(range(4), 'a', range(4, 8))")
-    explorer.wait_for(4)
+    running = ExplorerOnPage(notebook.page, index=1)
+    running.wait_for(4)
     assert "4 of 8 trials done" in saved_text(notebook)
+    # The earlier cell runs again, and its new output is never saved.
+    notebook.command("notebook:move-cursor-up")
+    notebook.page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+    expect(notebook.page.locator(".tmx")).to_have_count(1)
     notebook.page.reload()
     expect(notebook.page.get_by_text("Not final: this is how the scan stood")).to_be_visible()
     release("a")
-    explorer.wait_for(8)
+    running.wait_for(8)
+    explorer.wait_for(2)
+    expect(explorer.find(".tmx-alert")).to_contain_text("a newer scan has replaced this one")
+    expect(running.find(".tmx-alert")).to_have_count(0)
     text = saved_text(notebook)
     assert "8 of 8 trials done; best val_loss 0.125 (trial 7)" in text
     assert "Not final" not in text

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from tpu_magic.explorer import summary
 from tpu_magic.explorer.board import Board, LiveTrial
 from tpu_magic.explorer.records import Advice, Finalists, Heading, Row
+from tpu_magic.explorer.replacing import replace_views
 
 
 class _View(Protocol):
@@ -38,6 +39,11 @@ class Explorer:
         if self._view is None:
             self._view = _view_for_this_process(self._board)
         self._view.show()
+
+    def replace_earlier(self) -> None:
+        """Have the views of the scans that this one follows say so. Call it before `show`."""
+        if shell := _notebook_shell():
+            replace_views(self._board.heading, shell)
 
     def update_heading(self, **changes: Any) -> None:
         """Change fields of the heading, by their names."""
@@ -124,10 +130,14 @@ class Explorer:
             self._view.update(milestone=milestone)
 
 
+def _notebook_shell() -> Any:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return None if getattr(shell, "kernel", None) is None else shell
+
+
 def _view_for_this_process(board: Board) -> _View:
     # Imported here, so that a script does not pay for widgets, nor a notebook for a text bar.
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    if getattr(shell, "kernel", None) is not None:
+    if shell := _notebook_shell():
         from tpu_magic.explorer.notebook import NotebookView
 
         return NotebookView(board, shell)

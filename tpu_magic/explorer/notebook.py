@@ -19,6 +19,7 @@ from tpu_magic.explorer import sentences, summary
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.clearing import ClearWatch
 from tpu_magic.explorer.pacing import Throttle
+from tpu_magic.explorer.replacing import when_replaced
 
 _SECONDS_BETWEEN_UPDATES = 0.5
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
@@ -31,6 +32,8 @@ class NotebookView:
         self._shell = shell
         self._fallback_class = f"tpu-magic-fallback-{uuid.uuid4().hex}"
         self._widget = _explorer_widget(board, self._fallback_class)
+        if self._widget is not None:
+            when_replaced(board.heading, shell, self._widget.note_replacement)
         self._progress = None if board.finished else _Progress(self._fallback_class)
         self._throttle = Throttle(_SECONDS_BETWEEN_UPDATES)
         self._outputs: dict[str, DisplayHandle] = {}
@@ -72,6 +75,7 @@ class NotebookView:
         if self._watch is not None:
             self._watch.cleared = False
         if self._widget is not None:
+            self._widget.note_display()
             data, metadata = self._widget._repr_mimebundle_()
             self._outputs["explorer"] = _display_widget(data[_WIDGET_VIEW], metadata)
         if self._progress is not None and not self._board.finished:

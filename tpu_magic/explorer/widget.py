@@ -14,11 +14,16 @@ from tpu_magic.explorer.feed import Feed
 from tpu_magic.explorer.importance import Importance, obstacle, rank_parameters
 from tpu_magic.explorer.pacing import Budget
 from tpu_magic.explorer.pages import Pages
+from tpu_magic.explorer.selection import Selection
 
 _RANKING_SHARE = 0.015
 _RANKING_SECONDS = 0.15  # A guess, until one ranking has been timed.
 _IMPORT_SECONDS = 0.25
 _UNRANKED = Importance(note="The ranking comes when the kernel has a moment.")
+_NOT_REPORTED = (
+    "The selection cannot be known yet, as the explorer has not reported it since the scan ended, "
+    "so this gives {}. Run this cell again for what is on screen."
+)
 
 
 class ExplorerWidget(anywidget.AnyWidget):
@@ -29,9 +34,13 @@ class ExplorerWidget(anywidget.AnyWidget):
     selection = traitlets.Unicode("null").tag(sync=True)
     """The newest report of any browser tab, as JSON, which the other tabs follow.
 
-    It has the selected trials' `numbers`, the `choices` that select them, a `stamp` that orders
-    the choices of all tabs, and how many `rows` the tab had if the scan had ended, or else -1.
+    It has the `choices`, the `rule` that they amount to or else null, a `stamp` that orders the
+    choices of all tabs, and whether it is `final`: made when the tab had the whole scan.
     """
+    display_count = traitlets.Int().tag(sync=True)
+    is_hidden = traitlets.Bool().tag(sync=True)
+    """Whether its output was cleared since it was last displayed."""
+    is_replaced = traitlets.Bool().tag(sync=True)
 
     def __init__(self, board: Board, fallback_class: str) -> None:
         self._board = board
@@ -54,18 +63,30 @@ class ExplorerWidget(anywidget.AnyWidget):
             self._importance = _UNRANKED
         self.send_state("page_count")
 
+    def note_display(self) -> None:
+        self.display_count += 1
+        self.is_hidden = False
+
+    def note_replacement(self) -> None:
+        self.is_replaced = True
+
     def selected(self) -> list[int] | None:
         report = json.loads(self.selection)
-        numbers = report and report["numbers"]
-        is_final = report["rows"] == len(self._board.log) if report else not self._was_live
-        if not is_final:
-            # Clicks wait behind every cell that was started before them.
-            say, stand_in = (inform, "all rows") if numbers is None else (notify, "an earlier one")
-            say(
-                "The selection cannot be known yet, as the explorer has not reported it since the "
-                f"scan ended, so this gives {stand_in}. Run this cell again for what is on screen."
+        # Clicks wait behind every cell that was started before them.
+        if report is None and self._was_live and not self.is_hidden:
+            inform(_NOT_REPORTED.format("all rows"))
+        if report is None or report["rule"] is None:
+            return None
+        if self.is_hidden:
+            inform(
+                "This gives all rows, as the explorer's output was cleared. Display the result "
+                "to get its selection back."
             )
-        return numbers
+            return None
+        selection = Selection(report["rule"], self._board)
+        if not report["final"] and selection.has_idle_term():
+            notify(_NOT_REPORTED.format("an earlier one"))
+        return selection.numbers()
 
     def get_state(self, key: Any = None, drop_defaults: bool = False) -> dict[str, Any]:
         if key == "page_count":
@@ -92,8 +113,11 @@ class ExplorerWidget(anywidget.AnyWidget):
                 self.send_news()
             case {"kind": "selection", "report": report}:
                 known = json.loads(self.selection) or report
-                if (report["stamp"], report["rows"]) >= (known["stamp"], known["rows"]):
+                if (report["stamp"], report["final"]) >= (known["stamp"], known["final"]):
                     self.selection = json.dumps(report)
+            # Word of an earlier display may have waited behind the cell that made a new one.
+            case {"kind": "presence", "present": present, "display": self.display_count}:
+                self.is_hidden = not present
 
     def _rank(self) -> None:
         with self._budget.spending():

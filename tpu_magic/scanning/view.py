@@ -41,6 +41,7 @@ class Status:
         )
 
     def show(self) -> None:
+        self.explorer.replace_earlier()
         if self._is_shown:
             self.explorer.show()
 

@@ -1,7 +1,7 @@
 // What the user chose: brushes, a filter and ticks. They are kept as conditions on values,
 // not as pixels or lists of trials, so they hold when axes move and new trials arrive.
 import { conditionOn } from "./columns.js";
-import { filterConditions } from "./filter.js";
+import { filterConditions, rulesOf } from "./filter.js";
 
 export class Choices {
   constructor() {
@@ -22,16 +22,24 @@ export class Choices {
     return { brushes: [...this.brushes], filter: this.filter, ticks: [...this.ticks] };
   }
 
-  // One for each brush and each term of the filter. Each has a `test` of a trial.
+  // One for each brush and each term of the filter. Each has a `test` of a trial, and a `rule`.
   conditions(columns) {
     const brushed = columns.filter((column) => this.brushes.has(column.key));
     return [
       ...brushed.map((column) => {
         const brush = this.brushes.get(column.key);
-        return conditionOn(column, (cell) => inBrush(brush, cell), brush.range ?? [1, -1]);
+        const keeps = (cell) => inBrush(brush, cell);
+        const rule = { column: column.key, brush };
+        return { ...conditionOn(column, keeps, brush.range ?? [1, -1]), rule };
       }),
       ...filterConditions(this.filter, columns),
     ];
+  }
+
+  // What selection.py applies to the kernel's rows, or null if nothing is chosen.
+  ruleOf(conditions) {
+    const all = [...rulesOf(conditions), ...(this.ticks.size ? [{ ticks: [...this.ticks] }] : [])];
+    return all.length ? { all } : null;
   }
 }
 

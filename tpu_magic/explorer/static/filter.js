@@ -1,9 +1,8 @@
-// The filter's text as conditions on trials, such as `relu lr<0.01 and layers=[64, 32]`.
-// Each condition can `explain(trials)` why it keeps none of them.
+// The filter as conditions on trials. Each has a `test` of a trial, and the same as a `rule` for
+// selection.py. It can `explain(trials)` why it keeps none of them, or has `parts` that can.
 import { conditionOn, shownNumber } from "./columns.js";
+import { UNSCORED, UNSET, parseFilter, unquoted } from "./filter-syntax.js";
 
-const OPERATOR = /^\s*(<=|>=|!=|==|<|>|=)\s*/;
-const SEPARATOR = /^[\s,&]+/;
 const COMPARE = {
   "<": (a, b) => a < b,
   "<=": (a, b) => a <= b,
@@ -12,85 +11,53 @@ const COMPARE = {
 };
 const MOST_SUGGESTIONS = 6;
 
-export function filterConditions(text, columns) {
-  const alternatives = [[]];
-  for (const term of termsOf(text, columns)) {
-    const word = term.operator ? "" : term.name.toLowerCase();
-    if (/^(or|\|\|?)$/.test(word)) alternatives.push([]);
-    else if (word !== "and") alternatives.at(-1).push(conditionOf(term));
-  }
-  const groups = alternatives.filter((group) => group.length);
-  if (groups.length < 2) return groups[0] ?? [];
-  const test = (trial) => groups.some((group) => group.every((each) => each.test(trial)));
-  return [{ test, parts: groups.flat() }];
-}
+export const filterConditions = (text, columns) =>
+  conditionsOf(parseFilter(text, columns), columns.find(({ key }) => key === "score"));
 
 // What is not understood comes before what only matches nothing.
 export function firstExplanation(conditions, trials) {
-  const isIdle = ({ explain, test }) => explain && trials.length && !trials.some(test);
-  const terms = conditions.flatMap((condition) => condition.parts ?? condition);
-  const culprit = terms.find(({ isSlip }) => isSlip) ?? terms.find(isIdle);
-  return culprit?.explain(trials) ?? "";
+  const leavesOf = (condition) => condition.parts?.flatMap(leavesOf) ?? [condition];
+  const terms = conditions.flatMap(leavesOf);
+  const idle = terms.filter(({ explain, test }) => explain && trials.length && !trials.some(test));
+  const culprits = [...terms.filter(({ isSlip }) => isSlip), ...idle];
+  return culprits.map((term) => term.explain(trials)).find(Boolean) ?? "";
 }
 
-// Known names and values are matched whole, so they may hold spaces and signs without quotes.
-function* termsOf(text, columns) {
-  for (let rest = text; (rest = rest.replace(SEPARATOR, ""));) {
-    const take = (length) => {
-      const taken = rest.slice(0, length);
-      rest = rest.slice(length);
-      return taken;
-    };
-    const headings = columns.map(({ heading }) => heading);
-    const name = take(
-      knownLength(rest, headings, OPERATOR) || wordLength(rest) || rest.search(/\s|$/),
-    );
-    const [sign, operator] = OPERATOR.exec(rest) ?? [""];
-    take(sign.length);
-    if (!operator) {
-      yield { name };
-      continue;
-    }
-    const column =
-      columns.find(({ heading }) => heading === unquoted(name)) ??
-      columns.find(({ heading }) => heading.toLowerCase() === unquoted(name).toLowerCase());
-    const labels = [...(column?.levels?.keys() ?? [])];
-    const wanted = take(knownLength(rest, labels, /^([\s,&]|$)/) || wordLength(rest));
-    yield { name, column, operator, wanted };
-  }
+export const rulesOf = (conditions) => conditions.map(({ rule }) => rule);
+
+function conditionsOf(alternatives, score) {
+  const groups = alternatives.map((terms) =>
+    terms.flatMap((term) =>
+      term.group ? conditionsOf(term.group, score) : conditionOf(term, score),
+    ),
+  );
+  if (groups.length < 2) return groups[0] ?? [];
+  const test = (trial) => groups.some((group) => group.every((each) => each.test(trial)));
+  const rule = { any: groups.map((group) => ({ all: rulesOf(group) })) };
+  return [{ test, rule, parts: groups.flat() }];
 }
 
-// The length of the longest of `words` that starts the text, with `follower` after it.
-function knownLength(text, words, follower) {
-  const starts = (word) =>
-    text.toLowerCase().startsWith(word.toLowerCase()) && follower.test(text.slice(word.length));
-  return words.filter(starts).reduce((most, word) => Math.max(most, word.length), 0);
-}
-
-// A word ends at a space, a sign or a comma that is outside all quotes and brackets.
-function wordLength(text) {
-  let depth = 0;
-  for (const { 0: piece, index } of text.matchAll(/"[^"]*"|'[^']*'|`[^`]*`|!=|[^]/g)) {
-    if (depth <= 0 && /^([\s,&<>=]|!=)$/.test(piece)) return index;
-    if (piece.length === 1) depth += "([{".includes(piece) - ")]}".includes(piece);
-  }
-  return text.length;
-}
-
-const unquoted = (text) => text.replace(/^(["'`])(.*)\1$/, "$2");
 const bare = (text) => text.toLowerCase().replace(/[\s"'`]/g, "");
-const slip = (message) => ({ isSlip: true, test: () => false, explain: () => message });
+const numberIn = (text) => (unquoted(text).trim() ? Number(unquoted(text)) : NaN);
+const slip = (message) => ({
+  isSlip: true,
+  test: () => false,
+  rule: { any: [] },
+  explain: () => message,
+});
 
-function conditionOf({ name, column, operator, wanted }) {
-  if (!operator) return wordCondition(name);
+function conditionOf({ fault, word, name, column, operator, values }, score) {
+  if (fault) return slip(fault);
+  if (word?.toLowerCase() === UNSCORED) return equality(score, word);
+  if (!operator) return wordCondition(word);
   if (!column && Number.isFinite(Number(name)))
     return slip("Put the name first in each comparison, as in lr>0.001 lr<0.1.");
   if (!column) return slip(`No column is called “${name}”. See Columns.`);
-  if (!wanted) return slip(`“${name}${operator}” needs a value after it.`);
-  const number = unquoted(wanted).trim() ? Number(unquoted(wanted)) : NaN;
-  return operator in COMPARE
-    ? comparison(column, operator, number, wanted)
-    : equality(column, operator !== "!=", number, wanted);
+  if (!values[0]) return slip(`“${name}${operator}” needs a value after it.`);
+  if (operator in COMPARE) return comparison(column, operator, values[0]);
+  // A metric's own column has what a pruned trial reported, and is blank for one that failed.
+  const ofScore = column.key === `metric:${score.name}` && bare(values[0]) === bare(UNSCORED);
+  return membership(ofScore ? score : column, operator !== "!=", values);
 }
 
 // A bare word is looked for in the parameters, the status and the error.
@@ -100,14 +67,17 @@ function wordCondition(word) {
   const text = unquoted(word).toLowerCase();
   const has = (words) => words?.toLowerCase().includes(text);
   const holds = (cell) => has(cell.label) || bare(cell.label) === bare(text);
+  const hint = /^(nan|null|without|(un|no)?scored?)$/.test(text) ? ` Try “${UNSCORED}”.` : "";
   return {
     test: (trial) =>
       has(trial.status) || has(trial.error) || [...trial.params.values()].some(holds),
-    explain: () => `No parameter, status or error has “${word}” in it.`,
+    rule: { word: text },
+    explain: () => `No parameter, status or error has “${word}” in it.${hint}`,
   };
 }
 
-function comparison(column, operator, number, wanted) {
+function comparison(column, operator, wanted) {
+  const number = numberIn(wanted);
   if (Number.isNaN(number)) return slip(`“${operator}” needs a number, not “${wanted}”.`);
   const keeps = (cell) =>
     cell.number !== null &&
@@ -117,20 +87,33 @@ function comparison(column, operator, number, wanted) {
       ? ""
       : `“${column.heading}” holds no numbers. Use = or !=.`;
   const range = operator.startsWith("<") ? [null, number] : [number, null];
-  return { ...conditionOn(column, keeps, range), explain };
+  const rule = { column: column.key, operator, number: String(number) };
+  return { ...conditionOn(column, keeps, range), rule, explain };
 }
 
-function equality(column, wantsEqual, number, wanted) {
-  const text = bare(wanted);
-  const isEqual = (cell) =>
+function membership(column, isWanted, values) {
+  const parts = values.map((value) => equality(column, value));
+  const keeps = (cell) => parts.some((part) => part.keeps(cell)) === isWanted;
+  if (!isWanted) return { ...conditionOn(column, keeps), rule: { none: rulesOf(parts) } };
+  const numbers = values.map(numberIn);
+  const range = [Math.min(...numbers), Math.max(...numbers)];
+  return { ...conditionOn(column, keeps, range), rule: { any: rulesOf(parts) }, parts };
+}
+
+function equality(column, wanted) {
+  const number = numberIn(wanted);
+  const isBlank = wanted.toLowerCase() === UNSET && !column.levels?.has(wanted);
+  const text = isBlank ? "" : bare(wanted);
+  const keeps = (cell) =>
     cell.number === null
-      ? bare(cell.label) === text || (cell.source !== undefined && bare(cell.source) === text)
+      ? bare(cell.label) === text || bare(cell.source || cell.label) === text
       : cell.number === number || shownNumber(cell) === number;
   const explain = (trials) => {
+    if (column.key === "score" && text === bare(UNSCORED)) return "Every trial has a score.";
     const labels = [...new Set(trials.map((trial) => column.cell(trial).label))].filter(Boolean);
     const known = labels.length <= MOST_SUGGESTIONS ? ` It has ${labels.join("; ")}.` : "";
-    return wantsEqual ? `“${column.heading}” is never ${wanted}.${known}` : "";
+    return `“${column.heading}” is never ${wanted}.${known}`;
   };
-  const range = wantsEqual ? [number, number] : undefined;
-  return { ...conditionOn(column, (cell) => isEqual(cell) === wantsEqual, range), explain };
+  const rule = { column: column.key, text, number: String(number) };
+  return { ...conditionOn(column, keeps), rule, explain };
 }

@@ -15,6 +15,7 @@ export class Link {
     this.hasAsked = false;
     this.kernel = "connected";
     model.on("change:page_count", () => this.#read());
+    model.on("change:is_replaced", () => this.#check());
     this.unwatch = watchKernel(model, (state) => this.#note(state));
     this.timer = setInterval(() => this.#check(), CHECK_MS);
     this.#read();
@@ -80,10 +81,13 @@ export class Link {
   #check() {
     const silence = Date.now() - this.heardAt;
     if (!this.isComplete && silence > ASK_AFTER_MS) this.#askAgain();
-    this.store.doubt(this.isComplete ? "" : this.#staleness(silence), this.kernel === "gone");
+    this.store.doubt(this.#staleness(silence), this.kernel === "gone");
   }
 
   #staleness(silence) {
+    if (this.model.get("is_replaced"))
+      return "Out of date: a newer scan has replaced this one. Display the new result to see it.";
+    if (this.isComplete) return "";
     if (this.kernel === "gone")
       return "Out of date: the kernel ended during the scan. Run the cell again to go on.";
     if (this.kernel === "offline") return "Out of date: the connection to the kernel is down.";

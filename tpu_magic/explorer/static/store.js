@@ -187,7 +187,8 @@ export class Store {
       ? this.matching.filter((trial) => ticks.has(trial.number))
       : this.matching;
     this.leader = finalOrder(this.selected)[0];
-    this.hasSelection = this.conditions.length > 0 || ticks.size > 0;
+    this.rule = this.choices.ruleOf(this.conditions);
+    this.hasSelection = this.rule !== null;
   }
 
   #announce(change) {

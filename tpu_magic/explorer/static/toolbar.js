@@ -6,7 +6,8 @@ import { firstExplanation } from "./filter.js";
 import { counted, formatCount } from "./format.js";
 import { regionSource } from "./region.js";
 
-const FILTER_HELP = "Words and comparisons, joined by “and” or “or”: relu lr<0.01 status!=failed";
+const FILTER_HELP =
+  "Words and comparisons, joined by “and” or “or”: relu units=32,64 (lr<0.01 or no score)";
 
 export class ToolbarView {
   constructor(store) {
