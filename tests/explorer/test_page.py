@@ -72,11 +72,13 @@ def test_brushes_combine_and_every_view_follows(explorer):
     assert explorer.find(".tmx-curves").bounding_box() == curves_box
 
 
-def test_a_brush_can_be_moved_and_is_cleared_by_a_click(explorer):
+def test_a_brush_can_be_moved_and_is_cleared_by_a_click_on_it(explorer):
     explorer.brush("activation", "elu", "elu")
     (x, start), (_, end) = (explorer.tick_spot("activation", name) for name in ["elu", "tanh"])
     explorer.drag(x, start, end)
     assert explorer.every_page() == ranking(lambda t: t.params["activation"] == "tanh")
+    explorer.page.mouse.click(x, start)
+    assert explorer.every_page() == ranking(lambda t: t.params["activation"] == "elu")
     explorer.page.mouse.click(x, start)
     assert explorer.text(".tmx-count") == ""
 

@@ -1,8 +1,9 @@
 // Every score by trial number, and the line of the best so far.
 import { html, panel } from "./dom.js";
 import { placedTicks, wholeTicks } from "./plot.js";
-import { numberScale, scoreScale } from "./scales.js";
+import { numberScale } from "./scales.js";
 import { Scatter } from "./scatter.js";
+import { scoreScale } from "./score-scale.js";
 
 export class BestSoFarView {
   constructor(store) {

@@ -5,6 +5,7 @@ import { thinned } from "./scales.js";
 
 const GRIP = 16; // Half the width that takes the pointer, in pixels.
 const CLICK = 4; // A drag shorter than this is a click.
+const SNAP = 5; // A drag that ends this short of a tick takes it in.
 const HELP = "Up and Down choose a range, with Shift they widen it, and Escape clears it.";
 
 export class BrushAxis {
@@ -91,13 +92,26 @@ export class BrushAxis {
     return brush ? this.axis.spans(brush) : [];
   }
 
+  #isBrushed(place) {
+    return this.#spans().some(([from, to]) => place >= from && place <= to);
+  }
+
+  #snapped(...ends) {
+    const reach = SNAP / (this.layout.bottom - this.layout.top);
+    const [from, to] = [Math.min(...ends), Math.max(...ends)];
+    const near = this.ticks
+      .map(({ place }) => place)
+      .filter((place) => place >= from - reach && place <= to + reach);
+    return [Math.min(from, ...near), Math.max(to, ...near)];
+  }
+
   #placeOf(event) {
     const { top, bottom } = this.layout;
     return (bottom - pointerIn(this.surface, event)[1]) / (bottom - top);
   }
 
   #cover(from, to, closed) {
-    const brush = this.axis.brush(Math.min(from, to), Math.max(from, to), closed);
+    const brush = this.axis.brush(Math.min(from, to), Math.max(from, to), this.ticks, closed);
     if (!brush.range && !brush.ids.length) this.#clear();
     else this.store.choose((choices) => choices.brushes.set(this.key, brush));
   }
@@ -108,7 +122,7 @@ export class BrushAxis {
 
   // Each tick owns the stretch that is nearer to it than to its neighbours, and no later value.
   #coverTicks(first, last) {
-    const between = (i) => (this.ticks[i - 1].place + this.ticks[i].place) / 2;
+    const between = (i) => this.axis.border(this.ticks[i - 1], this.ticks[i]);
     const [low, high] = [Math.min(first, last), Math.max(first, last)];
     this.#cover(
       low === 0 ? 0 : between(low),
@@ -121,10 +135,7 @@ export class BrushAxis {
     if (event.button !== 0) return;
     const start = this.#placeOf(event);
     const spans = this.#spans();
-    const held = spans.some(([from, to]) => start >= from && start <= to) && [
-      spans[0][0],
-      spans.at(-1)[1],
-    ];
+    const held = this.#isBrushed(start) && [spans[0][0], spans.at(-1)[1]];
     this.gesture = { start, held, startY: event.clientY, moved: false };
     this.element.setPointerCapture(event.pointerId);
   }
@@ -133,21 +144,24 @@ export class BrushAxis {
     const { gesture } = this;
     if (!gesture || !(gesture.moved ||= Math.abs(event.clientY - gesture.startY) >= CLICK)) return;
     const place = this.#placeOf(event);
-    if (!gesture.held) return this.#cover(gesture.start, place);
+    if (!gesture.held) return this.#cover(...this.#snapped(gesture.start, place));
     const [from, to] = gesture.held;
     const shift = Math.min(Math.max(place - gesture.start, -from), 1 - to);
     this.#cover(from + shift, to + shift);
   }
 
-  // A click clears the axis's brush or, if it has none, brushes the nearest tick.
+  // A click brushes the nearest tick. On the brush, or for a second time, it clears the axis.
   #release(event) {
     const { gesture } = this;
     this.gesture = null;
     if (!gesture || gesture.moved) return;
-    if (this.store.choices.brushes.has(this.key)) return this.#clear();
+    if (gesture.held) return this.#clear();
+    const brush = () => JSON.stringify(this.store.choices.brushes.get(this.key));
+    const before = brush();
     const distances = this.ticks.map((tick) => Math.abs(tick.place - this.#placeOf(event)));
     this.anchor = this.cursor = distances.indexOf(Math.min(...distances));
     this.#coverTicks(this.anchor, this.cursor);
+    if (brush() === before) this.#clear();
   }
 
   #type(event) {

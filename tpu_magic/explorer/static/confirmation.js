@@ -1,6 +1,6 @@
 // The finalists' scores on fresh seeds and splits, as intervals on one scale.
 import { html, panel, refill } from "./dom.js";
-import { scoreScale } from "./scales.js";
+import { scoreScale } from "./score-scale.js";
 
 const OVERLAP = "All ran on the same splits, so one can be worse though intervals overlap.";
 

@@ -2,7 +2,8 @@
 import { html, panel, refill } from "./dom.js";
 import { counted, formatCount } from "./format.js";
 import { Plot, REACH, casedLine, circlePath, placedTicks, wholeTicks } from "./plot.js";
-import { numberScale, scoreScale } from "./scales.js";
+import { numberScale } from "./scales.js";
+import { scoreScale } from "./score-scale.js";
 import { shadeOf } from "./theme.js";
 
 const MOST_TRIALS = 50; // More than these cannot be told apart.

@@ -3,8 +3,8 @@ import { paramAxis } from "./axis.js";
 import { html, panel, refill, svg } from "./dom.js";
 import { breakable, distinctLabels, textWidth } from "./names.js";
 import { SLANT, leftMargin, placedTicks } from "./plot.js";
-import { scoreScale } from "./scales.js";
 import { Scatter } from "./scatter.js";
+import { scoreScale } from "./score-scale.js";
 
 const CARD_HEIGHT = 120;
 const LONGEST_LABEL = 18;

@@ -2,9 +2,6 @@
 import { formatNumber } from "./format.js";
 
 const LOG_RATIO = 10; // Values closer together than this gain little from a logarithm.
-const BULK = 0.8; // This share of the scores, from the best on,
-const LEAST_ROOM = 0.15; // must get this share of an axis, or the worst ones are set aside.
-const [MAIN_PART, SIDELINE] = [0.88, 0.97];
 
 // Values drawn evenly from 0 to 1 span decades too, but only crowded ones gain from a logarithm.
 function wantsLog(values, low, high) {
@@ -37,46 +34,6 @@ export function numberScale(candidates, { linear = false, pad = 0 } = {}) {
       const [from, to] = [valueAt(0), valueAt(1)].map((x) => Math.min(Math.max(x, -1e308), 1e308));
       const ticks = (log ? logTicks : roundTicks)(from, to, count);
       return ticks.map((value) => ({ value, label: formatNumber(value, 12) }));
-    },
-  };
-}
-
-// A number line on which a few exploded scores do not flatten the rest: they share a sideline at
-// the bad end. Which they are is judged by `samples`, where those are not all the values.
-export function scoreScale(candidates, maximizes, { samples, ...options } = {}) {
-  const values = [...candidates].filter(Number.isFinite);
-  const full = numberScale(values, options);
-  const sorted = Float64Array.from(samples ?? values)
-    .filter(Number.isFinite)
-    .sort();
-  if (maximizes) sorted.reverse();
-  const distance = (value) => Math.abs(full.place(value) - full.place(sorted[0]));
-  const bulk = sorted[Math.floor(BULK * (sorted.length - 1))];
-  if (sorted.length < 4 || bulk === sorted[0] || distance(bulk) >= LEAST_ROOM) return full;
-
-  const sign = maximizes ? -1 : 1;
-  const limit = sorted.findLast((value) => distance(value) <= 3 * distance(bulk));
-  const main = numberScale(
-    values.filter((value) => sign * value <= sign * limit),
-    options,
-  );
-  const toBad = (place) => (maximizes ? 1 - place : place);
-  const edge = main.valueAt(toBad(1));
-  const isBeyond = (value) => sign * value > sign * edge;
-  const beyond = values.filter(isBeyond);
-  if (!beyond.length) return full;
-  const nearest = beyond.reduce((a, b) => (sign * a < sign * b ? a : b));
-  const sideline = { value: nearest, label: `${maximizes ? "≤" : "≥"} ${formatNumber(nearest)}` };
-  return {
-    log: main.log,
-    place: (value) => toBad(isBeyond(value) ? SIDELINE : MAIN_PART * toBad(main.place(value))),
-    valueAt: (place) =>
-      toBad(place) > SIDELINE
-        ? sign * Number.MAX_VALUE
-        : main.valueAt(toBad(Math.min(1, toBad(place) / MAIN_PART))),
-    ticks(count) {
-      const ticks = main.ticks(count).filter(({ value }) => toBad(main.place(value)) < 0.95);
-      return maximizes ? [sideline, ...ticks] : [...ticks, sideline];
     },
   };
 }

@@ -2,8 +2,9 @@
 import { TRIAL_COLUMN } from "./columns.js";
 import { html, panel, refill } from "./dom.js";
 import { placedTicks } from "./plot.js";
-import { numberScale, scoreScale } from "./scales.js";
+import { numberScale } from "./scales.js";
 import { Scatter } from "./scatter.js";
+import { scoreScale } from "./score-scale.js";
 
 const FIRST_CHOICES = ["weight_count", "duration"];
 
@@ -39,7 +40,11 @@ export class TradeOffView {
     const scored = store.ranked.slice(0, store.scored);
     const column = this.#column(scored);
     const valueOf = (trial) => column?.cell(trial).number ?? NaN;
-    const xScale = numberScale(scored.map(valueOf), { pad: 0.03 });
+    const maximizes = this.directions.value === "max";
+    const xScale =
+      column?.kind === "metric"
+        ? scoreScale(scored.map(valueOf), maximizes, { pad: 0.03 })
+        : numberScale(scored.map(valueOf), { pad: 0.03 });
     const scores = scored.map((trial) => trial.score);
     const yScale = scoreScale(scores, store.head.maximizes, { pad: 0.05 });
     plot.fit();
@@ -50,7 +55,7 @@ export class TradeOffView {
       plot.y(yScale.place(trial.score)),
     ]);
 
-    const sign = this.directions.value === "max" ? -1 : 1;
+    const sign = maximizes ? -1 : 1;
     const front = frontOf(scored, (trial) => sign * valueOf(trial));
     const spots = front.map((trial) => plot.spots.get(trial)).reverse();
     const steps = spots.map(([x, y], index) => (index ? `H${x}V${y}` : `M${x},${y}`));
