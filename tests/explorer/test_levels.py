@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpu_magic.explorer.labels import digits_to_tell_apart, label, span_text
+from tpu_magic.explorer.labels import label, span_text
 from tpu_magic.explorer.levels import Levels
 from tpu_magic.explorer.python_text import source
 from tpu_magic.storage.values import decode, encode
@@ -84,14 +84,6 @@ def test_copied_source_uses_the_notebooks_own_names_and_tells_what_has_none(monk
     values = [np.tanh, Path("a"), notebook.Size.BIG, notebook.decay, lambda: 0, Schedule(2)]
     assert source(values, gaps).startswith("[np.tanh, Path('a'), Size.BIG, decay, <lambda>")
     assert gaps == ["<lambda>", "Schedule(rate=2)"]
-
-
-@pytest.mark.parametrize(
-    ("scores", "digits"),
-    [([0.1, 0.2, math.nan], 4), ([0.12471, 0.5, 0.12473], 5), ([0.9887005, 0.9887006, 0.98], 4)],
-)
-def test_scores_get_the_digits_that_tell_them_apart_beyond_rounding(scores, digits):
-    assert digits_to_tell_apart(scores) == digits
 
 
 def labels_of(values):

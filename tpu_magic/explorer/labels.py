@@ -1,15 +1,13 @@
 """Users' values and our measurements as short readable text."""
 
-import itertools
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tpu_magic.storage.naming import label as describe_object
 
 _LARGEST_LISTED = 1000
-_FEWEST_DIGITS, _MOST_DIGITS = 4, 7  # Keras's float32 holds no more than 7.
 
 
 def plain(value: Any) -> Any:
@@ -52,22 +50,11 @@ def label(value: Any) -> str:
     return describe_object(value)
 
 
-def score_text(value: Any, digits: int = _FEWEST_DIGITS) -> str:
+def score_text(value: Any, digits: int) -> str:
     number = as_number(value)
     if math.isnan(number):
         return "NaN"
     return f"{number:.{digits if abs(number) < 1e3 else max(digits, 6)}g}"
-
-
-def digits_to_tell_apart(values: Iterable[Any]) -> int:
-    """The fewest significant digits at which different scores read differently."""
-    scores = sorted(filter(math.isfinite, map(as_number, values)))
-    # Means of the same float32 numbers in another order differ, but only by rounding.
-    pairs = [pair for pair in itertools.pairwise(scores) if not math.isclose(*pair, rel_tol=5e-7)]
-    for digits in range(_FEWEST_DIGITS, _MOST_DIGITS):
-        if all(f"{low:.{digits}g}" != f"{high:.{digits}g}" for low, high in pairs):
-            return digits
-    return _MOST_DIGITS
 
 
 def spread_text(value: float) -> str:
