@@ -1,6 +1,6 @@
 """How many epochs TPE with pruning needs to reach the best score of 100 random trials on digits.
 
-python benchmarks/search.py [--seeds 5] [--random-trials 100] [--prune median]
+python benchmarks/search.py [--seeds 5] [--random-trials 100] [--prune halving]
 """
 
 import argparse
@@ -60,7 +60,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--random-trials", type=int, default=100)
-    parser.add_argument("--prune", default="median", choices=["median", "hyperband"])
+    parser.add_argument("--prune", default="halving", choices=["halving", "median", "hyperband"])
     options = parser.parse_args()
     warnings.simplefilter("ignore", tpu_magic.TpuMagicWarning)
     budget = options.random_trials * EPOCHS

@@ -111,9 +111,14 @@ def emulating():
 
 
 def test_self_check(runtime, emulating):
-    text = run_all(emulating(runtime.backend, runtime.replicas), "self_check")
-    assert "FAILED" not in text
-    assert text.count("passed: ") == 7
+    kernel = emulating(runtime.backend, runtime.replicas)
+    *earlier, report = [kernel.check(source) for source in cells_of("self_check")]
+    assert "".join(cell.text for cell in earlier) == ""
+    assert re.fullmatch(r"```text\n.*\n```\n", report.text, re.DOTALL)
+    verdicts = re.findall(r"^(passed|skipped|FAILED): ", report.text, re.MULTILINE)
+    on_jax = "passed" if runtime.backend == "jax" else "skipped"
+    assert verdicts == ["passed"] * 7 + [on_jax] * 2, report.text
+    assert "Versions: tpu_magic" in report.text
 
 
 # Only one lane has both TensorFlow and kernels, so it runs the notebook on both backends.
