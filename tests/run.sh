@@ -47,9 +47,15 @@ set_up() {
     wait "$browser"
 }
 
+# The tests' programs run for milliseconds, so optimising them would double the time of a job on JAX.
+# The jobs `download` and `install` compile as users do.
+QUICK_XLA="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+QUICK_XLA+=" --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
+
 # lane ENVIRONMENT BACKEND MARKERS [OPTIONS]. Not `python -m pytest`, which would test the checkout.
 lane() {
-    PATH="$ENVS/$1/bin:$PATH" KERAS_BACKEND=$2 \
+    PATH="$ENVS/$1/bin:$PATH" KERAS_BACKEND=$2 XLA_FLAGS=$QUICK_XLA \
+        PYTHONPATH=$ROOT/tests/environments/site \
         pytest -m "$3" -q -ra --durations=10 -p no:cacheprovider "${@:4}"
 }
 
@@ -69,6 +75,7 @@ job_kaggle-jax() {
     new_environment "$ENVS/kaggle"
     "$UV" pip install --quiet --python "$ENVS/kaggle" "${PACKAGES[@]}" \
         --constraints tests/environments/kaggle-constraints.txt
+    QUICK_XLA+=" --xla_cpu_use_fusion_emitters=false"  # Its name in that release.
     TEST_DEVICES=8 lane kaggle jax "jax and not once and not slow"
 }
 
@@ -77,7 +84,7 @@ job_pretrained() { lane hub jax "not download" tests/pretrained; }
 # The only tests that leave the machine. They skip themselves where the download is refused.
 job_download() {
     local output
-    output=$(lane hub jax download tests/pretrained) || { echo "$output"; return 1; }
+    output=$(QUICK_XLA= lane hub jax download tests/pretrained) || { echo "$output"; return 1; }
     echo "$output"
     if grep -q '^SKIPPED' <<<"$output"; then unavailable "$(grep -m 1 '^SKIPPED' <<<"$output")"; fi
 }

@@ -112,7 +112,7 @@ def emulating():
 
 def test_self_check(runtime, emulating):
     kernel = emulating(runtime.backend, runtime.replicas)
-    *earlier, report = [kernel.check(source) for source in cells_of("self_check")]
+    _, *earlier, report = [kernel.check(source) for source in cells_of("self_check")]
     assert "".join(cell.text for cell in earlier) == ""
     assert re.fullmatch(r"```text\n.*\n```\n", report.text, re.DOTALL)
     verdicts = re.findall(r"^(passed|skipped|FAILED): ", report.text, re.MULTILINE)
