@@ -200,8 +200,6 @@ def test_rows_come_out_of_a_tpus_layout_bit_for_bit(shape, dtype, monkeypatch):
 def test_a_lack_of_memory_that_shows_only_on_waiting_ends_in_streaming(monkeypatch):
     import jax
 
-    from tpu_magic.fitting.on_jax import compiled, on_cpu
-
     class Failed:
         """A result as an accelerator returns it, before it finds that it cannot compute it."""
 
@@ -219,7 +217,28 @@ def test_a_lack_of_memory_that_shows_only_on_waiting_ends_in_streaming(monkeypat
 
     call = jax.stages.Compiled.__call__
     expected = train(X[:48], Y[:48])
-    monkeypatch.setattr(compiled, "loop_form", lambda *_: on_cpu.LoopForm(True, settled=True))
     monkeypatch.setattr(jax.stages.Compiled, "__call__", short_of_memory)
     with on(1):
         assert_close(train(X[:48], Y[:48]), expected)
+
+
+@pytest.mark.jax
+@pytest.mark.once
+def test_a_heavy_step_compiles_one_program_that_a_cpu_calls_for_each_batch(monkeypatch):
+    from tpu_magic.fitting.on_jax import on_cpu, programs
+
+    strides, compiled = set(), programs.Program.compiled
+
+    def noting(program, placement):
+        strides.add(program.stride)
+        return compiled(program, placement)
+
+    expected = train(X[:48], Y[:48])
+    monkeypatch.setattr(programs.Program, "compiled", noting)
+    with on(1):
+        train(X[:48], Y[:48])
+        assert max(strides) > 1
+        strides.clear()
+        monkeypatch.setattr(on_cpu, "_LARGEST_IN_A_LOOP", 10)
+        assert_close(train(X[:48], Y[:48]), expected)
+    assert strides == {1}

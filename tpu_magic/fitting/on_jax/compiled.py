@@ -1,7 +1,6 @@
 """The fast path on JAX: from a model and its feeds to the request for each pass."""
 
 import math
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +17,7 @@ from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_jax.cutting import Parts, Places, changed, cut, seeds_in_the_way, without
 from tpu_magic.fitting.on_jax.features import Features, why_not_once
 from tpu_magic.fitting.on_jax.frozen import FrozenWeights
-from tpu_magic.fitting.on_jax.on_cpu import LoopForm, loop_form
+from tpu_magic.fitting.on_jax.on_cpu import runs_in_a_loop
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.requests import Alone, Call, Request, gatherer
 from tpu_magic.fitting.on_jax.resident import Layout, ResidentRows
@@ -34,13 +33,7 @@ class _Plan:
 
     constants: Any
     frozen: tuple[int, ...]
-    form: LoopForm
-    in_a_loop: Program
-    singly: Program
-
-    @property
-    def program(self) -> Program:
-        return self.in_a_loop if self.form.looped else self.singly
+    program: Program
 
 
 class _Traces:
@@ -110,7 +103,7 @@ class JaxPasses:
             return self._alone.run(request)
         before = traces.moving.read()
         try:
-            return self._run_timed(request, calls[0])
+            return self._alone.run(request)
         except Exception as error:
             is_intact = not any(array.is_deleted() for array in jax.tree.leaves(before))
             if not (is_out_of_memory(error) and is_intact and drop_tables()):
@@ -150,12 +143,12 @@ class JaxPasses:
     def _plan(self, step: Step, parts: Parts, feed: ArrayFeed, layout: Layout, size: int) -> _Plan:
         counts = [steps for steps, of_size in feed.shapes if of_size == size]
         constants = jax.tree.map(shape_of, step.constants)
-        singly = Program(parts.rest, constants, layout, 1, sum(counts) * feed.epochs)
-        # From the whole table, so that folds of different lengths share a program.
-        stride = min(max(*counts, layout.rows // size), MAX_STEPS_IN_A_CALL)
-        in_a_loop = replace(singly, stride=stride) if max(counts) > 1 else singly
-        form = loop_form(parts.rest, self._placement.device)
-        return _Plan(step.constants, parts.frozen, form, in_a_loop, singly)
+        stride = 1
+        if max(counts) > 1 and runs_in_a_loop(parts.rest, self._placement.device):
+            # From the whole table, so that folds of different lengths share a program.
+            stride = min(max(*counts, layout.rows // size), MAX_STEPS_IN_A_CALL)
+        program = Program(parts.rest, constants, layout, stride, sum(counts) * feed.epochs)
+        return _Plan(step.constants, parts.frozen, program)
 
     def _request(self, phase: Phase, feed: Feed, progress: Progress | None) -> Request:
         traces = self._traces[phase]
@@ -186,16 +179,6 @@ class JaxPasses:
         programs = list(dict.fromkeys([*(p.program for p in plans.values()), *self.programs()]))
         frozen = weights.arrays(traces.frozen)
         return request(calls, programs, table=rows.key, shared=frozenset(digests), frozen=frozen)
-
-    def _run_timed(self, request: Request, first: Call) -> Logs:
-        """Run a request alone, and tell an unsettled loop form how long its steps took."""
-        form = self._traces[request.phase].resident[first.program.batch_size].form
-        started = time.perf_counter() - self.compile_seconds
-        logs = self._alone.run(request)
-        seconds = time.perf_counter() - self.compile_seconds - started
-        if not form.settled and first.rows is not None and len(first.rows) > 1:
-            form.record(first.program.stride > 1, len(first.rows), seconds)
-        return logs
 
     def _streamed(self, phase: Phase, feed: Feed) -> Iterator[Call]:
         return (self._streamed_call(phase, batch) for batch in feed.batches())

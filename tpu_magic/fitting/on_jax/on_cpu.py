@@ -6,7 +6,7 @@ An accelerator needs none of this, and nothing else in the fast path asks for a 
 import functools
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from tpu_magic.common.process import cache
 from tpu_magic.fitting.on_jax.tracing import Computation
 from tpu_magic.upstream.names import is_tested
 from tpu_magic.upstream.xla_options import EXTRA_SWITCH, compile_with
@@ -71,47 +70,16 @@ def _plain_emitters(device: Any) -> dict[str, Any]:
     return {}
 
 
-# Loops, in which some operations are slower than a call from Python for each batch.
+# Loops, in which a CPU runs some operations several times slower than when it is called for each.
 
-# Above this, calling from Python costs a few percent at most, so a loop has nothing to win.
-_SLOW_STEP_SECONDS = 0.002
-# About what a second program takes to compile: the other form is not tried for less.
-_WORTH_A_TRY_SECONDS = 1.0
+# A step of this size takes over 10 ms, so a loop wins nothing, and only delays an interrupt.
+_LARGEST_IN_A_LOOP = 50_000_000
 
 
-@dataclass
-class LoopForm:
-    """Whether a step runs in a loop on the device, or is called from Python for each batch.
-
-    XLA's CPU compiler runs some operations several times slower inside a loop. Convolutions are
-    known to be among them; any others show as a slow step, and get the other form measured.
-    """
-
-    looped: bool
-    settled: bool
-    _loop_seconds: float = 0.0
-    _loop_steps: int = 0
-
-    def record(self, looped: bool, steps: int, seconds: float) -> None:
-        if looped:
-            self._loop_seconds += seconds
-            self._loop_steps += steps
-            slow = self._loop_seconds > _SLOW_STEP_SECONDS * self._loop_steps
-            self.looped = not (slow and self._loop_seconds > _WORTH_A_TRY_SECONDS)
-            self.settled = not slow
-        else:
-            self.looped = self._loop_seconds / self._loop_steps < seconds / steps
-            self.settled = True
-
-
-def loop_form(computation: Computation, device: Any) -> LoopForm:
-    """The process's one choice for this computation."""
-    forms = cache("JAX loop forms")
-    if computation.key not in forms:
-        on_cpu = is_cpu(device)
-        looped = not (on_cpu and computation.uses("conv_general_dilated"))
-        forms[computation.key] = LoopForm(looped, settled=not (on_cpu and looped))
-    return forms[computation.key]
+def runs_in_a_loop(computation: Computation, device: Any) -> bool:
+    """Whether a step runs in a loop on the device, or is called from Python for each batch."""
+    is_light = computation.size < _LARGEST_IN_A_LOOP
+    return not is_cpu(device) or (is_light and not computation.uses("conv_general_dilated"))
 
 
 # Random bits, such as dropout's. On a CPU, JAX runs the rounds of its Threefry generator as a loop

@@ -20,7 +20,7 @@ from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.engine import MAX_BYTES_IN_A_CALL, MAX_STEPS_IN_A_CALL
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.model_key import model_key
-from tpu_magic.fitting.on_jax.on_cpu import compiler_options, loop_form
+from tpu_magic.fitting.on_jax.on_cpu import compiler_options, runs_in_a_loop
 from tpu_magic.fitting.on_jax.programs import compile_once, settings
 from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement, Variables, shape_of
@@ -118,7 +118,7 @@ def program_for(model: Any, placement: Placement, batch: Batch, steps: int) -> P
     arrays = jax.tree.leaves((batch, step.computation.outputs[0]))
     nbytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
     stride = 1
-    if loop_form(step.computation, placement.device).looped:
+    if runs_in_a_loop(step.computation, placement.device):
         enough = next((stride for stride in _STRIDES if stride >= steps), _STRIDES[-1])
         stride = max(1, min(enough, MAX_BYTES_IN_A_CALL // max(1, nbytes)))
     return PredictProgram(step, weights, batch, stride)
