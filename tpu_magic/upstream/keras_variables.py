@@ -53,6 +53,13 @@ def defer_value(variable: Any) -> None:
     vars(variable).pop(_VALUE.name, None)
 
 
+class _KeepingItsType(np.ndarray):
+    """Keras passes a `dtype` of None, which JAX's arrays ignore and NumPy 2.1 takes for float64."""
+
+    def __array__(self, dtype: Any = None, /, **options: Any) -> Any:
+        return np.asarray(self, dtype)
+
+
 @contextmanager
 def deferring_values(
     fetch: Callable[[Any], Any], on_host: Callable[[Any], Any], put_off: Callable[[Any, Any], Any]
@@ -79,7 +86,7 @@ def deferring_values(
             if _VALUE.name in vars(variable):
                 return method(variable, *arguments, **options)
             # Keras's own method still decides, for a scope may hold another value or type.
-            vars(variable)[_VALUE.name] = on_host(variable)
+            vars(variable)[_VALUE.name] = on_host(variable).view(_KeepingItsType)
             try:
                 return method(variable, *arguments, **options)
             finally:

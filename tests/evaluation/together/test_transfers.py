@@ -9,6 +9,7 @@ import pytest
 from support.scans import quick_scan
 from support.together import RATES, X, Y, assert_agree, fit, network, run, weight_sum
 
+from tpu_magic.data.weights import array_digest, weight_digest
 from tpu_magic.upstream.keras_monitors import comparing_on_host
 
 pytestmark = [pytest.mark.jax, pytest.mark.usefixtures("runtime")]
@@ -69,6 +70,25 @@ def test_a_rate_that_was_set_is_the_one_that_is_read_and_trained_with():
     ran = run(function)
     assert ran.together == len(RATES)
     assert_agree(ran, run(function, together=1))
+
+
+def test_variables_that_are_read_on_the_host_keep_their_types_and_digests():
+    def function(*arguments):
+        *data, params = arguments
+        model, seen = network(params), []
+
+        def read(epoch, logs):
+            variables = [*model.variables, *model.optimizer.variables]
+            seen.append(all(each.numpy().dtype == each.dtype for each in variables))
+            digests = [weight_digest(each) for each in variables]
+            seen.append(digests == [array_digest(each.value) for each in variables])
+
+        history = fit(model, data, callbacks=[keras.callbacks.LambdaCallback(None, read)]).history
+        return history | {"agrees": [float(all(seen))]}, model
+
+    ran = run(function)
+    assert ran.together == len(RATES)
+    assert [result.metrics["agrees"] for result in ran.results] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("mode", ["min", "max"])
