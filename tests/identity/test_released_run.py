@@ -115,3 +115,32 @@ def test_an_interrupted_fold_goes_on_to_the_scores_that_the_release_would_have_h
     # Its function loads a checkpoint that was written before the interrupt.
     last = result.folds.iloc[-1]
     assert (last["loss"], last["val_loss"]) == pytest.approx((0.010204, 0.000361), abs=1e-6)
+
+
+@pytest.fixture
+def with_refit(tmp_path):
+    """The run of the third release, and the function that scans into it."""
+    run = shutil.copytree(FIXTURES / "with_refit", tmp_path / "with_refit") / "run-001"
+    return run, cell((FIXTURES / "notebook_with_refit.py").read_text())["scan"]
+
+
+def test_a_refit_and_models_in_parts_open_and_are_reused(with_refit):
+    run, scan = with_refit
+    stored = storage.read_run(run)
+    for result in (tpu_magic.load(run), scan(".", [0.02, 0.1, 0.3])):
+        assert (result.path, result.best_params) == (run, {"rate": 0.02})
+        assert result.data["val_loss"].tolist() == pytest.approx([1.05023, 1.10362, 1.11993], 1e-4)
+        assert result.data["weight_count"].tolist() == [26] * 3
+        assert result.confirmation["high"].tolist() == pytest.approx([1.337189, 1.371269], 1e-4)
+        np.testing.assert_allclose(result.best_model()(np.ones((1, 3))), [[-0.419464]], 1e-4)
+    again = storage.read_run(run)
+    assert (again.evaluations, again.refit) == (stored.evaluations, stored.refit)
+
+
+@pytest.mark.once
+def test_a_new_trial_shares_the_frozen_weights_that_the_release_stored(with_refit):
+    run, scan = with_refit
+    packs = list(run.glob("models/frozen-*"))
+    result = scan(".", [0.02, 0.1, 0.3, 0.5], confirm=None, refit=False)
+    assert (result.details["reused"], set(result.data["status"])) == (3, {"completed"})
+    assert list(run.glob("models/frozen-*")) == packs

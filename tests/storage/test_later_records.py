@@ -16,11 +16,13 @@ pytestmark = pytest.mark.once
 
 EXPERIMENT = Path(__file__).parent / "fixtures" / "format-1-folds"
 FINISHED, INTERRUPTED = EXPERIMENT / "run-001", EXPERIMENT / "run-002"
+WITH_REFIT = Path(__file__).parents[1] / "identity" / "fixtures" / "with_refit" / "run-001"
 
 
-def test_every_released_field_is_kept_and_every_field_is_in_the_docs():
-    stored = {"header": json.loads((FINISHED / "run.json").read_text())}
-    for line in (FINISHED / "journal.jsonl").read_text().splitlines():
+@pytest.mark.parametrize("run", [FINISHED, WITH_REFIT], ids=["second release", "third release"])
+def test_every_released_field_is_kept_and_every_field_is_in_the_docs(run):
+    stored = {"header": json.loads((run / "run.json").read_text())}
+    for line in (run / "journal.jsonl").read_text().splitlines():
         record = json.loads(line)
         stored[record.pop("kind")] = record
     page = (Path(__file__).parents[2] / "docs" / "run-format.md").read_text()
