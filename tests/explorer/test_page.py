@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 from support.browser import ExplorerOnPage, Tab
-from support.made_up_scans import GRID, Adam, RMSprop, finished, rows
+from support.made_up_scans import GRID, Adam, RMSprop, finalists, finished, rows
 
 from tpu_magic.explorer import Row
 from tpu_magic.storage import Constraint
@@ -313,3 +313,14 @@ def test_constraints_are_marked_and_the_front_is_drawn_against_any_column(show):
     panel.get_by_label("Column", exact=True).select_option("val_recall")
     explorer.settle()
     assert panel.get_attribute("data-front") == "0 1 2"
+
+
+def test_the_confirmed_winner_s_curve_is_among_those_drawn(visit, tmp_path):
+    table = rows(150)
+    completed = [trial for trial in table if trial.status == "completed"]
+    best, second, *others = sorted(completed, key=lambda trial: trial.metrics["val_loss"])
+    confirmation = finalists([trial.number for trial in (second, best, *others[:2])])
+    finished(table, confirmation).to_html(tmp_path / "scan.html")
+    explorer = visit(tmp_path / "scan.html", len(table))
+    assert "50 of" in explorer.text(".tmx-curves .tmx-hint")
+    assert explorer.find(".tmx-curves .tmx-highlight").count() > 0

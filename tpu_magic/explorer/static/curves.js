@@ -51,11 +51,11 @@ export class CurvesView {
   }
 
   draw(palette, changes) {
-    const { highlighted, opened, running } = this.store;
+    const { highlighted, detailed, running } = this.store;
     if (changes.has("trials")) this.plot.fit();
-    if (changes.has("progress") || changes.has("selection") || opened !== this.opened)
+    if (changes.has("progress") || changes.has("selection") || detailed !== this.detailed)
       this.#drawTrials(palette);
-    this.opened = opened;
+    this.detailed = detailed;
     this.runningKey.hidden = !this.store.isLive;
     const outline = (trial, kind) =>
       this.#series(trial).map(({ points, dashed }) =>
@@ -83,9 +83,9 @@ export class CurvesView {
     this.caption.textContent = cut
       ? `${MOST_TRIALS} of ${formatCount(withCurves.length)} trials, best to worst`
       : counted(this.trials.length, "trial");
-    const opened = store.trials.get(store.opened);
-    if (cut && withCurves.includes(opened) && !this.trials.includes(opened))
-      this.trials.push(opened);
+    const { detailed } = store;
+    if (cut && withCurves.includes(detailed) && !this.trials.includes(detailed))
+      this.trials.push(detailed);
 
     const context = plot.clear();
     this.marks = [];
