@@ -6,6 +6,9 @@ import pytest
 from keras import layers
 from support.fitting import BACKEND, assert_close, classifier, on, outcome, rows_of, seeded
 
+from tpu_magic.common.notices import recording
+from tpu_magic.common.process import process_state
+
 X, Y, WEIGHTS = rows_of(48)
 
 
@@ -197,3 +200,18 @@ def test_a_model_that_cannot_be_compiled_exactly_gets_a_notice(said):
         augmented(layers.RandomRotation(0.1, seed=1), noise)
     assert context.ordinary_reason == "the model runs without jit_compile"
     assert ["not compile a model with RandomRotation" in notice for notice in said()] == [True]
+
+
+@pytest.mark.tensorflow
+def test_a_frozen_base_on_tensorflow_is_pointed_to_jax_once(runtime, monkeypatch):
+    def notices_of(width):
+        model = classifier(
+            layers.Dense(width, trainable=False), layers.Dense(width, trainable=False)
+        )
+        with recording() as notices:
+            model.fit(X, Y, 48, verbose=0)
+        return [notice for notice in notices if "KERAS_BACKEND=jax" in notice]
+
+    monkeypatch.setitem(process_state(), "said", set())
+    with on(1):
+        assert [len(notices_of(width)) for width in (8, 512, 512)] == [0, 1, 0]

@@ -1,5 +1,6 @@
 """The fast path on TensorFlow: data held as tensors, and a pass over it as one function call."""
 
+import math
 import time
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu_magic.common.process import cache
+from tpu_magic.common.notices import inform
+from tpu_magic.common.process import cache, notify_once_per_process
 from tpu_magic.data.arrays import leaves, map_leaves
 from tpu_magic.data.device_types import for_device
 from tpu_magic.data.table import Batch
@@ -30,6 +32,7 @@ from tpu_magic.fitting.resident_table import ResidentTable, Store
 from tpu_magic.upstream.tf_graphs import graph_digest
 
 TABLE_BYTES = 256 << 20  # The tables are tensors on the host, and so copies of the user's arrays.
+_NUMBERS_OF_A_BASE = 250_000  # Fewer non-trainable numbers may be mere statistics.
 
 
 @dataclass
@@ -50,6 +53,8 @@ class TensorFlowPasses:
         self._graphs: dict[Phase, _Graphs] = {}
 
     def prepare(self, feeds: dict[Phase, Feed]) -> None:
+        if "train" in feeds:
+            _point_a_frozen_base_to_jax(self._model)
         variables = all_variables(self._model)
         key, known = model_key(self._model, variables), handles(variables)
         for phase, feed in feeds.items():
@@ -135,3 +140,13 @@ class TensorFlowPasses:
 def _as_tensor(array: Any) -> Any:
     # A copy: the user may change the array while the cache still holds the tensor.
     return tf.convert_to_tensor(np.array(for_device(array, "data")))
+
+
+def _point_a_frozen_base_to_jax(model: Any) -> None:
+    """Installing KerasHub brings TensorFlow along, which Keras then takes unless there is a TPU."""
+    if sum(math.prod(weight.shape) for weight in model.non_trainable_weights) >= _NUMBERS_OF_A_BASE:
+        notify_once_per_process(
+            "On TensorFlow, a frozen base runs again in every epoch. On JAX, it can run once for "
+            "each row. To switch, restart the kernel and first run `%env KERAS_BACKEND=jax`.",
+            inform,
+        )
