@@ -2,24 +2,12 @@
 
 import re
 from contextlib import ExitStack
-from pathlib import Path
 
-import nbformat
 import pytest
+from support.examples import cells_of, cells_of_page
 from support.kernel import Kernel
 
 pytestmark = pytest.mark.slow
-
-ROOT = Path(__file__).parents[2]
-
-
-def cells_of(name):
-    cells = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4).cells
-    return [cell.source for cell in cells if cell.cell_type == "code"]
-
-
-def cells_of_page(path):
-    return re.findall(r"```python\n(.*?)```", (ROOT / path).read_text(), re.DOTALL)
 
 
 def run_all(kernel, name):
@@ -78,7 +66,7 @@ def test_time_series_recipe(kernel):
 
 
 @pytest.mark.once
-def test_the_cells_of_the_guide_and_then_of_the_readme(kernel):
+def test_the_cells_of_the_guide(kernel):
     cells = cells_of_page("docs/guide.md")
     next_scan = next(number for number, cell in enumerate(cells) if "next_params" in cell)
     run_calmly(kernel, cells[:next_scan])
@@ -87,11 +75,8 @@ def test_the_cells_of_the_guide_and_then_of_the_readme(kernel):
     assert kernel.value("len(second.confirmation)") == 3
     assert kernel.value("(final.name != 'ensemble', test_accuracy > 0.85)") == [True, True]
 
-    # The README takes the data and the function as given.
-    kernel.check("x, y = x[:140], y[:140]")  # Folds of one size compile once.
-    kernel.check("p = {'learning_rate': [0.01, 0.02, 0.03], 'dropout': [0.1], 'epochs': [2]}")
-    run_calmly(kernel, [re.sub(r"%pip .*", "", cell) for cell in cells_of_page("README.md")])
-    assert kernel.value("list(scan.folds['status'])") == ["completed"] * 15
+    run_calmly(kernel, cells[next_scan:])
+    assert kernel.value("second.details['reused'] == len(second.data)")
 
 
 @pytest.fixture(scope="module")

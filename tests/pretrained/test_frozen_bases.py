@@ -8,11 +8,11 @@ from pathlib import Path
 
 import keras
 import keras_hub
-import nbformat
 import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download
 from keras import layers
+from support.examples import cells_of, cells_of_page
 from support.fitting import assert_close, on, outcome, seeded
 from support.frozen import X, Y, head_on, rows_through_fronts
 from support.kernel import Kernel
@@ -172,15 +172,37 @@ def test_a_head_on_a_real_resnet_gets_plain_keras_s_numbers(resnet):
     assert rows == [(16, [(1, 1, 512)]), (8, [(1, 1, 512)])]
 
 
+@pytest.fixture(scope="module")
+def kernel():
+    """With no backend chosen, as a new user's has none."""
+    with Kernel(env={"HF_HUB_CACHE": constants.HF_HUB_CACHE, "KERAS_BACKEND": None}) as kernel:
+        yield kernel
+
+
 @pytest.mark.download
-@pytest.mark.slow
 @pytest.mark.usefixtures("resnet")
-def test_the_notebook():
-    cells = nbformat.read(TESTS.parent / "notebooks/fine_tuning.ipynb", as_version=4).cells
-    with Kernel(env={"HF_HUB_CACHE": constants.HF_HUB_CACHE}) as kernel:
-        text = "".join(kernel.check(c.source).text for c in cells if c.cell_type == "code")
-        assert kernel.value("list(scan.data['status'])") == ["completed"] * 4
-        assert kernel.value("scan.details['together']") > 1
-        assert kernel.value("len(model.trainable_weights)") == 5
-        assert kernel.value("accuracy") > 0.85
+def test_the_readme_and_then_the_manual_s_recipes_for_images(kernel):
+    text = "".join(kernel.check(source).text for source in cells_of_page("README.md"))
+    assert kernel.value("keras.backend.backend()") == "jax"
+    assert kernel.value("scan.details['together']") > 1
+    assert kernel.value("set(scan.data['status']) <= {'completed', 'pruned'}")
+    kernel.check("whole = keras.saving.load_model('digits.keras')")
+    assert kernel.value("np.mean(np.argmax(whole(images[:64]), 1) == labels[:64])") > 0.6
+
+    heads, unfreezing, _ = cells_of_page("docs/fine-tuning.md")
+    text += kernel.check(heads).text + kernel.check(unfreezing).text
+    assert kernel.value("list(scan.data['status'])") == ["completed"] * 4
+    assert kernel.value("len(model.trainable_weights)") > 2
+    assert "Warning:" not in text
+
+
+@pytest.mark.download
+@pytest.mark.usefixtures("resnet")
+def test_the_notebook(kernel):
+    kernel.check("%reset -f")
+    text = "".join(kernel.check(source).text for source in cells_of("fine_tuning"))
+    assert kernel.value("list(scan.data['status'])") == ["completed"] * 4
+    assert kernel.value("scan.details['together']") > 1
+    assert kernel.value("len(model.trainable_weights)") == 5
+    assert kernel.value("accuracy") > 0.85
     assert "Warning:" not in text
