@@ -164,18 +164,21 @@ def test_only_the_features_must_be_within_the_budget(budget, is_kept, rows, monk
 @pytest.mark.once
 @pytest.mark.parametrize("when", ["in the front", "in training"])
 def test_running_out_of_memory_falls_back_on_whole_steps(when, rows, monkeypatch):
-    from tpu_magic.fitting.on_jax import compiled, features
+    from tpu_magic.fitting.on_jax import features, requests
 
-    failures = []
+    failures, run = [], requests.Alone.run
 
     def fail(*_):
         failures.append(when)
         raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
+    def fail_on_a_table(self, request):
+        return fail() if isinstance(request.calls, list) else run(self, request)
+
     if when == "in the front":
         monkeypatch.setattr(features.Features, "of", fail)
     else:
-        monkeypatch.setattr(compiled.JaxPasses, "_run_timed", fail)
+        monkeypatch.setattr(requests.Alone, "run", fail_on_a_table)
         monkeypatch.setattr("tpu_magic.fitting.on_jax.frozen.MIN_BYTES", 0)
     as_in_keras(on_16_rows)
     assert failures == [when]
