@@ -86,11 +86,16 @@ def test_every_kind_of_value_has_the_digests_that_the_releases_stored():
     assert [digest_of(value) for value in names["params"]["value"]] == stored["keys"]
 
 
+def copy_of(name, folder):
+    """A stored run, and the function of its notebook that scans into it."""
+    run = shutil.copytree(FIXTURES / name, folder / name) / "run-001"
+    return run, cell((FIXTURES / f"notebook_{name}.py").read_text())["scan"]
+
+
 @pytest.fixture
 def with_folds(tmp_path):
-    """The run of the second release, and the function that scans into it."""
-    run = shutil.copytree(FIXTURES / "with_folds", tmp_path / "with_folds") / "run-001"
-    return run, cell((FIXTURES / "notebook_with_folds.py").read_text())["scan"]
+    """Of the second release."""
+    return copy_of("with_folds", tmp_path)
 
 
 def test_folds_and_a_confirmation_open_and_are_reused(with_folds):
@@ -119,9 +124,8 @@ def test_an_interrupted_fold_goes_on_to_the_scores_that_the_release_would_have_h
 
 @pytest.fixture
 def with_refit(tmp_path):
-    """The run of the third release, and the function that scans into it."""
-    run = shutil.copytree(FIXTURES / "with_refit", tmp_path / "with_refit") / "run-001"
-    return run, cell((FIXTURES / "notebook_with_refit.py").read_text())["scan"]
+    """Of the third release."""
+    return copy_of("with_refit", tmp_path)
 
 
 def test_a_refit_and_models_in_parts_open_and_are_reused(with_refit):

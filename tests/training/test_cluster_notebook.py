@@ -1,16 +1,13 @@
 """The notebook that walks through workers, `train`, the follower and a parameter server."""
 
-from pathlib import Path
-
-import nbformat
 import pytest
+from support.examples import cells_of
 from support.kernel import Kernel
 from support.ray_env import loopback_only, no_process_left
 
 # Only TensorFlow runs all of it.
 pytestmark = [pytest.mark.slow, pytest.mark.tensorflow]
 
-NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "cluster.ipynb"
 ALONE = """
 import json
 seed = json.loads((scan.path / "run.json").read_text())["seed"]
@@ -22,9 +19,8 @@ both = scan, tpu_magic.scan(x[:2048], y[:2048], p, trial, "alone", **options)
 def test_the_cluster_notebook():
     with loopback_only(), Kernel() as kernel:
         with no_process_left(kernel.pid):
-            for cell in nbformat.read(NOTEBOOK, as_version=4).cells:
-                if cell.cell_type == "code":
-                    kernel.check(cell.source)
+            for source in cells_of("cluster"):
+                kernel.check(source)
 
         assert kernel.value("list(scan.data.status)") == ["completed"] * 4
         kernel.check(ALONE)
