@@ -9,13 +9,11 @@ from support.fitting import (
     on,
     outcome,
     rows_of,
-    runtime_of,
     steps_taken,
     tally,
     visits,
 )
 
-from tpu_magic.fitting import fit_context
 from tpu_magic.upstream.keras_training import set_initial_epoch
 
 X, Y, WEIGHTS = rows_of(48)
@@ -130,16 +128,6 @@ def test_a_resumed_fit_reads_the_rows_of_an_unbroken_one(steps):
 
     with on(1):
         assert visits_from(2) == visits_from(0)[2 * (steps or 3) :]
-
-
-def test_a_run_that_began_with_filled_batches_keeps_them(several, said):
-    with runtime_of(several).scope(), fit_context(fill_batches=True):
-        model, x, y = tally(48)
-        model.fit(x[:45], y[:45], 23, 1, 0, shuffle=False)
-    assert visits(model).tolist() == [2] * 3 + [1] * 42 + [0] * 3
-    assert [notice.partition(",")[0] for notice in said()] == [
-        f"batch 23 became 24 for {several} devices"
-    ]
 
 
 class Events(keras.callbacks.Callback):

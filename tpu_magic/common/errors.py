@@ -5,6 +5,10 @@ class TpuMagicError(Exception):
     """A refusal. Its message names the cause and the cure."""
 
 
+class UnsoundScan(TpuMagicError):
+    """An evaluation has shown that the scan's scores would be wrong. It stops the whole scan."""
+
+
 class TpuMagicWarning(UserWarning):
     """A notice of something that tpu_magic changed or found suspect."""
 

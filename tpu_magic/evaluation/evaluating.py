@@ -92,11 +92,7 @@ class Evaluator:
             progress = Progress(context, store, self._budget)
             fits = Fits(context, progress, self.shared_callbacks, extra_callbacks, stack)
             fitting = stack.enter_context(
-                fit_context(
-                    fast=setup.fast,
-                    fill_batches=setup.fill_batches,
-                    extra_callbacks=fits.extra_callbacks,
-                )
+                fit_context(fast=setup.fast, extra_callbacks=fits.extra_callbacks)
             )
             fitting.is_quiet, fitting.trains_on_all = True, evaluation.refit is not None
             fitting.heading = "" if evaluation.heading else _name_of(evaluation, setup)

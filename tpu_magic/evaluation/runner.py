@@ -27,7 +27,6 @@ class Setup:
     keep: str = "last"
     fast: bool = True
     together: int | Literal["auto"] = "auto"
-    fill_batches: bool = False  # The rule of runs that were started before batches were exact.
     clear_session: bool = True
     prunes: bool = True  # If not, nobody need wait for the answer to an event.
     size_limits: Sequence[Constraint] = ()  # A model that breaks one is not trained.

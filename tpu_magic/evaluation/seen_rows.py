@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import pandas as pd
 import xxhash
 from cachetools import LRUCache
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import as_arrays, leaves, map_leaves, named_leaves, slabs
+from tpu_magic.data.arrays import as_arrays, leaves, map_leaves, named_leaves
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.row_hashes import row_hashes
 from tpu_magic.data.splits import Arguments, ScanData
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import overrides
@@ -119,7 +119,7 @@ class SeenRows:
         if examples and _count(x) + _count(x_val) >= _SHARE_TO_MARK * self._all_rows:
             key = examples.digest, _digest(examples.y)
             if key not in _marks:
-                hashes = np.union1d(_row_hashes(x, y), _row_hashes(x_val, y_val))
+                hashes = np.union1d(*(_row_hashes(*pair) for pair in ((x, y), (x_val, y_val))))
                 _marks[key] = (hashes[:_MARKS] & 0xFFFFFF).tolist()
             seen.marks = _marks[key]
 
@@ -151,20 +151,5 @@ def _digest(nest: Any) -> str:
 
 
 def _row_hashes(x: Any, y: Any) -> np.ndarray:
-    """A number for each row. The smallest are a sample that no order of the rows changes."""
-    hashes = np.zeros(_count(x), "uint64")
-    for part in leaves((_arrays(x), _arrays(y))):
-        if len(hashes) and part.shape[:1] == hashes.shape:
-            hashes = pd.util.hash_array(hashes + np.concatenate(list(map(_sums, slabs(part)))))
-    return hashes
-
-
-def _sums(slab: np.ndarray) -> np.ndarray:
-    """Of each row's bits, with a weight for each column."""
-    if slab.dtype.hasobject:
-        bits = pd.util.hash_array(slab.ravel()).astype("uint32")
-    else:
-        bits = np.ascontiguousarray(slab.real, "float32").view("uint32")
-    bits = bits.reshape(len(slab), -1)
-    weights = pd.util.hash_array(np.arange(1, bits.shape[1] + 1))
-    return np.asarray(np.einsum("ij,j->i", bits, weights))
+    """The smallest are a sample that no order of the rows changes."""
+    return row_hashes((_arrays(x), _arrays(y)), _count(x))

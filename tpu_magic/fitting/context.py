@@ -26,7 +26,6 @@ class FitContext:
     """Settings for the `fit` calls of a block, and their totals."""
 
     fast: bool = True
-    fill_batches: bool = False  # Round and fill on any devices, as older runs did.
     # Given the model and the user's callbacks, returns callbacks that run after those.
     extra_callbacks: ExtraCallbacks | None = None
     # Told of each hooked call before it runs: the method's name, the model and the arguments.
@@ -46,10 +45,10 @@ _current: ContextVar[FitContext | None] = ContextVar("context", default=None)
 
 @contextmanager
 def fit_context(
-    *, fast: bool = True, fill_batches: bool = False, extra_callbacks: ExtraCallbacks | None = None
+    *, fast: bool = True, extra_callbacks: ExtraCallbacks | None = None
 ) -> Iterator[FitContext]:
     """Apply the settings to each hooked `fit` call of this block, and yield their totals."""
-    context = FitContext(fast, fill_batches, extra_callbacks)
+    context = FitContext(fast, extra_callbacks)
     token = _current.set(context)
     try:
         yield context

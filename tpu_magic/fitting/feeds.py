@@ -14,6 +14,8 @@ from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.streams import Stream, open_stream
 from tpu_magic.data.table import PARTS, Table
 from tpu_magic.fitting.array_feeds import ArrayFeed, ScoringRows, TrainingRows
+from tpu_magic.fitting.building import is_stateful
+from tpu_magic.fitting.engine import FitEngine
 from tpu_magic.fitting.stream_feeds import StreamFeed, TrainingStream
 from tpu_magic.fitting.tables import read_table, with_class_weights
 
@@ -68,6 +70,13 @@ def prepared_validation(model: Any, training: Input, validation_data: Any) -> In
         return None
     prepared = training.prepared.preparation.rows(validation_data)
     return prepared and _prepared_input(model, prepared, "validation_data")
+
+
+def fill_to(model: Any, engine: FitEngine) -> int | None:
+    """What the one size of all training batches is a multiple of. None keeps Keras's batches."""
+    if is_stateful(model):  # Its state has a line for each row, so no batch may be short.
+        return 1
+    return engine.shares if engine.shares > 1 else None
 
 
 def split_input(source: Input, fraction: float) -> tuple[Input, Input]:

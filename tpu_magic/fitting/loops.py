@@ -12,7 +12,6 @@ from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.notices import notify, saying_once
 from tpu_magic.fitting import feeds
 from tpu_magic.fitting.array_feeds import ArrayFeed
-from tpu_magic.fitting.building import is_stateful
 from tpu_magic.fitting.callbacks import as_list, callback_list, runs_users_code
 from tpu_magic.fitting.context import RunningFit, current_context
 from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Phase, overrides
@@ -65,7 +64,7 @@ def fit(
             epochs=epochs - initial_epoch,
             shuffle=shuffle,
             class_weight=class_weight,
-            fill_to=_fill_to(model, engine, scope),
+            fill_to=feeds.fill_to(model, engine),
             remote=scope.remote,
         )
         fed: dict[Phase, feeds.Feed] = {"train": stack.enter_context(closing(training))}
@@ -185,15 +184,6 @@ def _is_due(epoch: int, frequency: Any) -> bool:
     if isinstance(frequency, list):
         return epoch + 1 in frequency
     return (epoch + 1) % positive_integer("validation_freq", frequency) == 0
-
-
-def _fill_to(model: Any, engine: FitEngine, scope: FitScope) -> int | None:
-    """What the one size of all training batches is a multiple of. None keeps Keras's batches."""
-    if is_stateful(model):  # Its state has a line for each row, so no batch may be short.
-        return 1
-    if current_context().fill_batches:
-        return scope.replicas
-    return engine.shares if engine.shares > 1 else None
 
 
 def _epoch_count(epochs: Any) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from tpu_magic.common.errors import UnsoundScan
 from tpu_magic.common.notices import say_again
 from tpu_magic.evaluation.runner import (
     EpochEnded,
@@ -165,6 +166,8 @@ class Loop(ExitStack):
             error = outcome.exception
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise disk_error(self.writer.run.path, error) from error  # Not the trial's fault.
+            if isinstance(error, UnsoundScan):
+                raise error
             phase, assignment = self._in_flight[key]
             if result := phase.settle(assignment, outcome.result):
                 del self._ended[key]

@@ -181,7 +181,6 @@ def _setup(options: Options, run: StoredRun, plan: ResumePlan, splits: Splits) -
         keep=options.keep,
         fast=options.fast,
         together=options.together,
-        fill_batches=run.header.rules < storage.RULES,
         clear_session=options.clear_session,
         # Optuna's pruners judge a trial with folds only between them.
         prunes=options.prune == "halving" or (options.prune is not None and len(plan.places) == 1),

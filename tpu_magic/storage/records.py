@@ -118,6 +118,10 @@ class Result:
     # For each call of `fit`: its epochs up to the weights that were kept, and any changing rates.
     kept_epochs: list[int] = field(default_factory=list)
     rates: list[list[float]] = field(default_factory=list)
+    # The logs of each `fit` and `evaluate`, in their order, for a refit to hear.
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    is_unnamed: bool = False  # Its one metric is a bare number, under the scan's `metric`.
+    unread: list[str] = field(default_factory=list)  # Parameters that the function never read.
     # Digests of the inputs that its model was given, the last being those that it was scored on.
     input_digests: list[str] = field(default_factory=list)
     row_marks: list[int] = field(default_factory=list)  # The smallest hashes of its prepared rows.
