@@ -13,9 +13,9 @@ from tpu_magic.storage import EvaluationRecord, Result, TrialRecord
 
 
 class Refitting:
-    def __init__(self, loop: Loop, row: int, winner: TrialRecord, metric: str) -> None:
+    def __init__(self, loop: Loop, row: int, winner: TrialRecord, *, asked: bool) -> None:
         self._loop, run = loop, loop.writer.run
-        self._plan = plan_of(run.evaluations_of(winner), metric)
+        self._plan = plan_of(run.evaluations_of(winner), run.session.metric if run.session else "")
         stored = run.refit
         is_stored = (
             stored is not None
@@ -33,7 +33,7 @@ class Refitting:
             refit=self._plan,
             save_model=True,
         )
-        self._assignments = [] if is_stored else [assignment]
+        self._assignments = [] if is_stored or not asked else [assignment]
 
     def run(self) -> None:
         status = self._loop.status
