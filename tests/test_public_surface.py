@@ -17,7 +17,7 @@ SCAN_OWN_OPTIONS = (
     "metric=None, direction=None, directory='.', keep='last', retry=False, fresh=False, "
     "search='grid', prune=None, fast=True, workers=None, cluster=None, "
     "ignore_changes=(), cv=None, groups=None, repeats=1, confirm=None, together='auto', "
-    "start_with=None, keep_models=None, refit=False, constraints=()"
+    "start_with=None, keep_models=None, refit=None, constraints=()"
 )
 SIGNATURES = {
     "connect": "(*, emulate=None)",

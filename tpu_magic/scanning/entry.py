@@ -84,7 +84,7 @@ def scan(
     together: int | str = "auto",
     start_with: Sequence[Mapping[str, Any]] | ScanResult | None = None,
     keep_models: int | None = None,
-    refit: bool = False,
+    refit: bool | None = None,
     constraints: Sequence[str] = (),
     **unknown: Any,
 ) -> ScanResult:
@@ -109,6 +109,7 @@ def scan(
     start_with: points to try first, as a list of dicts or as an earlier result.
     keep_models: keep the model files of only that many best trials.
     refit: afterwards train the winner on all rows. `best_model()` then returns that model.
+        None does so only if the winner's folds cannot be averaged.
     constraints: conditions on columns of `data` that a winner meets, as "val_recall >= 0.9".
     """
     refuse_unknown("scan", unknown, list(inspect.signature(scan).parameters)[:-1], REPLACED_OPTIONS)
@@ -116,7 +117,11 @@ def scan(
         _check_model(model)
         require_one_of("keep", keep, ("last", "best"))
         require_switches(
-            refit=refit, retry=retry, fresh=fresh, fast=fast, minimize_loss=minimize_loss
+            refit=False if refit is None else refit,
+            retry=retry,
+            fresh=fresh,
+            fast=fast,
+            minimize_loss=minimize_loss,
         )
         experiment = storage.experiment_folder(directory, experiment_name)
         params, points, own_time_limit = unpack_space(params)
@@ -159,7 +164,7 @@ def scan(
             ),
             objective=Objective.asked(metric, direction, constraints, steers=steers),
             confirm=optional_count("confirm", confirm) or 0,
-            refit=refit,
+            refit=None if refit is None else bool(refit),
             retry=retry,
             keep=keep,
             fast=fast,

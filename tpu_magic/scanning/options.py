@@ -13,7 +13,6 @@ import numpy as np
 from tpu_magic.common.arguments import positive_integer, require_one_of
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.splits import ScanData
 from tpu_magic.search import grid_search
 from tpu_magic.search.folds import Folds
@@ -74,7 +73,7 @@ class Options:
     reduction: Reduction
     objective: Objective
     confirm: int  # How many finalists, which may be none.
-    refit: bool
+    refit: bool | None  # None: only if the winner's folds cannot be averaged.
     retry: bool
 
     keep: str
@@ -92,8 +91,6 @@ class Options:
     def __post_init__(self) -> None:
         if self.refit:
             self.data.joined(rows=slice(1))
-            if is_stream(self.data.x_val):
-                notify("`x_val` is a stream, so `refit` trains on `x` alone.")
         limits, size = self.limits, self.space.size
         if self.search != "grid":
             names = ("grid", "random", "tpe")

@@ -83,7 +83,7 @@ def _scan(
     # The finalists of an earlier confirmation may still hold the winner.
     finalists = max(options.confirm, len(run.confirmation.numbers) if run.confirmation else 0)
     keeper = ModelKeeper(writer, options.keep_models, finalists)
-    budget = TimeBudget(options.limits.deadline, options.confirm, refits=options.refit)
+    budget = TimeBudget(options.limits.deadline, options.confirm, refits=options.refit is True)
     open_runner = partial(_runner, options, _setup(options, run, plan, splits), status)
     with Loop(writer, status, keeper, budget, open_runner) as loop:
         search = Search(options, plan, searcher, loop)
@@ -118,9 +118,9 @@ def _conclude(options: Options, search: Search, loop: Loop, splits: Splits) -> N
         if confirmation := confirming.run():
             loop.writer.add(confirmation)
     ranking = ranking_of(run)
-    if options.refit:
+    if options.refit is not False:
         for winner in ranking.contenders(search.trials.values())[:1]:
-            Refitting(loop, search.row_of(winner), winner, ranking.metric).run()
+            Refitting(loop, search.row_of(winner), winner, asked=options.refit is True).run()
     if runner := loop.runner:
         status.add_detail("together", max(runner.together, status.session.details["together"]))
         has_trained = any(trial.train_seconds for trial in search.trials.values())
@@ -225,6 +225,8 @@ def _session(
     plain = (type(None), str, int, float)
     details = {k: v if isinstance(v, plain) else label(v) for k, v in details.items()}
     details |= {"x_shape": shape_of(options.data.x), "y_shape": shape_of(options.data.y)}
+    if is_stream(options.data.x_val):
+        details["x_val_is_stream"] = True
     earlier = run.session.details if run.session and plan.reused else {}
     return Session(
         params=space.given,

@@ -169,13 +169,16 @@ def _of_the_refit(run: StoredRun, ranking: Ranking, trials: Sequence[TrialRecord
     if run.refit is None or winner is None:
         return None
     if run.refit_of(winner):
-        return (
-            "`best_model()` is the winner trained again on all rows, which has no score of its own."
-        )
+        is_partial = run.session and run.session.details.get("x_val_is_stream")
+        rows = "`x` alone, as `x_val` is a stream" if is_partial else "all rows"
+        return f"`best_model()` is the winner trained again on {rows}. It has no score of its own."
     if run.refit.number != winner.number:
         return "The winner has changed since the refit. Pass `refit=True` to refit the new one."
-    error = run.refit.error or ""
-    return f"The refit gave no model, so `best_model()` is the search's own. {error}".strip()
+    row = [trial.number for trial in trials].index(winner.number)
+    return (
+        f"The refit gave no model, so `best_model()` refuses. `load_model({row})` gives the "
+        f"search's model. {run.refit.error or ''}"
+    ).strip()
 
 
 def _finalists(run: StoredRun, ranking: Ranking, trials: Sequence[TrialRecord]) -> Finalists | None:
