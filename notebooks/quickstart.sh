@@ -4,8 +4,6 @@ set -euo pipefail
 source "$(dirname "$0")/../tests/environments/tools.sh"
 
 wheel=$(build_wheel)
-new_environment "$ENVS/quickstart"
-"$UV" pip install --quiet --python "$ENVS/quickstart" --constraints "$COLAB_VERSIONS" \
-    "$wheel" ipykernel nbconvert
+locked_environment quickstart "$wheel"
 run_quickstart "$ENVS/quickstart" "$ROOT/build/quickstart"
 echo "Open $ROOT/build/quickstart/quickstart.html"

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Sets up environments under .envs/, installs the built wheel in them, and runs the jobs.
 #
-#   tests/run.sh                   every job
+#   tests/run.sh                   every job but `quick` and `unlocked`
+#   tests/run.sh quick             about 3 minutes, for daily work
 #   tests/run.sh static install    the named jobs
 #   tests/run.sh setup             only the set-up
 set -euo pipefail
@@ -28,22 +29,11 @@ install_chromium() {
 }
 
 set_up() {
-    local wheel browser
+    local name browser
     install_chromium &
     browser=$!
-    wheel=$(build_wheel)
-    PACKAGES=("${wheel}[optuna,ray]" --requirements tests/environments/requirements.txt)
-    new_environment "$ENVS/colab"
-    # JupyterLab draws the controls of Colab's ipywidgets 7 only with the old front end.
-    "$UV" pip install --quiet --python "$ENVS/colab" "${PACKAGES[@]}" \
-        --constraints "$COLAB_VERSIONS" "jupyterlab_widgets<2"
-    new_environment "$ENVS/newest"
-    "$UV" pip install --quiet --python "$ENVS/newest" "${PACKAGES[@]}" \
-        --upgrade tensorflow-cpu import-linter mypy ruff types-cachetools
-    new_environment "$ENVS/hub"
-    "$UV" pip install --quiet --python "$ENVS/hub" "${PACKAGES[@]}" \
-        --constraints "$COLAB_VERSIONS" keras-hub grain mlflow-skinny huggingface_hub safetensors \
-        tensorboard
+    WHEEL=$(build_wheel)
+    for name in colab newest hub; do locked_environment $name "$WHEEL"; done
     wait "$browser"
 }
 
@@ -72,9 +62,7 @@ job_newest-jax() {
 }
 
 job_kaggle-jax() {
-    new_environment "$ENVS/kaggle"
-    "$UV" pip install --quiet --python "$ENVS/kaggle" "${PACKAGES[@]}" \
-        --constraints tests/environments/kaggle-constraints.txt
+    locked_environment kaggle "$WHEEL"
     QUICK_XLA+=" --xla_cpu_use_fusion_emitters=false"  # Its name in that release.
     TEST_DEVICES=8 lane kaggle jax "jax and not once and not slow"
 }
@@ -114,13 +102,30 @@ job_install() {
     git -C "$outside/repository" -c user.name=test -c user.email=test@example.invalid \
         -c commit.gpgsign=false commit --quiet --message "The working tree"
 
-    local in_env=(--quiet --python "$outside/env")
+    # The lock has Colab's versions, so this fails if the package would upgrade one of them.
     new_environment "$outside/env"
-    "$UV" pip install "${in_env[@]}" --requirements "$COLAB_VERSIONS" nbconvert
-    "$UV" pip install "${in_env[@]}" "git+file://$outside/repository"
-    "$UV" pip install "${in_env[@]}" --requirements "$COLAB_VERSIONS" --check
-    echo "Colab's versions are unchanged."
+    "$UV" pip install --quiet --python "$outside/env" --constraints "$LOCKS/quickstart.txt" \
+        "git+file://$outside/repository" ipykernel nbconvert
     XDG_CACHE_HOME=$outside/cache run_quickstart "$outside/env" "$outside/run"
+}
+
+# For daily work: the linters, and the parts that decide a scan's results.
+QUICK_TESTS=(tests/test_*.py tests/{data,storage,search,magics} tests/scanning/test_*.py)
+job_quick() {
+    job_static &
+    lane colab jax "not slow" "${QUICK_TESTS[@]}"
+    wait $!
+}
+
+# What a new user gets today: the README's packages, at whatever versions the index has.
+job_unlocked() {
+    local packages
+    packages=$(sed -n 's/^%pip install git+[^ ]*//p' README.md)
+    new_environment "$ENVS/unlocked"
+    xargs "$UV" pip install --quiet --python "$ENVS/unlocked" --upgrade \
+        "${WHEEL}[optuna,ray,tensorflow]" --requirements tests/environments/requirements.txt <<<"$packages"
+    lane unlocked jax download tests/pretrained
+    lane unlocked tensorflow "not slow and not once" "${QUICK_TESTS[@]}"
 }
 
 # The first two jobs often wait for kernels, browsers and Ray. The others fill those gaps.
@@ -143,7 +148,8 @@ if [[ $* == setup ]]; then
     JOBS=()
 elif (($#)); then
     for job; do
-        declare -F "job_$job" >/dev/null || { echo "No job \`$job\`. Choose from: ${JOBS[*]}"; exit 2; }
+        declare -F "job_$job" >/dev/null ||
+            { echo "No job \`$job\`. Choose from: ${JOBS[*]} quick unlocked"; exit 2; }
     done
     JOBS=("$@")
 fi

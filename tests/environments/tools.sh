@@ -1,15 +1,18 @@
-# Sourced by the scripts that set up environments. Sets ROOT, ENVS, UV and PYTHON.
+# Sourced by the scripts that set up environments. Sets ROOT, ENVS, LOCKS, UV and PYTHON.
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 ENVS=$ROOT/.envs
-COLAB_VERSIONS=$ROOT/tests/environments/colab-constraints.txt
+LOCKS=$ROOT/tests/environments/locks
+TOOLS=$LOCKS/tools.txt
 UV=$ENVS/uv/bin/uv
+export UV_BUILD_CONSTRAINT=$TOOLS
 source "$ROOT/tests/environments/verdicts.sh"
 # Without cached bytecode, each of many processes would compile Keras anew.
 unset PYTHONDONTWRITEBYTECODE PYTHONPATH VIRTUAL_ENV
 
 install_uv() {
-    [[ -x $UV ]] || { python3 -m venv "$ENVS/uv" && "$ENVS/uv/bin/pip" install --quiet uv; }
+    [[ -x $UV ]] && return
+    python3 -m venv "$ENVS/uv" && "$ENVS/uv/bin/pip" install --quiet --constraint "$TOOLS" uv
 }
 
 # Prints the path of a Python 3.13, which it installs if need be. conda-forge's comes first: it
@@ -28,6 +31,14 @@ find_python() {
 # new_environment FOLDER: an empty one, so that nothing of an earlier run is tested.
 new_environment() {
     "$UV" venv --quiet --no-project --clear --python "$PYTHON" "$1"
+}
+
+# locked_environment NAME WHEEL: the wheel, and exactly the packages of that lock.
+locked_environment() {
+    new_environment "$ENVS/$1"
+    "$UV" pip install --quiet --python "$ENVS/$1" --no-deps --requirements "$LOCKS/$1.txt" "$2"
+    "$UV" pip check --quiet --python "$ENVS/$1" ||
+        { echo "The lock \`$1\` is out of date. Run tests/environments/lock.sh." >&2; return 1; }
 }
 
 # copy_sources FOLDER: a build in the checkout would pack whatever an earlier one left in build/.

@@ -45,6 +45,15 @@ def test_what_only_tensorflows_strategy_has_gets_a_hint(runtime):
 
 
 @pytest.mark.tensorflow
+def test_tensorflow_beside_a_numpy_whose_functions_are_built_in_gets_a_hint():
+    from tensorflow.python.util.tf_export import tf_export
+
+    with pytest.raises(AttributeError) as caught:
+        tf_export("experimental.numpy.issubdtype", v1=[])(len)
+    assert "numpy<2.6" in hint_for(caught.value)
+
+
+@pytest.mark.tensorflow
 def test_two_strategies_outside_our_scope_get_a_hint(runtime):
     import tensorflow as tf
 

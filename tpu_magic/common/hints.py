@@ -10,12 +10,16 @@ from tpu_magic.common.errors import TpuMagicError
 
 _NO_TENSORFLOW = (
     "TensorFlow is not installed, and Keras does not need it: write `import keras`, and `keras.` "
-    "for `tf.keras.`. For `tf.data`, run `%pip install tensorflow-cpu`."
+    "for `tf.keras.`. For `tf.data`, run `%pip install tensorflow-cpu 'numpy<2.6'`."
 )
 
 # Patterns for "ExceptionName: message". The first match wins.
 _HINTS = {
     r"No module named 'tensorflow'": _NO_TENSORFLOW,
+    r"^AttributeError: 'builtin_function_or_method' object has no attribute '_tf_api_names'": (
+        "This TensorFlow cannot be imported beside NumPy 2.6, and Keras imports it on JAX too. Run "
+        "`%pip install 'numpy<2.6'`, and restart the kernel."
+    ),
     r"^ValueError: .*['\" ]logcosh\b": "Keras 3 spells 'logcosh' as 'log_cosh'.",
     r"not recognized: \{.*'lr':|Optimizer.*keyword argument 'lr'": (
         "Keras 3 optimizers take `learning_rate=`, not `lr=`."
