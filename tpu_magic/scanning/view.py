@@ -166,18 +166,18 @@ def with_distributions(params: Any, session: Session) -> Any:
 
 def _of_the_refit(run: StoredRun, ranking: Ranking, trials: Sequence[TrialRecord]) -> str | None:
     winner = next(iter(ranking.contenders(trials)), None)
-    if run.refit is None or winner is None:
+    if not run.refits or winner is None:
         return None
     if run.refit_of(winner):
         is_partial = run.session and run.session.details.get("x_val_is_stream")
         rows = "`x` alone, as `x_val` is a stream" if is_partial else "all rows"
         return f"`best_model()` is the winner trained again on {rows}. It has no score of its own."
-    if run.refit.number != winner.number:
+    if winner.number not in run.refits:
         return "The winner has changed since the refit. Pass `refit=True` to refit the new one."
     row = [trial.number for trial in trials].index(winner.number)
     return (
         f"The refit gave no model, so `best_model()` refuses. `load_model({row})` gives the "
-        f"search's model. {run.refit.error or ''}"
+        f"search's model. {run.refits[winner.number].error or ''}"
     ).strip()
 
 

@@ -87,8 +87,7 @@ class ModelStore:
     def _kept(self) -> list[StoredResult]:
         run = self._run
         records = (*run.trials.values(), *run.evaluations.values(), *self._written.values())
-        records += (run.refit,) if run.refit else ()
-        return list(filter(run.keeps_model, records))
+        return list(filter(run.keeps_model, (*records, *run.refits.values())))
 
     def _needed(self) -> set[str | None]:
         return {name for each in self._kept() for name in (each.model, *each.model_parts)}

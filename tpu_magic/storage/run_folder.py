@@ -57,6 +57,7 @@ class StoredRun:
     evaluations: dict[tuple[int, bool, int, int], EvaluationRecord] = field(default_factory=dict)
     started: dict[int, Started] = field(default_factory=dict)
     confirmation: Confirmation | None = None  # The last one, which later trials may have outdated.
+    refits: dict[int, RefitRecord] = field(default_factory=dict)  # By their trials' numbers.
     refit: RefitRecord | None = None  # The last one, whose trial may no longer be the winner.
     removed_models: dict[str, int] = field(default_factory=dict)  # With the `keep_models`.
     result_entries: int = 0  # Replaced ones included.
@@ -80,7 +81,7 @@ class StoredRun:
                 self.trials[entry.number] = entry
                 self.result_entries += 1
             case RefitRecord():
-                self.refit = entry
+                self.refit = self.refits[entry.number] = entry
                 self.result_entries += 1
             case EvaluationRecord():
                 self.evaluations[entry.number, entry.confirms, entry.fold, entry.repeat] = entry
@@ -127,8 +128,8 @@ class StoredRun:
         return self.packs[pack]
 
     def refit_of(self, trial: TrialRecord) -> RefitRecord | None:
-        refit = self.refit
-        return refit if refit and refit.number == trial.number and self.keeps_model(refit) else None
+        refit = self.refits.get(trial.number)
+        return refit if refit and self.keeps_model(refit) else None
 
     def shown_trials(self) -> list[TrialRecord]:
         """Those of the last scan, in the order of their rows."""
