@@ -125,6 +125,9 @@ class Result:
     # Digests of the inputs that its model was given, the last being those that it was scored on.
     input_digests: list[str] = field(default_factory=list)
     row_marks: list[int] = field(default_factory=list)  # The smallest hashes of its prepared rows.
+    # The factor and the offset that made each array of its held-out rows, if nothing else did.
+    scaling: list[float] = field(default_factory=list)
+    model_obstacle: str | None = None  # What its model has, or lacks, that rules out an average.
     # Where its model shares frozen weights, the files in models/ that make it: its own comes first.
     model_parts: list[str] = field(default_factory=list)
 
@@ -166,6 +169,7 @@ class EvaluationRecord(StoredResult):
     fold: int = 0
     repeat: int = 0
     confirms: bool = False  # It was run for the confirmation, and is no part of the search.
+    split: int | None = None  # Which of the scan's splits it got. Earlier releases kept no note.
 
 
 @dataclass(frozen=True, kw_only=True)
