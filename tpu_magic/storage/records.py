@@ -60,6 +60,10 @@ class Session:
     # For each dict of `params`, its Optuna distributions: a list of choices, or an interval.
     distributions: list[dict[str, Any]] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
+    confirm: int = 0
+    keep_models: int | None = None
+    # Trials whose models an earlier ranking kept, and which `keep_models` therefore leaves alone.
+    spared: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.direction not in ("min", "max", None):
@@ -174,7 +178,7 @@ class EvaluationRecord(StoredResult):
 
 @dataclass(frozen=True, kw_only=True)
 class RefitRecord(EvaluationRecord):
-    """A winner, trained on all rows. It has no scores, and replaces any earlier refit."""
+    """A winner, trained on all rows. It has no scores, and replaces its trial's earlier refit."""
 
 
 @dataclass(frozen=True, kw_only=True)
