@@ -62,21 +62,17 @@ def test_evaluate_and_predict_take_steps_and_return_what_keras_returns(several):
 
 
 @pytest.mark.tensorflow
-def test_101_rows_with_a_split_train_and_validate_and_the_change_is_said_once(several, said):
+def test_101_rows_with_a_split_at_a_batch_size_that_the_devices_do_not_divide(several, said):
     x, y, _ = rows_of(101)
-    with on(several):
+
+    def train():
         model = classifier()
-        for _ in range(2):
-            history = model.fit(x, y, 23, 2, 0, validation_split=0.2)
-        weights = model.get_weights()
-    plain = classifier()
-    plain.set_weights(weights)
-    loss, _ = plain.evaluate(x[80:], y[80:], verbose=0)
-    assert history.history["val_loss"][-1] == pytest.approx(loss, rel=1e-5)
-    assert said() == [
-        f"batch 23 became 24 for {several} devices, 4 steps an epoch; "
-        "the last is filled up with 16 repeated rows."
-    ]
+        return outcome(model, model.fit(x, y, 23, 2, 0, validation_split=0.2, shuffle=False))
+
+    expected = train()
+    with on(several):
+        assert_close(train(), expected)
+    assert [f"{several} does not divide the batch size" in notice for notice in said()] == [True]
 
 
 @pytest.mark.parametrize("steps", [1, 5])

@@ -3,19 +3,9 @@
 from types import SimpleNamespace
 
 import keras
-import numpy as np
 import pytest
 from keras.callbacks import LambdaCallback
 from support.fitting import assert_close, classifier, on, outcome, rows_of
-
-
-def unaligned(array):
-    """A copy that no framework can use in place, so that plain Keras always does the same."""
-    memory = np.empty(array.nbytes + 64, "uint8")
-    start = (8 - memory.ctypes.data) % 64
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 def retracing_each_epoch(fit):
@@ -37,15 +27,6 @@ def changing_an_attribute_without_a_trace(fit):
     callback = LambdaCallback(on_epoch_begin=change)
     callback.on_test_begin = change
     return callback
-
-
-def changing_arrays_in_place(fit):
-    def change(epoch, logs):
-        fit.weights[epoch::3] = 0
-        fit.x *= 0.5
-        fit.held_x[epoch] += 1
-
-    return LambdaCallback(on_epoch_end=change)
 
 
 def assigning_variables(fit):
@@ -75,7 +56,6 @@ def wrapping_the_step_function(fit):
 CHANGES = [
     retracing_each_epoch,
     changing_an_attribute_without_a_trace,
-    changing_arrays_in_place,
     assigning_variables,
     stopping_before_an_epoch,
     wrapping_the_step_function,
@@ -86,16 +66,9 @@ def train(change):
     x, y, weights = rows_of(48)
     held_x, held_y, _ = rows_of(24, seed=1)
     layer = keras.layers.LeakyReLU(0.1)
-    fit = SimpleNamespace(
-        layer=layer,
-        model=classifier(layer, metrics=None),
-        x=x.astype("float64"),
-        weights=unaligned(weights),
-        held_x=unaligned(held_x),
-        seen=[],
-    )
-    options = {"sample_weight": fit.weights, "validation_data": (fit.held_x, held_y)}
-    history = fit.model.fit(fit.x, y, 24, 4, 0, [change(fit)], shuffle=False, **options)
+    fit = SimpleNamespace(layer=layer, model=classifier(layer, metrics=None), seen=[])
+    options = {"sample_weight": weights, "validation_data": (held_x, held_y)}
+    history = fit.model.fit(x, y, 24, 4, 0, [change(fit)], shuffle=False, **options)
     return outcome(fit.model, history), fit.seen
 
 
@@ -107,3 +80,24 @@ def test_a_callback_has_the_effect_that_it_has_in_plain_keras(change, several):
     assert (context.ordinary_reason is None) == (change is not wrapping_the_step_function)
     with on(1, fast=False):
         assert_close(train(change), expected)
+
+
+def test_arrays_that_are_changed_in_place_are_read_anew_in_the_next_epoch(several, fast):
+    def train(calls, epochs):
+        (x, y, weights), (held_x, held_y, _) = rows_of(48), rows_of(24, seed=1)
+        model, x, scores = classifier(metrics=None), x.astype("float64"), []
+
+        def change(_, logs):
+            scores.append(dict(logs))
+            weights[len(scores) :: 3] = 0
+            x[:] *= 0.5
+            held_x[len(scores)] += 1
+
+        options = {"sample_weight": weights, "validation_data": (held_x, held_y), "shuffle": False}
+        for _ in range(calls):
+            model.fit(x, y, 24, epochs, 0, [LambdaCallback(on_epoch_end=change)], **options)
+        return model.get_weights(), scores
+
+    expected = train(calls=3, epochs=1)
+    with on(several, fast):
+        assert_close(train(calls=1, epochs=3), expected)

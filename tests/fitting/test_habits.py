@@ -39,7 +39,7 @@ def stateful(size):
     return seeded(model)
 
 
-def test_a_stateful_layer_with_a_batch_of_one(several, said):
+def test_a_stateful_layer_with_a_batch_of_one(several):
     x, y = X[:6, :, None], WEIGHTS[:6]
 
     def results():
@@ -50,14 +50,19 @@ def test_a_stateful_layer_with_a_batch_of_one(several, said):
     expected = results()
     with on(several):
         assert_close(results(), expected)
-    assert said() == []
 
 
-def test_a_stateful_layer_has_its_last_batch_filled(said):
-    with on(1):
-        history = stateful(4).fit(X[:6, :, None], WEIGHTS[:6], 4, verbose=0, shuffle=False)
-    assert np.isfinite(history.history["loss"]).all()
-    assert ["filled up with 2 repeated rows" in notice for notice in said()] == [True]
+def test_a_short_batch_uses_the_first_lines_of_a_layer_s_state(several, fast):
+    x = np.arange(1, 7, dtype="float32").reshape(6, 1, 1)
+    with on(several, fast):
+        ones = {"kernel_initializer": "ones", "recurrent_initializer": "ones"}
+        adder = layers.SimpleRNN(1, None, stateful=True, **ones)  # A running sum for each line.
+        model = keras.Sequential([keras.Input(batch_shape=(4, 1, 1)), layers.Masking(), adder])
+        model.compile(keras.optimizers.SGD(0.0), "mae")
+        history = model.fit(x, np.zeros(6), 4, verbose=0, shuffle=False)
+        predicted = model.predict(x, 4, verbose=0)
+    assert history.history["loss"] == pytest.approx([np.mean([1, 2, 3, 4, 1 + 5, 2 + 6])])
+    assert predicted.ravel().tolist() == [7, 10, 6, 8, 12, 16]
 
 
 def test_a_layer_from_an_earlier_cell_is_moved_to_the_devices(several):

@@ -20,8 +20,6 @@ from support.fitting import (
     visits,
 )
 
-from tpu_magic.data.batches import round_up
-
 # Reduced to the devices that there are, so that 8 stands for all of them.
 REPLICAS = st.sampled_from([1, 2, 3, 8])
 
@@ -55,14 +53,11 @@ def test_scores_and_predictions_count_each_row_once(several, rows, size, replica
 
 @settings(max_examples=5)
 @given(st.integers(1, 70), st.integers(1, 40), REPLICAS, st.integers(1, 30), st.booleans())
-@example(45, 20, 8, 5, True)
-@example(45, 20, 8, 5, False)
+@example(46, 24, 8, 5, True)
+@example(46, 24, 8, 5, False)
 @example(21, 20, 1, 5, True)
 def test_training_is_that_of_plain_keras(several, rows, size, replicas, held_out, fast):
     replicas = min(replicas, several)
-    if BACKEND == "tensorflow" and replicas > 1:  # Any other batches are rounded and filled.
-        size = round_up(size, replicas)
-        rows = round_up(rows, size)
     x, y, weights = rows_of(rows)
     options = {"sample_weight": weights, "validation_data": rows_of(held_out, seed=1)}
 
@@ -81,7 +76,7 @@ def test_training_is_that_of_plain_keras(several, rows, size, replicas, held_out
 @settings(max_examples=5)
 @given(st.integers(1, 50), st.integers(1, 60), REPLICAS, st.booleans(), st.booleans())
 @example(3, 2, 8, True, True)
-def test_every_epoch_trains_on_every_row(several, rows, size, replicas, shuffle, fast):
+def test_every_epoch_trains_on_every_row_once(several, rows, size, replicas, shuffle, fast):
     replicas = min(replicas, several)
     counts = [np.zeros(rows, int)]
     with on(replicas, fast):
@@ -89,14 +84,8 @@ def test_every_epoch_trains_on_every_row(several, rows, size, replicas, shuffle,
         count = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: counts.append(visits(model)))
         model.fit(x, y, size, 3, 0, [count], shuffle=shuffle)
 
-    fills = BACKEND == "tensorflow" and replicas > 1
-    batch = round_up(min(size, rows), replicas if fills else 1)
-    steps = -(-rows // batch)
-    assert steps_taken(model) == 3 * steps
-    for epoch in np.diff(counts, axis=0):
-        assert epoch.min() >= 1
-        assert epoch.max() - epoch.min() <= 1
-        assert epoch.sum() == (steps * batch if fills else rows)
+    assert steps_taken(model) == 3 * -(-rows // size)
+    assert (np.diff(counts, axis=0) == 1).all()
 
 
 def test_replicas_do_not_share_a_dropout_mask(several, fast):
@@ -127,8 +116,7 @@ RECIPES = {
     "loss scaling": lambda: classifier(
         optimizer=keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.5))
     ),
-    "a summed loss and an activity penalty": lambda: classifier(
-        keras.layers.ActivityRegularization(l2=0.01),
+    "a summed loss": lambda: classifier(
         loss=keras.losses.SparseCategoricalCrossentropy(reduction="sum"),
     ),
     "a weighted mean and several steps in a call": lambda: classifier(
@@ -139,8 +127,8 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_what_couples_the_rows_of_a_batch_sees_the_whole_batch(several, recipe):
-    x, y, weights = rows_of(72)
+def test_what_couples_the_rows_of_a_batch_sees_the_whole_batch(several, recipe, said):
+    x, y, weights = rows_of(55)  # The devices split two batches, and not the third.
     options = {"sample_weight": weights, "validation_data": rows_of(24, 1), "shuffle": False}
 
     def train():
@@ -150,6 +138,7 @@ def test_what_couples_the_rows_of_a_batch_sees_the_whole_batch(several, recipe):
     expected = train()
     with on(several):
         assert_close(train(), expected)
+    assert said() == []
 
 
 def test_masked_steps_are_left_out_over_the_whole_batch(several):
@@ -169,33 +158,50 @@ def test_masked_steps_are_left_out_over_the_whole_batch(several):
         assert_close(train(), expected)
 
 
-class Largest(keras.Metric):
-    """Does not add up over replicas."""
+class Least(keras.Metric):
+    """Does not add up over replicas, and does not start at 0."""
 
     def __init__(self):
-        super().__init__(name="largest")
-        self.largest = self.add_variable((), "zeros")
+        super().__init__(name="least")
+        self.least = self.add_variable((), "ones")
+
+    def reset_state(self):
+        self.least.assign(1)
 
     def update_state(self, y_true, y_pred, sample_weight=None):
-        self.largest.assign(keras.ops.maximum(self.largest, keras.ops.max(y_pred)))
+        self.least.assign(keras.ops.minimum(self.least, 0.6 + keras.ops.min(y_pred)))
 
     def result(self):
-        return self.largest.value
+        return self.least.value
 
 
-@pytest.mark.parametrize("own", [[], [Largest]], ids=["Keras's", "and a user's"])
-def test_metrics_that_are_not_means_are_exact(several, fast, own):
-    x, labels, _ = rows_of(45)
+def test_metrics_that_are_not_means_are_exact(several, fast):
+    x, labels, _ = rows_of(55)
     y = np.eye(3, dtype="float32")[labels]
 
     def scores():
-        kinds = [keras.metrics.AUC, keras.metrics.F1Score, keras.metrics.R2Score, *own]
-        model = classifier(loss="mse", metrics=[kind() for kind in kinds])
-        return model.evaluate(x, y, 9, 0)
+        kinds = [keras.metrics.AUC, keras.metrics.F1Score, keras.metrics.R2Score]
+        return classifier(loss="mse", metrics=[kind() for kind in kinds]).evaluate(x, y, 24, 0)
 
     expected = scores()
     with on(several, fast):
         assert_close(scores(), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_layer_a_loss_and_a_metric_that_mix_rows_see_the_whole_batch(several, fast):
+    x, labels, _ = rows_of(48)
+    y = np.eye(3, dtype="float32")[labels]
+
+    def results():
+        centring = keras.layers.Lambda(lambda rows: rows - keras.ops.mean(rows, axis=0))
+        model = classifier(centring, loss="dice", metrics=[least := Least()])
+        history = model.fit(x, y, 24, 2, 0, shuffle=False, validation_data=(x[:24], y[:24]))
+        read_afterwards = float(keras.ops.convert_to_numpy(least.least))
+        return outcome(model, history), model.predict(x, 24, 0), read_afterwards
+
+    expected = results()
+    with on(several, fast):
+        assert_close(results(), expected)
 
 
 class OwnStep(keras.Model):
@@ -250,6 +256,32 @@ def test_a_model_with_its_own_train_step(several, fast):
 
     expected = train()
     with on(several, fast):
+        assert_close(train(), expected)
+
+
+@pytest.mark.tensorflow
+def test_a_step_that_divides_by_the_replicas_or_by_the_batch_size_is_right_as_it_is(several):
+    import tensorflow as tf
+
+    class Averaging(OwnStep):
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                errors = (self(batch[0]) - batch[1])[:, 0] ** 2
+                error = tf.nn.compute_average_loss(errors, global_batch_size=24)
+                error += tf.nn.compute_average_loss(errors)
+                error += tf.reduce_mean(errors) / self.distribute_strategy.num_replicas_in_sync
+            weights = self.trainable_weights
+            self.optimizer.apply(tape.gradient(error, weights), weights)
+            return {"error": error}
+
+    def train():
+        x, _, y = rows_of(48)
+        model = seeded(Averaging())
+        model.compile(keras.optimizers.SGD(0.05))
+        return outcome(model, model.fit(x, y[:, None], 24, 1, 0, shuffle=False))
+
+    expected = train()
+    with on(several):
         assert_close(train(), expected)
 
 

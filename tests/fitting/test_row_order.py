@@ -17,15 +17,14 @@ CALLS = st.fixed_dictionaries(
         "size": st.integers(1, 20),
         "shuffle": st.sampled_from([False, True, "batch"]),
         "steps": st.none() | st.integers(1, 12),
-        "fill": st.booleans(),
     }
 )
 
 
-def feed_of(rows, size, shuffle, steps, fill):
+def feed_of(rows, size, shuffle, steps):
     np.random.seed(0)
     table = Table((np.arange(rows),), rows)
-    return TrainingRows(table, min(size, rows), shuffle, steps, EPOCHS, fill=fill)
+    return TrainingRows(table, min(size, rows), shuffle, steps, EPOCHS)
 
 
 def batches(feed, epoch):
@@ -44,7 +43,7 @@ def test_an_epoch_depends_on_the_seed_and_its_number_alone(call, epoch):
 
 @given(CALLS)
 def test_each_pass_reads_each_row_once_in_batches_of_the_announced_shapes(call):
-    feed, rows = feed_of(**call | {"fill": False}), call["rows"]
+    feed, rows = feed_of(**call), call["rows"]
     longest = {size: steps for steps, size in feed.shapes}
     read = []
     for epoch in range(EPOCHS):

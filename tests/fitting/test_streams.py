@@ -7,7 +7,6 @@ import keras
 import numpy as np
 import pytest
 from support.fitting import (
-    BACKEND,
     assert_close,
     classifier,
     on,
@@ -98,26 +97,15 @@ def test_a_stream_gives_the_numbers_of_arrays(stream, endless, several, expected
 
 
 @pytest.mark.parametrize(("stream", "endless"), KINDS[::2])
-def test_a_stream_keeps_its_own_batches(stream, endless, several, said):
+def test_a_stream_keeps_its_own_batches(stream, endless, several):
     def train():
         model = classifier()
         options = {"verbose": 0, "shuffle": False, "steps_per_epoch": 3 if endless else None}
         return outcome(model, model.fit(stream((X, Y), 23), epochs=2, **options))
 
     expected = train()
-    with on(several if BACKEND == "jax" else 1):
-        assert_close(train(), expected)
-    assert said() == []
-
-
-@pytest.mark.tensorflow
-@pytest.mark.parametrize(("stream", "endless"), KINDS[::2])
-def test_a_batch_size_that_the_devices_do_not_divide(stream, endless, several, said):
     with on(several):
-        model, x, y = tally(48)
-        model.fit(stream((x, y), 23), epochs=1, verbose=0, steps_per_epoch=3 if endless else None)
-    assert (steps_taken(model), visits(model).sum(), visits(model).min()) == (3, 72, 1)
-    assert sum(f"batch 23 became 24 for {several} devices" in notice for notice in said()) == 1
+        assert_close(train(), expected)
 
 
 @pytest.mark.parametrize("steps", [1, 3])

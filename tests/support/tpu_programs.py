@@ -90,7 +90,7 @@ def blank_table(shape, dtype):
 
 def fit_programs(model, placement, batch_size, training, validation=None):
     """Those of one `fit`: the whole batches first."""
-    feeds = {"train": TrainingRows(training, batch_size, True, None, 10, fill=False)}
+    feeds = {"train": TrainingRows(training, batch_size, True, None, 10)}
     if validation is not None:
         feeds["test"] = ScoringRows(validation, batch_size, None, 10)
     build(model, feeds["train"].sample())

@@ -10,9 +10,8 @@ from support.ray_env import actors, killing, loopback_only, ray_cluster, wait_un
 from tpu_magic import TpuMagicError, TpuMagicWarning, train
 from tpu_magic.cluster import session
 from tpu_magic.cluster.session import ray_session
-from tpu_magic.data.batches import plan_batches
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training.rows import global_batches
+from tpu_magic.training.rows import epoch_batches
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 
@@ -43,15 +42,14 @@ def test_a_killed_worker_stops_training_and_the_checkpoint_is_that_of_one_proces
     options["validation_data"] = X[:3], Y[:3]  # Fewer rows than a batch, and than devices.
     with (
         killing("TrainWorker", after_epoch=1),
-        pytest.warns(TpuMagicWarning, match="Batch 6 became 8 for 4 devices"),
         pytest.raises(TpuMagicError, match=r"Worker \d died.* is kept up to epoch"),
     ):
         train(build, X, Y, epochs=1000, **options)
 
     keras.utils.set_random_seed(2)
     alone = build()
-    rows = global_batches(plan_batches(1001, 6, 2, 2), 2, 1).ravel()
-    alone.fit(X[rows], Y[rows], batch_size=8, shuffle=False, verbose=0)
+    rows = np.concatenate(epoch_batches(1001, 6, 2, 1))
+    alone.fit(X[rows], Y[rows], batch_size=6, shuffle=False, verbose=0)
     kept = keras.saving.load_model("kept/epoch-0001.keras")
     np.testing.assert_allclose(kept.get_weights()[0], alone.get_weights()[0], atol=1e-5)
     loss = np.mean((np.ravel(kept(X[:3])) - Y[:3]) ** 2)

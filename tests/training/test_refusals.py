@@ -47,7 +47,6 @@ def locked(lock):
         ({"epochs": 0}, "`epochs` is 0"),
         ({"batch_size": 2.5}, "`batch_size` is 2.5"),
         ({"workers": 0}, "`workers` is 0"),
-        ({"workers": 13}, "12 rows for 13 workers"),
         ({"parameter_servers": -1}, "`parameter_servers` is -1"),
         ({"parameter_servers": 1}, "need the TensorFlow backend, and Keras runs on jax"),
         ({"seed": "7"}, "`seed` is '7'"),

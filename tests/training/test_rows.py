@@ -10,9 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_magic import TpuMagicWarning, windows
-from tpu_magic.data.batches import plan_batches
 from tpu_magic.training.on_cpu import fingerprint, read_data
-from tpu_magic.training.rows import global_batches, read_rows, stored_digest, worker_batches
+from tpu_magic.training.rows import epoch_batches, read_rows, stored_digest
 
 pytestmark = pytest.mark.once
 
@@ -25,29 +24,20 @@ def sent(rows):
     return pickle.loads(pickle.dumps(rows))
 
 
-@given(st.integers(4, 300), st.integers(1, 64), st.integers(1, 3), st.integers(1, 4))
-def test_workers_take_equal_steps_and_each_row_belongs_to_one(rows, batch, replicas, workers):
-    plan = plan_batches(rows, batch, replicas, workers)
-    batches = [worker_batches(plan, 7, 1, worker) for worker in range(workers)]
-    assert {lines.shape for lines in batches} == {(plan.steps, plan.worker_batch_size)}
-    assert sorted(np.concatenate([np.unique(lines) for lines in batches])) == list(range(rows))
+@given(st.integers(1, 300), st.integers(1, 64))
+def test_an_epoch_reads_each_row_once_in_batches_of_the_size_asked_for(rows, size):
+    *full, last = epoch_batches(rows, size, 7, 1)
+    assert {len(batch) for batch in full} <= {size}
+    assert 0 < len(last) <= size
+    assert sorted(np.concatenate([*full, last])) == list(range(rows))
 
 
-@pytest.mark.parametrize(("batch", "steps"), [(128, 343), (256, 172)])
-def test_an_epoch_of_43846_rows_runs_in_full(batch, steps):
-    batches = global_batches(plan_batches(43_846, batch, workers=2), 0, 1)
-    assert batches.shape == (steps, batch)
-    assert len(np.unique(batches)) == 43_846
+def test_each_seed_and_epoch_has_its_own_order_and_repeats_it():
+    def order(seed, epoch):
+        return tuple(np.concatenate(epoch_batches(200, 20, seed, epoch)))
 
-
-def test_each_seed_epoch_and_worker_has_its_own_order_and_repeats_it():
-    plan = plan_batches(200, 20, workers=2)
-
-    def order(seed, epoch, worker):
-        return tuple(worker_batches(plan, seed, epoch, worker).ravel() // 2)
-
-    assert len({order(0, 1, 0), order(1, 1, 0), order(0, 2, 0), order(0, 1, 1)}) == 4
-    assert order(0, 1, 0) == order(0, 1, 0)
+    assert len({order(0, 1), order(1, 1), order(0, 2)}) == 3
+    assert order(0, 1) == order(0, 1)
 
 
 LAYOUTS = {

@@ -71,7 +71,7 @@ def build():
 def take(rows):
     return {"a": table[rows, :3], "b": table[rows, 3:]}, table[rows].sum(axis=1)
 
-table = np.random.default_rng(0).normal(size=(3142, 4))
+table = np.random.default_rng(0).normal(size=(3143, 4))
 x, y = take(slice(None))
 validation = (*take(slice(301)), np.linspace(0, 2, 301))
 options = dict(batch_size=256, validation_data=validation, checkpoints="checkpoints")
@@ -79,14 +79,13 @@ options = dict(batch_size=256, validation_data=validation, checkpoints="checkpoi
 
 # Plain Keras in one process, on the same rows in the same order.
 ONE_PROCESS = """
-from tpu_magic.data.batches import plan_batches
-from tpu_magic.training.rows import global_batches
+from tpu_magic.training.rows import epoch_batches
 
 keras.utils.clear_session()
 keras.utils.set_random_seed(11)
 alone, expected = build(), []
 for epoch in range(1, epochs + 1):
-    rows = global_batches(plan_batches(3142, 256, workers=2), 11, epoch).ravel()
+    rows = np.concatenate(epoch_batches(3143, 256, 11, epoch))
     fit = alone.fit(*take(rows), 256, shuffle=False, validation_data=validation, verbose=0)
     expected.append({name: values[0] for name, values in fit.history.items()})
 
@@ -131,10 +130,8 @@ def test_an_interrupt_stops_the_cell_and_a_second_call_does_only_the_rest(sessio
     assert "other settings" not in resumed.text
 
 
-def test_every_epoch_runs_in_full_and_the_filled_batch_is_said(session):
-    kernel, interrupted, _ = session
-    assert kernel.value("steps(model) / epochs") == 13
-    assert "13 steps an epoch; the last is filled up with 186 repeated rows" in interrupted.text
+def test_every_epoch_runs_in_full(session):
+    assert session[0].value("steps(model) / epochs") == 13
 
 
 def test_a_warning_of_the_workers_shows_once(session):
@@ -158,9 +155,9 @@ def test_the_history_is_that_of_one_process(session):
     assert kernel.value("history.epoch") == list(range(len(expected)))
 
 
-def test_replicas_draw_their_own_dropout_masks(session):
+def test_each_row_of_the_short_last_batch_has_one_dropout_mask_of_its_own(session):
     kept = np.array(session[0].value("model.get_layer('masks').kept.numpy()"))
-    assert 110 < kept.mean() < 146
+    assert 71 * 0.4 < kept.mean() < 71 * 0.6
     assert (kept % 2 == 1).any()  # Two workers with one mask would keep rows in pairs.
 
 

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from tpu_magic.data.batches import Block, cut_into_batches
 from tpu_magic.data.table import Batch, Table
-
-Block = NDArray[np.int32]  # Steps of one batch size: a line of row numbers for each.
 
 
 class ArrayFeed(ABC):
@@ -47,29 +46,21 @@ class ArrayFeed(ABC):
 class TrainingRows(ArrayFeed):
     """Batches from pass after pass over the rows, so that they never run out.
 
-    The last batch of a pass is short, or with `fill` is filled up from the start of the pass. The
-    rows of an epoch depend only on its number and on one seed, which is drawn here.
+    The last batch of a pass may be short. The rows of an epoch depend only on its number and on
+    one seed, which is drawn here.
     """
 
     def __init__(
-        self,
-        table: Table,
-        batch_size: int,
-        shuffle: bool | str,
-        steps: int | None,
-        epochs: int,
-        *,
-        fill: bool,
+        self, table: Table, batch_size: int, shuffle: bool | str, steps: int | None, epochs: int
     ) -> None:
         self.table = table
         self.epochs = epochs
         self._batch_size = batch_size
         self._shuffle = shuffle
         self._pass_steps = -(-table.rows // batch_size)
-        self._pass_rows = self._pass_steps * batch_size if fill else table.rows
         self.steps = steps or self._pass_steps
         self.shapes = [(self.steps, batch_size)]
-        short = self._pass_rows % batch_size
+        short = table.rows % batch_size
         if short and self.steps * epochs >= self._pass_steps:
             self.shapes = [(min(self.steps, self._pass_steps - 1), batch_size), (1, short)]
         # Seeded from NumPy's global generator, which keras.utils.set_random_seed sets.
@@ -80,7 +71,7 @@ class TrainingRows(ArrayFeed):
         self._last_pass = np.empty(0, np.int32)
 
     def digest(self) -> str:
-        return f"{super().digest()} {self._pass_rows} {self._shuffle} {self._seed}"
+        return f"{super().digest()} {self.table.rows} {self._shuffle} {self._seed}"
 
     def go_to_epoch(self, epoch: int) -> None:
         """Counted from the call's `initial_epoch`. Epochs may be skipped, but never go back."""
@@ -95,9 +86,9 @@ class TrainingRows(ArrayFeed):
             count = min(end - step, self._pass_steps - first)
             pieces.append(self._pass(number)[first * size : (first + count) * size])
             step += count
-        if self._pass_rows % size == 0:
+        if self.table.rows % size == 0:
             return [np.concatenate(pieces).reshape(-1, size)]
-        return [block for piece in pieces for block in _cut(piece, size)]
+        return [block for piece in pieces for block in cut_into_batches(piece, size)]
 
     def _pass(self, number: int) -> NDArray[np.int32]:
         while self._passes_drawn <= number:  # Skipped passes are drawn too, for the later ones.
@@ -108,11 +99,11 @@ class TrainingRows(ArrayFeed):
     def _draw_pass(self) -> NDArray[np.int32]:
         order = np.arange(self.table.rows, dtype=np.int32)
         if self._shuffle == "batch":
-            blocks = _cut(np.resize(order, self._pass_rows), self._batch_size)
+            blocks = cut_into_batches(order, self._batch_size)
             return np.concatenate([self._random.permuted(b, axis=1).ravel() for b in blocks])
         if self._shuffle:
             self._random.shuffle(order)
-        return order if len(order) == self._pass_rows else np.resize(order, self._pass_rows)
+        return order
 
 
 class ScoringRows(ArrayFeed):
@@ -120,7 +111,7 @@ class ScoringRows(ArrayFeed):
 
     def __init__(self, table: Table, batch_size: int, steps: int | None, passes: int) -> None:
         rows = min(table.rows, batch_size * steps) if steps else table.rows
-        self._blocks = _cut(np.arange(rows, dtype=np.int32), batch_size)
+        self._blocks = cut_into_batches(np.arange(rows, dtype=np.int32), batch_size)
         self.table = table
         self.steps = sum(map(len, self._blocks))
         self.shapes = [(len(block), block.shape[1]) for block in self._blocks]
@@ -128,10 +119,3 @@ class ScoringRows(ArrayFeed):
 
     def blocks(self) -> list[Block]:
         return self._blocks
-
-
-def _cut(order: NDArray[np.int32], batch_size: int) -> list[Block]:
-    """The whole batches, and the short one that remains."""
-    whole = len(order) - len(order) % batch_size
-    blocks = [order[:whole].reshape(-1, batch_size), order[None, whole:]]
-    return [block for block in blocks if block.size]

@@ -63,7 +63,6 @@ class FitEngine(Protocol):
     """One call on one model. Its own methods are the ordinary path: Keras's step functions."""
 
     steps_per_call: int  # The model's `steps_per_execution`.
-    shares: int  # Into how many equal parts each training batch must divide.
 
     def session(self) -> AbstractContextManager[None]:
         """The block in which the model is built, traced and run."""

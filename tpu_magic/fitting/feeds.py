@@ -8,14 +8,11 @@ import keras
 
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import inform, notify
-from tpu_magic.data.batches import plan_batches
+from tpu_magic.common.notices import notify
 from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.streams import Stream, open_stream
 from tpu_magic.data.table import PARTS, Table
 from tpu_magic.fitting.array_feeds import ArrayFeed, ScoringRows, TrainingRows
-from tpu_magic.fitting.building import is_stateful
-from tpu_magic.fitting.engine import FitEngine
 from tpu_magic.fitting.stream_feeds import StreamFeed, TrainingStream
 from tpu_magic.fitting.tables import read_table, with_class_weights
 
@@ -72,11 +69,8 @@ def prepared_validation(model: Any, training: Input, validation_data: Any) -> In
     return prepared and _prepared_input(model, prepared, "validation_data")
 
 
-def fill_to(model: Any, engine: FitEngine) -> int | None:
-    """What the one size of all training batches is a multiple of. None keeps Keras's batches."""
-    if is_stateful(model):  # Its state has a line for each row, so no batch may be short.
-        return 1
-    return engine.shares if engine.shares > 1 else None
+def fill_to(model: Any, engine: Any) -> None:
+    """Nothing is filled up."""
 
 
 def split_input(source: Input, fraction: float) -> tuple[Input, Input]:
@@ -96,27 +90,21 @@ def training_feed(
     epochs: int,
     shuffle: bool | str,
     class_weight: Mapping[Any, float] | None,
-    fill_to: int | None,
     remote: bool,
+    fill_to: None = None,
 ) -> TrainingFeed:
-    """Keras's own batches, or with `fill_to` batches of one size that is a multiple of it."""
     steps = _step_count("steps_per_epoch", steps)
     if not isinstance(source.data, Table):
         stream = open_stream(source.data, source.name, shuffle=bool(shuffle))
         _check_stream(stream, "steps_per_epoch", steps, epochs, remote)
-        return TrainingStream(stream, steps, fill_to, class_weight)
+        return TrainingStream(stream, steps, class_weight)
     table = source.data
     if class_weight:
         table = Table(with_class_weights(table.arrays, class_weight), table.rows)
     if source.prepared:
         batch_size, shuffle = source.prepared.batch_size, False
     size = _batch_size(batch_size, table.rows, steps)
-    if fill_to is None:
-        return TrainingRows(table, min(size, table.rows), shuffle, steps, epochs, fill=False)
-    plan = plan_batches(table.rows, size, fill_to)
-    if change := plan.describe(steps):
-        inform(change)
-    return TrainingRows(table, plan.batch_size, shuffle, steps, epochs, fill=True)
+    return TrainingRows(table, min(size, table.rows), shuffle, steps, epochs)
 
 
 def scoring_feed(

@@ -16,7 +16,6 @@ from tpu_magic.fitting.callbacks import batch_callback, progress_bar, runs_users
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import FitEngine, Logs, Phase, Progress, Untraceable, overrides
 from tpu_magic.fitting.feeds import Feed
-from tpu_magic.fitting.tables import as_keras_holds_it
 from tpu_magic.upstream.names import installed, tested
 
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating"}
@@ -50,8 +49,6 @@ class Passes:
         self._compiled = engine.compiled()
         self._functions: dict[Phase, Any] = {}  # Keras's step function, at each phase's last pass.
         self._traced_early: set[Phase] = set()
-        if "train" in feeds:
-            self._hold("train")
 
     @property
     def compile_seconds(self) -> float:
@@ -61,9 +58,7 @@ class Passes:
     def run(self, phase: Phase) -> Logs:
         """The logs of the pass, perhaps still on the device."""
         feed = self._feeds[phase]
-        if phase == "test" and phase not in self._functions:
-            self._hold(phase)
-        elif self.is_watched and phase in self._functions and phase not in self.ordinary_reasons:
+        if self.is_watched and phase in self._functions and phase not in self.ordinary_reasons:
             self._compiled.reload(phase, feed)
         function = getattr(self._model, f"{phase}_function")
         if phase not in self._functions or function is not self._functions[phase]:
@@ -90,11 +85,6 @@ class Passes:
             return False
         self._feeds[phase] = feed
         return True
-
-    def _hold(self, phase: Phase) -> None:
-        feed = self._feeds[phase]
-        if self.is_watched and isinstance(feed, ArrayFeed):
-            feed.table = as_keras_holds_it(feed.table)
 
     def _choose_path(self, phase: Phase) -> None:
         if reason := self.ordinary_reasons.get(phase) or self._ordinary_reason(phase):

@@ -4,13 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import inform
-from tpu_magic.common.words import counted
-from tpu_magic.data.arrays import leaves, map_leaves
-from tpu_magic.data.batches import round_up
 from tpu_magic.data.streams import Stream
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.tables import with_class_weights
@@ -58,24 +52,14 @@ class StreamFeed:
 
 
 class TrainingStream(StreamFeed):
-    """The stream's own batches, which with a step count never run out.
-
-    With `fill_to`, they are filled up to one size that is a multiple of it.
-    """
+    """The stream's own batches, which with a step count never run out."""
 
     def __init__(
-        self,
-        stream: Stream,
-        steps: int | None,
-        fill_to: int | None,
-        class_weight: Mapping[Any, float] | None,
+        self, stream: Stream, steps: int | None, class_weight: Mapping[Any, float] | None
     ) -> None:
         super().__init__(stream, steps)
         self.steps = steps or stream.length
-        self._fill_to = fill_to
         self._class_weight = class_weight
-        self._largest = self._size = 0
-        self._filler = 0  # Moves on with each batch, so that no row is always the one repeated.
         self._open: Iterator[Batch] = iter(())
         self._read = 0
         self._sample: Batch | None = None
@@ -107,24 +91,4 @@ class TrainingStream(StreamFeed):
                 yield batch
 
     def _prepared(self, batch: Batch) -> Batch:
-        if self._class_weight:
-            batch = with_class_weights(batch, self._class_weight)
-        return batch if self._fill_to is None else self._filled(batch, self._fill_to)
-
-    def _filled(self, batch: Batch, replicas: int) -> Batch:
-        rows = len(leaves(batch)[0])
-        if rows > self._largest:
-            self._largest, self._size = rows, round_up(rows, replicas)
-            if rows < self._size:
-                inform(
-                    f"batch {rows} became {self._size} for {counted(replicas, 'device')}; "
-                    "each batch of the stream is filled up with repeats of its own rows."
-                )
-        elif rows < self._largest:
-            inform(f"A short batch of the stream is filled up to {self._size} with its own rows.")
-        if rows == self._size:
-            return batch
-        repeats = (self._filler + np.arange(self._size - rows)) % rows
-        self._filler += len(repeats)
-        order = np.concatenate([np.arange(rows), repeats])
-        return tuple(map_leaves(lambda array: array[order], batch))
+        return with_class_weights(batch, self._class_weight) if self._class_weight else batch

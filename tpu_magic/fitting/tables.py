@@ -13,8 +13,6 @@ from tpu_magic.data.inspection import refuse_wrapping
 from tpu_magic.data.table import Batch, Table, pack
 from tpu_magic.upstream.keras_trainer import all_layers
 
-_MAX_COPIED_BYTES = 256 << 20
-
 
 def read_table(model: Any, named: Mapping[str, Any]) -> Table:
     """Check x, y and the sample weights, given in that order under their arguments' names."""
@@ -27,17 +25,6 @@ def read_table(model: Any, named: Mapping[str, Any]) -> Table:
         shared = weights
         weights = map_leaves(lambda _: shared, y)
     return Table(tuple(_lists_as_tuples(pack(x, y, weights))), table.rows, table.names)
-
-
-def as_keras_holds_it(table: Table) -> Table:
-    """The table to read while a callback may change its arrays in place.
-
-    Keras on JAX reads the arrays anew in each epoch. On TensorFlow it keeps to a copy, and so do
-    we, unless the table is too large for one.
-    """
-    if keras.config.backend() == "jax" or table.nbytes > _MAX_COPIED_BYTES:
-        return table
-    return Table(map_leaves(lambda array: array.copy(), table.arrays), table.rows, table.names)
 
 
 def with_class_weights(batch: Batch, class_weight: Mapping[Any, float]) -> Batch:

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpu_magic.cluster.output import Audience, Said
-from tpu_magic.data.batches import BatchPlan
 from tpu_magic.data.table import Table
 
 Logs = dict[str, float]
@@ -20,6 +19,7 @@ class Job:
     build: bytes
     training: Table
     validation: Table | None
+    batch_size: int  # Over all workers.
     seed: int
     build_seed: int  # That of the first call, since no checkpoint holds what `build` draws.
     saves: bool  # Whether each epoch comes back as a .keras file.
@@ -60,7 +60,7 @@ class Stepper(Protocol):
 
     replicas: int  # In this process.
 
-    def start(self, build: Callable[[], Any], job: Job, plan: BatchPlan) -> Any:
+    def start(self, build: Callable[[], Any], job: Job) -> Any:
         """Call `build` so that its model is distributed, and return that model."""
 
     def run_epoch(self, epoch: int) -> Logs:

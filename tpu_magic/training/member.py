@@ -11,7 +11,6 @@ from tpu_magic.cluster.output import transcribing
 from tpu_magic.cluster.pickling import unpack_function
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import recording
-from tpu_magic.data.batches import BatchPlan
 from tpu_magic.training.job import Epoch, Job, Rank, Remarks, State, Stepper
 
 
@@ -48,12 +47,12 @@ class Member:
         self._stepper = _stepper_for(rank, self._backend)
         return self._stepper.replicas
 
-    def prepare(self, job: Job, plan: BatchPlan) -> Remarks:
+    def prepare(self, job: Job) -> Remarks:
         """Build the model, from the checkpoint if there is one, and try what follows an epoch."""
         from tpu_magic.backends.settings import Settings
         from tpu_magic.training import models
 
-        self._job, self._plan = job, plan
+        self._job = job
         function = unpack_function(job.build)
         self._transcript = self._for_life.enter_context(transcribing(job.audience))
 
@@ -69,7 +68,7 @@ class Member:
 
         # The caller calls `build` too, and so shows what it prints.
         with recording() as notices, redirect_stdout(io.StringIO()):
-            self._model = self._stepper.start(build, job, plan)
+            self._model = self._stepper.start(build, job)
             # An ordinary model on one device validates and is saved.
             self._plain = self._model if self._backend == "jax" else build_anew()
             if self._rank.leads:
@@ -80,7 +79,7 @@ class Member:
             elif job.saves and self._rank.leads:
                 models.to_file(self._plain)  # Fail now, not after the first epoch.
             if job.validation is not None and self._rank.leads:
-                models.try_validating(self._plain, job.validation, plan.requested)
+                models.try_validating(self._plain, job.validation, job.batch_size)
         return Remarks(notices, self._transcript.take())
 
     def run_epoch(self, epoch: int) -> Epoch:
@@ -94,7 +93,7 @@ class Member:
                 if self._plain is not self._model:
                     models.set_state(self._plain, models.get_state(self._model))
                 if job.validation is not None:
-                    logs |= models.validate(self._plain, job.validation, self._plan.requested)
+                    logs |= models.validate(self._plain, job.validation, job.batch_size)
                 checkpoint = models.to_file(self._plain) if job.saves else None
         return Epoch(logs, checkpoint, Remarks(notices, self._transcript.take()))
 

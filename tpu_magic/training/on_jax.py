@@ -15,10 +15,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tpu_magic.backends.attention import correct_attention
 from tpu_magic.cluster.session import START_SECONDS
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.batches import BatchPlan
 from tpu_magic.training.job import Job, Logs, Rank
 from tpu_magic.training.models import batch_of, epoch_logs
-from tpu_magic.training.rows import worker_batches
+from tpu_magic.training.rows import epoch_batches
 from tpu_magic.upstream.train_internals import gloo_listening_on
 
 
@@ -47,12 +46,11 @@ class JaxStepper:
         mesh = Mesh(np.array(devices), "batch")
         self._whole = NamedSharding(mesh, PartitionSpec())
         self._split = NamedSharding(mesh, PartitionSpec("batch"))
-        self._worker = jax.process_index()
         self.replicas = jax.local_device_count()
         self._for_life = ExitStack()
 
-    def start(self, build: Callable[[], Any], job: Job, plan: BatchPlan) -> Any:
-        self._job, self._plan = job, plan
+    def start(self, build: Callable[[], Any], job: Job) -> Any:
+        self._job = job
         # Here, because the settings that arrive with `build` would undo it.
         self._for_life.enter_context(correct_attention())
         self._model = model = build()
@@ -60,7 +58,12 @@ class JaxStepper:
         first = multihost_utils.broadcast_one_to_all([v.value for v in model.weights])
         for variable, value in zip(model.weights, first, strict=True):
             variable.assign(value)
-        self._step = jax.jit(model.train_step, donate_argnums=0, out_shardings=self._whole)
+
+        def step(state: Any, batch: Any) -> Any:
+            # Only inside a program can JAX split a batch that the devices do not divide.
+            return model.train_step(state, jax.lax.with_sharding_constraint(batch, self._split))
+
+        self._step = jax.jit(step, donate_argnums=0, out_shardings=self._whole)
         return model
 
     def run_epoch(self, epoch: int) -> Logs:
@@ -73,9 +76,9 @@ class JaxStepper:
         )
         state = tuple([_spread(self._whole, np.array(v.value)) for v in group] for group in groups)
         logs = None
-        for rows in worker_batches(self._plan, job.seed, epoch, self._worker):
-            batch, earlier = batch_of(job.training, rows), logs
-            logs, state = self._step(state, jax.tree.map(lambda a: _spread(self._split, a), batch))
+        for rows in epoch_batches(job.training.rows, job.batch_size, job.seed, epoch):
+            earlier = logs
+            logs, state = self._step(state, self._placed(rows))
             # Stay one step ahead. On a CPU, a step that finds XLA's queue full blocks a thread
             # that an earlier step's collective needs, and all workers wait for ever.
             jax.block_until_ready(earlier)
@@ -83,6 +86,12 @@ class JaxStepper:
             for variable, value in zip(group, values, strict=True):
                 variable.assign(np.asarray(value))
         return epoch_logs(model, jax.tree.map(np.asarray, logs))
+
+    def _placed(self, rows: Any) -> Any:
+        sharding = self._whole
+        if len(rows) % jax.device_count() == 0:
+            sharding, rows = self._split, np.split(rows, jax.process_count())[jax.process_index()]
+        return jax.tree.map(lambda a: _spread(sharding, a), batch_of(self._job.training, rows))
 
 
 def _spread(sharding: NamedSharding, local: np.ndarray) -> jax.Array:

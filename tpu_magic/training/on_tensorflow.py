@@ -9,62 +9,50 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu_magic.data.batches import BatchPlan
-from tpu_magic.fitting.on_tensorflow.replicas import as_one_device, sharing_batches
+from tpu_magic.fitting.on_tensorflow.replicas import run_step
+from tpu_magic.fitting.on_tensorflow.splitting import Splitting
 from tpu_magic.training.job import Job, Logs, Rank
 from tpu_magic.training.models import batch_of, epoch_logs
-from tpu_magic.training.rows import worker_batches
-from tpu_magic.training.whole_batch import WholeBatches
+from tpu_magic.training.rows import epoch_batches
 
 
 class TensorFlowStepper:
     def __init__(self, rank: Rank) -> None:
         gpus = len(tf.config.list_physical_devices("GPU"))
         self._strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver(rank, gpus))
-        self._worker = rank.index
         self.replicas = max(gpus, 1)
 
-    def start(self, build: Callable[[], Any], job: Job, plan: BatchPlan) -> Any:
-        self._job, self._plan = job, plan
+    def start(self, build: Callable[[], Any], job: Job) -> Any:
+        self._job = job
         with self._strategy.scope():
             self._model = model = build()
-        self._whole_batches = WholeBatches(model, self._strategy)
-
-        def replica_step(batch: Any) -> Any:
-            return tf.nest.map_structure(
-                lambda log: tf.cast(log, "float32"), model.train_step(batch)
-            )
+        self._splitting = Splitting(model, self._strategy.num_replicas_in_sync)
+        self._splitting.explain(min(job.batch_size, job.training.rows))
 
         @tf.function(autograph=False)
-        def step(batch: Any) -> Any:
-            with (
-                as_one_device(model, self._strategy.num_replicas_in_sync),
-                sharing_batches(True),
-                self._whole_batches.shown(),
-            ):
-                return self._strategy.run(replica_step, args=(batch,))
+        def step(batch: Any, split: bool) -> Any:
+            logs = run_step(model, self._strategy, split, model.train_step, (batch,))
+            return self._strategy.experimental_local_results(logs)[0]
 
         self._step = step
         return model
 
     def run_epoch(self, epoch: int) -> Logs:
-        self._whole_batches.reset_metrics()
-        for rows in worker_batches(self._plan, self._job.seed, epoch, self._worker):
-            logs = self._step(self._per_replica(rows))
-        self._whole_batches.count_metrics_once()
-        logs = {name: self._strategy.reduce("MEAN", log, None) for name, log in logs.items()}
+        job = self._job
+        for rows in epoch_batches(job.training.rows, job.batch_size, job.seed, epoch):
+            split = self._splitting.splits(len(rows))
+            logs = self._step(self._per_replica(rows) if split else self._tensors(rows), split)
         with self._strategy.scope():
             return epoch_logs(self._model, logs)
 
     def _per_replica(self, rows: Any) -> Any:
-        shares = np.split(rows, self.replicas)
+        shares = np.split(rows, self._strategy.num_replicas_in_sync)
+        return self._strategy.experimental_distribute_values_from_function(
+            lambda context: self._tensors(shares[context.replica_id_in_sync_group])
+        )
 
-        def share(context: Any) -> Any:
-            own = shares[context.replica_id_in_sync_group % self.replicas]
-            batch = batch_of(self._job.training, own)
-            return tf.nest.map_structure(tf.convert_to_tensor, batch)
-
-        return self._strategy.experimental_distribute_values_from_function(share)
+    def _tensors(self, rows: Any) -> Any:
+        return tf.nest.map_structure(tf.convert_to_tensor, batch_of(self._job.training, rows))
 
 
 def resolver(rank: Rank, gpus: int) -> Any:

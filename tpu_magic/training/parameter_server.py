@@ -1,7 +1,7 @@
 """Asynchronous training: Keras's `train_step` under `ParameterServerStrategy`.
 
 The chief hands each batch to whichever worker is free, and TensorFlow hands a dead worker's batch
-to another. So an epoch is every batch of the plan, however many workers are left.
+to another. So an epoch is every batch, however many workers are left.
 """
 
 import functools
@@ -18,12 +18,10 @@ import tensorflow as tf
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
-from tpu_magic.data.batches import BatchPlan
 from tpu_magic.training.job import Job, Logs, Rank
 from tpu_magic.training.models import batch_of, epoch_logs
 from tpu_magic.training.on_tensorflow import resolver
-from tpu_magic.training.rows import global_batches
-from tpu_magic.training.whole_batch import metrics_of
+from tpu_magic.training.rows import epoch_batches
 from tpu_magic.upstream.train_internals import standing_in, step_counter
 
 # The most data that waits in the coordinator's queue, which would take a whole epoch's.
@@ -40,16 +38,17 @@ class AsynchronousStepper:
 
     def __init__(self, rank: Rank) -> None:
         os.environ["GRPC_FAIL_FAST"] = "use_caller"
+        self._workers = len(rank.addresses["worker"])
         gpus = int(rank.device == "GPU")
         self._strategy = tf.distribute.ParameterServerStrategy(resolver(rank, gpus))
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
 
-    def start(self, build: Callable[[], Any], job: Job, plan: BatchPlan) -> Any:
-        self._job, self._plan = job, plan
+    def start(self, build: Callable[[], Any], job: Job) -> Any:
+        self._job = job
         with self._strategy.scope():
             self._model = model = build()
         _refuse_shared_tallies(model.optimizer)
-        sums = _sums_among_metrics(model, build, batch_of(job.training, slice(plan.requested)))
+        sums = _sums_among_metrics(model, build, batch_of(job.training, slice(job.batch_size)))
 
         def replica_step(batch: Any) -> Any:
             with _adding_up(sums):
@@ -64,13 +63,14 @@ class AsynchronousStepper:
         return model
 
     def run_epoch(self, epoch: int) -> Logs:
-        queued = 0
-        for number, rows in enumerate(global_batches(self._plan, self._job.seed, epoch)):
-            batch = batch_of(self._job.training, rows)
+        job, queued = self._job, 0
+        batches = epoch_batches(job.training.rows, job.batch_size, job.seed, epoch)
+        for number, rows in enumerate(batches):
+            batch = batch_of(job.training, rows)
             queued += sum(array.nbytes for array in tf.nest.flatten(batch))
             arguments = tf.nest.map_structure(tf.convert_to_tensor, (batch, number))
             logs = self._coordinator.schedule(self._step, args=arguments)
-            if queued > _QUEUED_BYTES and (number + 1) % self._plan.workers == 0:
+            if queued > _QUEUED_BYTES and (number + 1) % self._workers == 0:
                 self._coordinator.join()
                 queued = 0
         self._coordinator.join()
@@ -90,9 +90,14 @@ def _refuse_shared_tallies(optimizer: Any) -> None:
     )
 
 
+def _metrics_of(model: Any) -> list[Any]:
+    """Those given to `compile` and those of layers, without Keras's container of the former."""
+    return [one for metric in model.metrics for one in getattr(metric, "metrics", None) or [metric]]
+
+
 def _sums_among_metrics(model: Any, build: Callable[[], Any], batch: Any) -> list[Any]:
     """The variables of the model's metrics, but for those of a maximum and its like."""
-    own = [metric for metric in metrics_of(model) if not metric.__module__.startswith("keras.")]
+    own = [metric for metric in _metrics_of(model) if not metric.__module__.startswith("keras.")]
     others = _not_adding_up(build(), batch) & {metric.name for metric in own} if own else set()
     for name in sorted(others):
         notify(
@@ -107,7 +112,7 @@ def _not_adding_up(spare: Any, batch: Any) -> set[str]:
     """The names of the metrics that the same update, made twice, does not double."""
     updates = {}
     with ExitStack() as stack:
-        for metric in metrics_of(spare):
+        for metric in _metrics_of(spare):
             updates[metric] = stack.enter_context(
                 mock.patch.object(metric, "update_state", wraps=metric.update_state)
             )

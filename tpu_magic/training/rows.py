@@ -1,4 +1,4 @@
-"""The rows of a training: checked, and dealt out to the workers in batches."""
+"""The rows of a training: checked, and cut into batches."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.arrays import leaves
-from tpu_magic.data.batches import BatchPlan
+from tpu_magic.data.batches import cut_into_batches
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.inspection import refuse_wrapping
 from tpu_magic.data.kinds import is_stream
@@ -47,11 +47,7 @@ def stored_digest(table: Table) -> str:
     return digest_of((f"{array.shape}{array.dtype}", array) for array in leaves(table.arrays))
 
 
-def worker_batches(plan: BatchPlan, seed: int, epoch: int, worker: int) -> NDArray[np.integer]:
-    """Row numbers, a line per step: the worker's own shard, shuffled with its own seed."""
-    shuffler = np.random.default_rng([seed, epoch, worker])
-    return plan.batches(shuffler.permutation(plan.shard(worker)))
-
-
-def global_batches(plan: BatchPlan, seed: int, epoch: int) -> NDArray[np.integer]:
-    return np.hstack([worker_batches(plan, seed, epoch, worker) for worker in range(plan.workers)])
+def epoch_batches(rows: int, batch_size: int, seed: int, epoch: int) -> list[NDArray[np.int32]]:
+    """The row numbers of each step. They do not depend on the workers."""
+    order = np.random.default_rng([seed, epoch]).permutation(np.arange(rows, dtype=np.int32))
+    return [line for block in cut_into_batches(order, batch_size) for line in block]

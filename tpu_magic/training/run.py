@@ -17,7 +17,6 @@ from tpu_magic.common.arguments import positive_integer, refusing_unknown_option
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify, saying_once
 from tpu_magic.common.words import counted
-from tpu_magic.data.batches import plan_batches
 from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder
 from tpu_magic.training.job import Job, Logs
@@ -63,13 +62,13 @@ def train(
     """
     backend = choose_backend()
     epochs = positive_integer("epochs", epochs)
+    batch_size = positive_integer("batch_size", batch_size)
     workers = positive_integer("workers", workers)
     servers = _count("parameter_servers", parameter_servers)
     seed = None if seed is None else _count("seed", seed)
     _check_call(build, x, backend, servers)
     training = read_rows({"x": x, "y": y}, backend)
     validation = validation_rows(validation_data, backend)
-    plan = plan_batches(training.rows, batch_size, workers=workers)
     folder = None if checkpoints is None else CheckpointFolder(checkpoints)
     packed = pack_function(build, "build")
 
@@ -78,14 +77,13 @@ def train(
         build_seed = settings.get("build_seed", seed)
         if len(history) < epochs:
             saves, audience = folder is not None, Audience.current()
-            job = Job(packed, training, validation, seed, build_seed, saves, file, audience)
+            job = Job(
+                packed, training, validation, batch_size, seed, build_seed, saves, file, audience
+            )
             with ray_session(cluster, workers) as ray:
                 group = WorkerGroup(ray, backend, workers, servers)
-                with group.started() as replicas:
-                    plan = plan_batches(training.rows, batch_size, replicas, workers)
-                    if change := plan.describe():
-                        inform(change[0].upper() + change[1:])
-                    group.prepare(job, plan)
+                with group.started():
+                    group.prepare(job)
                     _run_epochs(group, epochs, history, folder, settings)
                     state = group.state()
 
@@ -100,7 +98,7 @@ def train(
         elif file is not None:
             models.restore(model, file)
     model.optimizer.finalize_variable_values(model.trainable_weights)
-    return models.attach_history(model, history, plan.steps), model
+    return models.attach_history(model, history, -(-training.rows // batch_size)), model
 
 
 def _run_epochs(

@@ -11,7 +11,6 @@ from tpu_magic.cluster.session import START_SECONDS
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify, say_again
 from tpu_magic.common.words import counted
-from tpu_magic.data.batches import BatchPlan
 from tpu_magic.training.job import Epoch, Job, Rank, Remarks, State
 from tpu_magic.training.member import Member
 
@@ -34,16 +33,17 @@ class WorkerGroup:
         self._echo = Echo()
 
     @contextmanager
-    def started(self) -> Iterator[int]:
-        """Start and connect the processes, yield a worker's device count, and end them all."""
+    def started(self) -> Iterator[None]:
+        """Start and connect the processes, and end them all after the block."""
         try:
-            yield self._start()
+            self._start()
+            yield
         finally:
             self._end()
 
-    def prepare(self, job: Job, plan: BatchPlan) -> None:
+    def prepare(self, job: Job) -> None:
         shared = self._ray.put(job)  # One copy of the data for each node.
-        self._repeat(self._ask("prepare", shared, plan)[0])
+        self._repeat(self._ask("prepare", shared)[0])
         self._training = True
 
     def run_epoch(self, epoch: int) -> Epoch:
@@ -61,7 +61,7 @@ class WorkerGroup:
         for notice in remarks.notices:
             say_again(notice)
 
-    def _start(self) -> int:
+    def _start(self) -> None:
         for (role, index), place in self._places.items():
             # The class's name is what `ps` and Ray's dashboard show.
             actor = self._ray.remote(type(f"Train{role.title()}", (Member,), {}))
@@ -85,7 +85,6 @@ class WorkerGroup:
                 f"The workers have {replicas} devices, and each needs the same number. Use nodes "
                 "of one kind, or one worker for each device."
             )
-        return replicas[0]
 
     def _end(self) -> None:
         for member in self._members.values():

@@ -16,8 +16,6 @@ _RATE = PrivateName("keras.Optimizer", "_learning_rate")
 _STEPS = PrivateName("keras.Optimizer", "_iterations")
 _VALUE = PrivateName("keras.Variable", "_value")
 _ASSIGN = PrivateName("keras.Variable", "_direct_assign")
-_GET_MASK = PrivateName("keras.src.backend.common.masking", "get_keras_mask")
-_SET_MASK = PrivateName("keras.src.backend.common.masking", "set_keras_mask")
 _HISTORY = PrivateName("keras.KerasTensor", "_keras_history")
 _IS_OPEN = PrivateName("jax._src.xla_bridge", "backends_are_initialized")
 _JAXLIB = PrivateName("jax._src.lib", "_jax")
@@ -30,14 +28,6 @@ def reset_automatic_names() -> None:
 
 def custom_objects_in_scope() -> dict[str, Any]:
     return dict(thread_settings()["custom_objects_scope_dict"] or {})
-
-
-def keras_mask(tensor: Any) -> Any:
-    return _GET_MASK.get()(tensor)
-
-
-def set_keras_mask(tensor: Any, mask: Any) -> None:
-    _SET_MASK.get()(tensor, mask)
 
 
 def operation_behind(tensor: Any) -> Any:

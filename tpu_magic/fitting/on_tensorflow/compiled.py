@@ -12,9 +12,10 @@ import tensorflow as tf
 from tpu_magic.common.notices import inform
 from tpu_magic.common.process import cache, notify_once_per_process
 from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.batches import Block
 from tpu_magic.data.device_types import for_device
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.array_feeds import ArrayFeed, Block
+from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.engine import (
     MAX_STEPS_IN_A_CALL,
     FitScope,
@@ -28,6 +29,7 @@ from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_tensorflow.graphs import Graph, handles, places_among
 from tpu_magic.fitting.on_tensorflow.inputs import dataset_of
 from tpu_magic.fitting.on_tensorflow.pass_function import trace_pass
+from tpu_magic.fitting.on_tensorflow.splitting import Splitting
 from tpu_magic.fitting.resident_table import ResidentTable, Store
 from tpu_magic.upstream.tf_graphs import graph_digest
 
@@ -45,16 +47,18 @@ class _Graphs:
 
 
 class TensorFlowPasses:
-    def __init__(self, model: Any, scope: FitScope) -> None:
+    def __init__(self, model: Any, scope: FitScope, splitting: Splitting) -> None:
         self.compile_seconds = 0.0
         self._model = model
         self._scope = scope
+        self._splitting = splitting
         self._tables: dict[Phase, ResidentTable] = {}
         self._graphs: dict[Phase, _Graphs] = {}
 
     def prepare(self, feeds: dict[Phase, Feed]) -> None:
         if "train" in feeds:
             _point_a_frozen_base_to_jax(self._model)
+            self._splitting.explain(len(leaves(feeds["train"].sample())[0]))
         variables = all_variables(self._model)
         key, known = model_key(self._model, variables), handles(variables)
         for phase, feed in feeds.items():
@@ -65,16 +69,15 @@ class TensorFlowPasses:
             self._graphs[phase] = _Graphs(key, known)
 
     def reload(self, phase: Phase, feed: Feed) -> None:
-        """Keras on TensorFlow keeps to the arrays as they were when the call started."""
+        self._tables[phase].refresh()
 
     def run(self, phase: Phase, feed: Feed, progress: Progress | None) -> Logs:
         assert isinstance(feed, ArrayFeed)
         done = 0
         for block in feed.blocks():
             for data, lines in self._pieces(phase, feed, block):
-                rows, batches = self._in_lanes(phase, lines)
-                graph, captures = self._graph(phase, data, *rows.shape[1:])
-                arguments = map(tf.constant, (done == 0, rows, batches))
+                graph, captures = self._graph(phase, data, lines.shape[1])
+                arguments = map(tf.constant, (done == 0, lines))
                 logs = graph([*arguments, *leaves(data)], captures)
                 done += len(lines)
                 if progress:
@@ -95,37 +98,26 @@ class TensorFlowPasses:
         else:
             yield from ((batch, whole) for batch in dataset_of(feed.table, block))
 
-    def _in_lanes(self, phase: Phase, lines: Block) -> tuple[Block, int]:
-        """The row numbers of each replica in each round, and how many of those lines count."""
-        replicas = self._scope.replicas
-        if phase == "train":
-            return lines.reshape(len(lines), replicas, -1), len(lines) * replicas
-        # Only Keras's own metrics are known to add up over replicas that score different rows.
-        lanes = replicas if self._graphs[phase].model_key is not None else 1
-        return np.resize(lines, (-(-len(lines) // lanes), lanes, lines.shape[1])), len(lines)
-
-    def _graph(self, phase: Phase, data: Batch, lanes: int, size: int) -> tuple[Graph, list[Any]]:
+    def _graph(self, phase: Phase, data: Batch, size: int) -> tuple[Graph, list[Any]]:
         graphs = self._graphs[phase].by_size
         if size not in graphs:
             started = time.perf_counter()
-            graphs[size] = self._find_graph(phase, data, lanes, size)
+            graphs[size] = self._find_graph(phase, data, size)
             self.compile_seconds += time.perf_counter() - started
         return graphs[size]
 
-    def _find_graph(
-        self, phase: Phase, data: Batch, lanes: int, size: int
-    ) -> tuple[Graph, list[Any]]:
+    def _find_graph(self, phase: Phase, data: Batch, size: int) -> tuple[Graph, list[Any]]:
         strategy, prepared = self._scope.strategy, self._graphs[phase]
         layout = repr(map_leaves(lambda tensor: (tensor.shape[1:], tensor.dtype), data))
-        key = (prepared.model_key, strategy, phase, layout, size)
+        split = self._splitting.splits(size)
+        key = (prepared.model_key, strategy, phase, layout, size, split)
         by_model_key = cache("TensorFlow graphs by model_key")
         if prepared.model_key is not None and key in by_model_key:
             graph, places = by_model_key[key]
             if graph.can_be_shared:
                 return graph, [prepared.handles[place] for place in places]
 
-        alike = lanes < strategy.num_replicas_in_sync
-        function = trace_pass(self._model, strategy, phase, data, size, lanes, alike)
+        function = trace_pass(self._model, strategy, phase, data, size, split)
         if not Graph(function).can_be_shared:
             return Graph(function), []
         # An equal graph that has run before is already optimised and placed on the devices.

@@ -5,8 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.batches import Block
 from tpu_magic.data.table import Batch, Table
-from tpu_magic.fitting.array_feeds import Block
 
 
 def dataset_of(table: Table, block: Block) -> Any:
@@ -30,19 +30,13 @@ def nested_like(nest: Any, flat: Any) -> Any:
     return map_leaves(lambda _: next(items), nest)
 
 
-def per_replica(strategy: Any, batch: Batch, split: bool = True) -> Any:
-    """Each replica's equal share of the rows, or with `split=False` the whole batch for each."""
-    count = strategy.num_replicas_in_sync
-    if count == 1:
-        return batch
-    return map_leaves(
-        lambda tensor: spread(strategy, tf.split(tensor, count) if split else [tensor] * count),
-        batch,
-    )
+def per_replica(strategy: Any, batch: Batch, split: bool) -> Any:
+    """Each replica's equal share of the rows, or without `split` the batch as it is."""
 
+    def shares_of(tensor: Any) -> Any:
+        shares = tf.split(tensor, strategy.num_replicas_in_sync)
+        return strategy.experimental_distribute_values_from_function(
+            lambda context: shares[context.replica_id_in_sync_group]
+        )
 
-def spread(strategy: Any, values: Any) -> Any:
-    """One value for each replica."""
-    return strategy.experimental_distribute_values_from_function(
-        lambda context: values[context.replica_id_in_sync_group]
-    )
+    return map_leaves(shares_of, batch) if split else batch

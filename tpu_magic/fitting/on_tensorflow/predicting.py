@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.batches import Block
 from tpu_magic.data.table import Batch, Table
-from tpu_magic.fitting.array_feeds import ArrayFeed, Block
+from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.engine import MAX_BYTES_IN_A_CALL, MAX_STEPS_IN_A_CALL
 from tpu_magic.fitting.on_tensorflow.inputs import nested_like
 

@@ -1,93 +1,144 @@
 """Making several TensorFlow replicas compute what one device would.
 
-Left alone, Keras divides its own losses by the number of replicas and sums the gradients. A loss
-that a custom step computes by hand is then counted once for each replica, one that it logs is too
-small, and gradients are clipped before they are summed. Here each replica is instead a small
-device of its own: its loss is the loss of its rows, and gradients are averaged before the
-optimizer sees them.
+A step's batch is either split or whole. Split, each replica is a small device of its own: its loss
+is the loss of its rows, and gradients are averaged before the optimizer clips or accumulates them.
+Whole, each replica computes all of the batch as if it were alone, and the first one counts.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Literal
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tpu_magic.common.patching import patched, wrapped
+from tpu_magic.fitting.engine import final_logs
 from tpu_magic.upstream import tf_replicas
 from tpu_magic.upstream.keras_trainer import all_layers
 
+Patch = AbstractContextManager[None]
+
 _SEED_STRIDE = 1_000_003
-Rows = Literal["a share of one batch", "a batch of its own", "the same batch"]
+_lock = threading.RLock()  # The patches are the whole process's, so threads take turns.
+_run_in_its_place: ContextVar[Callable[..., Any] | None] = ContextVar("run", default=None)
 
 
-class _Replicas:
-    """What each replica has. No context variable will do: each runs in a thread of its own."""
-
-    rows: Rows = "a batch of its own"
-    lock = threading.RLock()  # So threads that have a scope each take turns.
-
-
-@contextmanager
-def as_one_device(model: Any, count: int) -> Iterator[None]:
-    """Patch Keras for the steps that this block traces or runs on `count` replicas.
-
-    The patches are the whole process's, and change nothing for a thread without a strategy.
-    """
-    with ExitStack() as stack:
+def run_step(
+    model: Any, strategy: Any, split: bool, step: Callable[..., Any], args: tuple[Any, ...]
+) -> Any:
+    """`strategy.run`, for one step of the model. Of a whole batch there is only one result."""
+    run, count = partial(type(strategy).run, strategy), strategy.num_replicas_in_sync
+    with _lock, ExitStack() as stack:
         if count > 1 or tf.distribute.has_strategy():
             stack.enter_context(tf_replicas.wrapping_optimizers_ops(_BranchingTogether))
-        if count > 1:
-            for layer in all_layers(model):
-                if isinstance(layer, keras.layers.BatchNormalization):
-                    stack.enter_context(patched(layer, "synchronized", True))
-            for patch in _patches():
-                stack.enter_context(patch)
-        yield
-
-
-def sharing_batches(sharing: bool) -> AbstractContextManager[None]:
-    return _having("a share of one batch" if sharing else "a batch of its own")
-
-
-def same_batch() -> AbstractContextManager[None]:
-    return _having("the same batch")
-
-
-def by_itself() -> AbstractContextManager[None]:
-    """Within a replica's step, a part in which it has all rows and meets no other replica."""
-    return patched(_Replicas, "rows", "the same batch")  # The step's caller holds the lock.
+        if count == 1:
+            return run(step, args)
+        for patch in _when_split(model, count) if split else _when_whole(model, strategy):
+            stack.enter_context(patch)
+        if split:
+            return run(step, args)
+        return strategy.experimental_local_results(run(partial(_alone, model, step), args))[0]
 
 
 @contextmanager
-def _having(rows: Rows) -> Iterator[None]:
-    with _Replicas.lock, patched(_Replicas, "rows", rows):
-        yield
+def through_run_step(model: Any, strategy: Any, split: bool, *, has_logs: bool) -> Iterator[None]:
+    """A block in which Keras's own step functions call `run_step` in place of `strategy.run`."""
+
+    def run(step: Callable[..., Any], args: tuple[Any, ...] = ()) -> Any:
+        outputs = run_step(model, strategy, split, step, args)
+        # Keras would average the replicas' logs, which is right only for plain means.
+        return final_logs(model, outputs) if split and has_logs else outputs
+
+    def redirected(original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (_run_in_its_place.get() or original)(*args, **kwargs)
+
+    token = _run_in_its_place.set(run)
+    try:
+        with wrapped(strategy, "run", redirected):
+            yield
+    finally:
+        _run_in_its_place.reset(token)
 
 
-def _patches() -> list[AbstractContextManager[None]]:
-    return [
-        tf_replicas.wrapping(tf_replicas.LOSS_SCALING, _unchanged),
-        tf_replicas.wrapping(tf_replicas.LOSS_UNSCALING, _unchanged),
-        tf_replicas.wrapping(tf_replicas.LOSS_REDUCTION, _over_the_whole_batch),
-        tf_replicas.wrapping(tf_replicas.LOSS_MASKING, _masking_the_whole_batch),
-        wrapped(tf.nn, "compute_average_loss", _times_replicas),
-        wrapped(tf.nn, "scale_regularization_loss", _times_replicas),
-        wrapped(keras.Optimizer, "apply", _averaging_first),
-        # So that an overflow on any replica makes all of them skip the step.
-        wrapped(keras.optimizers.LossScaleOptimizer, "apply", _averaging_first),
-        tf_replicas.wrapping_sum_of_gradients(keras.Optimizer, _without_summing),
-        wrapped(keras.random.SeedGenerator, "next", _by_replica),
-    ]
+def _alone(model: Any, step: Callable[..., Any], *args: Any) -> Any:
+    """A metric reads as the sum of its replicas. Each gets that sum, and the first keeps it."""
+    context = tf.distribute.get_replica_context()
+    for variable in _summed(model.metrics_variables):
+        variable.assign(context.all_reduce("SUM", tf.identity(variable.value)))
+    # A metric may return its variable, which is about to change.
+    outputs = tf.nest.map_structure(_read, step(*args))
+    for variable in _summed(model.metrics_variables):
+        variable.assign(_only_on_first(variable.value))
+    return outputs
 
 
-def _times_replicas(original: Any) -> Any:
-    """TensorFlow's own helpers divide by the replicas, expecting a sum of gradients."""
-    return lambda *args, **kwargs: (
-        original(*args, **kwargs) * tf.distribute.get_strategy().num_replicas_in_sync
-    )
+def _read(value: Any) -> Any:
+    is_variable = isinstance(value, tf.Variable | keras.Variable)
+    return tf.convert_to_tensor(value) if is_variable else value
+
+
+def _summed(variables: list[Any]) -> list[Any]:
+    return [variable for variable in variables if variable.aggregation == "sum"]
+
+
+def _only_on_first(value: Any) -> Any:
+    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+    return tf.where(tf.equal(replica, 0), value, tf.zeros_like(value))
+
+
+def _when_whole(model: Any, strategy: Any) -> Iterator[Patch]:
+    count = strategy.num_replicas_in_sync
+
+    def replicas(_: Any) -> int:
+        """Keras, TensorFlow's helpers and users' steps divide a loss by it."""
+        is_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+        return 1 if is_replica else count
+
+    def from_first(assign: Any) -> Any:
+        return lambda value: assign(_only_on_first(value))
+
+    yield patched(type(strategy), "num_replicas_in_sync", property(replicas))
+    yield from _weighing_gradients(lambda: _only_on_first(1.0))
+    for weight in _summed(model.non_trainable_weights):
+        if weight.synchronization != "on_read":  # TensorFlow adds up what the replicas assign.
+            yield wrapped(weight, "assign", from_first)
+
+
+def _when_split(model: Any, count: int) -> Iterator[Patch]:
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.BatchNormalization):
+            yield patched(layer, "synchronized", True)
+    yield tf_replicas.wrapping(tf_replicas.LOSS_SCALING, _unchanged)
+    yield tf_replicas.wrapping(tf_replicas.LOSS_UNSCALING, _unchanged)
+    yield tf_replicas.wrapping(tf_replicas.LOSS_REDUCTION, _over_the_whole_batch)
+    yield tf_replicas.wrapping(tf_replicas.LOSS_MASKING, _masking_the_whole_batch)
+    yield wrapped(keras.random.SeedGenerator, "next", _by_replica)
+    yield from _weighing_gradients(lambda: 1 / count)
+
+
+def _weighing_gradients(weight: Callable[[], Any]) -> Iterator[Patch]:
+    """Give the optimizer the replicas' weighted sum, so that all of them take the same step."""
+
+    def summing_first(original: Any) -> Any:
+        def apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+            if tf.distribute.has_strategy() and (context := tf.distribute.get_replica_context()):
+                present = [
+                    tf.scalar_mul(tf.cast(weight(), g.dtype), g) for g in grads if g is not None
+                ]
+                sums = iter(context.all_reduce("SUM", present) if present else ())
+                grads = [None if grad is None else next(sums) for grad in grads]
+            return original(optimizer, grads, trainable_variables)
+
+        return apply
+
+    yield wrapped(keras.Optimizer, "apply", summing_first)
+    # So that an overflow on any replica makes all of them skip the step.
+    yield wrapped(keras.optimizers.LossScaleOptimizer, "apply", summing_first)
+    yield tf_replicas.wrapping_sum_of_gradients(keras.Optimizer, _without_summing)
 
 
 def _without_summing(_: Any) -> Any:
@@ -98,10 +149,6 @@ def _unchanged(_: Any) -> Any:
     return lambda value: value
 
 
-def _sharing_context() -> Any:
-    return tf.distribute.get_replica_context() if _Replicas.rows == "a share of one batch" else None
-
-
 def _share_of(amount: Any, context: Any) -> Any:
     """This replica's amount over the replicas' mean amount."""
     return tf.math.divide_no_nan(amount, context.all_reduce("MEAN", tf.stop_gradient(amount)))
@@ -110,7 +157,7 @@ def _share_of(amount: Any, context: Any) -> Any:
 def _over_the_whole_batch(original: Any) -> Any:
     def reduce_values(values: Any, sample_weight: Any = None, reduction: Any = "mean") -> Any:
         loss = original(values, sample_weight, reduction)
-        context = _sharing_context()
+        context = tf.distribute.get_replica_context()
         if context is None or values.shape.rank == 0:
             return loss
         if reduction == "sum":
@@ -125,24 +172,12 @@ def _over_the_whole_batch(original: Any) -> Any:
 def _masking_the_whole_batch(original: Any) -> Any:
     def apply_mask(sample_weight: Any, mask: Any, dtype: Any, reduction: Any) -> Any:
         weights = original(sample_weight, mask, dtype, reduction)
-        context = _sharing_context()
+        context = tf.distribute.get_replica_context()
         if context is None or mask is None or reduction not in ("mean", "sum_over_batch_size"):
             return weights
         return weights * _share_of(tf.reduce_sum(tf.cast(mask, weights.dtype)), context)
 
     return apply_mask
-
-
-def _averaging_first(original: Any) -> Any:
-    def apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
-        if context := tf.distribute.get_replica_context():
-            present = [grad for grad in grads if grad is not None]
-            sums = iter(context.all_reduce("SUM", present) if present else ())
-            share = 1 / context.num_replicas_in_sync
-            grads = [None if grad is None else tf.scalar_mul(share, next(sums)) for grad in grads]
-        return original(optimizer, grads, trainable_variables)
-
-    return apply
 
 
 class _BranchingTogether:
@@ -178,7 +213,7 @@ def _by_replica(original: Any) -> Any:
     def next_seed(generator: Any, *args: Any, **kwargs: Any) -> Any:
         seed = original(generator, *args, **kwargs)
         context = tf.distribute.get_replica_context()
-        if context is None or _Replicas.rows == "the same batch":
+        if context is None:
             return seed
         replica = tf.cast(context.replica_id_in_sync_group, seed.dtype)
         return seed + tf.stack([replica * _SEED_STRIDE, tf.zeros_like(replica)])

@@ -1,4 +1,4 @@
-"""Losses and metrics that mix a batch's rows. Mirrored replicas stand in for the workers."""
+"""The steps of `train`. Mirrored replicas stand in for the workers."""
 
 import keras
 import numpy as np
@@ -7,14 +7,14 @@ from keras import ops
 from support.fitting import assert_close, runtime_of, seeded
 
 from tpu_magic import TpuMagicWarning
-from tpu_magic.data.batches import plan_batches
 from tpu_magic.data.table import Table
 from tpu_magic.training import models
 from tpu_magic.training.job import Job
+from tpu_magic.training.rows import epoch_batches
 
 pytestmark = pytest.mark.tensorflow
 
-X = np.random.default_rng(0).normal(size=(8, 4, 3)).astype("float32")
+X = np.random.default_rng(0).normal(size=(9, 4, 3)).astype("float32")
 X[:3, 2:] = 0  # Masked.
 Y = (X.sum(axis=2, keepdims=True) > 0).astype("float32")
 ROWS = Table.read({"x": X, "y": Y})
@@ -47,44 +47,34 @@ def centred(y_true, y_pred):
     return ops.sum((y_true - y_pred + ops.mean(y_pred, axis=0)) ** 2, axis=-1)
 
 
-def nested(y_true, y_pred):
-    summed = keras.losses.MeanSquaredError(reduction="sum")
-    return keras.losses.Dice()(y_true, y_pred) + summed(y_true, y_pred) / 10
-
-
-def builder(loss, masked=False):
+def builder(loss, own_metrics=True):
     def build():
-        stack = [keras.layers.Masking()] * masked + [keras.layers.Dense(1, "sigmoid")]
-        model = seeded(keras.Sequential([keras.Input((4, 3)), *stack]))
-        metrics = [Least(), Rows(name="rows"), centred, "mae"]
-        model.compile(keras.optimizers.SGD(0.5), loss, metrics=metrics)
+        layers = [keras.layers.Masking(), keras.layers.Dense(1, "sigmoid")]
+        model = seeded(keras.Sequential([keras.Input((4, 3)), *layers]))
+        metrics = [Least(), Rows(name="rows"), centred] if own_metrics else []
+        model.compile(keras.optimizers.SGD(0.5), loss, metrics=[*metrics, "mae"])
         return model
 
     return build
 
 
-@pytest.mark.parametrize(("loss", "masked"), [("dice", False), (centred, True), (nested, False)])
-def test_weights_and_metrics_are_those_of_one_process(runtime, loss, masked):
+@pytest.mark.filterwarnings("ignore::tpu_magic.TpuMagicWarning")
+@pytest.mark.parametrize(("loss", "own_metrics"), [("mse", False), (centred, True)])
+def test_weights_and_metrics_are_those_of_one_process(runtime, loss, own_metrics):
     from tpu_magic.training.on_tensorflow import TensorFlowStepper
 
-    build = builder(loss, masked)
+    build = builder(loss, own_metrics)
     stepper = object.__new__(TensorFlowStepper)
-    stepper._strategy, stepper._worker, stepper.replicas = runtime_of(2).strategy, 0, 2
-    job = Job(b"", ROWS, None, 0, 0, False, None, None)
-    model = stepper.start(lambda: models.build_model(build, ROWS), job, plan_batches(8, 8, 2))
+    stepper._strategy = runtime_of(2).strategy
+    job = Job(b"", ROWS, None, 6, 0, 0, False, None, None)
+    model = stepper.start(lambda: models.build_model(build, ROWS), job)
     alone = build()
     for epoch in (1, 2):
         models.begin_epoch(model, 0, epoch)
-        history = alone.fit(X, Y, batch_size=8, verbose=0).history
+        rows = np.concatenate(epoch_batches(len(X), 6, 0, epoch))
+        history = alone.fit(X[rows], Y[rows], batch_size=6, shuffle=False, verbose=0).history
         assert_close(stepper.run_epoch(epoch), {name: log[0] for name, log in history.items()})
     assert_close(model.get_weights(), alone.get_weights())
-
-
-def test_what_keras_computes_row_by_row_exchanges_no_rows():
-    from tpu_magic.training.whole_batch import may_mix_rows
-
-    scorers = [keras.losses.Huber(), keras.metrics.AUC(), keras.metrics.MeanAbsoluteError()]
-    assert not any(map(may_mix_rows, scorers))
 
 
 def test_a_parameter_server_adds_up_only_the_metrics_that_are_sums():
