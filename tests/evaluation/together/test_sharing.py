@@ -1,10 +1,13 @@
 """Under "auto", a model function ends as it would have one at a time, whatever its habits."""
 
 import contextlib
+import datetime
 import os
 import random
 import sys
 import tempfile
+import time
+import timeit
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,10 +28,10 @@ from support.together import RATES, X, Y, assert_agree, fit, network, run
 
 import tpu_magic
 from tpu_magic.backends.settings import Settings
-from tpu_magic.common.notices import recording
 from tpu_magic.evaluation.isolation.copying import Weight
 from tpu_magic.evaluation.progress import saving
-from tpu_magic.evaluation.together import runner, values
+from tpu_magic.evaluation.together import values
+from tpu_magic.evaluation.together.clocks import reads_a_clock
 
 pytestmark = [pytest.mark.jax, pytest.mark.once, pytest.mark.usefixtures("runtime")]
 
@@ -167,14 +170,21 @@ def test_a_frozen_base_is_copied_to_the_host_once_a_scan(monkeypatch):
     assert take.call_count == len({id(call.args[0].value) for call in take.call_args_list}) == 7
 
 
-def test_a_trial_that_ended_before_an_older_one_s_effect_gets_a_warning(monkeypatch):
-    def write(params, model):
-        return params["rate"] == 0.02 and Path("late.txt").write_text("")
+def test_a_function_that_times_itself_runs_alone():
+    ran = run(function_with(Habit(after=lambda params, model: time.time())), POINTS)
+    assert ran.together == 1
+    assert "they read a clock" in ran.note
 
-    monkeypatch.setattr(runner, "_HOLDING_SECONDS", -1)
-    with recording() as notices:
-        run(function_with(Habit(after=write)), POINTS)
-    assert "Some trials ended before trial 0, although they write the file" in notices[-1]
+
+def test_a_clock_is_known_under_any_name():
+    def importing():
+        from time import perf_counter as now
+
+        return now()
+
+    assert all(map(reads_a_clock, [importing, lambda: timeit.default_timer()]))
+    assert reads_a_clock(lambda: datetime.datetime.now().second)
+    assert not reads_a_clock(lambda frame: time.sleep(frame.time))
 
 
 def test_one_that_fails_after_a_change_is_not_run_again():

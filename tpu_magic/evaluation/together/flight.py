@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from tpu_magic.common.notices import notify
 from tpu_magic.evaluation.runner import Evaluation, Outcome
 from tpu_magic.evaluation.together.output import Output
 from tpu_magic.evaluation.together.task import Abandoned, Finished, Task, Unwinding
@@ -27,8 +26,6 @@ class Flight:
         self._current: Task | None = None
         self._accompanied: set[Task] = set()
         self._unshown: deque[Task] = deque()  # The first one's output shows as it comes.
-        self._last_delivered = -1
-        self._warning = ""
 
     def current(self) -> Task | None:
         """The one whose own code is running on this thread."""
@@ -57,7 +54,7 @@ class Flight:
 
     def is_alone(self, task: Task) -> bool:
         """Whether what it does can matter to no other that has run, nor to a retry of its own."""
-        return self.tasks == [task] and not (self._is_overtaken or self.had_company(task))
+        return self.tasks == [task] and not self.had_company(task)
 
     def start(self, evaluation: Evaluation, run: Callable[[Task], Outcome]) -> Task:
         task = Task(self.started, evaluation, Output(), run)
@@ -79,10 +76,6 @@ class Flight:
     def deliver(self, task: Task) -> None:
         self.tasks.remove(task)
         self._accompanied.discard(task)
-        self._last_delivered = max(self._last_delivered, task.number)
-        if self._warning:
-            notify(self._warning)
-            self._warning = ""
 
     def take_turns(self, reason: str) -> None:
         """Start no more side by side. Those in flight keep their work, and go on one by one."""
@@ -91,12 +84,6 @@ class Flight:
     def separate(self, reason: str) -> None:
         """Abandon all but the oldest. It never pauses: if called in a younger one, it raises."""
         self.take_turns(reason)
-        if self._is_overtaken:
-            self._last_delivered = -1
-            self._warning = (
-                f"Some trials ended before trial {self.tasks[0].evaluation.trial}, although "
-                f"{reason}. If their order matters, scan with `together=1, fresh=True`."
-            )
         for task in self.tasks[1:]:
             task.state = Unwinding(Abandoned)
             self.abandoned.append(task)
@@ -117,7 +104,3 @@ class Flight:
         self.tasks.clear()
         while self._unshown:
             self._unshown.popleft().output.release()
-
-    @property
-    def _is_overtaken(self) -> bool:
-        return bool(self.tasks) and self._last_delivered > self.tasks[0].number

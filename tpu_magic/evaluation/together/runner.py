@@ -1,6 +1,5 @@
 """The runner: it starts evaluations, lets them take turns, and hands their outcomes on."""
 
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -29,10 +28,6 @@ from tpu_magic.evaluation.together.values import Unwatchable, ValueGuard
 from tpu_magic.fitting.engine import Logs
 from tpu_magic.fitting.on_jax.stacks import Stacks
 from tpu_magic.fitting.on_jax.state import Placement
-
-# Until the older ones have ended, an evaluation may still have to start again. But a kill would
-# lose its outcome, so that is held back for no longer than this.
-_HOLDING_SECONDS = 20
 
 
 class TogetherRunner:
@@ -124,9 +119,9 @@ class TogetherRunner:
         return task.evaluation.key, outcome
 
     def _deliverable(self) -> tuple[Task, Outcome] | None:
-        due = time.monotonic() - (_HOLDING_SECONDS if self._effects else 0)
-        for place, task in enumerate(self._flight.tasks):
-            if isinstance(task.state, Finished) and (place == 0 or task.state.at <= due):
+        """Under "auto", one may still have to start again until the older ones have ended."""
+        for task in self._flight.tasks[: 1 if self._effects else None]:
+            if isinstance(task.state, Finished):
                 return task, task.state.outcome
         return None
 

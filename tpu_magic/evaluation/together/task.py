@@ -47,7 +47,6 @@ class AwaitsRetry:
 @dataclass(frozen=True)
 class Finished:
     outcome: Outcome
-    at: float
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class Task:
         try:
             outcome = self._run(self)
             self.stop_if_unwinding()
-            self.state = Finished(self.clock.corrected(outcome), time.monotonic())
+            self.state = Finished(self.clock.corrected(outcome))
         except BaseException:
             if not isinstance(self.state, Unwinding):
                 raise

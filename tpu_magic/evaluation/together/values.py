@@ -27,6 +27,7 @@ from tpu_magic.evaluation.isolation.shared_callbacks import set_by_keras
 from tpu_magic.evaluation.isolation.shared_data import ARGUMENT_NAMES
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.evaluation.runner import Evaluation, Setup
+from tpu_magic.evaluation.together.clocks import is_clock, reads_a_clock
 from tpu_magic.identity import bytecode
 from tpu_magic.identity.provenance import has_users_state, is_users
 from tpu_magic.identity.reach import reach
@@ -107,6 +108,8 @@ class ValueGuard:
         """Copy the state of `value` itself, and return what it holds that `reach` leaves out."""
         if value in self._models or any(value is own for own in _PROCESS_GENERATORS):
             return ()  # Each evaluation has a state of its own in these.
+        if is_clock(value) or reads_a_clock(value):
+            raise Unwatchable("they read a clock, which would run on while others train")
         if made := self._copies.add(name, value):
             if not made.is_whole:
                 raise Unwatchable("their data is too large to be watched for changes")
