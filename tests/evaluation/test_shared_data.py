@@ -1,10 +1,13 @@
 """A model function that changes its data in place changes no other trial's."""
 
+from types import SimpleNamespace
+
 import pandas as pd
 import pytest
 from scipy import sparse
-from support.scans import X, Y, noticing
+from support.scans import X, Y, noticing, quick_scan
 
+from tpu_magic import TpuMagicError
 from tpu_magic.evaluation.isolation import shared_data
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("runtime")]
@@ -53,12 +56,31 @@ def test_each_fold_is_the_same_for_every_trial():
     assert "in place" not in said
 
 
-@pytest.mark.parametrize("kind", ["array", "frame", "sparse"])
-def test_a_change_of_data_that_is_too_large_to_copy_gets_a_warning(kind, monkeypatch):
-    monkeypatch.setattr(shared_data, "_MOST_COPIED_BYTES", 100)
-    assert "in place" not in noticing(scoring(lambda x: x.shape[0]), THRICE, CHANGES[kind][0]())[1]
-    said = noticing(scoring(halve), THRICE, CHANGES[kind][0]())[1]
-    assert "changes `x_train` in place, so other trials get changed data" in said
+@pytest.mark.parametrize("kind", ["array", "dict", "frame", "sparse"])
+def test_a_change_of_data_that_is_too_large_to_copy_is_refused(kind, monkeypatch):
+    monkeypatch.setattr(shared_data, "_LARGEST_COPIED_ARRAY", 100)
+    memory = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=400))
+    monkeypatch.setattr(shared_data, "psutil", memory)
+    make, change, _ = CHANGES[kind]
+    assert len(quick_scan(scoring(lambda x: 1), THRICE, make(), name="read").data) == 3
+    with pytest.raises(TpuMagicError, match=r"in place.*Change a copy"):
+        quick_scan(scoring(change), THRICE, make())
+
+
+def test_a_refused_change_leaves_the_users_array_as_it_was(monkeypatch):
+    monkeypatch.setattr(shared_data, "_LARGEST_COPIED_ARRAY", 100)
+    x = X.copy()
+    with pytest.raises(TpuMagicError, match="in place"):
+        quick_scan(scoring(halve), THRICE, x, x_val=X, y_val=Y)
+    assert x.flags.writeable
+    assert (x == X).all()
+
+
+def test_a_generator_is_refused_as_validation_and_once_it_ends():
+    with pytest.raises(TpuMagicError, match=r"`x_val` is an iterator.*PyDataset"):
+        quick_scan(x_val=iter([(X, Y)]))
+    with pytest.raises(TpuMagicError, match=r"has ended.*while True"):
+        quick_scan(scoring(sum), THRICE, (row for row in range(3)), None, x_val=X, y_val=Y)
 
 
 def test_sorting_a_sparse_matrix_as_scipy_does_on_reading_is_no_change():

@@ -117,19 +117,17 @@ def test_a_backup_never_reaches_another_trial(deletes):
     assert len(list(Path().rglob("*.weights.h5"))) == (0 if deletes else 3)
 
 
-class StopUnlessBetter(keras.callbacks.Callback):
+class Champion(keras.callbacks.Callback):
     def __init__(self):
         super().__init__()
-        self.best, self.epochs_of_all_trials = np.inf, 0
+        self.best = np.inf
 
-    def on_epoch_end(self, epoch, logs=None):
-        self.epochs_of_all_trials += 1
-        self.model.stop_training = logs["loss"] > self.best
-        self.best = min(self.best, logs["loss"])
+    def on_train_end(self, logs=None):
+        self.best = min(self.best, logs["val_loss"])
 
 
-def test_shared_callbacks_judge_each_trial_alone():
-    own, history = StopUnlessBetter(), keras.callbacks.History()
+def test_only_the_callbacks_of_keras_forget_earlier_trials():
+    own, history = Champion(), keras.callbacks.History()
     checkpoint = keras.callbacks.ModelCheckpoint(
         "best.weights.h5", save_best_only=True, save_weights_only=True
     )
@@ -144,7 +142,7 @@ def test_shared_callbacks_judge_each_trial_alone():
     result, said = noticing(model, {"rate": [0.3, 0.001]}, **VALIDATION)
     assert result.data["round_epochs"].tolist() == [3, 3]
     np.testing.assert_allclose(result.data["loaded"], result.data["val_loss"], rtol=1e-3)
-    assert own.epochs_of_all_trials == 6
+    assert own.best == result.data["val_loss"][0] < result.data["val_loss"][1]
     assert "share a ModelCheckpoint" in said
 
 

@@ -1,4 +1,4 @@
-"""Callbacks that outlive a trial, or whose files do. Each trial must meet them as new."""
+"""Callbacks that outlive a trial, or whose files do. Keras's own forget each trial."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -60,17 +60,15 @@ def set_by_keras(callback: Callback) -> dict[str, Any]:
 
 
 def _memory(callback: Callback) -> dict[str, Any]:
-    """The attributes by which it judges an epoch, as they are before its first.
+    """The attributes by which Keras's own code judges an epoch, as they are before its first.
 
-    Others stay, because a callback may be there to collect something from all trials.
+    The user's stay, because a callback may be there to compare or to collect all trials.
     """
     if isinstance(callback, History):
         return {"history": {}}
-    if isinstance(callback, _MONITORS) and callback.params is not None:
-        return {"best": None}
-    # The names are Keras's own, and those that its guides give to callbacks of one's own.
-    state = vars(callback).items()
-    return {name: copy.copy(value) for name, value in state if name.startswith(("best", "wait"))}
+    if isinstance(callback, _MONITORS):
+        return {"best": callback.best if callback.params is None else None}
+    return {}
 
 
 def backup_folder(callback: BackupAndRestore, evaluation: Evaluation) -> Path:

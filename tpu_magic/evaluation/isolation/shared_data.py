@@ -1,27 +1,38 @@
 """Keeping one evaluation's `x_train /= 255` from the next, which is handed the same arrays."""
 
+import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
-from tpu_magic.common.notices import inform, notify
+import numpy as np
+import psutil
+
+from tpu_magic.common.errors import UnsoundScan
+from tpu_magic.common.notices import inform
+from tpu_magic.data.arrays import leaves, map_leaves
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation.isolation.copying import Copies
 
 ARGUMENT_NAMES = ("x_train", "y_train", "x_val", "y_val")
-_MOST_COPIED_BYTES = 256 << 20
+_LARGEST_COPIED_ARRAY = 256 << 20
+_CURE = "Change a copy, as `x = x / 255` does, or change the data before the scan."
 
 
 class _CopiedArguments(Copies):
+    """Large arrays are read-only instead. Frames and sparse matrices cannot be made so."""
+
     def __init__(self, arguments: Arguments) -> None:
-        super().__init__(_MOST_COPIED_BYTES)
+        super().__init__(room=psutil.virtual_memory().available // 4)
         self._arguments = arguments  # Held, so that their ids stay their own.
         for name, value in zip(ARGUMENT_NAMES, arguments, strict=True):
             self._add_nested(name, value)
 
     def _add_nested(self, name: str, value: Any) -> None:
-        self.add(name, value)
+        if not _is_large(value):
+            self.add(name, value)
         if isinstance(value, dict | list | tuple):
             for part in value.values() if isinstance(value, dict) else value:
                 self._add_nested(name, part)
@@ -36,22 +47,52 @@ class SharedData:
         self._last: Copies | None = None  # Held, as the next call is likely to need them.
 
     @contextmanager
-    def lent(self, arguments: Arguments) -> Iterator[None]:
-        """Undo what the block changes in place, and say so."""
+    def lent(self, arguments: Arguments) -> Iterator[Arguments]:
+        """What to hand the function. A change in place is undone afterwards, or else refused."""
         key = tuple(map(id, arguments))
         copies = self._in_use.get(key) or _CopiedArguments(arguments)
         self._last = self._in_use[key] = copies
+        has_large = any(map(_is_large, leaves(arguments)))
         try:
-            yield
+            yield map_leaves(_protected, arguments) if has_large else arguments
+        except ValueError as error:
+            if has_large and "read-only" in str(error):  # NumPy has no error of its own for it.
+                raise UnsoundScan(
+                    "The model function changes its data in place, and an array over "
+                    f"{_LARGEST_COPIED_ARRAY >> 20} MB is not copied for each trial. {_CURE}"
+                ) from error
+            raise
         finally:
             changed = copies.restore()
-            if leaked := [one for one in changed if not (one.is_whole and self._takes_turns)]:
-                notify(
-                    f"The model function changes `{leaked[0].name}` in place, so other trials "
-                    "get changed data. Change a copy, as `x = x / 255` does."
-                )
-            elif changed:
-                inform(
-                    f"The model function changes `{changed[0].name}` in place. Each call gets "
-                    "the original values."
-                )
+            _require_endless(arguments[0])
+        if leaked := [one for one in changed if not (one.is_whole and self._takes_turns)]:
+            raise UnsoundScan(
+                f"The model function changes `{leaked[0].name}` in place, so other trials would "
+                f"get changed data. {_CURE}"
+            )
+        if changed:
+            inform(
+                f"The model function changes `{changed[0].name}` in place. Each call gets the "
+                "original values."
+            )
+
+
+def _is_large(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.nbytes > _LARGEST_COPIED_ARRAY
+
+
+def _protected(value: Any) -> Any:
+    if _is_large(value):
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+def _require_endless(x: Any) -> None:
+    # An interrupt inside a generator ends it too.
+    is_interrupted = not isinstance(sys.exception(), Exception | None)
+    if inspect.isgenerator(x) and x.gi_frame is None and not is_interrupted:
+        raise UnsoundScan(
+            "The generator in `x` has ended, so the trials would not get equally many batches. "
+            "Put its body in `while True:`, or pass a `keras.utils.PyDataset`."
+        )
