@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_magic import TpuMagicError, windows
-from tpu_magic.data.batches import plan_batches
 
 pytestmark = pytest.mark.once
 
@@ -39,13 +38,6 @@ def test_the_series_cannot_be_changed_through_its_windows():
         with pytest.raises(ValueError, match="read-only"):
             view *= 2
     assert series.flags.writeable
-
-
-def test_shards_hold_each_window_whole_and_once():
-    x, y = windows(np.arange(103), 4)
-    plan = plan_batches(len(x), 16, workers=3)
-    held = [[*x[row], y[row]] for worker in range(3) for row in plan.shard(worker)]
-    assert sorted(held) == [list(range(t, t + 5)) for t in range(99)]
 
 
 def test_pandas_is_read_by_position():

@@ -129,11 +129,6 @@ class TestRows:
         for new, old in zip(calls.data[:4], calls.data[4:], strict=True):
             assert old[0].tolist() == sorted(new[0])
 
-    def test_a_splitter_that_ignores_the_groups_gets_a_warning(self):
-        options = {"params": ONE, "groups": ROWS % 8}
-        assert "ignores `groups`" in noticing(cv=KFold(4), **options)[1]
-        assert "ignores `groups`" not in noticing(cv=GroupKFold(4), **options)[1]
-
     def test_many_folds_of_many_rows_take_little_memory(self):
         x = np.zeros((20_000, 1))
         data = ScanData.given(x, None, None, None, None, False, has_folds=True)
@@ -168,15 +163,6 @@ class TestRows:
         for _, _, (left, right), y_val in calls.data:
             assert left["n"].tolist() == right.toarray()[:, 0].tolist() == y_val.tolist()
 
-    def test_windows_are_split_by_time_and_shuffled_folds_of_them_get_a_warning(self):
-        x, y = tpu_magic.windows(np.arange(44.0), 4)
-        calls = Calls()
-        assert "not shuffled" in noticing(calls, ONE, x, y)[1]
-        x_train, y_train, _, y_val = calls.data[0]
-        assert max(x_train.max(), y_train.max()) < y_val.min()
-        assert "TimeSeriesSplit(5, gap=4)" in noticing(calls, ONE, x, y, cv=2)[1]
-        assert "overlapping" not in noticing(calls, ONE, x, y, cv=TimeSeriesSplit(2))[1]
-
     @pytest.mark.parametrize(
         ("options", "message"),
         [
@@ -193,6 +179,9 @@ class TestRows:
             ({"cv": GroupKFold(2)}, "cannot divide this data.*groups"),
             ({"cv": []}, "gives no folds"),
             ({"cv": [([0, 1], [40])]}, "from 0 to 39"),
+            ({"cv": [([0, 1], [1, 2])]}, "validates on rows that it trains on"),
+            ({"cv": KFold(4), "groups": ROWS % 8}, "ignores `groups`.*GroupKFold"),
+            ({"cv": [([0], [8])], "groups": ROWS % 8}, "ignores `groups`"),
             ({"cv": [1, 2]}, "`cv` holds 1"),
             ({"repeats": 0}, "`repeats` is 0"),
             ({"confirm": True}, "`confirm` is True"),

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import psutil
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify
+from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
-from tpu_magic.data.arrays import is_sparse, map_leaves, named_leaves
+from tpu_magic.data.arrays import is_sparse, leaves, map_leaves, named_leaves
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.subsets import take_rows
@@ -64,10 +65,17 @@ class ScanData:
             if x_val is None or (y_val is None and y is not None and not is_stream(x_val)):
                 missing = "x_val" if x_val is None else "y_val"
                 raise TpuMagicError(f"`{missing}` is missing. Pass `x_val` and `y_val` together.")
+            # Some of Keras's datasets are iterators too, yet `fit` reads them by index.
+            if isinstance(x_val, Iterator) and not hasattr(x_val, "__getitem__"):
+                raise TpuMagicError(
+                    "`x_val` is an iterator, which cannot start again, so each trial would be "
+                    "scored on other batches. Pass arrays, a `keras.utils.PyDataset` or a "
+                    "`tf.data` set, or call the generator function inside the model function."
+                )
             x_val, y_val, _ = _pair(x_val, y_val, "_val", multi_input)
             return cls(x, y, x_val, y_val, None)
         if rows is None:
-            notify(
+            inform(
                 "`x` is a stream, which `val_split` cannot divide, so the model function gets "
                 "`x_val=None`. To validate, pass a second stream or arrays as `x_val`."
             )
@@ -86,6 +94,16 @@ class ScanData:
     @property
     def rows(self) -> int:
         return int(next(named_leaves(self.x, "x"))[1].shape[0])
+
+    def require_room(self, rows: int) -> None:
+        """For a copy of that many rows. Windows and memory maps can be far larger than memory."""
+        arrays = [part for part in leaves((self.x, self.y)) if isinstance(part, np.ndarray)]
+        size = sum(part.nbytes for part in arrays) * rows / self.rows
+        if size > psutil.virtual_memory().total:
+            raise TpuMagicError(
+                f"Splitting `x` would copy {size / 1e9:,.0f} GB, which is more than this machine's "
+                "memory. Pass slices as `x` and `x_val`, which are not copied, or fewer rows."
+            )
 
     def joined(self, rows: slice = slice(None)) -> tuple[Any, Any]:
         """x and y with the rows of `x_val` after their own, where those are arrays."""
@@ -226,11 +244,6 @@ def _pair(x: Any, y: Any, suffix: str, multi_input: bool) -> tuple[Any, Any, int
             raise TpuMagicError(
                 f"`{x_name}` is a {type(x).__name__}, which yields its own targets. "
                 f"Pass `{y_name}=None`."
-            )
-        if isinstance(x, Iterator):
-            notify(
-                f"`{x_name}` is an iterator, so each trial goes on where the last one stopped. It "
-                "must never end; a `keras.utils.PyDataset` gives every trial the same batches."
             )
         return x, None, None
     x = _as_tables(x, x_name, multi_input)

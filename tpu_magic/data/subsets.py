@@ -16,9 +16,12 @@ from numpy.typing import NDArray
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.arrays import as_arrays, is_sparse, slabs
+from tpu_magic.data.columns import Columns, rises
 from tpu_magic.data.device_types import device_dtype, for_device
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.inspection import refuse_wrapping
+
+_COMPARED_ROWS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +72,32 @@ def take_rows(source: Any, rows: NDArray[np.integer]) -> Any:
 def origins(length: int) -> list[Origin]:
     """Where an array with that many rows may have been taken from."""
     return [origin for origin in list(_origins.values()) if len(origin.rows) == length]
+
+
+def is_shuffled_subset(steps: NDArray[Any]) -> bool:
+    """Whether a column begins with rows that were taken from all over their source.
+
+    It is known by where it rises and falls, so it may have been scaled since.
+    """
+    for origin in list(_origins.values()):
+        for rows in origin.rows, np.sort(origin.rows):  # Sorting leaves the holes.
+            rows = rows[: min(len(steps), _COMPARED_ROWS)]
+            if 2 * np.count_nonzero(np.diff(rows) != 1) > len(rows):
+                taken = _courses(_take(origin.source, rows))
+                if taken and not taken.isdisjoint(_courses(steps[: len(rows)])):
+                    return True
+    return False
+
+
+def _courses(table: Any) -> set[bytes]:
+    """The ups and downs of each column that has too many of both to match by chance."""
+    columns = Columns(table)
+    if not columns.width:
+        return set()
+    values = columns.values(np.arange(columns.rows))
+    courses = rises(values[:-1], values[1:]).T
+    is_telling = np.minimum((courses > 0).sum(axis=1), (courses < 0).sum(axis=1)) >= 8
+    return {course.tobytes() for course in courses[is_telling]}
 
 
 def _take(source: Any, rows: NDArray[np.integer]) -> Any:

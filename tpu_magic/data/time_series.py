@@ -7,8 +7,9 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
-from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError, UnsoundScan
 from tpu_magic.common.words import counted
+from tpu_magic.data.subsets import is_shuffled_subset
 
 
 @refusing_unknown_options()
@@ -32,6 +33,12 @@ def windows(
             f"The series has {counted(len(steps), 'step')}, and a window of length {length} with "
             f"horizon {horizon} needs {length + horizon}. Pass a longer series, with time on its "
             "first axis, or a shorter `length`."
+        )
+    if is_shuffled_subset(steps):
+        raise UnsoundScan(
+            "`windows` got rows that the scan has shuffled, so they are no series any more. Pass "
+            "the scan `cv=TimeSeriesSplit(3)`, or with `groups` a `GroupKFold`, which keep the "
+            "order. Or pass the series' later part as `x_val` and `y_val`."
         )
     x = np.moveaxis(sliding_window_view(steps[:-horizon], length, axis=0), -1, 1)[::stride]
     y = steps[length + horizon - 1 :: stride]

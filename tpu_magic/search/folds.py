@@ -14,17 +14,19 @@ from numpy.typing import NDArray
 
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import inform, notify
+from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import dense, leaves
 from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.overlap import Gap, gap_of_series, scattered_neighbours
 from tpu_magic.data.splits import Rows, ScanData, Split, Splits
 from tpu_magic.identity.fingerprint import digest_of, hash_of
 from tpu_magic.search.talos_adapter import split_rows
-from tpu_magic.storage import RULES, Header
+from tpu_magic.storage import Header
 
 MOST_FOLDS = 1000
 CONFIRMING_EVALUATIONS = 20  # Of each finalist, at most.
+_FEWER_FOLDS = "Pass fewer folds, shorter windows, or `x_val` and `y_val`."
 _FORMS = (
     "Pass a number of folds, such as 5, a scikit-learn splitter, or a list of "
     "(training rows, validation rows)."
@@ -37,30 +39,34 @@ class Folds:
     def __init__(self, cv: Any, data: ScanData) -> None:
         self._data = data
         self._cv = _checked(cv, data)
+        self._gap: Gap | None = None  # None unless the rows are a series, or its windows.
         self.digest = None
-        if cv is not None:  # By the rows, which is all that can be known of a user's splitter.
-            pairs = ((split.training, split.validation) for split in self._draw(0))
-            self.digest = hash_of("list", list(map(digest_of, pairs)))
+        if cv is None and data.val_split is None:
+            return
+        if not (hasattr(cv, "split") or isinstance(cv, Iterable)):  # One's own may take few rows.
+            data.require_room(data.rows)
+        self._gap = gap_of_series(data.x, data.y, data.groups)
+        folds = self._draw(0)
+        data.require_room(len(folds[-1].training) + len(folds[-1].validation))
+        if self._gap is None:
+            _require_unscattered(scattered_neighbours(data.x), folds)
+        # By the rows, which is all that can be known of a user's splitter. A stored run does not
+        # say how `val_split` divided a series, so only one that has this digest is trusted.
+        if cv is not None or self._gap:
+            pairs = ((split.training, split.validation) for split in folds)
+            is_ours = self._gap and isinstance(self._cv, int | None)
+            self.digest = hash_of("series" if is_ours else "list", list(map(digest_of, pairs)))
 
     def splits(self, header: Header, *, confirms: bool) -> Splits:
         """By the rules that the run was started with, so that its trials stay comparable."""
         data, seed = self._data, header.seed
         if self._cv is None and data.val_split is None:
             return Splits(data, [])
-        if overlap := _overlap_of_windows(data.x):
-            if self._cv is None and data.groups is None and header.rules >= RULES:
-                folds = [Split.of(_split_by_time(data), data.rows)]
-                return Splits(data, folds, folds * CONFIRMING_EVALUATIONS if confirms else [])
-            if data.groups is None and isinstance(self._cv, int | None):
-                notify(
-                    "The rows of `x` are overlapping windows, and shuffled splits validate on "
-                    f"steps that they trained on. Pass `cv=TimeSeriesSplit(5, gap={overlap})`."
-                )
         folds = self._draw(seed)
         fresh = self._fresh(seed, len(folds)) if confirms else []
         # Sorted rows mislead `validation_split` and `shuffle=False`. Only the user's order stays.
         is_sorted = isinstance(self._cv, int) or (self._cv is None and data.groups is not None)
-        if is_sorted and header.shuffles_folds:
+        if is_sorted and header.shuffles_folds and not self._gap:
             folds, fresh = (
                 [replace(split, shuffle_seed=seed) for split in each] for each in (folds, fresh)
             )
@@ -75,7 +81,13 @@ class Folds:
 
     def _draw(self, seed: int, *, anew: bool = False) -> list[Split]:
         """`anew` also overrides a splitter's own `random_state`."""
+        splits = self._divide(seed, anew=anew)
+        return [_with_gap(split, self._gap) for split in splits] if self._gap else splits
+
+    def _divide(self, seed: int, *, anew: bool) -> list[Split]:
         data, cv = self._data, self._cv
+        if self._gap and data.groups is None and isinstance(cv, int | None):
+            return _splits_by_time(data, cv)
         if cv is None:
             return [Split.of(_hold_out(data, seed), data.rows)]
         if isinstance(cv, int):
@@ -110,9 +122,7 @@ def _checked(cv: Any, data: ScanData) -> Any:
             _require_few_enough(cv.get_n_splits(leaves(data.x)[0], _targets(data), data.groups))
         return cv
     if isinstance(cv, Iterable):
-        if data.groups is not None:
-            notify("`groups` is not used, because `cv` lists the rows of each fold itself.")
-        return _checked_pairs(cv, data.rows)
+        return _checked_pairs(cv, data.rows, data.groups)
     count = positive_integer("cv", cv)
     if not 2 <= count <= MOST_FOLDS:
         raise TpuMagicError(f"`cv` is {cv!r}. Pass 2 to {MOST_FOLDS:,} folds, such as 5.")
@@ -121,18 +131,21 @@ def _checked(cv: Any, data: ScanData) -> Any:
     return count
 
 
-def _checked_pairs(pairs: Iterable[Any], rows: int, groups: Any = None) -> list[Split]:
+def _checked_pairs(pairs: Iterable[Any], rows: int, groups: Any) -> list[Split]:
     checked = []
     for pair in itertools.islice(pairs, MOST_FOLDS + 1):
         if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2:
             raise TpuMagicError(f"`cv` holds {pair!r:.60}. {_FORMS}")
         training, validation = (_row_numbers(part, rows) for part in pair)
         if np.isin(validation, training).any():
-            notify("A fold of `cv` validates on rows that it trains on, which flatters its score.")
+            raise TpuMagicError(
+                "A fold of `cv` validates on rows that it trains on, which would flatter its "
+                "score. Keep each row on one side, as a number such as `cv=5` does."
+            )
         if groups is not None and np.isin(groups[validation], groups[training]).any():
-            notify(
-                "The splitter in `cv` ignores `groups`: it puts rows of one group on both sides, "
-                "which flatters the scores. Pass a number as `cv`, or a `GroupKFold`."
+            raise TpuMagicError(
+                "`cv` ignores `groups`: it puts rows of one group on both sides, which would "
+                "flatter the scores. Pass a number as `cv` or a `GroupKFold`, or remove `groups`."
             )
         checked.append(Split.of((training, validation), rows))
     _require_few_enough(len(checked))
@@ -220,24 +233,61 @@ def _targets(data: ScanData) -> NDArray[Any] | None:
     return y
 
 
-def _overlap_of_windows(x: Any) -> int:
-    """How many later rows share steps with a row, as those of `tpu_magic.windows` do."""
-    for part in leaves(x):
-        if isinstance(part, np.ndarray) and part.ndim > 1 and part.strides[1]:
-            stride, rest = divmod(part.strides[0], part.strides[1])
-            if not rest and 0 < stride < part.shape[1]:
-                return int(part.shape[1] // stride)
-    return 0
-
-
-def _split_by_time(data: ScanData) -> Rows:
-    assert data.val_split is not None
-    cut = int(data.rows * (1 - data.val_split))
+def _splits_by_time(data: ScanData, count: int | None) -> list[Split]:
+    """Each fold trains on all that came before its validation rows."""
     inform(
-        "The rows of `x` are overlapping windows, so they are not shuffled: the last "
-        f"{counted(data.rows - cut, 'row')} validate. Pass `cv=` for other splits."
+        "The rows of `x` are a series or overlapping windows of one, so they are not shuffled: "
+        "later rows validate."
     )
-    return np.arange(cut), np.arange(cut, data.rows)
+    series = [np.arange(data.rows)]
+    classes = _classes(data, 2)
+    if classes is not None and np.count_nonzero(np.diff(classes)) == classes.max():
+        series = np.split(series[0], np.flatnonzero(np.diff(classes)) + 1)  # One for each class.
+    if count is None:
+        assert data.val_split is not None
+        periods = [np.split(rows, [int(len(rows) * (1 - data.val_split))]) for rows in series]
+    else:
+        periods = [np.array_split(rows, count + 1) for rows in series]
+    blocks = [np.concatenate(period) for period in zip(*periods, strict=True)]
+    if not all(map(len, blocks)):
+        raise TpuMagicError(f"`x` has too few rows to be split by time. {_FEWER_FOLDS}")
+    return [
+        Split.of((np.sort(np.concatenate(blocks[:place])), blocks[place]), data.rows)
+        for place in range(1, len(blocks))
+    ]
+
+
+def _with_gap(split: Split, gap: Gap) -> Split:
+    """Without the training rows that hold a target of the validation rows."""
+    training, validation = split.training, np.sort(split.validation)
+    first = np.searchsorted(validation, training - gap.after)
+    is_clear = first == np.searchsorted(validation, training + gap.before, side="right")
+    if is_clear.all():
+        return split
+    is_scattered = (np.diff(validation) > 1).any()
+    if is_clear.mean() <= (0.5 if is_scattered else 0):
+        raise TpuMagicError(
+            "The rows of `x` are overlapping windows, and most training rows of a split hold "
+            "targets that it validates on. Pass a number as `cv`, without `groups`, to fold them "
+            f"by time. If they are too few for that: {_FEWER_FOLDS}"
+        )
+    inform("Windows that hold targets of the validation rows are left out of the training rows.")
+    return Split(split.validation, split.rows, training[is_clear])
+
+
+def _require_unscattered(neighbours: NDArray[np.integer], folds: list[Split]) -> None:
+    """Overlapping rows in no known order are sound only where the folds keep them together."""
+    validated = leaked = 0
+    for split in folds if len(neighbours) else ():
+        is_validated = np.isin(neighbours, split.validation)
+        validated += is_validated.sum()
+        leaked += (is_validated & np.isin(neighbours[:, ::-1], split.training)).sum()
+    if 3 * leaked > validated:
+        raise TpuMagicError(
+            "The rows of `x` are overlapping windows that are shuffled, so a split would validate "
+            "on steps that it trains on. Pass them in the order of time, one series after "
+            "another: `fit` shuffles them itself. Or pass windows of a later period as `x_val`."
+        )
 
 
 @contextmanager
