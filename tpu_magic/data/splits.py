@@ -70,7 +70,7 @@ class ScanData:
                 raise TpuMagicError(
                     "`x_val` is an iterator, which cannot start again, so each trial would be "
                     "scored on other batches. Pass arrays, a `keras.utils.PyDataset` or a "
-                    "`tf.data` set, or call the generator function inside the model function."
+                    "`tf.data` set, such as `tf.data.Dataset.from_generator` makes."
                 )
             x_val, y_val, _ = _pair(x_val, y_val, "_val", multi_input)
             return cls(x, y, x_val, y_val, None)
