@@ -2,6 +2,8 @@
 
 import errno
 import gc
+import json
+import pickle
 import signal
 import time
 from contextlib import suppress
@@ -29,12 +31,6 @@ def test_a_bare_number_is_the_scans_metric(wrap):
     assert (result.best_params, said) == ({"a": 3}, "")
 
 
-def test_a_bare_number_without_a_name_is_a_loss_and_says_so():
-    result, said = noticing(lambda *call: call[-1]["a"] / 4, THREE)
-    assert result.best_params == {"a": 1}
-    assert "the lowest wins" in said
-
-
 @pytest.mark.parametrize(
     "returned",
     [
@@ -47,6 +43,30 @@ def test_a_bare_number_without_a_name_is_a_loss_and_says_so():
 def test_a_score_for_each_class_gives_their_mean_and_a_column_each(returned):
     (trial,) = records(quick_scan(lambda *call: returned, {"a": [1]}))
     assert trial.metrics == {"val_loss": 1, "f1": 0.5, "f1_0": 0.25, "f1_1": 0.75}
+
+
+def test_the_columns_of_classes_give_way_to_a_metric_of_that_name():
+    returned = {"val_loss": [1.0], "f1": [np.array([0.25, 0.75])], "f1_1": [0.1]}, None
+    (trial,) = records(quick_scan(lambda *call: returned, {"a": [1]}))
+    by_class = {"f1_class_0": 0.25, "f1_class_1": 0.75}
+    assert trial.metrics == {"val_loss": 1, "f1": 0.5, "f1_1": 0.1, **by_class}
+
+
+@pytest.mark.parametrize(
+    ("read", "unread"),
+    [
+        (lambda params: params["a"] + len(params), ["b"]),
+        (lambda params: params.get("b") + ("a" in params), ["a"]),
+        (lambda params: (lambda a, b: a)(**params), []),
+        (lambda params: params.copy()["a"], []),
+        (lambda params: ({"c": 1} | params)["a"], []),
+        (lambda params: len(json.dumps(params)), []),
+        (lambda params: pickle.loads(pickle.dumps(params))["a"], []),
+    ],
+)
+def test_a_parameter_is_unread_only_if_the_function_cannot_have_seen_it(read, unread):
+    (trial,) = records(quick_scan(lambda *call: {"val_loss": read(call[-1])}, {"a": [1], "b": [2]}))
+    assert trial.unread == unread
 
 
 def test_optunas_exception_prunes_the_trial_for_good():

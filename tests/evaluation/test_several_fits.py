@@ -99,19 +99,54 @@ def test_a_loop_of_single_epochs_is_pruned():
     assert trial.metrics["val_loss"] == trial.history["val_loss"][1]
 
 
-@pytest.mark.once
-@pytest.mark.parametrize("returns", ["last", "list", "mean"])
-def test_a_loop_over_folds_keeps_a_curve_each_and_a_ranking_by_one_gets_a_notice(returns):
+def looping(returns, starts):
     def model(*call):
-        histories = [fit(linear_model(), 2).history for _ in range(3)]
+        folds = [(X[start : start + 5], Y[start : start + 5]) for start in starts]
+        histories = [fit(linear_model(), 2, validation_data=fold).history for fold in folds]
         scores = [history["val_loss"][-1] for history in histories]
-        own = {"last": {}, "list": {"cv": scores}, "mean": {"val_loss": [np.mean(scores)]}}
+        own = {"last": {}, "list": {"val_loss": scores}, "mean": {"val_loss": [np.mean(scores)]}}
         return histories[-1] | own[returns], None
 
-    metric = "cv" if returns == "list" else "val_loss"
-    result, said = noticing(model, ONE, metric=metric, direction="min", **VALIDATION)
-    assert [len(curve["val_loss"]) for curve in only_record(result).curves] == [2, 2, 2]
-    assert ("`cv=5`" in said) == (returns != "mean")
+    return model
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("returns", ["last", "list"])
+def test_a_ranking_by_one_fold_of_the_functions_own_is_refused(returns):
+    with pytest.raises(tpu_magic.TpuMagicError, match="`cv=5`"):
+        quick_scan(looping(returns, [0, 5, 10]), ONE, **VALIDATION)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("returns", "starts"), [("mean", [0, 5, 10]), ("last", [0, 0, 0])])
+def test_a_mean_of_folds_or_a_restart_on_the_same_rows_keeps_a_curve_each(returns, starts):
+    result, said = noticing(looping(returns, starts), ONE, **VALIDATION)
+    assert ([len(curve["val_loss"]) for curve in only_record(result).curves], said) == ([2] * 3, "")
+
+
+@pytest.mark.once
+def test_a_score_that_the_function_chose_is_left_alone_even_if_it_is_the_last_epochs():
+    def model(*call):
+        stop = keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True)
+        history = fit(net := linear_model(-0.1), 3, callbacks=[stop]).history
+        return {"history": history, "val_loss": history["val_loss"][-1], "model": net}
+
+    result = quick_scan(model, ONE, **VALIDATION)
+    row, history = result.data.loc[0], result.round_history[0]
+    assert (row["val_loss"], row["val_mae"]) == (history["val_loss"][2], history["val_mae"][0])
+
+
+@pytest.mark.once
+def test_the_row_of_a_quantized_model_is_its_own():
+    def model(*call):
+        history = fit(net := linear_model(0.1, keras.layers.Dense(4)), 30)
+        net.quantize("int4")
+        return history, net
+
+    result = quick_scan(model, ONE, **VALIDATION)
+    score = result.data["val_loss"][0]
+    assert score == pytest.approx(validation_loss(result.best_model()), 1e-3)
+    assert score != pytest.approx(result.round_history[0]["val_loss"][-1], 0.01)
 
 
 @pytest.mark.once
@@ -244,13 +279,26 @@ def test_a_best_epoch_that_a_callback_altered_after_its_validation_is_validated(
 
 
 @pytest.mark.once
-def test_weights_of_no_epoch_that_cannot_be_validated_get_a_notice():
+def test_weights_of_no_epoch_that_cannot_be_validated_are_refused():
     def model(*call):
-        history = fit(net := linear_model(), 1, validation_data=None)
-        shrink(net)
-        return history, net
+        history = fit(net := linear_model(), 1)
+        return history, keras.Sequential.from_config(net.get_config())  # It is not compiled.
 
-    assert "scores from before" in noticing(model, ONE, metric="loss", **VALIDATION)[1]
+    with pytest.raises(tpu_magic.TpuMagicError, match="Score the model in the function"):
+        quick_scan(model, ONE, **VALIDATION)
+
+
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="From Keras 3.16")
+def test_averaged_weights_inside_several_optimizers_are_validated():
+    def model(*call):
+        net, averaging = linear_model(), keras.optimizers.SGD(0.2, use_ema=True)
+        net.compile(
+            keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(averaging)), "mse"
+        )
+        return fit(net, 5, callbacks=[keras.callbacks.LambdaCallback()]), net
+
+    result = quick_scan(model, ONE, **VALIDATION)
+    assert result.data["val_loss"][0] == pytest.approx(validation_loss(result.best_model()), 1e-4)
 
 
 @pytest.mark.once

@@ -147,6 +147,81 @@ def test_the_function_s_own_stopping_and_validation_split_decide_nothing(keep):
     assert_same(result.best_model(), by_hand([0.2] * 3))
 
 
+def averaging(callback):
+    def model(x_train, y_train, x_val, y_val, params, epochs=6):
+        net = network(0.2)
+        net.compile(keras.optimizers.SGD(0.2, use_ema=True, ema_momentum=0.7), "mse")
+        options = {"validation_data": (x_val, y_val), "callbacks": callback(), **ONE_BATCH}
+        return net.fit(x_train, y_train, epochs=epochs, **options), net
+
+    return model
+
+
+def test_averaged_weights_end_as_they_did_in_the_search():
+    options = {"params": {"a": [1]}, "x": X, "y": Y, "val_split": 0.25, "refit": True}
+    swapping = averaging(lambda: [keras.callbacks.SwapEMAWeights()])
+    assert_same(quick_scan(swapping, **options).best_model(), swapping(X, Y, X, Y, {})[1])
+    # It restores the weights of an epoch, which are not the averages.
+    stopping = averaging(lambda: [best_at(3), EarlyStopping(patience=2, restore_best_weights=True)])
+    assert_same(quick_scan(stopping, name="stop", **options).best_model(), by_hand([0.2] * 3))
+
+
+def looping(score):
+    """The held-out rows have other targets, so they soon turn worse. In the refit they do not."""
+
+    def model(x_train, y_train, x_val, y_val, params):
+        net, best = network(0.05), np.inf
+        for _ in range(6):
+            net.fit(x_train, y_train, **ONE_BATCH)
+            if (loss := score(net, x_val, y_val)) > best:
+                break
+            best = loss
+        return {"val_loss": loss, "model": net}
+
+    return model
+
+
+UNLIKE = {"x": X[:6], "y": -Y[:6], "x_val": X[6:], "y_val": Y[6:], "refit": True}
+
+
+@pytest.mark.once
+def test_a_loop_of_the_functions_own_hears_the_winners_scores():
+    result = quick_scan(looping(lambda net, *rows: net.evaluate(*rows)), {"a": [1]}, **UNLIKE)
+    expected = network(0.05)
+    expected.fit(X, np.vstack([-Y[:6], Y[6:]]), epochs=2, **ONE_BATCH)
+    assert_same(result.best_model(), expected)
+
+
+def on_the_notebooks_rows(x_train, y_train, x_val, y_val, params):
+    net = network(0.05)
+    return net.fit(X[:6], -Y[:6], validation_data=(x_val, y_val), **ONE_BATCH), net
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("model", "cure"),
+    [
+        (looping(lambda net, x, y: np.mean((net.predict(x) - y) ** 2)), "Decide by `evaluate`"),
+        (on_the_notebooks_rows, "own `x_train`"),
+    ],
+)
+def test_a_refit_that_is_not_the_winner_on_all_rows_is_refused(model, cure):
+    result, _ = noticing(model, {"a": [1]}, **UNLIKE)
+    with pytest.raises(TpuMagicError, match=cure):
+        result.best_model()
+    assert result.load_model(0).built
+
+
+@pytest.mark.once
+def test_a_refit_that_diverges_is_not_covered_up_by_the_winners_scores():
+    def model(x_train, y_train, x_val, y_val, params):
+        net = network(np.inf if len(x_train) == len(X) else 0.1)
+        return net.fit(x_train, y_train, validation_data=(x_val, y_val), **ONE_BATCH), net
+
+    with pytest.raises(TpuMagicError, match="NaN"):
+        noticing(model, {"a": [1]}, **UNLIKE)[0].best_model()
+
+
 class Saving(Calls):
     __slots__ = ()
 
@@ -182,7 +257,8 @@ class TestStoring:
         assert "The refit failed" in said
         assert "too many rows" in said
         assert "too many rows" in " ".join(repr(tpu_magic.load("quick")).split())
-        assert bias(result) == 20
+        with pytest.raises(TpuMagicError, match="too many rows"):
+            result.best_model()
         assert bias(quick_scan(calls, {"a": [2]}, refit=True)) == 21
 
     def test_it_counts_in_the_time_limit(self):

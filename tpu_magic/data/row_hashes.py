@@ -1,11 +1,16 @@
 """A number for each row of a table, by which it is known in any order and in any copy."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tpu_magic.data.arrays import leaves, slabs
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.data.arrays import as_arrays, leaves, map_leaves, slabs
+from tpu_magic.data.kinds import is_stream
+
+_SAMPLED_ROWS = 16
 
 
 def row_hashes(nest: Any, rows: int) -> np.ndarray:
@@ -15,6 +20,36 @@ def row_hashes(nest: Any, rows: int) -> np.ndarray:
         if rows and part.shape[:1] == hashes.shape:
             hashes = pd.util.hash_array(hashes + np.concatenate(list(map(_sums, slabs(part)))))
     return hashes
+
+
+def hashes_of(value: Any) -> np.ndarray:
+    """Of whatever a scan or `fit` may be given as x or y. Empty for a stream, and for None."""
+    if rows := count_of(value):
+        with suppress(TpuMagicError, TypeError):
+            return row_hashes(map_leaves(_as_array, value), rows)
+    return np.zeros(0, "uint64")
+
+
+def sample_hash(value: Any) -> int:
+    """One number for a few evenly spaced rows, at a cost that does not grow with the data."""
+    rows = np.linspace(0, (count := count_of(value)) - 1, min(count, _SAMPLED_ROWS), dtype=int)
+    with suppress(AttributeError, IndexError, TypeError):  # Not rows that can be picked.
+        hashes = hashes_of(map_leaves(lambda part: getattr(part, "iloc", part)[rows], value))
+        return int(hashes.sum() >> np.uint64(16))
+    return 0
+
+
+def count_of(value: Any) -> int:
+    """The rows of the first array in `value`. 0 if it has none."""
+    first = next(iter(leaves(value)), None)
+    return 0 if is_stream(first) else int(next(iter(getattr(first, "shape", ())), 0) or 0)
+
+
+def _as_array(part: Any) -> Any:
+    try:
+        return as_arrays(part, "", text=True)
+    except TpuMagicError:  # A frame with text or dates, which the function encodes.
+        return pd.util.hash_pandas_object(part, index=False).to_numpy()
 
 
 def _sums(slab: np.ndarray) -> np.ndarray:

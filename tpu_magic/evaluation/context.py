@@ -1,17 +1,17 @@
 """The state of one evaluation, and `trial()`, by which its model function reaches it."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from numbers import Integral
 from pathlib import Path
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.evaluation.curves import Curve, Fit, Logs, has_diverged
+from tpu_magic.evaluation.curves import Curve, Fit, Logs, as_numbers, has_diverged
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
 from tpu_magic.evaluation.runner import (
     EpochEnded,
@@ -20,20 +20,12 @@ from tpu_magic.evaluation.runner import (
     ScoreReported,
     Setup,
 )
+from tpu_magic.evaluation.script import Call, as_heard, as_logs
 from tpu_magic.fitting.context import current_context
-from tpu_magic.storage import Constraint
 
 
 class TrialStopped(Exception):
     """Ends the model function of a trial that is pruned, or has diverged."""
-
-
-class TooLarge(TrialStopped):
-    """The first model to be fitted breaks a constraint. The message says which."""
-
-    def __init__(self, weight_count: int, limit: Constraint) -> None:
-        super().__init__(f"Its model has {weight_count:,} weights, which breaks `{limit}`.")
-        self.weight_count = weight_count
 
 
 @dataclass
@@ -45,7 +37,9 @@ class EvaluationContext:
     listener: Listener
     curves: list[Curve] = field(default_factory=list)
     fits: list[Fit] = field(default_factory=list)  # Of all models, in their order.
+    calls: list[Call] = field(default_factory=lambda: [Call()])  # What it has heard from Keras.
     last_curve: Curve | None = None  # That of the latest `fit`.
+    validation: Mapping[str, Any] | None = None  # That of the latest `fit`, for `evaluate`.
     running_fit: Fit | None = None
     reported: list[tuple[int, float]] = field(default_factory=list)
     is_hopeless: bool = False  # The pruner's word. It counts only if there is work left to spare.
@@ -62,18 +56,34 @@ class EvaluationContext:
         if self.is_over:
             raise TrialStopped
 
-    def stop_if_too_large(self, weight_count: int) -> None:
-        for limit in self.setup.size_limits:
-            if not limit.allows(weight_count):
-                raise TooLarge(weight_count, limit)
+    @property
+    def scripted(self) -> Call | None:
+        """In a refit, what the winner heard at this point."""
+        script = self.evaluation.refit
+        return script.calls[len(self.calls) - 1] if script else None
 
-    def add_epoch(self, curve: Curve, logs: Logs, left: int = 0) -> None:
+    def hear_scores(self, logs: dict[str, Any]) -> dict[str, Any]:
+        """What the function's own `evaluate` returns."""
+        scores = self.calls[-1].scores
+        if (scripted := self.scripted) and len(scores) < len(scripted.scores):
+            logs = logs | as_logs(scripted.scores[len(scores)])
+        scores.append(as_heard(logs))
+        return logs
+
+    def add_epoch(self, curve: Curve, heard: Mapping[str, Any], left: int = 0) -> None:
+        logs = as_numbers(heard)
+        self.calls[-1].epochs.append(as_heard(heard))
         event = EpochEnded(curve.number, curve.epoch_count, logs, left)
         curve.fits[-1].epochs.append(logs)
         curve.kept = logs
         self.has_diverged |= has_diverged(logs)
         self.is_hopeless |= self.listener(self.evaluation.key, event)
         raise_lost_interrupt()
+
+    def note_kept(self, kept: Logs | None) -> None:
+        """`kept` are the scores of the weights that the function returned."""
+        for call, fit in zip(self.calls[1:], self.fits, strict=True):
+            call.kept = next((n for n, logs in enumerate(fit.epochs) if logs is kept), None)
 
     def add_score(self, step: int, value: float) -> None:
         self.reported.append((step, value))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,6 @@ import keras
 import numpy as np
 
 from tpu_magic.data.weights import weight_digest
-from tpu_magic.evaluation.validation import Validation
 
 Logs = dict[str, float]
 History = dict[str, list[float]]
@@ -28,8 +27,6 @@ class Fit:
     # Of the weights after each epoch, by its number here, where they may be put back later.
     digests: dict[int, Digests] = field(default_factory=dict)
     reported: list[tuple[int, float]] = field(default_factory=list)  # By its callbacks.
-    kept: Logs = field(default_factory=dict)  # Of the weights that a further fit goes on from.
-    rates: list[float] = field(default_factory=list)  # Of each epoch, if user's code may set them.
 
 
 @dataclass
@@ -41,9 +38,9 @@ class Curve:
     fits: list[Fit] = field(default_factory=list)
     kept: Logs = field(default_factory=dict)  # The scores of the weights that the last fit left.
     digests: Digests = field(default_factory=list)  # Of those weights.
-    validation: Validation | None = (
-        None  # That of the evaluation's last fit, if it is one of these.
-    )
+    # What its last fit validated on: how many rows, and a hash of some.
+    validation_rows: int = 0
+    validation_sample: int = 0
 
     @property
     def epoch_count(self) -> int:
@@ -87,6 +84,15 @@ def digests_of(model: keras.Model) -> Digests:
     return [weight_digest(weight) for weight in model.weights]
 
 
+def validated(model: keras.Model, arguments: Mapping[str, Any]) -> Logs:
+    """`evaluate`'s scores, named as `fit` names them. Empty where the model cannot be scored."""
+    try:
+        logs = model.evaluate(**arguments, verbose=0, return_dict=True)
+    except Exception:  # Whatever the user's model or stream raises.
+        return {}
+    return as_numbers({f"val_{name}": value for name, value in logs.items()})
+
+
 def history_of(epochs: Sequence[Logs]) -> History:
     names = dict.fromkeys(name for logs in epochs for name in logs)
     return {name: [logs[name] for logs in epochs if name in logs] for name in names}
@@ -96,17 +102,26 @@ def has_diverged(logs: Mapping[str, float]) -> bool:
     return not all(math.isfinite(logs.get(name, 0.0)) for name in ("loss", "val_loss"))
 
 
-def as_numbers(logs: Mapping[str, Any]) -> Logs:
-    """Floats. A value for each class becomes their mean, beside `name_0`, `name_1` and so on."""
-    numbers = {}
+def as_numbers(logs: Mapping[str, Any], taken: Container[str] | None = None) -> Logs:
+    """Floats. A value for each class becomes their mean, beside `name_0`, `name_1` and so on.
+
+    `taken` has the names of other columns, if `logs` are not all.
+    """
+    numbers, taken = {}, logs if taken is None else taken
     for name, value in logs.items():
         if type(value) is float:
             numbers[name] = value
         elif values := _floats(value):
             numbers[name] = sum(values) / len(values)
             if 1 < len(values) <= _MOST_CLASSES:
-                numbers |= {f"{name}_{index}": item for index, item in enumerate(values)}
+                numbers |= zip(_class_names(name, len(values), taken), values, strict=True)
     return numbers
+
+
+def _class_names(name: str, count: int, taken: Container[str]) -> list[str]:
+    """Keras calls a second metric of a kind `name_1`."""
+    names = [f"{name}_{index}" for index in range(count)]
+    return _class_names(f"{name}_class", count, taken) if any(n in taken for n in names) else names
 
 
 def _floats(value: Any) -> list[float]:

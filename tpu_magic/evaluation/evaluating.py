@@ -3,13 +3,16 @@
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import keras
 
 from tpu_magic.backends.seeding import seeded
 from tpu_magic.backends.settings import Settings
-from tpu_magic.common.errors import first_cause
+from tpu_magic.common.errors import TpuMagicError, first_cause
+from tpu_magic.common.hints import hint_for
 from tpu_magic.common.notices import inform, notify, recording
+from tpu_magic.data.row_hashes import count_of
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation import scoring
 from tpu_magic.evaluation.context import EvaluationContext
@@ -17,6 +20,7 @@ from tpu_magic.evaluation.curves import has_diverged
 from tpu_magic.evaluation.failures import divergence, outcome_of_error
 from tpu_magic.evaluation.fits import Fits
 from tpu_magic.evaluation.garbage import Garbage
+from tpu_magic.evaluation.held_out import HeldOut
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
 from tpu_magic.evaluation.isolation.copying import own_copy
 from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
@@ -24,8 +28,9 @@ from tpu_magic.evaluation.isolation.shared_data import SharedData
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.evaluation.progress.files import ProgressFolder, ProgressStore
 from tpu_magic.evaluation.progress.saving import Progress, SavingBudget
+from tpu_magic.evaluation.read_params import Params
 from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
-from tpu_magic.evaluation.script import decisions_of
+from tpu_magic.evaluation.script import Script
 from tpu_magic.evaluation.seen_rows import SeenRows
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.context import ExtraCallbacks, FitContext, current_context, fit_context
@@ -33,6 +38,7 @@ from tpu_magic.identity.reach import reach
 from tpu_magic.storage import Result
 from tpu_magic.storage.model_files import serialise
 from tpu_magic.storage.records import logged_epochs
+from tpu_magic.upstream.hub_tasks import holding_no_rows_back
 
 
 class Evaluator:
@@ -86,19 +92,21 @@ class Evaluator:
                 self.shared_models.reserve_names()
             stack.callback(self.shared_models.restore)
             data = setup.splits.arguments(evaluation.split)
-            stack.enter_context(self._shared_data.lent(data))
             stack.enter_context(self._settings.applied())
             stack.enter_context(context.entered())
             progress = Progress(context, store, self._budget)
             fits = Fits(context, progress, self.shared_callbacks, extra_callbacks, stack)
             fitting = stack.enter_context(
-                fit_context(fast=setup.fast, extra_callbacks=fits.extra_callbacks)
+                fit_context(fast=setup.fast, all_callbacks=fits.all_callbacks)
             )
             fitting.is_quiet, fitting.trains_on_all = True, evaluation.refit is not None
+            if evaluation.refit and any(call.is_own_fit for call in evaluation.refit.calls):
+                stack.enter_context(holding_no_rows_back())
             fitting.heading = "" if evaluation.heading else _name_of(evaluation, setup)
             model_bytes: int | None
             try:
-                outcome, model_bytes = _train(context, data, fits, self._garbage)
+                with self._shared_data.lent(data) as lent:
+                    outcome, model_bytes = _train(context, lent, fits, self._garbage)
             except Exception as error:
                 outcome = outcome_of_error(error, context)
                 model_bytes = None if outcome.exception else 0
@@ -118,34 +126,54 @@ def _train(
     context: EvaluationContext, data: Arguments, fits: Fits, garbage: Garbage
 ) -> tuple[Outcome, int]:
     """The outcome, and the size of the model that is now garbage."""
-    setup, evaluation = context.setup, context.evaluation
-    seen = SeenRows(data, setup.splits.data)
-    if evaluation.save_model:
-        current_context().on_call = seen.note
-    returned = setup.model(*data, own_copy(evaluation.params))
-    if fits.script:
-        fits.script.undo_going_back()
-    metrics, history, model = scoring.read_return(returned, setup.metric)
+    setup, evaluation, fitting = context.setup, context.evaluation, current_context()
+    seen, held_out = SeenRows(data, setup.splits.data), HeldOut(setup.splits, data, setup.model)
+
+    def note(*call: Any) -> None:
+        if fitting.current is None:
+            held_out.note(*call)
+        if evaluation.save_model:
+            seen.note(*call)
+
+    params = Params(own_copy(evaluation.params))
+    fitting.on_call, fitting.on_scores = note, context.hear_scores
+    returned = scoring.Returned.read(setup.model(*data, params), setup.metric)
+    fitting.on_call = fitting.on_scores = None
+    model, curve = returned.model, fits.curve_of(returned.model)
     is_keras = isinstance(model, keras.Model)
     size = garbage.size_of(model) * max(len(context.curves), 1) if is_keras else 0
-    if curve := fits.curve_of(model):
-        metrics, history = scoring.continued(metrics, history, curve)
-    if context.has_diverged or has_diverged(metrics):
-        return divergence(history), size
-    scoring.check_ranking(context, curve, metrics, history)
-    scoring.check_rows(context, data, metrics)
-    if curve:
-        metrics = scoring.describing(model, metrics, curve)
-    status = "pruned" if context.is_pruned else "completed"
-    count = model.count_params() if is_keras and model.built else None
-    outcome = Outcome(Result(status=status, metrics=metrics, history=history, weight_count=count))
-    outcome.result = replace(outcome.result, **decisions_of(context, model, curve))
+    logged = returned.continue_history(curve) if curve else []
+    if context.has_diverged or has_diverged(returned.metrics):
+        return divergence(returned.history), size
+    if curve and curve.epochs:
+        kept = scoring.scores_of_weights(model, curve, context, is_fitted=fits.has_fitted(model))
+        context.note_kept(kept)
+        if not evaluation.refit:
+            scoring.check_ranking(context, curve, returned, count_of(data[2]))
+            scoring.describe_weights(returned, logged, kept, setup.metric)
+            if curve is context.last_curve:
+                returned.metrics = held_out.honest(returned.metrics, logged, setup.metric, model)
+    if evaluation.refit and (
+        difference := Script(context.calls).difference_from(evaluation.refit, count_of(data[0]))
+    ):
+        raise TpuMagicError(difference)
+    outcome = Outcome(
+        Result(
+            status="pruned" if context.is_pruned else "completed",
+            metrics=returned.metrics,
+            history=returned.history,
+            is_unnamed=returned.is_unnamed,
+            unread=list(params.unread),
+            weight_count=model.count_params() if is_keras and model.built else None,
+        )
+    )
     if evaluation.save_model and is_keras:
         outcome.result = replace(outcome.result, **seen.fields_for(model))
         try:
             outcome.model, outcome.frozen, outcome.custom_objects = serialise(model)
         except Exception as error:  # Whatever Keras, h5py or the user's own layers raise.
-            reason = " ".join(first_cause(error).split())[:200] or type(error).__name__
+            cause = " ".join(first_cause(error).split())[:200] or type(error).__name__
+            reason = f"{cause} {hint_for(error) or ''}".strip()
             notify(f"The scores are kept, but not the models, which Keras cannot save: {reason}")
     elif evaluation.save_model and model is not None:
         notify(f"Only Keras models are saved, and the function returned a {type(model).__name__}.")
@@ -182,10 +210,11 @@ def _completed(
         for name, own in logged_epochs(curve.epochs).items()
         if history[name] == result.history.get(name)
     }
+    result = replace(result, epochs=epochs, logged_epochs=logged)
+    can_win = result.status == "completed" and len(context.calls) > 1
     return replace(
         result,
-        epochs=epochs,
-        logged_epochs=logged,
+        calls=Script(context.calls).stored_with(result) if can_win else [],
         curves=[] if is_told_by_history else curves,
         reported=[[step, value] for step, value in context.reported],
         duration=seconds + context.resumed_seconds,

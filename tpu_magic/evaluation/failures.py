@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tpu_magic.common.hints import hint_for
-from tpu_magic.evaluation.context import EvaluationContext, TooLarge, TrialStopped
+from tpu_magic.evaluation.context import EvaluationContext, TrialStopped
 from tpu_magic.evaluation.curves import History
 from tpu_magic.evaluation.runner import Outcome
 from tpu_magic.storage import Result
@@ -28,8 +28,6 @@ def outcome_of_error(error: Exception, context: EvaluationContext) -> Outcome:
     history = context.last_curve.history() if context.last_curve else {}
     if context.has_diverged:  # Code after `fit` often chokes on NaN predictions.
         return divergence(history)
-    if isinstance(error, TooLarge):
-        return Outcome(Result(status="pruned", error=str(error), weight_count=error.weight_count))
     if isinstance(error, TrialStopped):
         return _pruned(context, history, None)
     optuna = sys.modules.get("optuna")

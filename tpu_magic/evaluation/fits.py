@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import keras
 from keras.callbacks import BackupAndRestore, Callback, History
 
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.evaluation.best_epoch import BestEpoch
 from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.evaluation.curves import Curve
@@ -18,8 +19,8 @@ from tpu_magic.evaluation.isolation.shared_callbacks import (
 )
 from tpu_magic.evaluation.progress.resumer import Resumer, can_find_its_place
 from tpu_magic.evaluation.progress.saving import Progress
-from tpu_magic.evaluation.script import Script
-from tpu_magic.evaluation.watcher import Watcher
+from tpu_magic.evaluation.script import UNLIKE_THE_WINNER
+from tpu_magic.evaluation.watcher import Prompter, Watcher
 from tpu_magic.fitting.context import ExtraCallbacks, RunningFit, current_context
 from tpu_magic.storage.drive import remove
 
@@ -39,7 +40,6 @@ class Fits:
         self._shared, self._of_runner, self._cleanup = shared, of_runner, cleanup
         self._curves: WeakKeyDictionary[keras.Model, Curve] = WeakKeyDictionary()
         self._best: WeakKeyDictionary[keras.Model, BestEpoch] = WeakKeyDictionary()
-        self.script = None if context.evaluation.refit is None else Script(context, cleanup)
         self._callbacks_met: set[int] = set()
         self._backup_folders: set[Path] = set()
 
@@ -48,11 +48,17 @@ class Fits:
         own = self._curves.get(model) if isinstance(model, keras.Model) else None
         return own or self._context.last_curve
 
-    def extra_callbacks(self, model: keras.Model, given: Sequence[Callback]) -> list[Callback]:
+    def has_fitted(self, model: object) -> bool:
+        return isinstance(model, keras.Model) and model in self._curves
+
+    def all_callbacks(self, model: keras.Model, given: Sequence[Callback]) -> list[Callback]:
         context, call = self._context, current_context().current
         if call is None or call.is_nested:  # A callback's own model, such as a probe.
-            return []
+            return list(given)
         context.stop_if_over()
+        script = context.evaluation.refit
+        if script and len(context.calls) == len(script.calls):
+            raise TpuMagicError(UNLIKE_THE_WINNER)
         for callback in given:
             self._meet(callback)
             if isinstance(callback, BackupAndRestore):
@@ -63,8 +69,10 @@ class Fits:
         has_history = any(isinstance(one, History) for one in given)
         history = [] if has_history else [History()]
         resumer = Resumer(self._progress, watcher, call, [*given, *history])
-        prompter = [self.script.prompter(given)] if self.script else []
-        return [watcher, *prompter, *history, resumer, *last]
+        if script:
+            prompter = Prompter(context)
+            given = [prompter, *(each for own in given for each in (own, prompter))]
+        return [*given, watcher, *history, resumer, *last]
 
     def _meet(self, callback: Callback) -> None:
         # An id comes back only for a new callback, which has nothing to forget.
@@ -92,7 +100,7 @@ class Fits:
 
     def _best_epoch(self, model: keras.Model) -> BestEpoch | None:
         setup = self._context.setup
-        if setup.keep != "best" or self.script:
+        if setup.keep != "best":
             return None
         best = self._best.setdefault(model, BestEpoch(setup.metric, setup.direction))
         best.begin_fit(model)

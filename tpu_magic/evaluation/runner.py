@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from tpu_magic.data.splits import Splits
+from tpu_magic.evaluation.script import Script
 from tpu_magic.storage import Constraint, Result
 from tpu_magic.storage.model_parts import Frozen
-
-Refit = list[tuple[int, list[float]]]  # For each `fit`, its epochs and any learning rates.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +41,7 @@ class Evaluation:
     split: int = 0  # Which of the setup's splits it trains on.
     params: dict[str, Any]
     seed: int
-    refit: Refit | None = None
+    refit: Script | None = None  # What the winner heard.
     save_model: bool = True
     heading: str = ""  # A line to print above its own output.
     # Both are the same when the evaluation runs again, and exist only once something uses them.

@@ -1,150 +1,142 @@
 """From what a model function returned to the metrics and the history of its row."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
 import keras
 
-from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.errors import TpuMagicError, UnsoundScan
 from tpu_magic.common.notices import notify
-from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.curves import Curve, History, Logs, as_numbers, digests_of, history_of
+from tpu_magic.evaluation.curves import (
+    Curve,
+    History,
+    Logs,
+    as_numbers,
+    digests_of,
+    history_of,
+    validated,
+)
 from tpu_magic.search.table import OWN_COLUMNS
 from tpu_magic.search.talos_adapter import unpack_return
 
-_USE_CV = "Pass `cv=5` and fit one model in the function, or return the mean of the folds."
 # The entries of a returned dict that Talos takes for something other than a metric.
 _HISTORY_KEYS = ("history", "_history")
 _PREDICTION_KEYS = ("predictions", "_preds")
 
 
-def read_return(returned: Any, metric: str) -> tuple[Logs, History, Any]:
-    """The metrics, the history and the model."""
-    if _is_number(returned):
-        returned = returned, None
-    if isinstance(returned, tuple) and len(returned) == 2:
-        first, model = returned
-        if _is_number(first):
-            _explain_a_bare_number(metric)
-            returned = {"metrics": {metric: float(first)}, "model": model}
-        else:
-            returned = _with_single_numbers(first), model
-    elif isinstance(returned, dict):
-        returned = _without_arrays(returned)
-    metrics, history, model = unpack_return(returned)
-    if clashes := sorted(metrics.keys() & OWN_COLUMNS):
-        raise TpuMagicError(f"The table has its own column {clashes[0]!r}. Rename that metric.")
-    return metrics, history, model
+@dataclass
+class Returned:
+    """What a model function returned."""
+
+    metrics: Logs
+    history: History
+    model: Any
+    own: set[str]  # The metrics that it gave as single numbers, and not as the end of a series.
+    is_unnamed: bool = False
+
+    @classmethod
+    def read(cls, returned: Any, metric: str) -> "Returned":
+        """A bare number gets the name `metric`."""
+        if _is_number(returned):
+            returned = returned, None
+        is_pair = isinstance(returned, tuple) and len(returned) == 2
+        if is_pair and _is_number(returned[0]):
+            return cls({metric: float(returned[0])}, {}, returned[1], {metric}, is_unnamed=True)
+        own: set[str] = set()
+        if is_pair:
+            returned = _with_single_numbers(returned[0]), returned[1]
+        elif isinstance(returned, dict):
+            returned = _without_arrays(returned)
+            own = set(returned.get("metrics") or returned)
+        metrics, history, model = unpack_return(returned)
+        if clashes := sorted(metrics.keys() & OWN_COLUMNS):
+            raise TpuMagicError(f"The table has its own column {clashes[0]!r}. Rename that metric.")
+        return cls(metrics, history, model, own)
+
+    def continue_history(self, curve: Curve) -> list[str]:
+        """Give each series that `fit` logged the epochs of all fits of its model.
+
+        Returns the names of the metrics that are Keras's. All others are the function's own.
+        """
+        of_fits, whole = [history_of(fit.epochs) for fit in curve.fits], curve.history()
+        # Of an earlier fit only the whole counts: a single score may be the function's own choice.
+        known = [one for one in of_fits[:-1] if one and one.items() <= self.history.items()]
+        known += [*of_fits[-1:], whole]
+        names = [n for n, own in self.history.items() if any(one.get(n) == own for one in known)]
+        self.history |= {name: whole[name] for name in names}
+        logged = [name for name in names if name not in self.own]
+        self.metrics |= {name: whole[name][-1] for name in logged}
+        return logged
 
 
-def continued(metrics: Logs, history: History, curve: Curve) -> tuple[Logs, History]:
-    """Where `history` is that of one `fit`, the metrics and history of all fits of its model."""
-    of_fits = [history_of(fit.epochs) for fit in curve.fits]
-    # Of an earlier fit only the whole counts: a single score may be the function's own choice.
-    returned = [one for one in of_fits[:-1] if one and one.items() <= history.items()]
-    returned += of_fits[-1:]
-    whole = {
-        name: series
-        for name, series in curve.history().items()
-        if any(name in one and one[name] == history.get(name) for one in returned)
-    }
-    last = {name: whole[name][-1] for name in whole if metrics.get(name) == history[name][-1]}
-    return metrics | last, history | whole
+def scores_of_weights(
+    model: Any, curve: Curve, context: EvaluationContext, *, is_fitted: bool
+) -> Logs | None:
+    """Those of the epoch that ended with the model's weights, or else of a validation.
+
+    None where they have changed since `fit`, and cannot be validated.
+    """
+    if not isinstance(model, keras.Model):
+        return curve.kept
+    if scores := curve.scores_of(digests_of(model)):
+        return scores
+    arguments = context.validation if curve is context.last_curve else None
+    if arguments and (scores := validated(model, arguments)):
+        return curve.completed(scores)
+    is_another = not is_fitted and [tuple(w.shape) for w in model.weights] != curve.shapes
+    return curve.kept if is_another else None  # Such as a decoder, which has no score of its own.
 
 
-def describing(model: Any, metrics: Logs, curve: Curve) -> Logs:
-    """`metrics`, with those of the last epoch replaced by those of the weights in `model`."""
-    last = {name: series[-1] for name, series in curve.history().items()}
-    # A value that `fit` did not log is the function's own, such as a test score or a mean.
-    logged = [name for name, value in metrics.items() if last.get(name) == value]
-    kept = _scores_of(model, curve) if logged and isinstance(model, keras.Model) else curve.kept
-    if not logged or kept is curve.epochs[-1]:
-        return metrics
-    return metrics | {name: kept.get(name, math.nan) for name in logged}
-
-
-def check_rows(context: EvaluationContext, fold: Arguments, metrics: Logs) -> None:
-    """Give notice if the score that ranks a fold is from other rows than those it holds out."""
-    setup, curve = context.setup, context.last_curve
-    has_folds = bool(setup.splits.folds) and setup.splits.data.val_split is None
-    if not has_folds or not curve or not curve.validation or not setup.metric.startswith("val_"):
+def describe_weights(returned: Returned, logged: list[str], kept: Logs | None, metric: str) -> None:
+    """Replace Keras's scores of the last epoch by `kept`, those of the weights returned."""
+    if kept is not None:
+        returned.metrics |= {name: kept.get(name, math.nan) for name in logged}
         return
-    # Other rows may serve early stopping, if the function then scores the fold's itself.
-    is_logged = metrics.get(setup.metric) in curve.history().get(setup.metric, ())
-    if is_logged and curve.validation.is_other_than(fold):
-        source = "`validation_split`" if curve.validation.is_split else "its `validation_data`"
-        notify(
-            f"The model function's {setup.metric!r} comes from {source}, and not from the rows "
-            "that `cv` holds out for it. Pass `validation_data=(x_val, y_val)` to `fit`, with "
-            "the function's own arguments."
+    stale = [name for name in logged if name.startswith("val_")]
+    if metric in stale:
+        raise UnsoundScan(
+            "The model function changes the weights after `fit`, and Keras cannot validate them, "
+            f"so {metric!r} would not be their score. Score the model in the function, and return "
+            f"that, as in `return {{{metric!r}: score, 'model': model}}`."
         )
+    for name in stale:
+        del returned.metrics[name]
+        logged.remove(name)
 
 
-def check_ranking(
-    context: EvaluationContext, curve: Curve | None, metrics: Logs, history: History
-) -> None:
-    """Give notice where the metric that ranks the trials is not what it seems."""
+def check_ranking(context: EvaluationContext, curve: Curve, returned: Returned, rows: int) -> None:
+    """Refuse a score that is one fold's of the function's own loop. The scan held out `rows`."""
     metric = context.setup.metric
-    if metric not in metrics:
+    if metric not in returned.metrics:
         return
-    logged, series = curve.history().get(metric, []) if curve else [], history.get(metric, [])
-    if context.setup.keep == "best" and not logged:
+    if context.setup.keep == "best" and metric not in curve.history():
         notify(
             f"`fit` does not log {metric!r} in its epochs, so the trials keep their last "
             "epoch in spite of `keep='best'`. Compute it in a Keras metric or a callback."
         )
-    if curve is None:
+    alike = [one for one in context.curves if one.shapes == curve.shapes]
+    if len(alike) < 2:
         return
-    alike = Counter(str(one.shapes) for one in context.curves if metric in one.history())
-    if alike[str(curve.shapes)] > 1 and metrics[metric] in logged:
-        notify(
-            f"The model function fits several models alike, as for folds, and its {metric!r} is "
-            f"that of one alone. {_USE_CV}"
-        )
-    elif len(series) > 1 and not logged and not _follows_epochs(len(series), context):
-        notify(
-            f"The history has {len(series)} values of {metric!r}, which are not one for each "
-            f"epoch, and only the last ranks the trial. Are they folds? {_USE_CV}"
-        )
-
-
-def _scores_of(model: keras.Model, curve: Curve) -> Logs:
-    if scores := curve.scores_of(digests_of(model)):
-        return scores
-    if [tuple(weight.shape) for weight in model.weights] != curve.shapes:
-        return curve.kept  # It is not the model that was fitted, and has no scores of its own.
-    if validated := curve.validation and as_numbers(curve.validation.scores(model)):
-        return curve.completed(validated)
-    notify(
-        "The model function changes the weights after `fit`, and they cannot be validated, so its "
-        "row has the scores from before. Score the model in the function, and return that."
+    is_one_of_folds = len({one.validation_sample for one in alike}) > 1 and any(
+        one.validation_rows != rows and returned.metrics[metric] in one.history().get(metric, ())
+        for one in alike
     )
-    return curve.kept
-
-
-def _follows_epochs(count: int, context: EvaluationContext) -> bool:
-    """Whether a series of that length has a value for each epoch, or for each `fit` of a model."""
-    curves = context.curves
-    if len(curves) == count:
-        return False
-    lengths = [len(fit.epochs) for curve in curves for fit in curve.fits]
-    return count in (*lengths, *(c.epoch_count for c in curves), *(len(c.fits) for c in curves))
+    series = returned.history.get(metric, [])
+    is_list_of_folds = len(series) == len(alike) and metric not in curve.history()
+    if is_one_of_folds or (is_list_of_folds and metric not in returned.own):
+        raise UnsoundScan(
+            f"The model function fits several models alike, as for folds, and its {metric!r} is "
+            "that of one alone. Pass `cv=5` and fit one model in the function, or return the mean "
+            "of the folds."
+        )
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) or getattr(value, "shape", None) == ()
-
-
-def _explain_a_bare_number(metric: str) -> None:
-    if metric == "val_loss":
-        notify(
-            "The model function returns one number, which is stored as 'val_loss': the lowest "
-            "wins. If it is something else, name it, as in `metric='auc', direction='max'`."
-        )
 
 
 def _with_single_numbers(holder: Any) -> Any:
@@ -155,7 +147,7 @@ def _with_single_numbers(holder: Any) -> Any:
     flat: dict[str, Any] = {}
     for name, series in history.items():
         if _has_arrays(series):
-            flat |= history_of([as_numbers({name: value}) for value in series])
+            flat |= history_of([as_numbers({name: value}, history) for value in series])
         else:
             flat[name] = series
     return flat
@@ -169,7 +161,7 @@ def _without_arrays(returned: Mapping[Any, Any]) -> dict[Any, Any]:
         elif name == "metrics" and isinstance(value, dict):
             flat[name] = _without_arrays(value)
         elif _is_array(value) and name not in _PREDICTION_KEYS and not str(name).startswith("_"):
-            flat |= as_numbers({name: value})
+            flat |= as_numbers({name: value}, returned)
         else:
             flat[name] = value
     return flat

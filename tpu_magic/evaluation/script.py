@@ -1,141 +1,110 @@
-"""What the validation rows decided in each `fit`, and a refit that does the same without them."""
+"""What the winner heard from Keras, and a refit that hears the same.
 
-import math
+A refit trains on its validation rows, so its own scores would mislead it. Given the winner's, each
+callback and each loop of the function decides as it did then, whatever its kind.
+"""
+
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-import keras
 import numpy as np
 
-from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.patching import patched
-from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.curves import Curve, Digests, Fit, Logs, digests_of
+from tpu_magic.storage import Result
 
-# Settings with which Keras's own callbacks decide nothing.
-_DISARMED: dict[type, dict[str, Any]] = {
-    keras.callbacks.EarlyStopping: {"patience": math.inf, "restore_best_weights": False},
-    keras.callbacks.ReduceLROnPlateau: {"patience": math.inf},
-    keras.callbacks.ModelCheckpoint: {"save_best_only": False},
-}
+Heard = dict[str, Any]  # Logs, in which a score for each class is a list.
 
 
-def decisions_of(context: EvaluationContext, model: Any, own: Curve | None) -> dict[str, Any]:
-    """For the result: each fit's epochs up to the weights that were kept, and any changing rates.
+@dataclass
+class Call:
+    """A `fit`, with the `evaluate` calls up to the next. The first call has only those."""
 
-    `model` is the one that the function returned, and `own` its curve.
-    """
-    counts = {id(fit): _count_to(fit.kept, fit) or len(fit.epochs) for fit in context.fits}
-    for curve in context.curves:
-        kept = curve.kept
-        if curve is own and isinstance(model, keras.Model) and any(f.digests for f in curve.fits):
-            kept = curve.scores_of(digests_of(model)) or kept
-        for place, fit in reversed(list(enumerate(curve.fits))):
-            if count := _count_to(kept, fit):  # What later fits did was not kept.
-                counts |= {id(fit): count} | {id(later): 0 for later in curve.fits[place + 1 :]}
-                break
-    rates = [
-        fit.rates or [logs["learning_rate"] for logs in fit.epochs if "learning_rate" in logs]
-        for fit in context.fits
-    ]
-    rates = [each if len(set(each)) > 1 else [] for each in rates]
-    return {"kept_epochs": list(counts.values()), "rates": rates if any(rates) else []}
+    epochs: list[Heard] = field(default_factory=list)
+    scores: list[Heard] = field(default_factory=list)
+    kept: int | None = None  # The epoch whose weights the function returned, if it is one of these.
+    rows: int = 0  # How many it trained on, if they were arrays,
+    sample: int = 0  # and a hash of some.
+    is_own_fit: bool = False  # Whether the model's class has a `fit` of its own.
 
 
-def _count_to(kept: Logs, fit: Fit) -> int | None:
-    """Scores that were validated again are a new dict, but have their epoch's training loss."""
-    numbered = list(enumerate(fit.epochs, 1))[::-1]
-    same = (n for n, logs in numbered if logs is kept)
-    alike = (n for n, logs in numbered if "loss" in logs and logs["loss"] == kept.get("loss"))
-    return next(same, None) or next(alike, None)
-
-
+@dataclass(frozen=True)
 class Script:
-    """Holds a refit to the winner's epochs and rates. `cleanup` ends with the evaluation."""
+    calls: list[Call]
 
-    def __init__(self, context: EvaluationContext, cleanup: ExitStack) -> None:
-        self._context, self._cleanup = context, cleanup
-        self._prompters: list[_Prompter] = []
+    @classmethod
+    def of(cls, result: Result) -> "Script":
+        """The commonest script, one `fit` that `history` tells, is stored without its epochs."""
+        calls = result.calls or [{}] + [{"epochs": None}] * bool(result.train_seconds)
+        told = {"epochs": _epochs_in(result)}
+        whole = (call | told if call.get("epochs", ()) is None else call for call in calls)
+        return cls([Call(**call) for call in whole])
 
-    def prompter(self, given: Sequence[keras.callbacks.Callback]) -> keras.callbacks.Callback:
-        """For the next `fit`, which has the `given` callbacks."""
-        plan = self._context.evaluation.refit or ()
-        if len(self._prompters) >= len(plan):
-            raise TpuMagicError(
-                "The refit calls `fit` more often than the winner is known to have, so its epochs "
-                "are unknown. Make the number of calls independent of the scores. If an earlier "
-                "release trained the winner, scan again with `fresh=True`."
-            )
-        self.undo_going_back()
-        for callback in given:
-            for kind in filter(lambda kind: isinstance(callback, kind), _DISARMED):
-                for name, value in _DISARMED[kind].items():
-                    self._cleanup.enter_context(patched(callback, name, value))
-        self._prompters.append(_Prompter(self._context, *plan[len(self._prompters)]))
-        return self._prompters[-1]
-
-    def undo_going_back(self) -> None:
-        """The function may have loaded the weights of the epoch that looked best."""
-        for prompter in self._prompters[-1:]:
-            prompter.undo_going_back()
-
-
-class _Prompter(keras.callbacks.Callback):
-    """It follows the user's callbacks and the watcher, and so has the last word."""
-
-    def __init__(self, context: EvaluationContext, epochs: int, rates: Sequence[float]) -> None:
-        super().__init__()
-        self._context, self._epochs, self._rates = context, epochs, rates
-        self._earlier: list[Digests] = []
-        self._latest: list[tuple[keras.Variable, np.ndarray]] = []
-
-    def on_train_begin(self, logs: Mapping[str, Any] | None = None) -> None:
-        self._note_weights()
-
-    def on_epoch_begin(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        if self._rates:
-            with suppress(TypeError):  # A schedule cannot be set, and needs no help.
-                rate = self._rates[min(self._done, len(self._rates) - 1)]
-                self.model.optimizer.learning_rate = rate
-
-    def on_test_begin(self, logs: Mapping[str, Any] | None = None) -> None:
-        if self._epochs:  # Before any callback has seen a score.
-            self._note_weights()
-
-    def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        if self._epochs:
-            self.undo_going_back()
-            self._note_weights()
-        self.model.stop_training = self._context.is_over or self._done >= self._epochs
-
-    def on_train_end(self, logs: Mapping[str, Any] | None = None) -> None:
-        if self._epochs:
-            self.undo_going_back()
-        else:  # It ran one epoch all the same, as the function may read its history.
-            self._put_back()
-
-    def undo_going_back(self) -> None:
-        if digests_of(self.model) in self._earlier[1:-1]:
-            self._put_back()
+    def stored_with(self, result: Result) -> list[dict[str, Any]]:
+        """The value for `result.calls`."""
+        told = _epochs_in(result)
+        calls = [{name: it for name, it in vars(call).items() if it} for call in self.calls]
+        for stored, call in zip(calls, self.calls, strict=True):
+            stored |= {"epochs": None} if told and call.epochs == told else {}
+            stored |= {"kept": 0} if call.kept == 0 else {}
+        return calls
 
     @property
-    def _done(self) -> int:
-        return len(self._context.fits[-1].epochs)
+    def length(self) -> int:
+        """The epochs up to the weights that were kept."""
+        done = 0
+        for call in self.calls:
+            if call.kept is not None:
+                return done + call.kept + 1
+            done += len(call.epochs)
+        return done
 
-    def _note_weights(self) -> None:
-        digests, weights = digests_of(self.model), self.model.weights
-        if digests in self._earlier[-1:]:
-            return
-        first = self._earlier[0] if self._earlier else digests
-        self._earlier.append(digests)
-        # A frozen base is as it was, and is not copied.
-        self._latest = [
-            (weight, np.array(weight.value))
-            for weight, now, before in zip(weights, digests, first, strict=True)
-            if now != before or not self._epochs
-        ]
+    def difference_from(self, winner: "Script", rows: int) -> str | None:
+        """Why this refit, which was given that many rows, is not the winner on all of them."""
+        pairs = list(zip(self.calls[1:], winner.calls[1:], strict=False))
+        has_kept = all(any(c.kept is not None for c in each.calls) for each in (self, winner))
+        if len(self.calls) != len(winner.calls) or (has_kept and self.length != winner.length):
+            return UNLIKE_THE_WINNER
+        if pairs and all(
+            0 < own.rows < rows and (own.rows, own.sample) == (other.rows, other.sample)
+            for own, other in pairs
+        ):
+            return (
+                f"The refit was given {rows:,} rows, and trained on the same {pairs[-1][0].rows:,} "
+                "as the search. Pass the function's own `x_train` and `y_train` to `fit`."
+            )
+        return None
 
-    def _put_back(self) -> None:
-        for weight, value in self._latest:
-            weight.assign(value)
+
+UNLIKE_THE_WINNER = (
+    "The refit did not train as the winner did, so the function decides by something other than "
+    "Keras's scores. Decide by `evaluate`, or by a score that a callback puts in the epoch's logs."
+)
+
+
+def median_script(evaluations: Sequence[Result]) -> Script:
+    scripts = sorted(map(Script.of, evaluations), key=lambda script: script.length)
+    return scripts[len(scripts) // 2]
+
+
+def as_heard(logs: Mapping[str, Any]) -> Heard:
+    """Without what is no number, such as a callback's figure."""
+    heard = {}
+    for name, value in logs.items():
+        try:
+            heard[name] = value if type(value) is float else np.asarray(value, float).tolist()
+        except (TypeError, ValueError):
+            continue
+    return heard
+
+
+def as_logs(heard: Heard) -> dict[str, Any]:
+    return {name: np.array(it) if isinstance(it, list) else it for name, it in heard.items()}
+
+
+def _epochs_in(result: Result) -> list[Heard]:
+    epochs: list[Heard] = [{} for _ in range(result.epochs)]
+    for name, series in result.history.items():
+        numbers = result.logged_epochs.get(name) or range(1, result.epochs + 1)
+        for number, value in zip(numbers, series, strict=False):
+            epochs[number - 1][name] = value
+    return epochs

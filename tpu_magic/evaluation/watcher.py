@@ -5,13 +5,14 @@ from typing import Any
 
 import keras
 
-from tpu_magic.data.weights import on_host
+from tpu_magic.data.row_hashes import count_of, sample_hash
 from tpu_magic.evaluation.best_epoch import BestEpoch
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.curves import Curve, Fit, as_numbers, digests_of
-from tpu_magic.evaluation.validation import Validation
-from tpu_magic.fitting.callbacks import runs_users_code
+from tpu_magic.evaluation.curves import Curve, Fit, as_numbers, digests_of, has_diverged
+from tpu_magic.evaluation.script import Call, as_logs
+from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.context import RunningFit
+from tpu_magic.fitting.engine import overrides
 
 _SAVE_NO_WEIGHTS = (
     keras.callbacks.EarlyStopping,
@@ -38,26 +39,24 @@ class Watcher(keras.callbacks.Callback):
         self._context, self._curve, self._best, self._call = context, curve, best, call
         self._user_callbacks = user_callbacks
         self._may_be_saved = any(type(one) not in _SAVE_NO_WEIGHTS for one in user_callbacks)
-        self._may_set_rates = any(map(runs_users_code, user_callbacks))
         self._fit = Fit()
         self._first_epoch = 0
 
     def on_train_begin(self, logs: Mapping[str, Any] | None = None) -> None:
-        if self._context.last_curve is None and self._context.setup.size_limits:
-            self._context.stop_if_too_large(self.model.count_params() if self.model.built else 0)
-        for before in self._curve.fits[-1:]:  # The function may have loaded a checkpoint since.
-            if before.digests:
-                before.kept = self._curve.scores_of(digests_of(self.model)) or before.kept
-        self._curve.fits.append(self._fit)
-        self._context.fits.append(self._fit)
-        if earlier := self._context.last_curve:
-            earlier.validation = None  # A loop over folds must free its rows too.
-        self._curve.validation = Validation.of(self._call)
-        self._context.running_fit, self._context.last_curve = self._fit, self._curve
-
-    def on_epoch_begin(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        if self._may_set_rates and isinstance(self.model.optimizer, keras.Optimizer):
-            self._fit.rates.append(float(on_host(self.model.optimizer.learning_rate)))
+        context, curve = self._context, self._curve
+        curve.fits.append(self._fit)
+        context.fits.append(self._fit)
+        trained, scored = (_arrays_of(self._call.feeds.get(phase)) for phase in ("train", "test"))
+        context.calls.append(
+            Call(
+                rows=count_of(trained),
+                sample=sample_hash(trained),
+                is_own_fit=overrides(self.model, "fit"),
+            )
+        )
+        curve.validation_rows, curve.validation_sample = count_of(scored), sample_hash(scored)
+        context.running_fit, context.last_curve = self._fit, curve
+        context.validation = self._call.validation
 
     def on_test_begin(self, logs: Mapping[str, Any] | None = None) -> None:
         """These weights get the epoch's scores. At its end, a callback may put in others."""
@@ -65,15 +64,17 @@ class Watcher(keras.callbacks.Callback):
             self._fit.digests[len(self._fit.epochs)] = digests_of(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        context, numbers = self._context, as_numbers(logs or {})
+        context = self._context
         self._first_epoch = epoch - len(self._fit.epochs)
-        if self._best:
-            self._best.consider(self.model, numbers)
         if len(self._fit.epochs) not in self._fit.digests:
             self.on_test_begin()
         left = self.params["epochs"] - epoch - 1
-        context.add_epoch(self._curve, numbers, left)
+        context.add_epoch(self._curve, logs or {}, left)
+        if self._best:
+            self._best.consider(self.model, self._fit.epochs[-1])
         context.is_pruned |= context.is_hopeless and left > 0
+        if scripted := context.scripted:
+            self.model.stop_training = len(self._fit.epochs) >= len(scripted.epochs)
         if context.is_over:
             self.model.stop_training = True
 
@@ -83,7 +84,6 @@ class Watcher(keras.callbacks.Callback):
         if fit.epochs:
             number = self._restored_epoch()
             curve.kept, curve.digests = fit.epochs[number], fit.digests.get(number, [])
-        fit.kept = curve.kept
         best = self._best.put_in(model) if self._best else {}
         digests, is_scored = digests_of(model), True
         if best:
@@ -91,7 +91,6 @@ class Watcher(keras.callbacks.Callback):
         if self._may_be_saved:  # A callback of the user's own may have put in any weights.
             scores = curve.scores_of(digests)
             curve.kept, is_scored = scores or curve.kept, bool(scores)
-            fit.kept = fit.kept if best else curve.kept
         # With `use_ema`, Keras has just swapped in the averages.
         if fit.epochs and (not is_scored or _averages_weights(model.optimizer)):
             curve.kept = curve.completed(as_numbers(self._call.validate()))
@@ -101,10 +100,9 @@ class Watcher(keras.callbacks.Callback):
         """What `restore` needs to go on after the epochs so far."""
         return {
             "first_epoch": self._first_epoch,
-            "checksums": [],  # The second release needs this entry.
             "digests": list(self._fit.digests.items()),
             "reported": self._fit.reported,
-            "rates": self._fit.rates,
+            "scores": self._context.calls[-1].scores,
             "is_hopeless": self._context.is_hopeless,
             "best": self._best and self._best.state(),
         }
@@ -112,9 +110,9 @@ class Watcher(keras.callbacks.Callback):
     def restore(self, state: Mapping[str, Any], epochs: Sequence[Mapping[str, Any]]) -> None:
         """Tell the listener of the epochs again. Its verdicts on them were heard at the time."""
         self._first_epoch, self._fit.digests = state["first_epoch"], dict(state.get("digests", ()))
-        self._fit.rates = state.get("rates", [])
+        self._context.calls[-1].scores[:] = state.get("scores", [])
         for done, logs in enumerate(epochs, self._first_epoch + 1):
-            self._context.add_epoch(self._curve, as_numbers(logs), self.params["epochs"] - done)
+            self._context.add_epoch(self._curve, logs, self.params["epochs"] - done)
         for step, value in state["reported"][len(self._fit.reported) :]:
             self._context.add_score(step, value)
         self._context.is_hopeless = state["is_hopeless"]
@@ -132,5 +130,35 @@ class Watcher(keras.callbacks.Callback):
         return found
 
 
+class Prompter(keras.callbacks.Callback):
+    """In a refit it runs around each callback of the user's, and puts the winner's logs in."""
+
+    def __init__(self, context: EvaluationContext) -> None:
+        super().__init__()
+        self._context = context
+
+    def on_test_end(self, logs: dict[str, Any]) -> None:
+        heard = self._heard(len(self._context.calls[-1].epochs))
+        logs.update({name: heard[f"val_{name}"] for name in logs if f"val_{name}" in heard})
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+        if not has_diverged(as_numbers(logs)):  # That must not be covered up.
+            logs.update(self._heard(len(self._context.calls[-1].epochs)))
+
+    def on_train_end(self, logs: dict[str, Any]) -> None:
+        logs.update(self._heard(len(self._context.calls[-1].epochs) - 1))
+
+    def _heard(self, epoch: int) -> dict[str, Any]:
+        epochs = scripted.epochs if (scripted := self._context.scripted) else []
+        return as_logs(epochs[epoch]) if 0 <= epoch < len(epochs) else {}
+
+
+def _arrays_of(feed: Any) -> Any:
+    return feed.table.arrays[:2] if isinstance(feed, ArrayFeed) else None
+
+
 def _averages_weights(optimizer: Any) -> bool:
-    return bool(getattr(getattr(optimizer, "inner_optimizer", optimizer), "use_ema", False))
+    """Or may do so: one that wraps others passes this last step of training on to them."""
+    finalize = getattr(type(optimizer), "finalize_variable_values", None)
+    is_stock = finalize in (None, keras.Optimizer.finalize_variable_values)
+    return bool(getattr(optimizer, "use_ema", False)) or not is_stock

@@ -17,7 +17,6 @@ class RunningFit:
     validate: Callable[[], dict[str, Any]]
     feeds: Mapping[Any, Any]  # By phase. A model that validates for itself has none for "test".
     validation: Mapping[str, Any] | None  # The validation data, as arguments of `evaluate`.
-    is_split: bool  # Whether `validation_split` made that data.
     is_nested: bool = False  # Whether a callback of another `fit` made this call.
 
 
@@ -26,10 +25,12 @@ class FitContext:
     """Settings for the `fit` calls of a block, and their totals."""
 
     fast: bool = True
-    # Given the model and the user's callbacks, returns callbacks that run after those.
-    extra_callbacks: ExtraCallbacks | None = None
+    # Given the model and the user's callbacks, returns all the callbacks to run.
+    all_callbacks: ExtraCallbacks | None = None
     # Told of each hooked call before it runs: the method's name, the model and the arguments.
     on_call: Callable[[str, Any, Sequence[Any], Mapping[str, Any]], None] | None = None
+    # Given the logs of an `evaluate` that no `fit` made, returns those that its caller gets.
+    on_scores: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     is_quiet: bool = False  # Whether Keras's default `verbose` prints nothing.
     heading: str = ""  # A line to print before the first call that is verbose all the same.
     trains_on_all: bool = False  # `validation_split` then holds no rows back.
@@ -45,10 +46,10 @@ _current: ContextVar[FitContext | None] = ContextVar("context", default=None)
 
 @contextmanager
 def fit_context(
-    *, fast: bool = True, extra_callbacks: ExtraCallbacks | None = None
+    *, fast: bool = True, all_callbacks: ExtraCallbacks | None = None
 ) -> Iterator[FitContext]:
     """Apply the settings to each hooked `fit` call of this block, and yield their totals."""
-    context = FitContext(fast, extra_callbacks)
+    context = FitContext(fast, all_callbacks)
     token = _current.set(context)
     try:
         yield context

@@ -11,7 +11,7 @@ import keras
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import wrapped
 from tpu_magic.common.words import counted
-from tpu_magic.fitting import layer_metrics, loops, scoring, single_batches
+from tpu_magic.fitting import layer_metrics, loops, scoring, short_batches, single_batches
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import FitScope
 
@@ -28,6 +28,7 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for name in (*_METHODS, *single_batches.METHODS):
             stack.enter_context(wrapped(keras.Model, name, functools.partial(_method, name)))
+        stack.enter_context(short_batches.allowed())
         if keras.config.backend() == "jax":
             from tpu_magic.fitting.on_jax import disk_cache, frozen, initializers
             from tpu_magic.fitting.on_jax.engine import JaxEngine

@@ -48,7 +48,7 @@ def fit(
         stack.enter_context(saying_once())
         engine = scope.engine_for(model)
         source, held_out = feeds.read_input(model, x, y, sample_weight), None
-        if is_split := validation_data is None and bool(validation_split):
+        if validation_data is None and validation_split:
             rest, held_out = feeds.split_input(source, validation_split)
             source = source if context.trains_on_all else rest
             validation_data = held_out.data.arrays
@@ -64,7 +64,6 @@ def fit(
             epochs=epochs - initial_epoch,
             shuffle=shuffle,
             class_weight=class_weight,
-            fill_to=feeds.fill_to(model, engine),
             remote=scope.remote,
         )
         fed: dict[Phase, feeds.Feed] = {"train": stack.enter_context(closing(training))}
@@ -100,12 +99,10 @@ def fit(
             partial(_validate_unseen, model, engine, own or fed.get("test")),
             feeds=fed,
             validation=arguments,
-            is_split=is_split,
             is_nested=context.current is not None,
         )
-        if context.extra_callbacks:
-            given = as_list(callbacks)
-            callbacks = [*given, *context.extra_callbacks(model, given)]
+        if context.all_callbacks:
+            callbacks = list(context.all_callbacks(model, as_list(callbacks)))
         callbacks = callback_list(
             callbacks, model, verbose, training.steps, epochs, add_history=True
         )

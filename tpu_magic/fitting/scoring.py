@@ -13,6 +13,7 @@ from tpu_magic.common.notices import saying_once
 from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.fitting import feeds
 from tpu_magic.fitting.callbacks import callback_list, progress_bar
+from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Untraceable
 from tpu_magic.fitting.passes import (
     Passes,
@@ -103,6 +104,8 @@ def evaluate(
             callbacks = callback_list(callbacks, model, verbose, feed.steps)
             passes = Passes(model, engine, {"test": feed}, callbacks)
         logs = score(model, passes)
+    if not validation and (on_scores := current_context().on_scores):
+        logs = on_scores(logs)
     return logs if return_dict else in_metrics_order(model, logs)
 
 

@@ -16,9 +16,9 @@ from tpu_magic.evaluation.runner import (
     Event,
     Listener,
     Outcome,
-    Refit,
     Runner,
 )
+from tpu_magic.evaluation.script import Script
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.scanning.stopping import TimeBudget
@@ -46,7 +46,7 @@ class Assignment:
     place: Place
     split: int
     confirms: bool = False
-    refit: Refit | None = None
+    refit: Script | None = None
     is_whole_trial: bool = False  # The trial's own record then stands for it in the journal.
     save_model: bool = False
     heading: str = ""
@@ -59,13 +59,13 @@ class Assignment:
         return f"{self.number}-{phase}{fold}-{repeat}-{digest_of(self.point.key)[:6]}"
 
     def record(self, result: Result) -> EvaluationRecord:
-        fields = result.result_fields()
+        fields: dict[str, Any] = result.result_fields() | {"split": self.split}
+        if self.confirms or self.refit:  # No refit follows these.
+            fields["calls"] = []
         if self.refit is None:
             fields |= {"fold": self.place[0], "repeat": self.place[1], "confirms": self.confirms}
             return EvaluationRecord(number=self.number, **fields)
         fields |= {"metrics": {}, "history": {}, "curves": [], "reported": []}  # No honest score.
-        fields["kept_epochs"] = [epochs for epochs, _ in self.refit]
-        fields["rates"] = [rates for _, rates in self.refit]
         return RefitRecord(number=self.number, **fields)
 
 
