@@ -96,10 +96,16 @@ def test_nothing_is_said_without_attention_or_changed_without_a_tpu(runtime, ker
             assert keras.config.is_flash_attention_enabled() is None
 
 
-def test_a_soft_cap_is_not_dropped_in_silence(runtime, keras):
+@pytest.mark.filterwarnings("ignore:Flash attention")
+def test_a_soft_cap_still_applies(runtime, keras):
     import jax
 
-    heads = jax.ShapeDtypeStruct((1, 128, 1, 128), "float32")
-    capped = functools.partial(keras.ops.dot_product_attention, attn_logits_soft_cap=5.0)
-    with keras_sees_a_tpu(), runtime.scope(), pytest.warns(TpuMagicWarning, match="soft_cap"):
-        jax.eval_shape(capped, heads, heads, heads)
+    query, (key, value) = 3 * X.reshape(1, 64, 2, 4)[:, :5], X.reshape(2, 1, 64, 1, 4)[:, :, :5]
+    mask = np.arange(5) != 2
+    scores = 2 * np.tanh(np.einsum("tnh,sh->nts", query[0], key[0, :, 0]) / 2 / 2)
+    weights = np.exp(scores) * np.tri(5) * mask
+    expected = np.einsum("nts,sh->tnh", weights / weights.sum(-1, keepdims=True), value[0, :, 0])
+    options = {"mask": mask, "is_causal": True, "attn_logits_soft_cap": 2.0}
+    capped = jax.jit(functools.partial(keras.ops.dot_product_attention, **options))
+    with keras_sees_a_tpu(), runtime.scope():
+        np.testing.assert_allclose(capped(query, key, value)[0], expected, atol=1e-5)

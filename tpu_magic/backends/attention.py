@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import keras
 
-from tpu_magic.common.notices import inform, notify
+from tpu_magic.common.notices import inform
 from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.upstream.keras_state import wrapping_attention
 
@@ -33,18 +34,38 @@ def correct_attention() -> Iterator[None]:
 def _without_kernel(attention: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(attention)
     def corrected(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("attn_logits_soft_cap") is not None:
-            notify(
-                "Only Keras's flash attention applies `attn_logits_soft_cap`, and on a TPU it "
-                "gives wrong results. Remove that argument, or write the attention out in "
-                "keras.ops."
-            )
-            return attention(*args, **kwargs)
         notify_once_per_process(
             "Flash attention is turned off, because on a TPU Keras's gives wrong results. "
             "Attention is computed in the ordinary way, which needs more memory for long inputs.",
             inform,
         )
-        return attention(*args, **kwargs | {"flash_attention": False})
+        kwargs.pop("flash_attention", None)
+        if (cap := kwargs.pop("attn_logits_soft_cap", None)) is not None:
+            return _capped(cap, *map(keras.ops.convert_to_tensor, args), **kwargs)
+        return attention(*args, **kwargs, flash_attention=False)
 
     return corrected
+
+
+def _capped(
+    cap: float,
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    *,
+    bias: Any = None,
+    mask: Any = None,
+    scale: float | None = None,
+    is_causal: bool = False,
+) -> jax.Array:
+    """Attention with a soft cap on its scores, which Keras applies only in the kernel."""
+    key, value = (jnp.repeat(a, query.shape[2] // a.shape[2], axis=2) for a in (key, value))
+    scores = jnp.einsum("btnh,bsnh->bnts", query, key).astype(jnp.result_type(query, "float32"))
+    scores = cap * jnp.tanh(scores * (query.shape[-1] ** -0.5 if scale is None else scale) / cap)
+    if bias is not None:  # After the cap, because it may stand for a mask.
+        scores += bias
+    allowed = jnp.tri(*scores.shape[2:], dtype=bool) if is_causal else True
+    if mask is not None:
+        allowed = jnp.logical_and(allowed, mask)
+    weights = jax.nn.softmax(jnp.where(allowed, scores, jnp.finfo(scores.dtype).min))
+    return jnp.einsum("bnts,bsnh->btnh", weights.astype(value.dtype), value)
