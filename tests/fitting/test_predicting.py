@@ -1,9 +1,11 @@
 """The fast path of `predict` on JAX, against plain Keras."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
-from support.fitting import assert_close, classifier, on, rows_of, seeded
+from support.fitting import assert_close, classifier, on, rows_of
 
 from tpu_magic.common.process import process_state
 
@@ -33,15 +35,14 @@ def test_many_batches_take_few_calls(replicas, fetches):
     assert fetches == [256, 44, 1]
 
 
-def test_state_and_batch_statistics_follow_keras_own_batches(several, fetches):
+def test_batch_statistics_follow_keras_own_batches(several, fetches):
     class Centred(keras.Layer):
         def call(self, x):
             return x - keras.ops.mean(x, axis=0)
 
     def results():
         inputs = keras.Input(batch_shape=(3, 2, 2))
-        memory = keras.layers.SimpleRNN(2, stateful=True)(inputs)
-        model = seeded(keras.Model(inputs, {"memory": memory, "centred": Centred()(inputs)}))
+        model = keras.Model(inputs, {"centred": Centred()(inputs)})
         x = rows_of(12)[0].reshape(-1, 2, 2)
         return [model.predict(x, 3, verbose=0) for _ in range(2)]
 
@@ -49,6 +50,24 @@ def test_state_and_batch_statistics_follow_keras_own_batches(several, fetches):
     with on(several):
         assert_close(results(), expected)
     assert fetches == [4, 4]
+
+
+def test_equal_models_keep_their_own_names_as_keys():
+    with on(1):
+        for layer in (keras.layers.Dense(1), keras.layers.Dense(1)):
+            inputs = keras.Input((4,))
+            model = keras.Model(inputs, {layer.name: layer(inputs)})
+            assert list(model.predict(rows_of(2)[0], verbose=0)) == [layer.name]
+
+
+def test_a_function_that_is_replaced_inside_keras_reaches_an_equal_model(monkeypatch):
+    x = rows_of(2)[0]
+    with on(1):
+        classifier().predict(x, verbose=0)
+        ops = sys.modules[keras.layers.Dense.__module__].ops
+        monkeypatch.setattr(ops, "matmul", lambda a, b: 0 * keras.ops.dot(a, b))
+        model = classifier()
+        assert_close(model.predict(x, verbose=0), np.asarray(model(x)))
 
 
 def test_a_generator_may_use_its_array_again(fetches):

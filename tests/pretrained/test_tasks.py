@@ -142,6 +142,22 @@ def test_rows_that_would_be_too_large_are_streamed(monkeypatch):
     assert set(process_state()["prepared rows"].values()) == {None}
 
 
+def test_a_layer_of_keras_s_that_mixes_rows_is_prepared_for_each_batch_size():
+    sounds = _random.normal(size=(8, 64)) * np.array([[100.0]] * 4 + [[1e-4]] * 4)
+    sounds, inputs = sounds.astype("float32"), keras.Input((4, 3))
+    model = keras_hub.models.Task(inputs=inputs, outputs=keras.ops.mean(inputs, 1), compile=False)
+    model.preprocessor = keras.layers.MelSpectrogram(32, 32, num_mel_bins=4)
+    model.compile("sgd", "mae")
+
+    def losses():
+        return [model.evaluate(sounds, np.zeros((8, 3)), batch_size=n, verbose=0) for n in (8, 2)]
+
+    expected = losses()
+    assert abs(expected[0] - expected[1]) > 1
+    with on(1):
+        assert_close(losses(), expected)
+
+
 def centred(images):
     """It mixes the rows of a batch."""
     images = tf.image.resize(images, (4, 4)) / 255

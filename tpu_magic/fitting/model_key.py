@@ -76,6 +76,8 @@ def model_key(model: Any, variables: Sequence[Any]) -> ModelKey | None:
             inform,
         )
         return None
+    if _is_keras_patched():
+        return None
     walk = _Walk(variables)
     try:
         walk.visit(model)
@@ -109,6 +111,7 @@ class _Walk:
         self._tokens: list[Any] = []
         self.dropout_rates: dict[float, int] = {}
         self._paths: list[Any] = []
+        self._keys: set[Any] = set()  # Of dicts.
         self._numbered: dict[str, tuple[str, int]] = {}  # Such as "dense_7": ("dense", 7).
 
     def finished(self) -> tuple[Any, ...]:
@@ -118,8 +121,9 @@ class _Walk:
         if any(kind.__name__ in _GO_BY_PATHS for kind in self._classes):
             self._tokens += self._paths
         else:
-            # Of the names that Keras has made up, only the order can matter.
-            in_order = sorted(self._numbered, key=self._numbered.__getitem__)
+            # Of the names that Keras has made up, only the order can matter. But the keys of a
+            # dict, such as a model's outputs, become part of the program.
+            in_order = sorted(self._numbered.keys() - self._keys, key=self._numbered.__getitem__)
             places |= {name: ("name", place) for place, name in enumerate(in_order)}
 
         def placed(token: Any) -> Any:
@@ -147,6 +151,7 @@ class _Walk:
         elif isinstance(value, dict):
             self._check_class(kind)
             emit(len(value))
+            self._keys.update(value)
             for key, item in value.items():
                 self.visit(key)
                 self.visit(item)
@@ -235,6 +240,14 @@ def _has_usual_rate(layer: Any) -> bool:
 
 def _is_keras_module(value: Any) -> bool:
     return type(value) is types.ModuleType and value.__name__.startswith("keras.")
+
+
+def _is_keras_patched() -> bool:
+    """Whether a function in one of Keras's modules has been replaced with the user's own."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("keras.")]
+    members = (member for module in modules for member in vars(module).values())
+    files = {m.__code__.co_filename for m in members if type(m) is types.FunctionType}
+    return not all(file.startswith(_LIBRARY_CODE) or "-packages" in file for file in files)
 
 
 def _is_patch(name: str, member: Any, files: tuple[str, ...]) -> bool:

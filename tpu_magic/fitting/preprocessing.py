@@ -6,6 +6,7 @@ other: it stays on the devices, and trials and folds share it. Imported only for
 """
 
 import os
+import sys
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,6 +35,11 @@ MOST_BYTES = _MEMORY // 10
 _CACHED_BYTES = 2 * MOST_BYTES
 # Tokenizers keep their vocabulary in such resources, and never change what a word gives.
 _VOCABULARIES = ("LookupTable", "Sentencepiece")
+# Keras's layers that treat each row by itself. MelSpectrogram, for one, clips by the batch's peak.
+_BY_ROW = (
+    *("Pipeline", "Identity", "Rescaling", "Resizing", "CenterCrop", "Normalization"),
+    *("TextVectorization", "StringLookup", "IntegerLookup", "Hashing", "Discretization"),
+)
 
 Parts = tuple[Any, ...]  # x, y and the sample weights, each a nest of arrays or None.
 
@@ -128,20 +134,33 @@ def _preparation(model: Any, mapped: Any) -> Preparation | None:
     layout = tf_pipelines.input_of(mapped).element_spec
     captured = [t.ref() if t.dtype == tf.resource else _digest(t) for t in graph.captured_inputs]
     key = (graph_digest(graph), *captured, repr((layout, mapped.element_spec)))
-    is_by_row = is_stock and all(spec.shape[1:].is_fully_defined() for spec in specs)
+    has_one_shape = all(spec.shape[1:].is_fully_defined() for spec in specs)
+    is_by_row = is_stock and has_one_shape and all(map(_is_by_row, _layers(model)))
     return Preparation(key, model.preprocess_samples, layout, is_by_row)
 
 
 def _is_stock(model: Any) -> bool:
-    """Whether only the libraries' own code prepares the rows. None of it mixes a batch's rows."""
+    """Whether only the libraries' own code prepares the rows."""
     preprocessor = getattr(model, "preprocessor", None)
     if preprocessor is not None and not isinstance(preprocessor, keras.Layer):
         return False
-    layers = [] if preprocessor is None else all_layers(preprocessor)
+    layers = _layers(model)
     if any(type(layer) is keras.layers.Lambda or "call" in vars(layer) for layer in layers):
         return False
     code = (model.preprocess_samples, *map(type, layers))
     return all(each.__module__.startswith(("keras.", "keras_hub.")) for each in code)
+
+
+def _layers(model: Any) -> list[Any]:
+    preprocessor = getattr(model, "preprocessor", None)
+    return [] if preprocessor is None else all_layers(preprocessor)
+
+
+def _is_by_row(layer: Any) -> bool:
+    """For a layer of the libraries'. KerasHub's keep the rows apart, except those for audio."""
+    if type(layer).__module__.startswith("keras_hub."):
+        return not isinstance(layer, sys.modules["keras_hub"].layers.AudioConverter)
+    return type(layer).__name__ in _BY_ROW
 
 
 def _source_of(raw: Any) -> tuple[Any, Any] | None:
