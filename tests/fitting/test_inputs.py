@@ -37,6 +37,7 @@ KINDS = {
         pd.DataFrame(X).astype({0: "Int64", 1: "boolean", 2: bool, 3: "Float32"}),
         pd.Series(Y, dtype="Int64"),
     ),
+    "objects that are numbers": lambda: (pd.DataFrame(X > 0).astype(object), Y.astype(object)),
     "tensors": lambda: tuple(map(keras.ops.convert_to_tensor, (X.astype("float32"), Y))),
     "sparse": lambda: (scipy.sparse.coo_matrix(X.astype("float32")), Y),
 }
@@ -115,3 +116,24 @@ def test_an_array_over_2_gb_is_read_a_batch_at_a_time(several, fast):
             tracemalloc.stop()
     assert_close(trained, expected)
     assert peak < x.nbytes / 20
+
+
+@pytest.mark.jax
+@pytest.mark.skipif(not hasattr(keras.config, "x64_mode"), reason="This Keras has no x64_mode")
+def test_integers_keep_their_64_bits_where_keras_is_told_to(several, fast):
+    import jax
+
+    x = 2**40 + np.arange(24)[:, None]
+    y, before = (x % 7).astype("float32"), jax.config.jax_explicit_x64_dtypes
+    keras.config.set_x64_mode("explicit_x64")
+    try:
+        with on(several, fast):
+            inputs = keras.Input((1,), dtype="int64")
+            weekday = keras.ops.cast(inputs % 7, "float32")
+            model = keras.Model(inputs, keras.layers.Dense(1, kernel_initializer="ones")(weekday))
+            model.compile("sgd", "mse")
+            assert model.fit(x, y, 8, verbose=0).history["loss"] == [0]
+            assert_close(model.predict(x, 8, verbose=0), y)
+    finally:
+        keras.config.set_x64_mode("off")
+        jax.config.update("jax_explicit_x64_dtypes", before)

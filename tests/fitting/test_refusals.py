@@ -33,7 +33,7 @@ CASES = [
     ({"x": FRAME.assign(b=pd.Categorical(["u"] * 24))}, r"Column 'b' of `x` holds text"),
     ({"x": FRAME.assign(d=pd.Timestamp(0))}, r"Column 'd' of `x` holds"),
     ({"y": Y.astype(str)}, r"`y` holds text"),
-    ({"x": X.astype(object)}, r"`x` holds text or objects.*astype"),
+    ({"x": np.where(X > 0, X, None)}, r"`x` holds text or objects.*astype"),
     (
         {"x": FRAME.assign(a=pd.array([None, *range(23)], "Int64"))},
         r"Column 'a' of `x` has 1 missing value.*fillna",
@@ -130,3 +130,14 @@ def test_nan_gets_one_warning(several, said):
         for _ in range(2):
             model.fit(x, Y, 24, 2, 0)
     assert [notice.partition(",")[0] for notice in said()] == ["`x` contains NaN"]
+
+
+@pytest.mark.jax
+def test_a_model_parallel_distribution_that_is_set_in_the_scope():
+    devices = keras.distribution.list_devices()[:2]
+    mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], devices)
+    parallel = keras.distribution.ModelParallel(layout_map=keras.distribution.LayoutMap(mesh))
+    with on(2), parallel.scope():
+        model = classifier()
+        with refused(model, "ModelParallel.*set_distribution"):
+            model.fit(X, Y)

@@ -3,6 +3,8 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from tpu_magic.data.kinds import SHAPELESS_TENSORS
 
 SLAB_BYTES = 1 << 24
 _NUMERIC_KINDS = "biufc"
+_NUMBERS = (Real, Decimal, np.bool_)
 
 
 def as_arrays(value: Any, name: str, *, text: bool = False) -> Any:
@@ -150,15 +153,13 @@ def _as_array(value: Any, name: str) -> Any:
         raise TpuMagicError(f"`{name}` has masked values. Fill them in with .filled(value).")
     if isinstance(array, np.ma.MaskedArray | np.matrix):
         array = np.asarray(array)
-    _require_numbers(array.dtype, f"`{name}`")
-    return array
+    return _as_numbers(array, f"`{name}`")
 
 
 def _from_column(column: Any, label: str) -> NDArray[Any]:
     dtype = column.dtype
     if isinstance(dtype, np.dtype):
-        _require_numbers(dtype, label)
-        return np.asarray(column)
+        return _as_numbers(np.asarray(column), label)
     # Nullable, Arrow, sparse and categorical columns: find the plain type behind each.
     plain = getattr(dtype, "numpy_dtype", None) or getattr(dtype, "subtype", None)
     if hasattr(dtype, "categories"):
@@ -170,6 +171,15 @@ def _from_column(column: Any, label: str) -> NDArray[Any]:
             "Fill in with .fillna(value), or remove those rows with .dropna()."
         )
     return np.asarray(column.to_numpy(dtype=plain))
+
+
+def _as_numbers(array: NDArray[Any], label: str) -> NDArray[Any]:
+    """Objects pass if each is a number, as in a column from which the gaps were dropped."""
+    if array.dtype == object and all(isinstance(item, _NUMBERS) for item in array.flat):
+        array = np.array(array.tolist())
+        array = array.astype(float) if array.dtype == object else array
+    _require_numbers(array.dtype, label)
+    return array
 
 
 def _require_numbers(dtype: Any, label: str) -> None:

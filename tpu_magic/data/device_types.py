@@ -14,11 +14,18 @@ def device_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
     if is_float(dtype):
         return np.dtype(keras.config.floatx())
-    if keras.config.backend() == "jax":
+    if keras.config.backend() == "jax" and not keeps_64_bits():
         import jax
 
         return np.dtype(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
     return dtype.newbyteorder("=")
+
+
+def keeps_64_bits() -> bool:
+    """Whether Keras is in its mode "explicit_x64", which older releases lack."""
+    import keras
+
+    return hasattr(keras.config, "x64_mode") and keras.config.x64_mode() == "explicit_x64"
 
 
 def for_device(array: Any, name: str) -> NDArray[Any]:

@@ -22,11 +22,23 @@ _known: dict[int, _Findings] = {}
 
 
 def warn_of_nan(array: Any, name: str) -> None:
-    if is_float(array.dtype) and _findings(array, lambda found: found.has_nan).has_nan:
+    if _has_nan(array):
         notify(
             f"`{name}` contains NaN, which makes the loss NaN unless the model masks it. "
             "Fill in or remove those values."
         )
+
+
+def refuse_nan_labels(array: Any, name: str) -> None:
+    if _has_nan(array):
+        raise TpuMagicError(
+            f"`{name}` contains NaN, which a sparse categorical loss would take for a class. "
+            "Remove those rows, or fill in a number and pass that to the loss as `ignore_class`."
+        )
+
+
+def _has_nan(array: Any) -> bool:
+    return is_float(array.dtype) and _findings(array, lambda found: found.has_nan).has_nan
 
 
 def refuse_wrapping(array: Any, name: str, target: np.dtype[Any], owner: str = "device") -> None:

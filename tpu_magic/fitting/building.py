@@ -15,12 +15,6 @@ def build(model: Any, batch: Batch) -> None:
     keras_trainer.build_symbolically(model, batch)
 
 
-def is_stateful(model: Any) -> bool:
-    """Whether each row of a batch goes on from the same row of the batch before."""
-    layers = keras_trainer.all_layers(model)
-    return any(getattr(layer, "stateful", False) is True for layer in layers)
-
-
 def _build_from_known_output(model: Any, batch: Batch) -> None:
     """Keras traces the model, its loss and its metrics to learn a shape that a graph model knows.
 

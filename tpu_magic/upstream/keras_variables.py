@@ -12,9 +12,12 @@ from tpu_magic.upstream.names import PrivateName
 
 _VALUE = PrivateName("keras.Variable", "_value", speeds_up="direct access to variables")
 _SERIAL_NAME = PrivateName("tensorflow.Variable", "_unique_id", speeds_up="shared traces")
-_IS_STATELESS = PrivateName(
-    "keras.src.backend.common.stateless_scope", "in_stateless_scope", "setting rates in groups"
-)
+_SCOPE = PrivateName("keras.src.backend.common.stateless_scope", "get_stateless_scope")
+
+
+def stateless_scope() -> Any:
+    """The innermost open `keras.StatelessScope`, or None."""
+    return _SCOPE.get()()
 
 
 def values_of(variables: Sequence[Any]) -> list[Any]:
@@ -95,10 +98,8 @@ def deferring_values(
         return read
 
     def putting_off(method: Callable[..., Any]) -> Callable[..., Any]:
-        is_stateless = _IS_STATELESS.get() or (lambda: True)
-
         def assign(variable: Any, value: Any) -> Any:
-            can_wait = isinstance(value, float | np.floating) and not is_stateless()
+            can_wait = isinstance(value, float | np.floating) and not stateless_scope()
             array = put_off(variable, value) if can_wait else None
             return method(variable, value) if array is None else array
 

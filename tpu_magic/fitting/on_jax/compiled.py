@@ -39,8 +39,10 @@ class _Plan:
 class _Traces:
     """A phase's steps, as the model was when it was last prepared."""
 
-    def __init__(self, variables: Variables, is_stock: bool) -> None:
-        self.variables, self.is_stock = variables, is_stock
+    def __init__(self, model: Any, phase: Phase, is_stock: bool) -> None:
+        self._phase, self.is_stock = phase, is_stock
+        self.variables = variables = Variables(model, phase)
+        self.outside: list[Any] = []
         self.weights = FrozenWeights(variables.groups[1])
         self.blank_metrics: list[Any] | None = None
         self.whole: dict[int, Step] = {}  # For arrays, by batch size.
@@ -51,6 +53,17 @@ class _Traces:
         self.moving = variables  # The state.
         self.frozen: tuple[int, ...] = ()  # The other variables that anything reads.
 
+    def step(self, steps: Steps, batch: Any) -> Step:
+        """Its outside variables join `variables`, at the end, so that all places stay."""
+        known = len(self.outside)
+        step = steps.step(self._phase, batch, self.outside)
+        self.variables.groups[1].extend(self.outside[known:])
+        return step
+
+    def other_step(self, steps: Steps, batch: Any) -> Step:
+        """One that is only looked at, and adds no variables."""
+        return steps.step(self._phase, batch, list(self.outside))
+
 
 class JaxPasses:
     def __init__(self, model: Any, placement: Placement) -> None:
@@ -59,6 +72,7 @@ class JaxPasses:
         self._alone = Alone(placement)
         self._traces: dict[Phase, _Traces] = {}
         self._changing: set[int] = set()  # The ids of non-trainable variables that steps change.
+        self.borrowers: dict[int, Any] = {}  # Outside variables that may hold another's array.
 
     @property
     def compile_seconds(self) -> float:
@@ -68,7 +82,7 @@ class JaxPasses:
         with self._alone.compiling():
             steps = Steps(self._model, self._placement)
         for phase, feed in feeds.items():
-            traces = self._traces[phase] = _Traces(steps.variables[phase], steps.is_stock)
+            traces = self._traces[phase] = _Traces(self._model, phase, steps.is_stock)
             if isinstance(feed, ArrayFeed):
                 self._prepare_resident(steps, phase, feed)
             if not traces.resident:  # Trace now, so that a failure costs no batch of a stream.
@@ -116,9 +130,12 @@ class JaxPasses:
         traces, placement = self._traces[phase], self._placement
         batch_of = Layout.of(feed.table.arrays, placement.device).batch
         with self._alone.compiling():
-            whole = traces.whole = {n: steps.step(phase, batch_of(n)) for _, n in feed.shapes}
+            whole = traces.whole = {n: traces.step(steps, batch_of(n)) for _, n in feed.shapes}
+            if len({len(step.computation.arguments[1][1]) for step in whole.values()}) > 1:
+                whole.clear()  # A short batch reads further variables, so they share no state.
+                return
             frozen = self._frozen(traces, whole.values())
-            parts = cut(whole, frozen, lambda size: steps.step(phase, batch_of(size)))
+            parts = cut(whole, frozen, lambda size: traces.other_step(steps, batch_of(size)))
         if phase == "train" and (seeds := seeds_in_the_way(next(iter(whole.values())), frozen)):
             inform(why_not_once(self._model, (traces.variables.groups[1][p] for p in seeds)))
         if features := parts and Features.common(whole, parts, traces.weights, placement):
@@ -170,6 +187,7 @@ class JaxPasses:
         digests = []
         if traces.frozen and gatherer.get():
             weights.hold_once(traces.frozen)
+            self.borrowers.update((id(variable), variable) for variable in traces.outside)
             digests = [weights.digests(plan.frozen) for plan in plans.values()]
         calls = []
         for block in feed.blocks():
@@ -192,7 +210,7 @@ class JaxPasses:
                 step = traces.whole.get(len(arrays[0]))
                 if step is None:
                     shapes = jax.tree.map(shape_of, batch)
-                    step = Steps(self._model, self._placement).step(phase, shapes)
+                    step = traces.step(Steps(self._model, self._placement), shapes)
                 frozen = traces.weights.if_many(self._frozen(traces, [step]))
                 parts = without(step, frozen)
                 constants = jax.tree.map(shape_of, step.constants)

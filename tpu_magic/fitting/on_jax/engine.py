@@ -8,6 +8,7 @@ import jax
 import keras
 import numpy as np
 
+from tpu_magic.common.errors import UnsoundScan
 from tpu_magic.common.patching import patched
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.building import build
@@ -23,19 +24,25 @@ from tpu_magic.upstream.keras_trainer import all_layers
 
 
 class JaxEngine:
-    shares = 1  # A step is one computation over the whole batch, however the devices split it.
-
     def __init__(self, model: Any) -> None:
+        distribution = keras.distribution.distribution()
+        if distribution and not isinstance(distribution, keras.distribution.DataParallel):
+            raise UnsoundScan(
+                f"The active Keras distribution is a {type(distribution).__name__}, and tpu_magic "
+                "supports only DataParallel. Remove your `set_distribution(...)` call and run "
+                "`keras.distribution.set_distribution(None)`, or use this model outside the scope."
+            )
         self._model = model
         self._placement = Placement()
         self._variables: dict[str, Variables] = {}
         self._last_logs: Logs = {}
+        self._session = ExitStack()
         self.steps_per_call = model.steps_per_execution
         self._move_to_devices()
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with self._session as stack:
             stack.callback(unshare, self._model)
             stack.enter_context(compiled_if_exact(self._model, all_variables(self._model)))
             if self.steps_per_call > 1:
@@ -56,7 +63,9 @@ class JaxEngine:
         return None
 
     def compiled(self) -> CompiledPasses:
-        return JaxPasses(self._model, self._placement)
+        passes = JaxPasses(self._model, self._placement)
+        self._session.callback(take_back, passes.borrowers.values())
+        return passes
 
     def batches(self, feed: Feed) -> Iterator[Batch]:
         # JAX runs a step in the background, so the next batch is read while it does.

@@ -19,7 +19,7 @@ from tpu_magic.fitting.on_jax.frozen import FrozenWeights
 from tpu_magic.fitting.on_jax.on_cpu import compiler_options
 from tpu_magic.fitting.on_jax.programs import compile_once, settings
 from tpu_magic.fitting.on_jax.resident import leave_room_for
-from tpu_magic.fitting.on_jax.state import Placement, shape_of
+from tpu_magic.fitting.on_jax.state import Placement, shape_of, with_types
 from tpu_magic.fitting.on_jax.tracing import Key, Step
 from tpu_magic.upstream.keras_trainer import all_layers
 
@@ -69,12 +69,12 @@ class Features:
         arrays = jax.tree.leaves(x)
         count = arrays[0].shape[0]
         compiled = self._compiled(-(-count // self._size))
-        constants = jax.device_put(self._constants, self._placement.replicated)
+        constants = jax.device_put(with_types(self._constants), self._placement.replicated)
         fixed = [*constants, *self._weights.arrays(self._front.frozen)]
 
         def start(rows: NDArray[Any]) -> list[jax.Array]:
             rows = np.resize(rows, self._size)
-            return compiled(fixed, [for_device(array[rows], "data") for array in arrays])
+            return compiled(fixed, with_types([for_device(a[rows], "data") for a in arrays]))
 
         features = [np.empty((count, *each.shape[1:]), each.dtype) for each in self.shapes]
         batches = np.split(np.arange(count), range(self._size, count, self._size))

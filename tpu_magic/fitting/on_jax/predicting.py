@@ -4,7 +4,7 @@ Each row is read once, so no table is put on the devices and none is hashed.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,17 +20,18 @@ from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.engine import MAX_BYTES_IN_A_CALL, MAX_STEPS_IN_A_CALL
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.model_key import model_key
+from tpu_magic.fitting.on_jax.carrying import discovering, traced_step
 from tpu_magic.fitting.on_jax.on_cpu import compiler_options, runs_in_a_loop
 from tpu_magic.fitting.on_jax.programs import compile_once, settings
 from tpu_magic.fitting.on_jax.resident import leave_room_for
-from tpu_magic.fitting.on_jax.state import Placement, Variables, shape_of
+from tpu_magic.fitting.on_jax.state import Placement, Variables, shape_of, with_types
 from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
 
 # Few, so that inputs of different lengths share programs.
 _STRIDES = (1, 16, MAX_STEPS_IN_A_CALL)
 
 # As in Keras, a model's traces last until its `predict_function` is replaced.
-_traces: WeakKeyDictionary[Any, dict[Key, Step]] = WeakKeyDictionary()
+_traces: WeakKeyDictionary[Any, dict[Key, tuple[Step, list[Any]]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +43,9 @@ class PredictProgram:
     """
 
     step: Step
-    weights: Any  # The shapes of the trainable and the other variables.
     batch: Any
     stride: int
+    outside: Sequence[Any]  # The variables that follow the model's own among the others.
 
     def lower(self, placement: Placement) -> jax.stages.Lowered:
         computation = self.step.computation
@@ -67,7 +68,7 @@ class PredictProgram:
         constants = jax.tree.map(shape_of, self.step.constants)
         count = jax.ShapeDtypeStruct((), np.int32)
         return jax.jit(run, **options).lower(
-            constants, *self.weights, self._stacked(self.batch), count
+            constants, *computation.arguments[:2], self._stacked(self.batch), count
         )
 
     def compiled(self, placement: Placement, steps: float) -> jax.stages.Compiled:
@@ -92,18 +93,17 @@ class PredictProgram:
 
 def predictions(model: Any, placement: Placement, feed: Feed) -> Iterator[Any]:
     """The NumPy outputs of each batch, computed ahead of their turn. The model must be built."""
-    variables = Variables(model, "predict")
-    trainable, others = variables.read()
-    ready: dict[PredictProgram, tuple[Any, Any]] = {}
+    ready: dict[PredictProgram, tuple[Any, Any, Variables]] = {}
     earlier: Iterator[Any] = iter(())
     for program, batches, count in _calls(model, placement, feed):
         if program not in ready:
-            constants = jax.device_put(program.step.constants, placement.replicated)
-            ready[program] = program.compiled(placement, feed.steps or math.inf), constants
-        compiled, constants = ready[program]
+            constants = jax.device_put(with_types(program.step.constants), placement.replicated)
+            compiled = program.compiled(placement, feed.steps or math.inf)
+            ready[program] = compiled, constants, Variables(model, "predict", program.outside)
+        compiled, constants, variables = ready[program]
+        (trainable, others), batches = variables.read(), with_types(batches)
         outputs, changed = compiled(constants, trainable, others, batches, np.int32(count))
-        others = _updated(others, changed)
-        variables.write((trainable, others))
+        variables.write((trainable, _updated(others, changed)))
         jax.copy_to_host_async(outputs)
         yield from earlier
         earlier = _each_batch(outputs, count)
@@ -113,15 +113,14 @@ def predictions(model: Any, placement: Placement, feed: Feed) -> Iterator[Any]:
 def program_for(model: Any, placement: Placement, batch: Batch, steps: int) -> PredictProgram:
     """For that many batches with the shapes and types of `batch`."""
     batch = jax.tree.map(shape_of, batch)
-    weights = Variables(model, "predict").shapes()
-    step = _step(model, placement, weights, batch)
+    step, outside = _step(model, placement, batch)
     arrays = jax.tree.leaves((batch, step.computation.outputs[0]))
     nbytes = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
     stride = 1
     if runs_in_a_loop(step.computation, placement.device):
         enough = next((stride for stride in _STRIDES if stride >= steps), _STRIDES[-1])
         stride = max(1, min(enough, MAX_BYTES_IN_A_CALL // max(1, nbytes)))
-    return PredictProgram(step, weights, batch, stride)
+    return PredictProgram(step, batch, stride, outside)
 
 
 def _calls(
@@ -160,7 +159,9 @@ def _each_batch(outputs: Any, count: int) -> Iterator[Any]:
         yield jax.tree.unflatten(structure, parts)
 
 
-def _step(model: Any, placement: Placement, weights: Any, batch: Any) -> Step:
+def _step(model: Any, placement: Placement, batch: Any) -> tuple[Step, list[Any]]:
+    """The step, and the outside variables that it takes."""
+    weights = Variables(model, "predict").shapes()
     model.make_predict_function()
     own = _traces.setdefault(model.predict_function, {})
     key = Key("predict", _key_of((weights, batch)), placement.mesh, settings())
@@ -170,22 +171,23 @@ def _step(model: Any, placement: Placement, weights: Any, batch: Any) -> Step:
         of_model = model_key(model, reachable)
         shared = cache("JAX steps") if of_model is not None else {}
         of_equal_models = Key(of_model, key)
+        outside: list[Any] = []  # A model that has some has no key.
         if of_equal_models not in shared:
-            shared[of_equal_models] = _trace(model, weights, batch)
-        own[key] = shared[of_equal_models]
+            shared[of_equal_models] = discovering(outside, lambda: _trace(model, outside, batch))
+        own[key] = shared[of_equal_models], outside
     return own[key]
 
 
-def _trace(model: Any, weights: Any, batch: Any) -> Step:
+def _trace(model: Any, outside: list[Any], batch: Any) -> Step:
     def step(trainable: Any, others: Any, batch: Any) -> Any:
-        outputs, after = model.predict_step((list(trainable), list(others)), batch)
+        outputs, (_, after) = traced_step(model, "predict", outside, (trainable, others), batch)
         # A loop needs the state back in the types that it came in.
         pairs = enumerate(zip(others, after, strict=True))
         return outputs, {
             p: jnp.asarray(new, old.dtype) for p, (old, new) in pairs if new is not old
         }
 
-    return trace(step, *weights, batch)
+    return trace(step, *Variables(model, "predict", outside).shapes(), batch)
 
 
 def _key_of(nest: Any) -> Any:

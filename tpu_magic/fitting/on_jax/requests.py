@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpu_magic.fitting.array_feeds import Block
+from tpu_magic.data.batches import Block
 from tpu_magic.fitting.engine import Logs, Phase, Progress
 from tpu_magic.fitting.on_jax.frozen import take_back
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.resident import leave_room_for
-from tpu_magic.fitting.on_jax.state import Placement, Variables
+from tpu_magic.fitting.on_jax.state import Placement, Variables, with_types
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Alone:
         """The call's compiled program, and its constants on the devices."""
         if call.program not in self._ready:
             with self.compiling():
-                constants = jax.device_put(call.constants, self._placement.replicated)
+                constants = jax.device_put(with_types(call.constants), self._placement.replicated)
                 compiled = call.program.compiled(self._placement).result()
                 leave_room_for(compiled, call.program.layout, self._placement.device)
                 self._ready[call.program] = compiled, constants

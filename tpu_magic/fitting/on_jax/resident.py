@@ -13,7 +13,7 @@ from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.on_jax import on_cpu
 from tpu_magic.fitting.on_jax.columns import Column, column_for
-from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.fitting.on_jax.state import Placement, with_types
 from tpu_magic.fitting.resident_table import Derived, ResidentTable, Store
 
 # The rest is for what no program's figures show: other models, code, and gaps between arrays.
@@ -99,4 +99,4 @@ def _nbytes(column: Column) -> int:
 def _put(placement: Placement, array: Any) -> jax.Array:
     packed = _column(placement.device, array.shape[0], array).pack(array)
     # Wait, so that running out of memory shows here and not in some later step.
-    return jax.block_until_ready(jax.device_put(packed, placement.replicated))
+    return jax.block_until_ready(jax.device_put(with_types(packed), placement.replicated))

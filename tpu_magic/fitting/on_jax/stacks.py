@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.fitting.on_jax.state import Placement, with_types
 from tpu_magic.upstream.keras_monitors import comparing_on_host
 from tpu_magic.upstream.keras_variables import (
     defer_value,
@@ -60,7 +60,7 @@ class Stacks:
         """
         first = next(iter(arrays.values()))
         whole = np.stack([np.asarray(arrays.get(lane, first)) for lane in range(width)])
-        return jax.device_put(whole, self._placement.divided)
+        return jax.device_put(with_types(whole), self._placement.divided)
 
     def read(self, variables: Mapping[int, Any], width: int) -> jax.Array:
         """The stack of one variable of each lane: the last one, unless something has changed."""
@@ -106,7 +106,7 @@ class Stacks:
         if place and place.fetched is not None:
             return place.fetched
         with jax.ensure_compile_time_eval():  # It may be read while a step is traced.
-            array = jax.device_put(self._on_host(variable), self._placement.replicated)
+            array = jax.device_put(with_types(self._on_host(variable)), self._placement.replicated)
         self._places[id(variable)].fetched = array
         return array
 

@@ -1,14 +1,16 @@
 """A model's variables as the state of a pure step, and where that state and its batches live."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
 import keras
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from tpu_magic.data.arrays import leaves
+from tpu_magic.data.device_types import keeps_64_bits
 from tpu_magic.data.table import Batch
 from tpu_magic.upstream.keras_variables import set_values, values_of
 
@@ -16,10 +18,13 @@ State = tuple[list[Any], ...]
 
 
 class Variables:
-    """The variables that a step takes, grouped as Keras groups them. Metrics come last."""
+    """The variables that a step takes, grouped as Keras groups them. Metrics come last.
 
-    def __init__(self, model: Any, phase: str) -> None:
-        self.groups = [model.trainable_variables, model.non_trainable_variables]
+    `outside` ones, which the model does not list, follow the non-trainable ones.
+    """
+
+    def __init__(self, model: Any, phase: str, outside: Sequence[Any] = ()) -> None:
+        self.groups = [model.trainable_variables, [*model.non_trainable_variables, *outside]]
         if phase == "train":
             self.groups.append(model.optimizer.variables if model.optimizer else [])
         if phase != "predict":
@@ -66,13 +71,23 @@ class Placement:
         return self.replicated if rows % self.count else self.divided
 
     def put(self, batch: Batch) -> Batch:
-        return jax.device_put(batch, self.of_batch(len(leaves(batch)[0])))
+        return jax.device_put(with_types(batch), self.of_batch(len(leaves(batch)[0])))
 
     def split(self, batch: Batch) -> Batch:
         """Inside a program, share out a batch's rows. The compiler masks what it pads."""
         if self.divided is None:
             return batch
         return jax.lax.with_sharding_constraint(batch, self.divided)
+
+
+def with_types(arrays: Any) -> Any:
+    """Under Keras's "explicit_x64", JAX keeps a NumPy array's 64 bits only if they are named."""
+
+    def named(array: Any) -> Any:
+        is_wide = isinstance(array, np.ndarray) and array.dtype.itemsize >= 8
+        return jax.numpy.asarray(array, array.dtype) if is_wide else array
+
+    return jax.tree.map(named, arrays) if keeps_64_bits() else arrays
 
 
 def shape_of(array: Any) -> jax.ShapeDtypeStruct:

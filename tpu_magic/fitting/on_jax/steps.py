@@ -12,8 +12,9 @@ import numpy as np
 
 from tpu_magic.common.patching import patched
 from tpu_magic.common.process import cache
-from tpu_magic.fitting.engine import Phase
+from tpu_magic.fitting.engine import Phase, all_variables
 from tpu_magic.fitting.model_key import ModelKey, model_key
+from tpu_magic.fitting.on_jax.carrying import discovering, traced_step
 from tpu_magic.fitting.on_jax.programs import settings
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
@@ -31,36 +32,33 @@ class Steps:
 
     def __init__(self, model: Any, placement: Placement) -> None:
         self._model = model
-        self.variables: dict[Phase, Variables] = {
-            "train": Variables(model, "train"),
-            "test": Variables(model, "test"),
-        }
-        plan = model_key(model, list(self.variables["train"]))
+        plan = model_key(model, all_variables(model))  # None if there are outside variables.
         self.is_stock = plan is not None
         structure, self._rates = plan or ModelKey(None, ())
         self._model_key = Key(structure, placement.mesh, settings())
         self._steps = cache("JAX steps") if self.is_stock else {}
 
-    def step(self, phase: Phase, batch: Any) -> Step:
+    def step(self, phase: Phase, batch: Any, outside: list[Any]) -> Step:
         """`(constants, frozen, weights, metrics, batch) -> (logs, weights, metrics)`.
 
-        It is for the shapes and types of `batch`. No weights are set apart as frozen yet.
+        It is for the shapes and types of `batch`. No weights are set apart as frozen yet. It takes
+        the variables in `outside`, to which it adds those that it finds.
         """
         shapes, structure = jax.tree.flatten(batch)
         key = (self._model_key, phase, structure, tuple((a.shape, a.dtype) for a in shapes))
         traced = self._steps.setdefault(key, [])
         step = dict(traced).get(self._rates) or _step_for(self._rates, traced)
         if step is None:
-            step = self._trace(phase, batch)
+            step = discovering(outside, lambda: self._trace(phase, batch, outside))
             traced[:] = [*traced[-_MOST_RATES:], (self._rates, step)]
         return step
 
-    def _trace(self, phase: Phase, batch: Any) -> Step:
-        model, variables = self._model, self.variables[phase]
+    def _trace(self, phase: Phase, batch: Any, outside: list[Any]) -> Step:
+        model, variables = self._model, Variables(self._model, phase, outside)
 
         def step(frozen: Any, weights: Any, metrics: Any, batch: Any) -> Any:
             before = (*weights, metrics)
-            logs, state = getattr(model, f"{phase}_step")(tuple(map(list, before)), batch)
+            logs, state = traced_step(model, phase, outside, before, batch)
             # A loop needs the state back in the types that it came in.
             *weights, metrics = (
                 [jnp.asarray(new, old.dtype) for old, new in zip(olds, news, strict=True)]

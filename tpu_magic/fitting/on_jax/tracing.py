@@ -121,7 +121,8 @@ def _as_step(closed: Any, arguments: Any, outputs: Any) -> Step:
     computation = computation_of(jaxpr, literal_types, arguments, outputs)
     packed = np.array([float(value) for _, value in lifted], jax.dtypes.canonicalize_dtype(float))
     # Copies, because the user may change a captured array while the cache still holds the step.
-    captured = [np.array(c) if isinstance(c, np.ndarray) else c for c in closed.consts]
+    pairs = zip(closed.consts, source.constvars, strict=True)
+    captured = [np.array(c, v.aval.dtype) if isinstance(c, np.ndarray) else c for c, v in pairs]
     return Step(computation, (captured, packed))
 
 
