@@ -208,7 +208,7 @@ def test_a_scan_whose_direction_is_unknown_gets_no_advice():
     params = {"a": list(range(10, 22))}
     run = read_run(quick_scan(rising, params).path)
     known, unknown = (
-        advice_of(replace(run.session, direction=direction), run.shown_trials(), Ranking())
+        advice_of(run.session, run.shown_trials(), Ranking(direction=direction))
         for direction in ("min", None)
     )
     assert known.findings

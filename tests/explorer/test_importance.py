@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 from support.made_up_scans import heading, rows
@@ -25,6 +26,11 @@ def test_it_finds_the_parameters_that_made_the_scores():
     assert "batch_size" not in shares
     assert np.isclose(sum(shares.values()), 1)
     np.testing.assert_equal(np.random.get_state()[1:3], state)
+
+
+def test_a_parameter_that_no_trial_read_has_no_share():
+    table = [replace(row, unread=["units"]) for row in rows(96)]
+    assert "units" not in rank_parameters(Board(heading(96), table)).shares
 
 
 def test_a_category_beats_a_continuous_decoy_and_an_exploded_loss():

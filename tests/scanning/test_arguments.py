@@ -42,7 +42,11 @@ def test_another_metric_ranks_the_stored_trials_anew():
         ("min", "accuracy_head_loss val_categorical_crossentropy"),
         ("max", "val_acc val_sparse_categorical_accuracy auc_1 val_AUC f1_score r2_score"),
         ("max", "mean_io_u cosine_similarity val_recall"),
-        (None, "score acceleration my_metric"),
+        ("min", "dice_loss val_logloss word_error_rate loss_at_best_accuracy val_false_negatives"),
+        ("max", "neg_log_loss val_neg_mean_squared_error val_error_accuracy accuracy_fn val_mIoU"),
+        ("max", "precision_at_recall roc_auc_score val_f1score true_negative_rate dice_coef"),
+        (None, "score acceleration my_metric score_fn dice loss_gap accuracy_std error_reduction"),
+        (None, "neg_auc val_neg_loss one_minus_accuracy 1-auc epochs_to_90_accuracy inverse_mse"),
     ],
 )
 def test_directions(direction, names):
@@ -73,29 +77,12 @@ def test_a_wrong_metric_does_not_spoil_a_stored_run():
     assert tpu_magic.load("quick").best_params == {"a": 2, "b": 10}
 
 
-def test_a_metric_of_unknown_direction_is_not_guessed():
-    def model(*call):
-        return {"sharpe": call[4]["a"]}
-
-    with pytest.raises(TpuMagicError, match="direction='min'"):
-        quick_scan(model, metric="sharpe")
-    with pytest.raises(TpuMagicError, match="direction"):
-        _ = tpu_magic.load("quick").best_params
-    assert quick_scan(model, metric="sharpe", direction="max").best_params["a"] == 3
-
-
 @pytest.mark.parametrize(
     ("option", "notice"),
     [({"keep": "best"}, "keep their last epoch"), ({"prune": "median"}, "none is pruned")],
 )
 def test_an_option_that_needs_the_metric_in_each_epoch_says_when_it_is_missing(option, notice):
     assert notice in noticing(**option)[1]  # The formula calls no `fit`.
-
-
-def test_without_validation_the_training_loss_ranks():
-    result, said = noticing(lambda *call: ({"loss": [call[4]["a"]]}, None))
-    assert result.metric == tpu_magic.load("quick").metric == "loss"
-    assert "ranked by their training `loss`" in said
 
 
 def test_grid_size_and_plan_are_shown_before_the_first_trial(capsys):
@@ -111,13 +98,14 @@ def test_grid_size_and_plan_are_shown_before_the_first_trial(capsys):
 @pytest.mark.parametrize(
     "values", [(16, 32, 64), (128, 64, 32), (0.1, 0.2, 0.3), (1e-2, 1e-3, 1e-4), (1, 2, 3)]
 )
-def test_a_tuple_that_looks_like_values_gets_a_warning(values):
-    assert f"write a list: {list(values)}" in noticing(params={"c": values}, round_limit=1)[1]
+def test_a_tuple_that_looks_like_values_is_refused(values):
+    with pytest.raises(TpuMagicError, match=re.escape(f"write a list: {list(values)}")):
+        quick_scan(params={"c": values})
 
 
 @pytest.mark.parametrize("bounds", [(0.5, 5, 10), (0, 0.5, 5), (2, 30, 10)])
-def test_a_plain_range_gets_none(bounds):
-    assert "tuple" not in noticing(params={"c": bounds}, round_limit=1)[1]
+def test_a_plain_range_runs(bounds):
+    assert len(quick_scan(params={"c": bounds}).data) == bounds[2]
 
 
 def test_ranges_arrays_and_repeated_values_are_lists():
@@ -175,6 +163,9 @@ def test_a_vast_grid_starts_with_a_round_limit(grid):
         ({"fresh": "False"}, "`fresh` is 'False'. Pass True or False"),
         ({"direction": "up"}, "'min' or 'max'"),
         ({"metric": "sharpe", "keep": "best"}, "direction="),
+        ({"performance_target": ["val_loss", 0.1, False]}, "a higher 'val_loss' is better"),
+        ({"reduction_method": "trees", "minimize_loss": True}, "a lower 'val_acc' is better"),
+        ({"reduction_method": "trees", "reduction_metric": "sharpe"}, "`minimize_loss=True`"),
         ({"search": "bayes"}, "'grid', 'random', 'tpe'"),
         ({"search": "tpe", "reduction_method": "trees"}, "only on a grid"),
         ({"prune": True}, "'median', 'hyperband'"),

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.scans import Calls, X, linear_model, noticing, quick_scan
+from support.scans import Calls, linear_model, noticing, quick_scan
 
 import tpu_magic
 from tpu_magic import TpuMagicError
@@ -46,7 +46,7 @@ def test_every_place_names_the_same_winner_live_and_after_load():
         assert "Trial 1 wins" in repr(shown)
         assert "wins if val_recall >= 0.75" in " ".join(repr(shown).split())
         with pytest.raises(TpuMagicError, match="keep_models"):
-            shown.load_model(2)
+            shown.load_model(3)
     assert tpu_magic.runs("quick")["best"][0] == result.data["val_loss"][1]
 
 
@@ -84,23 +84,14 @@ def test_the_flag_takes_several():
     assert quick_scan(**parsed).best_params == {"a": 2, "b": 10}
 
 
-def test_a_model_that_is_too_large_does_not_train_until_the_constraint_is_loosened():
+def test_a_size_limit_judges_the_returned_model_and_not_its_teacher():
     def model(x_train, y_train, x_val, y_val, params):
-        net = keras.Sequential([keras.layers.Dense(params["units"]), keras.layers.Dense(1)])
-        net.compile("sgd", "mse")
-        return net.fit(x_train, y_train, validation_data=(x_val, y_val), verbose=0), net
+        linear_model(0.01, keras.layers.Dense(9)).fit(x_train, y_train, verbose=0)
+        student = linear_model(0.01, keras.layers.Dense(params["units"]))
+        return {"val_loss": [1 / params["units"]]}, student
 
-    for reused in 0, 2:
-        result = quick_scan(model, {"units": [1, 3]}, constraints=["weight_count <= 10"])
-        assert result.details["reused"] == reused
-        assert result.data[["status", "round_epochs", "weight_count"]].values.tolist() == [
-            ["completed", 1, 6],
-            ["pruned", 0, 16],
-        ]
-    assert result.data["error"][1] == "Its model has 16 weights, which breaks `weight_count <= 10`."
-    result = quick_scan(model, {"units": [1, 3]}, constraints=["weight_count <= 16"])
-    assert (result.details["reused"], set(result.data["status"])) == (1, {"completed"})
-    assert result.load_model(1)(X).shape == (40, 1)
+    result = quick_scan(model, {"units": [1, 3]}, constraints=["weight_count <= 10"])
+    assert (result.data["weight_count"].tolist(), result.best_params) == ([6, 16], {"units": 1})
 
 
 def test_a_parameter_called_weight_count_keeps_its_column():

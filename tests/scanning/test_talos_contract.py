@@ -116,6 +116,14 @@ def test_reducers_drop_the_same_trials(method):
     assert [call[4] for call in ours] == [call[4] for call in theirs]
 
 
+def test_a_reducer_follows_the_metric_s_direction():
+    options = {"reduction_method": "correlation", "reduction_interval": 6}
+    options["params"] = {"a": [0, 1, 2, 3], "b": [10, 200, 900, 950]}
+    told = quick_scan(name="told", reduction_metric="val_loss", minimize_loss=True, **options)
+    assert points(quick_scan(reduction_metric="val_loss", **options)) == points(told)
+    assert len(told.data) < 16
+
+
 def test_a_resumed_scan_is_reduced_like_an_unbroken_one():
     options = {"reduction_method": drop_the_worst_b, "reduction_interval": 4, "params": WIDE}
     unbroken = quick_scan(Calls(), name="unbroken", **options)
@@ -134,6 +142,16 @@ def test_gamify_obeys_its_file(tmp_path):
         return formula(*arguments)
 
     assert set(quick_scan(model, reduction_method="gamify").data["a"]) == {1, 2}
+
+
+def test_a_typo_in_gamify_s_file_leaves_the_scan_running(tmp_path):
+    def model(*arguments):
+        for path in tmp_path.glob("quick/run-001/gamify.json"):
+            path.write_text("{,}")
+        return formula(*arguments)
+
+    result, said = noticing(model, reduction_method="gamify")
+    assert (len(result.data), "gamify.json" in said) == (6, True)
 
 
 def test_a_param_space_is_taken_as_it_stands():

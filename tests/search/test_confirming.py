@@ -191,6 +191,11 @@ def test_on_one_split_the_seeds_are_the_samples_and_the_sentence_says_so():
     assert "Only the seeds" not in repr(confirmed(Lucky()))
 
 
+def test_a_lone_finalist_is_not_called_confirmed():
+    text = " ".join(repr(confirmed(Lucky(), {"a": [1]})).split())
+    assert text.count("confirmed") == text.count("not confirmed") == 1
+
+
 def test_a_finalist_above_a_tied_one_is_tied():
     noise = np.random.default_rng(0).normal(0, 1, (2, 20))
     noise -= noise.mean(1, keepdims=True)
@@ -252,6 +257,18 @@ def test_repeats_that_are_copies_end_at_the_second(cv):
     assert "same result with every seed" in said
     assert len(result.folds) == len(calls.params) == 2 * 2 * folds
     assert quick_scan(calls, {"a": [1, 2]}, ROWS, ROWS, repeats=6, cv=cv).details["reused"] == 2
+
+
+def test_copies_are_seen_although_the_first_run_rounded_otherwise():
+    def model(*call):
+        trial = tpu_magic.trial()
+        is_first = trial.repeat == 0
+        return {"val_loss": (np.arange(1, 6) * (1.01 if is_first else 1)).tolist()}, None
+
+    options = {"x_val": ROWS[:5], "y_val": ROWS[:5], "together": 1}
+    result, said = noticing(model, {"a": [1, 2]}, ROWS, ROWS, repeats=6, confirm=2, **options)
+    assert (len(result.folds), "same result" in said) == (2 * 3, True)
+    assert result.confirmation["evaluations"].tolist() == [3, 3]
 
 
 def test_an_accuracy_that_comes_twice_is_no_copy():

@@ -184,11 +184,11 @@ def test_the_confirmed_winner_keeps_all_its_fold_models():
     assert result.best_model().count_params() == 8
 
 
-def test_a_model_that_never_arrived_is_trained_again():
+def test_a_model_that_never_arrived_whole_is_trained_again():
     calls, params = Saving(), {"a": [1, 2, 3]}
     models = quick_scan(calls, params).path / "models"
     (models / "0.keras").unlink()
-    (models / "2.keras").write_bytes(b"")
+    (models / "2.keras").write_bytes((models / "2.keras").read_bytes()[:5000])
     result, said = noticing(calls, params)
     assert [each["a"] for each in calls.params] == [1, 2, 3, 1, 3]
     assert "2 stored trials will be trained again" in said

@@ -17,6 +17,7 @@ from tpu_magic.explorer import Advice, Finding
 from tpu_magic.explorer.labels import is_quantity
 from tpu_magic.search.dimensions import Dimension
 from tpu_magic.storage import Ranking, TrialRecord
+from tpu_magic.storage.unread import never_read
 
 _FEWEST_TRIALS = 8
 _MOST_SHOWN_APART = 2
@@ -72,10 +73,11 @@ def _revise(branches: list[dict[str, Any]], scan: Evidence) -> list[Finding]:
     findings: list[Finding] = []
     spaces = list(map(dimensions_of, branches))
     homes = [_home_of(trial, branches, spaces) for trial in scan.trials]
-    kept = []
+    kept, unread = [], never_read(scan.trials)
     for number, (branch, space) in enumerate(zip(branches, spaces, strict=True)):
         trials = [t for t, home in zip(scan.trials, homes, strict=True) if home == number]
-        own = replace(scan, trials=[t for t in trials if _is_plottable(t, space)], space=space)
+        read = {name: each for name, each in space.items() if name not in unread}
+        own = replace(scan, trials=[t for t in trials if _is_plottable(t, read)], space=read)
         scope = f" of `params[{number}]`" if len(branches) > 1 else ""
         if own.ranked:
             findings += _follow(_proposals(own, scope), own, branch)

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 from tpu_magic.data.splits import Splits
 from tpu_magic.evaluation.script import Script
-from tpu_magic.storage import Constraint, Result
+from tpu_magic.storage import Result
 from tpu_magic.storage.model_parts import Frozen
 
 
@@ -28,7 +28,6 @@ class Setup:
     together: int | Literal["auto"] = "auto"
     clear_session: bool = True
     prunes: bool = True  # If not, nobody need wait for the answer to an event.
-    size_limits: Sequence[Constraint] = ()  # A model that breaks one is not trained.
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
 

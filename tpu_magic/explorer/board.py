@@ -68,7 +68,7 @@ class Board:
     @property
     def searched(self) -> Ranking:
         """The order by the search's own scores alone, which plots go by."""
-        return Ranking(self.heading.metric or "", "max" if self.maximizes else "min")
+        return Ranking(self.heading.metric or "", self.heading.direction)
 
     @property
     def ranking(self) -> Ranking:
@@ -87,7 +87,7 @@ class Board:
 
     @property
     def maximizes(self) -> bool:
-        return (self.heading.direction or "").startswith("max")
+        return self.heading.direction == "max"
 
     @property
     def scored(self) -> int:

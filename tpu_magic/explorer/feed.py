@@ -126,7 +126,7 @@ def _confirmation(table: Finalists, board: Board) -> dict[str, Any]:
         | _failure(table.failures.get(number))
         for place, number in enumerate(table.numbers)
     ]
-    return {"summary": table.summary, "finalists": finalists}
+    return {"summary": table.summary, "confirms": table.confirms, "finalists": finalists}
 
 
 def _failure(result: Result | None) -> dict[str, Any]:

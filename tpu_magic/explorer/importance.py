@@ -8,6 +8,7 @@ import numpy as np
 from tpu_magic.common.words import counted
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.levels import Level
+from tpu_magic.storage.unread import never_read
 
 _FEWEST_TRIALS = 10
 _FEWEST_TRIALS_A_PARAMETER = 3
@@ -44,7 +45,9 @@ def rank_parameters(board: Board) -> Importance:
     # Own generators throughout: drawing from NumPy's global one would change a seeded scan.
     leaders = board.scored_rows()
     rows = [leaders[i] for i in np.random.default_rng(0).permutation(len(leaders))[:_MOST_TRIALS]]
-    names = board.varying_params()
+    unread = never_read(leaders)
+    if not (names := [name for name in board.varying_params() if name not in unread]):
+        return Importance(note="The model function reads no parameter that varies.")
     table = [board.levels[row.number] for row in rows]
     x = np.column_stack([_codes([levels.get(name, _ABSENT) for levels in table]) for name in names])
     # Ranks, so that one exploded loss does not decide what matters among all the rest.

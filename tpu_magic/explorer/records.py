@@ -1,5 +1,6 @@
 """What the explorer is told: a heading for the scan, a row for each finished trial, and advice."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ class Heading:
     backend: str = ""
     metric: str | None = None
     direction: str | None = None
-    """Either "min" or "max". Like `metric`, it may be unknown until a trial has finished."""
+    """Either "min" or "max". While it is not known, no trial wins."""
     constraints: tuple[Constraint, ...] = ()
     planned: int | None = None
     """How many rows there will be in the end, the reused ones included."""
@@ -60,6 +61,11 @@ class Finalists(Confirmation):
     summary: str
     failures: Mapping[int, Result] = field(default_factory=dict)
     """For each finalist that has no mean, the evaluation that went wrong. It has an `error`."""
+
+    @property
+    def confirms(self) -> bool:
+        """Whether the winner had a rival, and more than copies of one run."""
+        return len(self.ranking) > 1 and not math.isnan(self.low[0])
 
 
 class Finding(NamedTuple):

@@ -95,7 +95,8 @@ def _leaderboard(board: Board) -> list[list[str]]:
 
     columns = [["trial", *(str(row.number) for row in leaders)]]
     if intervals := _intervals(board, digits[metric]):
-        columns.append(["confirmed (95%)", *(intervals.get(row.number, "") for row in leaders)])
+        title = "confirmed" if board.confirmation and board.confirmation.confirms else "run again"
+        columns.append([f"{title} (95%)", *(intervals.get(row.number, "") for row in leaders)])
     columns += [[name, *(score(row, name) for row in leaders)] for name in [metric, *validation]]
     for name in board.varying_params():
         levels = [board.levels[row.number].get(name) for row in leaders]

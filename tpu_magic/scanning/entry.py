@@ -94,6 +94,7 @@ def scan(
     only what is missing. The arguments up to `save_models` are those of `talos.Scan`. The rest:
 
     metric, direction: what ranks trials. By default "val_loss"; "min" or "max" is inferred.
+        Where the scan cannot know which way is better, no trial wins until these say.
     keep: "best" gives each trial the weights and metrics of its best epoch, not its "last".
     retry: run failed trials again.
     fresh: start a new run even if one matches.
@@ -133,7 +134,6 @@ def scan(
             time=own_time_limit if time_limit is None else time_limit,
             target=performance_target,
         )
-        steers = keep == "best" or prune is not None or search != "grid"
         space = Space(params, as_grid=search == "grid")
         data = ScanData.given(
             x, y, x_val, y_val, val_split, multi_input, groups=groups, has_folds=cv is not None
@@ -162,7 +162,7 @@ def scan(
                 reduction_metric,
                 minimize_loss,
             ),
-            objective=Objective.asked(metric, direction, constraints, steers=steers),
+            objective=Objective.asked(metric, direction, constraints),
             confirm=optional_count("confirm", confirm) or 0,
             refit=None if refit is None else bool(refit),
             retry=retry,

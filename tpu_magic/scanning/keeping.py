@@ -8,17 +8,37 @@ from typing import Any
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.evaluation.runner import Outcome
-from tpu_magic.storage import EvaluationRecord, Ranking, RunWriter, TrialRecord
+from tpu_magic.search.confirmation import ranking_of
+from tpu_magic.storage import EvaluationRecord, Ranking, RunWriter, Session, StoredRun, TrialRecord
 from tpu_magic.storage.model_store import ModelStore
 
 
+def spared_by(session: Session, run: StoredRun) -> list[int]:
+    """The trials that earlier rankings kept. Only a lower `keep_models` removes their models."""
+    before = run.session
+    keep = before and (before.keep_models or next(reversed(run.removed_models.values()), None))
+    if not before or not keep or (session.keep_models or keep) < keep:
+        return []
+    old, new = ((Ranking.of(each), each.left_out, each.confirm) for each in (before, session))
+    if old == new:
+        return before.spared
+    ranking = ranking_of(run)
+    ranked = ranking.order(filter(ranking.ranks, run.shown_trials()))
+    kept = [
+        trial.number for trial in ranked if all(map(run.keeps_model, run.evaluations_of(trial)))
+    ]
+    return sorted({*before.spared, *kept[:keep]})
+
+
 class ModelKeeper:
-    def __init__(self, writer: RunWriter, keep: int | None, finalists: int) -> None:
+    def __init__(self, writer: RunWriter, session: Session) -> None:
         # For each file that this process wrote, the user's classes and functions that it names.
         self.custom_objects: dict[str, dict[str, Any]] = {}
-        self._run, self._store, self._keep = writer.run, ModelStore(writer), keep
-        # Any finalist may win, so all keep their models until one has.
-        self._keep_for_now = keep and max(keep, finalists)
+        self._run, self._store, self._keep = writer.run, ModelStore(writer), session.keep_models
+        self._spared, self._stored = set(session.spared), set(writer.run.trials)
+        # Any finalist may win, also of an earlier confirmation, so all keep theirs until one has.
+        earlier = writer.run.confirmation.numbers if writer.run.confirmation else []
+        self._keep_for_now = self._keep and max(self._keep, session.confirm, len(earlier))
         self._holders: dict[int, TrialRecord] = {}
         self._check_at: float = 1  # Files written.
         self._store.tidy()
@@ -70,11 +90,15 @@ class ModelKeeper:
 
     def _trim(self, keep: int, ranking: Ranking) -> None:
         run, whole, doomed = self._run, 0, set()
-        for trial in ranking.order(self._holders.values()):
+        holders = self._holders.values()
+        if not any(map(ranking.ranks, holders)):
+            return
+        spared = self._spared if any(map(ranking.can_win, holders)) else self._spared | self._stored
+        for trial in ranking.order(holders):
             # Only a better trial that has all of its own models takes another's away.
-            if whole < keep and not ranking.broken(trial):
+            if whole < keep:
                 whole += all(map(run.keeps_model, run.evaluations_of(trial)))
-            else:
+            elif trial.number not in spared:
                 doomed.add(self._holders.pop(trial.number).number)
         if doomed and self._keep:
             self._store.remove(doomed, self._keep)

@@ -24,8 +24,7 @@ from tpu_magic.search.plan import ResumePlan
 from tpu_magic.search.space import Branch, Point, Space
 from tpu_magic.search.starting_points import starting_points
 from tpu_magic.search.talos_adapter import Reduction
-from tpu_magic.storage import Constraint, RunWriter, StoredRun
-from tpu_magic.storage.constraints import WEIGHT_COUNT
+from tpu_magic.storage import RunWriter, StoredRun
 
 if TYPE_CHECKING:
     from tpu_magic.search.pruning import OptunaPruning
@@ -91,6 +90,7 @@ class Options:
     def __post_init__(self) -> None:
         if self.refit:
             self.data.joined(rows=slice(1))
+        self.check_directions(self.objective)
         limits, size = self.limits, self.space.size
         if self.search != "grid":
             names = ("grid", "random", "tpe")
@@ -116,12 +116,21 @@ class Options:
         return self.search != "grid" and self.limits.is_open_ended(self.space.size)
 
     @property
-    def size_limits(self) -> list[Constraint]:
-        """The constraints that a model is known to break before it trains. It can only grow."""
-        if WEIGHT_COUNT in self.space.given:
-            return []
-        constraints = self.objective.constraints
-        return [c for c in constraints if c.column == WEIGHT_COUNT and c.sign in ("<", "<=")]
+    def steering(self) -> str | None:
+        """An option that acts on the trials' scores while the scan runs."""
+        if self.keep == "best":
+            return "`keep='best'`"
+        if self.prune is not None:
+            return "`prune`"
+        return None if self.search in ("grid", "random") else "`search`"
+
+    def check_directions(self, objective: Objective) -> None:
+        if self.steering:
+            objective.require_direction(self.steering)
+        self.reduction.following(objective)
+        if self.limits.target:
+            metric, _, lower_is_better = self.limits.target
+            objective.lower_is_better("`performance_target`", metric, lower_is_better)
 
     def reason_to_wait(self, searcher_needs_results: bool) -> str | None:
         """Under "auto", why a trial cannot start before the one before it has ended, and a cure."""
@@ -149,7 +158,8 @@ class Options:
             places,
             retry=self.retry,
             prunes=self.prune is not None,
-            size_limits=self.size_limits,
+            # Halving reviews its verdicts itself.
+            judged_by=None if self.prune in (None, "halving") else self.objective.ranking,
         )
 
     def searcher(self, writer: RunWriter, taken: list[Point]) -> Searcher:
@@ -166,14 +176,16 @@ class Options:
         if self.prune == "halving":  # A sorted grid can put all the good settings last.
             random.Random(writer.run.header.seed).shuffle(plan)
         is_sample = limits.sample is not None or self.points is not None
-        return GridSearch(space, plan, taken, self.reduction, writer, is_sample=is_sample)
+        reduction = self.reduction.following(self.objective)
+        return GridSearch(space, plan, taken, reduction, writer, is_sample=is_sample)
 
     def pruning(self, *, has_folds: bool) -> "Halving | OptunaPruning | None":
+        ranking, finalists = self.objective.ranking, max(1, self.confirm)
         if self.prune in (None, "halving"):
-            return self.prune and Halving(self.objective.ranking)
+            return self.prune and Halving(ranking, finalists)
         from tpu_magic.search.pruning import OptunaPruning
 
-        return OptunaPruning(self.prune, self.objective.ranking, between_folds=has_folds)
+        return OptunaPruning(self.prune, ranking, finalists, between_folds=has_folds)
 
 
 def _require_optuna(option: str, value: Any, method: str, names: Sequence[str], kind: str) -> None:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from tpu_magic.evaluation.runner import Listener, Runner, Setup
 from tpu_magic.identity import parts, resuming
 from tpu_magic.identity.identity import Identity
 from tpu_magic.scanning.confirming import Confirming
-from tpu_magic.scanning.keeping import ModelKeeper
+from tpu_magic.scanning.keeping import ModelKeeper, spared_by
 from tpu_magic.scanning.loop import Loop, seed_of
 from tpu_magic.scanning.options import Options
 from tpu_magic.scanning.refitting import Refitting
@@ -48,6 +49,9 @@ def run_scan(options: Options) -> ScanResult:
     with storage.writing(path) as writer:
         run = writer.run
         identity.record_new_parts(writer)
+        run.name_bare_numbers(options.objective.metric)
+        stored = [*run.trials.values(), *run.evaluations.values()]
+        options = replace(options, objective=options.objective.given(stored))
         splits = options.folds.splits(run.header, confirms=bool(options.confirm))
         plan = options.plan(run, folds=max(1, len(splits.folds)))
         searcher = options.searcher(writer, plan.points)
@@ -80,9 +84,7 @@ def _scan(
         is_open_ended=options.is_open_ended,
         is_shown=options.show,
     )
-    # The finalists of an earlier confirmation may still hold the winner.
-    finalists = max(options.confirm, len(run.confirmation.numbers) if run.confirmation else 0)
-    keeper = ModelKeeper(writer, options.keep_models, finalists)
+    keeper = ModelKeeper(writer, session)
     budget = TimeBudget(options.limits.deadline, options.confirm, refits=options.refit is True)
     open_runner = partial(_runner, options, _setup(options, run, plan, splits), status)
     with Loop(writer, status, keeper, budget, open_runner) as loop:
@@ -117,6 +119,7 @@ def _conclude(options: Options, search: Search, loop: Loop, splits: Splits) -> N
         )
         if confirmation := confirming.run():
             loop.writer.add(confirmation)
+    search.restore_models()
     ranking = ranking_of(run)
     if options.refit is not False:
         for winner in ranking.contenders(search.trials.values())[:1]:
@@ -177,14 +180,13 @@ def _setup(options: Options, run: StoredRun, plan: ResumePlan, splits: Splits) -
         model=options.model,
         splits=splits,
         metric=options.objective.metric,
-        direction=options.objective.direction,
+        direction=options.objective.direction or "min",  # An option that reads it has required it.
         keep=options.keep,
         fast=options.fast,
         together=options.together,
         clear_session=options.clear_session,
         # Optuna's pruners judge a trial with folds only between them.
         prunes=options.prune == "halving" or (options.prune is not None and len(plan.places) == 1),
-        size_limits=options.size_limits,
         choices=options.space.listed_values(),
     )
 
@@ -228,10 +230,10 @@ def _session(
     if is_stream(options.data.x_val):
         details["x_val_is_stream"] = True
     earlier = run.session.details if run.session and plan.reused else {}
-    return Session(
+    session = Session(
         params=space.given,
         metric=objective.metric,
-        direction=None if objective.is_guess else objective.direction,
+        direction=objective.direction,
         device=device,
         backend=backend,
         grid_size=space.size,
@@ -242,7 +244,10 @@ def _session(
         ignored=ignored,
         distributions=space.distributions(),
         constraints=list(map(str, objective.constraints)),
+        confirm=options.confirm,
+        keep_models=options.keep_models,
     )
+    return replace(session, spared=spared_by(session, run))
 
 
 def _say_what_is_reused(options: Options, run: StoredRun, plan: ResumePlan, unrun: int) -> None:

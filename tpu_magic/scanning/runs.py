@@ -47,7 +47,7 @@ def _summary(run: StoredRun) -> dict[str, Any]:
     if session is None:
         return {"created": run.header.created, "trials": 0}
     trials = run.shown_trials()
-    best = next(iter(ranking_of(run).contenders(trials)), None) if session.direction else None
+    best = next(iter(ranking_of(run).contenders(trials)), None)
     return {
         "created": run.header.created,
         "trials": len(trials),

@@ -80,9 +80,9 @@ class OpenTrial:
                 ordinary_reason=next(filter(None, (e.ordinary_reason for e in counted)), None),
                 notices=list(dict.fromkeys(text for each in counted for text in each.notices)),
                 weight_count=max(filter(None, (e.weight_count for e in counted)), default=None),
+                unread=[name for name in last.unread if all(name in e.unread for e in counted)],
                 curves=[],
-                kept_epochs=[],
-                rates=[],
+                calls=[],
                 reported=[],
                 evaluations=[[each.fold, each.repeat] for each in counted],
             )

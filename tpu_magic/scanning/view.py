@@ -135,7 +135,7 @@ def advice_of(session: Session, trials: Sequence[TrialRecord], ranking: Ranking)
     branches = branches_of(session)
     params = branches if session.branches else branches[0]
     try:
-        return advise(trials if session.direction else [], params, ranking)
+        return advise(trials, params, ranking)
     except Exception as error:  # It reads the user's own values, and no result depends on it.
         notify(
             f"There is no advice, as working it out raised {type(error).__name__}: "

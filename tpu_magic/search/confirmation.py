@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, combinations
 from operator import or_
 
 import numpy as np
@@ -18,6 +18,7 @@ import numpy as np
 from tpu_magic.common.words import listed
 from tpu_magic.explorer.digits import digits_to_tell_apart
 from tpu_magic.search import copies
+from tpu_magic.search.objective import why_unranked
 from tpu_magic.search.plan import Place
 from tpu_magic.storage import Confirmation, EvaluationRecord, Ranking, StoredRun, TrialRecord
 
@@ -79,10 +80,17 @@ class Rounds:
         if self.probes is None or self.finished < self.probes:
             return False
         repeated = range(self.probes - _REPEATED_PROBES, self.probes)
-        return copies.are_copies(
-            (own[self._splits.index(self._splits[round_])], own[round_])
-            for own in self._sound()
-            for round_ in repeated
+        pairs, sound = [(self._splits.index(self._splits[n]), n) for n in repeated], self._sound()
+        if copies.are_copies((own[one], own[other]) for own in sound for one, other in pairs):
+            return True
+        alike = [
+            (one, other)
+            for one, other in combinations(range(self.probes), 2)
+            if self._splits[one] == self._splits[other]
+        ]
+        return bool(sound) and all(
+            any(copies.are_copies([(own[one], own[other])]) for one, other in alike)
+            for own in sound
         )
 
     def judged(self) -> Confirmation | None:
@@ -168,9 +176,7 @@ def ranking_of(run: StoredRun) -> Ranking:
     session, stored = run.session, run.confirmation
     if session is None:
         return Ranking()
-    ranking = Ranking(
-        session.metric, session.direction or "min", None, session.parsed_constraints()
-    )
+    ranking = Ranking.of(session)
     if stored is None or stored.metric != session.metric or not stored.numbers:
         return ranking
     finalists = ranking.contenders(run.shown_trials())[: len(stored.numbers)]
@@ -215,8 +221,9 @@ def caveat_of(run: StoredRun, ranking: Ranking) -> str | None:
     """A sentence for a run that has no winner, or not the confirmed one that was asked for."""
     if ranking.confirmation is not None:
         return None
-    if unmet := nearest_miss(run.shown_trials(), ranking):
-        return unmet
+    trials = run.shown_trials()
+    if no_winner := why_unranked(trials, ranking) or nearest_miss(trials, ranking):
+        return no_winner
     if run.confirmation is not None:
         return (
             "The earlier confirmation no longer counts, as its finalists are no longer the best "
@@ -262,6 +269,8 @@ def summary_of(confirmation: Confirmation, rows: Mapping[int, int]) -> str:
     interval = confirmation.mean[0], confirmation.low[0], confirmation.high[0]
     mean, low, high = [best] * 3 if math.isclose(*interval[1:]) else _told_apart(*interval)
     clauses = [f"Trial {rows[ranking[0]]} wins with {mean} ({low} to {high})"]
+    if not ranking[1:]:
+        clauses[0] += ", but that is not confirmed, as no other finalist has a score"
     others = zip(ranking[1:], confirmation.tied[1:], strict=False)
     if tied := sorted(rows[number] for number, is_tied in others if is_tied):
         verb = "is" if len(tied) == 1 else "are"

@@ -12,7 +12,9 @@ SAME_RESULT = (
 )
 # An accuracy often comes twice by chance. So many runs and distinct numbers together do not.
 _ENOUGH = 5
-_ROUNDING = 1e-5  # A call with another width may round otherwise.
+# A call of another width may round otherwise. In bfloat16 that grows as large as a seed's effect,
+# so only runs of one width agree, and any two of the runs count.
+_ROUNDING = 1e-5
 
 
 def are_copies(pairs: Iterable[tuple[Result, Result]]) -> bool:
@@ -28,11 +30,14 @@ def are_copies(pairs: Iterable[tuple[Result, Result]]) -> bool:
 
 
 def repeats_are_copies(evaluations: Sequence[EvaluationRecord]) -> bool:
-    """Whether a trial's whole repeats so far, of which there are several, equal its first."""
-    first = {each.fold: each for each in evaluations if each.repeat == 0}
-    later = [each for each in evaluations if each.repeat]
-    is_whole = bool(later) and len(later) % len(first) == 0
-    return is_whole and are_copies((first[each.fold], each) for each in later)
+    """Whether a trial's latest repeat is whole, and equals an earlier one."""
+    folds = sum(each.repeat == 0 for each in evaluations)
+    if len(evaluations) % folds:
+        return False
+    return any(
+        are_copies(zip(evaluations[start : start + folds], evaluations[-folds:], strict=True))
+        for start in range(0, len(evaluations) - folds, folds)
+    )
 
 
 def _numbers(result: Result) -> list[float]:

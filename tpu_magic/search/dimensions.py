@@ -12,7 +12,6 @@ import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.interval import Interval
-from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
 from tpu_magic.explorer.labels import is_quantity
 from tpu_magic.identity.fingerprint import digest_of
@@ -199,7 +198,8 @@ def _expand(name: str, bounds: tuple[Any, ...]) -> list[Any]:
     # In (0.5, 5, 10), a whole number after fractions is plainly a count.
     is_alike = not isinstance(steps, Integral) or all(isinstance(n, Integral) for n in bounds)
     if (is_ordered and is_alike) or not float(steps).is_integer():
-        notify(
-            f"{meaning}: {counted(len(values), 'value')} from {values[0]} to {values[-1]}. {cure}"
+        raise TpuMagicError(
+            f"{meaning}: {counted(len(values), 'value')} from {values[0]} to {values[-1]}. But it "
+            f"looks like three values. {cure} For the range, pass a `range` or `np.linspace`."
         )
     return values

@@ -2,17 +2,20 @@
 
 A verdict depends on earlier trials alone, so trials may train side by side. One that gets ahead of
 an earlier trial simply trains on. Its verdict follows, and its result is cut back to the rung.
+
+Whether a rival can win is known only once it has ended, and the next scan may rank otherwise. So
+the verdicts are reviewed from the stored curves, and a trial that should have gone on runs again.
 """
 
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tpu_magic.common.notices import notify
-from tpu_magic.storage import Ranking, Result, TrialRecord
+from tpu_magic.storage import Ranking, Result, StoredRun, TrialRecord
 from tpu_magic.storage.records import logged_epochs
 
 _FACTOR = 3
@@ -57,8 +60,9 @@ class _Climb:
 
 
 class Halving:
-    def __init__(self, ranking: Ranking) -> None:
-        self._ranking = ranking
+    def __init__(self, ranking: Ranking, finalists: int = 1) -> None:
+        """At each rung, the best `finalists` go on however few have got there."""
+        self._ranking, self._finalists = ranking, finalists
         self._finished: dict[Rung, list[tuple[float, int]]] = defaultdict(list)  # Best first.
         self._last_finished = -1
         self._open: dict[int, _Climb] = {}
@@ -127,6 +131,28 @@ class Halving:
             notify(unjudged(self._ranking.metric))
         return {}
 
+    def overturned(self, trials: Iterable[TrialRecord], run: StoredRun) -> list[TrialRecord]:
+        """The pruned trials that go on when they are judged only against those that may win."""
+        self._finished.clear()
+        self._last_finished, overturned = -1, []
+        for trial in sorted(trials, key=lambda trial: trial.number):
+            was_pruned = self._ranking.could_have_won(trial)
+            if not was_pruned and not self._ranking.can_win(trial):
+                continue
+            first = run.evaluations_of(trial)[0]
+            climb = self._climb_of(first)
+            for arrival in climb.arrivals:
+                model, step = arrival.rung
+                is_judged = step >= _FACTOR or (was_pruned and arrival is climb.arrivals[-1])
+                counts = (model == _REPORTS) == bool(first.reported)
+                if is_judged and counts and not self._goes_on(trial.number, arrival, []):
+                    climb.fell_at = arrival
+                    break
+            self._file(trial.number, climb)
+            if was_pruned and climb.fell_at is None:
+                overturned.append(trial)
+        return overturned
+
     def _arrive(self, climb: _Climb, model: int, step: int, **how: Any) -> bool:
         badness = self._ranking.sign * climb.heard[-1][2][self._ranking.metric]
         count = len(climb.arrivals)
@@ -160,7 +186,7 @@ class Halving:
             finished = [each for each in finished if each[1] < number]
         better = bisect.bisect_left(finished, (arrival.badness, -1))
         better += bisect.bisect_left(open_rivals, arrival.badness)
-        return better < max(1, (len(finished) + len(open_rivals) + 1) // _FACTOR)
+        return better < max(self._finalists, (len(finished) + len(open_rivals) + 1) // _FACTOR)
 
     def _file(self, number: int, climb: _Climb) -> None:
         self._last_finished = max(self._last_finished, number)
@@ -170,10 +196,12 @@ class Halving:
 
     def _climb_of(self, stored: Result) -> _Climb:
         climb, ranking = _Climb(has_ended=True), self._ranking
-        scores = [(_REPORTS, int(step), value) for step, value in stored.reported]
+        scores: list[tuple[int, int, float]] = []
         for model, history in enumerate(stored.curves or [stored.history]):
             scores += [(model, *pair) for pair in enumerate(history.get(ranking.metric, ()), 1)]
+        scores += [(_REPORTS, int(step), value) for step, value in stored.reported]
         for model, step, value in scores:
+            climb.heard.append((model, step - 1, {}))
             climb.arrive(model, step, ranking.sign * value, judged_from=math.inf, left=False)
         return climb
 
@@ -202,6 +230,7 @@ class Halving:
             train_seconds=result.train_seconds,
             ordinary_reason=result.ordinary_reason,
             notices=result.notices,
+            unread=result.unread,
         )
 
 

@@ -1,13 +1,13 @@
 """The metric that ranks trials, and which way is better."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify
-from tpu_magic.storage import Constraint, Ranking
+from tpu_magic.search.table import metric_names
+from tpu_magic.storage import Constraint, Ranking, Result
 from tpu_magic.storage.ranking import infer_direction
 
 _DIRECTIONS = {"min": "min", "minimize": "min", "max": "max", "maximize": "max"}
@@ -15,44 +15,87 @@ _DIRECTIONS = {"min": "min", "minimize": "min", "max": "max", "maximize": "max"}
 
 @dataclass(frozen=True)
 class Objective:
-    metric: str = "val_loss"
-    direction: str = "min"
-    # Whether the user left the metric open, and whether the direction is only a placeholder.
-    is_default: bool = False
-    is_guess: bool = False
-    constraints: tuple[Constraint, ...] = ()
+    metric: str
+    direction: str | None  # None while it is not known.
+    is_metric_given: bool
+    is_direction_given: bool
+    constraints: tuple[Constraint, ...]
 
     @classmethod
-    def asked(
-        cls, metric: str | None, direction: str | None, constraints: Any, *, steers: bool
-    ) -> "Objective":
-        """`steers` says that the objective is used before the first trial has finished."""
+    def asked(cls, metric: str | None, direction: str | None, constraints: Any) -> "Objective":
         if metric is not None and not isinstance(metric, str):
             raise TpuMagicError(f"`metric` is {metric!r}. Pass its name, such as 'val_accuracy'.")
         if direction not in (None, *_DIRECTIONS):
             raise TpuMagicError(f"`direction` is {direction!r}. Pass 'min' or 'max'.")
         name = metric or "val_loss"
         known = _DIRECTIONS[direction] if direction else infer_direction(name)
-        if known is None and steers:
-            raise _no_direction(name)
-        # An odd name is more often a slip than a new metric: wait until the real ones are known.
-        is_default = metric is None and not steers
-        return cls(name, known or "min", is_default, known is None, _parsed(constraints))
+        return cls(name, known, bool(metric), bool(direction), _parsed(constraints))
 
-    def checked(self, reported: Collection[str]) -> "Objective":
-        """The objective for trials that report these metrics."""
-        if self.is_default and self.metric not in reported and "loss" in reported:
-            notify("The trials report no `val_loss`, so they are ranked by their training `loss`.")
-            return replace(self, metric="loss", is_default=False)
-        require_metric("metric", self.metric, reported)
-        if self.is_guess:
-            raise _no_direction(self.metric)
-        return replace(self, is_default=False)
+    def given(self, results: Iterable[Result]) -> "Objective":
+        """A bare number may be a loss or an accuracy, though it is stored as the default metric."""
+        is_told = self.is_metric_given or self.is_direction_given
+        is_open = not is_told and any(result.is_unnamed for result in results)
+        return replace(self, direction=None) if is_open else self
+
+    def direction_of(self, metric: str) -> str | None:
+        return self.direction if metric == self.metric else infer_direction(metric)
+
+    def require_direction(self, option: str) -> None:
+        if self.direction is None:
+            raise TpuMagicError(
+                f"{option} must know which way is better, and "
+                f"{_unknown_direction(self.metric, is_bare=not self.is_metric_given)}"
+            )
+
+    def lower_is_better(self, option: str, metric: str, said: bool | None) -> bool:
+        """For one of Talos's options, which have a direction of their own. None if it gave none."""
+        direction = self.direction_of(metric)
+        if direction is None and said is None:
+            raise TpuMagicError(
+                f"{option} must know which way is better for {metric!r}. If lower is, pass "
+                f"`minimize_loss=True`, and if higher is, `metric={metric!r}, direction='max'`."
+            )
+        if direction and said is not None and said != (direction == "min"):
+            which, theirs = ("lower", "min") if said else ("higher", "max")
+            raise TpuMagicError(
+                f"{option} says that a {which} {metric!r} is better, and the scan takes it for "
+                f"worse. Correct that, or pass `metric={metric!r}, direction={theirs!r}`."
+            )
+        return direction == "min" if said is None else said
 
     @property
     def ranking(self) -> Ranking:
         """By the search's own scores."""
         return Ranking(self.metric, self.direction, constraints=self.constraints)
+
+
+def why_unranked(results: Sequence[Result], ranking: Ranking) -> str | None:
+    """Where the scan must be told what is better before it names a winner."""
+    completed = [result for result in results if result.status == "completed"]
+    reported = metric_names(completed)
+    if reported and ranking.metric not in reported:
+        cause = (
+            f"the trials report {', '.join(sorted(reported))}, and no {ranking.metric!r}. That "
+            "needs `validation_data=(x_val, y_val)` in `fit`. Or pass `metric=` with one of those."
+        )
+    elif reported and ranking.direction is None:
+        is_bare = completed[0].is_unnamed and infer_direction(ranking.metric) is not None
+        cause = _unknown_direction(ranking.metric, is_bare=is_bare)
+    else:
+        return None
+    return f"No trial wins yet, because {cause} Nothing will train again."
+
+
+def _unknown_direction(metric: str, *, is_bare: bool) -> str:
+    if is_bare:
+        return (
+            "the model function returns a bare number. Name it, as in `metric='val_accuracy'`, or "
+            "pass `direction='min'` or `direction='max'`."
+        )
+    return (
+        f"the name {metric!r} does not tell whether lower or higher is better. Pass "
+        "`direction='min'` or `direction='max'`."
+    )
 
 
 def _parsed(constraints: Any) -> tuple[Constraint, ...]:
@@ -76,11 +119,4 @@ def require_metric(option: str, name: str, reported: Collection[str]) -> None:
     raise TpuMagicError(
         f"`{option}` names {name!r}, but the trials report {', '.join(sorted(reported))}. "
         f"{hint}Finished trials are kept."
-    )
-
-
-def _no_direction(metric: str) -> TpuMagicError:
-    return TpuMagicError(
-        f"The name {metric!r} does not tell whether lower or higher is better. "
-        "Pass `direction='min'` or `direction='max'`."
     )

@@ -7,7 +7,7 @@ from itertools import count
 from tpu_magic.search.copies import repeats_are_copies
 from tpu_magic.search.limits import Limits
 from tpu_magic.search.space import Point, Space
-from tpu_magic.storage import Constraint, EvaluationRecord, StoredResult, StoredRun, TrialRecord
+from tpu_magic.storage import EvaluationRecord, Ranking, StoredResult, StoredRun, TrialRecord
 
 Place = tuple[int, int]  # An evaluation's fold and repeat.
 
@@ -22,7 +22,10 @@ class Pending:
 
 
 class ResumePlan:
-    """`places` are those of each trial's evaluations, in the order in which they count."""
+    """`places` are those of each trial's evaluations, in the order in which they count.
+
+    With `judged_by`, a trial that was pruned under another ranking or other rivals runs again.
+    """
 
     def __init__(
         self,
@@ -34,9 +37,9 @@ class ResumePlan:
         *,
         retry: bool,
         prunes: bool,
-        size_limits: Sequence[Constraint],
+        judged_by: Ranking | None,
     ) -> None:
-        self.places, self._size_limits = places, size_limits
+        self.places, self._judged_by = places, judged_by
         self.known: list[TrialRecord] = []  # Finished, and in this scan's space.
         self.pending: list[Pending] = []  # Some known trials are among them.
         self.left_out: list[int] = []
@@ -92,6 +95,15 @@ class ResumePlan:
         numbers.update(self._gaps[:to_find])
         return {number: row for row, number in enumerate(sorted(numbers))}
 
+    def again(self, trial: TrialRecord) -> Pending:
+        """To finish a pruned trial, or to get back a completed one's models."""
+        sound = {
+            place: each
+            for place, each in self._reusable(trial.number).items()
+            if each.status == "completed" and not self._run.misses_model(each)
+        }
+        return Pending(trial.number, Point(trial.params, trial.keys), sound)
+
     def _runs_again(self, trial: TrialRecord) -> bool:
         places = {(fold, repeat) for fold, repeat in trial.evaluations} or {(0, 0)}
         if not places.issubset(self.places):
@@ -104,10 +116,15 @@ class ResumePlan:
     def _stands(self, result: StoredResult) -> bool:
         if result.status == "failed":
             return not self._retry
-        if result.status == "pruned" and result.weight_count and not result.epochs:  # Too large.
-            return not all(limit.allows(result.weight_count) for limit in self._size_limits)
-        # One that its own function pruned has an `error`, and would do so again.
-        return result.status != "pruned" or self._prunes or result.error is not None
+        if result.status != "pruned":
+            return True
+        if result.error is not None:
+            # Its function would prune it again. Only earlier releases pruned a model for its size.
+            return result.weight_count is None
+        session = self._run.finished_in.get(result.number)
+        if session is None or self._judged_by is None:
+            return self._prunes
+        return (Ranking.of(session), session.left_out) == (self._judged_by, self.left_out)
 
     def _reusable(self, number: int) -> dict[Place, EvaluationRecord]:
         run = self._run

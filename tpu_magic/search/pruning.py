@@ -4,7 +4,7 @@ Only like is judged against like, so each kind of curve has a study of its own: 
 trial's first model, those of its second, the scores that it reports, the means over its folds.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -15,7 +15,7 @@ from optuna.trial import TrialState
 from tpu_magic.common.notices import notify
 from tpu_magic.search.halving import unjudged
 from tpu_magic.search.studies import new_study
-from tpu_magic.storage import Ranking, Result, TrialRecord
+from tpu_magic.storage import Ranking, Result, StoredRun, TrialRecord
 
 _REPORTED = "reported"
 _SIZED_AT_FIRST = (optuna.pruners.HyperbandPruner, optuna.pruners.SuccessiveHalvingPruner)
@@ -28,13 +28,15 @@ class _Told:
 
 
 class OptunaPruning:
-    def __init__(self, prune: Any, ranking: Ranking, *, between_folds: bool) -> None:
+    def __init__(
+        self, prune: Any, ranking: Ranking, finalists: int, *, between_folds: bool
+    ) -> None:
         named = {"median": optuna.pruners.MedianPruner, "hyperband": optuna.pruners.HyperbandPruner}
         self._is_named = isinstance(prune, str)
         self._make_pruner = named[prune] if self._is_named else lambda: prune
         self._judges_by_best_step = isinstance(self._make_pruner(), optuna.pruners.PercentilePruner)
         self._pairs_folds = isinstance(self._make_pruner(), optuna.pruners.WilcoxonPruner)
-        self._ranking, self._between_folds = ranking, between_folds
+        self._ranking, self._finalists, self._between_folds = ranking, finalists, between_folds
         self._studies: dict[str, optuna.Study] = {}
         self._running: dict[int, dict[str, _Told]] = {}
 
@@ -98,6 +100,11 @@ class OptunaPruning:
         }
         return {label: attributes for label, attributes in notes.items() if attributes}
 
+    def overturned(self, trials: Collection[TrialRecord], run: StoredRun) -> list[TrialRecord]:
+        """The best of the pruned trials, where too few others can win."""
+        missing = self._finalists - sum(map(self._ranking.can_win, trials))
+        return self._ranking.order(filter(self._ranking.could_have_won, trials))[: max(0, missing)]
+
     def _curves_of(
         self, trial: TrialRecord, evaluations: Sequence[Result]
     ) -> Iterator[tuple[str, dict[int, float]]]:
@@ -145,8 +152,8 @@ class OptunaPruning:
         return self._studies[name]
 
     def _verdict(self, trial: TrialRecord) -> tuple[float | None, TrialState]:
-        if (score := self._ranking.score(trial)) is not None:
-            return score, TrialState.COMPLETE
+        if self._ranking.can_win(trial):  # No other is a rival.
+            return self._ranking.score(trial), TrialState.COMPLETE
         return None, TrialState.PRUNED if trial.status == "pruned" else TrialState.FAIL
 
 

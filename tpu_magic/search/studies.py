@@ -35,7 +35,7 @@ def new_study(ranking: Ranking, *, forgets: bool, **settings: Any) -> optuna.Stu
 class _ForgetfulStorage(optuna.storages.InMemoryStorage):
     """Samplers and pruners read every trial that a storage lists, at each of their steps."""
 
-    def __init__(self, direction: str) -> None:
+    def __init__(self, direction: str | None) -> None:
         super().__init__()
         self._sign = 1 if direction == "min" else -1
         self._unfinished: set[int] = set()

@@ -6,7 +6,7 @@ Contract tests hold it against the real `talos.Scan`.
 import random
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +18,8 @@ from talos.parameters.ParamSpace import ParamSpace
 
 from tpu_magic.common.arguments import positive_integer, require_one_of
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
+from tpu_magic.search.objective import Objective
 from tpu_magic.search.table import make_table, parameter_columns
 from tpu_magic.storage import TrialRecord
 from tpu_magic.upstream import talos_internals
@@ -142,6 +144,15 @@ class Reduction:
     def reads_metric(self) -> bool:
         return self.reduction_method in (*_CORRELATIONS, "trees", "forrest")
 
+    def following(self, objective: Objective) -> "Reduction":
+        """`minimize_loss=False` is Talos's default, and so says nothing."""
+        if not self.reads_metric:
+            return self
+        said = True if self.minimize_loss else None
+        option = "`minimize_loss`" if said else "`reduction_method`"
+        lower = objective.lower_is_better(option, self.reduction_metric, said)
+        return replace(self, minimize_loss=lower)
+
 
 class Reducer:
     """Runs Talos's reducers on a stand-in for its `Scan`, which holds the planned points."""
@@ -182,5 +193,13 @@ class Reducer:
         scan.round_history = [trial.history for trial in trials]
         scan.round_params = dict(trials[-1].params)
         scan.model_history = SimpleNamespace(history=trials[-1].history)
-        talos_internals.reduce(scan)
+        try:
+            talos_internals.reduce(scan)
+        except (ValueError, LookupError, TypeError, OSError) as error:
+            if scan.reduction_method != "gamify":
+                raise
+            notify(  # It is edited by hand, and read again after each trial.
+                f"{Path(scan.experiment_name, 'gamify.json')} disables no more values until it is "
+                f"corrected ({error!r}). For a new one, delete it and run the cell again."
+            )
         return list(scan.param_object.param_index)

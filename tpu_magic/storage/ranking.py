@@ -9,27 +9,48 @@ from numbers import Real
 from typing import Protocol, TypeVar
 
 from tpu_magic.storage.constraints import Constraint
-from tpu_magic.storage.records import Confirmation, Result
+from tpu_magic.storage.records import Confirmation, Result, Session, TrialRecord
 
 # The tiers, best first. Trials in the first three can win.
 _CONFIRMED, _COMPLETED, _FAILED_AGAIN, _BREAKS_A_CONSTRAINT, _PRUNED, _UNSCORED = range(6)
 
+# A name tells a direction only by its ending: `error_accuracy` is no error, `loss_gap` no loss.
+_ENDING = (
+    r"(_?(\d+|top|class|score|metric|fn|coeff?|coefficient|correlation|index|rate|roc|pr"
+    r"|mean|avg|macro|micro|weighted|train|val|valid|test))*$"
+)
 _LOWER_IS_BETTER = re.compile(
-    r"loss|error|entropy|hinge|divergence|poisson|log_?cosh|perplexity|false_(posi|nega)tives"
-    r"|(^|_)(mae|mse|rmse|mape|msle|rmsle|rmae|kld|fp|fn)(_|$)"
+    r"(loss|error|cross_?entropy|hinge|divergence|poisson|log_?cosh|perplexity"
+    r"|false_(posi|nega)tives?|(^|_)(mae|mse|rmse|mape|msle|rmsle|rmae|kld)|^(val_)?(fp|fn))"
+    + _ENDING
 )
 _HIGHER_IS_BETTER = re.compile(
-    r"accuracy|precision|recall|sensitivity|specificity|similarity|true_(posi|nega)tives|matthews"
-    r"|(^|_)(acc|auc|f1|f1score|fbeta|f_beta|r2|iou|io_u|dice|psnr|ssim|tp|tn)(_|$)"
+    r"(^|_)(accuracy|acc|precision|recall|sensitivity|specificity|similarity|true_(posi|nega)tives?"
+    r"|matthews|auc|f1|f_?beta|r2|m?io_?u|dice_(coeff?|coefficient|score)|psnr|ssim|tp|tn)"
+    + _ENDING
+)
+_NEGATED_BY_SKLEARN = re.compile(
+    r"(^|_)neg_(log_loss|brier_score|(mean|median|root|max)\w*_error)$"
+)
+_MAY_REVERSE = re.compile(
+    r"(?<!true)(?<!false)(^|_)(neg|negative|negated|minus|inv|inverse|delta|diff|std|var|to)_"
+    r"|(^|_)1_?[-/]|^(val_)?-"
 )
 
 Standing = tuple[int, float, float, int]
 
 
 def infer_direction(metric: str) -> str | None:
-    if _LOWER_IS_BETTER.search(metric.lower()):
+    """None unless the name leaves no doubt."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])| ", "_", metric).lower()
+    name = re.split("_at_|@", name)[0]  # `precision_at_recall` is a precision.
+    if _NEGATED_BY_SKLEARN.search(name):
+        return "max"
+    if _MAY_REVERSE.search(name):
+        return None
+    if _LOWER_IS_BETTER.search(name):
         return "min"
-    return "max" if _HIGHER_IS_BETTER.search(metric.lower()) else None
+    return "max" if _HIGHER_IS_BETTER.search(name) else None
 
 
 class Ranked(Protocol):
@@ -51,9 +72,14 @@ T = TypeVar("T", bound=Ranked)
 @dataclass(frozen=True)
 class Ranking:
     metric: str = "val_loss"
-    direction: str = "min"
+    direction: str | None = "min"  # None while it is not known, and then no trial wins.
     confirmation: Confirmation | None = None
     constraints: tuple[Constraint, ...] = ()
+
+    @classmethod
+    def of(cls, session: Session) -> "Ranking":
+        """By the search's own scores."""
+        return cls(session.metric, session.direction, None, session.parsed_constraints())
 
     @property
     def sign(self) -> int:
@@ -76,8 +102,18 @@ class Ranking:
     def shortfalls(self, trial: Ranked) -> list[float]:
         return [each.shortfall(each.value_in(trial)) for each in self.constraints]
 
+    def ranks(self, trial: Ranked) -> bool:
+        return self.direction is not None and self.score(trial) is not None
+
     def can_win(self, trial: Ranked) -> bool:
-        return self.score(trial) is not None and not self.broken(trial)
+        return self.ranks(trial) and not self.broken(trial)
+
+    def could_have_won(self, trial: TrialRecord) -> bool:
+        """Whether only a pruner's verdict is known to keep it from winning."""
+        if trial.status != "pruned" or trial.error is not None:  # Its own function may prune it.
+            return False
+        columns = {each.column for each in self.broken(trial)} - trial.metrics.keys()
+        return all(column.removeprefix("param__") not in trial.params for column in columns)
 
     def standing(self, trial: Ranked) -> Standing:
         """A key that sorts the best first. The earlier trial wins a tie.

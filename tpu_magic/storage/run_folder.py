@@ -3,9 +3,10 @@
 import errno
 import itertools
 import json
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tpu_magic.common.errors import TpuMagicError
@@ -51,6 +52,7 @@ class StoredRun:
     header: Header
     session: Session | None = None
     trials: dict[int, TrialRecord] = field(default_factory=dict)
+    finished_in: dict[int, Session | None] = field(default_factory=dict)  # By trial.
     samples: dict[str, list[int]] = field(default_factory=dict)
     mutated_globals: list[dict[str, str]] = field(default_factory=list)
     # By the trial's number, whether it confirms, the fold and the repeat.
@@ -58,7 +60,6 @@ class StoredRun:
     started: dict[int, Started] = field(default_factory=dict)
     confirmation: Confirmation | None = None  # The last one, which later trials may have outdated.
     refits: dict[int, RefitRecord] = field(default_factory=dict)  # By their trials' numbers.
-    refit: RefitRecord | None = None  # The last one, whose trial may no longer be the winner.
     removed_models: dict[str, int] = field(default_factory=dict)  # With the `keep_models`.
     result_entries: int = 0  # Replaced ones included.
     sound_bytes: int = 0  # Of the journal, when it was read.
@@ -71,6 +72,8 @@ class StoredRun:
             self.model_names.add(entry.model)
         match entry:
             case Session():
+                if self.session and self.session.metric != entry.metric:
+                    self.name_bare_numbers(entry.metric)
                 self.session = entry
             case Sample():
                 self.samples[entry.drawn_for] = entry.points
@@ -78,10 +81,10 @@ class StoredRun:
                 self.mutated_globals.append(entry.identity)
             case TrialRecord():
                 self.evaluations_of(entry)  # Refuses one whose evaluations are not there.
-                self.trials[entry.number] = entry
+                self.trials[entry.number], self.finished_in[entry.number] = entry, self.session
                 self.result_entries += 1
             case RefitRecord():
-                self.refit = self.refits[entry.number] = entry
+                self.refits[entry.number] = entry
                 self.result_entries += 1
             case EvaluationRecord():
                 self.evaluations[entry.number, entry.confirms, entry.fold, entry.repeat] = entry
@@ -94,6 +97,20 @@ class StoredRun:
                 self.confirmation = entry
             case ModelsRemoved():
                 self.removed_models |= dict.fromkeys(entry.models, entry.keep_models)
+
+    def name_bare_numbers(self, metric: str) -> None:
+        """A score that the function gave no name is whatever the scan's `metric` calls it."""
+
+        def named(scores: dict[str, float]) -> dict[str, float]:
+            return dict(zip([metric], scores.values(), strict=False))
+
+        for number, trial in self.trials.items():
+            if trial.is_unnamed:
+                metrics, spread = named(trial.metrics), named(trial.spread)
+                self.trials[number] = replace(trial, metrics=metrics, spread=spread)
+        for place, each in self.evaluations.items():
+            if each.is_unnamed:
+                self.evaluations[place] = replace(each, metrics=named(each.metrics))
 
     def evaluations_of(self, trial: TrialRecord) -> list[EvaluationRecord]:
         """Those that the trial sums up. Without folds and repeats, that is the trial itself."""
@@ -109,13 +126,16 @@ class StoredRun:
         return None if result.model is None else self.path / MODELS / result.model
 
     def has_lost_model(self, result: StoredResult) -> bool:
-        """A cloud drive uploads files in no fixed order, and may lose the last ones."""
+        """A cloud drive uploads files in no fixed order, and may lose or cut the last ones."""
         path = self.model_path(result)
         if path is None or result.status != "completed" or result.model in self.removed_models:
             return False
         own, *packs = result.model_parts or [path.name]
-        path = path.with_name(own)
-        return not path.is_file() or path.stat().st_size == 0 or not all(map(self.frozen_in, packs))
+        return not zipfile.is_zipfile(path.with_name(own)) or not all(map(self.frozen_in, packs))
+
+    def misses_model(self, result: StoredResult) -> bool:
+        """Whether it had one, that is lost or removed."""
+        return result.model in self.removed_models or self.has_lost_model(result)
 
     def keeps_model(self, result: StoredResult) -> bool:
         """Whether it had one, that `keep_models` has not removed."""

@@ -36,7 +36,7 @@ export class BestSoFarView {
     // From the best trial back in time: each record is the best of the trials before the next.
     const records = [];
     for (const [trial, spot] of plot.spots) {
-      if (trial.breaks.length) continue;
+      if (trial.breaks.length || !store.head.direction) continue;
       if (!records.length || trial.number < records[0].number)
         records.unshift({ number: trial.number, spot });
     }

@@ -14,12 +14,13 @@ export class DetailView {
   }
 
   draw() {
-    const { detailed: trial, scored } = this.store;
+    const { store } = this;
+    const trial = store.detailed;
     this.title.textContent = trial ? `Trial ${trial.number}` : "Trial";
     refill(
       this.badges,
       trial && badgeOf(trial),
-      trial?.rank !== undefined && html("span", { class: "tmx-hint" }, standingOf(trial, scored)),
+      trial?.rank !== undefined && html("span", { class: "tmx-hint" }, standingOf(trial, store)),
     );
     // Redrawing the same trial would undo the reader's scrolling and their selected text.
     const version = `${trial?.epochs} ${trial?.failedAgain} ${[...this.store.digits.values()]}`;
@@ -39,9 +40,11 @@ function badgeOf({ failedAgain, status }) {
   return html("span", { class: `tmx-badge tmx-${kind}` }, text);
 }
 
-function standingOf({ breaks, finalist, rank }, scored) {
+function standingOf({ breaks, finalist, rank }, { scored, head, about }) {
   if (breaks.length) return `cannot win: it breaks ${breaks.join(" and ")}`;
-  if (finalist?.holds && finalist.place === 0) return "confirmed winner";
+  if (!head.direction) return "not ranked";
+  if (finalist?.holds && finalist.place === 0)
+    return about.confirmation.confirms ? "confirmed winner" : "winner";
   return `rank ${formatCount(rank + 1)} of ${formatCount(scored)}${finalist ? " in the search" : ""}`;
 }
 

@@ -71,8 +71,8 @@ export class HeaderView {
   }
 
   #winner() {
-    const { head, best } = this.store;
-    const confirmed = best?.finalist?.holds;
+    const { head, best, about } = this.store;
+    const confirmed = best?.finalist?.holds && about.confirmation.confirms;
     const spread = confirmed ? undefined : best?.spread.get(head.metric);
     const provided = head.constraints.map(([, text]) => text).join(" and ");
     const goal =

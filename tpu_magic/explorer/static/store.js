@@ -168,7 +168,8 @@ export class Store {
     settleHeadings(this.columns);
     Object.assign(this, rankTrials(this.trials.values()));
     this.finalists = markFinalists(this.trials, this.about.confirmation);
-    this.best = finalOrder(this.ranked.slice(0, this.scored)).find(({ breaks }) => !breaks.length);
+    const contenders = this.head.direction ? this.ranked.slice(0, this.scored) : [];
+    this.best = finalOrder(contenders).find(({ breaks }) => !breaks.length);
     this.score = scoreColumn(this.head.metric, this.format.bind(this, this.head.metric));
     // A parameter that some trials lack varies, even with one value.
     const varies = ({ name, levels }) =>
