@@ -1,148 +1,177 @@
 """Which rows the models of an evaluation were given, after the function had prepared them.
 
-A run stores no data, so its record has only digests. The rows that a model was scored on stay in
-memory while there is room, which spares `out_of_fold` from calling the function again.
+A run stores no data, so its record has only digests and marks. They tell whether models take the
+same inputs, and which rows one was scored on.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 from weakref import WeakKeyDictionary
 
+import keras
 import numpy as np
 import xxhash
 from cachetools import LRUCache
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import as_arrays, leaves, map_leaves, named_leaves
+from tpu_magic.data.arrays import as_arrays, dense, leaves, named_leaves
 from tpu_magic.data.digest import digest_of
-from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.row_hashes import row_hashes
 from tpu_magic.data.splits import Arguments, ScanData
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import overrides
-from tpu_magic.storage import Result
+from tpu_magic.upstream.tf_data_steps import source_arrays
 
-_MARKS = 16
-# Models that each saw this share of the rows have enough in common for their marks to show it.
-_SHARE_TO_MARK = 0.6
+Pair = tuple[Any, Any]  # Inputs and targets, as arrays.
 
-
-class Examples(NamedTuple):
-    """Inputs and targets as arrays, with a digest of the inputs."""
-
-    x: Any
-    y: Any
-    digest: str
-
-    @classmethod
-    def of(cls, x: Any, y: Any = None) -> "Examples | None":
-        """None for a stream, and for what is no array of numbers or text."""
-        if (x := _arrays(x)) is None:
-            return None
-        return cls(x, _arrays(y), _digest(x))
-
-    @property
-    def size(self) -> int:
-        return sum(4 * int(part.size) for part in leaves((self.x, self.y)))
-
-    def copy(self) -> "Examples":
-        x, y = map_leaves(lambda part: part.copy(), (self.x, self.y))
-        return Examples(x, y, self.digest)
-
-
-_held: LRUCache[str, Examples] = LRUCache(128 << 20, lambda examples: examples.size)
-_marks: LRUCache[tuple[str, str], list[int]] = LRUCache(4096)
-
-
-def held_examples(digest: str) -> Examples | None:
-    return _held.get(digest)
-
-
-def are_prepared_alike(results: Sequence[Result]) -> bool:
-    """False if one model saw none of the rows in the form in which the next saw them."""
-    marks = [set(result.row_marks) for result in results if result.row_marks]
-    return all(one & other for one, other in pairwise(marks))
+_MARKS = 64
+_SAMPLED_ROWS, _SAMPLED_VALUES = 32, 1 << 14
+_marks: LRUCache[str, list[int]] = LRUCache(1024)
 
 
 @dataclass
 class _Seen:
-    """Digests of what one model was given."""
+    """What one model was given."""
 
-    validated: str | None = None  # By `fit`.
+    entry: str
+    validating_fit: int | None = None
+    validated: str | None = None  # The digest of the fold's inputs, as `fit` got them.
     trained: str | None = None  # Only taken where `fit` did not validate on the fold.
     scored: set[str] = field(default_factory=set)  # By `evaluate` and `predict`.
-    marks: list[int] = field(default_factory=list)
+    training: list[int] = field(default_factory=list)  # The smallest hashes of those rows.
+    held_out: list[int] = field(default_factory=list)
+    scaling: list[float] = field(default_factory=list)
 
 
 class SeenRows:
     """Listens to the `fit`, `evaluate` and `predict` calls of one evaluation."""
 
     def __init__(self, data: Arguments, whole: ScanData) -> None:
-        self._fold_rows, self._all_rows = _count(data[2]), _count(whole.x)
+        self._fold_rows = row_count(data[2])
+        # Now, as the function may change them in place.
+        self._raw = [_samples(arrays_of(part)) for part in data[2:]]
         self._models: WeakKeyDictionary[Any, _Seen] = WeakKeyDictionary()
-        self._last_fitted = _Seen()
+        self._last_fitted = _Seen("")
+        self._fits = 0
 
     def note(self, method: str, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if method not in ("fit", "evaluate", "predict") or current_context().current is not None:
             return
+        self._fits += method == "fit"
         if overrides(model, method):  # These arguments are its own, and not the function's.
             return
-        seen = self._models.setdefault(model, _Seen())
+        seen = self._seen_by(model)
+        self._models[model] = seen
         names = ("x",) if method == "predict" else ("x", "y")
         given = dict(zip(names, args, strict=False)) | dict(kwargs)
+        x, y = given.get("x"), given.get("y")
         if method == "fit":
-            self._note_fit(seen, given.get("x"), given.get("y"), given.get("validation_data"))
-        elif not seen.validated and len(seen.scored) < 2:
-            scored = self._of_the_fold(given.get("x"), given.get("y"))
-            if scored and scored.digest != seen.trained:
-                seen.scored.add(scored.digest)
+            self._last_fitted = self._models[model] = seen = _Seen(seen.entry)
+            self._note_fit(seen, x, y, given.get("validation_data"))
+        elif not seen.validated and len(seen.scored) < 2 and row_count(x) == self._fold_rows:
+            digest = input_digest(x)
+            if digest and digest != seen.trained:
+                seen.scored.add(digest)
+                self._note_held_out(seen, _pair(x, y))
 
     def fields_for(self, model: Any) -> dict[str, Any]:
         """What the result says of the model that the function returned."""
-        # One that was read back from a checkpoint has met no rows itself.
-        seen = self._models.get(model) or _Seen(marks=self._last_fitted.marks)
+        seen = self._seen_by(model)
         scored = seen.scored if len(seen.scored) == 1 else ()
         digests = [seen.validated] if seen.validated else [seen.trained, *scored]
-        return {"input_digests": list(filter(None, digests)), "row_marks": seen.marks}
+        # Folds share no held-out rows. Alone, those count only where a scaler could have made them.
+        hashes = {*seen.training, *seen.held_out} if seen.training or self._raw[0] else set()
+        return {
+            "input_digests": list(filter(None, digests)),
+            "validating_fit": seen.validating_fit,
+            "row_marks": [mark & 0xFFFFFF for mark in sorted(hashes)[:_MARKS]],
+            "scaling": seen.scaling,
+            "model_obstacle": model_obstacle(model),
+        }
+
+    def _seen_by(self, model: Any) -> _Seen:
+        """One that was read back from a checkpoint takes the rows of the one that was trained."""
+        if model in self._models:
+            return self._models[model]
+        entry = entry_of(model)
+        if entry != self._last_fitted.entry:
+            return _Seen(entry)
+        return replace(self._last_fitted, scored=set(self._last_fitted.scored))
 
     def _note_fit(self, seen: _Seen, x: Any, y: Any, validation: Any) -> None:
-        self._last_fitted = seen
-        is_pair = isinstance(validation, tuple | list) and len(validation) > 1
-        x_val, y_val = validation[:2] if is_pair else (None, None)
-        if examples := self._of_the_fold(x_val, y_val):
-            seen.validated = examples.digest
-        elif examples := Examples.of(x, y):
-            seen.trained = examples.digest
-        if examples and _count(x) + _count(x_val) >= _SHARE_TO_MARK * self._all_rows:
-            key = examples.digest, _digest(examples.y)
-            if key not in _marks:
-                hashes = np.union1d(*(_row_hashes(*pair) for pair in ((x, y), (x_val, y_val))))
-                _marks[key] = (hashes[:_MARKS] & 0xFFFFFF).tolist()
-            seen.marks = _marks[key]
+        x_val, y_val = validation[:2] if is_pair(validation) else (validation, None)
+        if is_stream(x_val) or row_count(x_val) == self._fold_rows:
+            seen.validating_fit = self._fits - 1
+            seen.validated = input_digest(x_val)
+        if not seen.validated:
+            seen.trained = input_digest(x)
+        training, held_out = _pair(x, y), _pair(x_val, y_val)
+        # Quicker to read than all training rows, and enough to show whether those are new.
+        known_by = (held_out, _samples(training)) if leaves(held_out) else training
+        seen.training = _smallest_hashes(training, _digest(known_by))
+        self._note_held_out(seen, held_out)
 
-    def _of_the_fold(self, x: Any, y: Any) -> Examples | None:
-        """Rows that may be the fold's, for all that their number says."""
-        examples = Examples.of(x, y) if _count(x) == self._fold_rows else None
-        if examples and examples.size <= _held.maxsize:
-            held = _held.get(examples.digest)
-            if held is None or (held.y is None and examples.y is not None):
-                _held[examples.digest] = examples.copy()
-        return examples
+    def _note_held_out(self, seen: _Seen, pair: Pair) -> None:
+        seen.held_out = seen.held_out + _smallest_hashes(pair, _digest(pair))
+        if row_count(pair[0]) == self._fold_rows and not seen.scaling:
+            of_x, of_y = map(_scaling, self._raw, map(_samples, pair))
+            seen.scaling = of_x and of_x + of_y
 
 
-def _arrays(value: Any) -> Any:
+def model_obstacle(model: Any) -> str | None:
+    """What rules out any average of this model, as a key of `MODEL_OBSTACLES`."""
+    if type(model).call is keras.Model.call:
+        return "no_call"
+    has_only_own_losses = model.compiled and model.loss is None
+    if has_only_own_losses or overrides(model, "compute_loss") or overrides(model, "test_step"):
+        return "own_loss"
+    outputs = keras.tree.flatten(getattr(model, "outputs", None) or [])
+    return None if all("float" in each.dtype for each in outputs) else "discrete_output"
+
+
+def entry_of(model: Any) -> str:
+    """The kind of the first step that its inputs meet. A scaler put in front changes that."""
+    if isinstance(model, keras.Sequential | keras.Function):
+        steps = model.layers if isinstance(model, keras.Sequential) else model.operations
+        for step in steps:
+            if not isinstance(step, keras.layers.InputLayer):
+                return entry_of(step)
+    return type(model).__name__
+
+
+def input_digest(x: Any) -> str | None:
+    return None if (arrays := arrays_of(x)) is None else _digest(arrays)
+
+
+def is_pair(validation_data: Any) -> bool:
+    return isinstance(validation_data, tuple | list) and len(validation_data) > 1
+
+
+def row_count(x: Any) -> int:
+    """0 for a stream."""
+    first = None if is_stream(x) else next(iter(named_leaves(x, "")), (None, None))[1]
+    return int(next(iter(getattr(first, "shape", ())), 0))
+
+
+def arrays_of(value: Any) -> Any:
+    """None for a stream, and for what is no array of numbers or text."""
     if value is not None and not is_stream(value):
         with suppress(TpuMagicError, TypeError):  # `fit` has the last word on those.
             return as_arrays(value, "", text=True)
     return None
 
 
-def _count(x: Any) -> int:
-    first = None if is_stream(x) else next(iter(named_leaves(x, "")), (None, None))[1]
-    return int(next(iter(getattr(first, "shape", ())), 0))
+def _pair(x: Any, y: Any) -> Pair:
+    """Reading a stream could change it, so the largest table that it holds stands for it."""
+    if not is_stream(x):
+        return arrays_of(x), arrays_of(y)
+    held = source_arrays(x) if is_tf_dataset(x) else getattr(x, "__dict__", {}).values()
+    tables = [each for each in held if type(each) is np.ndarray and each.ndim > 1]
+    return arrays_of(max(tables, key=np.size, default=None)), None
 
 
 def _digest(nest: Any) -> str:
@@ -150,6 +179,33 @@ def _digest(nest: Any) -> str:
     return digest_of(labelled, xxhash.xxh3_64)
 
 
-def _row_hashes(x: Any, y: Any) -> np.ndarray:
-    """The smallest are a sample that no order of the rows changes."""
-    return row_hashes((_arrays(x), _arrays(y)), _count(x))
+def _smallest_hashes(pair: Pair, key: str) -> list[int]:
+    """A sample that no order of the rows changes."""
+    if key not in _marks:
+        _marks[key] = np.unique(row_hashes(pair, row_count(pair[0])))[:_MARKS].tolist()
+    return _marks[key]
+
+
+def _samples(nest: Any) -> list[np.ndarray]:
+    """The values in a few rows of each array of numbers."""
+    samples = []
+    for part in leaves(nest):
+        if part.shape[:1] > (0,) and not part.dtype.hasobject:
+            rows = np.clip(_SAMPLED_VALUES // max(1, math.prod(part.shape[1:])), 1, _SAMPLED_ROWS)
+            some = dense(part[:: math.ceil(part.shape[0] / rows)])
+            samples.append(np.nan_to_num(some.real.astype(float).ravel(), posinf=0, neginf=0))
+    return samples
+
+
+def _scaling(raw: list[np.ndarray], prepared: list[np.ndarray]) -> list[float]:
+    """A factor and an offset for each array, as for `x / 255`. Empty if more was done to any."""
+    if [each.size for each in raw] != [each.size for each in prepared]:
+        return []
+    scaling: list[float] = []
+    for old, new in zip(raw, prepared, strict=True):
+        factor = np.ptp(new) / np.ptp(old) if np.ptp(old) else 1.0
+        offset, rounding = np.mean(new - factor * old), 1e-6 * np.abs(new).max()
+        if np.abs(factor * old + offset - new).max() > rounding:
+            return []
+        scaling += [float(factor), float(offset) if abs(offset) > rounding else 0.0]
+    return scaling

@@ -2,13 +2,15 @@
 
 import base64
 import marshal
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
 Config = dict[str, Any]
 # The only key for a model that Keras cannot describe. Its value lists the weights' shapes.
 WEIGHTS_ONLY = "weights_only"
+# Before the name of a user's function that Keras would take for one of its own.
+OWN = "own>"
 _SETTINGS = {"compile_config", "build_config"}
 _INCIDENTAL = {"code", "seed", "shared_object_id"}
 
@@ -26,6 +28,20 @@ def functions_in(config: Config) -> set[str]:
     """The names of the functions and lambdas that it refers to."""
     entries = (entry for _, entry in _entries(config) if entry.get("class_name") == "function")
     return {str(entry.get("config")) for entry in entries} | lambdas_in(config).keys()
+
+
+def classes_in(config: Config, *, compiled: bool) -> set[str]:
+    """The names of the classes that it refers to, and that are not Keras's own."""
+    entries = (entry for _, entry in _entries(config, skipped=() if compiled else _SETTINGS))
+    own = (entry for entry in entries if not str(entry.get("module")).startswith("keras"))
+    return {
+        str(each.get("registered_name")) for each in own if each.get("class_name") != "function"
+    }
+
+
+def under_stored_names(definitions: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    named = functions_in(config)
+    return {OWN + name if OWN + name in named else name: it for name, it in definitions.items()}
 
 
 def parts_of(entry: Config) -> list[Any]:

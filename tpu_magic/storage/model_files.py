@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import keras
@@ -11,7 +11,7 @@ import numpy as np
 
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
-from tpu_magic.storage.model_configs import WEIGHTS_ONLY, Config, lambdas_in, parts_of
+from tpu_magic.storage.model_configs import OWN, WEIGHTS_ONLY, Config, lambdas_in, parts_of
 from tpu_magic.storage.model_freezing import content_of
 from tpu_magic.storage.model_parts import Frozen
 from tpu_magic.upstream.keras_saving import (
@@ -23,6 +23,7 @@ from tpu_magic.upstream.keras_saving import (
 Definitions = dict[str, Any]  # Classes, functions and lambdas that are not Keras's own, by name.
 # What Keras raises for a layer whose arguments it cannot store.
 UNSAVABLE = (NotImplementedError, TypeError, ValueError)
+_KINDS_BY_NAME = ("activations", "losses", "metrics", "constraints", "initializers", "regularizers")
 
 
 def serialise(model: keras.Model) -> tuple[bytes, Frozen | None, Definitions]:
@@ -44,7 +45,6 @@ def serialise(model: keras.Model) -> tuple[bytes, Frozen | None, Definitions]:
             "own layers and models a `get_config`."
         )
         return content, frozen, {}
-    _warn_of_namesakes(named)
     return content, frozen, describe(model)[1] if lambdas else named
 
 
@@ -60,16 +60,21 @@ def describe(model: keras.Model) -> tuple[Config, Definitions]:
     return config, named | placed
 
 
-def _warn_of_namesakes(named: Definitions) -> None:
-    """Older Keras stores an activation that has the name of one of its own as only that name."""
-    for name, definition in named.items():
-        library = str(getattr(definition, "__module__", "")).partition(".")[0]
-        is_namesake = name in vars(keras.activations) and library not in ("jax", "tensorflow")
-        if is_namesake and keras.activations.serialize(definition) == name:
-            notify(
-                f"Your function `{name}` has the name of one of Keras's activations, which a "
-                "stored model may get in its place. Rename it."
-            )
+def compile_settings(model: keras.Model) -> Config:
+    """Without an optimizer that Keras cannot describe, as `evaluate` needs none."""
+    try:
+        return dict(model.get_compile_config())
+    except UNSAVABLE:
+        with patched(model.optimizer, "get_config", dict):
+            return dict(model.get_compile_config(), optimizer=None)
+
+
+def is_taken(name: str) -> bool:
+    """Whether Keras would find something of its own under that name, given nothing else."""
+    for kind in (getattr(keras, each) for each in _KINDS_BY_NAME):
+        with suppress(TypeError, ValueError):
+            return hasattr(kind, name) or kind.get(name) is not None
+    return False
 
 
 def _config_of(model: keras.Model) -> Config:
@@ -86,8 +91,14 @@ def _noting(numbering: bool = False) -> Iterator[tuple[Definitions, list[Any]]]:
     def noting_names(name_of: Callable[[Any], str]) -> Callable[[Any], str]:
         def noted(definition: Any) -> str:
             name = name_of(definition)
-            if not str(getattr(definition, "__module__", "")).startswith("keras."):
-                named[name] = definition
+            library = str(getattr(definition, "__module__", "")).partition(".")[0]
+            if library == "keras" or (library, name) == ("talos", "ClassificationMetric"):
+                return name
+            # TensorFlow's functions compute what their namesakes do, and JAX's do not.
+            if not isinstance(definition, type) and library != "tensorflow" and is_taken(name):
+                name = OWN + name
+            while named.setdefault(name, definition) != definition:  # As from a factory.
+                name += "'"
             return name
 
         return noted

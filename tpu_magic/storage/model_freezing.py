@@ -40,7 +40,8 @@ def freeze_as_noted(model: keras.Model, notes: Notes) -> dict[str, Any]:
     layers = keras_saving.layers_by_path(model) if notes else {}
     for path, lora in notes.get("lora", {}).items():
         if not layers[path].lora_enabled:
-            layers[path].enable_lora(lora["rank"], lora["alpha"])
+            layers[path].enable_lora(lora["rank"])
+        layers[path].lora_alpha = lora["alpha"]  # Keras 3.13 drops it when it builds a layer.
     for path, attributes in notes.get("backbones", {}).items():
         for name in attributes.keys() & set(keras_saving.LORA_ATTRIBUTES):
             setattr(layers[path], name, attributes[name])

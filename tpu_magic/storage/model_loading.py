@@ -14,7 +14,14 @@ import keras
 
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.patching import patched
-from tpu_magic.storage.model_configs import WEIGHTS_ONLY, Config, lambdas_in, refer_by_name
+from tpu_magic.storage.model_configs import (
+    WEIGHTS_ONLY,
+    Config,
+    classes_in,
+    lambdas_in,
+    refer_by_name,
+)
+from tpu_magic.storage.model_files import is_taken
 from tpu_magic.storage.model_freezing import adapters_of, freeze_as_noted
 from tpu_magic.storage.model_parts import CONFIG, adapters_in, notes_in, weights_in, write_joined
 from tpu_magic.upstream.keras_saving import without_importing_tensorflow
@@ -66,6 +73,9 @@ class ModelFile:
                 refer_by_name(entry, name)
         is_safe = not self.is_trusted or bool(lambdas_in(config))
         with self._whole(config) as path, self._explaining(), _loading():
+            for name in filter(is_taken, classes_in(config, compiled=compiled)):
+                if not keras.saving.get_registered_object(name, definitions):
+                    raise TypeError(f"Could not locate class {name!r}, which is not Keras's own.")
             if not self._notes and not str(config.get("module")).startswith("keras_hub."):
                 return keras.saving.load_model(path, dict(definitions), compiled, is_safe)
             with _without_optimizer():

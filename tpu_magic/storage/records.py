@@ -128,6 +128,7 @@ class Result:
     unread: list[str] = field(default_factory=list)  # Parameters that the function never read.
     # Digests of the inputs that its model was given, the last being those that it was scored on.
     input_digests: list[str] = field(default_factory=list)
+    validating_fit: int | None = None  # Which call of `fit`, from 0, gave it the held-out rows.
     row_marks: list[int] = field(default_factory=list)  # The smallest hashes of its prepared rows.
     # The factor and the offset that made each array of its held-out rows, if nothing else did.
     scaling: list[float] = field(default_factory=list)

@@ -36,6 +36,13 @@ def arguments(step: Any) -> dict[str, Any]:
     }
 
 
+def source_arrays(step: Any) -> list[Any]:
+    """The arrays that a pipeline was made from. Empty if it reads files or joins pipelines."""
+    while "_input_dataset" in (state := vars(step)):
+        step = state["_input_dataset"]
+    return [each.numpy() for each in state.get("_tensors", ()) if each.dtype.is_numeric]
+
+
 def kind_of(step: Any) -> str | None:
     """None for a step that hands on its rows as they are."""
     name = type(step).__name__

@@ -12,7 +12,9 @@ from support.scans import X, Y, linear_model, quick_scan
 
 import tpu_magic
 from tpu_magic import TpuMagicError, TpuMagicWarning
+from tpu_magic.evaluation.averaging import obstacle_to_average
 from tpu_magic.scanning.result.ensembles import averaged
+from tpu_magic.storage import read_run
 
 pytestmark = pytest.mark.usefixtures("runtime")
 # Each fold trains on 24 rows, which TensorFlow's replicas divide without filling up a batch.
@@ -150,13 +152,38 @@ def test_models_of_other_shapes_are_not_averaged(inputs, outputs):
         averaged([linear_model(), other])
 
 
+class OwnLoss(keras.Sequential):
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return keras.ops.mean(keras.ops.abs(y - y_pred))
+
+
+def with_ids():
+    rows = keras.Input((3,))
+    return keras.Model(rows, keras.ops.argmax(keras.layers.Dense(4)(rows), -1))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [(lambda: OwnLoss([keras.Input((3,)), keras.layers.Dense(1)]), "own loss"), (with_ids, "ids")],
+)
+def test_an_average_needs_float_outputs_and_a_loss_that_it_can_keep(build, cause):
+    def function(x_train, y_train, x_val, y_val, params):
+        return {"val_loss": [float(np.mean(y_val))]}, build()
+
+    result = quick_scan(function, {"a": [1]}, cv=2, refit=False)
+    assert cause in obstacle_to_average(list(read_run(result.path).evaluations.values()))
+    with pytest.raises(TpuMagicError, match=f"{cause}.*`refit=True`"):
+        result.best_model()
+
+
 @pytest.mark.once
 def test_out_of_fold_averages_repeats_and_leaves_unvalidated_rows_blank():
     def answering_its_repeat(x_train, y_train, x_val, y_val, params):
         model = linear_model()
         level = len(x_train) + tpu_magic.trial().repeat
         model.set_weights([np.zeros((3, 1)), np.array([level])])
-        return {"val_loss": [np.mean((y_val - level) ** 2)]}, model
+        return {"val_loss": [model.evaluate(x_val, y_val, verbose=0)[0]]}, model
 
     result = quick_scan(answering_its_repeat, {"a": [1]}, cv=TimeSeriesSplit(3), repeats=2)
     np.testing.assert_allclose(
@@ -176,6 +203,7 @@ def test_out_of_fold_uses_the_rows_as_the_function_prepares_them(function):
 
 
 @pytest.mark.once
+@pytest.mark.filterwarnings("ignore:`out_of_fold` needs rows")
 def test_out_of_fold_refuses_where_it_cannot_be_right(folded):
     def scoring_in_secret(x_train, y_train, x_val, y_val, params):
         model = linear_model()

@@ -4,17 +4,14 @@ import json
 
 import keras
 import numpy as np
-import pandas as pd
 import pytest
+import talos
 from sklearn.decomposition import PCA
 from sklearn.model_selection import KFold
 from support.scans import X, Y, linear_model, quick_scan
 
 import tpu_magic
-from tpu_magic import TpuMagicError, TpuMagicWarning
-from tpu_magic.common.notices import recording
-from tpu_magic.evaluation import seen_rows
-from tpu_magic.scanning.result.row_order import origins
+from tpu_magic import TpuMagicError
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
 HALVES = KFold(2, shuffle=True, random_state=0)
@@ -41,23 +38,18 @@ def expected(prepare=scaled):
 
 
 def scan_of(function, **options):
-    return quick_scan(function, **{"params": {"a": [1]}, "x": RAW, "cv": HALVES, **options})
+    defaults = {"params": {"a": [1]}, "x": RAW, "cv": HALVES, "refit": False}
+    return quick_scan(function, **defaults | options)
 
 
-def as_stored(result, function, state, **options):
-    """The result as the scan's own process has it, as a later one, or as an earlier release."""
-    if state in ("released", "first"):
-        journal = result.path / "journal.jsonl"
-        records = [json.loads(line) for line in journal.read_text().splitlines()]
-        for record in records:
-            for name in "input_digests", "row_marks", "model_parts":
-                record.pop(name, None)
-            if state == "first":  # It stored only the scores that the function returned.
-                record.pop("curves", None)
-        journal.write_text("".join(json.dumps(record) + "\n" for record in records))
-    if state == "live":
-        return result
-    seen_rows._held.clear()
+def as_released(result, function, **options):
+    """The result from a run of the first release, which kept no note of its rows."""
+    journal = result.path / "journal.jsonl"
+    records = [json.loads(line) for line in journal.read_text().splitlines()]
+    for record in records:
+        for name in "input_digests", "validating_fit", "row_marks", "scaling", "curves":
+            record.pop(name, None)
+    journal.write_text("".join(json.dumps(record) + "\n" for record in records))
     return scan_of(function, **options)
 
 
@@ -66,32 +58,73 @@ def sorting(x_train, y_train, x_val, y_val, params):
     return unmoved(scaled(x_train, x_train), y_train, scaled(x_train, x_val)[order], y_val[order])
 
 
-def returning_its_score(x_train, y_train, x_val, y_val, params):
-    history, model = unmoved(scaled(x_train, x_train), y_train, scaled(x_train, x_val), y_val)
-    return history.history["val_mae"][-1], model
+def scaling(x_train, y_train, x_val, y_val, params):
+    return unmoved(scaled(x_train, x_train), y_train, scaled(x_train, x_val), y_val)
 
 
-@pytest.mark.parametrize("state", ["live", "resumed", "released", "first"])
-@pytest.mark.parametrize("function", [sorting, returning_its_score])
-def test_prepared_rows_get_their_own_predictions(function, state):
-    options = {"metric": "val_mae", "direction": "min"} if function is returning_its_score else {}
-    result = as_stored(scan_of(function, **options), function, state, **options)
+class Batches(keras.utils.PyDataset):
+    def __init__(self, x, y):
+        super().__init__()
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.x) // 10
+
+    def __getitem__(self, index):
+        return self.x[10 * index : 10 * index + 10], self.y[10 * index : 10 * index + 10]
+
+
+def streaming(x_train, y_train, x_val, y_val, params):
+    model = linear_model(0.0)
+    model.set_weights([KERNEL, np.zeros(1)])
+    held_out = Batches(scaled(x_train, x_val), y_val)
+    return model.fit(Batches(scaled(x_train, x_train), y_train), validation_data=held_out), model
+
+
+SORTED_LABELS = np.repeat([[0.0], [1.0]], 20, axis=0).astype("float32")
+
+
+@pytest.mark.parametrize(
+    ("function", "y"), [(sorting, Y), (scaling, SORTED_LABELS), (streaming, Y)]
+)
+def test_prepared_rows_get_their_own_predictions(function, y):
+    result = scan_of(function, y=y)
     np.testing.assert_allclose(result.out_of_fold(), expected(), atol=1e-5)
+    if function is not sorting:
+        released = as_released(result, function, y=y)
+        np.testing.assert_allclose(released.out_of_fold(), expected(), atol=1e-5)
 
 
-@pytest.mark.parametrize("method", ["evaluate", "predict"])
-@pytest.mark.parametrize("prepare", [scaled, lambda x_train, x: x], ids=["scaled", "raw"])
-def test_a_function_that_scores_for_itself_is_not_called_again(method, prepare, capsys):
+@pytest.mark.parametrize(
+    ("method", "prepare"), [("predict", scaled), ("evaluate", lambda x_train, x: x)]
+)
+@pytest.mark.filterwarnings("ignore:`out_of_fold` needs rows")
+def test_a_function_that_scores_for_itself_runs_again_only_for_prepared_rows(
+    method, prepare, capsys
+):
     def function(x_train, y_train, x_val, y_val, params):
         print("called")
         _, model = unmoved(prepare(x_train, x_train), y_train)
+        model.predict(prepare(x_train, x_train), verbose=0)
         rows = (prepare(x_train, x_val), y_val)[: 1 + (method == "evaluate")]
         return float(np.mean(getattr(model, method)(*rows, verbose=0))), model
 
     result = scan_of(function, metric="miss", direction="min")
     capsys.readouterr()
     np.testing.assert_allclose(result.out_of_fold(), expected(prepare), atol=1e-5)
-    assert "called" not in capsys.readouterr().out
+    assert ("called" in capsys.readouterr().out) == (prepare is scaled)
+
+
+def test_a_stateful_model_predicts_each_fold_from_a_fresh_state():
+    def summing(x_train, y_train, x_val, y_val, params):
+        options = {"kernel_initializer": "ones", "recurrent_initializer": "ones"}
+        memory = keras.layers.SimpleRNN(1, None, stateful=True, **options)
+        model = keras.Sequential([keras.Input(batch_shape=(1, 1, 1)), memory])
+        model.compile(keras.optimizers.SGD(0.0), "mse")
+        return model.fit(x_train, y_train, 1, validation_data=(x_val, y_val), verbose=0), model
+
+    result = scan_of(summing, x=Y[:8, None], y=Y[:8], cv=[(np.arange(4), np.arange(4, 8))])
+    np.testing.assert_allclose(result.out_of_fold()[4:, 0], Y[4:8].cumsum(), atol=1e-5)
 
 
 def test_targets_that_the_function_encodes_do_not_spoil_a_released_run():
@@ -103,12 +136,12 @@ def test_targets_that_the_function_encodes_do_not_spoil_a_released_run():
         return model.fit(*rows, 20, validation_data=validation, verbose=0), model
 
     labels = np.arange(40) % 3
-    result = as_stored(scan_of(function, y=labels), function, "released", y=labels)
+    result = as_released(scan_of(function, y=labels), function, y=labels)
     loss = -np.log(result.out_of_fold()[np.arange(40), labels]).mean()
     assert loss == pytest.approx(result.data["val_loss"][0], 1e-4)
 
 
-def test_a_model_that_gives_its_stored_loss_on_raw_rows_gets_those():
+def test_a_model_that_trained_on_raw_rows_gets_those():
     def function(x_train, y_train, x_val, y_val, params):
         _, model = unmoved(x_train[::-1], y_train[::-1])
         return {"val_loss": [np.mean((x_val @ KERNEL - y_val) ** 2)]}, model
@@ -116,13 +149,13 @@ def test_a_model_that_gives_its_stored_loss_on_raw_rows_gets_those():
     np.testing.assert_allclose(scan_of(function).out_of_fold(), RAW @ KERNEL, atol=1e-5)
 
 
-def test_rows_that_were_mixed_beyond_recognition_are_refused():
+def test_rows_that_were_reordered_within_their_labels_are_refused():
     def function(x_train, y_train, x_val, y_val, params):
-        pca = PCA().fit(x_train)
-        return unmoved(pca.transform(x_train), y_train, pca.transform(x_val)[::-1], y_val[::-1])
+        pca, order = PCA().fit(x_train), np.lexsort((x_val[:, 0], y_val[:, 0]))
+        return unmoved(pca.transform(x_train), y_train, pca.transform(x_val)[order], y_val[order])
 
     with pytest.raises(TpuMagicError, match="which row of `x` each prediction is for"):
-        scan_of(function, y=(Y > 0).astype("float32")).out_of_fold()
+        scan_of(function, y=SORTED_LABELS).out_of_fold()
 
 
 def test_a_function_that_is_called_again_sees_its_own_trial_and_spares_its_files():
@@ -133,8 +166,7 @@ def test_a_function_that_is_called_again_sees_its_own_trial_and_spares_its_files
             log.write("once")
         return unmoved(x_train + trial.number, y_train, x_val + trial.number + trial.fold, y_val)
 
-    options = {"params": {"a": [1, 2]}, "together": 1}
-    result = as_stored(scan_of(function, **options), function, "resumed", **options)
+    result = scan_of(function, params={"a": [1, 2]}, together=1)
     folds = np.zeros_like(Y)
     folds[list(HALVES.split(RAW))[1][1]] = 1
     np.testing.assert_allclose(result.out_of_fold(1), (RAW + 1 + folds) @ KERNEL, atol=1e-4)
@@ -180,41 +212,36 @@ def test_a_models_own_methods_prepare_its_rows():
     np.testing.assert_allclose(again.predict(RAW), 3 * sums / 8, atol=1e-5)
 
 
-def test_an_average_of_models_that_expect_different_rows_says_so():
-    def function(x_train, y_train, x_val, y_val, params):
-        prepare = scaled if params["fitted"] else lambda x_train, x: x / 255
-        order = np.random.permutation(len(x_train))
-        rows = prepare(x_train, x_train)[order], y_train[order], prepare(x_train, x_val), y_val
-        return {"val_loss": [params["fitted"]]}, unmoved(*rows)[1]
-
-    result = scan_of(function, params={"fitted": [0, 1]})
-    with recording() as notices:
-        result.best_model()
-    assert not notices
-    with pytest.warns(TpuMagicWarning, match="differently prepared rows"):
-        tpu_magic.load(result.path).best_model(asc=False)
+def noisy(x):
+    return x + np.random.normal(size=x.shape).astype("float32")
 
 
-LABELS = np.arange(40) // 8  # Sorted, as a table of patients is.
-TURNED = np.arange(40).reshape(5, 8)[:, ::-1].ravel()  # Each label's rows change places.
-MIXED = X @ np.random.default_rng(0).normal(size=(3, 3))
-NAMES = pd.Series(list("edcba")).iloc[LABELS]
+def preparing(x_train, y_train, x_val, y_val, params):
+    x_train, x_val = {
+        "sampled": (np.tanh(x_train[:12]), np.tanh(x_val)),
+        "augmented": (noisy(x_train), x_val),
+        "scaled and augmented": (noisy(x_train / 255), x_val / 255),
+    }[params["how"]]
+    return unmoved(x_train, y_train[: len(x_train)], x_val, y_val)
 
 
-@pytest.mark.parametrize(
-    ("prepared", "fold", "places"),
-    [
-        ((MIXED, np.eye(5)[LABELS]), (X, NAMES), range(40)),
-        ((MIXED, np.exp(Y)), (X, Y), range(40)),
-        ((RAW, RAW), (pd.DataFrame(X).assign(name=NAMES.to_numpy()), None), range(40)),
-        ((RAW[TURNED], LABELS), (X, LABELS), TURNED),
-        ((MIXED[TURNED], Y[TURNED]), ({"a": X}, Y), TURNED),
-        ((RAW[:1], Y[:1]), (X[:1], Y[:1]), [0]),
-        ((MIXED[TURNED], np.exp(Y)[TURNED]), (X, Y), None),
-        ((MIXED, None), (X, Y), None),
-        ((np.c_[X[:, :2], X[TURNED, 2]], None), (X, Y), None),
-        ((RAW[:30], Y[:30]), (X, Y), None),
-    ],
-)
-def test_prepared_rows_are_traced_by_their_targets_and_columns(prepared, fold, places):
-    np.testing.assert_array_equal(origins(prepared, fold), places)
+def test_folds_that_are_prepared_alike_keep_their_average():
+    result = scan_of(preparing, params={"how": ["sampled", "augmented", "scaled and augmented"]})
+    for row in result.data.index:
+        np.testing.assert_allclose(result.load_model(row)(RAW), RAW @ KERNEL, atol=1e-4)
+    with pytest.raises(TpuMagicError, match=r"differently prepared rows.*`best_model\(\)`"):
+        result.ensemble(3)
+
+
+@pytest.mark.parametrize("function", [scaling, streaming])
+def test_folds_with_a_scaler_of_their_own_are_not_averaged(function):
+    result = tpu_magic.load(scan_of(function).path)
+    for ask in (
+        result.best_model,
+        result.ensemble,
+        lambda: result.best_models(1),
+        lambda: result.load_model(0),
+        lambda: talos.Predict(result).predict(RAW, "val_loss", asc=True),
+    ):
+        with pytest.raises(TpuMagicError, match=r"differently prepared rows.*`refit=True`"):
+            ask()

@@ -1,6 +1,7 @@
 """What Talos documents for a finished scan works on ours."""
 
 import csv
+import pickle
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -51,10 +52,32 @@ def test_saved_models_and_weights_make_the_model_again(constants):
         model.set_weights(result.saved_weights[-1])
         np.testing.assert_allclose(model(X[:1]), [[5]])
         assert result.artifacts[0] == {"backend": "keras", "path": f"{result.path}/models/0.keras"}
-    predicted = talos.Predict(constants).predict(X[:1], "val_loss", asc=False, saved=True)
+    predicted = talos.Predict(constants).predict(X[:1], "level", asc=False, saved=True)
     np.testing.assert_allclose(predicted, [[2]])
     with pytest.raises(TpuMagicError, match="This trial failed, so it has no model"):
         talos.Predict(constants).predict(X, "val_loss", asc=True, model_id=1)
+
+
+@pytest.mark.once
+def test_the_commands_take_the_winner_of_best_model_and_its_refit():
+    def counting(x_train, y_train, x_val, y_val, params):
+        model = linear_model()
+        model.set_weights([np.zeros((3, 1)), np.array([100 * params["level"] + len(x_train)])])
+        return {"val_loss": [params["level"]]}, model
+
+    options = {"constraints": ["level >= 2"], "refit": True, "val_split": 0.25}
+    result = quick_scan(counting, {"level": [3, 1, 2, 4]}, **options)
+    packed = talos.Restore(talos.Deploy(result, "packed", "val_loss", saved=True).path)
+    assert packed.model(X[:1]) == result.best_model()(X[:1]) == 240
+    assert talos.Predict(result).predict(X[:1], "val_loss", asc=True) == 240
+    assert talos.Predict(result).predict(X[:1], "val_loss", asc=True, model_id=2) == 230
+    assert talos.Evaluate(result).evaluate(X, 0 * Y, "continuous", "val_loss", folds=1) == [240]
+    assert talos.Analyze(result).best_params("val_loss", [])[:, 0].tolist() == [2, 3, 4]
+    talos.autom8.AutoPredict(result, X, 0 * Y, X[:1], "continuous", "val_loss", 2, folds=1)
+    np.testing.assert_array_equal(result.data["eval_mae_mean"], [330, np.nan, 230, np.nan])
+    assert (result.preds_probabilities, result.preds_parameters["level"]) == (240, 2)
+    assert result.data.sort_values("val_loss", ascending=False)["level"].tolist() == [4, 3, 2, 1]
+    pd.testing.assert_frame_equal(pickle.loads(pickle.dumps(result.data)), result.data)
 
 
 @pytest.mark.once

@@ -71,6 +71,17 @@ def with_no_configuration(x_train, y_train, x_val, y_val, params):
     return fitted(model, x_train, y_train, x_val, y_val)
 
 
+class Steady(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 0.1
+
+
+def with_own_schedule(x_train, y_train, x_val, y_val, params):
+    model = linear_model()
+    model.compile(keras.optimizers.SGD(Steady()), "mse")
+    return fitted(model, x_train, y_train, x_val, y_val)
+
+
 @pytest.mark.parametrize(
     "function", [with_local_code, with_a_layer_that_takes_no_name, with_no_configuration]
 )
@@ -92,8 +103,9 @@ def test_the_winner_loads_without_training_in_a_resumed_scan_too(function, capsy
 
 @pytest.mark.once
 @pytest.mark.filterwarnings("ignore:Only the weights are stored")
-def test_an_average_of_rebuilt_models_is_compiled_as_they_are():
-    best = quick_scan(with_no_configuration, {"a": [1]}, repeats=2, **VALIDATION).best_model()
+@pytest.mark.parametrize("function", [with_no_configuration, with_own_schedule])
+def test_an_average_of_rebuilt_models_is_compiled_as_they_are(function):
+    best = quick_scan(function, {"a": [1]}, repeats=2, **VALIDATION).best_model()
     assert best.evaluate(X[:8], Y[:8], verbose=0) == pytest.approx(squared_error(best), 1e-4)
 
 
@@ -179,21 +191,86 @@ def test_a_replay_leaves_the_notebooks_base_as_it_is():
     assert base.trainable
 
 
-def test_a_function_named_like_one_of_keras_is_not_confused_with_it():
+def test_functions_that_share_a_name_with_keras_or_each_other_come_back():
     def mse(truth, guess):
-        return 7.0
+        return keras.ops.mean(keras.ops.abs(truth - guess), axis=-1)
 
     def relu(x):
         return -x
 
-    def namesakes(*call):
-        return {"val_loss": [mse(0, 0)]}, linear_model(0.1, keras.layers.Activation(relu))
+    def times(factor):
+        def scaled(x):
+            return factor * x
 
-    result, said = noticing(namesakes, {"a": [1]})
-    model = result.best_model()
-    assert model.loss == "mse"
-    is_mixed_up = model.layers[0].activation is not relu
-    assert is_mixed_up == ("`relu` has the name of one of Keras's" in said)
+        return scaled
+
+    def namesakes(*call):
+        model = keras.Sequential([keras.Input((3,))])
+        for activation in "relu", relu, times(2), times(3):
+            model.add(keras.layers.Activation(activation))
+        model.compile("sgd", mse, metrics=["mse"])
+        return {"val_loss": [1.0]}, model
+
+    truth = -6 * np.maximum(X, 0)
+    for _ in "scanned", "resumed":
+        model = quick_scan(namesakes, {"a": [1]}).best_model()
+        np.testing.assert_allclose(model(X), truth, atol=1e-5)
+    assert model.evaluate(X, truth + 2, verbose=0) == pytest.approx([2, 4], 1e-4)
+    with pytest.raises(TpuMagicError, match=r"(?s)relu.*custom_objects"):
+        tpu_magic.load("quick").best_model()
+    own = {"relu": relu, "mse": mse, "scaled": times(2), "scaled'": times(3)}
+    model = tpu_magic.load("quick").best_model(custom_objects=own)
+    np.testing.assert_allclose(model(X), truth, atol=1e-5)
+
+
+@pytest.mark.once
+def test_a_class_named_like_one_of_keras_is_not_taken_for_it():
+    class L2(keras.regularizers.L2):
+        def __call__(self, weight):
+            return 7.0
+
+    def function(*call):
+        layer = keras.layers.Dense(1, kernel_regularizer=L2())
+        return {"val_loss": [1.0]}, linear_model(0.1, layer)
+
+    assert quick_scan(function, {"a": [1]}).best_model().losses == [7]
+    with pytest.raises(TpuMagicError, match=r"(?s)L2.*custom_objects"):
+        tpu_magic.load("quick").best_model()
+
+
+@pytest.mark.once
+def test_adapters_keep_their_scale():
+    def adapted(*call):
+        model = linear_model()
+        model.layers[0].enable_lora(1, lora_alpha=8)
+        model.layers[0].lora_kernel_b.assign([[1.0]])
+        return {"val_loss": [squared_error(model)]}, model
+
+    result = quick_scan(adapted, {"a": [1]})
+    assert squared_error(result.best_model()) == pytest.approx(result.data["val_loss"][0], 1e-4)
+
+
+def centring(x_train, y_train, x_val, y_val, params):
+    if len(x_train) == len(X) and params["breaks"]:
+        raise ValueError("too many rows")
+    mean = x_train.mean(axis=0)
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Lambda(lambda x: x - mean)])
+    return {"val_loss": [1.0]}, model
+
+
+@pytest.mark.once
+def test_a_resumed_refit_is_rebuilt_from_all_rows():
+    for _ in "scanned", "resumed":
+        model = quick_scan(centring, {"breaks": [False]}, refit=True).best_model()
+        np.testing.assert_allclose(model(X), X - X.mean(axis=0), atol=1e-5)
+
+
+@pytest.mark.once
+def test_no_other_model_stands_in_for_a_refit_that_failed():
+    result, _ = noticing(centring, {"breaks": [True]}, refit=True)
+    with pytest.raises(TpuMagicError, match=r"(?s)too many rows.*`load_model\(0\)`"):
+        result.best_model()
+    assert result.load_model(0)(X).shape == X.shape
 
 
 @pytest.mark.filterwarnings("ignore:Only the weights are stored")
@@ -213,9 +290,8 @@ def test_a_model_that_is_never_called_itself_gets_its_weights():
         return {"val_loss": [1.0]}, pair
 
     assert quick_scan(function, {"a": [1]}).best_model().decoder.get_weights()[1] == [7]
-    with pytest.warns(TpuMagicWarning, match="no outputs to average"):
-        best = quick_scan(function, {"a": [1]}, repeats=2).best_model()
-    assert best.decoder.get_weights()[1] == [7]
+    with pytest.raises(TpuMagicError, match="no outputs"):
+        quick_scan(function, {"a": [1]}, repeats=2, refit=False).best_model()
 
 
 @pytest.mark.once

@@ -11,6 +11,7 @@ import numpy as np
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.patching import patched
 from tpu_magic.data.arrays import is_float
+from tpu_magic.evaluation.averaging import MODEL_OBSTACLES
 from tpu_magic.fitting.engine import overrides
 
 _METHODS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
@@ -25,23 +26,24 @@ def averaged(members: Sequence[keras.Model], x: Any = None) -> keras.Model:
     for number, member in enumerate(members):
         member.name = f"member_{number}"  # Each evaluation gave its model the same one.
     try:
-        if type(first).call is keras.Model.call:
-            raise ValueError("they have no `call`")
         inputs = _inputs_like(first, x)
         outputs = [member(inputs) for member in members]
         shapes = [keras.tree.map_structure(lambda part: str(part.shape), each) for each in outputs]
         if other := next((shape for shape in shapes if shape != shapes[0]), None):
             raise ValueError(f"one gives outputs of shape {shapes[0]}, and another {other}")
+        if not all("float" in part.dtype for part in keras.tree.flatten(outputs)):
+            raise ValueError(MODEL_OBSTACLES["discrete_output"])  # A subclass shows it only now.
     except Exception as error:  # Each layer has its own for an input that does not fit.
         raise TpuMagicError(
             f"These models cannot be averaged: {first_cause(error)[:300]}\nAll need the same "
-            "inputs and outputs. `best_models(n)` gives each trial's on its own."
+            "inputs and float outputs. `best_models(n)` gives each trial's on its own, and "
+            "`refit=True` trains one model in place of the winner's folds."
         ) from error
 
     columns = list(zip(*map(keras.tree.flatten, outputs), strict=True))
     names = _output_names(first, len(columns))
     means = [
-        keras.layers.Average(name=name, dtype=_float_type(column[0]))(list(column))
+        keras.layers.Average(name=name, dtype=column[0].dtype)(list(column))
         for name, column in zip(names, columns, strict=True)
     ]
     kind = keras.Model
@@ -155,7 +157,3 @@ def _output_names(model: keras.Model, count: int) -> list[str | None]:
     """Losses and targets that are given by name must find their outputs."""
     names = list(getattr(model, "output_names", None) or ())
     return names if len(set(names)) == len(names) == count else [None] * count
-
-
-def _float_type(output: Any) -> str:
-    return str(output.dtype if "float" in output.dtype else keras.config.floatx())

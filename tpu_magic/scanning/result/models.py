@@ -10,17 +10,30 @@ import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify, saying_once
-from tpu_magic.evaluation.isolation.shared_data import SharedData
+from tpu_magic.data.splits import ALL_ROWS
+from tpu_magic.evaluation.averaging import MODEL_OBSTACLES, obstacle_to_average
 from tpu_magic.evaluation.runner import Setup
-from tpu_magic.evaluation.seen_rows import are_prepared_alike
+from tpu_magic.evaluation.seen_rows import model_obstacle
 from tpu_magic.scanning.result.ensembles import averaged
 from tpu_magic.scanning.result.live import LiveParts
-from tpu_magic.scanning.result.replay import Replay, Stop
+from tpu_magic.scanning.result.replay import TRAINING, Replay, Stop
 from tpu_magic.search.talos_adapter import with_talos_metrics
-from tpu_magic.storage import EvaluationRecord, StoredRun, TrialRecord
-from tpu_magic.storage.model_configs import functions_in, is_stored_as, lambdas_in, outline
-from tpu_magic.storage.model_files import Definitions, describe
+from tpu_magic.storage import EvaluationRecord, RefitRecord, StoredRun, TrialRecord
+from tpu_magic.storage.model_configs import (
+    functions_in,
+    is_stored_as,
+    lambdas_in,
+    outline,
+    under_stored_names,
+)
+from tpu_magic.storage.model_files import Definitions, compile_settings, describe
 from tpu_magic.storage.model_loading import ModelFile, UnloadableError
+
+_CURE_FOR_FOLDS = (
+    "Use one model that trained on all rows: scan with `refit=True`, which trains only the winner "
+    "again, and call `best_model()`. For another trial, leave only its parameters in `params`."
+)
+_CURE_FOR_TRIALS = "Use one model: `best_model()` gives the winner's."
 
 
 class Models:
@@ -29,6 +42,21 @@ class Models:
         self._rows = {trial.number: row for row, trial in enumerate(trials)}
         self._found: dict[str, Definitions] = {}  # By replaying, under each file's name.
 
+    def final(
+        self, winner: TrialRecord, custom_objects: Mapping[str, Any] | None = None
+    ) -> keras.Model:
+        """The winner's refit, if it was given one. No other model stands in for that."""
+        refit = self._run.refits.get(winner.number)
+        if refit is None:
+            return self.of_trials([winner], custom_objects)
+        if refit.status != "completed":
+            raise TpuMagicError(
+                f"The winner's refit {refit.status}, so no model has trained on all rows: "
+                f"{refit.error}\nMend that and run the scan's cell again, or take the search's "
+                f"own model with `load_model({self._rows[winner.number]})`."
+            )
+        return self.of_evaluation(winner, refit, custom_objects)
+
     def of_trials(
         self, trials: Sequence[TrialRecord], custom_objects: Mapping[str, Any] | None = None
     ) -> keras.Model:
@@ -36,26 +64,17 @@ class Models:
         parts = [(trial, each) for trial in trials for each in self._run.evaluations_of(trial)]
         if len(parts) == 1:
             return self.of_evaluation(*parts[0], custom_objects)
-        if not are_prepared_alike([evaluation for _, evaluation in parts]):
-            notify(
-                "These models were trained on differently prepared rows, as when the function fits "
-                "a scaler in each fold. Their average gives all the same input, which suits at "
-                "most one. Prepare the rows before the scan, or in the model, as "
-                "`keras.layers.Normalization` does."
-            )
+        cure = _CURE_FOR_FOLDS if len(trials) == 1 else _CURE_FOR_TRIALS
+        _refuse_average(obstacle_to_average([evaluation for _, evaluation in parts]), cure)
         with saying_once():
             members = [self.of_evaluation(*part, custom_objects, compiled=False) for part in parts]
-        if len(trials) == 1 and type(members[0]).call is keras.Model.call:
-            notify(
-                "The trial's models have no `call`, and so no outputs to average. This is the one "
-                "of its first fold and repeat."
-            )
-            return self.of_evaluation(*parts[0], custom_objects)
+        # The records of earlier releases do not say.
+        _refuse_average(MODEL_OBSTACLES.get(model_obstacle(members[0]) or ""), cure)
         ensemble = averaged(members, self._live.x)
         file = self._file(parts[0][1])
         # A file with only weights has no settings, and the function has rebuilt that model.
         if not file.config.get("compile_config") and members[0].compiled:
-            file.config["compile_config"] = members[0].get_compile_config()
+            file.config["compile_config"] = compile_settings(members[0])
         try:
             file.compile(ensemble, self._definitions(file, custom_objects))
         except UnloadableError as error:
@@ -82,7 +101,10 @@ class Models:
         fold, repeat = evaluation.fold, evaluation.repeat
         seed = live.seed_of(trial, fold, repeat) if live.seed_of else 0
         setup = Setup(model=live.model, splits=live.splits)
-        return Replay(setup, trial.params, seed, self._rows[trial.number], fold, repeat)
+        split = evaluation.split
+        if split is None:
+            split = ALL_ROWS if isinstance(evaluation, RefitRecord) else fold
+        return Replay(setup, trial.params, seed, self._rows[trial.number], fold, repeat, split)
 
     def _load(
         self, trial: TrialRecord, evaluation: EvaluationRecord, given: Definitions, compiled: bool
@@ -98,6 +120,7 @@ class Models:
             if replay is None:
                 raise
             refusal = error  # Outside this block, it does not pass for the cause of other errors.
+        given = under_stored_names(given, file.config)
         rebuilding = _Rebuilding(file, replay, known, given, compiled)
         if (model := rebuilding.run()) is None:
             raise refusal
@@ -129,7 +152,9 @@ class Models:
     def _definitions(self, file: ModelFile, given: Mapping[str, Any] | None) -> Definitions:
         name = file.path.name
         noted = {**self._live.written.get(name, {}), **self._found.get(name, {})}
-        return {**_needed(file, {**self._live.definitions, **noted}), **(given or {})}
+        notebook = {**keras.saving.get_custom_objects(), **self._live.definitions}
+        known = _needed(file, under_stored_names(notebook, file.config) | noted)
+        return known | under_stored_names(given or {}, file.config)
 
 
 @dataclass
@@ -143,10 +168,10 @@ class _Rebuilding:
     compiled: bool
     # Weights that the function's own model shares with the notebook, and their stored values.
     shared: list[tuple[keras.Variable, np.ndarray]] = field(default_factory=list)
+    trained: list[Any] = field(default_factory=list)
 
     def run(self) -> keras.Model | None:
-        with SharedData().lent(self.replay.data):
-            model = self.replay.until(self._look)
+        model = self.replay.until(self._look, TRAINING)
         if not all(np.array_equal(weight.numpy(), stored) for weight, stored in self.shared):
             raise TpuMagicError(
                 f"Keras cannot make the model in {self.file.path} from its configuration, and "
@@ -157,8 +182,9 @@ class _Rebuilding:
 
     def _look(self, stop: Stop) -> keras.Model | None:
         model, stored = stop.model, self.file.config
-        if not isinstance(model, keras.Model):
+        if not isinstance(model, keras.Model) or (stop.method and model in self.trained):
             return None
+        self.trained.append(model)
         if not model.built and type(model).__name__ == stored.get("class_name"):
             with suppress(Exception):  # It may be another model, for inputs of another shape.
                 model.build_from_config(stored["build_config"])
@@ -176,7 +202,7 @@ class _Rebuilding:
             return _load(self.file, self.known, self.compiled)
         if is_alike:
             return self._filled(model)
-        if stop.arguments is not None:
+        if stop.method:
             inform(
                 "The stored model needs code that the model function reaches only after a `fit`, "
                 "so that `fit` runs again."
@@ -191,12 +217,16 @@ class _Rebuilding:
         return model
 
 
+def _refuse_average(obstacle: str | None, cure: str) -> None:
+    if obstacle:
+        raise TpuMagicError(f"These models cannot be averaged, because {obstacle}. {cure}")
+
+
 def _needed(file: ModelFile, definitions: Definitions) -> Definitions:
     """Keras would let any function called `mse` take the place of the text "mse"."""
     named = functions_in(file.config)
-    return with_talos_metrics(
-        {name: it for name, it in definitions.items() if isinstance(it, type) or name in named}
-    )
+    needed = {name: it for name, it in definitions.items() if isinstance(it, type) or name in named}
+    return with_talos_metrics(needed)
 
 
 def _load(file: ModelFile, definitions: Definitions, compiled: bool) -> keras.Model:

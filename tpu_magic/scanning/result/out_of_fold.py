@@ -1,31 +1,32 @@
 """Each row's prediction by the models that did not train on it."""
 
-import math
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
+from keras.layers import RNN
 
-from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import saying_once
-from tpu_magic.data.splits import Splits
-from tpu_magic.evaluation.isolation.shared_data import SharedData
-from tpu_magic.evaluation.seen_rows import Examples, held_examples
+from tpu_magic.common.errors import TpuMagicError, first_cause
+from tpu_magic.common.notices import inform, saying_once
+from tpu_magic.connection import connect
+from tpu_magic.data.arrays import map_leaves, named_leaves
+from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.row_hashes import row_hashes
+from tpu_magic.data.splits import Arguments, Splits
+from tpu_magic.data.subsets import take_rows
+from tpu_magic.evaluation.seen_rows import arrays_of, entry_of, input_digest, is_pair, row_count
 from tpu_magic.fitting.engine import overrides
 from tpu_magic.scanning.result.ensembles import quiet_call
 from tpu_magic.scanning.result.models import Models
-from tpu_magic.scanning.result.replay import Replay, Stop
-from tpu_magic.scanning.result.row_order import origins
+from tpu_magic.scanning.result.replay import TRAINING, Replay, Stop
 from tpu_magic.storage import EvaluationRecord, TrialRecord
+from tpu_magic.upstream.keras_trainer import all_layers
 
-Scores = list[tuple[str, float]]
 _BATCH_SIZE = 256
 _CURE = (
-    "Pass the fold's prepared arrays to the first `fit` as `validation_data=(x, y)`, in the order "
-    "in which the function got them, or prepare them before the scan or in the model's own layers."
+    "Pass all of the fold's prepared rows to `fit` as `validation_data`, in the order in which "
+    "the function got them, or prepare them before the scan or in the model's own layers."
 )
 
 
@@ -36,16 +37,13 @@ def predict_out_of_fold(
     rows = splits.data.rows
     counts = np.zeros(rows)
     sums: list[np.ndarray] = []
-    with saying_once():
+    with saying_once(), connect().scope():
         for evaluation in evaluations:
-            load = partial(models.of_evaluation, trial, evaluation)
-            model = load()
+            model = models.of_evaluation(trial, evaluation, compiled=False)
             replay = models.replay(trial, evaluation)
             assert replay is not None
-            inputs, left_out = replay.data[2], splits.folds[evaluation.fold].validation
-            if prepared := _prepared_rows(load, evaluation, replay):
-                inputs, left_out = prepared.x, left_out[_places(prepared, replay)]
-            predicted = _call(model, "predict", inputs)
+            predicted, places = _Fold(model, evaluation, replay).predictions()
+            left_out = splits.folds[evaluation.fold].validation[places]
             parts = _numbers_for_each_row(predicted, len(left_out))
             sums = sums or [np.zeros((rows, *part.shape[1:])) for part in parts]
             np.add.at(counts, left_out, 1)
@@ -59,89 +57,134 @@ def predict_out_of_fold(
     return keras.tree.pack_sequence_as(predicted, means)
 
 
-def _prepared_rows(
-    load: Callable[[], keras.Model], evaluation: EvaluationRecord, replay: Replay
-) -> Examples | None:
-    """The fold's rows as the function scaled or encoded them. None if the model takes them raw.
+@dataclass(frozen=True)
+class _Prepared:
+    """The held-out rows that a call in a replay was given."""
 
-    Each guess is tried on a model of its own, because an `evaluate` that fails ruins it.
-    """
-    x_train, _, x_val, y_val = replay.data
-    raw_train, raw_val = _digest(x_train), _digest(x_val)
-    seen = evaluation.input_digests
-    if {raw_train, raw_val}.intersection(seen):
-        return None
-    if seen and (held := held_examples(seen[-1])):
-        return held
-    losses = _stored_losses(evaluation)
-    # An accuracy is too coarse to vouch for a guess, but not for the rows that `fit` gets.
-    scores = losses or list(evaluation.metrics.items())
-
-    def takes_them_raw() -> bool:
-        return _gives_one_of(losses, load(), (x_val, y_val), tolerance=1e-3)
-
-    def look(stop: Stop) -> Examples | bool:
-        """The first `fit`'s validation rows if they are the model's, or else whether all is raw."""
-        arguments = stop.arguments or {}
-        data = arguments.get("validation_data")
-        given = Examples.of(*data[:2]) if isinstance(data, tuple | list) else None
-        # The score, loosely, for rows that another machine or batch size rounds otherwise.
-        if given and (given.digest in seen or _gives_one_of(scores, model, data, 2e-2)):
-            return given.copy()
-        is_raw = raw_train is not None and raw_train == _digest(arguments.get("x"))
-        return is_raw and (data is None or (given is not None and given.digest == raw_val))
-
-    # Nothing was seen of streams, of a model's own `fit`, and in the runs of earlier releases.
-    if not seen and takes_them_raw():
-        return None
-    model = load()
-    with SharedData().lent(replay.data):  # The function may prepare them in place.
-        found = replay.until(look)
-    if isinstance(found, Examples):
-        return found
-    if takes_them_raw() if seen else found:
-        return None
-    raise TpuMagicError(
-        f"`out_of_fold` cannot tell how the model function prepares its inputs. {_CURE}"
-    )
+    call: int
+    predicted: Any
+    is_raw: bool = False
+    targets: np.ndarray | None = None  # Their hashes, if the inputs are the recorded ones.
 
 
-def _places(prepared: Examples, replay: Replay) -> np.ndarray:
-    fold = replay.data[2:]
-    places = origins((prepared.x, prepared.y), fold)
-    if places is None:
-        raise TpuMagicError(
-            "`out_of_fold` cannot tell which row of `x` each prediction is for: the rows that the "
-            f"model was scored on do not show the fold's targets in their order. {_CURE}"
-        )
-    return places
+class _Fold:
+    """Finds a model's held-out rows in the form that it takes, and which of the fold's each is."""
 
+    def __init__(self, model: keras.Model, evaluation: EvaluationRecord, replay: Replay) -> None:
+        self._model, self._evaluation, self._replay = model, evaluation, replay
+        self._rows = row_count(replay.data[2])
+        self._raw = {input_digest(x) for x in replay.data[::2]} - {None}
 
-def _stored_losses(evaluation: EvaluationRecord) -> Scores:
-    """The function may return another score, and `fit` may have put the best weights back."""
-    curves = [each.get("val_loss") for each in (evaluation.history, *evaluation.curves)]
-    losses = [loss for curve in curves if curve for loss in (curve[-1], min(curve))]
-    losses += [evaluation.metrics["val_loss"]] if "val_loss" in evaluation.metrics else []
-    return [("val_loss", loss) for loss in losses]
-
-
-def _gives_one_of(scores: Scores, model: keras.Model, data: Any, tolerance: float) -> bool:
-    x, y, weights = keras.utils.unpack_x_y_sample_weight(tuple(data))
-    if scores:
-        with suppress(Exception):  # Rows that are not prepared may fail in any layer.
-            logs = _call(model, "evaluate", x, y, sample_weight=weights, return_dict=True)
-            given = {f"val_{name}": value for name, value in logs.items()}
-            return any(
-                math.isclose(given.get(name, math.nan), score, rel_tol=tolerance)
-                for name, score in scores
+    def predictions(self) -> tuple[Any, np.ndarray]:
+        """The predictions, and the place of each in the fold."""
+        x_train, y_train, x_val, y_val = self._replay.data
+        in_order = np.arange(self._rows)
+        is_raw = not self._raw.isdisjoint(self._evaluation.input_digests)
+        if is_raw or (first := self._prepared(self._replay.data)).is_raw:
+            return self._predict(x_val), in_order
+        if first.targets is not None and len(np.unique(first.targets)) == self._rows:
+            ours = row_hashes(arrays_of(y_val), self._rows)
+            if np.array_equal(np.sort(ours), np.sort(first.targets)):
+                return first.predicted, np.argsort(ours)[np.argsort(np.argsort(first.targets))]
+        # A function that keeps the order of its rows passes on any other order, too.
+        shift = np.roll(in_order, 1)
+        shifted = map_leaves(lambda part: take_rows(part, shift), (x_val, y_val))
+        second = self._prepared((x_train, y_train, *shifted), first.call)
+        if not _follows(first, second, shift):
+            raise TpuMagicError(
+                "`out_of_fold` cannot tell which row of `x` each prediction is for: the model "
+                f"function reorders its held-out rows, or prepares them at random. {_CURE}"
             )
-    return False
+        return first.predicted, in_order
+
+    def _prepared(self, data: Arguments, call: int | None = None) -> _Prepared:
+        """From the first call that has the model's held-out rows, or from that `call`."""
+        evaluation, methods = self._evaluation, list[str]()
+        raw_rows = _rows_of(data[0])  # Now, as the function may change them in place.
+
+        def look(stop: Stop) -> _Prepared | None:
+            if stop.method is None:
+                return None
+            number, trains = len(methods), stop.method in TRAINING
+            is_known = stop.method == "fit" and methods.count("fit") == evaluation.validating_fit
+            methods.append(stop.method)
+            x, y, steps = _held_out(stop)
+            digest = input_digest(x)
+            is_recorded = digest is not None and [digest] == evaluation.input_digests[-1:]
+            if number == call or (call is None and (is_known or is_recorded or self._fits(stop))):
+                trained = _rows_of(stop.arguments.get("x")) if trains and x is None else None
+                if digest in self._raw or (trained and trained <= raw_rows):
+                    return _Prepared(number, None, is_raw=True)
+                if is_stream(x) or (x is not None and row_count(x) in (0, self._rows)):
+                    predicted = self._predict(x, steps)
+                    if len(keras.tree.flatten(predicted)[0]) == self._rows:
+                        is_of_use = y is not None and (is_recorded or call is not None)
+                        targets = row_hashes(arrays_of(y), self._rows) if is_of_use else None
+                        return _Prepared(number, predicted, targets=targets)
+            if trains:
+                inform(
+                    "`out_of_fold` needs rows that the model function prepares after training, "
+                    "so it trains again. To spare that, pass them to `fit` as `validation_data`."
+                )
+            return None
+
+        refusal = "`out_of_fold` cannot tell how the model function prepares its inputs"
+        try:
+            prepared = self._replay.until(look, (*TRAINING, "evaluate", "predict"), data)
+        except Exception as error:  # Whatever the function raises, or the model for its rows.
+            raise TpuMagicError(f"{refusal}: {first_cause(error)[:300]}\n{_CURE}") from error
+        if prepared is None:
+            raise TpuMagicError(f"{refusal}. {_CURE}")
+        return prepared
+
+    def _fits(self, stop: Stop) -> bool:
+        """Whether the call may be the model's own, where the record does not say which is."""
+        evaluation = self._evaluation
+        if evaluation.validating_fit is not None or len(evaluation.input_digests) > 1:
+            return False
+        return len(evaluation.curves) < 2 and entry_of(stop.model) == entry_of(self._model)
+
+    def _predict(self, x: Any, steps: int | None = None) -> Any:
+        model, options = self._model, {"steps": steps} if steps else {}
+        stateful = [one for one in all_layers(model) if isinstance(one, RNN) and one.stateful]
+        for layer in stateful:
+            layer.reset_state()
+        if overrides(model, "predict"):
+            return quiet_call(model.predict, x, **options)
+        fixed = [each.shape[0] for each in getattr(model, "inputs", None) or () if each.shape]
+        fixed += [layer.states[0].shape[0] for layer in stateful]
+        batch_size = None if is_stream(x) else next(filter(None, fixed), _BATCH_SIZE)
+        return model.predict(x, batch_size=batch_size, verbose=0, **options)
 
 
-def _call(model: keras.Model, method: str, *args: Any, **kwargs: Any) -> Any:
-    if overrides(model, method):
-        return quiet_call(getattr(model, method), *args, **kwargs)
-    return getattr(model, method)(*args, batch_size=_BATCH_SIZE, verbose=0, **kwargs)
+def _rows_of(x: Any) -> set[Any]:
+    """Its rows in any order, and their shapes. Empty for a stream."""
+    arrays = arrays_of(x)
+    shapes = {(name, part.shape[1:]) for name, part in named_leaves(arrays, "")}
+    return shapes and shapes | set(row_hashes(arrays, row_count(arrays)).tolist())
+
+
+def _held_out(stop: Stop) -> tuple[Any, Any, int | None]:
+    """The inputs and targets that a call scores on, and its number of batches."""
+    given = stop.arguments
+    if stop.method not in TRAINING:
+        return given.get("x"), given.get("y"), given.get("steps")
+    data = given.get("validation_data")
+    x, y = data[:2] if is_pair(data) else (data, None)
+    return x, y, given.get("validation_steps")
+
+
+def _follows(first: _Prepared, second: _Prepared, shift: np.ndarray) -> bool:
+    """Whether the second has the first's rows, shifted. A stateful model shows it by targets."""
+    if second.is_raw:
+        return False
+    if first.targets is not None and len(np.unique(first.targets)) > 1:
+        return np.array_equal(first.targets[shift], second.targets)
+    parts = (_numbers_for_each_row(each.predicted, len(shift)) for each in (first, second))
+    return all(
+        np.allclose(one[shift], other, atol=1e-2 * np.nanstd(one), equal_nan=True)
+        for one, other in zip(*parts, strict=True)
+    )
 
 
 def _numbers_for_each_row(predicted: Any, rows: int) -> list[np.ndarray]:
@@ -152,8 +195,3 @@ def _numbers_for_each_row(predicted: Any, rows: int) -> list[np.ndarray]:
             "else. Return arrays from it that have a row for each of its inputs."
         )
     return parts
-
-
-def _digest(x: Any) -> str | None:
-    examples = Examples.of(x)
-    return examples.digest if examples else None

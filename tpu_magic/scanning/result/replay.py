@@ -8,9 +8,9 @@ import functools
 import inspect
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,20 +22,24 @@ from tpu_magic.common.patching import patched
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.evaluation.isolation.copying import own_copy
+from tpu_magic.evaluation.isolation.shared_data import SharedData
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.evaluation.runner import Evaluation, Setup
+from tpu_magic.fitting.engine import overrides
 from tpu_magic.identity.reach import reach
 from tpu_magic.search.talos_adapter import unpack_return
 
 T = TypeVar("T")
+TRAINING = ("fit", "train_on_batch")
 
 
 @dataclass(frozen=True)
 class Stop:
-    """A model that the function is about to train with `arguments`, or else returns."""
+    """A model whose `method` the function is about to call, or else one that it returns."""
 
     model: Any
-    arguments: dict[str, Any] | None = None
+    method: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
 
 
 class _Leave(BaseException):
@@ -50,29 +54,35 @@ class Replay:
     row: int
     fold: int
     repeat: int
+    split: int
 
     @functools.cached_property
     def data(self) -> Arguments:
-        return self.setup.splits.arguments(self.fold)
+        return self.setup.splits.arguments(self.split)
 
     def shared(self) -> list[tuple[str, Any]]:
         """What the function can reach of the notebook. Its models are put back after a replay."""
         return reach(self.setup.model, self.params).objects
 
-    def until(self, look: Callable[[Stop], T | None]) -> T | None:
+    def until(
+        self,
+        look: Callable[[Stop], T | None],
+        methods: Collection[str],
+        data: Arguments | None = None,
+    ) -> T | None:
         """The first answer of `look`. While it gives None, the function goes on, and trains."""
+        data = data or self.data
         with ExitStack() as stack:
+            stack.enter_context(SharedData().lent(data))  # It may prepare them in place.
             stack.callback(SharedModels(self.shared()).restore)
             stack.enter_context(Settings.current().applied())
             stack.enter_context(seeded(self.seed))
             # `trial()` is the evaluation's own, but for its folder, whose files must stay.
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tpu_magic-")))
             stack.enter_context(self._context(scratch).entered())
-            for name in ("fit", "train_on_batch"):
-                method = _stopping(getattr(keras.Model, name), look)
-                stack.enter_context(patched(keras.Model, name, method))
+            stack.enter_context(_stopping(methods, look))
             try:
-                returned = self.setup.model(*self.data, own_copy(self.params))
+                returned = self.setup.model(*data, own_copy(self.params))
             except _Leave as leave:
                 (answer,) = leave.args
             else:
@@ -87,6 +97,7 @@ class Replay:
             trial=self.row,
             fold=self.fold,
             repeat=self.repeat,
+            split=self.split,
             params=self.params,
             seed=self.seed,
             folder=folder,
@@ -95,22 +106,41 @@ class Replay:
         return EvaluationContext(self.setup, evaluation, lambda key, event: False)
 
 
-def _stopping(method: Callable[..., Any], look: Callable[[Stop], Any]) -> Callable[..., Any]:
-    """`method`, which first shows `look` each model that this thread has not yet shown it."""
-    thread = threading.get_ident()
-    shown: list[Any] = []
+@contextmanager
+def _stopping(methods: Collection[str], look: Callable[[Stop], Any]) -> Iterator[None]:
+    """Show `look` this thread's calls of those methods, but not the calls that they make."""
+    watched = {threading.get_ident()}
 
-    @functools.wraps(method)
-    def stopping(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread and not any(model is other for other in shown):
-            shown.append(model)
-            arguments = inspect.signature(method).bind(model, *args, **kwargs).arguments
+    def call(name: str, method: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (thread := threading.get_ident()) not in watched:
+            return method(model, *args, **kwargs)
+        watched.remove(thread)
+        try:
+            named = inspect.signature(method).bind(model, *args, **kwargs).arguments
+            first = {"x": args[0]} if args else {}  # Whatever a model's own method calls it.
             try:
-                answer = look(Stop(model, arguments))
+                answer = look(Stop(model, name, first | named | kwargs))
             except Exception as error:
                 answer = error
             if answer is not None:
                 raise _Leave(answer)
-        return method(model, *args, **kwargs)
+            return method(model, *args, **kwargs)
+        finally:
+            watched.add(thread)
 
-    return stopping
+    def attribute(model: Any, name: str) -> Any:
+        """A model with its own `predict` prepares rows itself, and Keras's methods get those."""
+        found = object.__getattribute__(model, name)
+        if name in methods and inspect.ismethod(found) and overrides(model, "predict"):
+            return functools.partial(call, name, found.__func__, found.__self__)
+        return found
+
+    def stopping(name: str) -> Callable[..., Any]:
+        method = getattr(keras.Model, name)
+        return functools.wraps(method)(lambda *args, **kwargs: call(name, method, *args, **kwargs))
+
+    with ExitStack() as stack:
+        for name in methods:
+            stack.enter_context(patched(keras.Model, name, stopping(name)))
+        stack.enter_context(patched(keras.Model, "__getattribute__", attribute))
+        yield

@@ -50,7 +50,7 @@ class ScanResult(TalosInterface):
         live: LiveParts,
     ) -> None:
         names = parameter_names(trials, session.params)
-        super().__init__(run, trials, names, live)
+        super().__init__(run, trials, names, live, self._contenders_for_talos)
         self._session, self._explorer, self._ranking = session, explorer, ranking_of(run)
         self.path: Path = run.path
         self.params = session.params
@@ -124,10 +124,7 @@ class ScanResult(TalosInterface):
         column of `data`. `saved` changes nothing, because models always come from disk. After
         `load`, pass your own layers and functions as `custom_objects`.
         """
-        best = self._contenders(metric, asc)[0]
-        if refit := self._run.refit_of(best):
-            return self._models.of_evaluation(best, refit, custom_objects)
-        return self._models.of_trials([best], custom_objects)
+        return self._models.final(self._contenders(metric, asc)[0], custom_objects)
 
     def load_model(self, trial: int, custom_objects: Mapping[str, Any] | None = None) -> Any:
         """Load the model of a row of `data`. With folds or repeats, it averages its models."""
@@ -222,6 +219,11 @@ class ScanResult(TalosInterface):
             or f"No trial in {self.path} has completed with a finite {metric!r}. "
             "See the `status` and `error` columns of `data`."
         )
+
+    def _contenders_for_talos(self, metric: str, asc: bool) -> list[TrialRecord]:
+        """`asc=False` is its default, also for a loss, and so counts only if nothing else can."""
+        is_said = asc or (metric != self.metric and infer_direction(metric) is None)
+        return self._contenders(metric, asc if is_said else None)
 
     def _scored_by(self, name: str) -> Sequence[TrialRecord]:
         """The trials, with a column of `data` as their metric if they have none of that name."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,31 +13,55 @@ from tpu_magic.backends import choose_backend
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.words import counted
 from tpu_magic.scanning.result.live import LiveParts
-from tpu_magic.search.objective import require_metric
 from tpu_magic.search.table import parameter_columns
-from tpu_magic.search.talos_adapter import evaluate_models
 from tpu_magic.storage import StoredRun, TrialRecord
-from tpu_magic.upstream.talos_internals import learning_entropy
+from tpu_magic.upstream.talos_internals import calling_chooser, learning_entropy, winner_sought
 
 if TYPE_CHECKING:
     from tpu_magic.scanning.result.models import Models
 
 
 class TalosInterface:
-    """The part of `ScanResult` that stands in for a `talos.Scan`."""
+    """The part of `ScanResult` that stands in for a `talos.Scan`.
 
-    data: pd.DataFrame
+    Talos's commands choose trials by sorting `data`, and offer no other way in. So `data` answers
+    them from the ranking, and is a plain frame for everyone else.
+    """
 
     def __init__(
-        self, run: StoredRun, trials: Sequence[TrialRecord], names: list[str], live: LiveParts
+        self,
+        run: StoredRun,
+        trials: Sequence[TrialRecord],
+        names: list[str],
+        live: LiveParts,
+        rank: Callable[[str, bool], list[TrialRecord]],
     ) -> None:
-        self._run, self._trials, self._live = run, trials, live
+        self._run, self._trials, self._live, self._rank = run, trials, live, rank
         self.run_dir: Path = run.path
         self.x, self.y = live.x, live.y
         self.round_history = [trial.history for trial in trials]
         self.parameter_columns = parameter_columns(trials, names)
         self.models = _OnDemand("model", len(trials), self._model_for_talos)
-        self.artifacts = [self._artifact(trial) for trial in trials]
+        self.artifacts = _OnDemand("artifact", len(trials), self._artifact)
+
+    @property
+    def data(self) -> pd.DataFrame:
+        """A row for each trial."""
+        if sought := winner_sought():
+            winner = pd.Index([_Winner(self._ranked_rows(*sought)[0])], dtype=object)
+            return pd.DataFrame({sought[0]: 0.0}, winner)
+        return self._data
+
+    @data.setter
+    def data(self, table: pd.DataFrame) -> None:
+        def sort_values(*args: Any, **kwargs: Any) -> Any:
+            if not (chooser := calling_chooser()):
+                return pd.DataFrame.sort_values(table, *args, **kwargs)
+            rows = self._ranked_rows(args[0], kwargs["ascending"])
+            return table.loc[self._with_models(rows) if chooser == "evaluate_models" else rows]
+
+        object.__setattr__(table, "sort_values", sort_values)  # No copy or pickle takes it along.
+        self._data = table
 
     @property
     def saved_models(self) -> Sequence[str | None]:
@@ -72,29 +96,26 @@ class TalosInterface:
     ) -> None:
         """Score the best models on parts of held-out data, and add the scores to `data`.
 
-        The arguments are those of Talos, so pass `asc=True` where lower is better. Trials that
-        have no model are passed over.
+        The arguments are those of Talos. Trials that cannot win, or have no model, are passed over.
         """
-        require_metric("metric", metric, list(self.data.select_dtypes("number")))
-        rows = [row for row in self.data.index if self._has_model(self._trials[row])]
-        if not rows:
-            raise TpuMagicError(
-                "No trial has a model to evaluate. Scan with `save_weights=True`, and return "
-                "`history, model` from the model function."
-            )
-        scores = evaluate_models(
-            self.data.loc[rows],
-            self.artifacts,
-            x_val,
-            y_val,
-            task,
-            n_models,
-            metric,
-            *args,
-            **kwargs,
+        from talos.commands.evaluate import evaluate_models
+
+        evaluate_models(self, x_val, y_val, task, n_models, metric, *args, **kwargs)
+
+    def _ranked_rows(self, metric: str, asc: bool) -> list[int]:
+        rows = {trial.number: row for row, trial in enumerate(self._trials)}
+        ranked = (rows[trial.number] for trial in self._rank(metric, asc))
+        if shown := [row for row in ranked if row in self._data.index]:
+            return shown
+        raise TpuMagicError("No trial that can win is left in `data`. Keep more of its rows.")
+
+    def _with_models(self, rows: list[int]) -> list[int]:
+        if rows := [row for row in rows if self._has_model(self._trials[row])]:
+            return rows
+        raise TpuMagicError(
+            "No trial has a model to evaluate. Scan with `save_weights=True`, and return "
+            "`history, model` from the model function."
         )
-        for column in scores:
-            self.data[column] = scores[column]
 
     @cached_property
     def _models(self) -> "Models":
@@ -115,21 +136,29 @@ class TalosInterface:
 
     def _model_for_talos(self, row: int) -> Any:
         """Talos looks here first. Given None, it loads the artifact with its `custom_objects`."""
-        trial = self._trials[row]
-        if self._has_model(trial):
-            with suppress(TpuMagicError):
-                return self._models.of_trials([trial])
-            return None
-        return self._models.of_trials([trial])  # Says why there is none.
+        if self._artifact(row) is None:
+            return self._load(row)  # Says why there is none.
+        with suppress(TpuMagicError):
+            return self._load(row)
+        return None
 
-    def _artifact(self, trial: TrialRecord) -> dict[str, Any] | None:
-        paths = [self._run.model_path(each) for each in self._run.evaluations_of(trial)]
+    def _artifact(self, row: int) -> dict[str, Any] | None:
+        paths = [self._run.model_path(each) for each in self._run.evaluations_of(self._trials[row])]
         if None in paths:
             return None
-        backend = _Backend(lambda custom_objects: self._models.of_trials([trial], custom_objects))
+        backend = _Backend(partial(self._load, row))
         if len(paths) == 1:
             return {"backend": backend, "path": str(paths[0])}
         return {"backend": backend, "paths": list(map(str, paths))}
+
+    def _load(self, row: int, custom_objects: Mapping[str, Any] | None = None) -> Any:
+        if isinstance(row, _Winner):
+            return self._models.final(self._trials[row], custom_objects)
+        return self._models.of_trials([self._trials[row]], custom_objects)
+
+
+class _Winner(int):
+    """A row that the ranking chose, which has `best_model()`. One that is named has its own."""
 
 
 class _Backend(str):
@@ -161,7 +190,7 @@ class _OnDemand(Sequence[Any]):
         return len(self._rows)
 
     def __getitem__(self, index: Any) -> Any:
-        rows = self._rows[index]
+        rows = index if isinstance(index, _Winner) else self._rows[index]
         return list(map(self._item, rows)) if isinstance(rows, range) else self._item(rows)
 
     def __repr__(self) -> str:
