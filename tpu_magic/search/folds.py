@@ -280,8 +280,8 @@ def _require_unscattered(neighbours: NDArray[np.integer], folds: list[Split]) ->
     validated = leaked = 0
     for split in folds if len(neighbours) else ():
         is_validated = np.isin(neighbours, split.validation)
-        validated += is_validated.sum()
-        leaked += (is_validated & np.isin(neighbours[:, ::-1], split.training)).sum()
+        validated += int(is_validated.sum())
+        leaked += int((is_validated & np.isin(neighbours[:, ::-1], split.training)).sum())
     if 3 * leaked > validated:
         raise TpuMagicError(
             "The rows of `x` are overlapping windows that are shuffled, so a split would validate "

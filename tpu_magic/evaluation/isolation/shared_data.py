@@ -52,11 +52,12 @@ class SharedData:
         key = tuple(map(id, arguments))
         copies = self._in_use.get(key) or _CopiedArguments(arguments)
         self._last = self._in_use[key] = copies
-        has_large = any(map(_is_large, leaves(arguments)))
+        handed = protected(arguments)
         try:
-            yield map_leaves(_protected, arguments) if has_large else arguments
+            yield handed
         except ValueError as error:
-            if has_large and "read-only" in str(error):  # NumPy has no error of its own for it.
+            # NumPy has no error of its own for this.
+            if handed is not arguments and "read-only" in str(error):
                 raise UnsoundScan(
                     "The model function changes its data in place, and an array over "
                     f"{_LARGEST_COPIED_ARRAY >> 20} MB is not copied for each trial. {_CURE}"
@@ -77,11 +78,17 @@ class SharedData:
             )
 
 
+def protected(arguments: Arguments) -> Arguments:
+    """With read-only views in place of large arrays, which then need no copy and no watching."""
+    has_large = any(map(_is_large, leaves(arguments)))
+    return map_leaves(_read_only_if_large, arguments) if has_large else arguments
+
+
 def _is_large(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.nbytes > _LARGEST_COPIED_ARRAY
 
 
-def _protected(value: Any) -> Any:
+def _read_only_if_large(value: Any) -> Any:
     if _is_large(value):
         value = value.view()
         value.flags.writeable = False

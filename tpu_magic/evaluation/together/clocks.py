@@ -20,10 +20,6 @@ _CLOCKS = (
 _DATES = (datetime.datetime, pd.Timestamp)
 
 
-def is_clock(value: Any) -> bool:
-    return isinstance(value, BuiltinFunctionType | MethodType) and value in _CLOCKS
-
-
 def reads_a_clock(function: Any) -> bool:
     """Whether it is a function of the user's that names one, as in `time.time()`."""
     if not (isinstance(function, FunctionType) and is_users(function)):
@@ -37,9 +33,13 @@ def reads_a_clock(function: Any) -> bool:
         value = variables.get(use.name)
         for name in use.path:
             value = _member(value, name)
-        if is_clock(value):
+        if _is_clock(value):
             return True
-    return False
+    return any(map(_is_clock, function.__defaults__ or ()))
+
+
+def _is_clock(value: Any) -> bool:
+    return isinstance(value, BuiltinFunctionType | MethodType) and value in _CLOCKS
 
 
 def _member(owner: Any, name: str) -> Any:

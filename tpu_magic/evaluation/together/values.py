@@ -24,10 +24,10 @@ import psutil
 
 from tpu_magic.evaluation.isolation.copying import Copies, Members
 from tpu_magic.evaluation.isolation.shared_callbacks import set_by_keras
-from tpu_magic.evaluation.isolation.shared_data import ARGUMENT_NAMES
+from tpu_magic.evaluation.isolation.shared_data import ARGUMENT_NAMES, protected
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.evaluation.runner import Evaluation, Setup
-from tpu_magic.evaluation.together.clocks import is_clock, reads_a_clock
+from tpu_magic.evaluation.together.clocks import reads_a_clock
 from tpu_magic.identity import bytecode
 from tpu_magic.identity.provenance import has_users_state, is_users
 from tpu_magic.identity.reach import reach
@@ -63,7 +63,7 @@ class ValueGuard:
 
     def watch(self, evaluation: Evaluation) -> None:
         """Take in what it can reach. Raises Unwatchable."""
-        data = self._setup.splits.arguments(evaluation.split)
+        data = protected(self._setup.splits.arguments(evaluation.split))
         self._follow({"the model function": self._setup.model})
         self._follow({"keras.saving.get_custom_objects()": keras.saving.get_custom_objects()})
         self._follow(dict(zip(ARGUMENT_NAMES, data, strict=True)))
@@ -108,7 +108,7 @@ class ValueGuard:
         """Copy the state of `value` itself, and return what it holds that `reach` leaves out."""
         if value in self._models or any(value is own for own in _PROCESS_GENERATORS):
             return ()  # Each evaluation has a state of its own in these.
-        if is_clock(value) or reads_a_clock(value):
+        if reads_a_clock(value):
             raise Unwatchable("they read a clock, which would run on while others train")
         if made := self._copies.add(name, value):
             if not made.is_whole:
