@@ -324,3 +324,9 @@ def test_the_confirmed_winner_s_curve_is_among_those_drawn(visit, tmp_path):
     explorer = visit(tmp_path / "scan.html", len(table))
     assert "50 of" in explorer.text(".tmx-curves .tmx-hint")
     assert explorer.find(".tmx-curves .tmx-highlight").count() > 0
+
+
+def test_without_a_direction_the_page_names_no_best_trial(show):
+    explorer = show(rows(6), direction=None)
+    assert "trial" not in explorer.text(".tmx-stat-winner")
+    assert explorer.find("td.tmx-score").count()

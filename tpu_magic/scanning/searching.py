@@ -107,6 +107,9 @@ class Search:
             self._unjudged |= restored
             self._restoring += map(self._plan.again, lacking)
             self._loop.run(self)
+            for row in map(self.row_of, lacking):
+                if error := self.trials[row].error:
+                    notify(f"Trial {row} did not complete this time, and cannot win: {error}")
 
     def finalists(self) -> dict[int, TrialRecord]:
         """By their rows."""
@@ -182,7 +185,7 @@ class Search:
         self._pending += map(self._plan.again, again)
         self._started -= len(again)
         if again:
-            inform("Some pruned trials run again, as too few of their betters can win.")
+            inform("Some pruned trials run again, as too few of the trials that beat them can win.")
         return bool(again)
 
     def _may_start_another(self) -> bool:

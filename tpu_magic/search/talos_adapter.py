@@ -1,4 +1,4 @@
-"""What a scan takes from Talos: ranges, sampling, the split, returns, reducers and evaluation.
+"""What a scan takes from Talos: ranges, sampling, the split, returns and reducers.
 
 Contract tests hold it against the real `talos.Scan`.
 """
@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from talos.backends import normalise_result
 from talos.parameters.ParamSpace import ParamSpace
 
@@ -87,15 +86,6 @@ def unpack_return(returned: Any) -> tuple[dict[str, float], dict[str, list[float
     metrics = {name: float(value) for name, value in result["metrics"].items()}
     history = {name: list(map(float, values)) for name, values in result["history"].items()}
     return metrics, history, result["model"]
-
-
-def evaluate_models(data: pd.DataFrame, artifacts: list[Any], *args: Any, **kwargs: Any) -> Any:
-    """The columns that Talos's `evaluate_models` adds for the rows of `data`."""
-    from talos.commands.evaluate import evaluate_models
-
-    scan = SimpleNamespace(data=data.copy(), artifacts=artifacts)
-    evaluate_models(scan, *args, **kwargs)
-    return scan.data.filter(regex=r"^eval_(mae|f1score)_(mean|std)$")
 
 
 def with_talos_metrics(definitions: Mapping[str, Any]) -> dict[str, Any]:
