@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.scans import Calls, X, Y, formula, noticing, quick_scan
+from support.scans import Calls, X, Y, formula, noticing, quick_scan, regression
 
 import tpu_magic
 from tpu_magic import TpuMagicError
@@ -82,7 +82,10 @@ def test_a_wrong_metric_does_not_spoil_a_stored_run():
     [({"keep": "best"}, "keep their last epoch"), ({"prune": "median"}, "none is pruned")],
 )
 def test_an_option_that_needs_the_metric_in_each_epoch_says_when_it_is_missing(option, notice):
-    assert notice in noticing(**option)[1]  # The formula calls no `fit`.
+    def model(*call):
+        return {"own_loss": [1.0]}, regression(*call)[1]
+
+    assert notice in noticing(model, {"rate": [0.1]}, metric="own_loss", **option)[1]
 
 
 def test_grid_size_and_plan_are_shown_before_the_first_trial(capsys):
