@@ -95,6 +95,17 @@ def test_a_layer_follows_a_variable_in_each_batch_and_in_each_prediction():
         assert_close(model.predict(ONES, verbose=0), 7 * ONES)
 
 
+@pytest.mark.jax
+def test_a_target_outlives_the_weight_that_was_assigned_to_it(fast, monkeypatch):
+    monkeypatch.setattr("tpu_magic.fitting.on_jax.programs._DONATE_ABOVE_BYTES", 0)
+    with on(1, fast):
+        target = keras.Variable([[0.0]], trainable=False)
+        model = identity(lambda true, guess: guess + target, 0.25)
+        follow = LambdaCallback(on_epoch_begin=lambda epoch, logs: target.assign(model.weights[0]))
+        history = model.fit(ONES, ZEROS, 8, 2, 0, callbacks=[follow]).history
+    assert_close((history["loss"], target.numpy().item()), ([2, 1.5], 0.75))
+
+
 def test_what_a_loss_assigns_is_kept():
     with on(1):
         total = keras.Variable(0.0, trainable=False)

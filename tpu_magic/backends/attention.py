@@ -64,7 +64,7 @@ def _capped(
     scores = cap * jnp.tanh(scores * (query.shape[-1] ** -0.5 if scale is None else scale) / cap)
     if bias is not None:  # After the cap, because it may stand for a mask.
         scores += bias
-    allowed = jnp.tri(*scores.shape[2:], dtype=bool) if is_causal else True
+    allowed = jnp.tri(query.shape[1], key.shape[1], dtype=bool) if is_causal else True
     if mask is not None:
         allowed = jnp.logical_and(allowed, mask)
     weights = jax.nn.softmax(jnp.where(allowed, scores, jnp.finfo(scores.dtype).min))

@@ -18,7 +18,7 @@ from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.patching import wrapped
 from tpu_magic.fitting.on_jax.state import Placement, State, Variables
 from tpu_magic.upstream.jax_gradients import without_gradient
-from tpu_magic.upstream.keras_variables import stateless_scope, values_of
+from tpu_magic.upstream.keras_variables import set_values, stateless_scope, values_of
 
 T = TypeVar("T")
 
@@ -65,6 +65,17 @@ def traced_step(
     if own + len(outside) > len(others):
         raise _Discovery
     return result, (trainable, [*after, *(run.values[id(v)] for v in outside)], *rest)
+
+
+def apart_from(arrays: Any, outside: Sequence[Any]) -> list[Any]:
+    """Their arrays, none of which a step that deletes `arrays` takes along.
+
+    After `target.assign(weight)`, both variables hold one array.
+    """
+    doomed = set(map(id, jax.tree.leaves(arrays))) if outside else set()
+    own = [jax.device_put(a, may_alias=False) if id(a) in doomed else a for a in values_of(outside)]
+    set_values(outside, own)
+    return own
 
 
 class _Run:
@@ -169,7 +180,7 @@ class _StepFunction:
         functools.update_wrapper(self, original)
         self._model, self._phase, self._original = model, phase, original
         self._outside: list[Any] = []
-        options = {}
+        options: dict[str, Any] = {}
         if everywhere := Placement().replicated:
             options["out_shardings"] = (None, everywhere, everywhere)
         self._compiled = jax.jit(self._traced, donate_argnums=0, **options)
@@ -185,7 +196,7 @@ class _StepFunction:
             changed = {place: run.values[id(variable)] for place, variable in enumerate(outside)}
         else:
             result, state, changed = discovering(
-                outside, lambda: self._compiled(state, values_of(outside), batch)
+                outside, lambda: self._compiled(state, apart_from(state, outside), batch)
             )
         for place, value in changed.items():
             outside[place].assign(value)

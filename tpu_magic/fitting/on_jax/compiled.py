@@ -14,6 +14,7 @@ from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.device_memory import drop_tables, is_out_of_memory
 from tpu_magic.fitting.engine import MAX_STEPS_IN_A_CALL, Logs, Phase, Progress
 from tpu_magic.fitting.feeds import Feed
+from tpu_magic.fitting.on_jax.carrying import apart_from
 from tpu_magic.fitting.on_jax.cutting import Parts, Places, changed, cut, seeds_in_the_way, without
 from tpu_magic.fitting.on_jax.features import Features, why_not_once
 from tpu_magic.fitting.on_jax.frozen import FrozenWeights
@@ -105,6 +106,8 @@ class JaxPasses:
         if traces.blank_metrics is None or not traces.is_stock:
             self._model.reset_metrics()
             traces.blank_metrics = values_of(traces.variables.groups[-1])
+        if traces.outside and all(plan.program.donates for plan in traces.resident.values()):
+            apart_from(Variables(self._model, phase).read(), traces.outside)
         request = self._request(phase, feed, progress)
         if gather := gatherer.get():
             if (logs := gather(request)) is not None:
