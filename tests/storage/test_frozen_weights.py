@@ -65,8 +65,8 @@ def test_trials_share_one_copy_and_the_winner_is_a_plain_file_too():
     np.testing.assert_allclose(outputs(stored.ensemble(3)), 2 * unit, atol=1e-4)
     plain = keras.saving.load_model(result.path / "models/1.keras")
     np.testing.assert_array_equal(outputs(plain), unit)
-    worst = talos.Restore(talos.Deploy(stored, "deployed", "val_loss", asc=False).path).model
-    np.testing.assert_allclose(outputs(worst), 3 * unit, atol=1e-4)
+    best = talos.Restore(talos.Deploy(stored, "deployed", "val_loss").path).model
+    np.testing.assert_allclose(outputs(best), unit, atol=1e-4)
 
     widened = quick_scan(heads, {"a": [2, 1, 3, 0.5]}, keep_models=2)
     assert files(widened) == ["1.trained.zip", "3.keras", "3.trained.zip", "frozen"]

@@ -3,7 +3,9 @@
 import json
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from inspect import Parameter, signature
 from typing import Any
 
 import keras
@@ -15,10 +17,12 @@ from tpu_magic.storage.model_configs import OWN, WEIGHTS_ONLY, Config, lambdas_i
 from tpu_magic.storage.model_freezing import content_of
 from tpu_magic.storage.model_parts import Frozen
 from tpu_magic.upstream.keras_saving import (
+    arguments_of,
     without_importing_tensorflow,
     wrapping_lambdas,
     wrapping_names,
 )
+from tpu_magic.upstream.keras_trainer import all_layers
 
 Definitions = dict[str, Any]  # Classes, functions and lambdas that are not Keras's own, by name.
 # What Keras raises for a layer whose arguments it cannot store.
@@ -33,7 +37,7 @@ def serialise(model: keras.Model) -> tuple[bytes, Frozen | None, Definitions]:
     only the weights.
     """
     try:
-        with _noting() as (named, lambdas):
+        with _noting() as (named, lambdas), _completing(model):
             content, frozen = content_of(model)
     except UNSAVABLE as error:
         with _by_its_weights(model):
@@ -51,7 +55,7 @@ def serialise(model: keras.Model) -> tuple[bytes, Frozen | None, Definitions]:
 def describe(model: keras.Model) -> tuple[Config, Definitions]:
     """The configuration that `serialise` would store, but for the code of its lambdas."""
     try:
-        with _noting(numbering=True) as (named, lambdas):
+        with _noting(numbering=True) as (named, lambdas), _completing(model):
             config = _config_of(model)
     except UNSAVABLE:
         with _by_its_weights(model):
@@ -114,6 +118,34 @@ def _noting(numbering: bool = False) -> Iterator[tuple[Definitions, list[Any]]]:
     with wrapping_names(noting_names), wrapping_lambdas(noting_lambdas), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The object being serialized includes a `lambda`")
         yield named, lambdas
+
+
+@contextmanager
+def _completing(model: keras.Model) -> Iterator[None]:
+    """An argument that a user's `get_config` leaves out would come back as its default."""
+
+    def completed(get_config: Callable[[], Config], given: Config) -> Config:
+        return given | get_config()
+
+    with ExitStack() as stack:
+        for layer in all_layers(model):
+            kind = type(layer)
+            if _is_of_keras(kind.get_config) or not _is_of_keras(kind.from_config):
+                continue
+            optional = signature(kind.__init__).parameters
+            given = {
+                name: value
+                for name, value in arguments_of(layer).items()
+                if name in optional and optional[name].default not in (value, Parameter.empty)
+            }
+            stack.enter_context(
+                patched(layer, "get_config", partial(completed, layer.get_config, given))
+            )
+        yield
+
+
+def _is_of_keras(method: Any) -> bool:
+    return str(method.__module__).startswith("keras")
 
 
 def _if_plain(values: Any) -> Any:

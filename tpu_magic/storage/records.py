@@ -119,9 +119,6 @@ class Result:
     logged_epochs: dict[str, list[int]] = field(default_factory=dict)
     reported: list[list[float]] = field(default_factory=list)  # Pairs of a step and a score.
     weight_count: int | None = None  # How many numbers its model holds.
-    # For each call of `fit`: its epochs up to the weights that were kept, and any changing rates.
-    kept_epochs: list[int] = field(default_factory=list)
-    rates: list[list[float]] = field(default_factory=list)
     # The logs of each `fit` and `evaluate`, in their order, for a refit to hear.
     calls: list[dict[str, Any]] = field(default_factory=list)
     is_unnamed: bool = False  # Its one metric is a bare number, under the scan's `metric`.

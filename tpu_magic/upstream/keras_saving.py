@@ -24,6 +24,7 @@ _STORE = PrivateName("keras.src.saving.saving_lib", "H5IOStore")
 _FILE = PrivateName("keras.src.saving.saving_lib.H5IOStore", "h5_file")
 _IS_TRAINABLE = PrivateName("keras.Layer", "_trainable")
 _MAY_TRAIN = PrivateName("keras.Layer", "_trainable_variables")
+_ARGUMENTS = PrivateName("keras.Layer", "_auto_config")
 # What `enable_lora` leaves on a KerasHub backbone, for `save_lora_weights`.
 LORA_ATTRIBUTES = ("_lora_enabled_layers", "_lora_rank")
 
@@ -87,6 +88,12 @@ def set_trainable_flags(layer: Any, flags: Sequence[bool]) -> None:
     _IS_TRAINABLE.set(layer, flags[0])
     for weight, flag in zip(_MAY_TRAIN.of(layer), flags[1:], strict=False):
         weight.trainable = flag
+
+
+def arguments_of(layer: Any) -> dict[str, Any]:
+    """Those that it was made with. Keras notes them only if all are plain values."""
+    noted = _ARGUMENTS.of(layer)
+    return {} if noted is None else dict(noted.config)
 
 
 def wrapping_names(wrap: Wrap) -> AbstractContextManager[None]:

@@ -152,6 +152,18 @@ def test_models_of_other_shapes_are_not_averaged(inputs, outputs):
         averaged([linear_model(), other])
 
 
+@pytest.mark.once
+def test_an_average_of_copies_has_their_penalty():
+    def penalised():
+        layer = keras.layers.Dense(1, kernel_initializer="ones", kernel_regularizer="l2")
+        return keras.Sequential([keras.Input((3,)), layer])
+
+    ensemble = averaged([penalised(), penalised()])
+    ensemble.save("both.keras")
+    for model in ensemble, keras.saving.load_model("both.keras"):
+        assert sum(map(float, model.losses)) == pytest.approx(3 * 0.01)
+
+
 class OwnLoss(keras.Sequential):
     def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
         return keras.ops.mean(keras.ops.abs(y - y_pred))

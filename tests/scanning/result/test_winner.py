@@ -238,6 +238,25 @@ def test_a_class_named_like_one_of_keras_is_not_taken_for_it():
         tpu_magic.load("quick").best_model()
 
 
+def test_an_argument_that_get_config_leaves_out_comes_back():
+    class Times(keras.layers.Layer):
+        def __init__(self, factor=1, **options):
+            super().__init__(**options)
+            self.inner = keras.layers.Rescaling(factor)
+
+        def call(self, x):
+            return self.inner(x)
+
+        def get_config(self):
+            return {"name": self.name}
+
+    def function(*call):
+        return {"val_loss": [1.0]}, keras.Sequential([keras.Input((3,)), Times(5)])
+
+    stored = tpu_magic.load(quick_scan(function, {"a": [1]}).path)
+    np.testing.assert_allclose(stored.best_model(custom_objects={"Times": Times})(X), 5 * X, 1e-5)
+
+
 @pytest.mark.once
 def test_adapters_keep_their_scale():
     def adapted(*call):

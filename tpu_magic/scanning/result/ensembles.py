@@ -13,8 +13,10 @@ from tpu_magic.common.patching import patched
 from tpu_magic.data.arrays import is_float
 from tpu_magic.evaluation.averaging import MODEL_OBSTACLES
 from tpu_magic.fitting.engine import overrides
+from tpu_magic.upstream.keras_trainer import all_layers
 
 _METHODS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
+_PENALTIES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 
 
 def averaged(members: Sequence[keras.Model], x: Any = None) -> keras.Model:
@@ -25,6 +27,7 @@ def averaged(members: Sequence[keras.Model], x: Any = None) -> keras.Model:
     first = members[0]
     for number, member in enumerate(members):
         member.name = f"member_{number}"  # Each evaluation gave its model the same one.
+        _share_penalties(member, len(members))
     try:
         inputs = _inputs_like(first, x)
         outputs = [member(inputs) for member in members]
@@ -120,6 +123,16 @@ def quiet_call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     except TypeError:
         return method(*args, **kwargs)
     return method(*args, verbose=0, **kwargs)
+
+
+def _share_penalties(member: keras.Model, count: int) -> None:
+    """Keras adds up the penalties of all members, where the loss should have their mean."""
+    for owner in (*all_layers(member), *member.weights):
+        names = [name for name in dir(owner) if name.endswith("regularizer") and name[0] != "_"]
+        for name in names:
+            if type(penalty := getattr(owner, name)) in _PENALTIES:
+                shares = {kind: factor / count for kind, factor in penalty.get_config().items()}
+                setattr(owner, name, type(penalty)(**shares))
 
 
 def _inputs_like(model: keras.Model, x: Any) -> Any:

@@ -31,7 +31,8 @@ from tpu_magic.storage.model_loading import ModelFile, UnloadableError
 
 _CURE_FOR_FOLDS = (
     "Use one model that trained on all rows: scan with `refit=True`, which trains only the winner "
-    "again, and call `best_model()`. For another trial, leave only its parameters in `params`."
+    "again, and call `best_model()`. For another trial, leave only its parameters in `params`. "
+    "Without `cv` and `repeats`, each trial has one model."
 )
 _CURE_FOR_TRIALS = "Use one model: `best_model()` gives the winner's."
 
@@ -143,8 +144,8 @@ class Models:
             kept = self._run.removed_models[path.name]
             raise TpuMagicError(
                 f"This trial's model was removed, because `keep_models={kept}` keeps only those "
-                "of the best trials. Its scores are kept. To train it again, scan its parameters "
-                "with `fresh=True`."
+                "of the best trials. Its scores are kept. To train it again, run the scan with a "
+                "`keep_models` that includes it."
             )
         parts = [path.with_name(name) for name in evaluation.model_parts]
         return ModelFile(path, parts, trusted=path.name in self._live.written)

@@ -12,10 +12,10 @@ from tpu_magic.common.notices import inform, saying_once
 from tpu_magic.connection import connect
 from tpu_magic.data.arrays import map_leaves, named_leaves
 from tpu_magic.data.kinds import is_stream
-from tpu_magic.data.row_hashes import row_hashes
+from tpu_magic.data.row_hashes import count_of, hashes_of
 from tpu_magic.data.splits import Arguments, Splits
 from tpu_magic.data.subsets import take_rows
-from tpu_magic.evaluation.seen_rows import arrays_of, entry_of, input_digest, is_pair, row_count
+from tpu_magic.evaluation.seen_rows import arrays_of, entry_of, input_digest, is_pair
 from tpu_magic.fitting.engine import overrides
 from tpu_magic.scanning.result.ensembles import quiet_call
 from tpu_magic.scanning.result.models import Models
@@ -63,8 +63,8 @@ class _Prepared:
 
     call: int
     predicted: Any
+    targets: np.ndarray  # Their hashes. Empty unless the inputs are the recorded ones.
     is_raw: bool = False
-    targets: np.ndarray | None = None  # Their hashes, if the inputs are the recorded ones.
 
 
 class _Fold:
@@ -72,7 +72,7 @@ class _Fold:
 
     def __init__(self, model: keras.Model, evaluation: EvaluationRecord, replay: Replay) -> None:
         self._model, self._evaluation, self._replay = model, evaluation, replay
-        self._rows = row_count(replay.data[2])
+        self._rows = count_of(replay.data[2])
         self._raw = {input_digest(x) for x in replay.data[::2]} - {None}
 
     def predictions(self) -> tuple[Any, np.ndarray]:
@@ -82,8 +82,8 @@ class _Fold:
         is_raw = not self._raw.isdisjoint(self._evaluation.input_digests)
         if is_raw or (first := self._prepared(self._replay.data)).is_raw:
             return self._predict(x_val), in_order
-        if first.targets is not None and len(np.unique(first.targets)) == self._rows:
-            ours = row_hashes(arrays_of(y_val), self._rows)
+        if len(np.unique(first.targets)) == self._rows:
+            ours = hashes_of(y_val)
             if np.array_equal(np.sort(ours), np.sort(first.targets)):
                 return first.predicted, np.argsort(ours)[np.argsort(np.argsort(first.targets))]
         # A function that keeps the order of its rows passes on any other order, too.
@@ -114,13 +114,12 @@ class _Fold:
             if number == call or (call is None and (is_known or is_recorded or self._fits(stop))):
                 trained = _rows_of(stop.arguments.get("x")) if trains and x is None else None
                 if digest in self._raw or (trained and trained <= raw_rows):
-                    return _Prepared(number, None, is_raw=True)
-                if is_stream(x) or (x is not None and row_count(x) in (0, self._rows)):
+                    return _Prepared(number, None, hashes_of(y), is_raw=True)
+                if is_stream(x) or (x is not None and count_of(x) in (0, self._rows)):
                     predicted = self._predict(x, steps)
                     if len(keras.tree.flatten(predicted)[0]) == self._rows:
-                        is_of_use = y is not None and (is_recorded or call is not None)
-                        targets = row_hashes(arrays_of(y), self._rows) if is_of_use else None
-                        return _Prepared(number, predicted, targets=targets)
+                        targets = y if is_recorded or call is not None else None
+                        return _Prepared(number, predicted, hashes_of(targets))
             if trains:
                 inform(
                     "`out_of_fold` needs rows that the model function prepares after training, "
@@ -161,7 +160,7 @@ def _rows_of(x: Any) -> set[Any]:
     """Its rows in any order, and their shapes. Empty for a stream."""
     arrays = arrays_of(x)
     shapes = {(name, part.shape[1:]) for name, part in named_leaves(arrays, "")}
-    return shapes and shapes | set(row_hashes(arrays, row_count(arrays)).tolist())
+    return shapes and shapes | set(hashes_of(arrays).tolist())
 
 
 def _held_out(stop: Stop) -> tuple[Any, Any, int | None]:
@@ -178,7 +177,7 @@ def _follows(first: _Prepared, second: _Prepared, shift: np.ndarray) -> bool:
     """Whether the second has the first's rows, shifted. A stateful model shows it by targets."""
     if second.is_raw:
         return False
-    if first.targets is not None and len(np.unique(first.targets)) > 1:
+    if len(np.unique(first.targets)) > 1:
         return np.array_equal(first.targets[shift], second.targets)
     parts = (_numbers_for_each_row(each.predicted, len(shift)) for each in (first, second))
     return all(

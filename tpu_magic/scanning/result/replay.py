@@ -71,9 +71,8 @@ class Replay:
         data: Arguments | None = None,
     ) -> T | None:
         """The first answer of `look`. While it gives None, the function goes on, and trains."""
-        data = data or self.data
         with ExitStack() as stack:
-            stack.enter_context(SharedData().lent(data))  # It may prepare them in place.
+            lent = stack.enter_context(SharedData().lent(data or self.data))
             stack.callback(SharedModels(self.shared()).restore)
             stack.enter_context(Settings.current().applied())
             stack.enter_context(seeded(self.seed))
@@ -82,7 +81,7 @@ class Replay:
             stack.enter_context(self._context(scratch).entered())
             stack.enter_context(_stopping(methods, look))
             try:
-                returned = self.setup.model(*data, own_copy(self.params))
+                returned = self.setup.model(*lent, own_copy(self.params))
             except _Leave as leave:
                 (answer,) = leave.args
             else:

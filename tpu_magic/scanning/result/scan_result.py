@@ -20,7 +20,7 @@ from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.talos_interface import TalosInterface
 from tpu_magic.scanning.view import advice_of, with_distributions
 from tpu_magic.search.confirmation import nearest_miss, ranking_of
-from tpu_magic.search.objective import require_metric
+from tpu_magic.search.objective import require_metric, why_unranked
 from tpu_magic.search.table import (
     confirmation_table,
     folds_table,
@@ -50,7 +50,7 @@ class ScanResult(TalosInterface):
         live: LiveParts,
     ) -> None:
         names = parameter_names(trials, session.params)
-        super().__init__(run, trials, names, live, self._contenders_for_talos)
+        super().__init__(run, trials, names, live)
         self._session, self._explorer, self._ranking = session, explorer, ranking_of(run)
         self.path: Path = run.path
         self.params = session.params
@@ -154,7 +154,7 @@ class ScanResult(TalosInterface):
     def ensemble(self, n: int = 1) -> Any:
         """One Keras model that averages the outputs of all the models of the `n` best trials.
 
-        It is compiled like the best one. Its loss includes the weight penalties of every member.
+        It is compiled like the best one.
         """
         return self._models.of_trials(self._top(n))
 
@@ -198,6 +198,9 @@ class ScanResult(TalosInterface):
     def _contenders(self, metric: str | None = None, asc: bool | None = None) -> list[TrialRecord]:
         """The trials that can win, best first. By the scan's own objective, finalists lead."""
         metric = metric or self.metric
+        is_as_scanned = metric == self.metric and asc is None
+        if is_as_scanned and (cause := why_unranked(self._trials, self._ranking)):
+            raise TpuMagicError(cause)
         scored = self._scored_by(metric)
         direction = self.direction if metric == self.metric else infer_direction(metric)
         if asc is not None:

@@ -1,5 +1,6 @@
 """What Talos documents for a finished scan, and what its commands read from one."""
 
+from abc import ABCMeta, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from tpu_magic.scanning.result.models import Models
 
 
-class TalosInterface:
+class TalosInterface(metaclass=ABCMeta):  # As a base, `ABC` would keep a `Scan` from becoming one.
     """The part of `ScanResult` that stands in for a `talos.Scan`.
 
     Talos's commands choose trials by sorting `data`, and offer no other way in. So `data` answers
@@ -29,14 +30,9 @@ class TalosInterface:
     """
 
     def __init__(
-        self,
-        run: StoredRun,
-        trials: Sequence[TrialRecord],
-        names: list[str],
-        live: LiveParts,
-        rank: Callable[[str, bool], list[TrialRecord]],
+        self, run: StoredRun, trials: Sequence[TrialRecord], names: list[str], live: LiveParts
     ) -> None:
-        self._run, self._trials, self._live, self._rank = run, trials, live, rank
+        self._run, self._trials, self._live = run, trials, live
         self.run_dir: Path = run.path
         self.x, self.y = live.x, live.y
         self.round_history = [trial.history for trial in trials]
@@ -102,9 +98,13 @@ class TalosInterface:
 
         evaluate_models(self, x_val, y_val, task, n_models, metric, *args, **kwargs)
 
+    @abstractmethod
+    def _contenders_for_talos(self, metric: str, asc: bool) -> list[TrialRecord]:
+        """The trials that can win, best first."""
+
     def _ranked_rows(self, metric: str, asc: bool) -> list[int]:
         rows = {trial.number: row for row, trial in enumerate(self._trials)}
-        ranked = (rows[trial.number] for trial in self._rank(metric, asc))
+        ranked = (rows[trial.number] for trial in self._contenders_for_talos(metric, asc))
         if shown := [row for row in ranked if row in self._data.index]:
             return shown
         raise TpuMagicError("No trial that can win is left in `data`. Keep more of its rows.")
