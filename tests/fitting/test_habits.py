@@ -32,26 +32,6 @@ def test_a_loop_over_single_batches_of_any_size(several):
         assert_close(results(), expected)
 
 
-def stateful(size):
-    cell = layers.SimpleRNN(2, stateful=True, recurrent_initializer="zeros")
-    model = keras.Sequential([keras.Input(batch_shape=(size, 4, 1)), cell, layers.Dense(1)])
-    model.compile("sgd", "mse")
-    return seeded(model)
-
-
-def test_a_stateful_layer_with_a_batch_of_one(several):
-    x, y = X[:6, :, None], WEIGHTS[:6]
-
-    def results():
-        model = stateful(1)
-        history = model.fit(x, y, 1, 2, 0, shuffle=False, validation_data=(x, y))
-        return outcome(model, history), model.predict(x, 1, 0)
-
-    expected = results()
-    with on(several):
-        assert_close(results(), expected)
-
-
 def test_a_short_batch_uses_the_first_lines_of_a_layer_s_state(several, fast):
     x = np.arange(1, 7, dtype="float32").reshape(6, 1, 1)
     with on(several, fast):

@@ -189,7 +189,7 @@ def in_this_process(monkeypatch):
     class Stepper:
         replicas = 1
 
-        def start(self, build, job, plan):
+        def start(self, build, job):
             trained.append(build())
             return trained[-1]
 
@@ -271,3 +271,25 @@ def test_a_damaged_checkpoint_names_the_way_on(folder):
     folder.latest().path.write_bytes(b"half a file")
     with pytest.raises(TpuMagicError, match=r"Delete its \.keras file"):
         notices()
+
+
+@pytest.mark.jax
+def test_a_step_that_changes_a_variable_outside_the_model_is_refused():
+    from tpu_magic.fitting.on_jax.state import Variables
+    from tpu_magic.training.models import build_model
+    from tpu_magic.training.on_jax import train_step
+
+    steps = keras.Variable(0.0, trainable=False, name="steps")
+
+    def annealed(y_true, y_pred):
+        steps.assign_add(1.0)
+        return (y_true - y_pred) ** 2 / steps
+
+    def build():
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", annealed)
+        return model
+
+    model = build_model(build, Table.read({"x": X, "y": Y}))
+    with pytest.raises(TpuMagicError, match=r"changes `steps`.*add_weight"):
+        train_step(model, Variables(model, "train").read(), (X, Y))

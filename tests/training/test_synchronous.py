@@ -21,13 +21,18 @@ class Doubled(layers.Layer):
 class MaskCounter(layers.Layer):
     '''Passes its input on, and counts how many rows of a batch dropout keeps in each column.'''
 
+    counts_rows = True
+
     def build(self, shape):
+        self.rows = keras.metrics.Sum(name="rows")
         self.dropout = layers.Dropout(0.5, seed=3)
         self.kept = self.add_weight((64,), "zeros", trainable=False, aggregation="sum")
 
     def call(self, inputs, training=False):
         if training:
             mask = self.dropout(ops.ones((ops.shape(inputs)[0], 64)), training=True) / 2
+            if self.counts_rows:
+                self.rows.update_state(mask[:, 0] * 0 + 1)
             self.kept.assign(ops.sum(mask, axis=0))
         return inputs
 
@@ -81,13 +86,14 @@ options = dict(batch_size=256, validation_data=validation, checkpoints="checkpoi
 ONE_PROCESS = """
 from tpu_magic.training.rows import epoch_batches
 
+MaskCounter.counts_rows = False  # Plain Keras on JAX cannot.
 keras.utils.clear_session()
 keras.utils.set_random_seed(11)
 alone, expected = build(), []
 for epoch in range(1, epochs + 1):
     rows = np.concatenate(epoch_batches(3143, 256, 11, epoch))
     fit = alone.fit(*take(rows), 256, shuffle=False, validation_data=validation, verbose=0)
-    expected.append({name: values[0] for name, values in fit.history.items()})
+    expected.append({name: values[0] for name, values in fit.history.items()} | {"rows": 3143})
 
 def steps(model):
     return model.optimizer.inner_optimizer._iterations.numpy()

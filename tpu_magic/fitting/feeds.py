@@ -69,10 +69,6 @@ def prepared_validation(model: Any, training: Input, validation_data: Any) -> In
     return prepared and _prepared_input(model, prepared, "validation_data")
 
 
-def fill_to(model: Any, engine: Any) -> None:
-    """Nothing is filled up."""
-
-
 def split_input(source: Input, fraction: float) -> tuple[Input, Input]:
     if not isinstance(source.data, Table):
         raise TpuMagicError(
@@ -91,7 +87,6 @@ def training_feed(
     shuffle: bool | str,
     class_weight: Mapping[Any, float] | None,
     remote: bool,
-    fill_to: None = None,
 ) -> TrainingFeed:
     steps = _step_count("steps_per_epoch", steps)
     if not isinstance(source.data, Table):

@@ -18,11 +18,12 @@ from numpy.typing import NDArray
 
 from tpu_magic.common.process import cache
 from tpu_magic.data.arrays import SLAB_BYTES, is_sparse, leaves, map_leaves, slabs
+from tpu_magic.data.batches import Block
 from tpu_magic.data.device_types import device_dtype
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.subsets import Origin, origins
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.array_feeds import ArrayFeed, Block
+from tpu_magic.fitting.array_feeds import ArrayFeed
 
 
 @dataclass(frozen=True)

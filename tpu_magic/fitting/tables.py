@@ -9,7 +9,7 @@ import numpy as np
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.arrays import dense, leaves, map_leaves
 from tpu_magic.data.device_types import device_dtype
-from tpu_magic.data.inspection import refuse_wrapping
+from tpu_magic.data.inspection import refuse_nan_labels, refuse_wrapping
 from tpu_magic.data.table import Batch, Table, pack
 from tpu_magic.upstream.keras_trainer import all_layers
 
@@ -21,6 +21,11 @@ def read_table(model: Any, named: Mapping[str, Any]) -> Table:
         refuse_wrapping(array, name, device_dtype(array.dtype))
     x, y, weights = (*table.arrays, None, None)[:3]
     _refuse_narrow_inputs(model, x, table.names[0])
+    loss = getattr(model, "loss", None)
+    loss_name = getattr(loss, "__name__", loss if isinstance(loss, str) else "")
+    is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
+    if (is_sparse or loss_name == "sparse_categorical_crossentropy") and len(leaves(y)) == 1:
+        refuse_nan_labels(leaves(y)[0], table.names[1])
     if weights is not None and not keras.tree.is_nested(weights) and keras.tree.is_nested(y):
         shared = weights
         weights = map_leaves(lambda _: shared, y)

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import jax
+import keras
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -15,6 +16,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tpu_magic.backends.attention import correct_attention
 from tpu_magic.cluster.session import START_SECONDS
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.patching import wrapped
+from tpu_magic.fitting import layer_metrics
+from tpu_magic.fitting.engine import all_variables
 from tpu_magic.training.job import Job, Logs, Rank
 from tpu_magic.training.models import batch_of, epoch_logs
 from tpu_magic.training.rows import epoch_batches
@@ -53,6 +57,7 @@ class JaxStepper:
         self._job = job
         # Here, because the settings that arrive with `build` would undo it.
         self._for_life.enter_context(correct_attention())
+        self._for_life.enter_context(layer_metrics.kept())
         self._model = model = build()
         # The seed is the same everywhere, but `build` may have drawn from a source of its own.
         first = multihost_utils.broadcast_one_to_all([v.value for v in model.weights])
@@ -61,7 +66,7 @@ class JaxStepper:
 
         def step(state: Any, batch: Any) -> Any:
             # Only inside a program can JAX split a batch that the devices do not divide.
-            return model.train_step(state, jax.lax.with_sharding_constraint(batch, self._split))
+            return train_step(model, state, jax.lax.with_sharding_constraint(batch, self._split))
 
         self._step = jax.jit(step, donate_argnums=0, out_shardings=self._whole)
         return model
@@ -92,6 +97,26 @@ class JaxStepper:
         if len(rows) % jax.device_count() == 0:
             sharding, rows = self._split, np.split(rows, jax.process_count())[jax.process_index()]
         return jax.tree.map(lambda a: _spread(sharding, a), batch_of(self._job.training, rows))
+
+
+def train_step(model: Any, state: Any, batch: Any) -> Any:
+    """Keras's, which would drop what is assigned to a variable that the model does not list."""
+    listed = set(map(id, all_variables(model)))
+
+    def refusing_others(original: Any) -> Any:
+        def assign(variable: Any, value: Any) -> Any:
+            if id(variable) not in listed:
+                raise TpuMagicError(
+                    f"The training step changes `{variable.path}`, which the model does not list, "
+                    "and only weights pass between workers. Make it a weight of a layer with "
+                    "`add_weight(trainable=False)`, or call `fit` under `%%tpu`."
+                )
+            return original(variable, value)
+
+        return assign
+
+    with wrapped(keras.Variable, "assign", refusing_others):
+        return model.train_step(state, batch)
 
 
 def _spread(sharding: NamedSharding, local: np.ndarray) -> jax.Array:

@@ -42,7 +42,7 @@ class Splitting:
     def explain(self, batch_size: int) -> None:
         """Say why the devices do not split the batches, if they do not."""
         if self._obstacle:
-            cause = f"{self._obstacle} may mix the rows of a batch"
+            cause = f"{self._obstacle} may need all of its rows"
             cure = "JAX splits the batches of any model (`%env KERAS_BACKEND=jax` in a new kernel)"
         elif batch_size % self._replicas:
             cause = f"{self._replicas} does not divide the batch size"
@@ -57,9 +57,11 @@ class Splitting:
 
 def _mixing_parts(model: Any) -> Iterator[str]:
     yield from _mixing_among(model, set())
+    layers = all_layers(model)
+    if any(type(e) is keras.layers.InputLayer and e.batch_shape[0] for e in layers):
+        yield "an `Input` with a fixed batch size"
     if any(len(output.shape) < 2 for output in getattr(model, "outputs", ())):
         yield "the loss of an output with one axis"  # Losses reduce the last axis.
-    layers = all_layers(model)
     if any(type(each) is keras.layers.Masking or vars(each).get("mask_zero") for each in layers):
         # Keras does not synchronise masked statistics.
         yield from (f"`{e.name}`" for e in layers if type(e) is keras.layers.BatchNormalization)
@@ -96,8 +98,6 @@ def _may_mix(part: Any) -> bool:
     module, name = str(getattr(part, "__module__", "")), _name_of(part)
     if not module.startswith(_KERAS_PARTS) or name in _MIXING:
         return True
-    if isinstance(part, keras.layers.InputLayer):
-        return part.batch_shape[0] is not None
     if isinstance(part, keras.layers.Attention):  # Without an axis of time, it attends to rows.
         return len(part.output.shape) < 3
     if isinstance(part, keras.Operation) and not isinstance(part, keras.Layer):
