@@ -20,6 +20,8 @@ from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.watcher import Watcher
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.context import RunningFit
+from tpu_magic.identity.reach import reach
+from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.keras_training import set_initial_epoch
 
 
@@ -146,7 +148,11 @@ class Resumer(keras.callbacks.Callback):
         optimizers = [model.optimizer, *vars(model).values()]  # A GAN has two of its own.
         found = {id(one): one for one in optimizers if isinstance(one, keras.Optimizer)}.values()
         slots = [variable for optimizer in found for variable in optimizer.variables]
-        return [*model.variables, *slots, *model.metrics_variables]
+        # Keras lists neither a stateful layer's state nor the variables that a loss reads.
+        recurrent = (one for one in all_layers(model) if isinstance(one, keras.layers.RNN))
+        unlisted = reach(model.loss, {"states": [list(one.states or ()) for one in recurrent]})
+        outside = [one for _, one in unlisted.objects if isinstance(one, keras.Variable)]
+        return [*model.variables, *slots, *model.metrics_variables, *outside]
 
 
 def can_find_its_place(call: RunningFit) -> bool:
