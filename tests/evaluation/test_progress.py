@@ -432,3 +432,21 @@ def test_the_file_holds_plain_arrays_and_gives_back_each_type():
     assert repr(progress_files.unpack(content, {})) == repr(state)
     with pytest.raises(TypeError, match="not a number or an array"):
         progress_files.pack({"a": object()})
+
+
+def test_the_state_of_a_recurrent_layer_and_a_variable_of_the_loss_come_back(broken):
+    def model(*call):
+        weight = keras.Variable(1.0, trainable=False)
+
+        def loss(true, guess):
+            weight.assign(weight * 0.99)
+            return weight * (true - guess) ** 2
+
+        layers = [keras.layers.Reshape((3, 1)), keras.layers.SimpleRNN(1, stateful=True)]
+        net = keras.Sequential([keras.Input((3,), batch_size=24), *layers])
+        net.compile(keras.optimizers.SGD(0.1), loss)
+        return fit(net, 3, Announce(), shuffle=False), net
+
+    result, _, trained = broken(model, "a2")
+    assert trained == "a2"
+    assert result.round_history == quick_scan(model, ONE, name="whole", **OPTIONS).round_history
