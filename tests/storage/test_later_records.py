@@ -30,10 +30,8 @@ def test_every_released_field_is_kept_and_every_field_is_in_the_docs(run):
     assert KINDS.keys() <= documented
     for kind, record in {"header": Header, **KINDS}.items():
         names = {field.name for field in fields(record)}
-        assert names >= stored.get(kind, {}).keys() - {
-            "kept_epochs",
-            "rates",
-        }  # An old refit's plan.
+        unread = {"kept_epochs", "rates"}  # The plan of an earlier release's refit.
+        assert names >= stored.get(kind, {}).keys() - unread
         assert names <= documented
 
 

@@ -102,9 +102,10 @@ class ModelFile:
         if not (settings := config.get("compile_config")):
             return
         with self._explaining(), _loading(), keras.saving.custom_object_scope(definitions):
-            if _is_a_task(type(model)):
+            if _is_a_task(type(model)) or settings.get("optimizer") is None:
                 model.compile(**keras.saving.deserialize_keras_object(settings))
-                model.optimizer.build(model.trainable_variables)
+                if model.optimizer is not None:
+                    model.optimizer.build(model.trainable_variables)
             else:
                 model.compile_from_config(settings)
 

@@ -105,7 +105,10 @@ def test_the_winner_loads_without_training_in_a_resumed_scan_too(function, capsy
 @pytest.mark.filterwarnings("ignore:Only the weights are stored")
 @pytest.mark.parametrize("function", [with_no_configuration, with_own_schedule])
 def test_an_average_of_rebuilt_models_is_compiled_as_they_are(function):
-    best = quick_scan(function, {"a": [1]}, repeats=2, **VALIDATION).best_model()
+    result = quick_scan(function, {"a": [1]}, repeats=2, **VALIDATION)
+    with recording() as notices:
+        best = result.best_model()
+    assert not notices
     assert best.evaluate(X[:8], Y[:8], verbose=0) == pytest.approx(squared_error(best), 1e-4)
 
 

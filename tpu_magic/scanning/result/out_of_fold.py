@@ -168,7 +168,7 @@ def _held_out(stop: Stop) -> tuple[Any, Any, int | None]:
     given = stop.arguments
     if stop.method not in TRAINING:
         return given.get("x"), given.get("y"), given.get("steps")
-    data = given.get("validation_data")
+    data: Any = given.get("validation_data")
     x, y = data[:2] if is_pair(data) else (data, None)
     return x, y, given.get("validation_steps")
 
