@@ -127,7 +127,7 @@ def _train(
 ) -> tuple[Outcome, int]:
     """The outcome, and the size of the model that is now garbage."""
     setup, evaluation, fitting = context.setup, context.evaluation, current_context()
-    seen, held_out = SeenRows(data, setup.splits.data), HeldOut(setup.splits, data, setup.model)
+    seen, held_out = SeenRows(data), HeldOut(setup.splits, data, setup.model)
 
     def note(*call: Any) -> None:
         if fitting.current is None:

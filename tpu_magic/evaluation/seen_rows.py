@@ -21,7 +21,7 @@ from tpu_magic.data.arrays import as_arrays, dense, leaves, named_leaves
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.row_hashes import count_of, row_hashes
-from tpu_magic.data.splits import Arguments, ScanData
+from tpu_magic.data.splits import Arguments
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import overrides
 from tpu_magic.upstream.tf_data_steps import source_arrays
@@ -50,7 +50,7 @@ class _Seen:
 class SeenRows:
     """Listens to the `fit`, `evaluate` and `predict` calls of one evaluation."""
 
-    def __init__(self, data: Arguments, whole: ScanData) -> None:
+    def __init__(self, data: Arguments) -> None:
         self._fold_rows = count_of(data[2])
         # Now, as the function may change them in place.
         self._raw = [_samples(arrays_of(part)) for part in data[2:]]
