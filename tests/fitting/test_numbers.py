@@ -9,6 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.fitting import (
     BACKEND,
+    Least,
     assert_close,
     classifier,
     on,
@@ -156,23 +157,6 @@ def test_masked_steps_are_left_out_over_the_whole_batch(several):
     expected = train()
     with on(several):
         assert_close(train(), expected)
-
-
-class Least(keras.Metric):
-    """Does not add up over replicas, and does not start at 0."""
-
-    def __init__(self):
-        super().__init__(name="least")
-        self.least = self.add_variable((), "ones")
-
-    def reset_state(self):
-        self.least.assign(1)
-
-    def update_state(self, y_true, y_pred, sample_weight=None):
-        self.least.assign(keras.ops.minimum(self.least, 0.6 + keras.ops.min(y_pred)))
-
-    def result(self):
-        return self.least.value
 
 
 def test_metrics_that_are_not_means_are_exact(several, fast):

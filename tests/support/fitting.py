@@ -71,6 +71,23 @@ class _NegativeSum(keras.Loss):
         return -y_pred[:, 0]
 
 
+class Least(keras.Metric):
+    """Does not add up over replicas, and does not start at 0."""
+
+    def __init__(self):
+        super().__init__(name="least")
+        self.least = self.add_variable((), "ones")
+
+    def reset_state(self):
+        self.least.assign(1)
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        self.least.assign(keras.ops.minimum(self.least, 0.6 + keras.ops.min(y_pred) / 4))
+
+    def result(self):
+        return self.least.value
+
+
 def visits(model):
     return model.get_weights()[0][:, 0].round().astype(int)
 

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import ops
-from support.fitting import assert_close, runtime_of, seeded
+from support.fitting import Least, assert_close, runtime_of, seeded
 
 from tpu_magic import TpuMagicWarning
 from tpu_magic.data.table import Table
@@ -18,23 +18,6 @@ X = np.random.default_rng(0).normal(size=(9, 4, 3)).astype("float32")
 X[:3, 2:] = 0  # Masked.
 Y = (X.sum(axis=2, keepdims=True) > 0).astype("float32")
 ROWS = Table.read({"x": X, "y": Y})
-
-
-class Least(keras.Metric):
-    """Its start is not 0, and its values lie above half of that."""
-
-    def __init__(self):
-        super().__init__(name="least")
-        self.least = self.add_variable((), "ones")
-
-    def reset_state(self):
-        self.least.assign(1)
-
-    def update_state(self, y_true, y_pred, sample_weight=None):
-        self.least.assign(ops.minimum(self.least, 0.6 + ops.min(y_pred) / 4))
-
-    def result(self):
-        return self.least * 1
 
 
 class Rows(keras.metrics.Sum):

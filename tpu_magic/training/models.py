@@ -125,7 +125,8 @@ def _scalars(logs: dict[str, Any], prefix: str = "") -> Logs:
     """Metrics as floats. One with a value for each class becomes `name_0`, `name_1`, ..."""
     flat = {}
     for name, value in sorted(logs.items()):
-        values = np.ravel(keras.ops.convert_to_numpy(value))
+        # A metric may return its distributed variable, which NumPy cannot read.
+        values = np.ravel(value.numpy() if hasattr(value, "numpy") else value)
         for place, number in enumerate(values):
             flat[prefix + (name if len(values) == 1 else f"{name}_{place}")] = float(number)
     return flat
