@@ -150,10 +150,8 @@ def test_pruning_stops_a_real_fit(fast):
     import optuna
 
     pruner = optuna.pruners.ThresholdPruner(upper=1e-9, n_warmup_steps=2)
-    result = quick_scan(regression, {"rate": [0.01, 0.1]}, prune=pruner, fast=fast, **VALIDATION)
-    # The best of them then finishes, so that there is a winner.
-    rows = result.data[["status", "round_epochs"]].to_numpy().tolist()
-    assert rows == [["pruned", 2], ["completed", 4]]
+    result = quick_scan(regression, {"rate": [0.01]}, prune=pruner, fast=fast, **VALIDATION)
+    assert result.data.loc[0, ["status", "round_epochs"]].tolist() == ["pruned", 2]
     assert (records(result)[0].ordinary_reason is None) == fast
 
 

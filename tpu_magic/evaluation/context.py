@@ -21,7 +21,6 @@ from tpu_magic.evaluation.runner import (
     Setup,
 )
 from tpu_magic.evaluation.script import Call, as_heard, as_logs
-from tpu_magic.fitting.context import current_context
 
 
 class TrialStopped(Exception):
@@ -30,7 +29,11 @@ class TrialStopped(Exception):
 
 @dataclass
 class EvaluationContext:
-    """What one call of the model function has done so far."""
+    """What one call of the model function has done so far.
+
+    Each evaluation has its own, also among those that train together. `Fits` and its `Watcher`
+    fill it in, and `trial()` finds it through a context variable.
+    """
 
     setup: Setup
     evaluation: Evaluation
@@ -40,7 +43,7 @@ class EvaluationContext:
     calls: list[Call] = field(default_factory=lambda: [Call()])  # What it has heard from Keras.
     last_curve: Curve | None = None  # That of the latest `fit`.
     validation: Mapping[str, Any] | None = None  # That of the latest `fit`, for `evaluate`.
-    running_fit: Fit | None = None
+    is_in_fit: bool = False
     reported: list[tuple[int, float]] = field(default_factory=list)
     is_hopeless: bool = False  # The pruner's word. It counts only if there is work left to spare.
     is_pruned: bool = False
@@ -87,8 +90,8 @@ class EvaluationContext:
 
     def add_score(self, step: int, value: float) -> None:
         self.reported.append((step, value))
-        if self.running_fit is not None:
-            self.running_fit.reported.append((step, value))
+        if self.is_in_fit:
+            self.fits[-1].reported.append((step, value))
         self.is_hopeless |= self.listener(self.evaluation.key, ScoreReported(step, value))
         raise_lost_interrupt()
 
@@ -145,7 +148,7 @@ class Trial:
             )
         if self._context is not None:
             self._context.add_score(int(step), score)
-            if current_context().current is None:  # A running fit ends with its epoch.
+            if not self._context.is_in_fit:  # A running fit ends with its epoch.
                 self._context.stop_if_over()
 
 

@@ -1,7 +1,7 @@
 """Running one evaluation, in the connection's scope. It needs no journal and no shared disk."""
 
 import time
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -12,15 +12,14 @@ from tpu_magic.backends.settings import Settings
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.hints import hint_for
 from tpu_magic.common.notices import inform, notify, recording
+from tpu_magic.common.patching import patched
 from tpu_magic.data.row_hashes import count_of
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation import scoring
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.curves import has_diverged
 from tpu_magic.evaluation.failures import divergence, outcome_of_error
 from tpu_magic.evaluation.fits import Fits
 from tpu_magic.evaluation.garbage import Garbage
-from tpu_magic.evaluation.held_out import HeldOut
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
 from tpu_magic.evaluation.isolation.copying import own_copy
 from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
@@ -31,9 +30,8 @@ from tpu_magic.evaluation.progress.saving import Progress, SavingBudget
 from tpu_magic.evaluation.read_params import Params
 from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
 from tpu_magic.evaluation.script import Script
-from tpu_magic.evaluation.seen_rows import SeenRows
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.context import ExtraCallbacks, FitContext, current_context, fit_context
+from tpu_magic.fitting.context import FitContext, FitObserver, current_context, fit_context
 from tpu_magic.identity.reach import reach
 from tpu_magic.storage import Result
 from tpu_magic.storage.model_files import serialise
@@ -59,26 +57,29 @@ class Evaluator:
         self,
         evaluation: Evaluation,
         listener: Listener,
-        extra_callbacks: ExtraCallbacks | None = None,
+        observer: FitObserver | None = None,
         store: ProgressStore | None = None,
     ) -> Outcome:
         """Train, score and serialise one model. An error is an outcome; an interrupt is raised."""
+        if callable(observer):  # TEMPORARY
+            observer = _Appending(observer)
+        observer = observer or FitObserver()
         store = store or ProgressFolder(evaluation.progress_folder)
         if evaluation.heading:
             print(evaluation.heading)
-        outcome = self._attempt(evaluation, listener, extra_callbacks, store)
+        outcome = self._attempt(evaluation, listener, observer, store)
         error = outcome.exception
         if error and device_memory.is_out_of_memory(error) and device_memory.drop_tables():
             del outcome, error
             with device_memory.streaming():  # The rows on the device may be what was in the way.
-                return self._attempt(evaluation, listener, extra_callbacks, store)
+                return self._attempt(evaluation, listener, observer, store)
         return outcome
 
     def _attempt(
         self,
         evaluation: Evaluation,
         listener: Listener,
-        extra_callbacks: ExtraCallbacks | None,
+        observer: FitObserver,
         store: ProgressStore,
     ) -> Outcome:
         raise_lost_interrupt()
@@ -91,22 +92,18 @@ class Evaluator:
                 keras.backend.clear_session(free_memory=False)
                 self.shared_models.reserve_names()
             stack.callback(self.shared_models.restore)
-            data = setup.splits.arguments(evaluation.split)
             stack.enter_context(self._settings.applied())
             stack.enter_context(context.entered())
-            progress = Progress(context, store, self._budget)
-            fits = Fits(context, progress, self.shared_callbacks, extra_callbacks, stack)
-            fitting = stack.enter_context(
-                fit_context(fast=setup.fast, all_callbacks=fits.all_callbacks)
-            )
-            fitting.is_quiet, fitting.trains_on_all = True, evaluation.refit is not None
+            fitting = stack.enter_context(_fit_context(setup, evaluation))
             if evaluation.refit and any(call.is_own_fit for call in evaluation.refit.calls):
                 stack.enter_context(holding_no_rows_back())
-            fitting.heading = "" if evaluation.heading else _name_of(evaluation, setup)
+            progress = Progress(context, store, self._budget)
+            data = setup.splits.arguments(evaluation.split)
             model_bytes: int | None
             try:
-                with self._shared_data.lent(data) as lent:
-                    outcome, model_bytes = _train(context, lent, fits, self._garbage)
+                with self._shared_data.lent(data) as data:
+                    fits = Fits(context, data, progress, self.shared_callbacks, observer, stack)
+                    outcome, model_bytes = _train(context, data, fits, self._garbage)
             except Exception as error:
                 outcome = outcome_of_error(error, context)
                 model_bytes = None if outcome.exception else 0
@@ -126,33 +123,15 @@ def _train(
     context: EvaluationContext, data: Arguments, fits: Fits, garbage: Garbage
 ) -> tuple[Outcome, int]:
     """The outcome, and the size of the model that is now garbage."""
-    setup, evaluation, fitting = context.setup, context.evaluation, current_context()
-    seen, held_out = SeenRows(data), HeldOut(setup.splits, data, setup.model)
-
-    def note(*call: Any) -> None:
-        if fitting.current is None:
-            held_out.note(*call)
-        if evaluation.save_model:
-            seen.note(*call)
-
+    setup, evaluation = context.setup, context.evaluation
     params = Params(own_copy(evaluation.params))
-    fitting.on_call, fitting.on_scores = note, context.hear_scores
-    returned = scoring.Returned.read(setup.model(*data, params), setup.metric)
-    fitting.on_call = fitting.on_scores = None
-    model, curve = returned.model, fits.curve_of(returned.model)
+    with patched(current_context(), "observer", fits):
+        returned = scoring.Returned.read(setup.model(*data, params), setup.metric)
+    model, unread = returned.model, list(params.unread)
     is_keras = isinstance(model, keras.Model)
     size = garbage.size_of(model) * max(len(context.curves), 1) if is_keras else 0
-    logged = returned.continue_history(curve) if curve else []
-    if context.has_diverged or has_diverged(returned.metrics):
+    if not scoring.settle(returned, context, fits, count_of(data[2])):
         return divergence(returned.history), size
-    if curve and curve.epochs:
-        kept = scoring.scores_of_weights(model, curve, context, is_fitted=fits.has_fitted(model))
-        context.note_kept(kept)
-        if not evaluation.refit:
-            scoring.check_ranking(context, curve, returned, count_of(data[2]))
-            scoring.describe_weights(returned, logged, kept, setup.metric)
-            if curve is context.last_curve:
-                returned.metrics = held_out.honest(returned.metrics, logged, setup.metric, model)
     if evaluation.refit and (
         difference := Script(context.calls).difference_from(evaluation.refit, count_of(data[0]))
     ):
@@ -163,12 +142,12 @@ def _train(
             metrics=returned.metrics,
             history=returned.history,
             is_unnamed=returned.is_unnamed,
-            unread=list(params.unread),
+            unread=unread,
             weight_count=model.count_params() if is_keras and model.built else None,
         )
     )
-    if evaluation.save_model and is_keras:
-        outcome.result = replace(outcome.result, **seen.fields_for(model))
+    if fits.seen and is_keras:
+        outcome.result = replace(outcome.result, **fits.seen.fields_for(model))
         try:
             outcome.model, outcome.frozen, outcome.custom_objects = serialise(model)
         except Exception as error:  # Whatever Keras, h5py or the user's own layers raise.
@@ -178,6 +157,25 @@ def _train(
     elif evaluation.save_model and model is not None:
         notify(f"Only Keras models are saved, and the function returned a {type(model).__name__}.")
     return outcome, size
+
+
+def _fit_context(setup: Setup, evaluation: Evaluation) -> AbstractContextManager[FitContext]:
+    return fit_context(
+        fast=setup.fast,
+        is_quiet=True,
+        heading="" if evaluation.heading else _name_of(evaluation, setup),
+        trains_on_all=evaluation.refit is not None,
+    )
+
+
+class _Appending(FitObserver):  # TEMPORARY
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def running(self, fit: Any) -> Any:
+        from contextlib import nullcontext
+
+        return nullcontext([*fit.callbacks, *self._function(fit.model, fit.callbacks)])
 
 
 def _name_of(evaluation: Evaluation, setup: Setup) -> str:

@@ -1,17 +1,22 @@
 """Following the `fit` calls of one evaluation, through the callbacks that it adds to each."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import keras
 from keras.callbacks import BackupAndRestore, Callback, History
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.patching import patched
+from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation.best_epoch import BestEpoch
 from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.evaluation.curves import Curve
+from tpu_magic.evaluation.held_out import HeldOut
 from tpu_magic.evaluation.isolation.shared_callbacks import (
     SharedCallbacks,
     backup_folder,
@@ -20,24 +25,32 @@ from tpu_magic.evaluation.isolation.shared_callbacks import (
 from tpu_magic.evaluation.progress.resumer import Resumer, can_find_its_place
 from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.script import UNLIKE_THE_WINNER
+from tpu_magic.evaluation.seen_rows import SeenRows
 from tpu_magic.evaluation.watcher import Prompter, Watcher
-from tpu_magic.fitting.context import ExtraCallbacks, RunningFit, current_context
+from tpu_magic.fitting.context import FitObserver, RunningFit
 from tpu_magic.storage.drive import remove
 
 
-class Fits:
-    """`of_runner` gives callbacks that run last. `cleanup` ends with the evaluation."""
+class Fits(FitObserver):
+    """The observer of one evaluation. It adds its callbacks to each `fit`, and notes the rows.
+
+    A `fit` that a callback makes, such as that of a probe, is no part of the evaluation.
+    `runner` observes the others too, and `cleanup` ends with the evaluation.
+    """
 
     def __init__(
         self,
         context: EvaluationContext,
+        data: Arguments,
         progress: Progress,
         shared: SharedCallbacks,
-        of_runner: ExtraCallbacks | None,
+        runner: FitObserver,
         cleanup: ExitStack,
     ) -> None:
         self._context, self._progress = context, progress
-        self._shared, self._of_runner, self._cleanup = shared, of_runner, cleanup
+        self._shared, self._runner, self._cleanup = shared, runner, cleanup
+        self.seen = SeenRows(data) if context.evaluation.save_model else None
+        self.held_out = HeldOut(context.setup.splits, data, context.setup.model)
         self._curves: WeakKeyDictionary[keras.Model, Curve] = WeakKeyDictionary()
         self._best: WeakKeyDictionary[keras.Model, BestEpoch] = WeakKeyDictionary()
         self._callbacks_met: set[int] = set()
@@ -51,10 +64,29 @@ class Fits:
     def has_fitted(self, model: object) -> bool:
         return isinstance(model, keras.Model) and model in self._curves
 
-    def all_callbacks(self, model: keras.Model, given: Sequence[Callback]) -> list[Callback]:
-        context, call = self._context, current_context().current
-        if call is None or call.is_nested:  # A callback's own model, such as a probe.
-            return list(given)
+    def on_call(self, method: str, model: keras.Model, arguments: Mapping[str, Any]) -> None:
+        if not self._context.is_in_fit:
+            self.held_out.note(method, arguments)
+            if self.seen:
+                self.seen.note(method, model, arguments)
+
+    def on_scores(self, logs: dict[str, Any]) -> dict[str, Any]:
+        return self._context.hear_scores(logs)
+
+    @contextmanager
+    def running(self, fit: RunningFit) -> Iterator[list[Callback]]:
+        if self._context.is_in_fit:
+            yield fit.callbacks
+            return
+        callbacks = self._with_ours(fit)
+        with (
+            patched(self._context, "is_in_fit", True),
+            self._runner.running(replace(fit, callbacks=callbacks)) as callbacks,
+        ):
+            yield callbacks
+
+    def _with_ours(self, call: RunningFit) -> list[Callback]:
+        context, model, given = self._context, call.model, call.callbacks
         context.stop_if_over()
         script = context.evaluation.refit
         if script and len(context.calls) == len(script.calls):
@@ -63,8 +95,7 @@ class Fits:
             self._meet(callback)
             if isinstance(callback, BackupAndRestore):
                 self._redirect(callback, call)
-        last = self._of_runner(model, given) if self._of_runner else []
-        watcher = Watcher(context, self._curve(model), self._best_epoch(model), call, given)
+        watcher = Watcher(context, self._curve(model), self._best_epoch(model), call)
         # Keras would add its own last, too late for the resumer to fill it in.
         has_history = any(isinstance(one, History) for one in given)
         history = [] if has_history else [History()]
@@ -72,7 +103,7 @@ class Fits:
         if script:
             prompter = Prompter(context)
             given = [prompter, *(each for own in given for each in (own, prompter))]
-        return [*given, watcher, *history, resumer, *last]
+        return [*given, watcher, *history, resumer]
 
     def _meet(self, callback: Callback) -> None:
         # An id comes back only for a new callback, which has nothing to forget.

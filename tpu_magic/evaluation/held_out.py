@@ -48,9 +48,8 @@ class HeldOut:
         self._fitted: _Fitted | None = None
         self._scored: Any = None
 
-    def note(self, method: str, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def note(self, method: str, given: Mapping[str, Any]) -> None:
         if method == "fit":
-            given = dict(zip(_fit_arguments(), args, strict=False)) | dict(kwargs)
             data = given.get("validation_data")
             parts = [*data, None] if isinstance(data, list | tuple) else [data, None]
             self._scored = None
@@ -62,7 +61,7 @@ class HeldOut:
                 given.get("validation_batch_size") or given.get("batch_size"),
             )
         elif method in ("evaluate", "predict"):
-            x = args[0] if args else kwargs.get("x")
+            x = given.get("x")
             x_train, _, x_val, _ = self._data
             if x is x_val or count_of(x) == count_of(x_val) != count_of(x_train):
                 self._scored = x
@@ -159,11 +158,6 @@ class HeldOut:
     def _ignores_them(self) -> bool:
         function = self._function
         return inspect.isfunction(function) and _never_reads(function.__code__, (2, 3))
-
-
-@lru_cache(1)
-def _fit_arguments() -> list[str]:
-    return list(inspect.signature(keras.Model.fit).parameters)[1:]
 
 
 @lru_cache(16)

@@ -17,9 +17,11 @@ from tpu_magic.evaluation.curves import (
     Logs,
     as_numbers,
     digests_of,
+    has_diverged,
     history_of,
     validated,
 )
+from tpu_magic.evaluation.fits import Fits
 from tpu_magic.search.table import OWN_COLUMNS
 from tpu_magic.search.talos_adapter import unpack_return
 
@@ -73,7 +75,25 @@ class Returned:
         return logged
 
 
-def scores_of_weights(
+def settle(returned: Returned, context: EvaluationContext, fits: Fits, held_out: int) -> bool:
+    """Make Keras's scores the returned model's, on the held-out rows. False if it diverged."""
+    model, metric = returned.model, context.setup.metric
+    curve = fits.curve_of(model)
+    logged = returned.continue_history(curve) if curve else []
+    if context.has_diverged or has_diverged(returned.metrics):
+        return False
+    if curve and curve.epochs:
+        kept = _scores_of_weights(model, curve, context, is_fitted=fits.has_fitted(model))
+        context.note_kept(kept)
+        if not context.evaluation.refit:  # Its scores are not kept.
+            _check_ranking(context, curve, returned, held_out)
+            _describe(returned, logged, kept, metric)
+            if curve is context.last_curve:
+                returned.metrics = fits.held_out.honest(returned.metrics, logged, metric, model)
+    return True
+
+
+def _scores_of_weights(
     model: Any, curve: Curve, context: EvaluationContext, *, is_fitted: bool
 ) -> Logs | None:
     """Those of the epoch that ended with the model's weights, or else of a validation.
@@ -91,7 +111,7 @@ def scores_of_weights(
     return curve.kept if is_another else None  # Such as a decoder, which has no score of its own.
 
 
-def describe_weights(returned: Returned, logged: list[str], kept: Logs | None, metric: str) -> None:
+def _describe(returned: Returned, logged: list[str], kept: Logs | None, metric: str) -> None:
     """Replace Keras's scores of the last epoch by `kept`, those of the weights returned."""
     if kept is not None:
         returned.metrics |= {name: kept.get(name, math.nan) for name in logged}
@@ -108,7 +128,7 @@ def describe_weights(returned: Returned, logged: list[str], kept: Logs | None, m
         logged.remove(name)
 
 
-def check_ranking(context: EvaluationContext, curve: Curve, returned: Returned, rows: int) -> None:
+def _check_ranking(context: EvaluationContext, curve: Curve, returned: Returned, rows: int) -> None:
     """Refuse a score that is one fold's of the function's own loop. The scan held out `rows`."""
     metric = context.setup.metric
     if metric not in returned.metrics:

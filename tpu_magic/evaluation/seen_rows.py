@@ -5,7 +5,7 @@ same inputs, and which rows one was scored on.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,7 +22,6 @@ from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.row_hashes import count_of, row_hashes
 from tpu_magic.data.splits import Arguments
-from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import overrides
 from tpu_magic.upstream.tf_data_steps import source_arrays
 
@@ -58,16 +57,14 @@ class SeenRows:
         self._last_fitted = _Seen("")
         self._fits = 0
 
-    def note(self, method: str, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        if method not in ("fit", "evaluate", "predict") or current_context().current is not None:
+    def note(self, method: str, model: keras.Model, given: Mapping[str, Any]) -> None:
+        if method not in ("fit", "evaluate", "predict"):
             return
         self._fits += method == "fit"
         if overrides(model, method):  # These arguments are its own, and not the function's.
             return
         seen = self._seen_by(model)
         self._models[model] = seen
-        names = ("x",) if method == "predict" else ("x", "y")
-        given = dict(zip(names, args, strict=False)) | dict(kwargs)
         x, y = given.get("x"), given.get("y")
         if method == "fit":
             self._last_fitted = self._models[model] = seen = _Seen(seen.entry)

@@ -33,30 +33,24 @@ class Watcher(keras.callbacks.Callback):
         curve: Curve,
         best: BestEpoch | None,
         call: RunningFit,
-        user_callbacks: Sequence[keras.callbacks.Callback],
     ) -> None:
         super().__init__()
         self._context, self._curve, self._best, self._call = context, curve, best, call
-        self._user_callbacks = user_callbacks
-        self._may_be_saved = any(type(one) not in _SAVE_NO_WEIGHTS for one in user_callbacks)
+        self._may_be_saved = any(type(one) not in _SAVE_NO_WEIGHTS for one in call.callbacks)
         self._fit = Fit()
         self._first_epoch = 0
-
-    def on_train_begin(self, logs: Mapping[str, Any] | None = None) -> None:
-        context, curve = self._context, self._curve
         curve.fits.append(self._fit)
         context.fits.append(self._fit)
-        trained, scored = (_arrays_of(self._call.feeds.get(phase)) for phase in ("train", "test"))
+        trained, scored = (_arrays_of(call.feeds.get(phase)) for phase in ("train", "test"))
         context.calls.append(
             Call(
                 rows=count_of(trained),
                 sample=sample_hash(trained),
-                is_own_fit=overrides(self.model, "fit"),
+                is_own_fit=overrides(call.model, "fit"),
             )
         )
         curve.validation_rows, curve.validation_sample = count_of(scored), sample_hash(scored)
-        context.running_fit, context.last_curve = self._fit, curve
-        context.validation = self._call.validation
+        context.last_curve, context.validation = curve, call.validation
 
     def on_test_begin(self, logs: Mapping[str, Any] | None = None) -> None:
         """These weights get the epoch's scores. At its end, a callback may put in others."""
@@ -79,7 +73,6 @@ class Watcher(keras.callbacks.Callback):
             self.model.stop_training = True
 
     def on_train_end(self, logs: Mapping[str, Any] | None = None) -> None:
-        self._context.running_fit = None
         curve, model, fit = self._curve, self.model, self._fit
         if fit.epochs:
             number = self._restored_epoch()
@@ -122,7 +115,7 @@ class Watcher(keras.callbacks.Callback):
     def _restored_epoch(self) -> int:
         """The number in this fit of the epoch that `EarlyStopping` went back to, or of the last."""
         found = last = len(self._fit.epochs) - 1
-        for callback in self._user_callbacks:
+        for callback in self._call.callbacks:
             restores = getattr(callback, "restore_best_weights", False)
             if restores and getattr(callback, "best_weights", None) is not None:
                 number = getattr(callback, "best_epoch", -1) - self._first_epoch

@@ -1,23 +1,51 @@
-"""How a caller, such as a scan, steers and times the `fit` calls of code that it does not own."""
+"""How a caller, such as a scan, steers and hears the `fit` calls of code that it does not own."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-ExtraCallbacks = Callable[[Any, Sequence[Any]], Sequence[Any]]
+if TYPE_CHECKING:
+    from keras import Model
+    from keras.callbacks import Callback
 
 
 @dataclass(frozen=True)
 class RunningFit:
-    """What the extra callbacks may ask of the `fit` call that they are in."""
+    """A `fit` call that has read its data and built its model, and is about to train."""
 
+    model: "Model"
+    callbacks: list["Callback"]  # The user's own.
     # One more validation pass, unseen by the callbacks, as {"val_loss": ...}. Empty without data.
     validate: Callable[[], dict[str, Any]]
     feeds: Mapping[Any, Any]  # By phase. A model that validates for itself has none for "test".
     validation: Mapping[str, Any] | None  # The validation data, as arguments of `evaluate`.
-    is_nested: bool = False  # Whether a callback of another `fit` made this call.
+
+
+class FitObserver:
+    """All that a caller hears of the hooked methods of models. This one changes nothing.
+
+    A subclass overrides what it needs. To log every epoch of whatever a function trains:
+
+        class Logging(FitObserver):
+            def running(self, fit):
+                return nullcontext([*fit.callbacks, CSVLogger("log.csv", append=True)])
+
+        with fit_context(observer=Logging()):
+            function()
+    """
+
+    def on_call(self, method: str, model: "Model", arguments: Mapping[str, Any]) -> None:
+        """Before `fit`, `evaluate`, `predict` or a `*_on_batch`, with its arguments by name."""
+
+    def running(self, fit: RunningFit) -> AbstractContextManager[list["Callback"]]:
+        """The block in which a `fit` trains. It yields all the callbacks to run."""
+        return nullcontext(fit.callbacks)
+
+    def on_scores(self, logs: dict[str, Any]) -> dict[str, Any]:
+        """Given the logs of an `evaluate` that no `fit` made, those that its caller gets."""
+        return logs
 
 
 @dataclass
@@ -25,12 +53,7 @@ class FitContext:
     """Settings for the `fit` calls of a block, and their totals."""
 
     fast: bool = True
-    # Given the model and the user's callbacks, returns all the callbacks to run.
-    all_callbacks: ExtraCallbacks | None = None
-    # Told of each hooked call before it runs: the method's name, the model and the arguments.
-    on_call: Callable[[str, Any, Sequence[Any], Mapping[str, Any]], None] | None = None
-    # Given the logs of an `evaluate` that no `fit` made, returns those that its caller gets.
-    on_scores: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    observer: FitObserver = field(default_factory=FitObserver)
     is_quiet: bool = False  # Whether Keras's default `verbose` prints nothing.
     heading: str = ""  # A line to print before the first call that is verbose all the same.
     trains_on_all: bool = False  # `validation_split` then holds no rows back.
@@ -38,18 +61,15 @@ class FitContext:
     train_seconds: float = 0.0
     # Why a call took the ordinary path. None while every call took the fast one.
     ordinary_reason: str | None = None
-    current: RunningFit | None = None
 
 
 _current: ContextVar[FitContext | None] = ContextVar("context", default=None)
 
 
 @contextmanager
-def fit_context(
-    *, fast: bool = True, all_callbacks: ExtraCallbacks | None = None
-) -> Iterator[FitContext]:
-    """Apply the settings to each hooked `fit` call of this block, and yield their totals."""
-    context = FitContext(fast, all_callbacks)
+def fit_context(**settings: Any) -> Iterator[FitContext]:
+    """Apply those fields of `FitContext` to each hooked call of this block, and yield it."""
+    context = FitContext(**settings)
     token = _current.set(context)
     try:
         yield context

@@ -1,6 +1,7 @@
 """The hook on `keras.Model`, which exists only while a scope is open."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -49,14 +50,15 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
 
 def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     loop = _METHODS.get(name) or functools.partial(single_batches.METHODS[name], original)
+    names = list(inspect.signature(original).parameters)[1:]
 
     @functools.wraps(original)
     def method(model: Any, *args: Any, **kwargs: Any) -> Any:
         scopes = _open_scopes[::-1]
         for scope in scopes:
             if scope.thread == threading.get_ident():
-                if on_call := current_context().on_call:
-                    on_call(name, model, args, kwargs)
+                arguments = dict(zip(names, args, strict=False)) | kwargs
+                current_context().observer.on_call(name, model, arguments)
                 if name in single_batches.METHODS:
                     scope.unshare(model)
                 return loop(scope, model, *args, **kwargs)

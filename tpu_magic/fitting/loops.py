@@ -94,15 +94,11 @@ def fit(
         stack.enter_context(engine.session())
         stack.enter_context(steps_fed_as_in_keras(model, fed))
         engine.build(training.sample())
-        stack.callback(setattr, context, "current", context.current)
-        context.current = RunningFit(
-            partial(_validate_unseen, model, engine, own or fed.get("test")),
-            feeds=fed,
-            validation=arguments,
-            is_nested=context.current is not None,
-        )
-        if context.all_callbacks:
-            callbacks = list(context.all_callbacks(model, as_list(callbacks)))
+        unseen = partial(_validate_unseen, model, engine, own or fed.get("test"))
+        running = RunningFit(model, as_list(callbacks), unseen, fed, arguments)
+        observed = stack.enter_context(context.observer.running(running))
+        if observed is not running.callbacks:  # A `CallbackList` of the user's otherwise stays.
+            callbacks = observed
         callbacks = callback_list(
             callbacks, model, verbose, training.steps, epochs, add_history=True
         )

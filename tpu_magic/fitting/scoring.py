@@ -104,8 +104,8 @@ def evaluate(
             callbacks = callback_list(callbacks, model, verbose, feed.steps)
             passes = Passes(model, engine, {"test": feed}, callbacks)
         logs = score(model, passes)
-    if not validation and (on_scores := current_context().on_scores):
-        logs = on_scores(logs)
+    if not validation:
+        logs = current_context().observer.on_scores(logs)
     return logs if return_dict else in_metrics_order(model, logs)
 
 
