@@ -102,6 +102,8 @@ class OptunaPruning:
 
     def overturned(self, trials: Collection[TrialRecord], run: StoredRun) -> list[TrialRecord]:
         """The best of the pruned trials, where too few others can win."""
+        if all(trial.status == "pruned" for trial in trials):  # Then none lost to a rival.
+            return []
         missing = self._finalists - sum(map(self._ranking.can_win, trials))
         return self._ranking.order(filter(self._ranking.could_have_won, trials))[: max(0, missing)]
 

@@ -160,7 +160,7 @@ def _rows_of(x: Any) -> set[Any]:
     """Its rows in any order, and their shapes. Empty for a stream."""
     arrays = arrays_of(x)
     shapes = {(name, part.shape[1:]) for name, part in named_leaves(arrays, "")}
-    return shapes and shapes | set(hashes_of(arrays).tolist())
+    return shapes | set(hashes_of(arrays).tolist()) if shapes else set()
 
 
 def _held_out(stop: Stop) -> tuple[Any, Any, int | None]:
