@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -12,7 +13,7 @@ from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder
 from tpu_magic.training import member, models, run
 from tpu_magic.training.job import Rank
-from tpu_magic.training.rows import stored_digest
+from tpu_magic.training.resuming import stored_digest
 
 X = np.random.default_rng(0).normal(size=(12, 3))
 Y = X.sum(axis=1)
@@ -134,9 +135,8 @@ def notices(**changes):
 def test_epochs_that_are_done_come_from_the_folder(folder, epochs, asked):
     history, model, said = notices(epochs=asked)
     assert history.history == {"loss": [1, 0.5][:asked]}
-    assert said == [
-        f"{folder.path} holds 2 epochs, so nothing is trained: this is the model of epoch {asked}."
-    ]
+    assert len(said) == 1
+    assert "nothing is trained" in said[0]
     np.testing.assert_equal(models.get_state(model), epochs[asked - 1][1])
     assert folder.settings()["seed"] == 5
 
@@ -149,19 +149,9 @@ def test_under_the_magic_the_model_that_comes_back_works_on_its_devices(folder, 
     assert model.optimizer.iterations.numpy() == 3
 
 
-def test_changed_settings_win_over_the_checkpoint_and_are_said(folder):
-    _, model, said = notices(build=builder(rate=0.5), y=Y + 1)
-    assert float(model.optimizer.learning_rate) == 0.5
-    assert "trained on other data" in said[0]
-    assert "other settings than the model in `checkpoints`" in said[-1]
-
-
-@pytest.mark.once
-def test_a_call_that_trains_nothing_leaves_the_folders_settings(folder):
-    settings = folder.settings()
-    calls = [{"y": -Y, "seed": 6}, {"y": -Y}, {}]
-    assert ["other data" in notices(**call)[2][0] for call in calls] == [True, True, False]
-    assert folder.settings() == settings
+def test_a_folder_without_a_digest_of_build_is_refused_for_other_settings(folder):
+    with pytest.raises(TpuMagicError, match=r"other settings.*new `checkpoints` folder"):
+        notices(build=builder(rate=0.5))
 
 
 def with_constant(draw):
@@ -215,15 +205,50 @@ def in_this_process(monkeypatch):
 
 @pytest.mark.once
 @pytest.mark.filterwarnings("ignore::tpu_magic.TpuMagicWarning")
-def test_what_build_draws_is_the_same_in_the_result_and_under_a_later_seed(in_this_process):
+def test_what_build_draws_is_the_same_in_the_result_and_in_a_later_call(in_this_process):
     options = {"build": with_constant(lambda size: np.random.normal(size=size)), "workers": 1}
     _, model = call(epochs=1, seed=7, checkpoints="folder", **options)
     np.testing.assert_allclose(model(X), in_this_process[0](X))
-    _, later = call(epochs=2, seed=8, y=-Y, checkpoints="folder", **options)
-    for other in (in_this_process[1], later):
+    _, later = call(epochs=2, checkpoints="folder", **options)
+    # 0.1 could go on under another seed.
+    with CheckpointFolder("folder").training({"seed": 8, "build_seed": 7}):
+        pass
+    _, of_old = call(epochs=2, checkpoints="folder", **options)
+    for other in (in_this_process[1], later, of_old):
         np.testing.assert_equal(other.layers[0].projection, model.layers[0].projection)
-    data = stored_digest(Table.read({"x": X, "y": -Y}))
-    assert CheckpointFolder("folder").settings() == {"seed": 8, "build_seed": 7, "data": data}
+
+
+def with_power(power):
+    def loss(y_true, y_pred):
+        return abs(y_true - y_pred) ** power
+
+    def build():
+        model = keras.Sequential([keras.layers.Dense(1), keras.layers.Lambda(lambda x: 2 * x)])
+        model.compile("sgd", loss, metrics=[lambda y_true, y_pred: y_pred])
+        return model
+
+    return build
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore::tpu_magic.TpuMagicWarning")
+def test_a_folder_is_refused_to_any_other_training(in_this_process):
+    options = {"build": with_power(2), "workers": 1, "checkpoints": "folder", "epochs": 1}
+    call(seed=7, **options)
+    header = Path("folder/checkpoints.json").read_text()
+    for change, cause in [
+        ({"y": -Y}, "other data"),
+        ({"y": -Y, "epochs": 2}, "other data"),
+        ({"validation_data": (X, Y)}, "`validation_data`"),
+        ({"build": with_power(1)}, "`build`"),
+        ({"batch_size": 6}, "`batch_size`"),
+        ({"seed": 8}, "`seed`"),
+    ]:
+        with pytest.raises(TpuMagicError, match=f"{cause}.*new `checkpoints` folder"):
+            call(**options | change)
+    assert Path("folder/checkpoints.json").read_text() == header
+    history, _ = call(**options | {"build": with_power(2), "epochs": 2})
+    assert history.epoch == [0, 1]
 
 
 def test_a_constant_that_no_seed_fixes_is_refused(in_this_process):

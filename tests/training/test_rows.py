@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from tpu_magic import TpuMagicWarning, windows
 from tpu_magic.training.on_cpu import fingerprint, read_data
-from tpu_magic.training.rows import epoch_batches, read_rows, stored_digest
+from tpu_magic.training.resuming import stored_digest
+from tpu_magic.training.rows import epoch_batches, read_rows
 
 pytestmark = pytest.mark.once
 

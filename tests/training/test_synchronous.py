@@ -133,7 +133,6 @@ def test_an_interrupt_stops_the_cell_and_a_second_call_does_only_the_rest(sessio
     assert kernel.value("[ended, folder.ended()]") == ["interrupted", "finished"]
     assert resumed.text.count("Epoch ") == 1
     assert f"training goes on with epoch {kernel.value('epochs')}" in resumed.text
-    assert "other settings" not in resumed.text
 
 
 def test_every_epoch_runs_in_full(session):

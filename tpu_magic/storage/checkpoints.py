@@ -46,7 +46,6 @@ class CheckpointFolder:
             )
         self.path = Path(path).expanduser().absolute()
         self._lock: WriterLock | None = None
-        self._settings: dict[str, Any] = {}
         if self.path.exists() and not self.path.is_dir():
             raise TpuMagicError(f"`checkpoints` names the file {self.path}. Pass a folder.")
 
@@ -67,7 +66,7 @@ class CheckpointFolder:
         return {name: [logs.get(name, math.nan) for logs in epochs] for name in names}
 
     def settings(self) -> dict[str, Any] | None:
-        """Those of the newest epoch's training, or None if none has used this folder."""
+        """The settings of the folder's training, or None if none has used it."""
         header = self._header()
         return None if header is None else header["settings"]
 
@@ -87,8 +86,8 @@ class CheckpointFolder:
             )
         with self._locked():
             remove(self.path / _ASIDE)
-            self._settings = dict(settings or {})
-            self._mark(None)
+            header = {"format": FORMAT, "settings": dict(settings or {})}
+            self._write_json(HEADER, header | {"ended": None})
             ended = "failed"
             try:
                 yield
@@ -97,14 +96,8 @@ class CheckpointFolder:
                 ended = "interrupted"
                 raise
             finally:
-                self._mark(ended)
+                self._write_json(HEADER, header | {"ended": ended})
                 remove(self.path / _ASIDE)
-
-    def relabel(self, settings: Mapping[str, Any]) -> None:
-        """Within `training`: the newest epoch was trained with these settings."""
-        if settings != self._settings:
-            self._settings = dict(settings)
-            self._mark(None)
 
     def save(
         self, epoch: int, model: bytes | Callable[[Path], object], logs: Mapping[str, float]
@@ -112,9 +105,6 @@ class CheckpointFolder:
         """Add an epoch. `model` is a .keras file's bytes, or a writer such as `model.save`."""
         self._write_json(f"epoch-{epoch:04d}.json", {k: float(v) for k, v in logs.items()})
         return Checkpoint(epoch, self._write(f"epoch-{epoch:04d}.keras", model))
-
-    def _mark(self, ended: str | None) -> None:
-        self._write_json(HEADER, {"format": FORMAT, "settings": self._settings, "ended": ended})
 
     def _header(self) -> dict[str, Any] | None:
         path = self.path / HEADER

@@ -14,15 +14,15 @@ import numpy as np
 
 from tpu_magic.backends.seeding import set_seed
 from tpu_magic.common.errors import TpuMagicError, first_cause
-from tpu_magic.common.notices import notify
 from tpu_magic.data.table import Table
 from tpu_magic.training.job import Logs, State, derived_seed
+from tpu_magic.training.resuming import NEW_FOLDER
 from tpu_magic.upstream import train_internals
 from tpu_magic.upstream.keras_saving import file_content
 from tpu_magic.upstream.keras_trainer import all_layers, build_symbolically
 
 # Parts of a saved configuration that differ between two runs of the same code.
-_INCIDENTAL = {"name", "shared_object_id", "keras_history", "code", "input_layers", "output_layers"}
+_INCIDENTAL = {"name", "shared_object_id", "keras_history", "input_layers", "output_layers"}
 
 
 def start_afresh(seed: int) -> None:
@@ -193,8 +193,7 @@ def to_file(model: Any) -> bytes:
 
 
 def restore(model: Any, checkpoint: bytes) -> None:
-    """Load a checkpoint's weights and optimizer state. All settings stay those of `build()`."""
-    rate = _learning_rate(model)
+    """Load a checkpoint's weights and optimizer state, if it is one of this model."""
     fresh = to_file(model)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("error", "Skipping variable loading")
@@ -212,25 +211,25 @@ def restore(model: Any, checkpoint: bytes) -> None:
                 "The last checkpoint does not fit the model or optimizer that `build()` makes. "
                 f"Pass a new `checkpoints` folder to start afresh. Keras said: {error}"
             ) from error
-    if rate is not None and _learning_rate(model) is not None:
-        model.optimizer.learning_rate = rate
-    if _outline(fresh) != _outline(checkpoint):
-        notify(
-            "`build()` now has other settings than the model in `checkpoints`. That model's "
-            "weights are used with the new settings; pass a new folder to start afresh."
+    # The digest of `build` misses what it reads from outside, and a folder of 0.1 has none.
+    if not _agree(_config_in(fresh), _config_in(checkpoint)):
+        raise TpuMagicError(
+            f"`build()` now has other settings than the model in `checkpoints`. {NEW_FOLDER}"
         )
 
 
-def _learning_rate(model: Any) -> float | None:
-    """The learning rate, where it is a plain number and so would be overwritten by loading."""
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    rate = train_internals.rate_or_schedule(optimizer)
-    return float(rate.numpy()) if isinstance(rate, keras.Variable) else None
-
-
-def _outline(file: bytes) -> Any:
-    def essential(entry: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in entry.items() if key not in _INCIDENTAL}
-
+def _config_in(file: bytes) -> Any:
     with zipfile.ZipFile(io.BytesIO(file)) as archive:
-        return json.loads(archive.read("config.json"), object_hook=essential)
+        return json.loads(archive.read("config.json"))
+
+
+def _agree(ours: Any, theirs: Any) -> bool:
+    """Compare only the keys that both have, since a release of Keras may add an argument."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        keys = (ours.keys() & theirs.keys()) - _INCIDENTAL
+        if ours.get("class_name") == "__lambda__":  # Its stored code has its file's name and lines.
+            keys.discard("config")
+        return all(_agree(ours[key], theirs[key]) for key in keys)
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(_agree, ours, theirs))
+    return bool(ours == theirs)

@@ -6,9 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import leaves
 from tpu_magic.data.batches import cut_into_batches
-from tpu_magic.data.digest import digest_of
 from tpu_magic.data.inspection import refuse_wrapping
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.table import Table
@@ -40,11 +38,6 @@ def validation_rows(validation_data: Any, backend: str) -> Table | None:
         raise TpuMagicError("`validation_data` has sample weights and no targets. Pass both.")
     named = {f"validation_data[{i}]": part for i, part in enumerate(validation_data)}
     return read_rows(named, backend)
-
-
-def stored_digest(table: Table) -> str:
-    """Checkpoint folders hold it, so it must never change for the same data."""
-    return digest_of((f"{array.shape}{array.dtype}", array) for array in leaves(table.arrays))
 
 
 def epoch_batches(rows: int, batch_size: int, seed: int, epoch: int) -> list[NDArray[np.int32]]:

@@ -2,10 +2,9 @@
 
 import inspect
 import os
-import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from numbers import Integral
 from typing import Any
 
@@ -15,12 +14,11 @@ from tpu_magic.cluster.pickling import pack_function
 from tpu_magic.cluster.session import ray_session
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import inform, notify, saying_once
-from tpu_magic.common.words import counted
-from tpu_magic.data.table import Table
+from tpu_magic.common.notices import saying_once
 from tpu_magic.storage.checkpoints import CheckpointFolder
 from tpu_magic.training.job import Job, Logs
-from tpu_magic.training.rows import read_rows, stored_digest, validation_rows
+from tpu_magic.training.resuming import first_start, resuming, settings_of
+from tpu_magic.training.rows import read_rows, validation_rows
 from tpu_magic.training.worker_group import ProcessLostError, WorkerGroup
 
 _WEIGHTS_CURE = (
@@ -57,7 +55,7 @@ def train(
 
     `batch_size` is global. The workers take each step together, or with `parameter_servers`
     (TensorFlow only) each at its own pace. They run on a local Ray, or on the one at `cluster`.
-    Every epoch is written to the folder `checkpoints`, and a second call goes on from the last.
+    Every epoch is written to the folder `checkpoints`, and the same call goes on from the last.
     `seed` fixes the initial weights, the shuffling and dropout.
     """
     backend = choose_backend()
@@ -72,99 +70,60 @@ def train(
     folder = None if checkpoints is None else CheckpointFolder(checkpoints)
     packed = pack_function(build, "build")
 
-    with saying_once(), _going_on(folder, epochs, training, seed) as (settings, history, file):
-        state, seed = None, settings["seed"]
-        build_seed = settings.get("build_seed", seed)
+    starting = (
+        nullcontext(first_start(seed))
+        if folder is None
+        else resuming(folder, settings_of(build, training, validation, batch_size), seed, epochs)
+    )
+    with saying_once(), starting as start:
+        state, history = None, list(start.history)
         if len(history) < epochs:
-            saves, audience = folder is not None, Audience.current()
             job = Job(
-                packed, training, validation, batch_size, seed, build_seed, saves, file, audience
+                build=packed,
+                training=training,
+                validation=validation,
+                batch_size=batch_size,
+                seed=start.seed,
+                build_seed=start.build_seed,
+                saves=folder is not None,
+                resumes_from=start.checkpoint,
+                audience=Audience.current(),
             )
             with ray_session(cluster, workers) as ray:
                 group = WorkerGroup(ray, backend, workers, servers)
-                with group.started():
-                    group.prepare(job)
-                    _run_epochs(group, epochs, history, folder, settings)
-                    state = group.state()
+                try:
+                    with group.started():
+                        group.prepare(job)
+                        history += _run_epochs(group, len(history), epochs, folder)
+                        state = group.state()
+                except ProcessLostError as error:
+                    raise TpuMagicError(f"{error} {_what_is_kept(folder)}") from error.__cause__
 
         # Only now: a model in this process would take an accelerator that the workers need.
         from tpu_magic.backends.seeding import seeded
         from tpu_magic.training import models
 
-        with seeded(build_seed):  # As on the workers, for what it draws beside weights.
+        with seeded(start.build_seed):  # As on the workers, for what it draws beside weights.
             model = models.build_model(build, training)
         if state is not None:
             models.set_state(model, state)
-        elif file is not None:
-            models.restore(model, file)
+        elif start.checkpoint is not None:
+            models.restore(model, start.checkpoint)
     model.optimizer.finalize_variable_values(model.trainable_weights)
     return models.attach_history(model, history, -(-training.rows // batch_size)), model
 
 
 def _run_epochs(
-    group: WorkerGroup,
-    epochs: int,
-    history: list[Logs],
-    folder: CheckpointFolder | None,
-    settings: dict[str, Any],
-) -> None:
-    for epoch in range(len(history) + 1, epochs + 1):
+    group: WorkerGroup, done: int, epochs: int, folder: CheckpointFolder | None
+) -> Iterator[Logs]:
+    for epoch in range(done + 1, epochs + 1):
         began = time.monotonic()
         result = group.run_epoch(epoch)
         if folder is not None and result.checkpoint is not None:
             folder.save(epoch, result.checkpoint, result.logs)
-            folder.relabel(settings)
-        history.append(result.logs)
         metrics = "".join(f" - {name}: {value:.4g}" for name, value in result.logs.items())
         print(f"Epoch {epoch}/{epochs} - {time.monotonic() - began:.1f}s{metrics}", flush=True)
-
-
-@contextmanager
-def _going_on(
-    folder: CheckpointFolder | None, epochs: int, rows: Table, seed: int | None
-) -> Iterator[tuple[dict[str, Any], list[Logs], bytes | None]]:
-    """Hold the folder, and yield this call's settings, the finished epochs and the last file."""
-    earlier = (folder and folder.latest() and folder.settings()) or {}
-    if seed is None:
-        seed = earlier.get("seed", secrets.randbelow(2**31))
-    settings: dict[str, Any] = {"seed": seed}
-    if (build_seed := earlier.get("build_seed", earlier.get("seed", seed))) != seed:
-        settings["build_seed"] = build_seed
-    try:
-        if folder is None:
-            yield settings, [], None
-            return
-        settings["data"] = data = stored_digest(rows)
-        if earlier.get("data", data) != data:
-            notify(
-                f"The model in {folder.path} was trained on other data, and is used all the same. "
-                "Pass a new `checkpoints` folder to start afresh."
-            )
-        # The folder's settings describe its newest epoch, which is not yet one of this call.
-        with folder.training(earlier or settings):
-            yield settings, *_done(folder, epochs)
-    except ProcessLostError as error:
-        raise TpuMagicError(f"{error} {_what_is_kept(folder)}") from error.__cause__
-
-
-def _done(folder: CheckpointFolder, epochs: int) -> tuple[list[Logs], bytes | None]:
-    files = {checkpoint.epoch: checkpoint.path for checkpoint in folder.checkpoints()}
-    if not files:
-        return [], None
-    done = min(max(files), epochs)
-    held = f"{folder.path} holds {counted(max(files), 'epoch')}"
-    if done not in files:
-        raise TpuMagicError(
-            f"{held}, but no longer the model of epoch {epochs}. Pass `epochs={max(files)}` or "
-            "more, or a new `checkpoints` folder."
-        )
-    if done == epochs:
-        inform(f"{held}, so nothing is trained: this is the model of epoch {done}.")
-    else:
-        inform(f"{held}, so training goes on with epoch {done + 1}.")
-    columns = folder.history()
-    history = [{name: values[epoch] for name, values in columns.items()} for epoch in range(done)]
-    return history, files[done].read_bytes()
+        yield result.logs
 
 
 def _what_is_kept(folder: CheckpointFolder | None) -> str:

@@ -12,7 +12,6 @@ from tpu_magic.upstream.names import PrivateName
 
 _RESET_NAMES = PrivateName("keras.src.utils.naming", "reset_uids")
 _GENERATORS = PrivateName("keras.Layer", "_seed_generators")
-_RATE = PrivateName("keras.Optimizer", "_learning_rate")
 _STEPS = PrivateName("keras.Optimizer", "_iterations")
 _VALUE = PrivateName("keras.Variable", "_value")
 _ASSIGN = PrivateName("keras.Variable", "_direct_assign")
@@ -38,11 +37,6 @@ def operation_behind(tensor: Any) -> Any:
 
 def seed_generators(model: Any) -> list[Any]:
     return [generator for layer in all_layers(model) for generator in _GENERATORS.of(layer)]
-
-
-def rate_or_schedule(optimizer: Any) -> Any:
-    """The public `learning_rate` gives a schedule's current value, and not the schedule."""
-    return _RATE.of(optimizer)
 
 
 def step_counter(optimizer: Any) -> Any:
