@@ -8,13 +8,13 @@ import pytest
 from keras import layers
 
 from tpu_magic import TpuMagicError
-from tpu_magic.cluster.pickling import pack_function, unpack_function
+from tpu_magic.cluster.pickling import pack_function
 
 X = np.random.default_rng(0).normal(size=(8, 3)).astype("float32")
 
 
 def arrived(function):
-    return unpack_function(pack_function(function, "model"))
+    return pack_function(function, "model").load()[0]
 
 
 def assert_same_there(function):
@@ -56,48 +56,35 @@ def own_model(inner):
     return model
 
 
-def test_two_graphs_still_share_their_layers_and_an_optimizer_goes_on():
-    inputs = keras.Input((3,))
-    code = layers.Dense(2)(inputs)
-    encoder, autoencoder = keras.Model(inputs, code), keras.Model(inputs, layers.Dense(3)(code))
-    autoencoder.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
-    autoencoder.train_on_batch(X, X)
-    optimizer = autoencoder.optimizer
+def test_a_trained_model_goes_on_with_its_optimizer():
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(3)])
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mse")
+    model.train_on_batch(X, X)
 
     def function():
-        optimizer.learning_rate = 0.3
-        autoencoder.train_on_batch(X, X)
-        return encoder(X)
+        model.train_on_batch(X, X)
+        return model(X)
 
     assert_same_there(function)
 
 
-def test_parts_that_are_not_built_or_are_frozen_after_compiling_stay_parts():
-    maker, critic = keras.Sequential([layers.Dense(3)]), keras.Sequential([layers.Dense(1)])
-    critic.compile("sgd", "mse")
-    critic.trainable = False
-    both = keras.Sequential([maker, critic])
-
-    def function():
-        both(X)
-        frozen = len(both.trainable_weights)
-        critic.trainable = True
-        critic.train_on_batch(X, X[:, :1])
-        return [frozen, *np.ravel(both(X))]
-
-    assert_same_there(function)
-
-
-def test_what_is_inside_a_subclassed_model_is_inside_its_copy():
-    dense = layers.Dense(2)
-    model, other = own_model(dense), keras.Sequential([keras.Input((3,)), dense])
-    kernel = dense.kernel
-
-    def function():
-        kernel.assign(np.ones((3, 2)))
-        return model(X), other(X), dense(X)
-
-    assert_same_there(function)
+@pytest.mark.once
+@pytest.mark.parametrize(
+    "part_of",
+    [
+        lambda model: model.layers[0],
+        lambda model: model.layers[0].kernel,
+        lambda model: model.optimizer,
+        lambda model: keras.Sequential(model.layers),
+    ],
+)
+def test_a_part_that_is_captured_beside_its_model_is_refused(part_of):
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(3)])
+    model.compile("sgd", "mse")
+    model.optimizer.build(model.trainable_variables)
+    part = part_of(model)
+    with pytest.raises(TpuMagicError, match=r"`model` and `part` share.*inside the function"):
+        arrived(lambda: (model, part))
 
 
 def test_a_model_keeps_its_own_classes_seeds_and_later_changes():

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from tpu_magic import TpuMagicError, TpuMagicWarning
-from tpu_magic.cluster.pickling import pack_function, unpack, unpack_function
+from tpu_magic import TpuMagicError
+from tpu_magic.cluster import unpickling
+from tpu_magic.cluster.pickling import pack_function
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("error::tpu_magic.TpuMagicWarning")]
 
 SOURCE = """
-import abc, dataclasses, enum, functools, threading
+import abc, dataclasses, enum, functools
 
-RATE, SIZES, UNUSED, LOCK = 1, {"small": 1}, threading.Lock(), threading.Lock()
+RATE, SIZES = 1, {"small": 1}
 
 class Kind(enum.Enum):
     ONE = 1
@@ -42,6 +43,9 @@ def decorated():
 def cached():
     return 100 + RATE
 
+def by_name(name="RATE"):
+    return globals()[name]
+
 def rate(offset=100):
     return offset + RATE * SIZES["small"]
 """
@@ -60,7 +64,7 @@ def on_a_worker(function, file=SOURCE):
     packed = pack_function(function, "model")
     Path("mine.py").write_text(file)
     del sys.modules["mine"]
-    return unpack_function(packed)()
+    return packed.load()[0]()
 
 
 def imported_inside():
@@ -72,7 +76,17 @@ def imported_inside():
     return function
 
 
+def assigning(mine):
+    def function():
+        mine.RATE = 7
+        return mine.rate(), mine.cached()
+
+    return function
+
+
 USES = {
+    "assigned in a trial": (assigning, (121, 107)),
+    "by a name": (lambda mine: mine.by_name, 5),
     "a value": (lambda mine: lambda: mine.RATE, 5),
     "imported inside": (lambda mine: imported_inside(), 5),
     "its function": (lambda mine: mine.rate, 115),
@@ -93,7 +107,6 @@ def test_a_worker_has_the_module_as_this_process_does(mine, use, file):
 
 def test_a_module_that_is_used_as_a_whole_arrives_whole(mine):
     mine.RATE = 5
-    del mine.LOCK, mine.UNUSED
     assert on_a_worker(lambda name="RATE": getattr(mine, name)) == 5
 
 
@@ -101,29 +114,23 @@ def test_the_code_of_the_data_sees_the_same_values(mine):
     mine.RATE = 5
     packed = pack_function(lambda: None, "model", data={"x": mine.rate})
     del sys.modules["mine"]
-    unpack(packed)
-    assert sys.modules["mine"].rate() == 105
+    assert packed.load()[1]["x"]() == 105
 
 
-def test_a_method_that_only_the_file_has_is_not_there(mine):
-    file = SOURCE.replace("    depth = 1\n", "    depth = 1\n    def __len__(self): return 0\n")
-    assert on_a_worker(lambda: bool(mine.Options()), file)
+def test_a_class_comes_back_as_the_callers_own(mine):
+    kind = mine.Options
+    back = on_a_worker(lambda: unpickling.pack(mine.Options), EDITED)
+    sys.modules["mine"] = mine
+    assert unpickling.unpack(back) is kind
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "name"),
-    [
-        ("def width", "def size", "Options.width"),
-        ("(abc.ABC)", "", "Options"),
-        ("ONE = 1", "ONE = 2", "Kind"),
-    ],
-)
-def test_a_file_that_cannot_be_put_right_is_refused_by_name(mine, old, new, name):
-    with pytest.raises(TpuMagicError, match=rf"{name}`.*Reload the module"):
-        on_a_worker(lambda: mine.Options().width(), SOURCE.replace(old, new))
+@pytest.mark.parametrize("use", ["a value", "imported inside"])
+def test_a_module_with_a_value_that_cannot_travel_is_refused(mine, use):
+    mine.LOCK = threading.Lock()
+    with pytest.raises(TpuMagicError, match=r"`mine\.LOCK`.*cannot be pickled.*from MODULE import"):
+        on_a_worker(USES[use][0](mine))
 
 
-def test_what_cannot_travel_is_the_workers_own_and_is_named(mine):
-    with pytest.warns(TpuMagicWarning, match=r"`mine\.LOCK` is too large to send or cannot be"):
-        lock = on_a_worker(lambda: mine.LOCK)
-    assert type(lock) is type(threading.Lock())
+def test_a_function_needs_only_the_values_that_it_reads(mine):
+    mine.LOCK, mine.RATE = threading.Lock(), 5
+    assert on_a_worker(mine.rate) == 105

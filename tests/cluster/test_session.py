@@ -92,11 +92,11 @@ def cell(source, **variables):
         ("def f(): return lock", "`lock`,"),
         ("def f(): return [lock for _ in (lambda: f)()]", "`lock`,"),
         ("def f(guard=lock): pass", "`guard`,"),
-        ("def g(): return f, lock\ndef f(): return g()", "`lock` (through `g`),"),
+        ("def g(): return f, lock\ndef f(): return g()", "`lock`,"),
         ("f = functools.partial(lambda guard: 1, guard=lock)", "`guard`,"),
         (
             "class A:\n def call(self): return lock\ndef f(): return A()",
-            "`lock` (through `A`, `A.call`),",
+            "`lock`,",
         ),
     ],
 )
@@ -111,6 +111,7 @@ def test_a_large_capture_is_named_and_one_that_is_not_used_does_no_harm():
     variables["b"] = variables["a"].copy()
     with pytest.raises(TpuMagicError, match="captures `table`, which takes 120 MB"):
         pack_function(cell("def f(): return table", **variables), "model")
-    with pytest.raises(TpuMagicError, match=r"captures \(`a`, `b`\), it takes 120 MB"):
+    with pytest.raises(TpuMagicError, match=r"all that it captures, it takes 120 MB"):
         pack_function(cell("def f(): return a, b", **variables), "model")
-    assert len(pack_function(cell("def f(x): return x.table", **variables), "model")) < 100_000
+    packed = pack_function(cell("def f(x): return x.table", **variables), "model")
+    assert len(packed.content) < 100_000

@@ -61,7 +61,7 @@ def test_attention_is_right_in_a_workers_trial(keras, tmp_path):
     from tpu_magic.cluster.pickling import pack_function
     from tpu_magic.data.splits import ScanData, Splits
     from tpu_magic.evaluation.on_worker import serve
-    from tpu_magic.evaluation.runner import Evaluation
+    from tpu_magic.evaluation.runner import Evaluation, Setup
 
     expected, x = attend(new_layer(keras)), X
 
@@ -76,8 +76,8 @@ def test_attention_is_right_in_a_workers_trial(keras, tmp_path):
         return {"val_loss": float(np.abs(jax.jit(lambda x: layer(x, x))(x) - expected).max())}
 
     splits = Splits(ScanData(X, None, None, None, None), [])
-    setup = {"model": pack_function(model, "model", beside=[]), "splits": splits}
-    shared = {"setup": setup, "audience": Audience.current()}
+    setup = Setup(model=model, splits=splits, choices={"objects": []})
+    shared = pack_function(model, "model", data=setup), Audience.current()
     folders = {"folder": tmp_path / "own", "progress_folder": tmp_path / "progress"}
     evaluation = Evaluation(key=0, trial=0, params={}, seed=0, **folders)
     with keras_sees_a_tpu(), warnings.catch_warnings(), serve(shared) as (_, run):

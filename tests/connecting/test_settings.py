@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tpu_magic.cluster.pickling import pack_function, unpack_function
+from tpu_magic import TpuMagicError
+from tpu_magic.cluster.pickling import pack_function
 
 
 @pytest.fixture
@@ -63,11 +64,15 @@ def test_settings_travel_with_a_function(keras):
     with Settings.current().applied():
         change_everything(keras)
         expected = seen(keras)
-        with keras.saving.custom_object_scope({"cannot travel": threading.Lock()}):
-            packed = pack_function(lambda: None, "model")
+        packed = pack_function(lambda: None, "model")
+        with (
+            keras.saving.custom_object_scope({"lock": threading.Lock()}),
+            pytest.raises(TpuMagicError, match=r"cannot be pickled.*custom objects"),
+        ):
+            pack_function(lambda: None, "model")
 
     def on_arrival():
-        unpack_function(packed)
+        packed.load()
         return seen(keras)
 
     with ThreadPoolExecutor(1) as worker:
@@ -81,5 +86,5 @@ def test_the_precision_of_products_travels_too(keras):
     with jax.default_matmul_precision("highest"):
         packed = pack_function(lambda: None, "model")
     assert jax.config.jax_default_matmul_precision is None
-    unpack_function(packed)
+    packed.load()
     assert jax.config.jax_default_matmul_precision == "highest"

@@ -1,13 +1,13 @@
 """Sending the layers and models that a function captures, so that they arrive as they are.
 
-Keras pickles each by itself, as a `.keras` file. That parts two models from the layers they share,
-knows none of the notebook's classes, and forgets seeds and whatever was set after construction.
+Keras pickles each by itself, as a `.keras` file. That knows none of the notebook's classes, and
+forgets seeds and whatever was set after construction. It also parts two models from the layers
+that they share, so those are refused.
 """
 
 import copy
 import pickle
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,97 +20,54 @@ from tpu_magic.storage.model_configs import WEIGHTS_ONLY
 from tpu_magic.storage.model_files import describe, serialise
 from tpu_magic.storage.model_loading import ModelFile
 from tpu_magic.storage.model_parts import Frozen, write_pack
-from tpu_magic.upstream.keras_saving import set_trainable_flags, trainable_flags
-from tpu_magic.upstream.keras_trainer import all_layers, graph_of
+from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.train_internals import operation_behind, seed_generators
 
 _ATTRIBUTES = (bool, int, float, str, np.ndarray, np.generic, keras.initializers.Initializer)
 
 
-class Sharing:
-    """Which of the objects that travel together are parts of which others.
-
-    A Sequential or functional model is put together again around the layers that it shares. Any
-    other object travels whole, and whatever is inside it is taken from its copy.
-    """
-
-    def __init__(self, objects: Iterable[Any] = (), names: Mapping[int, str] = {}) -> None:
-        roots = list({id(root): root for root in objects}.values())
-        counts = Counter(key for root in roots for key in set(map(id, _parts(root))))
-        self._names = names
-        self._shared = {key for key, count in counts.items() if count > 1}
-        self._graphs: dict[int, dict[str, Any]] = {}  # For each, its shared layers by name.
-        self._homes: dict[int, tuple[Any, int]] = {}  # For each part, its whole and its place.
-        wholes = [whole for root in roots for whole in self._wholes(root, root)]
-        for whole, root in sorted(wholes, key=lambda pair: -len(_parts(pair[0]))):
-            if id(whole) not in self._homes:
-                self._settle(whole, root)
-
-    def reduce(self, value: Any) -> Any:
-        """For a pickler's `reducer_override`."""
-        whole, place = self._homes.get(id(value), (value, 0))
-        if whole is not value:
-            return _part_of, (whole, place)
-        if isinstance(value, keras.Loss):  # It has no variables, so its attributes are all of it.
-            return object.__new__, (type(value),), vars(value)
-        if isinstance(value, keras.Optimizer | keras.Metric):
-            state = [variable.numpy() for variable in value.variables]
-            return _with_state, (value.__reduce__(), describe(value)[1], state)
-        if isinstance(value, keras.Layer):
-            return _rebuilt, (_Saved.of(value), self._graphs.get(id(value), {}))
-        if (
-            isinstance(value, keras.callbacks.Callback)
-            and type(value) is not keras.callbacks.History
-        ):
-            return _without_last_model(value).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        if keras.backend.is_keras_tensor(value) and not _is_input(value):
-            raise pickle.PicklingError("it is a symbolic tensor, which its layers do not follow")
-        return NotImplemented
-
-    def _wholes(self, value: Any, root: Any) -> Iterable[tuple[Any, Any]]:
-        is_graph = type(value) is keras.Sequential or graph_of(value) is not None
-        layers = [layer for layer in value.layers if self._shares(layer)] if is_graph else []
-        if not layers:
-            return [(value, root)]
-        self._graphs[id(value)] = {layer.name: layer for layer in layers}
-        return [(value, root), *(pair for layer in layers for pair in self._wholes(layer, root))]
-
-    def _shares(self, value: Any) -> bool:
-        return not self._shared.isdisjoint(map(id, _parts(value)))
-
-    def _settle(self, whole: Any, root: Any) -> None:
-        apart = {id(p) for layer in self._graphs.get(id(whole), {}).values() for p in _parts(layer)}
-        self._names = {id(whole): self._name(root), **self._names}
-        for place, part in enumerate(_parts(whole)):
-            if id(part) in apart:
-                continue
-            other, _ = self._homes.setdefault(id(part), (whole, place))
-            if other is not whole:
-                raise TpuMagicError(
-                    f"`{self._name(other)}` and `{self._name(whole)}` share `{part.name}`, and on "
-                    "a worker each would have its own. Create them inside the function."
-                )
-
-    def _name(self, value: Any) -> str:
-        return self._names.get(id(value)) or value.name
+def reduce(value: Any) -> Any:
+    """For a pickler's `reducer_override`."""
+    if isinstance(value, keras.Loss):  # It has no variables, so its attributes are all of it.
+        return object.__new__, (type(value),), vars(value)
+    if isinstance(value, keras.Optimizer | keras.Metric):
+        state = [variable.numpy() for variable in value.variables]
+        return _with_state, (value.__reduce__(), describe(value)[1], state)
+    if isinstance(value, keras.Layer):
+        return _rebuilt, (_SavedLayer.of(value),)
+    if isinstance(value, keras.callbacks.Callback) and type(value) is not keras.callbacks.History:
+        return _without_last_model(value).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    if keras.backend.is_keras_tensor(value) and not _is_input(value):
+        raise pickle.PicklingError("it is a symbolic tensor, which its layers do not follow")
+    return NotImplemented
 
 
-def may_be_shared(value: Any) -> bool:
+def has_state(value: Any) -> bool:
     return isinstance(value, keras.Layer | keras.Optimizer | keras.Variable)
 
 
-def _parts(value: Any) -> list[Any]:
-    """`value`, and all in it that has state or will have. A copy lists its own in this order."""
+def refuse_sharing(objects: Iterable[Any], names: Mapping[int, str]) -> None:
+    """Refuse two objects with state in common. `names` has their variables' names, by id."""
+    owners: dict[int, Any] = {}
+    for whole in objects:
+        for part in _stateful_parts(whole):
+            if (other := owners.setdefault(id(part), whole)) is not whole:
+                first, second = (names.get(id(each), each.name) for each in (other, whole))
+                raise TpuMagicError(
+                    f"`{first}` and `{second}` share `{part.name}`, and on a worker each would "
+                    "have its own. Create them inside the function, or capture only one and take "
+                    "the other from it there, as with `get_layer`."
+                )
+
+
+def _stateful_parts(value: Any) -> list[Any]:
+    """`value`, and all in it that has state or will have."""
     if not isinstance(value, keras.Layer):
         return [value]
     layers = [layer for layer in all_layers(value)[1:] if layer.variables or not layer.built]
     optimizer = getattr(value, "optimizer", None)
     is_used = isinstance(optimizer, keras.Optimizer) and optimizer.built
     return [value, *layers, *value.weights, *([optimizer] if is_used else [])]
-
-
-def _part_of(whole: Any, place: int) -> Any:
-    return _parts(whole)[place]
 
 
 def _with_state(pickled: Any, definitions: dict[str, Any], state: list[Any]) -> Any:
@@ -148,7 +105,7 @@ def _outline(layer: Any) -> list[Any]:
     return [type(layer).__name__, *(tuple(weight.shape) for weight in layer.weights)]
 
 
-class _Saved(NamedTuple):
+class _SavedLayer(NamedTuple):
     name: str
     file: bytes
     frozen: Frozen | None
@@ -159,7 +116,7 @@ class _Saved(NamedTuple):
     unused_optimizer: Any  # Loading would tie it to the weights that are trainable now.
 
     @classmethod
-    def of(cls, value: Any) -> "_Saved":
+    def of(cls, value: Any) -> "_SavedLayer":
         if WEIGHTS_ONLY in describe(value)[0]["config"]:
             raise pickle.PicklingError("Keras cannot save it, for want of a `get_config`")
         layers = all_layers(value)
@@ -183,12 +140,9 @@ class _Saved(NamedTuple):
             return ModelFile(path, parts, trusted=True).load(self.definitions)
 
 
-def _rebuilt(saved: _Saved, shared: dict[str, Any]) -> Any:
+def _rebuilt(saved: _SavedLayer) -> Any:
     try:
         value = saved.load()
-        if shared:
-            with keras.saving.custom_object_scope(saved.definitions):
-                value = _around(shared, value)
         _restore(value, saved)
     except Exception as error:  # Keras, h5py and the user's own layers each have theirs.
         raise TpuMagicError(
@@ -198,21 +152,7 @@ def _rebuilt(saved: _Saved, shared: dict[str, Any]) -> Any:
     return value
 
 
-def _around(shared: dict[str, Any], loaded: Any) -> Any:
-    """The same graph, with the shared layers in place of its own copies."""
-    model = keras.models.clone_model(loaded, clone_function=lambda own: shared.get(own.name, own))
-    set_trainable_flags(model, trainable_flags(loaded))
-    if loaded.compiled:
-        if not model.compiled:
-            model.compile_from_config(loaded.get_compile_config())
-        for ours, theirs in zip(
-            model.optimizer.variables, loaded.optimizer.variables, strict=False
-        ):
-            ours.assign(theirs)
-    return model
-
-
-def _restore(value: Any, saved: _Saved) -> None:
+def _restore(value: Any, saved: _SavedLayer) -> None:
     layers = all_layers(value)
     if list(map(_outline, layers)) != saved.outlines:
         raise ValueError("saved and loaded again, it has other layers or weights")

@@ -1,126 +1,94 @@
-"""Making the user's own modules on a worker what they are in the caller's process.
+"""Sending the user's own modules as they are in this process, whatever their files say by now.
 
-A worker imports such a module from its file. The caller may have set `config.RATE = 5` since it
-imported the module, or edited the file without reloading it. So the worker is sent the values and
-the code that the function reaches, and puts them in place of its own.
+Their functions and classes travel by value, as a notebook's do. Cloudpickle's way alone would leave
+a worker with three versions of a module: its copy, its functions' globals, and the file that an
+`import` in a function finds. So a worker imports the module, and all that arrives goes into it.
 """
 
-import inspect
+import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from enum import Enum
+from importlib import import_module
+from importlib.machinery import ExtensionFileLoader
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
-from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.identity.provenance import PLAIN, is_users, members_of
-from tpu_magic.identity.reach import Reach
+from tpu_magic.cluster.session import import_ray
+from tpu_magic.identity import bytecode
+from tpu_magic.identity.provenance import is_users
+from tpu_magic.identity.variables import users_module
 
-RELOAD = (
-    "Its file has changed since it was imported here, or is another on that node. Reload the "
-    "module or restart the kernel, and give every node the same file."
-)
-
-
-class Correction(NamedTuple):
-    """A call for the worker to make. Its modules, classes and functions travel by name."""
-
-    name: str
-    function: Callable[..., None]
-    arguments: tuple[Any, ...]  # The last is the value.
-
-    def apply(self) -> None:
-        try:
-            self.function(*self.arguments)
-        except (AttributeError, TypeError, ValueError) as error:
-            raise TpuMagicError(f"A worker has another `{self.name}`. {RELOAD}") from error
+CachedFunction = type(functools.cache(int))
+# The names in code that can read any global of its module.
+_DYNAMIC_READS = ({"globals"}, {"eval"}, {"modules", "__name__"})
 
 
-def corrections(found: Reach) -> Iterator[Correction]:
-    named = [value for _, value in found.objects if travels_by_name(value)]
-    modules = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
-    # Other functions take their globals along, and a worker may be unable to import their module.
-    owners = {id(vars(module)): module for module in map(_module_of, named)}
-    owners |= {id(module): module for module in modules if module.__name__ != "__main__"}
-    members = {
-        (owners[variable.scope], variable.name.rpartition(".")[2]): None
-        for variable in found.variables
-        if variable.scope in owners
+class GlobalsOf:
+    """A placeholder that is unpickled as the dict of a module's globals."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._name = module.__name__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _globals_of, (self._name,)
+
+
+def is_own_module(value: object) -> bool:
+    """Whether it is a module of Python code that the user has imported, and not installed."""
+    return (
+        isinstance(value, ModuleType)
+        and value.__name__ != "__main__"
+        and sys.modules.get(value.__name__) is value
+        and not isinstance(value.__loader__, ExtensionFileLoader)
+        and is_users(value)
+    )
+
+
+def members(module: ModuleType) -> dict[str, Any]:
+    """Its variables, without those that Python's import sets."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if not name.startswith("__") or isinstance(value, FunctionType)
     }
-    for _, value in found.objects:
-        if isinstance(value, ModuleType) and value.__name__ != "__main__" and is_users(value):
-            members |= dict.fromkeys((value, name) for name in members_of(value))
-    for module, name in members:
-        if name in vars(module) and is_users(module):
-            yield Correction(f"{module.__name__}.{name}", _set, (module, name, vars(module)[name]))
-    for value in named:
-        if is_users(_module_of(value)):
-            name = f"{value.__module__}.{value.__qualname__}"
-            yield from _of_class(name, value) if isinstance(value, type) else _of_code(name, value)
 
 
-def travels_by_name(value: Any) -> bool:
-    """Whether it is a function or class that a worker finds by importing its module."""
-    if not callable(value):
-        return False
-    is_wrapper = inspect.getattr_static(value, "__wrapped__", None) is not None
-    if not (isinstance(value, type | FunctionType) or is_wrapper):
-        return False
-    found: Any = _module_of(value)
-    for name in getattr(value, "__qualname__", "<none>").split("."):
-        found = getattr(found, name, None)
-    return found is value and value.__module__ != "__main__"
+def reduce_module(module: ModuleType) -> tuple[Any, ...]:
+    return import_module, (module.__name__,), members(module)
 
 
-def _module_of(value: Any) -> Any:
-    return sys.modules.get(getattr(value, "__module__", None) or "")
+def reduce_cached(function: Any) -> tuple[Any, ...]:
+    """Python would pickle it by name."""
+    return _cached, (function.__wrapped__, function.cache_parameters())
 
 
-def _of_class(name: str, kind: type) -> Iterator[Correction]:
-    members = members_of(kind)
-    yield Correction(name, _keep_only, (kind, _frame(kind), set(members)))
-    for member, value in members.items():
-        is_bookkeeping = member == "_abc_impl" or (issubclass(kind, Enum) and not callable(value))
-        if not is_bookkeeping:
-            yield Correction(f"{name}.{member}", _set, (kind, member, value))
+def reduce_by_value(pickler: Any, value: type | FunctionType, home: ModuleType) -> Any:
+    """What cloudpickle makes of a function or class if its module is registered for that."""
+    cloudpickle = import_ray().cloudpickle
+    is_registered = home.__name__ in cloudpickle.list_registry_pickle_by_value()
+    cloudpickle.register_pickle_by_value(home)
+    try:
+        return cloudpickle.CloudPickler.reducer_override(pickler, value)
+    finally:
+        if not is_registered:  # The registry also rules the user's own calls of Ray.
+            cloudpickle.unregister_pickle_by_value(home)
 
 
-def _of_code(name: str, outer: Any) -> Iterator[Correction]:
-    function, depth = outer, 0
-    while function is not None:  # Through its decorators.
-        if isinstance(function, FunctionType) and is_users(function):
-            for part in ("__code__", "__defaults__", "__kwdefaults__"):
-                yield Correction(name, _set_part, (outer, depth, part, getattr(function, part)))
-            for place, cell in enumerate(function.__closure__ or ()):
-                with suppress(ValueError):  # Not assigned yet.
-                    yield Correction(name, _set_part, (outer, depth, place, cell.cell_contents))
-        function, depth = getattr(function, "__wrapped__", None), depth + 1
+def modules_used_by(function: FunctionType) -> list[ModuleType]:
+    """The user's modules that it reaches only as it runs, and so does not capture."""
+    code, scope = function.__code__, function.__globals__
+    found = []
+    for _, name, member in bytecode.import_statements(code):
+        found.append(module := users_module(name, scope.get("__package__")))
+        if module and member and not hasattr(module, member):
+            found.append(users_module(f"{module.__name__}.{member}"))
+    if any(names <= bytecode.names(code) for names in _DYNAMIC_READS):
+        found.append(sys.modules.get(scope.get("__name__", "")))
+    return [module for module in found if module and is_own_module(module)]
 
 
-def _set(owner: Any, name: str, value: Any) -> None:
-    if name not in vars(owner) or vars(owner)[name] is not value:
-        setattr(owner, name, value)
+def _globals_of(name: str) -> dict[str, Any]:
+    return vars(import_module(name))
 
 
-def _set_part(function: Any, depth: int, part: str | int, value: Any) -> None:
-    for _ in range(depth):
-        function = function.__wrapped__
-    if isinstance(part, int):
-        function.__closure__[part].cell_contents = value
-    else:
-        setattr(function, part, value)
-
-
-def _frame(kind: type) -> list[Any]:
-    """What cannot be changed in a class that exists."""
-    choices = [(one.name, one.value) for one in kind] if issubclass(kind, Enum) else []
-    plain = [(name, repr(value) if type(value) in PLAIN else None) for name, value in choices]
-    return [*(base.__qualname__ for base in kind.__bases__), *plain]
-
-
-def _keep_only(kind: type, frame: list[Any], members: set[str]) -> None:
-    if _frame(kind) != frame:
-        raise TypeError("It has other bases, or an enumeration has other members.")
-    for name in members_of(kind).keys() - members:
-        delattr(kind, name)
+def _cached(function: FunctionType, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tpu_magic.cluster import unpickling
-from tpu_magic.cluster.output import Said, Transcript, transcribing
-from tpu_magic.cluster.pickling import unpack
+from tpu_magic.cluster.output import Audience, Said, Transcript, transcribing
+from tpu_magic.cluster.pickling import PackedFunction
 from tpu_magic.cluster.pool_worker import Channel
 from tpu_magic.common.notices import muted, recording
 from tpu_magic.connection import connect, describe_devices
@@ -68,14 +68,15 @@ class _RemoteStore:
 
 @contextmanager
 def serve(
-    shared: dict[str, Any],
+    shared: tuple[PackedFunction, Audience],
 ) -> Iterator[tuple[tuple[str, list[str]], Callable[[Evaluation, Channel], Report]]]:
     """A worker's program. It connects once, so that later trials reuse compiled programs."""
     with recording() as notices, muted():  # The scan's process says each once, for all workers.
         runtime = connect()
-    function, objects = unpack(shared["setup"]["model"])
-    setup = Setup(**{**shared["setup"], "model": function, "choices": {"objects": objects}})
-    with transcribing(shared["audience"]) as transcript, runtime.scope():
+    packed, audience = shared
+    setup: Setup = packed.load()[1]
+    objects = setup.choices["objects"]
+    with transcribing(audience) as transcript, runtime.scope():
         evaluator = Evaluator(setup)
 
         def run(evaluation: Evaluation, channel: Channel) -> Report:

@@ -36,11 +36,8 @@ def start_workers(
     for name, part in setup.splits.data.named().items():
         refuse_unpicklable(part, f"`{name}`", "Pass arrays or a PyDataset, or use no workers.")
     objects = [v for values in setup.choices.values() for v in values if not isinstance(v, _PLAIN)]
-    function = pack_function(setup.model, "model", objects, setup.splits.data.named())
-    shared = {
-        "setup": {**vars(setup), "model": function, "choices": {}},
-        "audience": Audience.current(),
-    }
+    sent = replace(setup, choices={"objects": objects})
+    shared = pack_function(setup.model, "model", objects, sent), Audience.current()
     backend = choose_backend()
     with start_pool(serve, shared, workers=workers, cluster=cluster, backend=backend) as pool:
         devices, notices = pool.greeting

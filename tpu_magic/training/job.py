@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpu_magic.cluster.output import Audience, Said
+from tpu_magic.cluster.pickling import PackedFunction
 from tpu_magic.data.table import Table
 
 Logs = dict[str, float]
@@ -16,12 +17,12 @@ State = list[NDArray[Any]]  # The model's weights, then its optimizer's variable
 
 @dataclass(frozen=True)
 class Job:
-    build: bytes
+    build: PackedFunction
     training: Table
     validation: Table | None
     batch_size: int  # Over all workers.
     seed: int
-    build_seed: int  # That of the first call, since no checkpoint holds what `build` draws.
+    build_seed: int  # No checkpoint holds what `build` draws beside weights.
     saves: bool  # Whether each epoch comes back as a .keras file.
     resumes_from: bytes | None  # The .keras file of the last finished epoch.
     audience: Audience

@@ -8,7 +8,6 @@ from importlib import import_module
 from typing import Any
 
 from tpu_magic.cluster.output import transcribing
-from tpu_magic.cluster.pickling import unpack_function
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import recording
 from tpu_magic.training.job import Epoch, Job, Rank, Remarks, State, Stepper
@@ -53,7 +52,7 @@ class Member:
         from tpu_magic.training import models
 
         self._job = job
-        function = unpack_function(job.build)
+        function, _ = job.build.load()
         self._transcript = self._for_life.enter_context(transcribing(job.audience))
 
         def build(function: Any = function) -> Any:
@@ -63,7 +62,7 @@ class Member:
         def build_anew() -> Any:
             """With a new copy of what `build` captures, such as a generator that it draws from."""
             with Settings.current().applied():
-                again = unpack_function(job.build)
+                again, _ = job.build.load()
             return build(again)
 
         # The caller calls `build` too, and so shows what it prints.

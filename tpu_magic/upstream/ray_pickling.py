@@ -1,10 +1,13 @@
 """The workings of the cloudpickle that comes with Ray."""
 
+from types import ModuleType
+
 from tpu_magic.upstream.names import PrivateName
 
 _MODULE = "ray.cloudpickle.cloudpickle"
 _SENT_CLASSES = PrivateName(_MODULE, "_DYNAMIC_CLASS_TRACKER_BY_CLASS")
 _FILL_CLASS = PrivateName(_MODULE, "_class_setstate")
+_GLOBALS = PrivateName(f"{_MODULE}.Pickler", "globals_ref")
 
 
 def classes_sent_by_value() -> set[type]:
@@ -15,3 +18,8 @@ def classes_sent_by_value() -> set[type]:
 def fills_a_class(function: object) -> bool:
     """Whether it is the function by which a pickle gives a class its methods."""
     return function is _FILL_CLASS.get()
+
+
+def set_globals_to_send(pickler: object, module: ModuleType, scope: object) -> None:
+    """Have the module's functions arrive with `scope` as their globals, and not a new dict."""
+    _GLOBALS.of(pickler)[id(vars(module))] = scope
