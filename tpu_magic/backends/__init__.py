@@ -27,7 +27,7 @@ class Backend(Protocol):
     def attach(self, tpu: Tpu | None) -> Hardware:
         """The TPU, if one is given, else the GPUs, else the CPU."""
 
-    def scope(self, strategy: Any) -> AbstractContextManager[None]:
+    def scope(self, strategy: Any) -> AbstractContextManager[object]:
         """Distribute a block by `strategy`, also after `clear_session()`."""
 
 

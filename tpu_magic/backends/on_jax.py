@@ -1,7 +1,7 @@
 """Keras on JAX, distributed by `keras.distribution`."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import jax
@@ -82,10 +82,8 @@ def attach(tpu: Tpu | None) -> Hardware:
         raise
 
 
-@contextmanager
-def scope(strategy: JaxStrategy) -> Iterator[None]:
-    with strategy.scope():
-        yield
+def scope(strategy: JaxStrategy) -> AbstractContextManager[object]:
+    return strategy.scope()
 
 
 def _spanning(devices: Sequence[Any]) -> Hardware:

@@ -15,10 +15,14 @@ class Place:
     amount: int
 
 
-def plan_places(nodes: Mapping[str, Mapping[str, float]], workers: int) -> list[Place]:
-    """Spread workers over the nodes with the best kind of device, and share those devices out."""
+def plan_places(nodes: Mapping[str, Mapping[str, float]], workers: int | None) -> list[Place]:
+    """Spread workers over the nodes with the best kind of device, and share those devices out.
+
+    Without a number of workers, each of those nodes gets one.
+    """
     kind = next((k for k in ("TPU", "GPU") if any(n.get(k) for n in nodes.values())), "CPU")
     devices = {node: int(resources.get(kind, 0)) for node, resources in sorted(nodes.items())}
+    workers = workers or sum(count > 0 for count in devices.values()) or 1
     turns = [n for turn in range(workers) for n, count in devices.items() if turn < count]
     if len(turns) < workers:
         raise TpuMagicError(
@@ -42,12 +46,8 @@ def live_nodes(ray: Any) -> dict[str, Mapping[str, float]]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
-def worker_options(ray: Any, workers: int, backend: str) -> list[dict[str, Any]]:
-    """For each worker, the arguments of `Actor.options`: node, accelerator and environment."""
-    return [actor_options(place, backend) for place in plan_places(live_nodes(ray), workers)]
-
-
 def actor_options(place: Place, backend: str) -> dict[str, Any]:
+    """The arguments of `Actor.options`: node, accelerator and environment."""
     environment = {"KERAS_BACKEND": backend}
     if place.kind == "CPU":
         environment |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tpu_magic.cluster.placement import live_nodes, worker_options
+from tpu_magic.cluster.placement import actor_options, live_nodes, plan_places
 from tpu_magic.cluster.pool_worker import Broken, Done, Event, Message, PoolWorker, Program, Ready
-from tpu_magic.cluster.session import START_SECONDS, ray_session
+from tpu_magic.cluster.session import START_SECONDS, end_actors, ray_session
 from tpu_magic.common.errors import TpuMagicError
 
 # A job that takes its worker down this often is the cause, not a victim.
@@ -49,7 +49,7 @@ def start_pool(
 ) -> Iterator["Pool"]:
     """Yield a pool as soon as one worker is ready. Without `workers`, each node gets one."""
     with ray_session(cluster, workers or 1) as ray:
-        options = worker_options(ray, workers or _useful_nodes(ray), backend)
+        options = [actor_options(place, backend) for place in plan_places(live_nodes(ray), workers)]
         pool = Pool(ray, program, shared)
         try:
             pool.start(options)
@@ -99,12 +99,7 @@ class Pool:
         return self._news.popleft()
 
     def close(self) -> None:
-        for slot in self._slots:
-            self._ray.kill(slot.actor)
-        # A kill is only a request. A call fails once it has been carried out.
-        calls = [slot.actor.exchange.remote() for slot in self._slots]
-        if calls:
-            self._ray.wait(calls, num_returns=len(calls), timeout=30)
+        end_actors(self._ray, [slot.actor for slot in self._slots])
 
     def _launch(self, options: dict[str, Any], failed_starts: int = 0) -> _Slot:
         actor = self._actor_class.options(**options).remote(*self._arguments)
@@ -179,10 +174,3 @@ class Pool:
                 f"No worker has started in {START_SECONDS} seconds. Other jobs may hold the "
                 "cluster's devices, or its nodes are gone: look at `ray status`."
             )
-
-
-def _useful_nodes(ray: Any) -> int:
-    """How many nodes have the best kind of device."""
-    nodes = live_nodes(ray).values()
-    counts = (sum(node.get(kind, 0) >= 1 for node in nodes) for kind in ("TPU", "GPU", "CPU"))
-    return next(filter(None, counts), 1)

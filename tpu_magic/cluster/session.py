@@ -8,16 +8,17 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import psutil
 
+from tpu_magic.backends import installed
 from tpu_magic.backends.detection import find_tpu
 from tpu_magic.cluster.placement import pinned_to
 from tpu_magic.common.errors import TpuMagicError
@@ -26,6 +27,7 @@ from tpu_magic.upstream.ray_startup import staying_local
 
 # How long a cluster may take to start a process before we give up on it.
 START_SECONDS = 300
+_END_SECONDS = 30
 
 _PACKAGE = Path(__file__).parents[1]
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -36,7 +38,7 @@ def ray_session(address: str | None, workers: int) -> Iterator[Any]:
     """Yield the `ray` module, connected to `address` or to a new local Ray for `workers`.
 
     Every process of a local Ray has ended when the block is left. A connection that the user
-    made is borrowed and stays open, so callers end their own actors with `ray.kill`.
+    made is borrowed and stays open, so callers end their own actors with `end_actors`.
     """
     if address is not None and not (isinstance(address, str) and address.strip()):
         raise TpuMagicError(f"`cluster` is {address!r}. Pass a Ray address, such as 'host:6379'.")
@@ -65,6 +67,18 @@ def import_ray() -> Any:
     return ray
 
 
+def end_actors(ray: Any, actors: Sequence[Any]) -> None:
+    """Kill them, and wait until they have let go of their accelerators."""
+    for actor in actors:
+        ray.kill(actor)
+    # A kill is only a request. Calls fail once it has been carried out.
+    deadline = time.monotonic() + _END_SECONDS
+    for actor in actors:
+        with suppress(ray.exceptions.RayError):
+            while (seconds := deadline - time.monotonic()) > 0:
+                ray.get(actor.__ray_ready__.remote(), timeout=seconds)
+
+
 def refuse_sharing_the_tpu() -> None:
     if os.environ.get("JAX_PLATFORMS") != "cpu" and find_tpu() is not None:
         raise TpuMagicError(
@@ -76,10 +90,7 @@ def refuse_sharing_the_tpu() -> None:
 
 def versions() -> dict[str, str]:
     """What must agree between the caller and its workers for functions and models to travel."""
-    try:
-        keras = metadata.version("keras")
-    except metadata.PackageNotFoundError:
-        keras = "(not installed)"
+    keras = installed.version("keras") or "(not installed)"
     return {"Python": ".".join(platform.python_version_tuple()[:2]), "Keras": keras}
 
 

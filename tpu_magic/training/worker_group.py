@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from tpu_magic.cluster.output import Echo
 from tpu_magic.cluster.placement import Place, actor_options, live_nodes, plan_places
-from tpu_magic.cluster.session import START_SECONDS
+from tpu_magic.cluster.session import START_SECONDS, end_actors
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify, say_again
 from tpu_magic.common.words import counted
@@ -18,7 +18,6 @@ _Name = tuple[str, int]  # Role and index.
 _TITLES = {"worker": "Worker {}", "ps": "Parameter server {}", "chief": "The chief"}
 # How long Ray may take to report a death that a surviving process has already tripped over.
 _NEWS_SECONDS = 3
-_END_SECONDS = 30
 
 
 class WorkerGroup:
@@ -39,7 +38,7 @@ class WorkerGroup:
             self._start()
             yield
         finally:
-            self._end()
+            end_actors(self._ray, list(self._members.values()))
 
     def prepare(self, job: Job) -> None:
         shared = self._ray.put(job)  # One copy of the data for each node.
@@ -85,16 +84,6 @@ class WorkerGroup:
                 f"The workers have {replicas} devices, and each needs the same number. Use nodes "
                 "of one kind, or one worker for each device."
             )
-
-    def _end(self) -> None:
-        for member in self._members.values():
-            self._ray.kill(member)
-        # Calls to a killed actor fail once it is gone, and has let go of its accelerator.
-        deadline = time.monotonic() + _END_SECONDS
-        for member in self._members.values():
-            with suppress(self._ray.exceptions.RayError):
-                while (seconds := deadline - time.monotonic()) > 0:
-                    self._ray.get(member.__ray_ready__.remote(), timeout=seconds)
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
         return self._gather(
