@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-from tpu_magic.cluster.output import Audience, Echo, transcribing
+from tpu_magic.cluster.output import OutputReplayer, OutputSettings, capturing_output
 from tpu_magic.common.notices import notify
 
 pytestmark = pytest.mark.once
@@ -15,10 +15,10 @@ pytestmark = pytest.mark.once
 
 def said_by(*jobs):
     said = []
-    with transcribing(pickle.loads(pickle.dumps(Audience.current()))) as transcript:
+    with capturing_output(pickle.loads(pickle.dumps(OutputSettings.current()))) as captured:
         for job in jobs:
             job()
-            said += pickle.loads(pickle.dumps(transcript.take()))
+            said += pickle.loads(pickle.dumps(captured.take()))
     return said
 
 
@@ -29,7 +29,7 @@ def test_each_stream_is_repeated_and_a_handler_of_the_first_job_serves_the_next(
         lambda: handlers[0].handle(logging.makeLogRecord({"msg": "later"})),
     )
     assert capsys.readouterr() == ("", "")
-    Echo().repeat(said)
+    OutputReplayer().replay(said)
     assert capsys.readouterr() == ("out\n", "later\n")
 
 
@@ -42,26 +42,26 @@ def test_warnings_meet_the_callers_filters_and_show_once_for_all_workers():
         warnings.warn("unwanted", FutureWarning, stacklevel=1)
         notify("ours, which the result carries")
 
-    workers, echo = [said_by(job), said_by(job)], Echo()
+    workers, replayer = [said_by(job), said_by(job)], OutputReplayer()
     with warnings.catch_warnings(record=True, action="default") as caught:
         warnings.filterwarnings("ignore", category=FutureWarning, module=__name__)
         for said in workers:
-            echo.repeat(said)
+            replayer.replay(said)
     assert [(str(w.message), w.category, w.filename) for w in caught] == [("wanted", Own, __file__)]
 
 
 def test_a_warning_that_is_an_error_here_is_one_on_a_worker():
     with warnings.catch_warnings(action="error", category=RuntimeWarning):
-        audience = Audience.current()
-    with transcribing(audience), pytest.raises(RuntimeWarning):
+        output_settings = OutputSettings.current()
+    with capturing_output(output_settings), pytest.raises(RuntimeWarning):
         warnings.warn("overflow", RuntimeWarning, stacklevel=1)
 
 
 def test_logs_reach_the_callers_handlers_at_its_levels(caplog):
     logger = logging.getLogger("a.notebook")
     with caplog.at_level(logging.INFO, "a.notebook"):
-        audience = Audience.current()
-    with transcribing(audience) as transcript:
+        output_settings = OutputSettings.current()
+    with capturing_output(output_settings) as captured:
         logger.debug("too fine")
         logger.info("rate %s", lambda: sys.exit("cannot be pickled"))
         try:
@@ -69,7 +69,7 @@ def test_logs_reach_the_callers_handlers_at_its_levels(caplog):
         except ValueError:
             logger.exception("failed")
     assert not caplog.records
-    Echo().repeat(pickle.loads(pickle.dumps(transcript.take())))
+    OutputReplayer().replay(pickle.loads(pickle.dumps(captured.take())))
     assert [(r.name, r.levelname) for r in caplog.records] == [
         ("a.notebook", "INFO"),
         ("a.notebook", "ERROR"),

@@ -14,7 +14,7 @@ from support.ray_env import loopback_only, running, wait_until
 
 from tpu_magic import TpuMagicError
 from tpu_magic.cluster import pool as pool_module
-from tpu_magic.cluster.pool import Lost, start_pool
+from tpu_magic.cluster.pool import JobLost, start_pool
 from tpu_magic.cluster.session import ray_session
 
 pytestmark = [
@@ -70,7 +70,7 @@ def test_jobs_run_at_once_talk_back_and_share_data_on_workers_that_live_on():
         return key
 
     with pool_of(2, Data()) as pool:
-        assert (pool.size, pool.greeting) == (2, "hello")
+        assert (pool.size, pool.startup_info) == (2, "hello")
         for key in heard:
             pool.submit(key, job)
         results = dict(pool.wait(answer, pytest.fail) for _ in heard)
@@ -89,7 +89,7 @@ def test_a_dead_worker_is_replaced_and_a_job_that_kills_each_is_given_up():
 
         retries = []
         result = run(pool, lambda shared, line: os.kill(os.getpid(), signal.SIGKILL), retries)
-        assert (type(result), retries) == (Lost, [0, 0])
+        assert (type(result), retries) == (JobLost, [0, 0])
         assert run(pool, lambda shared, line: "next") == "next"
 
 

@@ -13,7 +13,7 @@ from tpu_magic import TpuMagicError
 from tpu_magic.backends.detection import Tpu
 from tpu_magic.cluster import session
 from tpu_magic.cluster.pickling import pack_function
-from tpu_magic.cluster.placement import Place, actor_options, plan_places
+from tpu_magic.cluster.placement import WorkerPlace, actor_options, plan_places
 from tpu_magic.training.worker_group import place_members
 
 pytestmark = pytest.mark.once
@@ -53,30 +53,30 @@ def test_a_wrong_address_is_refused_at_once():
 
 def test_workers_go_to_the_nodes_with_the_best_devices_and_share_them():
     nodes = {"head": {"CPU": 8}, "a": {"CPU": 2, "TPU": 8}, "b": {"GPU": 4}, "c": {"TPU": 1}}
-    assert plan_places(nodes, 2) == [Place("a", "TPU", 8), Place("c", "TPU", 1)]
+    assert plan_places(nodes, 2) == [WorkerPlace("a", "TPU", 8), WorkerPlace("c", "TPU", 1)]
     assert [place.amount for place in plan_places(nodes, 4)] == [2, 1, 2, 2]
     assert [place.amount for place in plan_places({"a": nodes["a"]}, 2)] == [2, 2]
     assert [place.amount for place in plan_places({"a": nodes["a"]}, 5)] == [1] * 5
-    assert plan_places({"b": nodes["b"]}, 2) == [Place("b", "GPU", 2)] * 2
+    assert plan_places({"b": nodes["b"]}, 2) == [WorkerPlace("b", "GPU", 2)] * 2
     cpus = plan_places({"a": {"CPU": 2}, "b": {"CPU": 2}, "head": {}}, 3)
-    assert cpus == [Place(node, "CPU", 1) for node in "aba"]
+    assert cpus == [WorkerPlace(node, "CPU", 1) for node in "aba"]
     with pytest.raises(TpuMagicError, match="9 TPUs for 10 workers"):
         plan_places(nodes, 10)
 
 
 def test_a_worker_asks_for_its_accelerator_and_a_cpu_worker_sees_none():
     node = "a" * 56
-    assert actor_options(Place(node, "TPU", 4), "jax")["resources"] == {"TPU": 4}
-    assert actor_options(Place(node, "GPU", 2), "jax")["num_gpus"] == 2
-    variables = actor_options(Place(node, "CPU", 1), "jax")["runtime_env"]["env_vars"]
+    assert actor_options(WorkerPlace(node, "TPU", 4), "jax")["resources"] == {"TPU": 4}
+    assert actor_options(WorkerPlace(node, "GPU", 2), "jax")["num_gpus"] == 2
+    variables = actor_options(WorkerPlace(node, "CPU", 1), "jax")["runtime_env"]["env_vars"]
     assert variables == {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_one_model_on_tpus_needs_jax_and_a_host_for_each_worker():
     with pytest.raises(TpuMagicError, match="Use the JAX backend"):
-        place_members([Place("a", "TPU", 4), Place("b", "TPU", 4)], "tensorflow", 0)
+        place_members([WorkerPlace("a", "TPU", 4), WorkerPlace("b", "TPU", 4)], "tensorflow", 0)
     with pytest.raises(TpuMagicError, match="a TPU host each"):
-        place_members([Place("a", "TPU", 2)] * 2, "jax", 0)
+        place_members([WorkerPlace("a", "TPU", 2)] * 2, "jax", 0)
 
 
 def cell(source, **variables):

@@ -57,7 +57,7 @@ def test_attention_is_right_in_the_scope_and_that_is_said_once(runtime, keras):
 
 def test_attention_is_right_in_a_workers_trial(keras, tmp_path):
     """The worker's own program, in this process. It starts from the settings of the notebook."""
-    from tpu_magic.cluster.output import Audience
+    from tpu_magic.cluster.output import OutputSettings
     from tpu_magic.cluster.pickling import pack_function
     from tpu_magic.data.splits import ScanData, Splits
     from tpu_magic.evaluation.on_worker import serve
@@ -77,7 +77,7 @@ def test_attention_is_right_in_a_workers_trial(keras, tmp_path):
 
     splits = Splits(ScanData(X, None, None, None, None), [])
     setup = Setup(model=model, splits=splits, choices={"objects": []})
-    shared = pack_function(model, "model", data=setup), Audience.current()
+    shared = pack_function(model, "model", data=setup), OutputSettings.current()
     folders = {"folder": tmp_path / "own", "progress_folder": tmp_path / "progress"}
     evaluation = Evaluation(key=0, trial=0, params={}, seed=0, **folders)
     with keras_sees_a_tpu(), warnings.catch_warnings(), serve(shared) as (_, run):

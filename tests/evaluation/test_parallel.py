@@ -21,8 +21,8 @@ from support.ray_env import loopback_only, no_process_left, ray_cluster, running
 
 from tpu_magic import TpuMagicError, TpuMagicWarning, load, scan, trial
 from tpu_magic.cluster import session
-from tpu_magic.cluster.output import Transcript
-from tpu_magic.cluster.pool import Lost
+from tpu_magic.cluster.output import CapturedOutput
+from tpu_magic.cluster.pool import JobLost
 from tpu_magic.data.splits import ScanData, Splits
 from tpu_magic.evaluation import on_worker
 from tpu_magic.evaluation.evaluating import Evaluator
@@ -285,7 +285,9 @@ def test_a_worker_without_the_runs_disk_sends_the_trials_files_back(runtime, tmp
         return {"val_loss": 1.0}
 
     setup = Setup(model=model_function, splits=Splits(ScanData(X, Y, X, Y, None), []))
-    report = on_worker._run(Evaluator(setup), evaluation, mock.Mock(), Transcript(), prunes=False)
+    report = on_worker._run(
+        Evaluator(setup), evaluation, mock.Mock(), CapturedOutput(), prunes=False
+    )
     pool = mock.Mock(size=1, **{"wait.return_value": (7, report)})
     runner = _ParallelRunner(pool, pytest.fail, "1 CPU device", [])
     runner.submit(evaluation)
@@ -296,7 +298,7 @@ def test_a_worker_without_the_runs_disk_sends_the_trials_files_back(runtime, tmp
 @pytest.mark.once
 def test_a_trial_that_kills_every_worker_fails_with_the_likely_cause():
     # The pool's own tests have the real deaths, on workers that start far sooner.
-    pool = mock.Mock(size=1, **{"wait.return_value": (7, Lost("Ray's account"))})
+    pool = mock.Mock(size=1, **{"wait.return_value": (7, JobLost("Ray's account"))})
     runner = _ParallelRunner(pool, pytest.fail, "1 CPU device", [])
     runner.submit(evaluation_in(Path("run")))
     number, outcome = runner.wait()

@@ -194,7 +194,7 @@ def in_this_process(monkeypatch):
 
         @contextmanager
         def started(self):
-            with self.member._for_life:
+            with self.member._until_exit:
                 yield self.member.join(Rank("worker", 0, {}, "CPU"))
 
     monkeypatch.setattr(member, "_stepper_for", lambda *_: Stepper())

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_magic import TpuMagicWarning, windows
-from tpu_magic.training.on_cpu import fingerprint, read_data
+from tpu_magic.training.follower_scoring import fingerprint, read_data
 from tpu_magic.training.resuming import stored_digest
 from tpu_magic.training.rows import epoch_batches, read_rows
 

@@ -9,7 +9,7 @@ from support.fitting import Least, assert_close, runtime_of, seeded
 from tpu_magic import TpuMagicWarning
 from tpu_magic.data.table import Table
 from tpu_magic.training import models
-from tpu_magic.training.job import Job
+from tpu_magic.training.job import TrainingJob
 from tpu_magic.training.rows import epoch_batches
 
 pytestmark = pytest.mark.tensorflow
@@ -49,7 +49,7 @@ def test_weights_and_metrics_are_those_of_one_process(runtime, loss, own_metrics
     build = builder(loss, own_metrics)
     stepper = object.__new__(TensorFlowStepper)
     stepper._strategy = runtime_of(2).strategy
-    job = Job(b"", ROWS, None, 6, 0, 0, False, None, None)
+    job = TrainingJob(b"", ROWS, None, 6, 0, 0, False, None, None)
     model = stepper.start(lambda: models.build_model(build, ROWS), job)
     alone = build()
     for epoch in (1, 2):

@@ -29,7 +29,7 @@ def advise(
     params: Mapping[str, Any] | Sequence[Mapping[str, Any]],
     ranking: Ranking,
 ) -> Advice:
-    """`params` has lists and `Interval`s for Optuna's distributions, and so has the advice."""
+    """The findings and the next `params`. Optuna's distributions are lists and `Interval`s."""
     branches = [dict(branch) for branch in ([params] if isinstance(params, Mapping) else params)]
     findings: list[Finding] = []
     if ranking.contenders(trials):
@@ -43,7 +43,7 @@ def advise(
 
 
 def condensed(advice: Advice) -> Advice:
-    """For the screen: many irrelevant parameters share one finding."""
+    """The advice for the screen, where many irrelevant parameters share one finding."""
     idle = [finding for finding in advice.findings if finding.kind == "irrelevant"]
     if len(idle) <= _MOST_SHOWN_APART:
         return advice
@@ -105,7 +105,7 @@ def _proposals(evidence: Evidence, scope: str) -> list[Proposal]:
 
 
 def _follow(proposals: list[Proposal], evidence: Evidence, branch: dict[str, Any]) -> list[Finding]:
-    """Each change works on what the one before left."""
+    """Apply the proposals to `branch`, each to what the one before left."""
     space = dict(evidence.space)
     for proposal in proposals:
         if proposal.change and (name := proposal.finding.parameter):

@@ -25,7 +25,7 @@ class Evidence:
 
     trials: Sequence[TrialRecord]
     ranking: Ranking
-    winner: TrialRecord  # Of the whole scan.
+    winner: TrialRecord  # The whole scan's.
     ceiling: float  # The badness from which a score has exploded.
     space: Mapping[str, Dimension] = field(default_factory=dict)
 
@@ -36,7 +36,7 @@ class Evidence:
 
     @cached_property
     def ranked(self) -> list[TrialRecord]:
-        """Those with a score that did not break, best first."""
+        """The trials that have a score and did not break, best first."""
         sound = (t for t in self.trials if math.isfinite(self.badness(t)) and not self.is_broken(t))
         return self.ranking.order(sound)
 

@@ -29,7 +29,7 @@ class _Change:
     error: float
 
 
-class _Scores:
+class _MetricCurve:
     """One trial's metric over its epochs, with the sign that makes lower better."""
 
     def __init__(self, trial: TrialRecord, metric: str, sign: int) -> None:
@@ -57,7 +57,7 @@ class _Scores:
         return float(max(0.04 * min(room, progress), 0.005 * max(room, progress), 1e-12))
 
     def late_gain(self) -> _Change:
-        """Over the last quarter of the epochs, by a straight line through the last third."""
+        """The gain over the last quarter of the epochs, by a line through the last third."""
         count = max(_FEWEST_EPOCHS, len(self.values) // 3)
         epochs = np.arange(count) - (count - 1) / 2
         slope = epochs @ self.values[-count:] / (epochs @ epochs)
@@ -65,7 +65,7 @@ class _Scores:
         return _Change(-slope * quarter, self.jitter() / math.sqrt(epochs @ epochs) * quarter)
 
     def late_loss(self) -> _Change:
-        """From the best stretch of epochs to the last one. 0 if the best weights were kept."""
+        """The loss from the best stretch of epochs to the last. 0 if the best weights were kept."""
         means, width = self._stretches()
         kept = self._sign * self.trial.metrics.get(self._metric, math.inf)
         loss = 0.0 if kept <= means.min() + 1e-6 * abs(kept) else means[-1] - means.min()
@@ -89,7 +89,7 @@ def learning_curves(evidence: Evidence) -> Iterator[Proposal]:
     metric, sign = evidence.ranking.metric, evidence.ranking.sign
     if len(leaders[0].history.get(metric, [])) < 2:  # The function's own score has no curve.
         metric, sign = "val_loss", 1
-    curves = [curve for t in leaders if (curve := _Scores(t, metric, sign)).is_usable]
+    curves = [curve for t in leaders if (curve := _MetricCurve(t, metric, sign)).is_usable]
     name = next((n for n, d in evidence.space.items() if _EPOCHS.fullmatch(n) and d.numbers), None)
 
     def proposal(kind: str, message: str, epochs: int | None) -> Proposal:
@@ -118,7 +118,9 @@ def learning_curves(evidence: Evidence) -> Iterator[Proposal]:
         yield proposal("undertrained", message, longer)
 
 
-def _most(curves: Sequence[_Scores], changes: Sequence[_Change], leaders: int) -> list[_Scores]:
+def _most(
+    curves: Sequence[_MetricCurve], changes: Sequence[_Change], leaders: int
+) -> list[_MetricCurve]:
     """The curves that changed, if they are most of the leaders and it cannot be their jitter."""
     pairs = zip(curves, changes, strict=True)
     changed = [curve for curve, change in pairs if change.size > curve.least_change()]
@@ -154,7 +156,9 @@ def _noise(finalists: Sequence[TrialRecord], ranking: Ranking) -> tuple[float, s
     if spread > 0:
         error = spread / math.sqrt(len(finalists[0].evaluations) or 1)
         return error, f"it varies by ±{amount(spread)} among one trial's folds and repeats"
-    curves = [c for t in finalists if (c := _Scores(t, ranking.metric, ranking.sign)).is_usable]
+    curves = [
+        c for t in finalists if (c := _MetricCurve(t, ranking.metric, ranking.sign)).is_usable
+    ]
     if len(curves) < 2:
         return 0.0, ""
     # Gaps between curves are free of the trend that they share.

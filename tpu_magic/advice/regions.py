@@ -36,7 +36,7 @@ class _Condition:
 
 
 def broken_dict(evidence: Evidence, scope: str) -> Finding | None:
-    """For a dict of a list in which nothing else happens. `scope` names it."""
+    """The finding for a dict of `params` whose trials all broke. `scope` names the dict."""
     size = math.prod(each.size or math.inf for each in evidence.space.values())
     trials = evidence.trials
     if len(trials) < min(_FEWEST_IN_A_DICT, size) or not all(map(evidence.is_broken, trials)):
@@ -46,7 +46,7 @@ def broken_dict(evidence: Evidence, scope: str) -> Finding | None:
 
 
 def broken_regions(evidence: Evidence, scope: str) -> Iterator[Proposal]:
-    """Each is one condition on a parameter, or two where one says too little."""
+    """Regions of broken trials. Each is one condition, or two where one says too little."""
     broken = np.array([evidence.is_broken(trial) for trial in evidence.trials], bool)
     if not broken.any():
         return
@@ -125,7 +125,7 @@ def _sharpest(
 
 
 def _chance(inside: np.ndarray, broken: np.ndarray, among: np.ndarray) -> float:
-    """Of exactly so many broken trials inside, were they spread at random. 1 if they are few."""
+    """The chance of exactly so many broken trials inside, at random. 1 if they are few."""
     masks = among, broken & among, inside, broken & inside
     rows, bad, drawn, hits = (int(np.count_nonzero(mask)) for mask in masks)
     if hits * rows <= bad * drawn:

@@ -21,7 +21,7 @@ _MOST_LISTED = 100
 
 
 def dimensions_of(params: Mapping[str, Any]) -> dict[str, Dimension]:
-    """Those whose values are known. A run stores some only by name."""
+    """The parameters whose values are known. A run stores some only by name."""
     found = {name: Dimension.of(values) for name, values in params.items()}
     return {n: d for n, d in found.items() if d and (isinstance(d.values, list) or d.numbers)}
 
@@ -38,7 +38,7 @@ def ends(dimension: Dimension) -> tuple[Any, Any]:
 
 
 def count(dimension: Dimension) -> float:
-    """Of the distinct numbers."""
+    """How many distinct numbers it has."""
     line = dimension.numbers
     return (line.size or math.inf) if isinstance(line, Interval) else len(line or ())
 
@@ -61,7 +61,7 @@ def holds(dimension: Dimension, trial: TrialRecord, name: str) -> bool:
 
 
 def holding(dimension: Dimension, trial: TrialRecord, name: str) -> Dimension:
-    """With the trial's value. An interval that cannot grow to it becomes a list."""
+    """Add the trial's value. An interval that cannot grow to it becomes a list."""
     if holds(dimension, trial, name):
         return dimension
     line, value = dimension.numbers, as_python(trial.params[name])
@@ -80,7 +80,7 @@ def holding(dimension: Dimension, trial: TrialRecord, name: str) -> Dimension:
 
 
 def fixed(dimension: Dimension, trial: TrialRecord, name: str) -> Dimension:
-    """With the trial's value alone."""
+    """A dimension of the trial's value alone."""
     places = [] if dimension.numbers else _places(dimension, trial, name)
     return Dimension([(dimension.listed or [])[places[0]] if places else trial.params[name]])
 
@@ -95,7 +95,7 @@ def without(dimension: Dimension, trials: Sequence[TrialRecord], name: str) -> D
 
 
 def cut(dimension: Dimension, side: int, limit: Any, nearest: Any) -> Dimension:
-    """Without `limit` and all past it (1 is up, -1 down). `nearest` is the last number to keep."""
+    """Drop `limit` and all past it (1 is up, -1 down). `nearest` is the last number to keep."""
     line = dimension.numbers
     if not isinstance(line, Interval):
         return Dimension([number for number in line or () if side * number < side * limit])

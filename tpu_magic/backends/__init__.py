@@ -14,10 +14,12 @@ __all__ = ["Backend", "Hardware", "choose_backend", "load_backend", "too_late_to
 class Hardware(NamedTuple):
     kind: str  # "tpu", "gpu" or "cpu".
     strategy: Any
-    remote: bool = False  # They belong to a TPU node.
+    remote: bool = False  # Whether the devices belong to a TPU node.
 
 
 class Backend(Protocol):
+    """The functions of `on_jax` and of `on_tensorflow`."""
+
     def adopt(self) -> Hardware | None:
         """The devices of a strategy that the user has made already."""
 

@@ -29,7 +29,7 @@ _OF_JAX = (
 
 @dataclass(frozen=True)
 class Settings:
-    """A snapshot. It can be pickled, and takes microseconds to make and to apply."""
+    """A snapshot of the settings. It can be pickled, and takes microseconds to make and apply."""
 
     of_process: dict[str, Any]
     of_thread: dict[str, Any]

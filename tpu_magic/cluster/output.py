@@ -1,4 +1,4 @@
-"""What the user's code prints, warns of and logs on a worker, to be said again by the caller."""
+"""What the user's code prints, warns of and logs on a worker, captured for the caller to replay."""
 
 import io
 import logging
@@ -31,16 +31,16 @@ class _Warned:
 
 @dataclass(frozen=True)
 class _Logged:
-    logger: str  # The one whose handlers it reached.
+    logger: str  # The logger whose handlers it reached.
     record: dict[str, Any]
 
 
-Said = _Printed | _Warned | _Logged
+OutputItem = _Printed | _Warned | _Logged
 
 
 @dataclass(frozen=True)
-class Audience:
-    """How the caller listens, for a worker to treat warnings and logs alike."""
+class OutputSettings:
+    """The caller's loggers and warning filters, for a worker to set up in the same way."""
 
     # By name: the logger's level, whether it propagates, and whether it has handlers.
     loggers: dict[str, tuple[int, bool, bool]]
@@ -48,13 +48,13 @@ class Audience:
     filters: list[bytes | None]
 
     @classmethod
-    def current(cls) -> "Audience":
+    def current(cls) -> "OutputSettings":
         loggers = {}
         for name, logger in [("", logging.root), *logging.root.manager.loggerDict.items()]:
             if isinstance(logger, logging.Logger) and name.partition(".")[0] != "ray":
-                is_heard = any(not isinstance(h, logging.NullHandler) for h in logger.handlers)
-                if is_heard or logger.level or not logger.propagate:
-                    loggers[name] = logger.level, logger.propagate, is_heard
+                has_handlers = any(not isinstance(h, logging.NullHandler) for h in logger.handlers)
+                if has_handlers or logger.level or not logger.propagate:
+                    loggers[name] = logger.level, logger.propagate, has_handlers
         # Filters that only choose what to show do that here. They travel if a warning must fail
         # the code that raises it, since a worker has to import the library of each category.
         is_strict = any(f[0] == "error" and f[2].__module__ == "builtins" for f in warnings.filters)
@@ -62,51 +62,53 @@ class Audience:
 
 
 @dataclass
-class Transcript:
-    said: list[Said] = field(default_factory=list)
+class CapturedOutput:
+    items: list[OutputItem] = field(default_factory=list)
 
-    def take(self) -> list[Said]:
-        """What was said since the last call."""
-        said, self.said = self.said, []
-        return said
+    def take(self) -> list[OutputItem]:
+        """The output since the last call."""
+        items, self.items = self.items, []
+        return items
 
 
 @contextmanager
-def transcribing(audience: Audience) -> Iterator[Transcript]:
-    """For all of a worker's jobs, since a handler that one makes keeps the stream it found."""
-    transcript = Transcript()
+def capturing_output(output_settings: OutputSettings) -> Iterator[CapturedOutput]:
+    """Capture all of a worker's jobs at once, since a handler keeps the stream that it found."""
+    captured = CapturedOutput()
 
     def note_warning(message: Any, category: type, filename: str, line: int, *_: Any) -> None:
         category_there = unpickling.pack(category)
         warned = _Warned(str(message), category_there, filename, line, _module_in(filename))
-        transcript.said.append(warned)
+        captured.items.append(warned)
 
     with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(_Stream("stdout", transcript)))
-        stack.enter_context(redirect_stderr(_Stream("stderr", transcript)))
+        stack.enter_context(redirect_stdout(_CapturingStream("stdout", captured)))
+        stack.enter_context(redirect_stderr(_CapturingStream("stderr", captured)))
         stack.enter_context(warnings.catch_warnings(action="default"))
         warnings.showwarning = note_warning  # type: ignore[assignment]
-        warnings.filters[:0] = filter(None, map(unpickling.unpack, audience.filters))  # type: ignore[index]
+        warnings.filters[:0] = filter(None, map(unpickling.unpack, output_settings.filters))  # type: ignore[index]
         # Our own notices are recorded, and the caller says each once, for all workers.
         warnings.simplefilter("ignore", TpuMagicWarning)
-        for name, (level, propagates, is_heard) in audience.loggers.items():
+        for name, (level, propagates, has_handlers) in output_settings.loggers.items():
             logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(level)
             stack.enter_context(patched(logger, "propagate", propagates))
-            if is_heard:
-                stack.enter_context(patched(logger, "handlers", [_Handler(name, transcript)]))
-        yield transcript
+            if has_handlers:
+                stack.enter_context(
+                    patched(logger, "handlers", [_CapturingHandler(name, captured)])
+                )
+        yield captured
 
 
-class Echo:
-    """In the caller. A warning that several workers raise shows as often as in one process."""
+class OutputReplayer:
+    """Shows workers' output in the caller. A warning shows as often as it would in one process."""
 
     def __init__(self) -> None:
         self._shown: dict[str, dict[Any, Any]] = {}
 
-    def repeat(self, said: list[Said]) -> None:
-        for item in said:
+    def replay(self, items: list[OutputItem]) -> None:
+        for item in items:
             match item:
                 case _Printed(stream, text):
                     getattr(sys, stream).write(text)
@@ -128,21 +130,21 @@ class Echo:
             warnings.showwarning(*warning)
 
 
-class _Stream(io.TextIOBase):
+class _CapturingStream(io.TextIOBase):
     encoding = "utf-8"
 
-    def __init__(self, name: str, transcript: Transcript) -> None:
-        self._name, self._transcript = name, transcript
+    def __init__(self, name: str, captured: CapturedOutput) -> None:
+        self._name, self._captured = name, captured
 
     def write(self, text: str) -> int:
-        self._transcript.said.append(_Printed(self._name, text))
+        self._captured.items.append(_Printed(self._name, text))
         return len(text)
 
 
-class _Handler(logging.Handler):
-    def __init__(self, logger: str, transcript: Transcript) -> None:
+class _CapturingHandler(logging.Handler):
+    def __init__(self, logger: str, captured: CapturedOutput) -> None:
         super().__init__()
-        self._logger, self._transcript = logger, transcript
+        self._logger, self._captured = logger, captured
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -155,7 +157,7 @@ class _Handler(logging.Handler):
             for name, value in vars(record).items()
         }
         fields |= {"msg": record.message, "args": None, "exc_info": None}
-        self._transcript.said.append(_Logged(self._logger, fields))
+        self._captured.items.append(_Logged(self._logger, fields))
 
 
 def _module_in(filename: str) -> str:

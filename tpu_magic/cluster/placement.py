@@ -9,13 +9,15 @@ from tpu_magic.common.words import counted
 
 
 @dataclass(frozen=True)
-class Place:
+class WorkerPlace:
+    """A worker's node, and its share of that node's devices."""
+
     node: str
     kind: str  # Ray's name of the resource: "TPU", "GPU" or "CPU".
     amount: int
 
 
-def plan_places(nodes: Mapping[str, Mapping[str, float]], workers: int | None) -> list[Place]:
+def plan_places(nodes: Mapping[str, Mapping[str, float]], workers: int | None) -> list[WorkerPlace]:
     """Spread workers over the nodes with the best kind of device, and share those devices out.
 
     Without a number of workers, each of those nodes gets one.
@@ -30,7 +32,9 @@ def plan_places(nodes: Mapping[str, Mapping[str, float]], workers: int | None) -
             "each worker needs one. Pass fewer `workers`, or add nodes."
         )
     chosen = turns[:workers]
-    return [Place(node, kind, _share(kind, devices[node], chosen.count(node))) for node in chosen]
+    return [
+        WorkerPlace(node, kind, _share(kind, devices[node], chosen.count(node))) for node in chosen
+    ]
 
 
 def _share(kind: str, devices: int, workers: int) -> int:
@@ -46,7 +50,7 @@ def live_nodes(ray: Any) -> dict[str, Mapping[str, float]]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
-def actor_options(place: Place, backend: str) -> dict[str, Any]:
+def actor_options(place: WorkerPlace, backend: str) -> dict[str, Any]:
     """The arguments of `Actor.options`: node, accelerator and environment."""
     environment = {"KERAS_BACKEND": backend}
     if place.kind == "CPU":

@@ -9,7 +9,15 @@ from functools import partial
 from typing import Any
 
 from tpu_magic.cluster.placement import actor_options, live_nodes, plan_places
-from tpu_magic.cluster.pool_worker import Broken, Done, Event, Message, PoolWorker, Program, Ready
+from tpu_magic.cluster.pool_worker import (
+    Broken,
+    Done,
+    Message,
+    PoolWorker,
+    Ready,
+    WorkerEvent,
+    WorkerProgram,
+)
 from tpu_magic.cluster.session import START_SECONDS, end_actors, ray_session
 from tpu_magic.common.errors import TpuMagicError
 
@@ -18,14 +26,14 @@ ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
-class Lost:
-    """In place of a result, for a job whose worker died in each attempt."""
+class JobLost:
+    """The result of a job whose worker died in each attempt."""
 
     cause: str
 
 
 @dataclass
-class _Job:
+class _PoolJob:
     key: int
     packed: bytes
     deaths: int = 0
@@ -40,12 +48,12 @@ class _Slot:
     call: Any  # The `exchange` in flight. An idle worker has none.
     failed_starts: int = 0
     ready: bool = False
-    job: _Job | None = None
+    job: _PoolJob | None = None
 
 
 @contextmanager
 def start_pool(
-    program: Program, shared: Any, *, workers: int | None, cluster: str | None, backend: str
+    program: WorkerProgram, shared: Any, *, workers: int | None, cluster: str | None, backend: str
 ) -> Iterator["Pool"]:
     """Yield a pool as soon as one worker is ready. Without `workers`, each node gets one."""
     with ray_session(cluster, workers or 1) as ray:
@@ -59,18 +67,21 @@ def start_pool(
 
 
 class Pool:
-    """Everything happens on the caller's thread, inside `submit` and `wait`."""
+    """Workers that each run one job at a time.
 
-    def __init__(self, ray: Any, program: Program, shared: Any) -> None:
+    Everything happens on the caller's thread, inside `submit` and `wait`.
+    """
+
+    def __init__(self, ray: Any, program: WorkerProgram, shared: Any) -> None:
         self._ray = ray
         self._actor_class = ray.remote(PoolWorker)
         # In the object store, so that it goes to each node once, for later workers too.
         self._arguments = program, partial(ray.get, ray.put(shared))
         self._slots: list[_Slot] = []
-        self._waiting: deque[_Job] = deque()
+        self._waiting: deque[_PoolJob] = deque()
         self._news: deque[tuple[int, Any]] = deque()
         self._last_had_worker = time.monotonic()
-        self.greeting: Any = None
+        self.startup_info: Any = None
 
     @property
     def size(self) -> int:
@@ -83,13 +94,13 @@ class Pool:
             self._step(lambda key, content: None, lambda key: None)
 
     def submit(self, key: int, job: Any) -> None:
-        self._waiting.append(_Job(key, self._ray.cloudpickle.dumps(job)))
+        self._waiting.append(_PoolJob(key, self._ray.cloudpickle.dumps(job)))
         self._hand_out()
 
     def wait(
         self, on_message: Callable[[int, Any], Any], on_retry: Callable[[int], None]
     ) -> tuple[int, Any]:
-        """Block until a job ends, and return its key and its result, or `Lost`.
+        """Block until a job ends, and return its key and its result, or `JobLost`.
 
         `on_message` gets what jobs tell or ask meanwhile, and returns the answer. `on_retry`
         hears of each job that is about to run again.
@@ -131,20 +142,20 @@ class Pool:
         self._refuse_to_wait_for_ever()
 
     def _receive(
-        self, slot: _Slot, events: list[Event], on_message: Callable[[int, Any], Any]
+        self, slot: _Slot, events: list[WorkerEvent], on_message: Callable[[int, Any], Any]
     ) -> None:
         answers = []
         for event in events:
             match event, slot.job:
                 case Broken(cause), _:
                     raise TpuMagicError(f"A worker cannot go on. {cause}")
-                case Ready(greeting), _:
-                    slot.ready, self.greeting = True, greeting
-                case Message(content, awaits_answer), _Job(key):
+                case Ready(startup_info), _:
+                    slot.ready, self.startup_info = True, startup_info
+                case Message(content, awaits_answer), _PoolJob(key):
                     answer = on_message(key, content)
                     if awaits_answer:
                         answers.append(answer)
-                case Done(result), _Job(key):
+                case Done(result), _PoolJob(key):
                     self._news.append((key, result))
                     slot.job = None
         slot.call = slot.actor.exchange.remote(*answers) if slot.job else None
@@ -160,7 +171,7 @@ class Pool:
         if job := slot.job:
             job.deaths += 1
             if job.deaths == ATTEMPTS:
-                self._news.append((job.key, Lost(cause)))
+                self._news.append((job.key, JobLost(cause)))
             else:
                 self._waiting.appendleft(job)
                 on_retry(job.key)

@@ -14,7 +14,7 @@ from tpu_magic.common.errors import TpuMagicError
 
 @dataclass(frozen=True)
 class Ready:
-    greeting: Any
+    startup_info: Any
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Broken:
     cause: str
 
 
-Event = Ready | Message | Done | Broken
+WorkerEvent = Ready | Message | Done | Broken
 
 
 class Channel:
@@ -41,7 +41,7 @@ class Channel:
 
     def __init__(self) -> None:
         self.incoming: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.outgoing: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.outgoing: queue.SimpleQueue[WorkerEvent] = queue.SimpleQueue()
 
     def tell(self, content: Any) -> None:
         self.outgoing.put(Message(content, awaits_answer=False))
@@ -51,9 +51,9 @@ class Channel:
         return self.incoming.get()
 
 
-# Entered once in each worker, with what all jobs share. It yields a greeting for the pool, and
-# the function that runs a job.
-Program = Callable[[Any], AbstractContextManager[tuple[Any, Callable[[Any, Channel], Any]]]]
+# Entered once in each worker, with what all jobs share. It yields its `startup_info` for the pool,
+# and the function that runs a job.
+WorkerProgram = Callable[[Any], AbstractContextManager[tuple[Any, Callable[[Any, Channel], Any]]]]
 
 
 class PoolWorker:
@@ -62,11 +62,11 @@ class PoolWorker:
     It is one thread for the worker's whole life, because Keras's state is thread-local.
     """
 
-    def __init__(self, program: Program, fetch_shared: Callable[[], Any]) -> None:
+    def __init__(self, program: WorkerProgram, fetch_shared: Callable[[], Any]) -> None:
         self._channel = Channel()
         threading.Thread(target=self._serve, args=(program, fetch_shared), daemon=True).start()
 
-    def exchange(self, *incoming: Any) -> list[Event]:
+    def exchange(self, *incoming: Any) -> list[WorkerEvent]:
         """Take a job or an answer, if there is one, and return all news as soon as there is any."""
         for item in incoming:
             self._channel.incoming.put(item)
@@ -75,11 +75,11 @@ class PoolWorker:
             events.append(self._channel.outgoing.get())
         return events
 
-    def _serve(self, program: Program, fetch_shared: Callable[[], Any]) -> None:
+    def _serve(self, program: WorkerProgram, fetch_shared: Callable[[], Any]) -> None:
         channel = self._channel
         try:
-            with program(fetch_shared()) as (greeting, run):
-                channel.outgoing.put(Ready(greeting))
+            with program(fetch_shared()) as (startup_info, run):
+                channel.outgoing.put(Ready(startup_info))
                 while True:
                     channel.outgoing.put(Done(run(pickle.loads(channel.incoming.get()), channel)))
         except TpuMagicError as error:

@@ -18,7 +18,7 @@ class WorkerTraceback(Exception):
 
 
 def pack(value: object) -> bytes | None:
-    """None for a value that cannot be pickled: the result that it belongs to must still arrive."""
+    """The pickled value, or None if that fails: the result that it belongs to must still arrive."""
     try:
         return import_ray().cloudpickle.dumps(value)
     except Exception:  # Whatever some class's __reduce__ chooses to raise.
@@ -26,7 +26,7 @@ def pack(value: object) -> bytes | None:
 
 
 def unpack(packed: bytes | None) -> Any:
-    """None for a value whose class exists only on the worker, or refuses its own arguments."""
+    """The value, or None if its class exists only on the worker or refuses its own arguments."""
     try:
         return packed and _KeepingOurClasses(io.BytesIO(packed)).load()
     except TpuMagicError:

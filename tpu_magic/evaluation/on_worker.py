@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_magic.cluster import unpickling
-from tpu_magic.cluster.output import Audience, Said, Transcript, transcribing
+from tpu_magic.cluster.output import CapturedOutput, OutputItem, OutputSettings, capturing_output
 from tpu_magic.cluster.pickling import PackedFunction
 from tpu_magic.cluster.pool_worker import Channel
 from tpu_magic.common.notices import muted, recording
@@ -19,7 +19,7 @@ from tpu_magic.storage.run_folder import HEADER
 
 
 @dataclass(frozen=True)
-class Sent:
+class SentValue:
     """Stands for a parameter's value that went with the function.
 
     A fresh copy in each trial would fail `params["loss"] is my_loss`, and compile anew.
@@ -29,9 +29,9 @@ class Sent:
 
 
 @dataclass(frozen=True)
-class Report:
+class WorkerReport:
     outcome: Outcome
-    output: list[Said]
+    output: list[OutputItem]
     # The user's own objects, apart from the outcome, which must arrive even if they cannot.
     exception: bytes | None
     custom_objects: bytes | None
@@ -68,22 +68,22 @@ class _RemoteStore:
 
 @contextmanager
 def serve(
-    shared: tuple[PackedFunction, Audience],
-) -> Iterator[tuple[tuple[str, list[str]], Callable[[Evaluation, Channel], Report]]]:
+    shared: tuple[PackedFunction, OutputSettings],
+) -> Iterator[tuple[tuple[str, list[str]], Callable[[Evaluation, Channel], WorkerReport]]]:
     """A worker's program. It connects once, so that later trials reuse compiled programs."""
     with recording() as notices, muted():  # The scan's process says each once, for all workers.
         runtime = connect()
-    packed, audience = shared
+    packed, output_settings = shared
     setup: Setup = packed.load()[1]
     objects = setup.choices["objects"]
-    with transcribing(audience) as transcript, runtime.scope():
+    with capturing_output(output_settings) as captured, runtime.scope():
         evaluator = Evaluator(setup)
 
-        def run(evaluation: Evaluation, channel: Channel) -> Report:
+        def run(evaluation: Evaluation, channel: Channel) -> WorkerReport:
             params = evaluation.params.items()
-            own = {name: objects[v.index] if isinstance(v, Sent) else v for name, v in params}
+            own = {name: objects[v.index] if isinstance(v, SentValue) else v for name, v in params}
             evaluation = replace(evaluation, params=own)
-            return _run(evaluator, evaluation, channel, transcript, setup.prunes)
+            return _run(evaluator, evaluation, channel, captured, setup.prunes)
 
         yield (describe_devices(runtime), notices), run
 
@@ -92,9 +92,9 @@ def _run(
     evaluator: Evaluator,
     evaluation: Evaluation,
     channel: Channel,
-    transcript: Transcript,
+    captured: CapturedOutput,
     prunes: bool,
-) -> Report:
+) -> WorkerReport:
     def listener(key: int, event: Event) -> bool:
         if prunes:
             return bool(channel.ask(event))
@@ -107,9 +107,9 @@ def _run(
             evaluation = replace(evaluation, folder=files, progress_folder=progress)
         outcome = evaluator.run(evaluation, listener, store=_RemoteStore(channel))
         written = filter(Path.is_file, files.rglob("*"))
-        return Report(
+        return WorkerReport(
             replace(outcome, exception=None, custom_objects={}),
-            transcript.take(),
+            captured.take(),
             unpickling.pack(outcome.exception),
             unpickling.pack(outcome.custom_objects),
             {path.relative_to(files).as_posix(): path.read_bytes() for path in written},

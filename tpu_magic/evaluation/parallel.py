@@ -8,14 +8,14 @@ from typing import Any
 
 from tpu_magic.backends import choose_backend
 from tpu_magic.cluster import unpickling
-from tpu_magic.cluster.output import Audience, Echo
+from tpu_magic.cluster.output import OutputReplayer, OutputSettings
 from tpu_magic.cluster.pickling import pack_function, refuse_unpicklable
-from tpu_magic.cluster.pool import ATTEMPTS, Lost, Pool, start_pool
+from tpu_magic.cluster.pool import ATTEMPTS, JobLost, Pool, start_pool
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify, say_again
 from tpu_magic.common.words import counted
-from tpu_magic.evaluation.on_worker import Report, Sent, StoreCall, serve
+from tpu_magic.evaluation.on_worker import SentValue, StoreCall, WorkerReport, serve
 from tpu_magic.evaluation.progress.files import ProgressFolder
 from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Runner, Setup
 from tpu_magic.storage import Result
@@ -37,10 +37,10 @@ def start_workers(
         refuse_unpicklable(part, f"`{name}`", "Pass arrays or a PyDataset, or use no workers.")
     objects = [v for values in setup.choices.values() for v in values if not isinstance(v, _PLAIN)]
     sent = replace(setup, choices={"objects": objects})
-    shared = pack_function(setup.model, "model", objects, sent), Audience.current()
+    shared = pack_function(setup.model, "model", objects, sent), OutputSettings.current()
     backend = choose_backend()
     with start_pool(serve, shared, workers=workers, cluster=cluster, backend=backend) as pool:
-        devices, notices = pool.greeting
+        devices, notices = pool.startup_info
         for notice in notices:  # Its type is the kind of notice.
             say_again(notice if cluster is None else type(notice)(f"On the cluster: {notice}"))
         yield _ParallelRunner(pool, listener, devices, objects)
@@ -52,9 +52,9 @@ class _ParallelRunner:
 
     def __init__(self, pool: Pool, listener: Listener, devices: str, objects: list[Any]) -> None:
         self._pool, self._listener = pool, listener
-        self._sent = {id(value): Sent(index) for index, value in enumerate(objects)}
+        self._sent = {id(value): SentValue(index) for index, value in enumerate(objects)}
         self._in_flight: dict[int, Evaluation] = {}
-        self._echo = Echo()
+        self._replayer = OutputReplayer()
         each = " each" if pool.size > 1 else ""
         self.device = f"{counted(pool.size, 'Ray worker')} with {devices}{each}"
 
@@ -76,14 +76,14 @@ class _ParallelRunner:
     def wait(self) -> tuple[int, Outcome]:
         key, report = self._pool.wait(on_message=self._answer, on_retry=self._tell_of_retry)
         evaluation = self._in_flight.pop(key)
-        if isinstance(report, Lost):
+        if isinstance(report, JobLost):
             error = (
                 f"The trial's worker died {ATTEMPTS} times. The usual cause is too little memory: "
                 "try a smaller model or batch, or fewer `workers`."
             )
             result = Result(status="failed", error=error, traceback=report.cause)
             return key, Outcome(result, exception=TpuMagicError(error))
-        self._echo.repeat(report.output)
+        self._replayer.replay(report.output)
         _write_files(evaluation.folder, report.files)
         return key, _unpacked(report)
 
@@ -109,7 +109,7 @@ def _write_files(folder: Path, files: dict[str, bytes]) -> None:
         notify(f"The scores are kept, but not the files of `trial().folder`: {error.strerror}.")
 
 
-def _unpacked(report: Report) -> Outcome:
+def _unpacked(report: WorkerReport) -> Outcome:
     outcome = report.outcome
     outcome.custom_objects = unpickling.unpack(report.custom_objects) or {}
     outcome.exception = unpickling.unpack(report.exception)

@@ -8,7 +8,7 @@ import ast
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tpu_magic.magics.names import Names
+from tpu_magic.magics.names import NameResolver
 
 _RESOLVERS = {"TPUClusterResolver", "TPUClusterResolver.connect"}
 _STRATEGIES = {"TPUStrategy", "TPUStrategyV1", "TPUStrategyV2"}
@@ -31,19 +31,19 @@ _STAND_IN = "__import__('tpu_magic.magics.stand_in', fromlist=['Resolver']).Reso
 
 def set_aside(tree: ast.Module, namespace: Mapping[str, Any]) -> str | None:
     """Rewrite `tree` in place, and return the notice that says what was set aside, if anything."""
-    survey = _Survey(tree, namespace)
-    if not survey.replacements or not survey.certain:
+    finder = _BoilerplateFinder(tree, namespace)
+    if not finder.replacements or not finder.certain:
         return None
-    notice = survey.notice()
-    _Replacer(survey.replacements).visit(tree)
+    notice = finder.notice()
+    _Replacer(finder.replacements).visit(tree)
     return notice
 
 
-class _Survey:
+class _BoilerplateFinder:
     """Finds the boilerplate of one cell, and the expression that replaces each piece."""
 
     def __init__(self, tree: ast.Module, namespace: Mapping[str, Any]) -> None:
-        self._names = Names(tree, namespace)
+        self._names = NameResolver(tree, namespace)
         self._nodes = list(ast.walk(tree))
         self._parents = {kid: node for node in self._nodes for kid in ast.iter_child_nodes(node)}
         self.replacements: dict[ast.expr, str] = {}

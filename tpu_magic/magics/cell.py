@@ -17,8 +17,8 @@ from tpu_magic.magics.boilerplate import set_aside
 _NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.DEDENT, tokenize.ENDMARKER)
 
 
-class Cell:
-    """Compiled when it is made, so that a syntax error comes before the wait for a connection."""
+class CompiledCell:
+    """A magic's body, compiled at once so that a syntax error comes before connecting."""
 
     def __init__(self, shell: Any, header: str, body: str) -> None:
         self._shell = shell

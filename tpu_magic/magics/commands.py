@@ -10,7 +10,7 @@ from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.common.scan_flags import scan_cell
 from tpu_magic.connection import Runtime, connect
 from tpu_magic.magics import flags
-from tpu_magic.magics.cell import Cell
+from tpu_magic.magics.cell import CompiledCell
 from tpu_magic.magics.report import report
 from tpu_magic.magics.talos_redirect import redirecting_talos
 
@@ -48,7 +48,7 @@ def tpu_cell(shell: Any, line: str, body: str) -> None:
         model.fit(x, y, batch_size=20)
     """
     flags.parse(line, {}, "%%tpu")
-    cell = Cell(shell, "%%tpu", body)
+    cell = CompiledCell(shell, "%%tpu", body)
     with _scope(shell):
         cell.run()
 
@@ -69,7 +69,7 @@ def tpu_scan_cell(shell: Any, line: str, body: str) -> None:
     Each option of `tpu_magic.scan` that is a number, a text or a switch has a flag, with hyphens.
     """
     options = flags.parse(line, flags.TPU_SCAN, "%%tpu_scan")
-    cell = Cell(shell, f"%%tpu_scan {line}", body)
+    cell = CompiledCell(shell, f"%%tpu_scan {line}", body)
     with _scope(shell), redirecting_talos(), scan_cell(options) as scans:
         cell.run()
     if not scans.started_a_scan:

@@ -12,7 +12,7 @@ from tpu_magic.common.errors import TpuMagicError
 
 
 @dataclass  # Not frozen, because `%autoreload` sets the class of live instances.
-class Value:
+class FlagValue:
     """What follows a flag. `convert` raises ValueError for a text that is not what is `wanted`."""
 
     convert: Callable[[str], Any]
@@ -30,11 +30,11 @@ def _names(text: str) -> list[str] | bool:
 
 
 SWITCH = None  # `--fresh` sets it, and `--no-fresh` clears it.
-_TEXT = Value(str, "a text")
-_WHOLE = Value(int, "a whole number")
-_NUMBER = Value(float, "a number, such as 0.2")
+_TEXT = FlagValue(str, "a text")
+_WHOLE = FlagValue(int, "a whole number")
+_NUMBER = FlagValue(float, "a number, such as 0.2")
 
-Flags = Mapping[str, Value | None]
+Flags = Mapping[str, FlagValue | None]
 TPU: Flags = {"emulate": _WHOLE}
 TPU_SCAN: Flags = {
     "metric": _TEXT,
@@ -44,15 +44,17 @@ TPU_SCAN: Flags = {
     "keep_models": _WHOLE,
     "retry": SWITCH,
     "fresh": SWITCH,
-    "ignore_changes": Value(_names, "names with commas between them", is_optional=True),
+    "ignore_changes": FlagValue(_names, "names with commas between them", is_optional=True),
     "search": _TEXT,
     "prune": _TEXT,
     "cv": _WHOLE,
     "repeats": _WHOLE,
     "confirm": _WHOLE,
     "refit": SWITCH,
-    "constraints": Value(lambda text: text.split(","), "conditions with commas between them"),
-    "together": Value(lambda text: text if text == "auto" else int(text), "a whole number or auto"),
+    "constraints": FlagValue(lambda text: text.split(","), "conditions with commas between them"),
+    "together": FlagValue(
+        lambda text: text if text == "auto" else int(text), "a whole number or auto"
+    ),
     "fast": SWITCH,
     "workers": _WHOLE,
     "cluster": _TEXT,
@@ -98,7 +100,7 @@ def parse(line: str, flags: Flags, magic: str) -> dict[str, Any]:
 
 
 def _parser(values: Flags) -> argparse.ArgumentParser:
-    """It collects each use of each flag. An abbreviation would be public for ever."""
+    """A parser that collects each use of each flag. An abbreviation would be public for ever."""
     parser = argparse.ArgumentParser(
         add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
     )

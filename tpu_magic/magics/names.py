@@ -10,7 +10,7 @@ from typing import Any
 _CONVENTIONS = {"tf": "tensorflow", "os": "os"}
 
 
-class Names:
+class NameResolver:
     """Resolves names through the cell's imports, then through the notebook's variables."""
 
     def __init__(self, tree: ast.AST, namespace: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ _TENSORFLOW = ("tensorflow-tpu", "tensorflow", "tensorflow-cpu", "tf-nightly")
 
 
 def report(runtime: Runtime) -> str:
-    """With each problem, even one that was just warned of: many notebooks hide warnings."""
+    """The devices, the versions and each problem again, because notebooks hide warnings."""
     tpu = find_tpu()
     if tpu is None:
         found = "none found"

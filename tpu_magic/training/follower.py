@@ -20,8 +20,8 @@ from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted
 from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training.follower_record import Record
-from tpu_magic.training.on_cpu import evaluate, fingerprint, objects_in_scope, read_data
+from tpu_magic.training.follower_record import FollowerRecord
+from tpu_magic.training.follower_scoring import evaluate, fingerprint, objects_in_scope, read_data
 
 # Not the 0 of "5epoch-0.31.keras", which is a loss.
 _EPOCH = re.compile(r"epoch[-_=]?(\d++)(?!\.\d)", re.IGNORECASE)
@@ -58,7 +58,7 @@ def follow(
 
 
 @dataclass(frozen=True)
-class _File:
+class _CheckpointFile:
     """A model file as it was at one look. `ModelCheckpoint` may write over it at any time."""
 
     path: Path
@@ -81,13 +81,13 @@ def _rows(
     patience: float,
 ) -> Iterator[dict[str, Any]]:
     time.sleep(delay)
-    record = Record(folder.path, fingerprint(data))
+    record = FollowerRecord(folder.path, fingerprint(data))
     if record.earlier:
         inform(
             f"Skipping {counted(record.earlier, 'checkpoint')} evaluated on this data before. "
             f"The rows are in {record.path}."
         )
-    before: list[_File] = []
+    before: list[_CheckpointFile] = []
     last_news = time.monotonic()
     while True:
         # The mark first: if it is there, the listing that follows has the last checkpoint.
@@ -111,12 +111,14 @@ def _rows(
         time.sleep(min(every, left))
 
 
-def _look(folder: Path) -> list[_File]:
+def _look(folder: Path) -> list[_CheckpointFile]:
     files = []
     for path in folder.glob("[!.]*.keras"):
         try:
             status = path.stat()
-            files.append(_File(path, status.st_mtime_ns, status.st_size, _fingerprint(path)))
+            files.append(
+                _CheckpointFile(path, status.st_mtime_ns, status.st_size, _fingerprint(path))
+            )
         except FileNotFoundError:
             continue  # A trainer may keep only its last few.
         except OSError as error:
@@ -139,7 +141,9 @@ def _fingerprint(path: Path, *, verify: bool = False) -> str | None:
     return hashlib.sha256(repr(index).encode()).hexdigest()[:16]
 
 
-def _evaluate_copy(file: _File, data: Table, objects: dict[str, Any]) -> dict[str, Any] | None:
+def _evaluate_copy(
+    file: _CheckpointFile, data: Table, objects: dict[str, Any]
+) -> dict[str, Any] | None:
     """Evaluate a private copy, which no trainer writes over. None if the file was not whole."""
     with tempfile.TemporaryDirectory(prefix="tpu_magic-") as scratch:
         copy = Path(scratch, file.path.name)
@@ -153,7 +157,7 @@ def _evaluate_copy(file: _File, data: Table, objects: dict[str, Any]) -> dict[st
 
 
 def _say_what_is_missing(
-    folder: Path, ended: str | None, files: list[_File], record: Record
+    folder: Path, ended: str | None, files: list[_CheckpointFile], record: FollowerRecord
 ) -> None:
     if ended not in (None, "finished"):
         notify(f"The training in {folder} did not finish: its mark says {ended!r}.")

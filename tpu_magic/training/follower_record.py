@@ -20,7 +20,7 @@ from tpu_magic.storage.values import with_named_floats
 FORMAT = 1
 
 
-class Record:
+class FollowerRecord:
     def __init__(self, folder: Path, data_fingerprint: str) -> None:
         self.path = folder / "followed" / f"{data_fingerprint}.jsonl"
         self._done = self._read()

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tpu_magic.cluster.output import Audience, Said
+from tpu_magic.cluster.output import OutputItem, OutputSettings
 from tpu_magic.cluster.pickling import PackedFunction
 from tpu_magic.data.table import Table
 
@@ -16,7 +16,9 @@ State = list[NDArray[Any]]  # The model's weights, then its optimizer's variable
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
+    """All that a process needs to build the model and to train it. Each gets the same."""
+
     build: PackedFunction
     training: Table
     validation: Table | None
@@ -25,7 +27,7 @@ class Job:
     build_seed: int  # No checkpoint holds what `build` draws beside weights.
     saves: bool  # Whether each epoch comes back as a .keras file.
     resumes_from: bytes | None  # The .keras file of the last finished epoch.
-    audience: Audience
+    output_settings: OutputSettings
 
 
 @dataclass(frozen=True)
@@ -44,16 +46,16 @@ class Rank:
 
 
 @dataclass(frozen=True)
-class Remarks:
+class WorkerOutput:
     notices: list[str]
-    output: list[Said]
+    items: list[OutputItem]
 
 
 @dataclass(frozen=True)
-class Epoch:
+class EpochResult:
     logs: Logs
     checkpoint: bytes | None
-    remarks: Remarks
+    output: WorkerOutput
 
 
 class Stepper(Protocol):
@@ -61,7 +63,7 @@ class Stepper(Protocol):
 
     replicas: int  # In this process.
 
-    def start(self, build: Callable[[], Any], job: Job) -> Any:
+    def start(self, build: Callable[[], Any], job: TrainingJob) -> Any:
         """Call `build` so that its model is distributed, and return that model."""
 
     def run_epoch(self, epoch: int) -> Logs:

@@ -7,16 +7,16 @@ from contextlib import ExitStack, redirect_stdout
 from importlib import import_module
 from typing import Any
 
-from tpu_magic.cluster.output import transcribing
+from tpu_magic.cluster.output import capturing_output
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import recording
-from tpu_magic.training.job import Epoch, Job, Rank, Remarks, State, Stepper
+from tpu_magic.training.job import EpochResult, Rank, State, Stepper, TrainingJob, WorkerOutput
 
 
 class Member:
     def __init__(self, backend: str) -> None:
         self._backend = backend
-        self._for_life = ExitStack()
+        self._until_exit = ExitStack()
 
     def address(self) -> str:
         import ray
@@ -46,14 +46,14 @@ class Member:
         self._stepper = _stepper_for(rank, self._backend)
         return self._stepper.replicas
 
-    def prepare(self, job: Job) -> Remarks:
+    def prepare(self, job: TrainingJob) -> WorkerOutput:
         """Build the model, from the checkpoint if there is one, and try what follows an epoch."""
         from tpu_magic.backends.settings import Settings
         from tpu_magic.training import models
 
         self._job = job
         function, _ = job.build.load()
-        self._transcript = self._for_life.enter_context(transcribing(job.audience))
+        self._captured = self._until_exit.enter_context(capturing_output(job.output_settings))
 
         def build(function: Any = function) -> Any:
             models.start_afresh(job.build_seed)
@@ -79,9 +79,9 @@ class Member:
                 models.to_file(self._plain)  # Fail now, not after the first epoch.
             if job.validation is not None and self._rank.leads:
                 models.try_validating(self._plain, job.validation, job.batch_size)
-        return Remarks(notices, self._transcript.take())
+        return WorkerOutput(notices, self._captured.take())
 
-    def run_epoch(self, epoch: int) -> Epoch:
+    def run_epoch(self, epoch: int) -> EpochResult:
         from tpu_magic.training import models
 
         job, checkpoint = self._job, None
@@ -94,7 +94,7 @@ class Member:
                 if job.validation is not None:
                     logs |= models.validate(self._plain, job.validation, job.batch_size)
                 checkpoint = models.to_file(self._plain) if job.saves else None
-        return Epoch(logs, checkpoint, Remarks(notices, self._transcript.take()))
+        return EpochResult(logs, checkpoint, WorkerOutput(notices, self._captured.take()))
 
     def state(self) -> State:
         from tpu_magic.training import models

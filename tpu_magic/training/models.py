@@ -132,7 +132,7 @@ def _scalars(logs: dict[str, Any], prefix: str = "") -> Logs:
     return flat
 
 
-class _InOrder(keras.utils.PyDataset):
+class _OrderedBatches(keras.utils.PyDataset):
     """Batches cut on demand, because Keras would first copy an array of windows whole."""
 
     def __init__(self, rows: Table, batch_size: int) -> None:
@@ -150,7 +150,7 @@ class _InOrder(keras.utils.PyDataset):
 
 def validate(model: Any, rows: Table, batch_size: int) -> Logs:
     # A dataset would wrap inputs without targets in a tuple.
-    data = _InOrder(rows, batch_size) if len(rows.arrays) > 1 else rows.take(slice(None))[0]
+    data = _OrderedBatches(rows, batch_size) if len(rows.arrays) > 1 else rows.take(slice(None))[0]
     try:
         logs = model.evaluate(data, batch_size=batch_size, verbose=0, return_dict=True)
     except Exception as error:  # Each backend has its own errors for a wrong shape or type.

@@ -19,7 +19,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import wrapped
 from tpu_magic.fitting import layer_metrics
 from tpu_magic.fitting.engine import all_variables
-from tpu_magic.training.job import Job, Logs, Rank
+from tpu_magic.training.job import Logs, Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
 from tpu_magic.training.rows import epoch_batches
 from tpu_magic.upstream.train_internals import gloo_listening_on
@@ -51,13 +51,13 @@ class JaxStepper:
         self._whole = NamedSharding(mesh, PartitionSpec())
         self._split = NamedSharding(mesh, PartitionSpec("batch"))
         self.replicas = jax.local_device_count()
-        self._for_life = ExitStack()
+        self._until_exit = ExitStack()
 
-    def start(self, build: Callable[[], Any], job: Job) -> Any:
+    def start(self, build: Callable[[], Any], job: TrainingJob) -> Any:
         self._job = job
         # Here, because the settings that arrive with `build` would undo it.
-        self._for_life.enter_context(correct_attention())
-        self._for_life.enter_context(layer_metrics.kept())
+        self._until_exit.enter_context(correct_attention())
+        self._until_exit.enter_context(layer_metrics.kept())
         self._model = model = build()
         # The seed is the same everywhere, but `build` may have drawn from a source of its own.
         first = multihost_utils.broadcast_one_to_all([v.value for v in model.weights])

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tpu_magic.fitting.on_tensorflow.replicas import run_step
 from tpu_magic.fitting.on_tensorflow.splitting import Splitting
-from tpu_magic.training.job import Job, Logs, Rank
+from tpu_magic.training.job import Logs, Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
 from tpu_magic.training.rows import epoch_batches
 
@@ -22,7 +22,7 @@ class TensorFlowStepper:
         self._strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver(rank, gpus))
         self.replicas = max(gpus, 1)
 
-    def start(self, build: Callable[[], Any], job: Job) -> Any:
+    def start(self, build: Callable[[], Any], job: TrainingJob) -> Any:
         self._job = job
         with self._strategy.scope():
             self._model = model = build()

@@ -18,7 +18,7 @@ import tensorflow as tf
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
-from tpu_magic.training.job import Job, Logs, Rank
+from tpu_magic.training.job import Logs, Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
 from tpu_magic.training.on_tensorflow import resolver
 from tpu_magic.training.rows import epoch_batches
@@ -43,7 +43,7 @@ class AsynchronousStepper:
         self._strategy = tf.distribute.ParameterServerStrategy(resolver(rank, gpus))
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
 
-    def start(self, build: Callable[[], Any], job: Job) -> Any:
+    def start(self, build: Callable[[], Any], job: TrainingJob) -> Any:
         self._job = job
         with self._strategy.scope():
             self._model = model = build()
@@ -91,7 +91,7 @@ def _refuse_shared_tallies(optimizer: Any) -> None:
 
 
 def _metrics_of(model: Any) -> list[Any]:
-    """Those given to `compile` and those of layers, without Keras's container of the former."""
+    """The metrics of `compile` and of the layers, without Keras's container around the former."""
     return [one for metric in model.metrics for one in getattr(metric, "metrics", None) or [metric]]
 
 

@@ -52,7 +52,7 @@ def settings_of(
 
 
 def stored_digest(table: Table) -> str:
-    """Checkpoint folders hold it, so it must never change for the same data."""
+    """A digest that checkpoint folders hold, so it must never change for the same data."""
     return digest_of((f"{array.shape}{array.dtype}", array) for array in leaves(table.arrays))
 
 

@@ -9,14 +9,14 @@ from numbers import Integral
 from typing import Any
 
 from tpu_magic.backends import choose_backend, load_backend
-from tpu_magic.cluster.output import Audience
+from tpu_magic.cluster.output import OutputSettings
 from tpu_magic.cluster.pickling import pack_function
 from tpu_magic.cluster.session import ray_session
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import saying_once
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training.job import Job, Logs
+from tpu_magic.training.job import Logs, TrainingJob
 from tpu_magic.training.resuming import first_start, resuming, settings_of
 from tpu_magic.training.rows import read_rows, validation_rows
 from tpu_magic.training.worker_group import ProcessLostError, WorkerGroup
@@ -78,7 +78,7 @@ def train(
     with saying_once(), starting as start:
         state, history = None, list(start.history)
         if len(history) < epochs:
-            job = Job(
+            job = TrainingJob(
                 build=packed,
                 training=training,
                 validation=validation,
@@ -87,7 +87,7 @@ def train(
                 build_seed=start.build_seed,
                 saves=folder is not None,
                 resumes_from=start.checkpoint,
-                audience=Audience.current(),
+                output_settings=OutputSettings.current(),
             )
             with ray_session(cluster, workers) as ray:
                 group = WorkerGroup(ray, backend, workers, servers)

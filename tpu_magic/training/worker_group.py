@@ -1,17 +1,17 @@
-"""The caller's hold on the processes of a training: starting, watching and ending them."""
+"""Starting, watching and ending the processes of a training, from the caller's process."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tpu_magic.cluster.output import Echo
-from tpu_magic.cluster.placement import Place, actor_options, live_nodes, plan_places
+from tpu_magic.cluster.output import OutputReplayer
+from tpu_magic.cluster.placement import WorkerPlace, actor_options, live_nodes, plan_places
 from tpu_magic.cluster.session import START_SECONDS, end_actors
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify, say_again
 from tpu_magic.common.words import counted
-from tpu_magic.training.job import Epoch, Job, Rank, Remarks, State
+from tpu_magic.training.job import EpochResult, Rank, State, TrainingJob, WorkerOutput
 from tpu_magic.training.member import Member
 
 _Name = tuple[str, int]  # Role and index.
@@ -25,11 +25,11 @@ class WorkerGroup:
         self._ray, self._backend = ray, backend
         self._places = place_members(plan_places(live_nodes(ray), workers), backend, servers)
         self._members: dict[_Name, Any] = {}
-        # Those that run the training loop. With a parameter server, that is the chief alone.
+        # The processes that run the loop. With a parameter server, that is the chief alone.
         self._trainers = [("chief", 0)] if servers else list(self._places)
         self._serving: dict[Any, _Name] = {}  # Calls that return only when their process dies.
         self._training = False
-        self._echo = Echo()
+        self._replayer = OutputReplayer()
 
     @contextmanager
     def started(self) -> Iterator[None]:
@@ -40,24 +40,24 @@ class WorkerGroup:
         finally:
             end_actors(self._ray, list(self._members.values()))
 
-    def prepare(self, job: Job) -> None:
+    def prepare(self, job: TrainingJob) -> None:
         shared = self._ray.put(job)  # One copy of the data for each node.
         self._repeat(self._ask("prepare", shared)[0])
         self._training = True
 
-    def run_epoch(self, epoch: int) -> Epoch:
+    def run_epoch(self, epoch: int) -> EpochResult:
         result = self._ask("run_epoch", epoch)[0]
-        self._repeat(result.remarks)
+        self._repeat(result.output)
         return result
 
     def state(self) -> State:
         leader = self._trainers[0]
         return self._gather({self._members[leader].state.remote(): leader})[0]
 
-    def _repeat(self, remarks: Remarks) -> None:
-        """The leader's. The others run the same code, and would say the same."""
-        self._echo.repeat(remarks.output)
-        for notice in remarks.notices:
+    def _repeat(self, output: WorkerOutput) -> None:
+        """Show the leader's output. The others run the same code, and would say the same."""
+        self._replayer.replay(output.items)
+        for notice in output.notices:
             say_again(notice)
 
     def _start(self) -> None:
@@ -132,7 +132,9 @@ class WorkerGroup:
         return _failure(name, error)
 
 
-def place_members(workers: list[Place], backend: str, servers: int) -> dict[_Name, Place]:
+def place_members(
+    workers: list[WorkerPlace], backend: str, servers: int
+) -> dict[_Name, WorkerPlace]:
     if workers[0].kind == "TPU":
         if backend == "tensorflow":
             raise TpuMagicError(
@@ -145,9 +147,9 @@ def place_members(workers: list[Place], backend: str, servers: int) -> dict[_Nam
             )
     places = {("worker", index): place for index, place in enumerate(workers)}
     for index in range(servers):
-        places["ps", index] = Place(workers[index % len(workers)].node, "CPU", 0)
+        places["ps", index] = WorkerPlace(workers[index % len(workers)].node, "CPU", 0)
     if servers:
-        places["chief", 0] = Place(workers[0].node, "CPU", 0)
+        places["chief", 0] = WorkerPlace(workers[0].node, "CPU", 0)
     return places
 
 

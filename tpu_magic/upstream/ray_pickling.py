@@ -11,7 +11,7 @@ _GLOBALS = PrivateName(f"{_MODULE}.Pickler", "globals_ref")
 
 
 def classes_sent_by_value() -> set[type]:
-    """Those that this process has pickled whole, such as the classes of a notebook."""
+    """The classes that this process has pickled by value, such as a notebook's."""
     return set(_SENT_CLASSES.get())
 
 

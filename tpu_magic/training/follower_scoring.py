@@ -42,7 +42,7 @@ def read_data(x: Any, y: Any) -> Table:
 
 
 def fingerprint(data: Table) -> str:
-    """Names a follower's record, so it must never change for the same data."""
+    """A digest that names a follower's record, so it must never change for the same data."""
     arrays = sorted(dict(data.named_arrays()).items())
     return digest_of((f"{name} {a.dtype.str} {a.shape}", a) for name, a in arrays)[:16]
 
@@ -53,7 +53,7 @@ def _in_native_order(array: Any) -> Any:
 
 
 def objects_in_scope() -> dict[str, Any]:
-    """Those of the open `custom_object_scope`. Importing Keras to ask could take the chip."""
+    """The objects of the open `custom_object_scope`. Importing Keras to ask could take the chip."""
     return custom_objects_in_scope() if "keras" in sys.modules else {}
 
 
