@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from support.old_runs import as_format_1
 from support.planted_scans import record
 from support.scans import GRID, noticing, quick_scan
 
@@ -175,10 +176,7 @@ def test_distributions_come_back_as_optunas_also_from_an_earlier_release(monkeyp
     }
     result = quick_scan(rising, params, search="random", round_limit=3)
     assert result.next_params == tpu_magic.load(result.path).next_params == params
-    journal = result.path / "journal.jsonl"
-    records = list(map(json.loads, journal.read_text().splitlines()))
-    assert [each for each in records if each.pop("distributions", None)]
-    journal.write_text("".join(json.dumps(each) + "\n" for each in records))
+    as_format_1(result.path, "distributions")
     assert tpu_magic.load(result.path).next_params == params
     monkeypatch.setitem(sys.modules, "optuna.distributions", None)
     assert tpu_magic.load(result.path).next_params["c"] == ["x", "y"]

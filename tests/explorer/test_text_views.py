@@ -105,7 +105,7 @@ def test_close_scores_and_long_values_read_apart_and_a_lacking_parameter_is_blan
     [
         ({}, "Unfinished, with 3 trials not run: the scan was interrupted, or is still running."),
         ({"interrupted": True}, "Interrupted, with 3 trials not run."),
-        ({"remarks": ["Time is up, with 3 trials not run."]}, "Time is up, with 3 trials not run."),
+        ({"remarks": ["Time: 3 not run."], "stopped_by": "time_limit"}, "Time: 3 not run."),
     ],
 )
 def test_a_scan_that_ends_short_of_its_plan_says_so_once(changes, said):

@@ -24,8 +24,8 @@ class Gain(keras.layers.Layer):
 SCAN = """%%tpu_scan --directory drive
 def model(x_train, y_train, x_val, y_val, params):
     print("training", params["rate"], "on", x_val.sum(), flush=True)
-    os.environ["STARTED"] = str(int(os.environ.get("STARTED", 0)) + 1)
-    while os.environ["STARTED"] in os.environ.get("HANG_AT", ""):
+    os.environ["_STARTED"] = str(int(os.environ.get("_STARTED", 0)) + 1)
+    while os.environ["_STARTED"] in os.environ.get("_HANG_AT", ""):
         print("hanging", flush=True)
         time.sleep(0.5)
     net = keras.Sequential([keras.Input((3,)), Gain(), keras.layers.Dense(1)])
@@ -44,7 +44,7 @@ def trainings(cell):
 def test_a_scan_survives_an_interrupt_a_kill_and_a_new_machine(tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
     old.mkdir()
-    with Kernel(env={"HANG_AT": "2 4"}, cwd=old) as kernel:
+    with Kernel(env={"_HANG_AT": "2 4"}, cwd=old) as kernel:
         kernel.check("%load_ext tpu_magic")
         kernel.check(SETUP)
         kernel.start(SCAN)

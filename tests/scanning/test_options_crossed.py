@@ -144,7 +144,7 @@ def refits_by_hand(result, row, name, keep):
     _, restores, averages = CATALOGUE[name]
     restores |= keep == "best"
     run = storage.read_run(result.path)
-    histories = [each.history for each in run.evaluations_of(run.shown_trials()[row])]
+    histories = [each.history for each in run.shown_trials()[row].evaluations]
     lengths = [np.argmin(h["val_loss"]) + 1 if restores else len(h["loss"]) for h in histories]
     for history, length in zip(histories, lengths, strict=True):
         if averages or length == np.median(lengths):

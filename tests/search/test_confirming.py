@@ -1,6 +1,5 @@
 """`confirm`: the best trials run again, and the winner is named with what the data can tell."""
 
-import json
 import re
 
 import numpy as np
@@ -8,9 +7,11 @@ import pandas as pd
 import pytest
 from scipy import stats
 from sklearn.model_selection import KFold, TimeSeriesSplit
+from support.old_runs import as_format_1
 from support.scans import Calls, noticing, quick_scan
 
 import tpu_magic
+from tpu_magic import storage
 from tpu_magic.search.confirmation import compare, summary_of
 from tpu_magic.storage import Ranking
 
@@ -284,9 +285,9 @@ def test_an_accuracy_that_comes_twice_is_no_copy():
 )
 def test_a_confirmation_of_the_second_release_is_judged_again(options):
     result = confirmed(Lucky(), **options)
-    journal = result.path / "journal.jsonl"
-    *earlier, last = journal.read_text().splitlines()
-    old = json.loads(last) | {"low": [0] * 3, "high": [0] * 3, "tied": [True] * 3}
-    del old["splits"], old["overlap"]
-    journal.write_text("\n".join([*earlier, json.dumps(old), ""]))
+    evaluations = storage.read_run(result.path).evaluations
+    as_format_1(
+        result.path, "splits", "overlap", "split", low=[0] * 3, high=[0] * 3, tied=[True] * 3
+    )
+    assert storage.read_run(result.path).evaluations == evaluations
     pd.testing.assert_frame_equal(tpu_magic.load("quick").confirmation, result.confirmation)

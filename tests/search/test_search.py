@@ -216,7 +216,7 @@ def test_a_resumed_pruner_has_the_rungs_of_an_unbroken_one_though_trials_differ_
 
 
 @pytest.mark.once
-def test_distributions_are_stored_as_numbers_and_read_from_the_text_of_earlier_runs():
+def test_distributions_are_stored_as_numbers():
     shapes = optuna.distributions
     params = {
         "a": shapes.FloatDistribution(0.1, 4, log=True),
@@ -228,7 +228,6 @@ def test_distributions_are_stored_as_numbers_and_read_from_the_text_of_earlier_r
     ).session
     expected = [{"a": Interval(0.1, 4.0, log=True), "b": Interval(2, 20, step=2), "c": ["x", None]}]
     assert branches_of(replace(session, params=dict.fromkeys(params))) == expected
-    assert branches_of(replace(session, distributions=[])) == expected
 
 
 @pytest.mark.once

@@ -1,6 +1,5 @@
 """A run stores frozen weights once, and gives back each model as it was trained."""
 
-import json
 import os
 from unittest import mock
 
@@ -99,7 +98,8 @@ def test_a_base_of_the_notebook_is_read_once(monkeypatch):
 def test_lost_frozen_weights_are_named_and_their_trials_train_again(fault, capsys):
     points = [{"a": [a], "seed": [seed]} for a, seed in [(1, 0), (2, 1), (3, 0)]]
     result = quick_scan(heads, points, together=1)
-    pack = result.path / "models" / storage.read_run(result.path).trials[0].model_parts[1]
+    (evaluation,) = storage.read_run(result.path).trials[0].evaluations
+    pack = result.path / "models" / evaluation.model_parts[1]
     content = pack.read_bytes()
     pack.unlink()
     if fault != "missing":
@@ -149,7 +149,7 @@ def test_a_scan_that_dies_at_any_write_loses_nothing_and_leaves_nothing(writes):
     for path, content in left.items():  # A real kill gives nothing the time to clean up.
         path.write_bytes(content)
     result = quick_scan(heads, **options)
-    number = storage.read_run(result.path).trials[1].model.removesuffix(".keras")
+    number = storage.read_run(result.path).trials[1].evaluations[0].model.removesuffix(".keras")
     assert files(result) == [f"{number}.keras", f"{number}.trained.zip", "frozen"]
     np.testing.assert_array_equal(
         outputs(result.best_model()), outputs(with_head(frozen_base(), 1))
@@ -157,16 +157,12 @@ def test_a_scan_that_dies_at_any_write_loses_nothing_and_leaves_nothing(writes):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("is_later", [False, True])
-def test_only_files_that_no_release_could_need_are_removed(is_later):
+def test_only_files_of_ours_that_no_record_names_are_removed():
     result = quick_scan(heads, {"a": [1]})
     for name in "7.keras", "mine.keras":
         (result.path / "models" / name).write_bytes(b"model")
-    if is_later:
-        with (result.path / "journal.jsonl").open("a") as journal:
-            journal.write(json.dumps({"kind": "final", "model": "7.keras"}) + "\n")
     names = files(quick_scan(heads, {"a": [1]}))
-    assert ("mine.keras" in names, "7.keras" in names) == (True, is_later)
+    assert ("mine.keras" in names, "7.keras" in names) == (True, False)
 
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8"])

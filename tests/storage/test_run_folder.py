@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +19,15 @@ from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.storage import lock
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
-TRIAL = storage.TrialRecord(number=9, params={}, keys={}, metrics={"val_loss": 0.5})
+
+
+def trial(number=9, model=None):
+    """The records of a finished trial."""
+    return (
+        storage.Started(number, {}, {}),
+        storage.EvaluationRecord(number=number, metrics={"val_loss": 0.5}, model=model),
+        storage.Finished(number=number, evaluations=[[0, 0]]),
+    )
 
 
 @pytest.fixture
@@ -78,8 +85,22 @@ class TestJournal:
             assert numbers(run) == expected
             with storage.writing(run) as writer:
                 writer.add(storage.read_run(FORMAT_1).session)
-                writer.add(TRIAL)
+                writer.add(*trial())
             assert numbers(run) == [*expected, 9]
+
+    def test_a_cut_anywhere_in_the_change_of_format_loses_no_earlier_trial(self, run):
+        journal, header = run / "journal.jsonl", (run / "run.json").read_bytes()
+        old = journal.read_bytes()
+        with storage.writing(run) as writer:
+            writer.add(*trial(8))
+        whole = journal.read_bytes()
+        assert whole.startswith(old + b'{"format": 2}\n')
+        for size in [*range(len(old), len(old) + 16), *range(len(old), len(whole) - 1, 97)]:
+            journal.write_bytes(whole[:size])
+            with storage.writing(run) as writer:
+                writer.add(*trial())
+            assert numbers(run) == [0, 1, 2, 3, 9]
+        assert (run / "run.json").read_bytes() == header
 
     @pytest.mark.parametrize(
         "change",
@@ -91,14 +112,13 @@ class TestJournal:
             lambda text: text.rstrip() + b"\0" * 300,
             lambda text: text + b"\0" * 300 + b'"pruner_notes": {}}\n',
             lambda text: text + b'{"kind": "tri\n',
-            lambda text: text + b'{"kind": "from a later version"}\n',
             lambda text: text.replace(b'"epochs"', b'"later_field": 1, "epochs"'),
         ],
     )
     def test_harmless_changes(self, run, change):
         edit(run / "journal.jsonl", change)
         with storage.writing(run) as writer:
-            writer.add(TRIAL)
+            writer.add(*trial())
         assert numbers(run) == [0, 1, 2, 3, 9]
 
     @pytest.mark.parametrize(
@@ -106,7 +126,10 @@ class TestJournal:
         [
             ("run.json", lambda text: text[:50], "damaged .run.json"),
             ("run.json", lambda text: b"[]", "not a JSON object"),
-            ("run.json", lambda text: text.replace(b'"format": 1', b'"format": 2'), "Upgrade"),
+            ("run.json", lambda text: text.replace(b'"format": 1', b'"format": 3'), "Upgrade"),
+            ("journal.jsonl", lambda text: text + b'{"format": 3}\n', "Upgrade"),
+            ("journal.jsonl", lambda text: text + b'{"kind": "other"}\n', "`kind` is 'other'"),
+            ("journal.jsonl", lambda text: text.replace(b'"status"', b'"state"'), "line 2.*status"),
             ("run.json", lambda text: text.replace(b'"seed"', b'"sead"'), "`seed` is missing"),
             ("journal.jsonl", lambda text: text[5:], "line 1 is not JSON"),
             ("journal.jsonl", lambda text: text.rstrip() + b",\n", "line 5 is not JSON"),
@@ -135,21 +158,21 @@ class TestJournal:
         before = snapshot(run)
         monkeypatch.setattr(os, "fsync", full)
         with pytest.raises(TpuMagicError, match="Free some space"), storage.writing(run) as writer:
-            writer.add(replace(TRIAL, model=writer.write_model(b"model")))
+            writer.add(*trial(model=writer.write_model(b"model")))
         assert snapshot(run) == before
 
     def test_a_record_after_a_failed_write_has_a_line_of_its_own(self, run):
         with storage.writing(run) as writer:
             room = (run / "journal.jsonl").stat().st_size + 40
             with pytest.raises(TpuMagicError, match="cannot write"), disk_that_holds(room):
-                writer.add(replace(TRIAL, number=8))
-            writer.add(TRIAL)
+                writer.add(*trial(number=8))
+            writer.add(*trial())
         assert numbers(run) == [0, 1, 2, 3, 9]
 
     def test_a_replaced_trial_does_not_overwrite_its_model(self, run):
         before = snapshot(run / "models")
         with storage.writing(run) as writer:
-            writer.add(replace(TRIAL, number=0, model=writer.write_model(b"model")))
+            writer.add(*trial(number=0, model=writer.write_model(b"model")))
         assert before.items() < snapshot(run / "models").items()
 
     def test_load_names_a_wrong_path(self, tmp_path):
@@ -166,13 +189,14 @@ class TestJournal:
 
 
 WRITER = """
-import dataclasses, itertools, pathlib, sys
+import itertools, pathlib, sys
 from tpu_magic import storage
 with storage.writing(pathlib.Path(sys.argv[1])) as writer:
     for number in itertools.count(max(writer.run.trials) + 1):
-        history = {"loss": [0.5] * 3000}
-        trial = storage.TrialRecord(number=number, params={}, keys={}, history=history)
-        writer.add(dataclasses.replace(trial, model=writer.write_model(b"m" * 50_000)))
+        history, model = {"loss": [0.5] * 3000}, writer.write_model(b"m" * 50_000)
+        evaluation = storage.EvaluationRecord(number=number, history=history, model=model)
+        writer.add(storage.Started(number, {}, {}), evaluation)
+        writer.add(storage.Finished(number=number, evaluations=[[0, 0]]))
         print(number, flush=True)
 """
 
@@ -195,7 +219,8 @@ class TestWriters:
                 finished = int((first + process.stdout.read()).split()[-1])
             stored = storage.read_run(run)
             assert set(range(finished + 1)) <= stored.trials.keys()
-            assert stored.model_path(stored.trials[max(stored.trials)]).stat().st_size == 50_000
+            (last,) = stored.trials[max(stored.trials)].evaluations
+            assert stored.model_path(last).stat().st_size == 50_000
 
     def test_a_writer_on_another_machine_is_alive_until_it_falls_silent(self, run):
         other = run / "writer-0123456789ab-7-99-abcd.lock"
@@ -220,5 +245,5 @@ class TestWriters:
         with storage.writing(run) as writer:
             next(run.glob("writer-*")).unlink()
             with pytest.raises(TpuMagicError, match="took it over"):
-                writer.add(replace(TRIAL, model=writer.write_model(b"model")))
+                writer.add(*trial(model=writer.write_model(b"model")))
         assert numbers(run) == [0, 1, 2, 3]

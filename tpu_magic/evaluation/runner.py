@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 from tpu_magic.data.splits import Splits
 from tpu_magic.evaluation.script import Script
-from tpu_magic.storage import Result
+from tpu_magic.storage import Place, Purpose, Result
 from tpu_magic.storage.model_parts import Frozen
 
 
@@ -33,24 +33,42 @@ class Setup:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
+    """One call of the model function: what it is for, and on which rows and seed.
+
+    A trial with `cv=5` has five. The third of trial 7 is, apart from its folders:
+
+        Evaluation(key=37, trial=7, fold=2, split=2, params={"rate": 0.1}, seed=1234)
+    """
+
     key: int  # Tells it from the other evaluations of this scan.
     trial: int  # Its trial's row in `ScanResult.data`.
+    purpose: Purpose = "search"
     fold: int = 0
     repeat: int = 0
     split: int = 0  # Which of the setup's splits it trains on.
     params: dict[str, Any]
     seed: int
-    refit: Script | None = None  # What the winner heard.
+    refit: Script | None = None  # For a refit, what the winner heard.
     save_model: bool = True
     heading: str = ""  # A line to print above its own output.
     # Both are the same when the evaluation runs again, and exist only once something uses them.
     folder: Path  # For the user's own files.
     progress_folder: Path  # For its state in mid-training. Removed when its result is stored.
 
+    @property
+    def place(self) -> Place:
+        return self.fold, self.repeat
+
 
 @dataclass
 class Outcome:
-    """How an evaluation ended. A failure is an outcome like any other."""
+    """What a runner gives back for an evaluation. A failure is an outcome like any other.
+
+    `result` has the scores and the reason for stopping, and goes into the journal. The rest cannot:
+
+        Outcome(Result(metrics={"val_loss": 0.3}), model=content)
+        Outcome(Result(status="failed", error="KeyError: 'rate'"), exception=error)
+    """
 
     result: Result
     model: bytes | None = None  # The content of a `.keras` file.

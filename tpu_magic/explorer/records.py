@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tpu_magic.common.interval import Interval
 from tpu_magic.storage import Confirmation, Constraint, EvaluationRecord, Result
+from tpu_magic.storage.records import EarlyStop
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,8 @@ class Heading:
     """What goes on besides trials, such as the confirmation."""
     remarks: Sequence[str] = ()
     """Sentences on the scan as a whole, such as why evaluations ran one at a time."""
+    stopped_by: EarlyStop | None = None
+    """What ended the scan short of its plan. One of the remarks then says so."""
     source: str | None = None
     """The text of the model function."""
     space: Sequence[Mapping[str, Sequence[Any] | Interval]] = ()

@@ -90,7 +90,7 @@ def ending(board: Board) -> str:
     shortfall = f", with {counted(unrun, 'trial')} not run" if unrun > 0 else ""
     if heading.interrupted:
         return f"Interrupted{shortfall}."
-    if not (board.finished and shortfall) or any(" not run" in each for each in heading.remarks):
+    if not (board.finished and shortfall) or heading.stopped_by:
         return ""
     return f"Unfinished{shortfall}: the scan was interrupted, or is still running."
 

@@ -24,9 +24,7 @@ def spared_by(session: Session, run: StoredRun) -> list[int]:
         return before.spared
     ranking = ranking_of(run)
     ranked = ranking.order(filter(ranking.ranks, run.shown_trials()))
-    kept = [
-        trial.number for trial in ranked if all(map(run.keeps_model, run.evaluations_of(trial)))
-    ]
+    kept = [trial.number for trial in ranked if all(map(run.keeps_model, trial.evaluations))]
     return sorted({*before.spared, *kept[:keep]})
 
 
@@ -61,7 +59,7 @@ class ModelKeeper:
         if self._keep:
             self._trim(self._keep, ranking)
         winners = ranking.contenders(self._holders.values())[:1]
-        models = [each for trial in winners for each in self._run.evaluations_of(trial)]
+        models = [each for trial in winners for each in trial.evaluations]
         models += filter(None, map(self._run.refit_of, winners))
         self._store.tidy(joined=models)
         try:
@@ -97,7 +95,7 @@ class ModelKeeper:
         for trial in ranking.order(holders):
             # Only a better trial that has all of its own models takes another's away.
             if whole < keep:
-                whole += all(map(run.keeps_model, run.evaluations_of(trial)))
+                whole += all(map(run.keeps_model, trial.evaluations))
             elif trial.number not in spared:
                 doomed.add(self._holders.pop(trial.number).number)
         if doomed and self._keep:

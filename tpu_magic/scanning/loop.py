@@ -1,90 +1,67 @@
-"""The one loop. A phase says which evaluations to run, and the loop runs and stores them."""
+"""The one loop: it runs the evaluations that jobs ask for, and alone writes results to the journal.
+
+A job is a generator, such as a trial's `Search._run_trial`. It submits evaluations, and pauses in
+`Future.wait` until one is stored. So it reads from top to bottom, while many are under way.
+"""
 
 import errno
 import itertools
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
 
 from tpu_magic.common.errors import UnsoundScan
 from tpu_magic.common.notices import say_again
-from tpu_magic.evaluation.runner import (
-    EpochEnded,
-    Evaluation,
-    Event,
-    Listener,
-    Outcome,
-    Runner,
-)
+from tpu_magic.evaluation.runner import EpochEnded, Evaluation, Event, Listener, Outcome, Runner
 from tpu_magic.evaluation.script import Script
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.scanning.stopping import TimeBudget
-from tpu_magic.scanning.view import Status
-from tpu_magic.search.plan import Place
+from tpu_magic.scanning.view import SessionView
+from tpu_magic.search.seams import Pruner
 from tpu_magic.search.space import Point
 from tpu_magic.storage import (
+    Confirmation,
     EvaluationRecord,
-    RefitRecord,
-    Result,
+    Finished,
+    Place,
+    Purpose,
     RunWriter,
-    StoredRun,
+    Started,
+    TrialRecord,
     disk_error,
 )
 from tpu_magic.storage.drive import remove
 
+# By then an evaluation may have saved progress, which the next scan must find whatever it draws.
+_LONG_SECONDS = 10
+_FOLDER_MARKS = {"search": "", "confirmation": "confirm-", "refit": "refit-"}
+NO_PRUNER = Pruner()
 
-@dataclass(frozen=True, kw_only=True)
-class Assignment:
-    """An evaluation that a phase asks for."""
-
-    number: int
-    row: int
-    point: Point
-    place: Place
-    split: int
-    confirms: bool = False
-    refit: Script | None = None
-    is_whole_trial: bool = False  # The trial's own record then stands for it in the journal.
-    save_model: bool = False
-    heading: str = ""
-
-    @property
-    def folder_name(self) -> str:
-        """With the point's digest, as a number whose trial was never stored is given out again."""
-        fold, repeat = self.place
-        phase = "confirm-" if self.confirms else "" if self.refit is None else "refit-"
-        return f"{self.number}-{phase}{fold}-{repeat}-{digest_of(self.point.key)[:6]}"
-
-    def record(self, result: Result) -> EvaluationRecord:
-        fields: dict[str, Any] = result.result_fields() | {"split": self.split}
-        if self.confirms or self.refit:  # No refit follows these.
-            fields["calls"] = []
-        if self.refit is None:
-            fields |= {"fold": self.place[0], "repeat": self.place[1], "confirms": self.confirms}
-            return EvaluationRecord(number=self.number, **fields)
-        fields |= {"metrics": {}, "history": {}, "curves": [], "reported": []}  # No honest score.
-        return RefitRecord(number=self.number, **fields)
+Job = Iterator["Future"]
 
 
-class Phase(Protocol):
-    """The search, the confirmation or the refit."""
+@dataclass(eq=False)
+class Future:
+    """A submitted evaluation. It is queued, then runs, has an outcome, and at last is stored."""
 
-    def next_assignment(self) -> Assignment | None:
-        """None if there is no more, or none until one in flight has ended."""
+    trial: Started
+    evaluation: Evaluation
+    pruner: Pruner
+    started_at: float | None = None
+    has_epochs: bool = False
+    outcome: Outcome | None = None
+    record: EvaluationRecord | None = None
+    exception: BaseException | None = None
+    waiter: Job | None = None
 
-    def hear(self, assignment: Assignment, event: Event) -> bool:
-        """Whether to prune the evaluation."""
-
-    def settle(self, assignment: Assignment, result: Result) -> Result | None:
-        """The result as it counts. None to be asked again, once others have got further."""
-
-    def take(
-        self, assignment: Assignment, record: EvaluationRecord, error: BaseException | None
-    ) -> None:
-        """The evaluation has ended, and is stored."""
+    def wait(self) -> Generator["Future", None, EvaluationRecord]:
+        while self.record is None:
+            yield self
+        return self.record
 
 
 class Loop(ExitStack):
@@ -93,105 +70,160 @@ class Loop(ExitStack):
     def __init__(
         self,
         writer: RunWriter,
-        status: Status,
+        view: SessionView,
         keeper: ModelKeeper,
         budget: TimeBudget,
         open_runner: Callable[[Listener], AbstractContextManager[Runner]],
     ) -> None:
         super().__init__()
-        self.writer, self.status, self.keeper, self.budget = writer, status, keeper, budget
+        self.run, self.view, self.keeper, self.budget = writer.run, view, keeper, budget
         self.runner: Runner | None = None
-        self._open_runner = open_runner
+        self._writer, self._open_runner = writer, open_runner
         self._progress = writer.run.path / "progress"
-        self._in_flight: dict[int, tuple[Phase, Assignment]] = {}
-        self._ended: dict[int, Outcome] = {}  # Of those in flight, until they are settled.
-        self._with_epochs: set[int] = set()
+        self._queue: deque[Future] = deque()
+        self._in_flight: dict[int, Future] = {}  # By their keys, until they are stored.
         self._keys = itertools.count()
         self.callback(_remove_if_empty, self._progress)
 
-    def run(self, phase: Phase) -> None:
-        """Until the phase has no assignment, and none in flight could lead to another."""
+    def work_through(self, jobs: Iterator[Job | None]) -> None:
+        """Take a job whenever the runner has room. None is for "not until one in flight ends"."""
         while True:
-            with self.status.explorer.batch():
-                self._settle()
-                while (self.runner is None or self.runner.has_room) and (
-                    assignment := phase.next_assignment()
-                ):
-                    self._submit(phase, assignment)
+            with self.view.explorer.batch():
+                self._store_outcomes()
+                while self.runner is None or self.runner.has_room:
+                    if self._queue:
+                        self._start(self._queue.popleft())
+                    elif job := next(jobs, None):
+                        _resume(job)
+                    else:
+                        break
             if self.runner is None or not self._in_flight:
                 return
             key, outcome = self.runner.wait()
-            self._ended[key] = outcome
+            self._in_flight[key].outcome = outcome
             self.budget.note_end(key)
+
+    def submit(
+        self,
+        trial: Started,
+        row: int,
+        purpose: Purpose,
+        place: Place,
+        split: int,
+        *,
+        save_model: bool = False,
+        pruner: Pruner = NO_PRUNER,
+        refit: Script | None = None,
+        heading: str = "",
+    ) -> Future:
+        point, (fold, repeat) = Point(trial.params, trial.keys), place
+        # With the point's digest, as a number whose trial was never stored is given out again.
+        name = f"{trial.number}-{_FOLDER_MARKS[purpose]}{fold}-{repeat}-{digest_of(point.key)[:6]}"
+        evaluation = Evaluation(
+            key=next(self._keys),
+            trial=row,
+            purpose=purpose,
+            fold=fold,
+            repeat=repeat,
+            split=split,
+            params=trial.params,
+            seed=point.seed(self.run.header.seed, purpose, place),
+            refit=refit,
+            save_model=save_model,
+            heading=heading,
+            folder=self.run.path / "trials" / name,
+            progress_folder=self._progress / name,
+        )
+        self._queue.append(
+            Future(trial, evaluation, pruner if pruner.watches(place) else NO_PRUNER)
+        )
+        return self._queue[-1]
+
+    def cancel(self, futures: Iterable[Future]) -> Job:
+        """Drop the queued ones, and wait for any that run."""
+        unwanted = list(futures)
+        self._queue = deque(future for future in self._queue if future not in unwanted)
+        for future in unwanted:
+            if future.started_at is not None:
+                yield from future.wait()
+
+    def store_trial(self, finished: Finished) -> TrialRecord:
+        self._writer.add(finished)
+        return self.run.trials[finished.number]
+
+    def store_confirmation(self, confirmation: Confirmation) -> None:
+        self._writer.add(confirmation)
 
     def forget_progress(self) -> None:
         """With nothing left to run, what remains belongs to trials that are no longer wanted."""
         remove(self._progress)
 
-    def _submit(self, phase: Phase, assignment: Assignment) -> None:
+    def _start(self, future: Future) -> None:
         if self.runner is None:
             self.runner = self.enter_context(self._open_runner(self._hear))
-        run, key, name = self.writer.run, next(self._keys), assignment.folder_name
-        self._in_flight[key] = phase, assignment
-        self.budget.note_start(key)
-        self.runner.submit(
-            Evaluation(
-                key=key,
-                trial=assignment.row,
-                fold=assignment.place[0],
-                repeat=assignment.place[1],
-                split=assignment.split,
-                params=assignment.point.params,
-                seed=seed_of(run, assignment.point, assignment.place, confirms=assignment.confirms),
-                refit=assignment.refit,
-                save_model=assignment.save_model,
-                heading=assignment.heading,
-                folder=run.path / "trials" / name,
-                progress_folder=self._progress / name,
-            )
-        )
+        future.started_at = time.monotonic()
+        self._in_flight[future.evaluation.key] = future
+        self.budget.note_start(future.evaluation.key)
+        self.runner.submit(future.evaluation)
 
     def _hear(self, key: int, event: Event) -> bool:
-        phase, assignment = self._in_flight[key]
-        if isinstance(event, EpochEnded):
-            explorer = self.status.explorer
-            if event.epoch == 0 and key in self._with_epochs:  # Another model, or another attempt.
-                explorer.evaluation_restarted(assignment.row, assignment.place)
-            self._with_epochs.add(key)
-            explorer.epoch_ended(assignment.row, event.logs, evaluation=assignment.place)
-        return phase.hear(assignment, event)
+        """Whether to prune the evaluation."""
+        future, explorer = self._in_flight[key], self.view.explorer
+        number, row, place = future.trial.number, future.evaluation.trial, future.evaluation.place
+        is_long = future.started_at and time.monotonic() - future.started_at > _LONG_SECONDS
+        if is_long and number not in self.run.started:
+            self._writer.add(future.trial)
+        if not isinstance(event, EpochEnded):
+            return future.pruner.after_report(number, event.step, event.value)
+        if event.epoch == 0 and future.has_epochs:  # Another model, or another attempt.
+            explorer.evaluation_restarted(row, place)
+        future.has_epochs = True
+        explorer.epoch_ended(row, event.logs, evaluation=place)
+        return future.pruner.after_epoch(number, event.curve, event.epoch, event.logs, event.left)
 
-    def _settle(self) -> None:
-        for key, outcome in sorted(self._ended.items()):
+    def _store_outcomes(self) -> None:
+        for future in list(self._in_flight.values()):
+            if (outcome := future.outcome) is None:
+                continue
             error = outcome.exception
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise disk_error(self.writer.run.path, error) from error  # Not the trial's fault.
+                raise disk_error(self.run.path, error) from error  # Not the trial's fault.
             if isinstance(error, UnsoundScan):
                 raise error
-            phase, assignment = self._in_flight[key]
-            if result := phase.settle(assignment, outcome.result):
-                del self._ended[key]
-                self._finish(key, outcome if result is outcome.result else Outcome(result))
+            if result := future.pruner.settle(future.trial.number, outcome.result):
+                self._store(future, outcome if result is outcome.result else Outcome(result))
 
-    def _finish(self, key: int, outcome: Outcome) -> None:
-        phase, assignment = self._in_flight.pop(key)
-        self._with_epochs.discard(key)
-        record = self.keeper.store(assignment.record(outcome.result), outcome)
-        if not assignment.is_whole_trial:
-            self.writer.add(record)
+    def _store(self, future: Future, outcome: Outcome) -> None:
+        trial, evaluation, result = future.trial, future.evaluation, outcome.result
+        if evaluation.purpose != "search":  # No refit follows it.
+            result = replace(result, calls=[])
+        if evaluation.purpose == "refit":  # It has no honest score.
+            result = replace(result, metrics={}, history={}, curves=[], reported=[])
+        record = EvaluationRecord(
+            number=trial.number,
+            purpose=evaluation.purpose,
+            fold=evaluation.fold,
+            repeat=evaluation.repeat,
+            split=evaluation.split,
+            **result.result_fields(),
+        )
+        record = self.keeper.store(record, outcome)
+        self._writer.add(*([] if trial.number in self.run.started else [trial]), record)
+        del self._in_flight[evaluation.key]
+        remove(evaluation.progress_folder)
         for notice in record.notices:  # It may have run where nobody heard them.
             say_again(notice)
-        self.status.explorer.evaluation_ended(assignment.row, assignment.place)
-        phase.take(assignment, record, outcome.exception)
-        remove(self._progress / assignment.folder_name)
+        self.view.explorer.evaluation_ended(evaluation.trial, evaluation.place)
+        future.record, future.exception = record, outcome.exception
+        future.outcome = None  # The model's bytes are on disk now.
+        if future.waiter:
+            _resume(future.waiter)
 
 
-def seed_of(run: StoredRun, point: Point, place: Place, *, confirms: bool = False) -> int:
-    """From the point and not from its turn, so that order and interruptions change no score."""
-    parts: tuple[Any, ...] = (point.key,) if place == (0, 0) else (point.key, place)
-    if confirms:
-        parts = ("confirm", place)  # The same for all finalists, as their scores are paired.
-    return int(digest_of((run.header.seed, *parts))[:8], 16) >> 1
+def _resume(job: Job) -> None:
+    """Up to the next evaluation that it waits for, or to its end."""
+    if future := next(job, None):
+        future.waiter = job
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,18 +16,16 @@ from tpu_magic.common.notices import notify
 from tpu_magic.data.splits import ScanData
 from tpu_magic.search import grid_search
 from tpu_magic.search.folds import Folds
-from tpu_magic.search.grid_search import GridSearch, Searcher
+from tpu_magic.search.grid_search import GridSearch
 from tpu_magic.search.halving import Halving
 from tpu_magic.search.limits import MOST_TRIALS, Limits, too_many_trials
 from tpu_magic.search.objective import Objective
 from tpu_magic.search.plan import ResumePlan
+from tpu_magic.search.seams import Pruner, Searcher
 from tpu_magic.search.space import Branch, Point, Space
 from tpu_magic.search.starting_points import starting_points
 from tpu_magic.search.talos_adapter import Reduction
 from tpu_magic.storage import RunWriter, StoredRun
-
-if TYPE_CHECKING:
-    from tpu_magic.search.pruning import OptunaPruning
 
 REPLACED_OPTIONS = {
     "resume": "Running the same scan again resumes it.",
@@ -148,7 +146,7 @@ class Options:
 
     def plan(self, run: StoredRun, folds: int) -> ResumePlan:
         places = [(fold, repeat) for repeat in range(self.repeats) for fold in range(folds)]
-        stored = [Point(t.params, t.keys) for _, t in sorted((run.started | run.trials).items())]
+        stored = [Point(t.params, t.keys) for _, t in sorted(run.started.items())]
         starts = starting_points(self.start_with, stored, self.limits, run.header.seed)
         return ResumePlan(
             run,
@@ -179,10 +177,12 @@ class Options:
         reduction = self.reduction.following(self.objective)
         return GridSearch(space, plan, taken, reduction, writer, is_sample=is_sample)
 
-    def pruning(self, *, has_folds: bool) -> "Halving | OptunaPruning | None":
+    def pruner(self, *, has_folds: bool) -> Pruner:
         ranking, finalists = self.objective.ranking, max(1, self.confirm)
-        if self.prune in (None, "halving"):
-            return self.prune and Halving(ranking, finalists)
+        if self.prune is None:
+            return Pruner()
+        if self.prune == "halving":
+            return Halving(ranking, finalists)
         from tpu_magic.search.pruning import OptunaPruning
 
         return OptunaPruning(self.prune, ranking, finalists, between_folds=has_folds)

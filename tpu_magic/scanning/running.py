@@ -18,20 +18,18 @@ from tpu_magic.evaluation.interrupts import keeping_interrupts
 from tpu_magic.evaluation.runner import Listener, Runner, Setup
 from tpu_magic.identity import parts, resuming
 from tpu_magic.identity.identity import Identity
-from tpu_magic.scanning.confirming import Confirming
 from tpu_magic.scanning.keeping import ModelKeeper, spared_by
-from tpu_magic.scanning.loop import Loop, seed_of
+from tpu_magic.scanning.loop import Loop
 from tpu_magic.scanning.options import Options
-from tpu_magic.scanning.refitting import Refitting
 from tpu_magic.scanning.result import LiveParts, ScanResult, write_talos_files
 from tpu_magic.scanning.searching import Search
 from tpu_magic.scanning.stopping import TimeBudget
-from tpu_magic.scanning.view import Status, conclude, explorer_of, row_of
+from tpu_magic.scanning.view import SessionView, conclude, explorer_of, row_of
+from tpu_magic.scanning.winner import confirm, refit
 from tpu_magic.search.confirmation import caveat_of, ranking_of
-from tpu_magic.search.grid_search import Searcher
 from tpu_magic.search.plan import ResumePlan
-from tpu_magic.search.space import Point
-from tpu_magic.storage import RunWriter, Session, StoredRun, TrialRecord
+from tpu_magic.search.seams import Searcher
+from tpu_magic.storage import RunWriter, Session, StoredRun
 from tpu_magic.storage.naming import label
 
 
@@ -50,9 +48,8 @@ def run_scan(options: Options) -> ScanResult:
         run = writer.run
         identity.record_new_parts(writer)
         run.name_bare_numbers(options.objective.metric)
-        stored = [*run.trials.values(), *run.evaluations.values()]
-        options = replace(options, objective=options.objective.given(stored))
-        splits = options.folds.splits(run.header, confirms=bool(options.confirm))
+        options = replace(options, objective=options.objective.given(run.evaluations.values()))
+        splits = options.folds.splits(run.header.seed, confirms=bool(options.confirm))
         plan = options.plan(run, folds=max(1, len(splits.folds)))
         searcher = options.searcher(writer, plan.points)
         if plan.reused:
@@ -76,75 +73,64 @@ def _scan(
     definitions: dict[str, Any],
 ) -> ScanResult:
     run, rows = writer.run, plan.rows(searcher.remaining)
-    status = Status(
+    view = SessionView(
         writer,
         session,
-        [row_of(rows[trial.number], trial, run) for trial in plan.reused],
+        [row_of(rows[trial.number], trial) for trial in plan.reused],
         deadline=options.limits.deadline,
         is_open_ended=options.is_open_ended,
         is_shown=options.show,
     )
     keeper = ModelKeeper(writer, session)
     budget = TimeBudget(options.limits.deadline, options.confirm, refits=options.refit is True)
-    open_runner = partial(_runner, options, _setup(options, run, plan, splits), status)
-    with Loop(writer, status, keeper, budget, open_runner) as loop:
+    open_runner = partial(_runner, options, _setup(options, run, plan, splits), view)
+    with Loop(writer, view, keeper, budget, open_runner) as loop:
         search = Search(options, plan, searcher, loop)
         _say_what_is_reused(options, run, plan, search.unrun)
-        with _showing(run, status), keeping_interrupts():
+        with _showing(run, view), keeping_interrupts():
             search.run()
             _conclude(options, search, loop, splits)
-    trials, explorer = run.shown_trials(), status.explorer
-    if max(search.trials, default=0) >= len(trials) > 0:  # Rows were kept free for no trial.
-        explorer = explorer_of(run, status.session, trials)
-        status.explorer.give_way_to(explorer)
+    trials, explorer = run.shown_trials(), view.explorer
+    # A row may have been kept free for a trial that never came.
+    if any(search.rows[trial.number] >= len(trials) for trial in trials):
+        explorer = explorer_of(run, view.session, trials)
+        view.explorer.give_way_to(explorer)
     data = options.data
     x, y = (None, None) if is_stream(data.x) else (data.x, data.y)
-    live = LiveParts(
-        x,
-        y,
-        definitions,
-        keeper.custom_objects,
-        splits,
-        model=options.model,
-        seed_of=partial(_seed_of, run),
-    )
-    return ScanResult(run, status.session, trials, explorer, live)
+    live = LiveParts(x, y, definitions, keeper.custom_objects, splits, options.model)
+    return ScanResult(run, view.session, trials, explorer, live)
 
 
 def _conclude(options: Options, search: Search, loop: Loop, splits: Splits) -> None:
-    run, status = loop.writer.run, loop.status
-    if finalists := search.finalists():
-        confirming = Confirming(
-            loop, finalists, search.objective.ranking, splits, retry=options.retry
-        )
-        if confirmation := confirming.run():
-            loop.writer.add(confirmation)
+    run, view, rows = loop.run, loop.view, search.rows
+    if finalists := search.ranking.contenders(search.trials.values())[: options.confirm]:
+        confirm(loop, finalists, rows, search.ranking, splits, retry=options.retry)
     search.restore_models()
     ranking = ranking_of(run)
     if options.refit is not False:
         for winner in ranking.contenders(search.trials.values())[:1]:
-            Refitting(loop, search.row_of(winner), winner, asked=options.refit is True).run()
+            refit(loop, winner, rows[winner.number], asked=options.refit is True)
     if runner := loop.runner:
-        status.add_detail("together", max(runner.together, status.session.details["together"]))
+        view.add_detail("together", max(runner.together, view.session.details["together"]))
         has_trained = any(trial.train_seconds for trial in search.trials.values())
-        could_gain = has_trained and options.fast and status.session.backend == "jax"
+        could_gain = has_trained and options.fast and view.session.backend == "jax"
         if note := (search.note if could_gain else "") or runner.note:
-            status.remark(note)
+            view.remark(note)
     if not search.unrun and not loop.budget.has_passed():
         loop.forget_progress()
     if not finalists and (caveat := caveat_of(run, ranking)):
-        status.say_unless_shown(caveat)
-    conclude(status.explorer, run, status.session, run.shown_trials())
+        view.say_unless_shown(caveat)
+    conclude(view.explorer, run, view.session, run.shown_trials())
     loop.keeper.conclude(ranking)
 
 
 @contextmanager
-def _showing(run: StoredRun, status: Status) -> Iterator[None]:
+def _showing(run: StoredRun, view: SessionView) -> Iterator[None]:
     try:
-        status.show()
+        view.show()
         yield
     except KeyboardInterrupt:
-        status.explorer.update_heading(interrupted=True)
+        view.explorer.update_heading(interrupted=True)
         inform(
             f"Interrupted, with {counted(len(run.shown_trials()), 'finished trial')} kept. Run the "
             "cell again to go on, or open them with "
@@ -152,20 +138,22 @@ def _showing(run: StoredRun, status: Status) -> Iterator[None]:
         )
         raise
     except Exception as error:
-        status.note_error(error)
+        view.note_error(error)
         raise
     finally:
-        status.explorer.finish()
-        write_talos_files(run, status.session, run.shown_trials())
+        view.explorer.finish()
+        write_talos_files(run, view.session, run.shown_trials())
 
 
 @contextmanager
-def _runner(options: Options, setup: Setup, status: Status, listener: Listener) -> Iterator[Runner]:
+def _runner(
+    options: Options, setup: Setup, view: SessionView, listener: Listener
+) -> Iterator[Runner]:
     if options.has_workers:
         from tpu_magic.evaluation.parallel import start_workers
 
         with start_workers(setup, listener, options.workers, options.cluster) as runner:
-            status.update(device=runner.device)
+            view.update(device=runner.device)
             yield runner
     else:
         from tpu_magic.evaluation.together import open_together
@@ -271,7 +259,3 @@ def _say_what_is_reused(options: Options, run: StoredRun, plan: ResumePlan, unru
             f"The result leaves out {counted(len(plan.left_out), 'stored trial')} that "
             "the parameters no longer include. Nothing is deleted."
         )
-
-
-def _seed_of(run: StoredRun, trial: TrialRecord, fold: int, repeat: int) -> int:
-    return seed_of(run, Point(trial.params, trial.keys), (fold, repeat))

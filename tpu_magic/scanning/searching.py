@@ -1,58 +1,48 @@
-"""The search: ask for a point, run its evaluations, store their sum, and tell the searcher."""
+"""The search: ask for a point, run its evaluations, store the trial, and tell the searcher."""
 
-import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
 from tpu_magic.common.notices import inform, notify
-from tpu_magic.common.words import counted, listed
-from tpu_magic.evaluation.runner import EpochEnded, Event
-from tpu_magic.scanning.first_result import check_bare_number, check_names
-from tpu_magic.scanning.loop import Assignment, Loop
+from tpu_magic.common.words import counted
+from tpu_magic.scanning.checks import ResultChecks
+from tpu_magic.scanning.loop import NO_PRUNER, Future, Job, Loop
 from tpu_magic.scanning.options import Options
 from tpu_magic.scanning.stopping import EarlyFailures
-from tpu_magic.scanning.trial import OpenTrial
 from tpu_magic.scanning.view import row_of
 from tpu_magic.search.confirmation import ranking_of
-from tpu_magic.search.copies import SAME_RESULT
-from tpu_magic.search.grid_search import Searcher
-from tpu_magic.search.objective import why_unranked
-from tpu_magic.search.plan import Pending, Place, ResumePlan
-from tpu_magic.search.table import metric_names
-from tpu_magic.storage import EvaluationRecord, Result, Started, TrialRecord
-from tpu_magic.storage.unread import never_read
-
-# By then a trial may have saved its progress, which the next scan must find whatever it draws.
-_LONG_TRIAL_SECONDS = 10
-_FEW_VALUES = 10  # A function hardly branches on a parameter that has more.
+from tpu_magic.search.copies import SAME_RESULT, repeats_are_copies
+from tpu_magic.search.plan import Pending, ResumePlan
+from tpu_magic.search.seams import Searcher
+from tpu_magic.storage import EvaluationRecord, Finished, Place, Ranking, Started, TrialRecord
 
 
 class Search:
+    """Runs the trials that the plan has pending, and then those that the searcher finds."""
+
     def __init__(self, options: Options, plan: ResumePlan, searcher: Searcher, loop: Loop) -> None:
         self._options, self._plan, self._searcher, self._loop = options, plan, searcher, loop
-        self._writer, self._status = loop.writer, loop.status
         self._has_folds = len(plan.places) > 1  # Or repeats.
-        self._pruning = options.pruning(has_folds=self._has_folds)
-        self.objective = options.objective
-        self._rows = plan.rows(searcher.remaining)
-        self.trials = {self._rows[trial.number]: trial for trial in plan.known}
-        self._pending = deque(plan.pending)
-        self._restoring: deque[Pending] = deque()
-        # The pruner has no say in these: it never takes a finished score away.
-        self._unjudged = {trial.number for trial in plan.known if trial.status == "completed"}
-        self._numbers = plan.free_numbers()
-        self._open: dict[int, OpenTrial] = {}
-        self._started = len(plan.reused)
-        # So many of a trial's evaluations are judged before the others start.
-        self._probes = 1 if self._pruning else 0
-        self._waits: Counter[str | None] = Counter()  # Why each trial had to start alone.
+        self._pruner = options.pruner(has_folds=self._has_folds)
+        self._checks = ResultChecks(options, loop.view, has_folds=self._has_folds)
         self._failures = EarlyFailures(options.space, any_worked=bool(plan.reused))
-        self._are_metrics_checked = self._are_unread_named = False
-        self._is_target_met = self._has_ended = False
+        self.rows = plan.rows(searcher.remaining)  # By the trials' numbers.
+        self.trials = {trial.number: trial for trial in plan.known}  # The finished ones.
+        self._pending, self._running = deque(plan.pending), set[int]()
+        self._numbers = plan.free_numbers()
+        self._points = len(plan.points)  # How many the scan has so far.
+        # So many of a trial's evaluations are judged before the others start.
+        self._probes = 0 if options.prune is None else 1
+        self._waits: Counter[str | None] = Counter()  # Why each trial had to start alone.
+        self._is_target_met = False
         self._take_in_stored()
+
+    @property
+    def ranking(self) -> Ranking:
+        return self._checks.objective.ranking
 
     @property
     def unrun(self) -> int:
@@ -68,20 +58,17 @@ class Search:
         return f"{which} ran one at a time, because {reason}."
 
     def run(self) -> None:
-        self._loop.run(self)
+        self._loop.work_through(self._jobs())
         self._failures.give_up()
         while self._review_verdicts():
-            self._loop.run(self)
-        self._has_ended = True
-        self._name_unread()
+            self._loop.work_through(self._jobs())
+        self._checks.name_unread(self.trials.values(), is_final=True)
         for pending in self._pending:  # Their turn did not come, so their old rows stand.
-            if (row := self._rows[pending.number]) in self.trials:
-                self._show_finished(row)
+            if pending.number in self.trials:
+                self._show(self.trials[pending.number])
         self._update_plan()
         if self.unrun and not self._options.is_open_ended:
-            self._status.remark(
-                f"{self._reason_to_stop()}, with {counted(self.unrun, 'trial')} not run."
-            )
+            self._say_why_it_stopped()
         if failed := sum(trial.status == "failed" for trial in self.trials.values()):
             notify(
                 f"{failed:,} of {counted(len(self.trials), 'trial')} failed: see the `error` "
@@ -91,254 +78,177 @@ class Search:
 
     def restore_models(self) -> None:
         """Train the best trials again if their models are gone, as after another ranking."""
-        run, options, restored = self._writer.run, self._options, set[int]()
+        run, options, restored = self._loop.run, self._options, set[int]()
         count = options.keep_models or max(1, options.confirm)
         while not self._loop.budget.has_passed():  # On other devices, the scores may move.
             lacking = [
-                trial
+                self._plan.again(trial)
                 for trial in ranking_of(run).contenders(self.trials.values())[:count]
-                if trial.number not in restored
-                and any(map(run.misses_model, run.evaluations_of(trial)))
+                if trial.number not in restored and any(map(run.misses_model, trial.evaluations))
             ]
             if not lacking:
                 return
             inform(f"Training {len(lacking):,} of the best trials again, for their models.")
-            restored |= {trial.number for trial in lacking}
-            self._unjudged |= restored
-            self._restoring += map(self._plan.again, lacking)
-            self._loop.run(self)
-            for row in map(self.row_of, lacking):
-                if error := self.trials[row].error:
+            restored |= {each.number for each in lacking}
+            self._loop.work_through(map(self._run_trial, lacking))
+            for each in lacking:
+                if error := self.trials[each.number].error:
+                    row = self.rows[each.number]
                     notify(f"Trial {row} did not complete this time, and cannot win: {error}")
 
-    def finalists(self) -> dict[int, TrialRecord]:
-        """By their rows."""
-        best = self.objective.ranking.contenders(self.trials.values())[: self._options.confirm]
-        return {self.row_of(trial): trial for trial in best}
-
-    def row_of(self, trial: TrialRecord) -> int:
-        return self._rows[trial.number]
-
-    def next_assignment(self) -> Assignment | None:
+    def _jobs(self) -> Iterator[Job | None]:
         while True:
-            for trial in self._open.values():
-                if place := trial.next_place(self._probes):
-                    return self._assignment(trial, place)
-            if self._restoring:
-                self._open_trial(self._restoring.popleft())
-            elif not self._may_start_another() or not self._start_another():
-                return None
+            reason_to_wait = self._options.reason_to_wait(self._searcher.needs_results)
+            may_start = self._has_time_for_another() and not (reason_to_wait and self._running)
+            if may_start and (pending := self._ask()):
+                self._waits[reason_to_wait] += 1
+                yield self._run_and_review(pending)
+            else:
+                yield None
 
-    def hear(self, assignment: Assignment, event: Event) -> bool:
-        trial = self._open[assignment.number]
-        if time.monotonic() - trial.opened > _LONG_TRIAL_SECONDS:
-            self._note_start(trial)
-        if self._pruning is None or not self._is_watched(assignment):
-            return False
-        if isinstance(event, EpochEnded):
-            return self._pruning.after_epoch(
-                trial.number, event.curve, event.epoch, event.logs, event.left
-            )
-        return self._pruning.after_report(trial.number, event.step, event.value)
+    def _ask(self) -> Pending | None:
+        if self._pending:
+            return self._pending.popleft()
+        if (point := self._searcher.ask()) is None:
+            return None
+        self._points += 1
+        return Pending(next(self._numbers), point)
 
-    def settle(self, assignment: Assignment, result: Result) -> Result | None:
-        if self._pruning and self._is_watched(assignment):
-            return self._pruning.settle(assignment.number, result)
-        return result
+    def _run_trial(self, pending: Pending) -> Job:
+        """A trial's life, from the point that `_ask` gave to its stored row.
 
-    def take(
-        self, assignment: Assignment, record: EvaluationRecord, error: BaseException | None
-    ) -> None:
-        trial = self._open[assignment.number]
-        trial.in_flight.remove(assignment.place)
-        trial.results[assignment.place] = record
-        trial.exception = trial.exception or error
-        self._advance(trial)
-        self._check([record])
+        Its evaluations may end in any order, but count in their own, so that speed changes nothing.
+        """
+        loop, options, places = self._loop, self._options, self._plan.places
+        number, params = pending.number, pending.point.params
+        row = self.rows.setdefault(number, len(self.rows))
+        pruner = self._pruner if pending.may_be_pruned else NO_PRUNER
+        submit = partial(loop.submit, Started(number, params, pending.point.keys), row, "search")
+        self._running.add(number)
+        pruner.start(number, pending.evaluations.get((0, 0)))
+        loop.view.explorer.trial_started(row, params)
+
+        futures: dict[Place, Future] = {}
+        counted: list[EvaluationRecord] = []
+        is_pruned = has_copies = False
+        for place in places:
+            self._checks.check(counted[-1:])
+            for wanted in places[: self._probes] if len(counted) < self._probes else places:
+                if wanted not in pending.evaluations and wanted not in futures:
+                    heading = str(params) if options.print_params and not futures else ""
+                    futures[wanted] = submit(
+                        wanted,
+                        split=wanted[0],
+                        save_model=options.save_models,
+                        pruner=pruner,
+                        heading=heading,
+                    )
+            counted.append(pending.evaluations.get(place) or (yield from futures[place].wait()))
+            if counted[-1].status != "completed":
+                break
+            is_pruned = pruner.after_fold(number, counted) and place != places[-1]
+            has_copies = repeats_are_copies(counted)
+            if is_pruned or has_copies:
+                break
+        exception = futures[place].exception if place in futures else None
+        yield from loop.cancel(futures.values())
+
+        finished = Finished(
+            number=number,
+            evaluations=[list(each.place) for each in counted],
+            is_mean=self._has_folds,
+            is_pruned=is_pruned,
+            ended=datetime.now(UTC).isoformat(timespec="seconds"),
+        )
+        if pending.may_be_pruned:
+            notes = pruner.finish(loop.run.trial_of(finished))
+        else:
+            notes = self.trials[number].pruner_notes
+        trial = self.trials[number] = loop.store_trial(replace(finished, pruner_notes=notes))
+        self._running.remove(number)
+
+        self._show(trial)
+        if has_copies:
+            notify(f"{SAME_RESULT} Such a trial's remaining `repeats` are left out.")
+            self._probes = self._probes or len(counted)
+        self._failures.note(row, trial, exception)
+        self._checks.check([trial])
+        self._checks.name_unread(self.trials.values(), is_final=False)
+        self._tell(trial)
+        self._update_plan()
+        loop.keeper.add([trial], self.ranking)
+        left = len(self._running) + (1 if options.is_open_ended else self.unrun)
+        loop.keeper.check_room(left, len(places))
+
+    def _run_and_review(self, pending: Pending) -> Job:
+        """Under a `time_limit`, a review at the end of the search might come too late."""
+        yield from self._run_trial(pending)
+        trial = self.trials[pending.number]
+        is_out = trial.status != "pruned" and not self.ranking.can_win(trial)
+        if is_out and self._options.limits.deadline is not None:
+            self._review_verdicts()
+
+    def _tell(self, trial: TrialRecord) -> None:
+        self._searcher.tell(trial)
+        if trial.status == "completed" and not self.ranking.broken(trial):
+            self._loop.budget.add_candidate()
+            self._is_target_met |= self._options.limits.is_target_met(trial.metrics)
 
     def _take_in_stored(self) -> None:
-        reused = self._plan.reused
-        self._check(self._plan.known)
-        for trial in reused:
-            self._learn_from(trial)
-        remembered = self._unjudged | {trial.number for trial in reused}
-        for trial in self._plan.known:
-            if self._pruning and trial.number in remembered:
-                self._pruning.remember(trial, self._writer.run.evaluations_of(trial))
+        plan = self._plan
+        self._checks.check(plan.known)
+        for trial in plan.reused:
+            self._tell(trial)
+        judged_anew = {pending.number for pending in plan.pending if pending.may_be_pruned}
+        for trial in plan.known:
+            if trial.number not in judged_anew:
+                self._pruner.remember(trial)
         if self._options.limits.deadline is not None:
             self._review_verdicts()
         self._update_plan()
-        self._loop.keeper.add(reused, self.objective.ranking)
-
-    def _is_watched(self, assignment: Assignment) -> bool:
-        is_judged = assignment.number not in self._unjudged
-        return is_judged and self._pruning is not None and self._pruning.watches(*assignment.place)
+        self._loop.keeper.add(plan.reused, self.ranking)
 
     def _review_verdicts(self) -> bool:
         """Have the trials finish that should not have been pruned. Whether there are any."""
-        if self._pruning is None or self._is_target_met:
+        if self._is_target_met:
             return False
-        settled = {*self._unjudged, *self._open, *(pending.number for pending in self._pending)}
-        overturned = self._pruning.overturned(self.trials.values(), self._writer.run)
-        again = [trial for trial in overturned if trial.number not in settled]
-        self._unjudged |= {trial.number for trial in again}
-        self._pending += map(self._plan.again, again)
-        self._started -= len(again)
+        under_way = self._running | {pending.number for pending in self._pending}
+        overturned = self._pruner.overturned(self.trials.values())
+        again = [self._plan.again(trial) for trial in overturned if trial.number not in under_way]
+        self._pending += again
         if again:
             inform("Some pruned trials run again, as too few of the trials that beat them can win.")
         return bool(again)
 
-    def _may_start_another(self) -> bool:
-        if self._has_ended or self._reason_to_stop() or (self._open and self._reason_to_wait()):
-            return False
+    def _is_over(self) -> bool:
+        return self._is_target_met or self._loop.budget.is_over(searching=True)
+
+    def _has_time_for_another(self) -> bool:
         # On workers, trials in flight do not slow each other down.
-        return self._options.has_workers or self._loop.budget.has_room(
-            len(self._plan.places), searching=True
+        return not self._is_over() and (
+            self._options.has_workers
+            or self._loop.budget.has_room(len(self._plan.places), searching=True)
         )
 
-    def _reason_to_wait(self) -> str | None:
-        return self._options.reason_to_wait(self._searcher.needs_results)
-
-    def _start_another(self) -> bool:
-        waited = self._reason_to_wait()
-        if self._pending:
-            pending = self._pending.popleft()
-        elif point := self._searcher.ask():
-            pending = Pending(next(self._numbers), point)
-        else:
-            return False
-        self._started += 1
-        self._waits[waited] += 1
-        self._open_trial(pending)
-        return True
-
-    def _open_trial(self, pending: Pending) -> None:
-        row = self._rows.setdefault(pending.number, len(self._rows))
-        trial = self._open[pending.number] = OpenTrial(pending, row, self._plan.places)
-        if self._pruning and trial.number not in self._unjudged:
-            self._pruning.start(trial.number, trial.results.get((0, 0)))
-        self._status.explorer.trial_started(row, trial.point.params)
-        if self._has_folds:
-            self._note_start(trial)
-            stored = self._writer.run.evaluations
-            for place, record in trial.results.items():  # It was the trial's only one until now.
-                if stored.get((trial.number, False, *place)) is not record:
-                    self._writer.add(record)
-        self._advance(trial)
-
-    def _assignment(self, trial: OpenTrial, place: Place) -> Assignment:
-        shows_params = self._options.print_params and not trial.has_run
-        trial.in_flight.add(place)
-        trial.has_run = True
-        return Assignment(
-            number=trial.number,
-            row=trial.row,
-            point=trial.point,
-            place=place,
-            split=place[0],
-            is_whole_trial=not self._has_folds,
-            save_model=self._options.save_models,
-            heading=str(trial.point.params) if shows_params else "",
-        )
-
-    def _advance(self, trial: OpenTrial) -> None:
-        trial.count(partial(self._is_hopeless, trial))
-        if not trial.is_decided or trial.in_flight:
-            return
-        record = replace(trial.record(), ended=datetime.now(UTC).isoformat(timespec="seconds"))
-        if trial.number in self._unjudged:
-            record = replace(record, pruner_notes=self.trials[trial.row].pruner_notes)
-        elif self._pruning:
-            record = replace(record, pruner_notes=self._pruning.finish(record))
-        self._writer.add(record)
-        self.trials[trial.row] = record
-        del self._open[trial.number]
-        self._show_finished(trial.row)
-        if trial.has_copies:
-            notify(f"{SAME_RESULT} Such a trial's remaining `repeats` are left out.")
-            self._probes = self._probes or len(record.evaluations)
-        self._failures.note(trial.row, record, trial.exception)
-        self._check([record])
-        self._learn_from(record)
-        if len(self.trials).bit_count() == 1:  # Ever more seldom, as it reads all trials.
-            self._name_unread()
-        # At the end of the search, the clock might leave no time for it.
-        is_out = record.status != "pruned" and not self.objective.ranking.can_win(record)
-        if is_out and self._options.limits.deadline is not None and not self._has_ended:
-            self._review_verdicts()
-        self._update_plan()
-        self._loop.keeper.add([record], self.objective.ranking)
-        left = len(self._open) + (1 if self._options.is_open_ended else self.unrun)
-        self._loop.keeper.check_room(left, len(self._plan.places))
-
-    def _is_hopeless(self, trial: OpenTrial, evaluations: Sequence[Result]) -> bool:
-        if self._pruning is None or trial.number in self._unjudged:
-            return False
-        return self._pruning.after_fold(trial.number, evaluations)
-
-    def _note_start(self, trial: OpenTrial) -> None:
-        run = self._writer.run
-        if trial.number not in run.started and trial.number not in run.trials:
-            self._writer.add(Started(trial.number, trial.point.params, trial.point.keys))
-
-    def _show_finished(self, row: int) -> None:
-        self._status.explorer.trial_finished(row_of(row, self.trials[row], self._writer.run))
-
-    def _learn_from(self, trial: TrialRecord) -> None:
-        self._searcher.tell(trial)
-        if trial.status == "completed" and not self.objective.ranking.broken(trial):
-            self._loop.budget.add_candidate()
-            self._is_target_met |= self._options.limits.is_target_met(trial.metrics)
-
-    def _check(self, results: Sequence[Result]) -> None:
-        """Refuse at the first evaluation that shows a fault, and not hours later."""
-        completed = [result for result in results if result.status == "completed"]
-        objective = self.objective.given(completed)
-        if not completed or (self._are_metrics_checked and objective == self.objective):
-            return
-        if objective != self.objective:
-            self._status.update(direction=objective.direction)
-        self._are_metrics_checked, self.objective = True, objective
-        check_names(self._options, metric_names(completed), has_folds=self._has_folds)
-        self._options.check_directions(objective)
-        check_bare_number(self._options, completed[0])
-        if cause := why_unranked(completed, objective.ranking):
-            notify(cause)
-
-    def _name_unread(self) -> None:
-        """Once the others' values have been tried, as a parameter may be read with only one."""
-        trials, space = self.trials.values(), self._options.space
-        unread = sorted(filter(space.varies, never_read(trials)))
-        if self._are_unread_named or not unread:
-            return
-        tried = {pair for trial in trials for pair in trial.keys.items()}
-        if self._has_ended or all(
-            (name, key) in tried
-            for branch in space.branches
-            for name, each in branch.dimensions.items()
-            if name not in unread and len(each.keys) <= _FEW_VALUES
-            for key in each.keys
-        ):
-            self._are_unread_named = True
-            notify(
-                f"No trial has read {listed([f'`{name}`' for name in unread])} from its `params`, "
-                "so the values make no difference. Use them in the model function, or remove them."
-            )
+    def _show(self, trial: TrialRecord) -> None:
+        self._loop.view.explorer.trial_finished(row_of(self.rows[trial.number], trial))
 
     def _update_plan(self) -> None:
         if not self._options.is_open_ended:
-            self._status.update(planned=self._started + self.unrun)
-        elif self._reason_to_stop():
-            self._status.update(planned=self._started + len(self._pending))
+            self._loop.view.update(planned=self._points + self._searcher.remaining)
+        elif self._is_over():
+            self._loop.view.update(planned=self._points)
         else:
-            self._status.update()
+            self._loop.view.update()
 
-    def _reason_to_stop(self) -> str | None:
-        budget = self._loop.budget
+    def _say_why_it_stopped(self) -> None:
         if self._is_target_met:
-            return "The `performance_target` is met"
-        if not budget.is_over(searching=True):
-            return None
-        if budget.has_passed():
-            return "The `time_limit` has passed"
-        return f"The time left is for `{'confirm' if self._options.confirm else 'refit'}`"
+            cause = "The `performance_target` is met"
+        elif self._loop.budget.has_passed():
+            cause = "The `time_limit` has passed"
+        else:
+            cause = f"The time left is for `{'confirm' if self._options.confirm else 'refit'}`"
+        self._loop.view.remark(
+            f"{cause}, with {counted(self.unrun, 'trial')} not run.",
+            stopped_by="performance_target" if self._is_target_met else "time_limit",
+        )

@@ -20,7 +20,7 @@ from tpu_magic.storage.values import encode
 _MOST_LISTED = 10_000  # Of a longer list, the explorer knows only the values that were drawn.
 
 
-class Status:
+class SessionView:
     """Keeps the session in the journal and the explorer's heading in step."""
 
     def __init__(
@@ -58,9 +58,9 @@ class Status:
             self.session = replace(self.session, details=self.session.details | {name: value})
             self.update()
 
-    def remark(self, sentence: str) -> None:
+    def remark(self, sentence: str, **changes: Any) -> None:
         """Add it to the summary, which `load` shows too."""
-        self.update(remarks=[*self.session.remarks, sentence])
+        self.update(remarks=[*self.session.remarks, sentence], **changes)
         self.say_unless_shown(sentence)
 
     def note_error(self, error: Exception) -> None:
@@ -69,7 +69,7 @@ class Status:
             shortfall = f"with {counted(unrun, 'trial')} not run"
             sentence = f"An error ({type(error).__name__}) stopped the scan, {shortfall}."
             with suppress(TpuMagicError):  # The disk may be what failed.
-                self.update(remarks=[*self.session.remarks, sentence])
+                self.update(remarks=[*self.session.remarks, sentence], stopped_by="error")
 
     def say_unless_shown(self, sentence: str) -> None:
         """For what the explorer shows anyway, as nothing is said twice."""
@@ -89,6 +89,7 @@ def heading_of(run: StoredRun, session: Session) -> Heading:
         grid_size=session.grid_size,
         path=str(run.path),
         remarks=session.remarks,
+        stopped_by=session.stopped_by,
         source=run.header.source,
         space=[
             {name: _shown_values(values) for name, values in branch.items()}
@@ -97,21 +98,21 @@ def heading_of(run: StoredRun, session: Session) -> Heading:
     )
 
 
-def row_of(position: int, trial: TrialRecord, run: StoredRun) -> Row:
-    """`position` is the trial's row in `ScanResult.data`, and `run` holds its folds."""
+def row_of(position: int, trial: TrialRecord) -> Row:
+    """`position` is the trial's row in `ScanResult.data`."""
     return Row(
         number=position,
         params=trial.params,
         keys=trial.keys,
         spread=trial.spread,
-        folds=run.evaluations_of(trial) if trial.evaluations else (),
+        folds=trial.evaluations if trial.is_mean else (),
         **trial.result_fields(),
     )
 
 
 def explorer_of(run: StoredRun, session: Session, trials: Sequence[TrialRecord]) -> Explorer:
     """The explorer of a stored run. `trials` are in the order of their rows."""
-    rows = [row_of(position, trial, run) for position, trial in enumerate(trials)]
+    rows = [row_of(position, trial) for position, trial in enumerate(trials)]
     explorer = Explorer(heading_of(run, session), rows)
     conclude(explorer, run, session, trials)
     explorer.finish()
@@ -166,18 +167,18 @@ def with_distributions(params: Any, session: Session) -> Any:
 
 def _of_the_refit(run: StoredRun, ranking: Ranking, trials: Sequence[TrialRecord]) -> str | None:
     winner = next(iter(ranking.contenders(trials)), None)
-    if not run.refits or winner is None:
+    if winner is None or not run.has_any("refit"):
         return None
-    if run.refit_of(winner):
+    if (refit := run.refit_of(winner)) is None:
+        return "The winner has changed since the refit. Pass `refit=True` to refit the new one."
+    if run.keeps_model(refit):
         is_partial = run.session and run.session.details.get("x_val_is_stream")
         rows = "`x` alone, as `x_val` is a stream" if is_partial else "all rows"
         return f"`best_model()` is the winner trained again on {rows}. It has no score of its own."
-    if winner.number not in run.refits:
-        return "The winner has changed since the refit. Pass `refit=True` to refit the new one."
     row = [trial.number for trial in trials].index(winner.number)
     return (
         f"The refit gave no model, so `best_model()` refuses. `load_model({row})` gives the "
-        f"search's model. {run.refits[winner.number].error or ''}"
+        f"search's model. {refit.error or ''}"
     ).strip()
 
 

@@ -8,7 +8,6 @@ pairs of them.
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, combinations
 from operator import or_
@@ -19,8 +18,7 @@ from tpu_magic.common.words import listed
 from tpu_magic.explorer.digits import digits_to_tell_apart
 from tpu_magic.search import copies
 from tpu_magic.search.objective import why_unranked
-from tpu_magic.search.plan import Place
-from tpu_magic.storage import Confirmation, EvaluationRecord, Ranking, StoredRun, TrialRecord
+from tpu_magic.storage import Confirmation, EvaluationRecord, Place, Ranking, StoredRun, TrialRecord
 
 _RISK = 0.05
 _FEWEST_ROUNDS = 2  # One score has no spread.
@@ -45,11 +43,11 @@ class Rounds:
         retry: bool = False,
     ) -> None:
         self._ranking, self._splits, self._overlap = ranking, splits, overlap
-        self._folds = _folds_of(finalists[0])
+        self._folds = 1 + max(each.fold for each in finalists[0].evaluations)
         self._records: dict[int, dict[Place, EvaluationRecord]] = {t.number: {} for t in finalists}
         for number in self._records:
             for place in map(self.place, range(len(splits))):
-                stored = run.evaluations.get((number, True, *place))
+                stored = run.evaluations.get((number, "confirmation", place))
                 if stored and not (retry and stored.status == "failed"):
                     self.add(stored)
         distinct = len(set(splits))
@@ -62,7 +60,7 @@ class Rounds:
         return fold, repeat
 
     def add(self, record: EvaluationRecord) -> None:
-        self._records[record.number][record.fold, record.repeat] = record
+        self._records[record.number][record.place] = record
 
     def lacks(self, number: int, round_: int) -> bool:
         return self.place(round_) not in self._records[number] and not self._has_failed(number)
@@ -182,25 +180,8 @@ def ranking_of(run: StoredRun) -> Ranking:
     finalists = ranking.contenders(run.shown_trials())[: len(stored.numbers)]
     if {trial.number for trial in finalists} != set(stored.numbers):
         return ranking
-    splits, overlap = stored.splits, stored.overlap
-    if not splits:
-        splits, overlap = _unrecorded_splits(run, finalists[0], max(stored.evaluations))
-    judged = Rounds(run, finalists, ranking, splits, overlap).judged()
+    judged = Rounds(run, finalists, ranking, stored.splits, stored.overlap).judged()
     return replace(ranking, confirmation=judged or stored)
-
-
-def _unrecorded_splits(run: StoredRun, trial: TrialRecord, rounds: int) -> tuple[list[int], float]:
-    """Those of a confirmation by the second release. A splitter is taken to have shuffled."""
-    if (folds := _folds_of(trial)) > 1:
-        return list(range(rounds)), 1 / (folds - 1)
-    with suppress(ValueError):
-        share = float(run.header.identity.get("the option val_split", ""))
-        return list(range(rounds)), share / (1 - share)
-    return [0] * rounds, 0.0
-
-
-def _folds_of(trial: TrialRecord) -> int:
-    return 1 + max((fold for fold, _ in trial.evaluations), default=0)
 
 
 def failures_of(run: StoredRun, ranking: Ranking) -> dict[int, EvaluationRecord]:
@@ -209,8 +190,8 @@ def failures_of(run: StoredRun, ranking: Ranking) -> dict[int, EvaluationRecord]
     failed = set(table.numbers) - set(table.ranking) if table else ()
     unscored = [
         record
-        for record in run.evaluations.values()
-        if record.confirms and record.number in failed and ranking.score(record) is None
+        for (number, purpose, _), record in run.evaluations.items()
+        if purpose == "confirmation" and number in failed and ranking.score(record) is None
     ]
     unscored.sort(key=lambda record: (record.repeat, record.fold), reverse=True)  # The first stays.
     no_score = f"It gave no finite {ranking.metric!r}."
@@ -229,7 +210,7 @@ def caveat_of(run: StoredRun, ranking: Ranking) -> str | None:
             "The earlier confirmation no longer counts, as its finalists are no longer the best "
             "trials. The winner is the search's own: pass `confirm` to confirm it."
         )
-    if any(record.confirms for record in run.evaluations.values()):
+    if run.has_any("confirmation"):
         return (
             "The confirmation did not finish, so the winner is the search's own. Run the scan "
             "with `confirm` again to go on with it."

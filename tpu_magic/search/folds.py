@@ -22,7 +22,6 @@ from tpu_magic.data.overlap import Gap, gap_of_series, scattered_neighbours
 from tpu_magic.data.splits import Rows, ScanData, Split, Splits
 from tpu_magic.identity.fingerprint import digest_of, hash_of
 from tpu_magic.search.talos_adapter import split_rows
-from tpu_magic.storage import Header
 
 MOST_FOLDS = 1000
 CONFIRMING_EVALUATIONS = 20  # Of each finalist, at most.
@@ -57,16 +56,15 @@ class Folds:
             is_ours = self._gap and isinstance(self._cv, int | None)
             self.digest = hash_of("series" if is_ours else "list", list(map(digest_of, pairs)))
 
-    def splits(self, header: Header, *, confirms: bool) -> Splits:
-        """By the rules that the run was started with, so that its trials stay comparable."""
-        data, seed = self._data, header.seed
+    def splits(self, seed: int, *, confirms: bool) -> Splits:
+        data = self._data
         if self._cv is None and data.val_split is None:
             return Splits(data, [])
         folds = self._draw(seed)
         fresh = self._fresh(seed, len(folds)) if confirms else []
         # Sorted rows mislead `validation_split` and `shuffle=False`. Only the user's order stays.
         is_sorted = isinstance(self._cv, int) or (self._cv is None and data.groups is not None)
-        if is_sorted and header.shuffles_folds and not self._gap:
+        if is_sorted and not self._gap:
             folds, fresh = (
                 [replace(split, shuffle_seed=seed) for split in each] for each in (folds, fresh)
             )

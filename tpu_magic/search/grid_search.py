@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.identity.fingerprint import digest_of
@@ -13,22 +13,6 @@ from tpu_magic.storage import RunWriter, Sample, TrialRecord
 
 # `boolean_limit` is asked about each point, which takes seconds at this many.
 _MOST_CANDIDATES = 1_000_000
-
-
-class Searcher(Protocol):
-    @property
-    def remaining(self) -> int:
-        """How many more points `ask` will give, at most."""
-
-    @property
-    def needs_results(self) -> bool:
-        """Whether its next point depends on how the earlier trials ended."""
-
-    def ask(self) -> Point | None:
-        """The next point to try, or None when there is none."""
-
-    def tell(self, trial: TrialRecord) -> None:
-        """Learn from a finished trial, of this scan or of an earlier one."""
 
 
 def check_grid(space: Space, limits: Limits) -> None:

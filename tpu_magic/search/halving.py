@@ -10,12 +10,13 @@ the verdicts are reviewed from the stored curves, and a trial that should have g
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tpu_magic.common.notices import notify
-from tpu_magic.storage import Ranking, Result, StoredRun, TrialRecord
+from tpu_magic.search.seams import Pruner, unjudged
+from tpu_magic.storage import Place, Ranking, Result, TrialRecord
 from tpu_magic.storage.records import logged_epochs
 
 _FACTOR = 3
@@ -59,7 +60,7 @@ class _Climb:
             rung *= _FACTOR
 
 
-class Halving:
+class Halving(Pruner):
     def __init__(self, ranking: Ranking, finalists: int = 1) -> None:
         """At each rung, the best `finalists` go on however few have got there."""
         self._ranking, self._finalists = ranking, finalists
@@ -67,15 +68,14 @@ class Halving:
         self._last_finished = -1
         self._open: dict[int, _Climb] = {}
 
-    def watches(self, fold: int, repeat: int) -> bool:
+    def watches(self, place: Place) -> bool:
         """A hopeless trial ends within its first fold."""
-        return fold == repeat == 0
+        return place == (0, 0)
 
-    def remember(self, trial: TrialRecord, evaluations: Sequence[Result]) -> None:
-        self._file(trial.number, self._climb_of(evaluations[0]))
+    def remember(self, trial: TrialRecord) -> None:
+        self._file(trial.number, self._climb_of(trial.evaluations[0]))
 
     def start(self, number: int, stored: Result | None) -> None:
-        """`stored` is its first evaluation, if an earlier scan finished that."""
         self._open[number] = self._climb_of(stored) if stored else _Climb()
 
     def after_epoch(
@@ -110,7 +110,6 @@ class Halving:
         return self._open[number].fell_at is not None
 
     def settle(self, number: int, result: Result) -> Result | None:
-        """The result as it counts. None until the earlier trials have got far enough to tell."""
         climb = self._open[number]
         if not climb.has_ended:
             climb.has_ended = True
@@ -131,7 +130,7 @@ class Halving:
             notify(unjudged(self._ranking.metric))
         return {}
 
-    def overturned(self, trials: Iterable[TrialRecord], run: StoredRun) -> list[TrialRecord]:
+    def overturned(self, trials: Collection[TrialRecord]) -> list[TrialRecord]:
         """The pruned trials that go on when they are judged only against those that may win."""
         self._finished.clear()
         self._last_finished, overturned = -1, []
@@ -139,7 +138,7 @@ class Halving:
             was_pruned = self._ranking.could_have_won(trial)
             if not was_pruned and not self._ranking.can_win(trial):
                 continue
-            first = run.evaluations_of(trial)[0]
+            first = trial.evaluations[0]
             climb = self._climb_of(first)
             for arrival in climb.arrivals:
                 model, step = arrival.rung
@@ -219,6 +218,7 @@ class Halving:
         model, epoch, logs = epochs[-1] if epochs else (0, -1, {})
         return Result(
             status="pruned",
+            pruned_by="pruner",
             metrics={**logs, metric: heard[-1][2][metric]},
             history=curves[model] if curves else {},
             epochs=epoch + 1,
@@ -232,10 +232,3 @@ class Halving:
             notices=result.notices,
             unread=result.unread,
         )
-
-
-def unjudged(metric: str) -> str:
-    return (
-        f"`fit` does not log {metric!r} in the trials' epochs, so none is pruned. Log it, or pass "
-        "it to `tpu_magic.trial().report(value, step)`."
-    )

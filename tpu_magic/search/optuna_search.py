@@ -144,7 +144,7 @@ class OptunaSearch:
     def _curve_of(self, trial: TrialRecord) -> dict[int, float]:
         """How far a pruned trial got, and how good it was there, is its rank for a sampler."""
         metric = self._ranking.metric
-        if trial.evaluations and metric in trial.metrics:
+        if trial.is_mean and metric in trial.metrics:
             return {len(trial.evaluations): trial.metrics[metric]}
         if trial.reported:
             return {int(step): value for step, value in trial.reported}

@@ -1,24 +1,23 @@
 """A run's stored trials as this scan sees them: which count, which run again, which are out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import count
 
 from tpu_magic.search.copies import repeats_are_copies
 from tpu_magic.search.limits import Limits
 from tpu_magic.search.space import Point, Space
-from tpu_magic.storage import EvaluationRecord, Ranking, StoredResult, StoredRun, TrialRecord
-
-Place = tuple[int, int]  # An evaluation's fold and repeat.
+from tpu_magic.storage import EvaluationRecord, Place, Ranking, StoredRun, TrialRecord
 
 
 @dataclass
 class Pending:
-    """A trial that runs before the searcher is asked, with what it has already."""
+    """A trial that is still to run, with the stored evaluations that it can reuse."""
 
     number: int
     point: Point
     evaluations: dict[Place, EvaluationRecord] = field(default_factory=dict)
+    may_be_pruned: bool = True  # Not once it has completed, or its pruning was overturned.
 
 
 class ResumePlan:
@@ -39,37 +38,36 @@ class ResumePlan:
         prunes: bool,
         judged_by: Ranking | None,
     ) -> None:
-        self.places, self._judged_by = places, judged_by
+        self.places, self._run, self._judged_by, self._prunes = places, run, judged_by, prunes
         self.known: list[TrialRecord] = []  # Finished, and in this scan's space.
         self.pending: list[Pending] = []  # Some known trials are among them.
         self.left_out: list[int] = []
         self.lost_models = 0  # Known trials that are pending because a model's file is not there.
         unclaimed = {point.key: point for point in starts}
-        for number, stored in sorted((run.started | run.trials).items()):
+        inside = {}
+        for number, stored in sorted(run.started.items()):
             point = Point(stored.params, stored.keys)
-            current = unclaimed.pop(point.key, None) or _in_space(point, space, limits)
-            if not isinstance(stored, TrialRecord):
-                self.pending += [Pending(number, current)] if current else []
-            elif current is None:
+            if current := unclaimed.pop(point.key, None) or _in_space(point, space, limits):
+                run.use_params(number, current.params)
+                inside[number] = current
+            if number in run.trials and current:
+                self.known.append(run.trials[number])
+            elif number in run.trials:
                 self.left_out.append(number)
-            else:
-                self.known.append(replace(stored, params=current.params))
 
         # If nothing has worked yet, the fault was hardly in the parameters.
-        all_failed = {trial.status for trial in self.known} == {"failed"}
-        self._run, self._retry, self._prunes = run, retry or all_failed, prunes
-        for trial in self.known:
-            is_lost = any(map(run.has_lost_model, run.evaluations_of(trial)))
+        self._retry = retry or {trial.status for trial in self.known} == {"failed"}
+        for number, point in inside.items():
+            trial = run.trials.get(number)
+            is_lost = trial is not None and any(map(run.has_lost_model, trial.evaluations))
             self.lost_models += is_lost
-            if is_lost or self._runs_again(trial):
-                self.pending.append(Pending(trial.number, Point(trial.params, trial.keys)))
-        self.pending.sort(key=lambda pending: pending.number)
-        for pending in self.pending:
-            pending.evaluations = self._reusable(pending.number)
+            if trial is None or is_lost or self._runs_again(trial):
+                may_be_pruned = trial is None or trial.status != "completed"
+                self.pending.append(Pending(number, point, self._reusable(number), may_be_pruned))
         again = {pending.number for pending in self.pending}
         self.reused = [trial for trial in self.known if trial.number not in again]
 
-        taken = run.started.keys() | run.trials.keys()
+        taken = run.started.keys()
         free = count(max(taken, default=-1) + 1)
         # Numbers below the last stored trial's, whose own trials a kill cut short.
         self._gaps = [number for number in range(max(taken, default=0)) if number not in taken]
@@ -102,25 +100,22 @@ class ResumePlan:
             for place, each in self._reusable(trial.number).items()
             if each.status == "completed" and not self._run.misses_model(each)
         }
-        return Pending(trial.number, Point(trial.params, trial.keys), sound)
+        return Pending(trial.number, Point(trial.params, trial.keys), sound, may_be_pruned=False)
 
     def _runs_again(self, trial: TrialRecord) -> bool:
-        places = {(fold, repeat) for fold, repeat in trial.evaluations} or {(0, 0)}
-        if not places.issubset(self.places):
+        if any(each.place not in self.places for each in trial.evaluations):
             return True
         if trial.status != "completed":
-            return not self._stands(trial)
-        is_short = len(places) < len(self.places)
-        return is_short and not repeats_are_copies(self._run.evaluations_of(trial))
+            return not self._is_final(trial)
+        is_short = len(trial.evaluations) < len(self.places)
+        return is_short and not repeats_are_copies(trial.evaluations)
 
-    def _stands(self, result: StoredResult) -> bool:
+    def _is_final(self, result: TrialRecord | EvaluationRecord) -> bool:
+        """Whether its reason for stopping holds in this scan too."""
         if result.status == "failed":
             return not self._retry
-        if result.status != "pruned":
+        if result.status != "pruned" or result.error is not None:
             return True
-        if result.error is not None:
-            # Its function would prune it again. Only earlier releases pruned a model for its size.
-            return result.weight_count is None
         session = self._run.finished_in.get(result.number)
         if session is None or self._judged_by is None:
             return self._prunes
@@ -128,13 +123,11 @@ class ResumePlan:
 
     def _reusable(self, number: int) -> dict[Place, EvaluationRecord]:
         run = self._run
-        found = [run.evaluations.get((number, False, *place)) for place in self.places]
-        if (trial := run.trials.get(number)) and not trial.evaluations:
-            found += run.evaluations_of(trial)
+        found = (run.evaluations.get((number, "search", place)) for place in self.places)
         return {
-            (each.fold, each.repeat): each
+            each.place: each
             for each in found
-            if each and self._stands(each) and not run.has_lost_model(each)
+            if each and self._is_final(each) and not run.has_lost_model(each)
         }
 
 

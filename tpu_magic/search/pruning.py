@@ -13,9 +13,9 @@ import optuna
 from optuna.trial import TrialState
 
 from tpu_magic.common.notices import notify
-from tpu_magic.search.halving import unjudged
+from tpu_magic.search.seams import Pruner, unjudged
 from tpu_magic.search.studies import new_study
-from tpu_magic.storage import Ranking, Result, StoredRun, TrialRecord
+from tpu_magic.storage import Place, Ranking, Result, TrialRecord
 
 _REPORTED = "reported"
 _SIZED_AT_FIRST = (optuna.pruners.HyperbandPruner, optuna.pruners.SuccessiveHalvingPruner)
@@ -27,7 +27,7 @@ class _Told:
     positions: list[int] = field(default_factory=list)  # The epochs or steps that it was told of.
 
 
-class OptunaPruning:
+class OptunaPruning(Pruner):
     def __init__(
         self, prune: Any, ranking: Ranking, finalists: int, *, between_folds: bool
     ) -> None:
@@ -40,10 +40,9 @@ class OptunaPruning:
         self._studies: dict[str, optuna.Study] = {}
         self._running: dict[int, dict[str, _Told]] = {}
 
-    def remember(self, trial: TrialRecord, evaluations: Sequence[Result]) -> None:
-        """Take in a trial of an earlier scan."""
+    def remember(self, trial: TrialRecord) -> None:
         score, state = self._verdict(trial)
-        for name, values in self._curves_of(trial, evaluations):
+        for name, values in self._curves_of(trial):
             self._study(name).add_trial(
                 optuna.trial.create_trial(
                     state=state,
@@ -58,8 +57,7 @@ class OptunaPruning:
             if isinstance(study.pruner, _SIZED_AT_FIRST):
                 study.pruner.prune(study, _at_step_zero())
 
-    def watches(self, fold: int, repeat: int) -> bool:
-        """Whether it judges that evaluation while it trains."""
+    def watches(self, place: Place) -> bool:
         return not self._between_folds
 
     def start(self, number: int, stored: Result | None) -> None:
@@ -85,9 +83,6 @@ class OptunaPruning:
         step = len(evaluations)
         return _judge(self._curve(number, self._name_of_fold(step)), step, step, scores[-1])
 
-    def settle(self, number: int, result: Result) -> Result | None:
-        return result
-
     def finish(self, trial: TrialRecord) -> dict[str, Any]:
         """What the pruner noted of the trial, such as the rungs it reached, for the journal."""
         curves = self._running.pop(trial.number)
@@ -100,20 +95,18 @@ class OptunaPruning:
         }
         return {label: attributes for label, attributes in notes.items() if attributes}
 
-    def overturned(self, trials: Collection[TrialRecord], run: StoredRun) -> list[TrialRecord]:
+    def overturned(self, trials: Collection[TrialRecord]) -> list[TrialRecord]:
         """The best of the pruned trials, where too few others can win."""
         if all(trial.status == "pruned" for trial in trials):  # Then none lost to a rival.
             return []
         missing = self._finalists - sum(map(self._ranking.can_win, trials))
         return self._ranking.order(filter(self._ranking.could_have_won, trials))[: max(0, missing)]
 
-    def _curves_of(
-        self, trial: TrialRecord, evaluations: Sequence[Result]
-    ) -> Iterator[tuple[str, dict[int, float]]]:
+    def _curves_of(self, trial: TrialRecord) -> Iterator[tuple[str, dict[int, float]]]:
         """What the pruner was told of a stored trial, or would have been."""
         if self._between_folds:
             curves: dict[str, dict[int, float]] = {}
-            for step, score in enumerate(self._fold_scores(evaluations), start=1):
+            for step, score in enumerate(self._fold_scores(trial.evaluations), start=1):
                 curves.setdefault(self._name_of_fold(step), {})[step] = score
             yield from curves.items()
             return

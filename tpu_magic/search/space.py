@@ -1,19 +1,16 @@
 """The parameter space, and how a trial is known again when the space has changed."""
 
-import ast
 import math
-import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.interval import Interval
+from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.search.dimensions import checked_dimension, is_distribution, without_optuna
-from tpu_magic.storage import Session
-from tpu_magic.storage.values import StandIn
+from tpu_magic.storage import Place, Purpose, Session
 
 PointKey = tuple[tuple[str, str], ...]
 
@@ -28,6 +25,13 @@ class Point:
     @property
     def key(self) -> PointKey:
         return tuple(sorted(self.keys.items()))
+
+    def seed(self, run_seed: int, purpose: Purpose, place: Place) -> int:
+        """An evaluation's. It is not from its turn, so order and interruptions change no score."""
+        parts: tuple[Any, ...] = (self.key,) if place == (0, 0) else (self.key, place)
+        if purpose == "confirmation":
+            parts = ("confirm", place)  # The same for all finalists, as their scores are paired.
+        return int(digest_of((run_seed, *parts))[:8], 16) >> 1
 
 
 class Branch:
@@ -153,21 +157,7 @@ class Space:
 def branches_of(session: Session) -> list[dict[str, Any]]:
     """Each dict of a session's `params`, with lists and `Interval`s for Optuna's distributions."""
     branches = session.branches or [session.params]
-    stored = session.distributions or list(map(_distributions_in_text, branches))
     return [
         branch | {name: Interval(**v) if isinstance(v, dict) else v for name, v in own.items()}
-        for branch, own in zip(branches, stored, strict=True)
+        for branch, own in zip(branches, session.distributions, strict=True)
     ]
-
-
-def _distributions_in_text(branch: Mapping[str, Any]) -> dict[str, Any]:
-    """The first two releases stored a distribution only as its `repr`."""
-    found = {}
-    for name, given in branch.items():
-        text = given.label if isinstance(given, StandIn) else ""
-        if re.match(r"(Float|Int|Categorical)Distribution\(", text):
-            with suppress(SyntaxError, ValueError, AttributeError):  # It may have been cut short.
-                call: Any = ast.parse(text, mode="eval").body
-                words = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
-                found[name] = list(words["choices"]) if "choices" in words else words
-    return found

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tpu_magic.storage import Confirmation, EvaluationRecord, Result, TrialRecord
+from tpu_magic.storage import Confirmation, Result, TrialRecord
 from tpu_magic.storage.constraints import WEIGHT_COUNT
 
 OWN_COLUMNS = ("round_epochs", "duration", "status", "error")
@@ -40,8 +40,7 @@ def numeric_columns(
     """Those of a table whose trials have these metrics, and numbers for these parameters."""
     scores = dict.fromkeys(metrics, 0.0)
     params = dict.fromkeys(names, 0)
-    places = [[0, 0]] if has_spreads else []
-    trial = TrialRecord(number=0, params=params, keys={}, metrics=scores, evaluations=places)
+    trial = TrialRecord(number=0, params=params, keys={}, metrics=scores, is_mean=has_spreads)
     return list(make_table([trial], params).select_dtypes("number"))
 
 
@@ -77,10 +76,10 @@ def front_of(values: pd.DataFrame) -> pd.Index:
     return ordered.index[front]
 
 
-def folds_table(by_trial: Sequence[Sequence[EvaluationRecord]]) -> pd.DataFrame:
-    evaluations = [evaluation for own in by_trial for evaluation in own]
+def folds_table(trials: Sequence[TrialRecord]) -> pd.DataFrame:
+    evaluations = [evaluation for trial in trials for evaluation in trial.evaluations]
     counts = {
-        "trial": [row for row, own in enumerate(by_trial) for _ in own],
+        "trial": [row for row, trial in enumerate(trials) for _ in trial.evaluations],
         "fold": [evaluation.fold for evaluation in evaluations],
         "repeat": [evaluation.repeat for evaluation in evaluations],
         "round_epochs": [evaluation.epochs for evaluation in evaluations],
@@ -103,7 +102,7 @@ def confirmation_table(confirmation: Confirmation, trials: Sequence[TrialRecord]
 
 def _spread_columns(trials: Sequence[TrialRecord]) -> dict[str, str]:
     """The column of each metric's standard deviation, where trials have several evaluations."""
-    if not any(trial.evaluations for trial in trials):
+    if not any(trial.is_mean for trial in trials):
         return {}
     metrics = metric_names(trials)
     columns: dict[str, str] = {}

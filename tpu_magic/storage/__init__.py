@@ -8,16 +8,16 @@ from tpu_magic.storage.records import (
     RULES,
     Confirmation,
     EvaluationRecord,
+    Finished,
     Header,
     ModelsRemoved,
     MutatedGlobals,
-    RefitRecord,
+    Place,
+    Purpose,
     Result,
     Sample,
     Session,
     Started,
-    StoredResult,
-    TrialRecord,
 )
 from tpu_magic.storage.run_folder import (
     RunWriter,
@@ -27,6 +27,7 @@ from tpu_magic.storage.run_folder import (
     read_run,
     writing,
 )
+from tpu_magic.storage.trials import TrialRecord
 
 __all__ = [
     "FORMAT",
@@ -34,17 +35,18 @@ __all__ = [
     "Confirmation",
     "Constraint",
     "EvaluationRecord",
+    "Finished",
     "Header",
     "ModelsRemoved",
     "MutatedGlobals",
+    "Place",
+    "Purpose",
     "Ranking",
-    "RefitRecord",
     "Result",
     "RunWriter",
     "Sample",
     "Session",
     "Started",
-    "StoredResult",
     "StoredRun",
     "TrialRecord",
     "create_run",

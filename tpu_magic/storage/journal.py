@@ -64,12 +64,12 @@ def mend_journal(path: Path, sound_bytes: int) -> None:
                 file.write(b"\n")
 
 
-def append_to_journal(path: Path, entry: dict[str, Any]) -> None:
-    line = json.dumps(entry, allow_nan=False).encode() + b"\n"
+def append_to_journal(path: Path, *entries: dict[str, Any]) -> None:
+    lines = "".join(json.dumps(entry, allow_nan=False) + "\n" for entry in entries).encode()
     size = path.stat().st_size
     try:
         # Opened for each record, because a mounted cloud drive uploads a file when it is closed.
-        write_durably(path, line, mode="ab")
+        write_durably(path, lines, mode="ab")
     except BaseException:
         with suppress(OSError):  # Otherwise the next record would continue the torn line.
             os.truncate(path, size)

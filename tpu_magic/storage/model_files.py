@@ -128,7 +128,8 @@ def _completing(model: keras.Model) -> Iterator[None]:
         return given | get_config()
 
     with ExitStack() as stack:
-        for layer in all_layers(model):
+        # `describe` also takes an optimizer or a metric, which has no layers.
+        for layer in all_layers(model) if isinstance(model, keras.Layer) else ():
             kind = type(layer)
             if _is_of_keras(kind.get_config) or not _is_of_keras(kind.from_config):
                 continue

@@ -8,7 +8,7 @@ from functools import partial
 
 from tpu_magic.storage.drive import remove
 from tpu_magic.storage.model_parts import Frozen, pack_name, write_pack, write_plain
-from tpu_magic.storage.records import MODEL_PART, EvaluationRecord, RefitRecord, StoredResult
+from tpu_magic.storage.records import MODEL_PART, EvaluationRecord
 from tpu_magic.storage.run_folder import MODELS, RunWriter, reporting_disk_errors
 
 _OURS = re.compile(rf"\d+\.keras|{MODEL_PART}|\..*\.partial")
@@ -18,8 +18,6 @@ class ModelStore:
     def __init__(self, writer: RunWriter) -> None:
         self._writer, self._run = writer, writer.run
         self._folder = writer.run.path / MODELS
-        # The journal may not have these yet.
-        self._written: dict[tuple[int, int, int], EvaluationRecord] = {}
         self.recurring_bytes = 0  # Written, but for the first frozen weights, which others share.
         self._homes: dict[str, str] | None = None
 
@@ -29,17 +27,13 @@ class ModelStore:
         """The record with its model's files, which are on disk before the journal names them."""
         self.recurring_bytes += len(content)
         if frozen is None:
-            record = replace(record, model=self._writer.write_model(content))
-        else:
-            packs, name = self._write_frozen(frozen), self._writer.new_model_name()
-            own = name.replace(".keras", ".trained.zip")
-            self._writer.write_model_file(own, content)
-            record = replace(record, model=name, model_parts=[own, *packs])
-        if not isinstance(record, RefitRecord):  # That one is in the journal at once.
-            self._written[record.number, record.fold, record.repeat] = record
-        return record
+            return replace(record, model=self._writer.write_model(content))
+        packs, name = self._write_frozen(frozen), self._writer.new_model_name()
+        own = name.replace(".keras", ".trained.zip")
+        self._writer.write_model_file(own, content)
+        return replace(record, model=name, model_parts=[own, *packs])
 
-    def join(self, record: StoredResult) -> None:
+    def join(self, record: EvaluationRecord) -> None:
         """Write a model that is stored in parts as a plain file too, under its name."""
         path = self._folder / str(record.model)
         if record.model_parts and self._run.keeps_model(record) and not zipfile.is_zipfile(path):
@@ -53,13 +47,13 @@ class ModelStore:
         if parts := {name for each in records for name in each.model_parts}:
             self._delete(parts - self._needed())
 
-    def tidy(self, joined: Collection[StoredResult] | None = None) -> None:
+    def tidy(self, joined: Collection[EvaluationRecord] | None = None) -> None:
         """Remove what a kill left between a file and its record, and what was trained again.
 
         With `joined`, only those of the models in parts keep a plain file.
         """
-        if self._run.has_unknown_records or not self._folder.is_dir():
-            return  # A later release may name files in them.
+        if not self._folder.is_dir():
+            return
         needed = self._needed()
         if joined is not None:
             in_parts = {each.model for each in self._kept() if each.model_parts}
@@ -84,10 +78,11 @@ class ModelStore:
         packs = sorted({name for each in self._kept() for name in each.model_parts[1:]})
         return {digest: pack for pack in packs for digest in self._run.frozen_in(pack) or ()}
 
-    def _kept(self) -> list[StoredResult]:
+    def _kept(self) -> list[EvaluationRecord]:
+        """A trial that runs again keeps its old models until it has finished."""
         run = self._run
-        records = (*run.trials.values(), *run.evaluations.values(), *self._written.values())
-        return list(filter(run.keeps_model, (*records, *run.refits.values())))
+        counted = (each for trial in run.trials.values() for each in trial.evaluations)
+        return list(filter(run.keeps_model, (*counted, *run.evaluations.values())))
 
     def _needed(self) -> set[str | None]:
         return {name for each in self._kept() for name in (each.model, *each.model_parts)}

@@ -9,7 +9,8 @@ from numbers import Real
 from typing import Protocol, TypeVar
 
 from tpu_magic.storage.constraints import Constraint
-from tpu_magic.storage.records import Confirmation, Result, Session, TrialRecord
+from tpu_magic.storage.records import Confirmation, Result, Session
+from tpu_magic.storage.trials import TrialRecord
 
 # The tiers, best first. Trials in the first three can win.
 _CONFIRMED, _COMPLETED, _FAILED_AGAIN, _BREAKS_A_CONSTRAINT, _PRUNED, _UNSCORED = range(6)
@@ -110,7 +111,7 @@ class Ranking:
 
     def could_have_won(self, trial: TrialRecord) -> bool:
         """Whether only a pruner's verdict is known to keep it from winning."""
-        if trial.status != "pruned" or trial.error is not None:  # Its own function may prune it.
+        if trial.status != "pruned" or trial.error is not None:
             return False
         columns = {each.column for each in self.broken(trial)} - trial.metrics.keys()
         return all(column.removeprefix("param__") not in trial.params for column in columns)

@@ -1,33 +1,31 @@
-"""The records of a run folder, and their JSON form.
-
-Format 1 is kept for ever. A later version may add fields that have defaults, and kinds of
-record, which this one passes over; any other change needs a new format number.
-"""
+"""The records of a run folder, and their JSON form. `migration.py` reads the earlier format."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields
 from types import UnionType
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from tpu_magic.storage.constraints import Constraint
 from tpu_magic.storage.values import decode, encode
 
-FORMAT = 1
-STATUSES = ("completed", "failed", "diverged", "pruned")
-# A run goes on under the rules that it was started with, so that its trials stay comparable.
-# Under 1, last batches are filled up, windows are shuffled, and the digests see less.
+FORMAT = 2
 RULES = 2
 MODEL_PART = r"\d+\.trained\.zip|frozen-[0-9a-f]+\.npz"
 _ALWAYS_STORED = {"always stored": True}
+
+Status = Literal["completed", "failed", "diverged", "pruned"]
+Purpose = Literal["search", "confirmation", "refit"]
+EarlyStop = Literal["performance_target", "time_limit", "error"]
+Place = tuple[int, int]  # An evaluation's fold and repeat.
 
 
 @dataclass(frozen=True)
 class Header:
     """What a run is. Written once."""
 
-    format: int
+    format: int  # That of the release which started the run.
     experiment_name: str
     created: str
     seed: int
@@ -37,6 +35,7 @@ class Header:
     rules: int = 1
     source: str | None = None  # Of the model function, to read and never to run.
     shuffles_folds: bool = False  # Whether the training rows of `cv=5` come shuffled, or sorted.
+    is_resumable: bool = True  # False if its trials ran under rules that new ones cannot follow.
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,9 @@ class Session:
     branches: list[dict[str, Any]] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)  # What changed, and started no new run.
     remarks: list[str] = field(default_factory=list)  # Sentences for the summary.
+    stopped_by: EarlyStop | None = None  # What ended it before its last trial, if it could tell.
     # For each dict of `params`, its Optuna distributions: a list of choices, or an interval.
-    distributions: list[dict[str, Any]] = field(default_factory=list)
+    distributions: list[dict[str, Any]] = field(default_factory=lambda: [{}])
     constraints: list[str] = field(default_factory=list)
     confirm: int = 0
     keep_models: int | None = None
@@ -70,7 +70,7 @@ class Session:
             raise ValueError(f"`direction` is {self.direction!r}")
         self.parsed_constraints()
         given = [values for branch in self.distributions for values in branch.values()]
-        fits = len(self.distributions) in (0, len(self.branches) or 1)
+        fits = len(self.distributions) == (len(self.branches) or 1)
         if not fits or not all(isinstance(each, list) or _is_interval(each) for each in given):
             raise ValueError(f"`distributions` is {self.distributions!r:.60}")
 
@@ -100,9 +100,18 @@ class MutatedGlobals:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """What one evaluation gave, or the sum of those of a trial."""
+    """The scores of one evaluation, or their mean over a trial, and why it stopped.
 
-    status: str = field(default="completed", metadata=_ALWAYS_STORED)
+    A failure is a result like any other, so that a scan can store it and go on:
+
+        Result(metrics={"val_loss": 0.3}, history={"val_loss": [0.5, 0.3]}, epochs=2)
+        Result(status="pruned", pruned_by="pruner", metrics={"val_loss": 0.9}, epochs=1)
+        Result(status="failed", error="ValueError: a negative rate")
+    """
+
+    status: Status = field(default="completed", metadata=_ALWAYS_STORED)
+    # The scan's pruner may judge otherwise next time. The model function would not.
+    pruned_by: Literal["pruner", "function"] | None = None
     metrics: dict[str, float] = field(default_factory=dict, metadata=_ALWAYS_STORED)
     history: dict[str, list[float]] = field(default_factory=dict, metadata=_ALWAYS_STORED)
     epochs: int = field(default=0, metadata=_ALWAYS_STORED)
@@ -130,14 +139,6 @@ class Result:
     # The factor and the offset that made each array of its held-out rows, if nothing else did.
     scaling: list[float] = field(default_factory=list)
     model_obstacle: str | None = None  # What its model has, or lacks, that rules out an average.
-    # Where its model shares frozen weights, the files in models/ that make it: its own comes first.
-    model_parts: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        if self.status not in STATUSES:
-            raise ValueError(f"`status` is {self.status!r}")
-        if not all(re.fullmatch(MODEL_PART, name) for name in self.model_parts):
-            raise ValueError(f"`model_parts` is {self.model_parts!r:.60}")
 
     def result_fields(self) -> dict[str, Any]:
         """The keyword arguments that give another kind of record this result."""
@@ -153,58 +154,53 @@ def logged_epochs(epochs: Sequence[Mapping[str, float]]) -> dict[str, list[int]]
     return {name: own for name, own in logged.items() if len(own) < len(epochs)}
 
 
-@dataclass(frozen=True, kw_only=True)
-class StoredResult(Result):
-    number: int  # The trial's, in the journal. Its row in a table may have another.
-    model: str | None = None  # A file in models/. Of a model in parts, only the winner's exists.
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.model is not None and not re.fullmatch(r"\d+\.keras", self.model):
-            raise ValueError(f"`model` is {self.model!r}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvaluationRecord(StoredResult):
-    """One of several evaluations of a trial. It replaces any earlier one in its place."""
-
-    fold: int = 0
-    repeat: int = 0
-    confirms: bool = False  # It was run for the confirmation, and is no part of the search.
-    split: int | None = None  # Which of the scan's splits it got. Earlier releases kept no note.
-
-
-@dataclass(frozen=True, kw_only=True)
-class RefitRecord(EvaluationRecord):
-    """A winner, trained on all rows. It has no scores, and replaces its trial's earlier refit."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrialRecord(StoredResult):
-    """A finished trial. It replaces any earlier record with its number."""
-
-    params: dict[str, Any]
-    # A digest of each parameter's value, by which a later scan knows the trial.
-    keys: dict[str, str]
-    pruner_notes: dict[str, Any] = field(default_factory=dict)
-    # The fold and repeat of each evaluation that it sums up. Empty if it is its only one.
-    evaluations: list[list[int]] = field(default_factory=list)
-    ended: str | None = None  # In ISO form.
-    spread: dict[str, float] = field(default_factory=dict)  # Each metric's standard deviation.
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if any(len(place) != 2 for place in self.evaluations):
-            raise ValueError(f"`evaluations` is {self.evaluations!r:.60}")
-
-
 @dataclass(frozen=True)
 class Started:
-    """A trial that has work on disk before its own record: evaluations, or epochs."""
+    """A trial's number and point. It is stored before anything else of the trial."""
+
+    number: int  # Its row in a table may have another.
+    params: dict[str, Any]
+    keys: dict[str, str]  # A digest of each value, by which a later scan knows the trial.
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationRecord(Result):
+    """A stored evaluation. It replaces any earlier one of its trial, purpose and place."""
+
+    number: int  # Its trial's.
+    purpose: Purpose = "search"
+    fold: int = 0
+    repeat: int = 0
+    split: int = 0  # Which of the scan's splits it got.
+    model: str | None = None  # A file in models/. Of a model in parts, only the winner's exists.
+    # Where its model shares frozen weights, the files in models/ that make it: its own comes first.
+    model_parts: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.model is not None and not re.fullmatch(r"\d+\.keras", self.model):
+            raise ValueError(f"`model` is {self.model!r}")
+        if not all(re.fullmatch(MODEL_PART, name) for name in self.model_parts):
+            raise ValueError(f"`model_parts` is {self.model_parts!r:.60}")
+
+    @property
+    def place(self) -> Place:
+        return self.fold, self.repeat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished:
+    """The end of a trial: which of its evaluations count. It replaces any earlier end."""
 
     number: int
-    params: dict[str, Any]
-    keys: dict[str, str]
+    evaluations: list[list[int]]  # The fold and repeat of each.
+    is_mean: bool = False  # Whether it was to have several, even if it ended after one.
+    is_pruned: bool = False  # Whether the pruner spared it the remaining ones.
+    pruner_notes: dict[str, Any] = field(default_factory=dict)
+    ended: str | None = None  # In ISO form.
+
+    def __post_init__(self) -> None:
+        if set(map(len, self.evaluations)) != {2}:
+            raise ValueError(f"`evaluations` is {self.evaluations!r:.60}")
 
 
 @dataclass(frozen=True)
@@ -221,8 +217,7 @@ class Confirmation:
     high: list[float]
     evaluations: list[int]
     tied: list[bool]
-    # For each round, which of the distinct splits it ran on. Empty if the release kept no note.
-    splits: list[int] = field(default_factory=list)
+    splits: list[int] = field(default_factory=list)  # Which distinct split each round ran on.
     overlap: float = 0.0  # The splits' validation rows for each training row.
 
     def __post_init__(self) -> None:
@@ -249,9 +244,9 @@ Entry = (
     Session
     | Sample
     | MutatedGlobals
-    | TrialRecord
-    | EvaluationRecord
     | Started
+    | EvaluationRecord
+    | Finished
     | Confirmation
     | ModelsRemoved
 )
@@ -259,10 +254,9 @@ KINDS: dict[str, type[Entry]] = {
     "session": Session,
     "sample": Sample,
     "state": MutatedGlobals,
-    "trial": TrialRecord,
-    "evaluation": EvaluationRecord,
-    "refit": RefitRecord,
     "started": Started,
+    "evaluation": EvaluationRecord,
+    "finished": Finished,
     "confirmation": Confirmation,
     "removed": ModelsRemoved,
 }
@@ -297,7 +291,9 @@ def from_json(kind: type[_Record], content: dict[str, Any]) -> _Record:
 
 def _is_a(value: Any, annotation: Any) -> bool:
     origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is UnionType:
+    if origin is Literal:
+        return value in arguments
+    if origin in (Union, UnionType):
         return any(_is_a(value, choice) for choice in arguments)
     if origin in (list, dict):
         items = value.values() if isinstance(value, dict) else value

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.storage.drive import remove
@@ -19,6 +20,7 @@ from tpu_magic.storage.journal import (
     write_durably,
 )
 from tpu_magic.storage.lock import WriterLock
+from tpu_magic.storage.migration import JournalMigration, migrated_header
 from tpu_magic.storage.model_parts import digests_in
 from tpu_magic.storage.records import (
     FORMAT,
@@ -26,18 +28,19 @@ from tpu_magic.storage.records import (
     Confirmation,
     Entry,
     EvaluationRecord,
+    Finished,
     Header,
     ModelsRemoved,
     MutatedGlobals,
-    RefitRecord,
+    Place,
+    Purpose,
     Sample,
     Session,
     Started,
-    StoredResult,
-    TrialRecord,
     from_json,
     to_json,
 )
+from tpu_magic.storage.trials import TrialRecord, sum_up
 
 HEADER = "run.json"
 JOURNAL = "journal.jsonl"
@@ -52,24 +55,20 @@ class StoredRun:
     header: Header
     session: Session | None = None
     trials: dict[int, TrialRecord] = field(default_factory=dict)
-    finished_in: dict[int, Session | None] = field(default_factory=dict)  # By trial.
+    finished_in: dict[int, Session] = field(default_factory=dict)  # By trial.
     samples: dict[str, list[int]] = field(default_factory=dict)
     mutated_globals: list[dict[str, str]] = field(default_factory=list)
-    # By the trial's number, whether it confirms, the fold and the repeat.
-    evaluations: dict[tuple[int, bool, int, int], EvaluationRecord] = field(default_factory=dict)
-    started: dict[int, Started] = field(default_factory=dict)
+    started: dict[int, Started] = field(default_factory=dict)  # The finished trials too.
+    # By the trial's number, the purpose and the place.
+    evaluations: dict[tuple[int, Purpose, Place], EvaluationRecord] = field(default_factory=dict)
     confirmation: Confirmation | None = None  # The last one, which later trials may have outdated.
-    refits: dict[int, RefitRecord] = field(default_factory=dict)  # By their trials' numbers.
     removed_models: dict[str, int] = field(default_factory=dict)  # With the `keep_models`.
-    result_entries: int = 0  # Replaced ones included.
     sound_bytes: int = 0  # Of the journal, when it was read.
-    has_unknown_records: bool = False  # Of kinds that a later release added.
-    model_names: set[str | None] = field(default_factory=set)  # All that were ever given out.
+    journal_format: int = FORMAT  # That of its last lines.
+    model_names: set[str] = field(default_factory=set)  # All that were ever given out.
     packs: dict[str, frozenset[str] | None] = field(default_factory=dict)  # For `frozen_in`.
 
     def add(self, entry: Entry) -> None:
-        if isinstance(entry, StoredResult):
-            self.model_names.add(entry.model)
         match entry:
             case Session():
                 if self.session and self.session.metric != entry.metric:
@@ -79,18 +78,16 @@ class StoredRun:
                 self.samples[entry.drawn_for] = entry.points
             case MutatedGlobals():
                 self.mutated_globals.append(entry.identity)
-            case TrialRecord():
-                self.evaluations_of(entry)  # Refuses one whose evaluations are not there.
-                self.trials[entry.number], self.finished_in[entry.number] = entry, self.session
-                self.result_entries += 1
-            case RefitRecord():
-                self.refits[entry.number] = entry
-                self.result_entries += 1
-            case EvaluationRecord():
-                self.evaluations[entry.number, entry.confirms, entry.fold, entry.repeat] = entry
-                self.result_entries += 1
             case Started():
                 self.started[entry.number] = entry
+            case EvaluationRecord():
+                self.evaluations[entry.number, entry.purpose, entry.place] = entry
+                self.model_names.update(filter(None, [entry.model]))
+            case Finished():
+                if self.session is None:
+                    raise ValueError("a trial comes before any session")
+                self.trials[entry.number] = self.trial_of(entry)
+                self.finished_in[entry.number] = self.session
             case Confirmation():
                 if not self.trials.keys() >= set(entry.numbers):
                     raise ValueError("a finalist is not among the trials")
@@ -98,34 +95,44 @@ class StoredRun:
             case ModelsRemoved():
                 self.removed_models |= dict.fromkeys(entry.models, entry.keep_models)
 
+    def trial_of(self, finished: Finished) -> TrialRecord:
+        number = finished.number
+        try:
+            started = self.started[number]
+            counted = [self.evaluations[number, "search", (f, r)] for f, r in finished.evaluations]
+        except KeyError:
+            raise ValueError(f"an earlier record of trial {number} is missing") from None
+        return sum_up(started, counted, finished)
+
+    def use_params(self, number: int, params: dict[str, Any]) -> None:
+        """Give a trial a scan's own values, in place of those that were read from disk."""
+        self.started[number] = replace(self.started[number], params=params)
+        if number in self.trials:
+            self.trials[number] = replace(self.trials[number], params=params)
+
     def name_bare_numbers(self, metric: str) -> None:
         """A score that the function gave no name is whatever the scan's `metric` calls it."""
 
         def named(scores: dict[str, float]) -> dict[str, float]:
             return dict(zip([metric], scores.values(), strict=False))
 
+        def renamed(each: EvaluationRecord) -> EvaluationRecord:
+            return replace(each, metrics=named(each.metrics)) if each.is_unnamed else each
+
+        self.evaluations = {key: renamed(each) for key, each in self.evaluations.items()}
         for number, trial in self.trials.items():
             if trial.is_unnamed:
-                metrics, spread = named(trial.metrics), named(trial.spread)
-                self.trials[number] = replace(trial, metrics=metrics, spread=spread)
-        for place, each in self.evaluations.items():
-            if each.is_unnamed:
-                self.evaluations[place] = replace(each, metrics=named(each.metrics))
+                self.trials[number] = replace(
+                    trial,
+                    metrics=named(trial.metrics),
+                    spread=named(trial.spread),
+                    evaluations=list(map(renamed, trial.evaluations)),
+                )
 
-    def evaluations_of(self, trial: TrialRecord) -> list[EvaluationRecord]:
-        """Those that the trial sums up. Without folds and repeats, that is the trial itself."""
-        if not trial.evaluations:
-            fields = trial.result_fields()
-            return [EvaluationRecord(number=trial.number, model=trial.model, **fields)]
-        try:
-            return [self.evaluations[trial.number, False, f, r] for f, r in trial.evaluations]
-        except KeyError:
-            raise ValueError(f"an evaluation of trial {trial.number} is missing") from None
-
-    def model_path(self, result: StoredResult) -> Path | None:
+    def model_path(self, result: EvaluationRecord) -> Path | None:
         return None if result.model is None else self.path / MODELS / result.model
 
-    def has_lost_model(self, result: StoredResult) -> bool:
+    def has_lost_model(self, result: EvaluationRecord) -> bool:
         """A cloud drive uploads files in no fixed order, and may lose or cut the last ones."""
         path = self.model_path(result)
         if path is None or result.status != "completed" or result.model in self.removed_models:
@@ -133,11 +140,11 @@ class StoredRun:
         own, *packs = result.model_parts or [path.name]
         return not zipfile.is_zipfile(path.with_name(own)) or not all(map(self.frozen_in, packs))
 
-    def misses_model(self, result: StoredResult) -> bool:
+    def misses_model(self, result: EvaluationRecord) -> bool:
         """Whether it had one, that is lost or removed."""
         return result.model in self.removed_models or self.has_lost_model(result)
 
-    def keeps_model(self, result: StoredResult) -> bool:
+    def keeps_model(self, result: EvaluationRecord) -> bool:
         """Whether it had one, that `keep_models` has not removed."""
         return result.model is not None and result.model not in self.removed_models
 
@@ -147,9 +154,12 @@ class StoredRun:
             self.packs[pack] = digests_in(self.path / MODELS / pack)
         return self.packs[pack]
 
-    def refit_of(self, trial: TrialRecord) -> RefitRecord | None:
-        refit = self.refits.get(trial.number)
-        return refit if refit and self.keeps_model(refit) else None
+    def refit_of(self, trial: TrialRecord) -> EvaluationRecord | None:
+        """Its latest, which may have failed."""
+        return self.evaluations.get((trial.number, "refit", (0, 0)))
+
+    def has_any(self, purpose: Purpose) -> bool:
+        return any(each.purpose == purpose for each in self.evaluations.values())
 
     def shown_trials(self) -> list[TrialRecord]:
         """Those of the last scan, in the order of their rows."""
@@ -158,39 +168,50 @@ class StoredRun:
 
 
 def read_header(path: Path) -> Header:
-    with _reading(path, HEADER):
-        content = json.loads((path / HEADER).read_bytes())
-        if not isinstance(content, dict):
-            raise ValueError("it is not a JSON object")
-        version = content.get("format")
-        if isinstance(version, int) and version > FORMAT:
-            raise TpuMagicError(
-                f"The run in {path} has format {version}, and this tpu_magic reads up to format "
-                f"{FORMAT}. Upgrade tpu_magic, or pass `fresh=True` to scan beside it."
-            )
-        if version != FORMAT:
-            raise ValueError(f"`format` is {version!r}")
-        return from_json(Header, content)
+    return _read_header(path)[0]
 
 
 def read_run(path: Path) -> StoredRun:
     """Read a run without changing it. A scan may be writing to it."""
-    run = StoredRun(path, read_header(path))
+    header, stored = _read_header(path)
+    run = StoredRun(path, header, journal_format=header.format)
+    migration = JournalMigration(stored) if header.format < FORMAT else None
     with _reading(path, JOURNAL):
-        entries, run.sound_bytes = read_journal(path / JOURNAL)
-        for line, content in entries:
+        lines, run.sound_bytes = read_journal(path / JOURNAL)
+        for number, line in lines:
             try:
-                if not isinstance(content.get("kind"), str):
-                    raise ValueError("`kind` is missing")
-                if content["kind"] in KINDS:
-                    run.add(from_json(KINDS[content["kind"]], content))
-                else:
-                    run.has_unknown_records = True
-                if run.trials and run.session is None:
-                    raise ValueError("a trial comes before any session")
+                if line.keys() == {"format"}:  # The run went on here, under a later release.
+                    run.journal_format, migration = _checked_format(path, line), None
+                    continue
+                for content in migration.records_of(line) if migration else [line]:
+                    if (kind := KINDS.get(str(content.get("kind")))) is None:
+                        raise ValueError(f"`kind` is {content.get('kind')!r:.60}")
+                    run.add(from_json(kind, content))
             except ValueError as error:
-                raise ValueError(f"in line {line}, {error}") from None
+                raise ValueError(f"in line {number}, {error}") from None
     return run
+
+
+def _read_header(path: Path) -> tuple[Header, dict[str, Any]]:
+    """The header, and the JSON that it was made from."""
+    with _reading(path, HEADER):
+        stored = json.loads((path / HEADER).read_bytes())
+        if not isinstance(stored, dict):
+            raise ValueError("it is not a JSON object")
+        is_current = _checked_format(path, stored) == FORMAT
+        return from_json(Header, stored if is_current else migrated_header(stored)), stored
+
+
+def _checked_format(path: Path, content: dict[str, Any]) -> int:
+    version = content.get("format")
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"`format` is {version!r}")
+    if version > FORMAT:
+        raise TpuMagicError(
+            f"The run in {path} has format {version}, and this tpu_magic reads up to format "
+            f"{FORMAT}. Upgrade tpu_magic, or pass `fresh=True` to scan beside it."
+        )
+    return version
 
 
 @contextmanager
@@ -212,11 +233,12 @@ class RunWriter:
         self.run = run
         self._lock = lock
 
-    def add(self, entry: Entry) -> None:
+    def add(self, *entries: Entry) -> None:
         self._lock.check()
         with reporting_disk_errors(self.run.path):
-            append_to_journal(self.run.path / JOURNAL, to_json(entry))
-        self.run.add(entry)
+            append_to_journal(self.run.path / JOURNAL, *map(to_json, entries))
+        for entry in entries:
+            self.run.add(entry)
 
     def remove_models(self, models: list[str], keep_models: int) -> None:
         """Note it first, so that a missing file is never taken for a lost one."""
@@ -250,7 +272,7 @@ class RunWriter:
 
     def new_model_name(self) -> str:
         run = self.run
-        names = (f"{number}.keras" for number in itertools.count(run.result_entries))
+        names = (f"{number}.keras" for number in itertools.count(len(run.model_names)))
         # A file may be there after a kill between model and record, or if lines were deleted.
         free = (
             name for name in names if name not in run.model_names and name not in run.removed_models
@@ -268,6 +290,8 @@ def writing(path: Path) -> Iterator[RunWriter]:
             lock = stack.enter_context(WriterLock(path))
             run = read_run(path)
             mend_journal(path / JOURNAL, run.sound_bytes)
+            if run.journal_format < FORMAT:
+                append_to_journal(path / JOURNAL, {"format": FORMAT})
         yield RunWriter(run, lock)
 
 

@@ -43,7 +43,7 @@ def scan_of(function, **options):
 
 
 def as_released(result, function, **options):
-    """The result from a run of the first release, which kept no note of its rows."""
+    """The result from records with no note of their rows, as those of the first releases."""
     journal = result.path / "journal.jsonl"
     records = [json.loads(line) for line in journal.read_text().splitlines()]
     for record in records:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tpu_magic.data.splits import Splits
-from tpu_magic.storage import TrialRecord
 
 
 @dataclass(frozen=True)
@@ -18,4 +17,3 @@ class LiveParts:
     written: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     splits: Splits | None = None
     model: Callable[..., Any] | None = None  # The model function.
-    seed_of: Callable[[TrialRecord, int, int], int] | None = None  # Given a fold and a repeat.

@@ -10,15 +10,15 @@ import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify, saying_once
-from tpu_magic.data.splits import ALL_ROWS
 from tpu_magic.evaluation.averaging import MODEL_OBSTACLES, obstacle_to_average
 from tpu_magic.evaluation.runner import Setup
 from tpu_magic.evaluation.seen_rows import model_obstacle
 from tpu_magic.scanning.result.ensembles import averaged
 from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.replay import TRAINING, Replay, Stop
+from tpu_magic.search.space import Point
 from tpu_magic.search.talos_adapter import with_talos_metrics
-from tpu_magic.storage import EvaluationRecord, RefitRecord, StoredRun, TrialRecord
+from tpu_magic.storage import EvaluationRecord, StoredRun, TrialRecord
 from tpu_magic.storage.model_configs import (
     functions_in,
     is_stored_as,
@@ -47,7 +47,7 @@ class Models:
         self, winner: TrialRecord, custom_objects: Mapping[str, Any] | None = None
     ) -> keras.Model:
         """The winner's refit, if it was given one. No other model stands in for that."""
-        refit = self._run.refits.get(winner.number)
+        refit = self._run.refit_of(winner)
         if refit is None:
             return self.of_trials([winner], custom_objects)
         if refit.status != "completed":
@@ -62,14 +62,14 @@ class Models:
         self, trials: Sequence[TrialRecord], custom_objects: Mapping[str, Any] | None = None
     ) -> keras.Model:
         """The one model that the trials have, or else a model that averages all of theirs."""
-        parts = [(trial, each) for trial in trials for each in self._run.evaluations_of(trial)]
+        parts = [(trial, each) for trial in trials for each in trial.evaluations]
         if len(parts) == 1:
             return self.of_evaluation(*parts[0], custom_objects)
         cure = _CURE_FOR_FOLDS if len(trials) == 1 else _CURE_FOR_TRIALS
         _refuse_average(obstacle_to_average([evaluation for _, evaluation in parts]), cure)
         with saying_once():
             members = [self.of_evaluation(*part, custom_objects, compiled=False) for part in parts]
-        # The records of earlier releases do not say.
+        # Format 1 may have no `model_obstacle`, and no migration can tell it from the JSON.
         _refuse_average(MODEL_OBSTACLES.get(model_obstacle(members[0]) or ""), cure)
         ensemble = averaged(members, self._live.x)
         file = self._file(parts[0][1])
@@ -99,13 +99,10 @@ class Models:
         live = self._live
         if live.model is None or live.splits is None:
             return None
-        fold, repeat = evaluation.fold, evaluation.repeat
-        seed = live.seed_of(trial, fold, repeat) if live.seed_of else 0
-        setup = Setup(model=live.model, splits=live.splits)
-        split = evaluation.split
-        if split is None:
-            split = ALL_ROWS if isinstance(evaluation, RefitRecord) else fold
-        return Replay(setup, trial.params, seed, self._rows[trial.number], fold, repeat, split)
+        point, place = Point(trial.params, trial.keys), evaluation.place
+        seed = point.seed(self._run.header.seed, evaluation.purpose, place)
+        setup, row = Setup(model=live.model, splits=live.splits), self._rows[trial.number]
+        return Replay(setup, trial.params, seed, row, *place, evaluation.split)
 
     def _load(
         self, trial: TrialRecord, evaluation: EvaluationRecord, given: Definitions, compiled: bool

@@ -30,15 +30,13 @@ _CURE = (
 )
 
 
-def predict_out_of_fold(
-    models: Models, splits: Splits, trial: TrialRecord, evaluations: list[EvaluationRecord]
-) -> Any:
+def predict_out_of_fold(models: Models, splits: Splits, trial: TrialRecord) -> Any:
     """The mean where several models left a row out, and NaN where none did."""
     rows = splits.data.rows
     counts = np.zeros(rows)
     sums: list[np.ndarray] = []
     with saying_once(), connect().scope():
-        for evaluation in evaluations:
+        for evaluation in trial.evaluations:
             model = models.of_evaluation(trial, evaluation, compiled=False)
             replay = models.replay(trial, evaluation)
             assert replay is not None

@@ -76,7 +76,7 @@ class ScanResult(TalosInterface):
     @cached_property
     def folds(self) -> pd.DataFrame:
         """A row for each evaluation. `trial` is its trial's row in `data`."""
-        return folds_table([self._run.evaluations_of(trial) for trial in self._trials])
+        return folds_table(self._trials)
 
     @cached_property
     def confirmation(self) -> pd.DataFrame | None:
@@ -179,7 +179,7 @@ class ScanResult(TalosInterface):
         models = self._models  # Picks the backend.
         from tpu_magic.scanning.result.out_of_fold import predict_out_of_fold
 
-        return predict_out_of_fold(models, splits, record, self._run.evaluations_of(record))
+        return predict_out_of_fold(models, splits, record)
 
     @property
     def selection(self) -> pd.DataFrame:

@@ -125,7 +125,7 @@ class TalosInterface(metaclass=ABCMeta):  # As a base, `ABC` would keep a `Scan`
         return Models(self._run, self._trials, self._live)
 
     def _has_model(self, trial: TrialRecord) -> bool:
-        return all(map(self._run.keeps_model, self._run.evaluations_of(trial)))
+        return all(map(self._run.keeps_model, trial.evaluations))
 
     def _of_each_model(self, noun: str, take: Callable[[Any], Any]) -> Sequence[Any]:
         def item(row: int) -> Any:
@@ -143,7 +143,7 @@ class TalosInterface(metaclass=ABCMeta):  # As a base, `ABC` would keep a `Scan`
         return None
 
     def _artifact(self, row: int) -> dict[str, Any] | None:
-        paths = [self._run.model_path(each) for each in self._run.evaluations_of(self._trials[row])]
+        paths = [self._run.model_path(each) for each in self._trials[row].evaluations]
         if None in paths:
             return None
         backend = _Backend(partial(self._load, row))

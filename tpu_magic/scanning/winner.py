@@ -1,0 +1,110 @@
+"""After the search: confirming the best trials, and training the winner on all rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from tpu_magic.common.notices import inform, notify
+from tpu_magic.common.words import counted
+from tpu_magic.data.splits import ALL_ROWS, Splits
+from tpu_magic.evaluation.averaging import obstacle_to_average
+from tpu_magic.evaluation.script import median_script
+from tpu_magic.scanning.loop import Job, Loop
+from tpu_magic.search.confirmation import Rounds
+from tpu_magic.search.copies import SAME_RESULT
+from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
+from tpu_magic.storage import Ranking, TrialRecord
+
+
+def confirm(
+    loop: Loop,
+    finalists: Sequence[TrialRecord],
+    rows: Mapping[int, int],
+    ranking: Ranking,
+    splits: Splits,
+    *,
+    retry: bool,
+) -> None:
+    """Run the finalists again, on seeds and splits that did not select them.
+
+    A round runs every finalist on one split with one seed. The clock may end it between two.
+    """
+    budget, fresh = loop.budget, splits.fresh or [0] * CONFIRMING_EVALUATIONS
+    rounds = Rounds(loop.run, finalists, ranking, *splits.likeness(fresh), retry=retry)
+
+    def show_progress() -> None:
+        activity = f"Confirming: {rounds.evaluations} of {len(finalists) * len(fresh)} evaluations"
+        loop.view.explorer.update_heading(activity=activity)
+
+    def evaluate(number: int, round_: int) -> Job:
+        show_progress()
+        trial, place = loop.run.started[number], rounds.place(round_)
+        future = loop.submit(trial, rows[number], "confirmation", place, fresh[round_])
+        record = yield from future.wait()
+        rounds.add(record)
+        if record.status == "failed":
+            notify(f"A finalist failed when it ran again, and cannot win: {record.error}")
+        show_progress()
+
+    def jobs() -> Iterator[Job | None]:
+        for round_ in range(len(fresh)):
+            if round_ == rounds.probes:
+                while budget.in_flight:
+                    yield None
+                if rounds.are_copies():
+                    return
+            while not budget.has_room(len(finalists), searching=False):
+                yield None
+            if budget.is_over(searching=False):
+                return
+            for trial in finalists:
+                if rounds.lacks(trial.number, round_):
+                    yield evaluate(trial.number, round_)
+
+    try:
+        loop.work_through(jobs())
+    finally:
+        loop.view.explorer.update_heading(activity="")
+    confirmation = rounds.judged()
+    if confirmation is None:
+        notify(
+            "The `time_limit` left no time for `confirm`, so the winner is the search's own. "
+            "Run the cell again to confirm it."
+        )
+        return
+    loop.store_confirmation(confirmation)
+    if rounds.are_copies():
+        notify(f"{SAME_RESULT} So `confirm` has stopped early.")
+    elif rounds.finished < len(fresh):
+        loop.view.remark(
+            f"The `time_limit` ended the confirmation after "
+            f"{counted(rounds.finished, 'evaluation')} of each finalist, out of {len(fresh)}."
+        )
+
+
+def refit(loop: Loop, winner: TrialRecord, row: int, *, asked: bool) -> None:
+    """Unless it was `asked` for, it is only for a winner whose models cannot be averaged."""
+    run, stored = loop.run, loop.run.refit_of(winner)
+    obstacle = None if asked else obstacle_to_average(winner.evaluations)
+    is_wanted = asked or (obstacle and all(each.model for each in winner.evaluations))
+    if not is_wanted or (stored and run.keeps_model(stored) and not run.has_lost_model(stored)):
+        return
+    if loop.budget.has_passed():
+        loop.view.remark("The `time_limit` left no time for `refit`. Run the cell again for it.")
+        return
+    if obstacle:
+        inform(
+            "The winner is trained again on all rows. Its models cannot be averaged, because "
+            f"{obstacle}."
+        )
+    loop.view.explorer.update_heading(activity="Refitting the winner on all rows")
+    trial, script = run.started[winner.number], median_script(winner.evaluations)
+    future = loop.submit(trial, row, "refit", (0, 0), ALL_ROWS, save_model=True, refit=script)
+    try:
+        loop.work_through(iter([future.wait()]))
+    finally:
+        loop.view.explorer.update_heading(activity="")
+    if (record := future.record) and record.status != "completed":
+        notify(
+            "The refit failed, so `best_model()` refuses. The scan's results stand, and "
+            f"`load_model({row})` gives the search's model. "
+            f"{record.error}\n{record.traceback or ''}".strip()
+        )
