@@ -145,7 +145,7 @@ def _row(row: Row, board: Board) -> dict[str, Any]:
     extras: dict[str, Any] = {
         "spread": _metrics(row.spread),
         "logged": list(row.logged_epochs.items()),
-        "folds": [_fold(fold) for fold in row.folds],
+        "folds": [_fold(fold) for fold in row.evaluations if row.is_mean],
         "error": row.error,
         "traceback": row.traceback,
         "notices": list(row.notices),

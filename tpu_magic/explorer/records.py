@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tpu_magic.common.interval import Interval
-from tpu_magic.storage import Confirmation, Constraint, EvaluationRecord, Result
+from tpu_magic.storage import Confirmation, Constraint, Result, TrialRecord
 from tpu_magic.storage.records import EarlyStop
 
 
@@ -41,20 +41,8 @@ class Heading:
     """For each branch of the search, what its parameters may be, whether drawn or not."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Row(Result):
-    """A finished trial. Only a completed one can win."""
-
-    number: int
-    """Identifies the trial. A later row with the same number replaces this one."""
-    params: Mapping[str, Any]
-    """Values of any kind: classes and functions are shown by name."""
-    keys: Mapping[str, str] = field(default_factory=dict)
-    """For any parameter, text that tells its value from others that read alike, such as lambdas."""
-    spread: Mapping[str, float] = field(default_factory=dict)
-    """Each metric's standard deviation over `folds`."""
-    folds: Sequence[EvaluationRecord] = ()
-    """The evaluations that it sums up, if it has several."""
+# A finished trial whose `number` is its row in the result. It replaces any earlier one there.
+Row = TrialRecord
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -99,15 +99,7 @@ def heading_of(run: StoredRun, session: Session) -> Heading:
 
 
 def row_of(position: int, trial: TrialRecord) -> Row:
-    """`position` is the trial's row in `ScanResult.data`."""
-    return Row(
-        number=position,
-        params=trial.params,
-        keys=trial.keys,
-        spread=trial.spread,
-        folds=trial.evaluations if trial.is_mean else (),
-        **trial.result_fields(),
-    )
+    return replace(trial, number=position)
 
 
 def explorer_of(run: StoredRun, session: Session, trials: Sequence[TrialRecord]) -> Explorer:

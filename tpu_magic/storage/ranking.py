@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
-from typing import Protocol, TypeVar
 
 from tpu_magic.storage.constraints import Constraint
 from tpu_magic.storage.records import Confirmation, Result, Session
@@ -54,22 +53,6 @@ def infer_direction(metric: str) -> str | None:
     return "max" if _HIGHER_IS_BETTER.search(name) else None
 
 
-class Ranked(Protocol):
-    """A stored trial, or its row in the explorer."""
-
-    @property
-    def number(self) -> int: ...
-    @property
-    def status(self) -> str: ...
-    @property
-    def metrics(self) -> dict[str, float]: ...
-    @property
-    def epochs(self) -> int: ...
-
-
-T = TypeVar("T", bound=Ranked)
-
-
 @dataclass(frozen=True)
 class Ranking:
     metric: str = "val_loss"
@@ -87,26 +70,26 @@ class Ranking:
         """The factor that makes lower better."""
         return -1 if self.direction == "max" else 1
 
-    def score(self, result: Result | Ranked) -> float | None:
+    def score(self, result: Result) -> float | None:
         """None unless it completed with a finite one."""
         value = self._value(result)
         return value if result.status == "completed" and math.isfinite(value) else None
 
-    def badness(self, result: Result | Ranked) -> float:
+    def badness(self, result: Result) -> float:
         """Lower is better, and infinity where there is no score."""
         score = self.score(result)
         return math.inf if score is None else self.sign * score
 
-    def broken(self, trial: Ranked) -> list[Constraint]:
+    def broken(self, trial: TrialRecord) -> list[Constraint]:
         return [each for each in self.constraints if not each.allows(each.value_in(trial))]
 
-    def shortfalls(self, trial: Ranked) -> list[float]:
+    def shortfalls(self, trial: TrialRecord) -> list[float]:
         return [each.shortfall(each.value_in(trial)) for each in self.constraints]
 
-    def ranks(self, trial: Ranked) -> bool:
+    def ranks(self, trial: TrialRecord) -> bool:
         return self.direction is not None and self.score(trial) is not None
 
-    def can_win(self, trial: Ranked) -> bool:
+    def can_win(self, trial: TrialRecord) -> bool:
         return self.ranks(trial) and not self.broken(trial)
 
     def could_have_won(self, trial: TrialRecord) -> bool:
@@ -116,7 +99,7 @@ class Ranking:
         columns = {each.column for each in self.broken(trial)} - trial.metrics.keys()
         return all(column.removeprefix("param__") not in trial.params for column in columns)
 
-    def standing(self, trial: Ranked) -> Standing:
+    def standing(self, trial: TrialRecord) -> Standing:
         """A key that sorts the best first. The earlier trial wins a tie.
 
         Confirmed finalists lead, and one that failed when it ran again follows all others that
@@ -137,14 +120,14 @@ class Ranking:
             return _CONFIRMED, table.ranking.index(trial.number), value, trial.number
         return _FAILED_AGAIN, 0, value, trial.number
 
-    def order(self, trials: Iterable[T]) -> list[T]:
+    def order(self, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
         """All of them, best first."""
         return sorted(trials, key=self.standing)
 
-    def contenders(self, trials: Iterable[T]) -> list[T]:
+    def contenders(self, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
         """Those that can win, best first."""
         return self.order(filter(self.can_win, trials))
 
-    def _value(self, result: Result | Ranked) -> float:
+    def _value(self, result: Result) -> float:
         value = result.metrics.get(self.metric)
         return float(value) if isinstance(value, Real) else math.nan

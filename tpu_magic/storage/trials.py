@@ -19,7 +19,7 @@ class TrialRecord(Result):
 
     number: int
     params: dict[str, Any]
-    keys: dict[str, str]
+    keys: dict[str, str] = field(default_factory=dict)
     evaluations: list[EvaluationRecord] = field(default_factory=list)
     is_mean: bool = False
     spread: dict[str, float] = field(default_factory=dict)  # Each metric's standard deviation.
