@@ -9,7 +9,7 @@ from support.made_up_scans import finalists, heading, rows, scored, with_folds
 
 from tpu_magic.explorer import assets
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.feed import Feed
+from tpu_magic.explorer.feed import PageFeed
 from tpu_magic.explorer.importance import Importance
 from tpu_magic.explorer.selection import Selection
 from tpu_magic.storage import Constraint
@@ -72,7 +72,7 @@ def on_the_page(tab, board, choices):
             return [chosen, store.rule, store.selected.map((trial) => trial.number)];
         }}));
     }}"""
-    return json.loads(tab.page.evaluate(script, Feed(board).next_page(Importance())))
+    return json.loads(tab.page.evaluate(script, PageFeed(board).next_page(Importance())))
 
 
 def test_page_and_kernel_agree_on_every_column_term_and_brush(tab):

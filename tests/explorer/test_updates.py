@@ -10,7 +10,7 @@ from support.kernel import Kernel
 from support.made_up_scans import heading, row, rows
 
 from tpu_magic.explorer.board import Board, LiveTrial
-from tpu_magic.explorer.feed import Feed
+from tpu_magic.explorer.feed import PageFeed
 from tpu_magic.explorer.importance import Importance
 from tpu_magic.explorer.pacing import Budget, Throttle
 
@@ -54,7 +54,7 @@ def test_a_costly_job_keeps_to_its_share():
 
 def test_a_page_holds_only_what_is_new():
     board = Board(heading(500), rows(300))
-    feed = Feed(board)
+    feed = PageFeed(board)
     board.running[301] = LiveTrial({"lr": 1})
     epochs = board.running[301].curves[0].epochs
     epochs += [{"loss": 3}, {"loss": 2}]

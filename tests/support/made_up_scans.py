@@ -94,7 +94,9 @@ def with_folds(trial, count=5):
         EvaluationRecord(number=trial.number, fold=fold, metrics={"val_loss": score})
         for fold, score in enumerate(scores)
     ]
-    return replace(trial, evaluations=folds, is_mean=True, spread={"val_loss": statistics.stdev(scores)})
+    return replace(
+        trial, evaluations=folds, is_mean=True, spread={"val_loss": statistics.stdev(scores)}
+    )
 
 
 def finalists(numbers):

@@ -52,7 +52,7 @@ class Board:
         self.failures: defaultdict[str, set[int]] = defaultdict(set)
         """The numbers of the failed rows, by their error."""
         self.compile_seconds = self.train_seconds = 0.0
-        self._standings: list[Standing] = []  # Of the rows with a score, before any confirmation.
+        self._standings: list[Standing] = []  # The scored rows', before any confirmation.
         self.params = levels_by_name(heading.space)
         self._metrics: defaultdict[str, MetricValues] = defaultdict(MetricValues)
         self._rows_with: Counter[str] = Counter()
@@ -119,7 +119,7 @@ class Board:
         return digits
 
     def varying_params(self) -> list[str]:
-        """Those with several values, and those that some trials lack."""
+        """The parameters that have several values, or that some trials lack."""
         return [
             name
             for name, count in self._rows_with.items()

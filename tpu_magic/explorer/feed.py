@@ -27,7 +27,7 @@ from tpu_magic.storage.ranking import infer_direction
 _AS_THEY_ARE = ("name", "device", "backend", "metric", "direction", "planned", "path", "activity")
 
 
-class Feed:
+class PageFeed:
     """One reader's place in the board. A new feed's first page holds all rows from `start` on."""
 
     def __init__(self, board: Board, start: int = 0) -> None:

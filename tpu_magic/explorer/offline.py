@@ -8,7 +8,7 @@ from string import Template
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.explorer import assets, sentences, summary
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.feed import Feed
+from tpu_magic.explorer.feed import PageFeed
 from tpu_magic.explorer.importance import rank_parameters
 
 
@@ -20,7 +20,7 @@ def write_page(board: Board, path: str | os.PathLike[str]) -> None:
         style=assets.style_sheet(),
         summary=summary.as_html(board),
         # With no "<" in it, no text of a user's can end the element that holds the data.
-        data=Feed(board).next_page(rank_parameters(board)).replace("<", "\\u003c"),
+        data=PageFeed(board).next_page(rank_parameters(board)).replace("<", "\\u003c"),
         script=assets.script("offline.js"),
     )
     target = Path(path).expanduser()

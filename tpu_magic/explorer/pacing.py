@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-Clock = Callable[[], float]
+Timer = Callable[[], float]
 
 
 class Throttle:
@@ -15,7 +15,7 @@ class Throttle:
     "trial 4 started" through even when they come right after an epoch.
     """
 
-    def __init__(self, interval: float, reserve: int = 3, clock: Clock = time.monotonic) -> None:
+    def __init__(self, interval: float, reserve: int = 3, clock: Timer = time.monotonic) -> None:
         self._interval, self._reserve, self._clock = interval, reserve, clock
         self._rested_at = clock()
 
@@ -30,7 +30,7 @@ class Throttle:
 class Budget:
     """Holds a costly job to a share of the time that has passed."""
 
-    def __init__(self, share: float, first_cost: float, clock: Clock = time.monotonic) -> None:
+    def __init__(self, share: float, first_cost: float, clock: Timer = time.monotonic) -> None:
         self._share, self._cost, self._clock = share, first_cost, clock
         self._since = clock()
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.feed import Feed
+from tpu_magic.explorer.feed import PageFeed
 
 _LEAST_ROOM = 200_000  # In characters. It keeps a small scan from starting afresh all the time.
 
@@ -18,9 +18,9 @@ _LEAST_ROOM = 200_000  # In characters. It keeps a small scan from starting afre
 class Pages:
     """`write` gives a feed's next page, which must say the `number` that it is given."""
 
-    def __init__(self, board: Board, write: Callable[[Feed, int], str]) -> None:
+    def __init__(self, board: Board, write: Callable[[PageFeed, int], str]) -> None:
         self._board, self._write = board, write
-        self._feed = Feed(board)
+        self._feed = PageFeed(board)
         self._count = 0
         self._first = 0  # The number of the page in `page_0`.
         self._room = 0
@@ -30,7 +30,7 @@ class Pages:
         emptied = {}
         if self._room < 0:
             emptied = {f"page_{slot}": "" for slot in range(self._count - self._first)}
-            self._feed, self._first = Feed(self._board), self._count
+            self._feed, self._first = PageFeed(self._board), self._count
         page = self._write(self._feed, self._count)
         is_first = self._count == self._first
         self._room = max(len(page), _LEAST_ROOM) if is_first else self._room - len(page)
@@ -41,10 +41,10 @@ class Pages:
         """For a browser that has nothing. It gets all as the newest page, so none need be kept."""
         if not self._count:
             return self.news()
-        return self._with_newest(self._write(Feed(self._board), self._count - 1))
+        return self._with_newest(self._write(PageFeed(self._board), self._count - 1))
 
     def repeat_from(self, row: int) -> None:
-        self._feed = Feed(self._board, row)
+        self._feed = PageFeed(self._board, row)
 
     def _with_newest(self, page: str) -> dict[str, Any]:
         slot = self._count - 1 - self._first

@@ -20,7 +20,7 @@ def when_replaced(heading: Heading, shell: Any, tell: Callable[[], None]) -> Non
 
 
 def replace_views(heading: Heading, shell: Any) -> None:
-    """Those of the same run, and those that this cell showed when it ran before."""
+    """Tell the views of the same run, and the views that this cell showed when it ran before."""
     new = _origin(heading, shell)
     for old, tell in list(_views):
         is_rerun = old.cell == new.cell and old.execution != new.execution

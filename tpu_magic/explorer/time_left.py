@@ -2,7 +2,7 @@
 
 from collections import deque
 
-# It follows the later half of the trials, within bounds: early ones pay for compilation.
+# The pace follows the later half of the trials, within bounds: early ones pay to compile.
 _FEWEST_RECENT, _MOST_RECENT = 8, 32
 
 

@@ -10,7 +10,7 @@ import traitlets
 from tpu_magic.common.notices import inform, notify
 from tpu_magic.explorer import assets, summary
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.feed import Feed
+from tpu_magic.explorer.feed import PageFeed
 from tpu_magic.explorer.importance import Importance, obstacle, rank_parameters
 from tpu_magic.explorer.pacing import Budget
 from tpu_magic.explorer.pages import Pages
@@ -94,7 +94,7 @@ class ExplorerWidget(anywidget.AnyWidget):
         state: dict[str, Any] = super().get_state(key, drop_defaults)
         return state | self._pages.whole() if key is None else state
 
-    def _page(self, feed: Feed, number: int) -> str:
+    def _page(self, feed: PageFeed, number: int) -> str:
         # A ranking that a short scan could not afford is left for the browser to ask for.
         due = self._board.finished and self._importance_is_stale()
         # For a page that has missed the last update of the summary, and would save an older one.

@@ -73,7 +73,7 @@ def _check_names(options: Options, reported: Collection[str], *, has_folds: bool
 
 
 def _check_bare_number(options: Options, result: Result) -> None:
-    """It is stored as 'val_loss', which in the epochs of `fit` is a real loss."""
+    """A bare number is stored as 'val_loss', which in the epochs of `fit` is a real loss."""
     objective = options.objective
     is_misnamed = (
         result.is_unnamed and not objective.is_metric_given and objective.direction == "max"

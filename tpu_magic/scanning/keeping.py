@@ -29,6 +29,8 @@ def spared_by(session: Session, run: StoredRun) -> list[int]:
 
 
 class ModelKeeper:
+    """Writes each evaluation's model, and removes those that `keep_models` does not keep."""
+
     def __init__(self, writer: RunWriter, session: Session) -> None:
         # For each file that this process wrote, the user's classes and functions that it names.
         self.custom_objects: dict[str, dict[str, Any]] = {}
@@ -69,7 +71,7 @@ class ModelKeeper:
             notify(f"The winner has no plain `.keras` file. {error}")
 
     def check_room(self, trials_left: int, evaluations_each: int) -> None:
-        """Whenever the models have doubled in number, as asking a mounted drive can be slow."""
+        """Warn of a disk that will fill. It looks as the models double, since a drive is slow."""
         files = len(self.custom_objects)
         if files < self._check_at:
             return

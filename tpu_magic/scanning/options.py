@@ -48,7 +48,7 @@ REPLACED_OPTIONS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Under their names in `scan`, but for those that have become one object."""
+    """`scan`'s checked arguments, under their own names unless several have become one object."""
 
     model: Callable[..., Any]
     experiment: Path
@@ -62,7 +62,7 @@ class Options:
     repeats: int
 
     space: Space
-    points: list[dict[str, Any]] | None  # Those that a Talos `ParamSpace` has chosen already.
+    points: list[dict[str, Any]] | None  # The points that a Talos `ParamSpace` has chosen already.
     start_with: Sequence[tuple[Branch, Point]]
     search: Any
     prune: Any

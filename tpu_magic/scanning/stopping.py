@@ -16,7 +16,7 @@ _FAILURES_BEFORE_GIVING_UP = 3
 # How long failures that share a value may take, while the scan looks for a trial without it.
 _PATIENCE_SECONDS, _PATIENCE_TRIALS = 20, 500
 _EVALUATIONS_IN_A_REFIT = 2  # It has more rows, and a program of its own to compile.
-_SHARE_IN_FLIGHT = 0.5  # Of the time left, since later trials may be slower than the earlier.
+_SHARE_IN_FLIGHT = 0.5  # A share of the time left, since later trials may be slower.
 
 
 class TimeBudget:
@@ -27,7 +27,7 @@ class TimeBudget:
         self._for_refit = _EVALUATIONS_IN_A_REFIT if refits else 0
         self._half = 0.0 if deadline is None else max(0.0, deadline - time.time()) / 2
         self._candidates = 0
-        # Those that started before any had ended are cold: they paid for compiling.
+        # Evaluations that started before any had ended are cold: they paid for compiling.
         self._is_cold: dict[int, bool] = {}
         self._ended: Counter[bool] = Counter()
         self._first_start = self._first_end = self._last_end = 0.0
@@ -51,14 +51,14 @@ class TimeBudget:
         self._candidates += 1
 
     def is_over(self, *, searching: bool) -> bool:
-        """For the search, or else for the confirmation."""
+        """Whether the time is up for the search, or else for the confirmation."""
         return self._seconds_left(searching) <= 0
 
     def has_passed(self) -> bool:
         return self._deadline is not None and time.time() >= self._deadline
 
     def has_room(self, evaluations: int, *, searching: bool) -> bool:
-        """Whether more may join those that train together. All of them would end late otherwise."""
+        """Whether more evaluations may join a group without making all of it end late."""
         if self._deadline is None or not self.in_flight:
             return True
         if not self._ended:

@@ -17,7 +17,7 @@ from tpu_magic.search.space import branches_of
 from tpu_magic.storage import Ranking, RunWriter, Session, StoredRun, TrialRecord
 from tpu_magic.storage.values import encode
 
-_MOST_LISTED = 10_000  # Of a longer list, the explorer knows only the values that were drawn.
+_MOST_LISTED = 10_000  # The explorer knows only the drawn values of a longer list.
 
 
 class SessionView:
@@ -64,7 +64,7 @@ class SessionView:
         self.say_unless_shown(sentence)
 
     def note_error(self, error: Exception) -> None:
-        """Otherwise nothing tells this run from one that was killed, or is still going."""
+        """Store that an error ended the scan, or it would read as killed or as still going."""
         if (unrun := self.session.planned - len(self._writer.run.shown_trials())) > 0:
             shortfall = f"with {counted(unrun, 'trial')} not run"
             sentence = f"An error ({type(error).__name__}) stopped the scan, {shortfall}."
@@ -72,7 +72,7 @@ class SessionView:
                 self.update(remarks=[*self.session.remarks, sentence], stopped_by="error")
 
     def say_unless_shown(self, sentence: str) -> None:
-        """For what the explorer shows anyway, as nothing is said twice."""
+        """Print a sentence of the summary, unless the explorer shows it anyway."""
         if not self._is_shown:
             inform(sentence)
 

@@ -170,7 +170,7 @@ def compare(
 
 
 def ranking_of(run: StoredRun) -> Ranking:
-    """That of the last scan. A confirmation holds for as long as its finalists are the best."""
+    """The last scan's ranking. A confirmation holds for as long as its finalists are the best."""
     session, stored = run.session, run.confirmation
     if session is None:
         return Ranking()
@@ -219,7 +219,7 @@ def caveat_of(run: StoredRun, ranking: Ranking) -> str | None:
 
 
 def nearest_miss(trials: Sequence[TrialRecord], ranking: Ranking) -> str | None:
-    """Where only the constraints keep `trials`, the rows of a result, from having a winner."""
+    """A sentence, if only the constraints keep `trials`, a result's rows, from having a winner."""
     rows = {t.number: row for row, t in enumerate(trials) if t.status in ("completed", "pruned")}
     missing = [t for t in trials if t.number in rows and ranking.broken(t)]
     if not missing or any(map(ranking.can_win, trials)):
@@ -236,7 +236,7 @@ def nearest_miss(trials: Sequence[TrialRecord], ranking: Ranking) -> str | None:
 
 
 def summary_of(confirmation: Confirmation, rows: Mapping[int, int]) -> str:
-    """In words. `rows` has each trial's row in the result, by its number in the journal."""
+    """The confirmation in words. `rows` has each trial's row in the result, by its number."""
     ranking = confirmation.ranking
     if not ranking:
         return "Every finalist failed or diverged when it ran again, so no winner is confirmed."

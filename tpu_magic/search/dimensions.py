@@ -104,7 +104,7 @@ class Dimension:
         return values.index(value) if type(value) is int and value in values else None
 
     def coordinate(self, position: int) -> Any:
-        """Of the value at that place among all `size` of them."""
+        """The coordinate of the value at that place among all `size` of them."""
         return self.values.at(position) if isinstance(self.values, Interval) else position
 
     def draw(self, chance: random.Random) -> Any:

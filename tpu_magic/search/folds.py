@@ -24,7 +24,7 @@ from tpu_magic.identity.fingerprint import digest_of, hash_of
 from tpu_magic.search.talos_adapter import split_rows
 
 MOST_FOLDS = 1000
-CONFIRMING_EVALUATIONS = 20  # Of each finalist, at most.
+CONFIRMING_EVALUATIONS = 20  # The most that each finalist gets.
 _FEWER_FOLDS = "Pass fewer folds, shorter windows, or `x_val` and `y_val`."
 _FORMS = (
     "Pass a number of folds, such as 5, a scikit-learn splitter, or a list of "
@@ -170,7 +170,7 @@ def _row_numbers(part: Any, rows: int) -> NDArray[np.integer]:
 
 
 def _count_of_units(data: ScanData) -> int:
-    """Of the things that stay whole in a split: groups, or else rows."""
+    """The number of things that stay whole in a split: groups, or else rows."""
     if data.groups is not None:
         return int(data.groups.max()) + 1
     return 0 if is_stream(data.x) else data.rows
@@ -256,7 +256,7 @@ def _splits_by_time(data: ScanData, count: int | None) -> list[Split]:
 
 
 def _with_gap(split: Split, gap: Gap) -> Split:
-    """Without the training rows that hold a target of the validation rows."""
+    """The split without the training rows that hold a target of the validation rows."""
     training, validation = split.training, np.sort(split.validation)
     first = np.searchsorted(validation, training - gap.after)
     is_clear = first == np.searchsorted(validation, training + gap.before, side="right")

@@ -70,7 +70,7 @@ class Objective:
 
 
 def why_unranked(results: Sequence[Result], ranking: Ranking) -> str | None:
-    """Where the scan must be told what is better before it names a winner."""
+    """A sentence, if the scan must be told what is better before it names a winner."""
     completed = [result for result in results if result.status == "completed"]
     reported = metric_names(completed)
     if reported and ranking.metric not in reported:

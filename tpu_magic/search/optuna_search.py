@@ -111,7 +111,7 @@ class OptunaSearch:
                 asked.report(value, step)
             self._finish(asked, score, state)
             return
-        # Of a starting point off the grid, the sampler learns the values that it could draw.
+        # From a starting point off the grid, the sampler learns the values that it could draw.
         fitting = (b for b in self._space.branches if b.dimensions.keys() == point.keys.keys())
         branch = located.branch if located else next(fitting)
         axes = self._axes[branch]

@@ -21,8 +21,9 @@ class Pending:
 
 
 class ResumePlan:
-    """`places` are those of each trial's evaluations, in the order in which they count.
+    """Which stored trials a scan reuses, which run again, and which its parameters leave out.
 
+    `places` are the folds and repeats of each trial, in the order in which they count.
     With `judged_by`, a trial that was pruned under another ranking or other rivals runs again.
     """
 
@@ -77,7 +78,7 @@ class ResumePlan:
 
     @property
     def points(self) -> list[Point]:
-        """Those that the searcher need not find."""
+        """The points that the searcher need not find."""
         reused = [Point(trial.params, trial.keys) for trial in self.reused]
         return reused + [pending.point for pending in self.pending]
 
@@ -94,7 +95,7 @@ class ResumePlan:
         return {number: row for row, number in enumerate(sorted(numbers))}
 
     def again(self, trial: TrialRecord) -> Pending:
-        """To finish a pruned trial, or to get back a completed one's models."""
+        """The trial as pending: to finish a pruned one, or to get back a completed one's models."""
         sound = {
             place: each
             for place, each in self._reusable(trial.number).items()
@@ -132,7 +133,7 @@ class ResumePlan:
 
 
 def _in_space(point: Point, space: Space, limits: Limits) -> Point | None:
-    """With this scan's own values, in place of those that were read from disk."""
+    """The point with this scan's own values for those from disk. None if it lies outside."""
     if (location := space.locate(point)) is None:
         return None
     current = location.point()

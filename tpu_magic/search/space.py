@@ -43,14 +43,14 @@ class Branch:
         self.size = math.prod(each.size or 0 for each in self.dimensions.values()) or None
 
     def point(self, coordinates: Mapping[str, Any]) -> Point:
-        """From a position in each list and a number in each interval."""
+        """The point at a position in each list and a number in each interval."""
         params, keys = {}, {}
         for name, dimension in self.dimensions.items():
             params[name], keys[name] = dimension.at(coordinates[name])
         return Point(params, keys)
 
     def coordinates(self, point: Point) -> dict[str, Any]:
-        """Those of the point's values that lie in this branch."""
+        """The coordinates of the point's values that lie in this branch."""
         found = {
             name: dimension.locate(point.params.get(name), point.keys[name])
             for name, dimension in self.dimensions.items()
@@ -59,7 +59,7 @@ class Branch:
         return {name: where for name, where in found.items() if where is not None}
 
     def point_at(self, index: int) -> Point:
-        """In Talos's order, where the last parameter changes fastest."""
+        """The point at that index in Talos's order, where the last parameter changes fastest."""
         coordinates = {}
         for name, dimension in reversed(self.dimensions.items()):
             index, position = divmod(index, dimension.size or 1)
@@ -135,7 +135,7 @@ class Space:
         return None
 
     def point_at(self, index: int) -> Point:
-        """Of a grid, with one branch after the other."""
+        """The point at that index of a grid, with one branch after the other."""
         for branch in self.branches:
             if index < (size := branch.size or 0):
                 return branch.point_at(index)

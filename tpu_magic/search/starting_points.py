@@ -15,7 +15,7 @@ from tpu_magic.search.space import Branch, Point, Space
 from tpu_magic.storage import TrialRecord
 from tpu_magic.storage.values import StandIn
 
-_DRAWS = 100  # Of the missing values, for a point that `boolean_limit` allows.
+_DRAWS = 100  # Tries to fill in a point so that `boolean_limit` allows it.
 
 
 def wishes_of(start_with: Any, space: Space) -> list[tuple[Branch, Point]]:

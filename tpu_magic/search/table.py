@@ -37,7 +37,7 @@ def parameter_columns(trials: Sequence[TrialRecord], names: Iterable[str]) -> di
 def numeric_columns(
     metrics: Iterable[str], names: Iterable[str], *, has_spreads: bool
 ) -> list[str]:
-    """Those of a table whose trials have these metrics, and numbers for these parameters."""
+    """The numeric columns where trials have these metrics, and numbers for these parameters."""
     scores = dict.fromkeys(metrics, 0.0)
     params = dict.fromkeys(names, 0)
     trial = TrialRecord(number=0, params=params, keys={}, metrics=scores, is_mean=has_spreads)

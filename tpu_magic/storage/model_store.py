@@ -41,7 +41,7 @@ class ModelStore:
             self._writer.write_model_file(path.name, partial(write_plain, own, packs))
 
     def remove(self, trials: Collection[int], keep_models: int) -> None:
-        """All models of those trials, and the frozen weights that no other has."""
+        """Remove all models of those trials, and the frozen weights that no other has."""
         records = [each for each in self._kept() if each.number in trials]
         self._writer.remove_models(sorted({str(each.model) for each in records}), keep_models)
         if parts := {name for each in records for name in each.model_parts}:
@@ -63,7 +63,7 @@ class ModelStore:
         self._delete(names - needed)
 
     def _write_frozen(self, frozen: Frozen) -> list[str]:
-        """Those that the run lacks. Returns the files that hold them all."""
+        """Write the weights that the run lacks, and return the files that hold them all."""
         homes = self._homes = self._homes or self._find_homes()
         if new := {digest: array for digest, array in frozen.items() if digest not in homes}:
             self.recurring_bytes += sum(array.nbytes for array in new.values()) if homes else 0

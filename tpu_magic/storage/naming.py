@@ -46,7 +46,7 @@ def _text(value: Any, depth: int) -> str:
 
 
 def _joined(texts: Iterable[str]) -> str:
-    """It reads no more of a large object than a label has room for."""
+    """The texts with commas. No more of a large object is read than a label has room for."""
     joined = ""
     for text in texts:
         joined += f", {text}" if joined else text
@@ -114,7 +114,7 @@ def _is_default(text: str, default: Any) -> bool:
 
 
 def _defaults_of(kind: Any) -> dict[str, Any]:
-    """Of all the constructor's arguments, in their order, with those that it passes to a base."""
+    """The defaults of the constructor's arguments in their order, with those of its bases."""
     defaults: dict[str, Any] = {}
     for base in getattr(kind, "__mro__", ()):
         if inspect.isfunction(constructor := vars(base).get("__init__")):

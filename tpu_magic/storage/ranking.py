@@ -55,6 +55,13 @@ def infer_direction(metric: str) -> str | None:
 
 @dataclass(frozen=True)
 class Ranking:
+    """What makes one trial better than another: a metric, constraints and any confirmation.
+
+    Changing it reorders the stored trials, and trains nothing. The winner is the first of:
+
+        Ranking("val_accuracy", "max").contenders(trials)
+    """
+
     metric: str = "val_loss"
     direction: str | None = "min"  # None while it is not known, and then no trial wins.
     confirmation: Confirmation | None = None
@@ -121,11 +128,11 @@ class Ranking:
         return _FAILED_AGAIN, 0, value, trial.number
 
     def order(self, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
-        """All of them, best first."""
+        """All the trials, best first."""
         return sorted(trials, key=self.standing)
 
     def contenders(self, trials: Iterable[TrialRecord]) -> list[TrialRecord]:
-        """Those that can win, best first."""
+        """The trials that can win, best first."""
         return self.order(filter(self.can_win, trials))
 
     def _value(self, result: Result) -> float:

@@ -20,7 +20,7 @@ _PENALTIES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L
 
 
 def averaged(members: Sequence[keras.Model], x: Any = None) -> keras.Model:
-    """It has the inputs and the outputs of the first member, under the same names.
+    """A model with the inputs and the outputs of the first member, under the same names.
 
     `x` is data for it, which tells the types of the inputs where the member does not.
     """

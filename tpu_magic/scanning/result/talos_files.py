@@ -71,7 +71,7 @@ def _as_text(text: str) -> str:
 
 
 def _round_writer() -> Callable[[TrialRecord], str]:
-    """It stores each distinct value once, because Talos reads a class's source to store it."""
+    """A writer that converts each distinct value once, as Talos reads a class's source for it."""
     forms: dict[tuple[str, str | None], Any] = {}
 
     def line(trial: TrialRecord) -> str:
