@@ -10,7 +10,6 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from tpu_magic.data.splits import ALL_ROWS
 from tpu_magic.storage.values import encode
 
 Json = dict[str, Any]
@@ -63,7 +62,7 @@ class JournalMigration:
     def _evaluation(self, old: Json) -> Json:
         purpose, split = "search", old.get("fold", 0)
         if old["kind"] == "refit":
-            purpose, split = "refit", ALL_ROWS
+            purpose, split = "refit", -1  # All rows.
         elif old.get("confirms"):  # Its splits are numbered after the folds, one for each round.
             purpose = "confirmation"
             split = self._folds * (1 + old["repeat"]) + old["fold"] if self._is_divided else 0
