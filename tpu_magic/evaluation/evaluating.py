@@ -102,7 +102,7 @@ class Evaluator:
             model_bytes: int | None
             try:
                 with self._shared_data.lent(data) as data:
-                    fits = Fits(context, data, progress, self.shared_callbacks, observer, stack)
+                    fits = Fits(context, data, progress, self.shared_callbacks, observer)
                     outcome, model_bytes = _train(context, data, fits, self._garbage)
             except Exception as error:
                 outcome = outcome_of_error(error, context)
@@ -139,6 +139,7 @@ def _train(
     outcome = Outcome(
         Result(
             status="pruned" if context.is_pruned else "completed",
+            pruned_by="pruner" if context.is_pruned else None,
             metrics=returned.metrics,
             history=returned.history,
             is_unnamed=returned.is_unnamed,

@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 from tpu_magic.common.hints import hint_for
 from tpu_magic.evaluation.context import EvaluationContext, TrialStopped
@@ -29,10 +30,12 @@ def outcome_of_error(error: Exception, context: EvaluationContext) -> Outcome:
     if context.has_diverged:  # Code after `fit` often chokes on NaN predictions.
         return divergence(history)
     if isinstance(error, TrialStopped):
-        return _pruned(context, history, None)
+        return _pruned(context, history, "pruner")
     optuna = sys.modules.get("optuna")
     if optuna is not None and isinstance(error, optuna.TrialPruned):
-        return _pruned(context, history, f"The model function pruned it. {error}".strip())
+        return _pruned(
+            context, history, "function", f"The model function pruned it. {error}".strip()
+        )
     summary = "\n".join(filter(None, [f"{type(error).__name__}: {error}", hint_for(error)]))
     result = Result(status="failed", history=history, error=summary, traceback=_traceback(error))
     # The frames hold the model, and after an out-of-memory error the next trial needs its room.
@@ -41,11 +44,18 @@ def outcome_of_error(error: Exception, context: EvaluationContext) -> Outcome:
     return Outcome(result, exception=_full_disk(error) or error)
 
 
-def _pruned(context: EvaluationContext, history: History, error: str | None) -> Outcome:
+def _pruned(
+    context: EvaluationContext,
+    history: History,
+    by: Literal["pruner", "function"],
+    error: str | None = None,
+) -> Outcome:
     metrics = dict(context.last_curve.kept) if context.last_curve else {}
     if context.reported:
         metrics.setdefault(context.setup.metric, context.reported[-1][1])
-    return Outcome(Result(status="pruned", metrics=metrics, history=history, error=error))
+    return Outcome(
+        Result(status="pruned", pruned_by=by, metrics=metrics, history=history, error=error)
+    )
 
 
 def _traceback(error: Exception) -> str:

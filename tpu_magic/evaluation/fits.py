@@ -1,9 +1,8 @@
 """Following the `fit` calls of one evaluation, through the callbacks that it adds to each."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,31 +10,27 @@ import keras
 from keras.callbacks import BackupAndRestore, Callback, History
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import inform
 from tpu_magic.common.patching import patched
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation.best_epoch import BestEpoch
 from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.evaluation.curves import Curve
 from tpu_magic.evaluation.held_out import HeldOut
-from tpu_magic.evaluation.isolation.shared_callbacks import (
-    SharedCallbacks,
-    backup_folder,
-    redirected,
-)
-from tpu_magic.evaluation.progress.resumer import Resumer, can_find_its_place
+from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
+from tpu_magic.evaluation.progress.resumer import Resumer
 from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.script import UNLIKE_THE_WINNER
 from tpu_magic.evaluation.seen_rows import SeenRows
 from tpu_magic.evaluation.watcher import Prompter, Watcher
 from tpu_magic.fitting.context import FitObserver, RunningFit
-from tpu_magic.storage.drive import remove
 
 
 class Fits(FitObserver):
     """The observer of one evaluation. It adds its callbacks to each `fit`, and notes the rows.
 
     A `fit` that a callback makes, such as that of a probe, is no part of the evaluation.
-    `runner` observes the others too, and `cleanup` ends with the evaluation.
+    `runner` observes the others too.
     """
 
     def __init__(
@@ -45,16 +40,14 @@ class Fits(FitObserver):
         progress: Progress,
         shared: SharedCallbacks,
         runner: FitObserver,
-        cleanup: ExitStack,
     ) -> None:
         self._context, self._progress = context, progress
-        self._shared, self._runner, self._cleanup = shared, runner, cleanup
+        self._shared, self._runner = shared, runner
         self.seen = SeenRows(data) if context.evaluation.save_model else None
         self.held_out = HeldOut(context.setup.splits, data, context.setup.model)
         self._curves: WeakKeyDictionary[keras.Model, Curve] = WeakKeyDictionary()
         self._best: WeakKeyDictionary[keras.Model, BestEpoch] = WeakKeyDictionary()
         self._callbacks_met: set[int] = set()
-        self._backup_folders: set[Path] = set()
 
     def curve_of(self, model: object) -> Curve | None:
         """The curve of `model`, or of the model that was fitted last."""
@@ -78,7 +71,7 @@ class Fits(FitObserver):
         if self._context.is_in_fit:
             yield fit.callbacks
             return
-        callbacks = self._with_ours(fit)
+        callbacks = self._with_ours(replace(fit, callbacks=_without_backups(fit.callbacks)))
         with (
             patched(self._context, "is_in_fit", True),
             self._runner.running(replace(fit, callbacks=callbacks)) as callbacks,
@@ -93,8 +86,6 @@ class Fits(FitObserver):
             raise TpuMagicError(UNLIKE_THE_WINNER)
         for callback in given:
             self._meet(callback)
-            if isinstance(callback, BackupAndRestore):
-                self._redirect(callback, call)
         watcher = Watcher(context, self._curve(model), self._best_epoch(model), call)
         # Keras would add its own last, too late for the resumer to fill it in.
         has_history = any(isinstance(one, History) for one in given)
@@ -111,17 +102,6 @@ class Fits(FitObserver):
             self._callbacks_met.add(id(callback))
             self._shared.make_forget(callback)
 
-    def _redirect(self, backup: BackupAndRestore, call: RunningFit) -> None:
-        folder = backup_folder(backup, self._context.evaluation)
-        if folder == Path(backup.backup_dir):
-            return
-        self._cleanup.enter_context(redirected(backup, folder))
-        # A backup from before a kill lacks the history and the seeds, so it is the last resort.
-        can_resume = can_find_its_place(call) and not self._progress.earlier_obstacle
-        if can_resume and folder not in self._backup_folders:
-            remove(folder)
-        self._backup_folders.add(folder)
-
     def _curve(self, model: keras.Model) -> Curve:
         if model not in self._curves:
             shapes = [tuple(weight.shape) for weight in model.weights]
@@ -136,3 +116,11 @@ class Fits(FitObserver):
         best = self._best.setdefault(model, BestEpoch(setup.metric, setup.direction))
         best.begin_fit(model)
         return best
+
+
+def _without_backups(callbacks: list[Callback]) -> list[Callback]:
+    """A backup could reach another trial, and lacks the history and the seeds of its own."""
+    kept = [callback for callback in callbacks if not isinstance(callback, BackupAndRestore)]
+    if len(kept) < len(callbacks):
+        inform("BackupAndRestore is left out, because the scan saves each trial's progress itself.")
+    return kept

@@ -34,7 +34,7 @@ class Script:
     @classmethod
     def of(cls, result: Result) -> "Script":
         """The commonest script, one `fit` that `history` tells, is stored without its epochs."""
-        calls = result.calls or [{}] + [{"epochs": None}] * bool(result.train_seconds)
+        calls = result.calls or [{}]
         told = {"epochs": _epochs_in(result)}
         whole = (call | told if call.get("epochs", ()) is None else call for call in calls)
         return cls([Call(**call) for call in whole])
