@@ -1,6 +1,5 @@
 """The one way to copy, compare and restore."""
 
-import random
 import subprocess
 import sys
 from collections import OrderedDict, deque
@@ -19,8 +18,6 @@ CHANGES = {
     "deque": (lambda: deque([1, 2], 2), lambda v: v.append(3), list),
     "set": (lambda: {1, 2}, set.pop, sorted),
     "array": (lambda: np.array([np.nan, 1]), lambda v: v.fill(0), str),
-    "python": (lambda: random.Random(0), random.Random.random, random.Random.random),
-    "numpy": (lambda: np.random.RandomState(0), lambda v: v.randn(), lambda v: v.randn()),
 }
 
 

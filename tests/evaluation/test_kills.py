@@ -23,7 +23,7 @@ class Announce(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         place = f"{tpu_magic.trial().number}.{epoch}"
         print("begins", place, flush=True)
-        while place == os.environ.get("HANG_AT"):
+        while place == os.environ.get("_HANG_AT"):
             time.sleep(0.05)
 """
 SCAN = """%%tpu_scan --seed 0 --keep best
@@ -49,13 +49,13 @@ def start(kernel):
 
 def test_a_trial_survives_an_interrupt_and_a_killed_kernel(tmp_path):
     scan = SCAN.replace("NAME", "broken")
-    with Kernel(env={"HANG_AT": "1.2"}, cwd=tmp_path) as kernel:
+    with Kernel(env={"_HANG_AT": "1.2"}, cwd=tmp_path) as kernel:
         start(kernel)
         kernel.start(scan)
         kernel.wait_for("begins 1.2")
         kernel.interrupt()
         assert kernel.wait().error.startswith("KeyboardInterrupt")
-        kernel.check("os.environ['HANG_AT'] = '1.4'")
+        kernel.check("os.environ['_HANG_AT'] = '1.4'")
         kernel.start(scan)
         kernel.wait_for("begins 1.4")
         kernel.kill()

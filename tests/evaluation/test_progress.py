@@ -18,6 +18,7 @@ import tpu_magic
 from tpu_magic import storage
 from tpu_magic.evaluation.progress import files as progress_files
 from tpu_magic.evaluation.progress import saving as progress
+from tpu_magic.evaluation.progress.callback_state import NotExact
 
 pytestmark = pytest.mark.usefixtures("runtime")
 OPTIONS = {"x_val": X[:13], "y_val": Y[:13], "seed": 0}
@@ -38,7 +39,7 @@ class Announce(keras.callbacks.Callback):
         self.name = name
 
     def on_epoch_begin(self, epoch, logs=None):
-        if os.environ.get("INTERRUPT_AT") == f"{self.name}{epoch}":
+        if os.environ.get("_INTERRUPT_AT") == f"{self.name}{epoch}":
             raise KeyboardInterrupt
         print(f"epoch:{self.name}{epoch}")
 
@@ -49,7 +50,7 @@ def broken(monkeypatch, capsys, saving_each_epoch):
 
     def run(model, at, between=lambda: None, **options):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            patch.setenv("INTERRUPT_AT", at)
+            patch.setenv("_INTERRUPT_AT", at)
             quick_scan(model, ONE, **OPTIONS, **options)
         between()
         capsys.readouterr()
@@ -161,7 +162,7 @@ def test_folds_that_train_together_each_go_on(monkeypatch, capsys, saving_each_e
         return quick_scan(model, {"rate": [0.01, 0.1]}, name=name, cv=2, together=4, seed=0)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setenv("INTERRUPT_AT", "1.1.4")
+        patch.setenv("_INTERRUPT_AT", "1.1.4")
         scan("broken")
     capsys.readouterr()
     result = scan("broken")
@@ -233,12 +234,13 @@ class Unfreezing(keras.callbacks.Callback):
 
 def hard_to_resume(kind):
     def model(*call):
-        net, rates = linear_model(), [0.04, 0.03, 0.02, 0.01]
+        net, rates, chance = linear_model(), [0.04, 0.03, 0.02, 0.01], np.random.default_rng(0)
         if kind == "stream":
             return fit(net, 4, Announce(), x=endless(), y=None, steps_per_epoch=1), net
         callback = {
             "attribute": Counting(),
             "closure": keras.callbacks.LearningRateScheduler(lambda epoch: rates.pop()),
+            "generator": keras.callbacks.LearningRateScheduler(lambda epoch: chance.random() / 9),
             "setting": Unfreezing(),
         }[kind]
         return fit(net, 4, Announce(), callback), net
@@ -253,13 +255,14 @@ def hard_to_resume(kind):
         ("stream", "may never end"),
         ("attribute", "Counting has a state"),
         ("closure", "LearningRateScheduler has a state"),
+        ("generator", "LearningRateScheduler has a state"),
         ("setting", "changed a setting"),
     ],
 )
 def test_what_cannot_be_exact_starts_again_and_says_why(broken, kind, reason):
     result, said, epochs = broken(hard_to_resume(kind), "a3")
     assert epochs == "a0 a1 a2 a3"
-    assert any("Trial 0 cannot go on" in line and reason in line for line in said.splitlines())
+    assert any("cannot be saved" in line and reason in line for line in said.splitlines())
     assert_same(result, quick_scan(hard_to_resume(kind), ONE, name="unbroken", **OPTIONS))
 
 
@@ -278,19 +281,6 @@ def test_tensorflows_own_random_numbers_cannot_be_saved(broken):
     assert "TensorFlow's random numbers" in said
 
 
-@pytest.mark.once
-def test_the_users_own_backup_still_serves_an_endless_stream(broken):
-    def model(*call):
-        backup = keras.callbacks.BackupAndRestore("backup")
-        return fit(
-            linear_model(), 4, Announce(), backup, x=endless(), y=None, steps_per_epoch=1
-        ), None
-
-    _, said, epochs = broken(model, "a3")
-    assert epochs == "a3"
-    assert "starts again" not in said
-
-
 class Halving(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         if epoch == 1:
@@ -302,7 +292,7 @@ def on_a_frozen_base(*call):
     """Its callback halves one of the base's two large kernels, and then the score gets worse."""
     base = [keras.layers.Dense(size, trainable=False) for size in (400, 400, 400)]
     net = linear_model(0.01, *base, keras.layers.BatchNormalization())
-    base[1].kernel.assign(base[1].kernel * float(os.environ.get("BASE", "1")))
+    base[1].kernel.assign(base[1].kernel * float(os.environ.get("_BASE", "1")))
 
     callbacks = [
         keras.callbacks.LearningRateScheduler(lambda epoch: 0.001 if epoch == 0 else -0.001),
@@ -325,13 +315,13 @@ def test_only_what_the_trial_changed_is_saved(broken):
 
 @pytest.mark.once
 def test_with_another_base_it_starts_again(broken, monkeypatch):
-    _, said, epochs = broken(on_a_frozen_base, "a3", lambda: monkeypatch.setenv("BASE", "0.5"))
+    _, said, epochs = broken(on_a_frozen_base, "a3", lambda: monkeypatch.setenv("_BASE", "0.5"))
     assert epochs == "a0 a1 a2 a3"
     assert "frozen weights are not those" in said
 
 
 def simple(*call):
-    net, rows = linear_model(), int(os.environ.get("ROWS", "0"))
+    net, rows = linear_model(), int(os.environ.get("_ROWS", "0"))
     backup = keras.callbacks.BackupAndRestore("backup")
     return fit(net, 3, Announce(), backup, x=np.roll(X, rows, 0), y=np.roll(Y, rows, 0)), net
 
@@ -343,7 +333,7 @@ def test_a_state_that_does_not_fit_is_not_used(broken, monkeypatch, fault):
         (path,) = Path().rglob("fit-0.npz")
         content = path.read_bytes()
         if fault == "other rows":
-            monkeypatch.setenv("ROWS", "1")
+            monkeypatch.setenv("_ROWS", "1")
         else:
             flipped = content.replace(b'"is_stopped": false', b'"is_stopped": true ')
             path.write_bytes(flipped if fault == "flipped" else content[:-100])
@@ -430,7 +420,7 @@ def test_the_file_holds_plain_arrays_and_gives_back_each_type():
     content = progress_files.pack(state)
     assert all(array.dtype != object for array in np.load(io.BytesIO(content)).values())
     assert repr(progress_files.unpack(content, {})) == repr(state)
-    with pytest.raises(TypeError, match="not a number or an array"):
+    with pytest.raises(NotExact, match="not a number or an array"):
         progress_files.pack({"a": object()})
 
 

@@ -1,7 +1,5 @@
 """What exists before a scan, or lies on disk, carries nothing from one trial to the next."""
 
-from pathlib import Path
-
 import keras
 import numpy as np
 import pytest
@@ -101,9 +99,8 @@ class Crash(keras.callbacks.Callback):
             raise MemoryError
 
 
-@pytest.mark.parametrize("deletes", [True, pytest.param(False, marks=pytest.mark.once)])
-def test_a_backup_never_reaches_another_trial(deletes):
-    backup = keras.callbacks.BackupAndRestore("backup", delete_checkpoint=deletes)
+def test_a_backup_never_reaches_another_trial():
+    backup = keras.callbacks.BackupAndRestore("backup")
 
     def model(*call):
         callbacks = [backup, Crash()] if call[-1]["crashes"] else [backup]
@@ -112,9 +109,7 @@ def test_a_backup_never_reaches_another_trial(deletes):
     result, said = noticing(model, {"crashes": [True, False, None]}, **VALIDATION)
     assert result.data["status"].tolist() == ["failed", "completed", "completed"]
     assert result.data["round_epochs"].tolist() == [2, 3, 3]
-    assert backup.backup_dir == "backup"
-    assert "BackupAndRestore gets a folder for each trial" in said
-    assert len(list(Path().rglob("*.weights.h5"))) == (0 if deletes else 3)
+    assert "BackupAndRestore is left out" in said
 
 
 class Champion(keras.callbacks.Callback):

@@ -14,7 +14,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 
 import jax
@@ -169,20 +169,23 @@ def _cell(source):
     return Habit(namespace["before"], namespace["after"])
 
 
-@shares("the global `rate`")
+@shares("`globals`")
 def params_put_in_the_globals():
     return _cell("before = lambda p, _: globals().update(p)\nafter = lambda *_: rate")
 
 
-@shares("the global `level`")
-def global_set_by_exec():
-    return _cell(
-        "before = lambda p, _: exec(f'level = {p[\"rate\"]}', globals())\n"
-        "after = lambda *_: eval('level')"
-    )
+@shares("the global `rate`")
+def global_of_an_own_module():
+    config = ModuleType("config")
+    config.__file__ = "config.py"
+
+    def set_rate(params, data):
+        vars(config).update(params)
+
+    return Habit(set_rate, lambda params, model: config.rate)
 
 
-@shares("`tally`")
+@shares("`eval`")
 def list_reached_by_eval():
     return _cell(
         "tally = []\nbefore = lambda *_: eval('tally').append(1)\n"
@@ -241,6 +244,17 @@ def global_callback_whose_function_counts():
 
     schedule = keras.callbacks.LearningRateScheduler(rate)
     return Habit(callbacks=lambda params: [schedule])
+
+
+@shares("`stopper`")
+def global_callback_that_some_set():
+    stopper = keras.callbacks.EarlyStopping(patience=9)
+
+    def set_patience(params, data):
+        if params["rate"] == 0.1:
+            stopper.patience = 5
+
+    return Habit(set_patience, lambda params, model: stopper.patience)
 
 
 @shares("`count`")
@@ -401,7 +415,7 @@ def values_that_are_only_read():
 
     def read(params, model):
         prepared = encoder.transform(["b"])[0] + scaler.transform(table)[0, 0]
-        return prepared + widths["hidden"][0] + Y[0] + len(_Sizes._fields) + eval("len(_Kind)")
+        return prepared + widths["hidden"][0] + Y[0] + len(_Sizes._fields) + len(_Kind)
 
     return Habit(after=read)
 

@@ -31,7 +31,7 @@ from tpu_magic.backends.settings import Settings
 from tpu_magic.evaluation.isolation.copying import Weight
 from tpu_magic.evaluation.progress import saving
 from tpu_magic.evaluation.together import values
-from tpu_magic.evaluation.together.clocks import reads_a_clock
+from tpu_magic.evaluation.together.code_checks import hazard_in
 
 pytestmark = [pytest.mark.jax, pytest.mark.once, pytest.mark.usefixtures("runtime")]
 
@@ -170,21 +170,25 @@ def test_a_frozen_base_is_copied_to_the_host_once_a_scan(monkeypatch):
     assert take.call_count == len({id(call.args[0].value) for call in take.call_args_list}) == 7
 
 
-def test_a_function_that_times_itself_runs_alone():
-    ran = run(function_with(Habit(after=lambda params, model: time.time())), POINTS)
+@pytest.mark.parametrize("now", [time.perf_counter, lambda: time.time()])
+def test_a_function_that_times_itself_runs_alone(now):
+    ran = run(function_with(Habit(after=lambda params, model: now())), POINTS[1:])
     assert ran.together == 1
-    assert "they read a clock" in ran.note
+    assert "clock" in ran.note
 
 
-def test_a_clock_is_known_under_any_name():
+def test_code_shows_a_clock_or_a_change_before_anything_trains():
+    scores = []
+
     def importing():
         from time import perf_counter as now
 
         return now()
 
-    assert all(map(reads_a_clock, [importing, lambda: timeit.default_timer()]))
-    assert reads_a_clock(lambda: datetime.datetime.now().second)
-    assert not reads_a_clock(lambda frame: time.sleep(frame.time))
+    clocks = [importing, lambda: timeit.default_timer(), lambda: datetime.datetime.now().second]
+    assert all("clock" in hazard_in(function) for function in clocks)
+    assert "`scores`" in hazard_in(lambda: scores.append(1))
+    assert not hazard_in(lambda own: (time.sleep(1), own.append(1), np.append(scores, 1)))
 
 
 def test_one_that_fails_after_a_change_is_not_run_again():

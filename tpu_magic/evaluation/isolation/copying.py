@@ -7,13 +7,10 @@ its own, and whoever fills a `Copies` decides how deep to go.
 import copy
 import math
 import operator
-import pickle
-import random
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -73,8 +70,8 @@ class Copies:
         return iter(self._copies)
 
     def add(self, name: str, value: Any) -> Copy | None:
-        """Copy a container, a table or a random generator. None for anything else."""
-        made = _of_container(name, value) or _of_generator(name, value)
+        """Copy a container or a table. None for anything else."""
+        made = _of_container(name, value)
         if made is None and (table := _kind_of_table(value)):
             kind, size = table
             fits = self.size + size <= self._room
@@ -103,7 +100,7 @@ class Copies:
 
 
 class Members(Copy):
-    """The attributes of an object, class or module, or the globals in a dict, that `read` gives."""
+    """The attributes that `read` gives of an object, class or module."""
 
     def __init__(self, name: str, value: Any, read: Callable[[Any], Mapping[str, Any]]) -> None:
         self._read = read
@@ -124,38 +121,27 @@ class Members(Copy):
 
     def restore(self) -> None:
         owner = self.value
-        assign: Callable[[str, Any], None]
-        delete: Callable[[str], None]
-        if isinstance(owner, type):
-            assign, delete = partial(setattr, owner), partial(delattr, owner)
-        else:
-            namespace = owner if type(owner) is dict else vars(owner)
-            assign, delete = namespace.__setitem__, namespace.__delitem__
+        is_class = isinstance(owner, type)  # Others may have properties, or be frozen.
         for name in self.differing():
-            if name in self._before:
-                assign(name, self._before[name])
+            if name not in self._before:
+                delattr(owner, name) if is_class else vars(owner).pop(name)
+            elif is_class:
+                setattr(owner, name, self._before[name])
             else:
-                delete(name)
+                vars(owner)[name] = self._before[name]
 
 
-class Setting(Copy):
-    """A small state behind a getter and a setter."""
+class Trainable(Copy):
+    """Whether a Keras variable is trainable."""
 
-    def __init__(
-        self, name: str, value: Any, read: Callable[[Any], Any], write: Callable[[Any, Any], None]
-    ) -> None:
-        self._read, self._write = read, write
-        super().__init__(name, value)
-
-    def _take(self) -> Any:
-        return self._read(self.value)
+    def _take(self) -> bool:
+        return bool(self.value.trainable)
 
     def is_same(self) -> bool:
-        now = self._take()
-        return now is self._before or pickle.dumps(now) == pickle.dumps(self._before)
+        return bool(self._take() == self._before)
 
     def restore(self) -> None:
-        self._write(self.value, self._before)
+        self.value.trainable = self._before
 
 
 class Weight(Copy):
@@ -293,20 +279,6 @@ def _of_container(name: str, value: Any) -> Copy | None:
         return None
     size = len(value) * _BYTES_OF_AN_ITEM
     return (_Dict if issubclass(kind, dict) else _Collection)(name, value, size)
-
-
-def _of_generator(name: str, value: Any) -> Copy | None:
-    if type(value) is random.Random:
-        return Setting(name, value, random.Random.getstate, random.Random.setstate)
-    if isinstance(value, np.random.RandomState):
-        return Setting(name, value, type(value).get_state, type(value).set_state)
-    if isinstance(value, np.random.Generator):
-        return attribute(name, value.bit_generator, "state")
-    return None
-
-
-def attribute(name: str, owner: Any, key: str) -> Copy:
-    return Setting(name, owner, operator.attrgetter(key), lambda one, new: setattr(one, key, new))
 
 
 def _kind_of_table(value: Any) -> tuple[type[Copy], int] | None:

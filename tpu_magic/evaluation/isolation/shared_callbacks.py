@@ -1,17 +1,14 @@
-"""Callbacks that outlive a trial, or whose files do. Keras's own forget each trial."""
+"""Callbacks that outlive a trial. Keras's own forget each trial."""
 
 import copy
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import keras
-from keras.callbacks import BackupAndRestore, Callback, History, ModelCheckpoint
+from keras.callbacks import Callback, History, ModelCheckpoint
 
 from tpu_magic.common.notices import inform
 from tpu_magic.evaluation.isolation.copying import Copy, Members, own_copy
-from tpu_magic.evaluation.runner import Evaluation
 
 _MONITORS = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, ModelCheckpoint)
 _OF_EVERY_CALLBACK = frozenset(vars(Callback()))
@@ -69,30 +66,3 @@ def _memory(callback: Callback) -> dict[str, Any]:
     if isinstance(callback, _MONITORS):
         return {"best": callback.best if callback.params is None else None}
     return {}
-
-
-def backup_folder(callback: BackupAndRestore, evaluation: Evaluation) -> Path:
-    """A folder of the evaluation's own, where the callback can find no other trial's weights."""
-    home = evaluation.progress_folder if callback.delete_checkpoint else evaluation.folder
-    given = Path(callback.backup_dir)
-    return given if given.is_relative_to(home) else home / "backup" / given.name
-
-
-@contextmanager
-def redirected(callback: BackupAndRestore, folder: Path) -> Iterator[None]:
-    original = callback.backup_dir
-    inform(
-        "BackupAndRestore gets a folder for each trial inside the run, in place of its own, so "
-        "that no trial starts from another's backup."
-    )
-    _move(callback, str(folder))
-    try:
-        yield
-    finally:
-        _move(callback, original)
-
-
-def _move(callback: BackupAndRestore, folder: str) -> None:
-    # The constructor works out the paths of its files.
-    options = callback.save_freq, callback.double_checkpoint, callback.delete_checkpoint
-    BackupAndRestore.__init__(callback, folder, *options)

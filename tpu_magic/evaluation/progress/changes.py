@@ -1,6 +1,7 @@
 """Seeing whether the user's own code has a state that a saved one would lack."""
 
 import io
+import random
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
@@ -16,6 +17,8 @@ from tpu_magic.identity.variables import variables_of
 from tpu_magic.upstream.keras_trainer import all_layers
 
 _SCALARS = (bool, int, float, str, np.generic)
+# Any use changes these, and their state is not read.
+_CONSUMED = (Iterator, random.Random, np.random.RandomState, np.random.Generator)
 _RANDOM_NAMES = ("random", "dropout")
 # Keras sets these in every `fit`.
 _STOP_FLAGS = ("stop_training", "stop_evaluating", "stop_predicting")
@@ -34,13 +37,13 @@ class CallbackWatch:
         self._copies = Copies(room=0)  # Samples, because a callback often holds a whole data set.
         self._copies.keep(Members("", kind, lambda _: attributes()))
         self._copies.keep(Members("", kind, variables))
-        self._has_iterator = False  # Whose place cannot be read.
+        self._has_hidden_state = False
         self._known = set(map(id, (*model.variables, *getattr(model.optimizer, "variables", ()))))
         for name, value in reach(kind, attributes()).objects:
             self._add(name, value)
 
     def has_changed(self) -> bool:
-        return self._has_iterator or bool(self._copies.changed())
+        return self._has_hidden_state or bool(self._copies.changed())
 
     def _add(self, name: str, value: Any) -> None:
         if self._copies.add(name, value):
@@ -50,8 +53,8 @@ class CallbackWatch:
                 if id(variable) not in self._known:
                     self._known.add(id(variable))
                     self._copies.keep(Weight(name, variable))
-        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            self._has_iterator = True
+        elif isinstance(value, _CONSUMED) and not isinstance(value, io.IOBase):
+            self._has_hidden_state = True
         elif isinstance(value, type):
             if is_users(value):
                 self._copies.keep(Members(name, value, members_of))

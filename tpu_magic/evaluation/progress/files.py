@@ -47,7 +47,7 @@ class ProgressFolder:
 
 
 def pack(state: dict[str, Any], given: Container[str] = ()) -> bytes:
-    """An .npz file, whose array "index" is JSON. Raises TypeError for what needs a pickle.
+    """An .npz file, whose array "index" is JSON. Raises NotExact for what needs a pickle.
 
     Of an array whose digest is in `given`, it holds only that digest, wherever the array is.
     """
@@ -75,7 +75,10 @@ def pack(state: dict[str, Any], given: Container[str] = ()) -> bytes:
         arrays[name] = array
         return {"array": name, "dtype": str(array.dtype)}
 
-    arrays[_INDEX] = np.frombuffer(json.dumps(encode(state)).encode(), np.uint8)
+    try:
+        arrays[_INDEX] = np.frombuffer(json.dumps(encode(state)).encode(), np.uint8)
+    except (TypeError, ValueError) as error:
+        raise NotExact(f"its state cannot be saved: {error}") from None
     content = io.BytesIO()
     np.savez(content, **arrays)
     return content.getvalue()

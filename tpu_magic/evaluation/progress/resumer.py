@@ -36,24 +36,23 @@ class Resumer(keras.callbacks.Callback):
         callbacks: Sequence[keras.callbacks.Callback],
     ) -> None:
         super().__init__()
-        self._progress, self._watcher, self._call = progress, watcher, call
+        self.progress, self._watcher, self._call = progress, watcher, call
         self._callbacks = callbacks
-        has_backup = any(isinstance(one, keras.callbacks.BackupAndRestore) for one in callbacks)
-        self._file = progress.next_file(has_backup=has_backup)
+        self._file = progress.next_file()
         self._epochs: dict[int, Mapping[str, Any]] = {}
         self._has_skipped_epochs = False
 
     def on_train_begin(self, logs: Mapping[str, Any] | None = None) -> None:
         self._began = time.monotonic()
         self._callback_states = CallbackStates(self._callbacks, self.model)
-        given = self._progress.given_weights(self.model)
+        given = self.progress.given_weights(self.model)
         self._given = set(given)
         try:
-            if state := self._progress.load(self._file, given):
+            if state := self.progress.load(self._file, given):
                 self._check(state)
                 self._restore(state)
         except NotExact as reason:
-            self._progress.start_again(reason)
+            self.progress.start_again(reason)
 
     def on_epoch_begin(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
         self._leave_later_fits_alone()
@@ -61,8 +60,8 @@ class Resumer(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
         self._epochs[epoch] = dict(logs or {})
         ends_fit = self.model.stop_training or epoch + 1 == self.params["epochs"]
-        if self._progress.is_due(ends_fit=ends_fit):
-            self._progress.save(self._file, self.state, self._given)
+        if self.progress.is_due(ends_fit=ends_fit):
+            self.progress.save(self._file, self.state, self._given)
 
     def on_train_end(self, logs: Mapping[str, Any] | None = None) -> None:
         self._leave_later_fits_alone()
@@ -96,14 +95,14 @@ class Resumer(keras.callbacks.Callback):
         self._pass_epochs_in_datasets()
         set_random_state(state["random"])
         self._began -= state["seconds"]
-        self._progress.context.resumed_seconds += state["seconds"]
+        self.progress.context.resumed_seconds += state["seconds"]
 
         self.model.stop_training = state["is_stopped"]
         epoch = self.params["epochs"] if state["is_stopped"] else max(self._epochs) + 1
         set_initial_epoch(self.model, epoch)
         self._has_skipped_epochs = True
         if epoch < self.params["epochs"]:
-            inform(f"Trial {self._progress.context.evaluation.trial} goes on after epoch {epoch}.")
+            inform(f"Trial {self.progress.context.evaluation.trial} goes on after epoch {epoch}.")
         if not isinstance(self._call.feeds["train"], ArrayFeed):
             inform(
                 "A resumed `fit` reads its stream from the start, so the order of its rows may "
@@ -131,7 +130,7 @@ class Resumer(keras.callbacks.Callback):
 
     def _description(self) -> dict[str, Any]:
         """What must be the same for a saved state to belong to this `fit`."""
-        if not can_find_its_place(self._call):
+        if not _can_find_its_place(self._call):
             raise NotExact("its `fit` reads a stream that may never end, or cannot start again")
         if draws_from_tensorflow(self.model):
             raise NotExact("its model uses TensorFlow's random numbers, and not `keras.random`")
@@ -155,7 +154,7 @@ class Resumer(keras.callbacks.Callback):
         return [*model.variables, *slots, *model.metrics_variables, *outside]
 
 
-def can_find_its_place(call: RunningFit) -> bool:
+def _can_find_its_place(call: RunningFit) -> bool:
     """Whether the rows of a later epoch can be read without those of the epochs before."""
     return all(
         isinstance(feed, ArrayFeed)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Container, Mapping
-from functools import cached_property
 from itertools import takewhile
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,7 +17,6 @@ from tpu_magic.evaluation.progress.files import ProgressStore, pack, unpack
 SECONDS_BETWEEN_SAVES = 60.0
 LARGEST_SHARE_OF_TIME = 0.05
 _FORMAT = 1
-_REASON = "reason.txt"
 
 
 class SavingBudget:
@@ -57,18 +55,10 @@ class Progress:
         self._store, self._budget = store, budget
         self._started = self._last_saved = time.monotonic()
         self._fit_count = 0
-        self._has_given_up = False
+        self.obstacle = ""  # Why its state cannot be saved, once that has been tried.
         self._trained: WeakValueDictionary[int, keras.Variable] = WeakValueDictionary()
 
-    @cached_property
-    def earlier_obstacle(self) -> str | None:
-        """Why the evaluation could save no state when it ran before."""
-        reason = self._store.read(_REASON)
-        return reason.decode(errors="replace") if reason else None
-
-    def next_file(self, *, has_backup: bool) -> str:
-        if self._fit_count == 0 and self.earlier_obstacle and not has_backup:
-            self._tell_of_restart(self.earlier_obstacle)
+    def next_file(self) -> str:
         self._fit_count += 1
         return f"fit-{self._fit_count - 1}.npz"
 
@@ -92,11 +82,12 @@ class Progress:
 
     def start_again(self, reason: NotExact) -> None:
         self._store.clear()  # The states of later fits rest on this one.
-        self._tell_of_restart(str(reason))
+        trial = self.context.evaluation.trial
+        inform(f"Trial {trial} cannot go on where it stopped and starts again, because {reason}.")
 
     def is_due(self, *, ends_fit: bool) -> bool:
         """In a long evaluation the end of a fit is saved too, or its last epochs would be lost."""
-        if self._has_given_up or self.context.is_over:
+        if self.obstacle or self.context.is_over:
             return False
         waited = time.monotonic() - (self._started if ends_fit else self._last_saved)
         return waited >= SECONDS_BETWEEN_SAVES and self._budget.allows_a_save(
@@ -106,7 +97,10 @@ class Progress:
     def save(self, name: str, state: Callable[[], dict[str, Any]], given: Container[str]) -> None:
         started = time.monotonic()
         try:
-            self._write(name, state, given)
+            self._store.write(name, pack({"format": _FORMAT, **state()}, given))
+        except NotExact as reason:
+            self.obstacle = str(reason)  # For later fits too, which would rest on this one.
+            inform(f"A trial's state in mid-training cannot be saved, because {reason}.")
         except OSError as error:
             notify(
                 f"A trial's progress cannot be saved ({error.strerror or error}). It trains on, "
@@ -114,22 +108,3 @@ class Progress:
             )
         self._last_saved = time.monotonic()
         self._budget.spend(self._last_saved - started)
-
-    def _write(self, name: str, state: Callable[[], dict[str, Any]], given: Container[str]) -> None:
-        try:
-            self._store.write(name, _packed({"format": _FORMAT, **state()}, given))
-        except NotExact as reason:
-            self._has_given_up = True  # For later fits too, which would rest on this one.
-            inform(f"A trial's state in mid-training cannot be saved, because {reason}.")
-            self._store.write(_REASON, str(reason).encode())
-
-    def _tell_of_restart(self, reason: str) -> None:
-        trial = self.context.evaluation.trial
-        inform(f"Trial {trial} cannot go on where it stopped and starts again, because {reason}.")
-
-
-def _packed(state: dict[str, Any], given: Container[str]) -> bytes:
-    try:
-        return pack(state, given)
-    except (TypeError, ValueError) as error:
-        raise NotExact(f"its state cannot be saved: {error}") from None

@@ -24,7 +24,6 @@ class Flight:
         self.reason = ""  # Why they go one at a time from now on.
         self.obstacle = ""  # Why the first that had to train by itself did.
         self._current: Task | None = None
-        self._accompanied: set[Task] = set()
         self._unshown: deque[Task] = deque()  # The first one's output shows as it comes.
 
     def current(self) -> Task | None:
@@ -49,18 +48,15 @@ class Flight:
     def is_oldest(self, task: Task) -> bool:
         return bool(self.tasks) and self.tasks[0] is task
 
-    def had_company(self, task: Task) -> bool:
-        return task in self._accompanied
-
     def is_alone(self, task: Task) -> bool:
         """Whether what it does can matter to no other that has run, nor to a retry of its own."""
-        return self.tasks == [task] and not self.had_company(task)
+        return self.tasks == [task] and not task.had_company
 
     def start(self, evaluation: Evaluation, run: Callable[[Task], Outcome]) -> Task:
         task = Task(self.started, evaluation, Output(), run)
         self.started += 1
-        if others := list(self.live()):
-            self._accompanied.update(others, [task])
+        for other in self.live():
+            other.had_company = task.had_company = True
         self.tasks.append(task)
         self._unshown.append(task)
         self.show_output()
@@ -68,14 +64,9 @@ class Flight:
 
     def retry_oldest(self, run: Callable[[Task], Outcome]) -> Task:
         failed = self.tasks[0]
-        self._accompanied.discard(failed)
         task = Task(failed.number, failed.evaluation, failed.output, run)
         self.tasks[0] = self._unshown[self._unshown.index(failed)] = task
         return task
-
-    def deliver(self, task: Task) -> None:
-        self.tasks.remove(task)
-        self._accompanied.discard(task)
 
     def take_turns(self, reason: str) -> None:
         """Start no more side by side. Those in flight keep their work, and go on one by one."""
@@ -89,7 +80,8 @@ class Flight:
             self.abandoned.append(task)
         del self.tasks[1:]
         self._unshown = deque(task for task in self._unshown if task not in self.abandoned)
-        self._accompanied.clear()
+        for oldest in self.tasks:
+            oldest.had_company = False
         if (current := self.current()) and not self.is_oldest(current):
             current.stop_if_unwinding()
 

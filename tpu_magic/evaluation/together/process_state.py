@@ -8,6 +8,7 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any, TextIO
 
+import jax
 import numpy as np
 
 from tpu_magic.backends.settings import Settings
@@ -40,8 +41,21 @@ class Switchboard:
     """Exchanges the process's state as evaluations take turns."""
 
     def __init__(self, models: SharedModels, callbacks: SharedCallbacks) -> None:
-        self._sessions, self._models, self._callbacks = Sessions(), models, callbacks
+        self._sessions, self.models, self._callbacks = Sessions(), models, callbacks
         self._installed = self.save()
+        self._jax_options = dict(jax.config.values)
+
+    def changed_option(self) -> str | None:
+        """JAX's options cannot be exchanged, because they decide the program that all share."""
+        return next((f"they set JAX's option `{name}`" for name in self._changed_options()), None)
+
+    def restore_options(self) -> None:
+        for name in self._changed_options():
+            jax.config.update(name, self._jax_options[name])
+
+    def _changed_options(self) -> list[str]:
+        now = jax.config.values
+        return [name for name, value in self._jax_options.items() if now[name] != value]
 
     def save(self) -> ProcessState:
         """The state as it is now. If it may have changed, save it before installing another."""
@@ -62,7 +76,7 @@ class Switchboard:
         """The state that a new evaluation starts from."""
         bits = copy.deepcopy(self._installed.numpy_bits)
         session = self._sessions.copy()
-        self._models.copy_seeds()
+        self.models.copy_seeds()
         self._callbacks.copy_lists()
         callbacks = self._callbacks.states()
         return replace(
@@ -77,7 +91,7 @@ class Switchboard:
         if was_quiet:
             state, parts = self._installed, [part for part, _ in self._installed.model_parts]
         else:
-            state, parts = self.save(), self._models.structure.changed()
+            state, parts = self.save(), self.models.structure.changed()
         if parts or state.callbacks:
             own = tuple((part, part.again()) for part in parts)
             state = replace(state, callbacks=self._callbacks.states(), model_parts=own)

@@ -2,16 +2,15 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import replace
 
-import jax
-
+from tpu_magic.common.notices import muted
 from tpu_magic.evaluation.evaluating import Evaluator
 from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Setup
 from tpu_magic.evaluation.together.effects import EffectGuard
 from tpu_magic.evaluation.together.flight import Flight
-from tpu_magic.evaluation.together.inside import Inside, Surroundings
+from tpu_magic.evaluation.together.inside import Inside
 from tpu_magic.evaluation.together.output import routing
 from tpu_magic.evaluation.together.process_state import ProcessState, Switchboard
 from tpu_magic.evaluation.together.scheduler import Room, Scheduler
@@ -26,6 +25,7 @@ from tpu_magic.evaluation.together.task import (
 )
 from tpu_magic.evaluation.together.values import Unwatchable, ValueGuard
 from tpu_magic.fitting.engine import Logs
+from tpu_magic.fitting.on_jax.requests import gatherer
 from tpu_magic.fitting.on_jax.stacks import Stacks
 from tpu_magic.fitting.on_jax.state import Placement
 
@@ -36,15 +36,13 @@ class TogetherRunner:
         self._setup, self._listener = setup, listener
         asked = None if setup.together == "auto" else setup.together
         placement, evaluator = Placement(), Evaluator(setup)
+        self._evaluator = evaluator
         self._flight = flight = Flight()
         self._stacks = Stacks(placement)
         self._scheduler = Scheduler(placement, self._stacks, asked)
         self._room = Room(placement, asked)
         self._effects = EffectGuard(flight) if asked is None else None
         self._values: ValueGuard | None = None
-        self._around = Surroundings(
-            evaluator, self._tell, flight, self._scheduler, self._effects, dict(jax.config.values)
-        )
         self._switchboard = Switchboard(evaluator.shared_models, evaluator.shared_callbacks)
         self._outside: ProcessState = self._switchboard.save()  # That of the scan itself.
         self._own: dict[Task, ProcessState] = {}
@@ -113,7 +111,7 @@ class TogetherRunner:
             task, outcome = ready
             # A global callback ends up as the last evaluation has left it.
             self._outside = replace(self._outside, callbacks=self._own.pop(task).callbacks)
-        self._flight.deliver(task)
+        self._flight.tasks.remove(task)
         if not self._flight.tasks:
             self._room.training_went_on()
         return task.evaluation.key, outcome
@@ -158,6 +156,8 @@ class TogetherRunner:
 
     def _tell(self, key: int, event: Event) -> bool:
         """What the listener shows and writes is the scan's, and not the evaluation's."""
+        if task := self._flight.current():
+            task.stop_if_unwinding()
         stdout, stderr = self._outside.streams
         with self._flight.running(None), redirect_stdout(stdout), redirect_stderr(stderr):
             return self._listener(key, event)
@@ -166,17 +166,28 @@ class TogetherRunner:
         """What the first has changed until now, the others would also find one at a time."""
         try:
             if self._values is None:
-                self._values = ValueGuard(self._setup, self._around.evaluator.shared_models)
+                self._values = ValueGuard(self._setup, self._evaluator.shared_models)
                 self._values.watch(self._flight.tasks[0].evaluation)
             self._values.watch(evaluation)
         except Unwatchable as error:
             self._flight.take_turns(str(error))
 
-    def _run(self, task: Task) -> Outcome:
-        return Inside(task, self._around).run(may_pause=not self._flight.reason)
+    def _run(self, task: Task, *, may_pause: bool = True) -> Outcome:
+        """The body of a task's greenlet."""
+        flight = self._flight
+        inside = Inside(task, flight, self._scheduler, self._switchboard, self._effects)
+        if may_pause and not flight.reason:
+            gatherer.set(inside.gather)
+        # A younger one may start again. Its output is then dropped, but would count as said.
+        with nullcontext() if flight.is_oldest(task) else muted():
+            outcome = self._evaluator.run(task.evaluation, self._tell, inside)
+        if reason := self._switchboard.changed_option():
+            flight.separate(reason)
+        flight.obstacle = flight.obstacle or outcome.result.ordinary_reason or ""
+        return outcome
 
     def _run_again(self, task: Task) -> Outcome:
-        outcome = Inside(task, self._around).run(may_pause=False)
+        outcome = self._run(task, may_pause=False)
         if outcome.result.status != "failed":
             self._flight.separate("one failed beside others, and not alone")
         return outcome
@@ -203,7 +214,7 @@ class TogetherRunner:
             self._scheduler.release(task)
             self._switchboard.install(self._outside)
             has_failed = task.state.outcome.result.status == "failed"
-            if has_failed and self._effects and flight.had_company(task):
+            if has_failed and self._effects and task.had_company:
                 task.state = AwaitsRetry()
                 task.output.forget()
                 self._discard(task)
@@ -236,8 +247,8 @@ class TogetherRunner:
         self._unwind(tasks)
         if self._values:
             self._values.restore()
-        for name in [] if by_oldest else self._around.changed_options():
-            jax.config.update(name, self._around.jax_options[name])
+        if not by_oldest:
+            self._switchboard.restore_options()
         for task in tasks:
             task.output.forget()
             task.output.release()  # A log handler that it has made still writes there.

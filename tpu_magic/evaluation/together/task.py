@@ -86,6 +86,7 @@ class Task:
         self.number, self.evaluation, self.output = number, evaluation, output
         self.state: TaskState = Executing()
         self.clock = Clock()
+        self.had_company = False  # Whether one that is still needed has run beside it.
         self._run = run
         self._greenlet = greenlet(self._main)
         self._greenlet.gr_context = contextvars.copy_context()

@@ -7,9 +7,9 @@ import inspect
 import logging
 import math
 import numbers
-import os
 import random
 import re
+import sys
 import types
 from collections import deque
 from collections.abc import Iterable
@@ -27,8 +27,7 @@ from tpu_magic.evaluation.isolation.shared_callbacks import set_by_keras
 from tpu_magic.evaluation.isolation.shared_data import ARGUMENT_NAMES, protected
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.evaluation.runner import Evaluation, Setup
-from tpu_magic.evaluation.together.clocks import reads_a_clock
-from tpu_magic.identity import bytecode
+from tpu_magic.evaluation.together.code_checks import CLOCKS, hazard_in
 from tpu_magic.identity.provenance import has_users_state, is_users
 from tpu_magic.identity.reach import reach
 
@@ -58,24 +57,31 @@ class ValueGuard:
         self._setup, self._models = setup, models
         self._copies = Copies(room=psutil.virtual_memory().available // 4)
         self._seen: dict[int, Any] = {}
-        self._globals_by_text: list[dict[str, Any]] = []  # Of code that uses `eval` or its like.
+        self._homes: set[types.ModuleType] = set()  # The modules of the user's functions.
         self.is_overdue = False  # Whether the last look left out the large values.
 
     def watch(self, evaluation: Evaluation) -> None:
         """Take in what it can reach. Raises Unwatchable."""
         data = protected(self._setup.splits.arguments(evaluation.split))
-        self._follow({"the model function": self._setup.model})
-        self._follow({"keras.saving.get_custom_objects()": keras.saving.get_custom_objects()})
-        self._follow(dict(zip(ARGUMENT_NAMES, data, strict=True)))
-        self._follow({f"params[{name!r}]": value for name, value in evaluation.params.items()})
-        if self._globals_by_text:
-            self._follow(self._globals_named_in([repr(evaluation.params)]))
+        named = {
+            "the model function": self._setup.model,
+            "keras.saving.get_custom_objects()": keras.saving.get_custom_objects(),
+            **dict(zip(ARGUMENT_NAMES, data, strict=True)),
+            **{f"params[{name!r}]": value for name, value in evaluation.params.items()},
+        }
+        waiting = deque(self._reach(named))
+        while waiting:
+            name, value = waiting.popleft()
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
+                if hidden := tuple(self._copy(name, value)):
+                    waiting += [(name, part) for _, part in self._reach({name: hidden})]
 
     def change(self, *, may_put_off: bool = False) -> str | None:
         """What has changed. Large values are compared once for all younger ones in a row."""
         self.is_overdue = may_put_off and self._copies.size > _SMALL_TOTAL_BYTES
         for one in self._copies.changed(_SMALL_VALUE_BYTES if self.is_overdue else math.inf):
-            if isinstance(one, Members) and type(one.value) is dict:
+            if isinstance(one, Members) and isinstance(one.value, types.ModuleType):
                 return f"they change the global `{one.differing()[0]}`"
             return f"they change `{one.name}`"
         return None
@@ -86,36 +92,28 @@ class ValueGuard:
     def restore(self) -> None:
         self._copies.restore()
 
-    def _follow(self, named: dict[str, Any]) -> None:
-        waiting = deque(self._reach(named))
-        while waiting:
-            name, value = waiting.popleft()
-            if id(value) not in self._seen:
-                self._seen[id(value)] = value
-                if hidden := tuple(self._copy(name, value)):
-                    waiting += [(name, part) for _, part in self._reach({name: hidden})]
-
     def _reach(self, named: dict[str, Any]) -> list[tuple[str, Any]]:
-        found = reach(None, {name: one for name, one in named.items() if id(one) not in self._seen})
-        # A change that the code shows is not waited for, as it may come after all the training.
-        for variable in found.variables:
-            is_own = variable.use.is_load and variable.value in self._models
-            if variable.is_changed and not is_own and variable.value is not os:
-                raise Unwatchable(f"they change `{variable.name}`")
-        return found.objects
+        unseen = {name: one for name, one in named.items() if id(one) not in self._seen}
+        return reach(None, unseen).objects
 
     def _copy(self, name: str, value: Any) -> Iterable[Any]:
         """Copy the state of `value` itself, and return what it holds that `reach` leaves out."""
         if value in self._models or any(value is own for own in _PROCESS_GENERATORS):
             return ()  # Each evaluation has a state of its own in these.
-        if reads_a_clock(value):
-            raise Unwatchable("they read a clock, which would run on while others train")
+        if inspect.isroutine(value) and getattr(value, "__name__", "") in CLOCKS:
+            raise Unwatchable(f"they read a clock, `{name}`, which would run on while others train")
         if made := self._copies.add(name, value):
             if not made.is_whole:
                 raise Unwatchable("their data is too large to be watched for changes")
             return [vars(value)] if has_users_state(value) and hasattr(value, "__dict__") else ()
-        if isinstance(value, types.FunctionType):
-            return self._copy_function(name, value) if is_users(value) else ()
+        if isinstance(value, types.FunctionType) and is_users(value):
+            if hazard := hazard_in(value):
+                raise Unwatchable(hazard)
+            self._copies.keep(Members(name, value, vars))
+            if (home := sys.modules.get(value.__module__)) and home not in self._homes:
+                self._homes.add(home)
+                self._copies.keep(Members(name, home, _defined_in))
+            return vars(value).values()
         if isinstance(value, type | types.ModuleType) and is_users(value):
             self._copies.keep(Members(name, value, _defined_in))
         elif inspect.isbuiltin(value):
@@ -134,25 +132,10 @@ class ValueGuard:
             raise Unwatchable(f"they share `{name}`, and a change to a {kind} cannot be undone")
         return ()
 
-    def _copy_function(self, name: str, function: types.FunctionType) -> Iterable[Any]:
-        namespace = function.__globals__
-        self._copies.keep(Members(name, function, vars))
-        if id(namespace) not in self._seen:
-            self._seen[id(namespace)] = namespace
-            self._copies.keep(Members(name, namespace, _defined_in))
-        if bytecode.names(function.__code__) & {"eval", "exec", "globals"}:
-            self._globals_by_text.append(namespace)
-            self._follow(self._globals_named_in(bytecode.texts(function.__code__)))
-        return vars(function).values()
 
-    def _globals_named_in(self, texts: Iterable[str]) -> dict[str, Any]:
-        words = re.findall(r"\w+", " ".join(texts))
-        return {w: names[w] for names in self._globals_by_text for w in words if w in names}
-
-
-def _defined_in(owner: Any) -> dict[str, Any]:
+def _defined_in(owner: type | types.ModuleType) -> dict[str, Any]:
     """Without what Python adds as code runs, such as `__warningregistry__` and submodules."""
-    items = (owner if type(owner) is dict else vars(owner)).items()
+    items = vars(owner).items()
     return {k: v for k, v in items if type(v) is not types.ModuleType and str(k)[:2] != "__"}
 
 
