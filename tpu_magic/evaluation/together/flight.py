@@ -17,7 +17,8 @@ class Flight:
     def __init__(self) -> None:
         self.tasks: list[Task] = []  # Those whose outcomes have not been handed on.
         self.abandoned: list[Task] = []  # Those that the runner has yet to unwind.
-        self.started = 0
+        self.pending: deque[Evaluation] = deque()  # Submitted, and to start one at a time.
+        self._started = 0
         # For each evaluation that has fitted, by its key: whether it did so in a lane.
         self.in_lanes: dict[int, bool] = {}
         self.programs: set[object] = set()
@@ -53,8 +54,8 @@ class Flight:
         return self.tasks == [task] and not task.had_company
 
     def start(self, evaluation: Evaluation, run: Callable[[Task], Outcome]) -> Task:
-        task = Task(self.started, evaluation, Output(), run)
-        self.started += 1
+        task = Task(self._started, evaluation, Output(), run)
+        self._started += 1
         for other in self.live():
             other.had_company = task.had_company = True
         self.tasks.append(task)
@@ -91,6 +92,21 @@ class Flight:
             if not isinstance(self._unshown[0].state, Finished):
                 return
             self._unshown.popleft()
+
+    def note(self, schedulers_reason: str) -> str:
+        """The summary's line on why evaluations ran one at a time. Empty if few did."""
+        fitted, alone = len(self.in_lanes), list(self.in_lanes.values()).count(False)
+        is_most = 2 * alone > fitted
+        if self._started + len(self.pending) < 2 or not (is_most or (self.reason and fitted)):
+            return ""
+        reason = self.reason or schedulers_reason or self.obstacle
+        if not reason and 2 * len(self.programs) > alone:
+            reason = (
+                "their architectures, optimizers or batch sizes differ. Trials go together if "
+                "only rates, regularisation factors and epochs do"
+            )
+        which = "Trials" if alone == fitted else "Most trials" if is_most else "Some trials"
+        return f"{which} ran one at a time, because {reason or 'too few were ready at once'}."
 
     def end(self) -> None:
         self.tasks.clear()

@@ -12,7 +12,7 @@ from tpu_magic.evaluation.together.effects import EffectGuard
 from tpu_magic.evaluation.together.flight import Flight
 from tpu_magic.evaluation.together.inside import Inside
 from tpu_magic.evaluation.together.output import routing
-from tpu_magic.evaluation.together.process_state import ProcessState, Switchboard
+from tpu_magic.evaluation.together.process_state import Switchboard
 from tpu_magic.evaluation.together.scheduler import Room, Scheduler
 from tpu_magic.evaluation.together.task import (
     Abandoned,
@@ -35,8 +35,8 @@ class TogetherRunner:
         self.device = device
         self._setup, self._listener = setup, listener
         asked = None if setup.together == "auto" else setup.together
-        placement, evaluator = Placement(), Evaluator(setup)
-        self._evaluator = evaluator
+        placement = Placement()
+        self._evaluator = evaluator = Evaluator(setup)
         self._flight = flight = Flight()
         self._stacks = Stacks(placement)
         self._scheduler = Scheduler(placement, self._stacks, asked)
@@ -44,9 +44,7 @@ class TogetherRunner:
         self._effects = EffectGuard(flight) if asked is None else None
         self._values: ValueGuard | None = None
         self._switchboard = Switchboard(evaluator.shared_models, evaluator.shared_callbacks)
-        self._outside: ProcessState = self._switchboard.save()  # That of the scan itself.
-        self._own: dict[Task, ProcessState] = {}
-        self._queued: deque[Evaluation] = deque()  # Submitted, and to start one at a time.
+        self._outside = self._switchboard.save()  # That of the scan itself.
         self._replies: deque[tuple[Task, Logs | None]] = deque()
 
     @contextmanager
@@ -70,24 +68,12 @@ class TogetherRunner:
 
     @property
     def note(self) -> str:
-        flight = self._flight
-        fitted, alone = len(flight.in_lanes), list(flight.in_lanes.values()).count(False)
-        is_most = 2 * alone > fitted
-        if flight.started + len(self._queued) < 2 or not (is_most or (flight.reason and fitted)):
-            return ""
-        reason = flight.reason or self._scheduler.reason or flight.obstacle
-        if not reason and 2 * len(flight.programs) > alone:
-            reason = (
-                "their architectures, optimizers or batch sizes differ. Trials go together if "
-                "only rates, regularisation factors and epochs do"
-            )
-        which = "Trials" if alone == fitted else "Most trials" if is_most else "Some trials"
-        return f"{which} ran one at a time, because {reason or 'too few were ready at once'}."
+        return self._flight.note(self._scheduler.reason)
 
     @property
     def has_room(self) -> bool:
         flight = self._flight
-        if not flight.tasks and not self._queued:
+        if not flight.tasks and not flight.pending:
             return True
         if flight.reason or self._replies or self._deliverable():
             return False
@@ -99,8 +85,8 @@ class TogetherRunner:
         with self._taking_turns():
             if flight.tasks and self._effects and not flight.reason:
                 self._watch(evaluation)
-            if self._queued or (flight.tasks and flight.reason):
-                self._queued.append(evaluation)
+            if flight.pending or (flight.tasks and flight.reason):
+                flight.pending.append(evaluation)
             else:
                 self._begin(flight.start(evaluation, self._run))
 
@@ -110,7 +96,7 @@ class TogetherRunner:
                 self._advance()
             task, outcome = ready
             # A global callback ends up as the last evaluation has left it.
-            self._outside = replace(self._outside, callbacks=self._own.pop(task).callbacks)
+            self._outside = replace(self._outside, callbacks=task.process_state.callbacks)
         self._flight.tasks.remove(task)
         if not self._flight.tasks:
             self._room.training_went_on()
@@ -126,7 +112,7 @@ class TogetherRunner:
     def _advance(self) -> None:
         first = next(self._flight.live(), None)
         if not self._flight.tasks:
-            self._begin(self._flight.start(self._queued.popleft(), self._run))
+            self._begin(self._flight.start(self._flight.pending.popleft(), self._run))
         elif first is None:
             self._begin(self._flight.retry_oldest(self._run_again))
         elif isinstance(first.state, AwaitsTurn):
@@ -194,7 +180,7 @@ class TogetherRunner:
 
     def _begin(self, task: Task) -> None:
         self._switchboard.install(self._outside)
-        self._own[task] = self._switchboard.fork(task.output.streams())
+        task.process_state = self._switchboard.fork(task.output.streams())
         if self._effects:
             self._effects.begin(task)
         self._resume(task)
@@ -211,25 +197,26 @@ class TogetherRunner:
         if isinstance(task.state, AwaitsPass):
             self._scheduler.add(task, task.state)
         elif isinstance(task.state, Finished):
-            self._scheduler.release(task)
-            self._switchboard.install(self._outside)
-            has_failed = task.state.outcome.result.status == "failed"
-            if has_failed and self._effects and task.had_company:
-                task.state = AwaitsRetry()
-                task.output.forget()
-                self._discard(task)
-            flight.show_output()
+            self._finish(task, task.state.outcome)
+
+    def _finish(self, task: Task, outcome: Outcome) -> None:
+        self._scheduler.release(task)
+        self._switchboard.install(self._outside)
+        if outcome.result.status == "failed" and self._effects and task.had_company:
+            task.state = AwaitsRetry()
+            self._discard(task)
+        self._flight.show_output()
 
     def _switch(self, task: Task, reply: Logs | None = None) -> bool:
         """Let it run. Returns whether it was quiet."""
-        self._switchboard.install(self._own[task])
+        self._switchboard.install(task.process_state)
         was_quiet = False
         try:
             with self._flight.running(task):
                 task.resume(reply)
             was_quiet = isinstance(task.state, AwaitsPass) and task.state.was_quiet
         finally:
-            self._own[task] = self._switchboard.take_out(was_quiet=was_quiet)
+            task.process_state = self._switchboard.take_out(was_quiet=was_quiet)
         return was_quiet
 
     def _look_for_changes(self, *, by_oldest: bool, may_put_off: bool) -> None:
@@ -250,14 +237,13 @@ class TogetherRunner:
         if not by_oldest:
             self._switchboard.restore_options()
         for task in tasks:
-            task.output.forget()
-            task.output.release()  # A log handler that it has made still writes there.
             self._discard(task)
-        self._queued.extendleft(task.evaluation for task in reversed(tasks))
+            task.output.release()  # A log handler that it has made still writes there.
+        self._flight.pending.extendleft(task.evaluation for task in reversed(tasks))
         tasks.clear()
 
     def _discard(self, task: Task) -> None:
-        self._own.pop(task, None)
+        task.output.forget()
         if self._effects:
             self._effects.undo(task)
 

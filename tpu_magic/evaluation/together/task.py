@@ -13,6 +13,7 @@ from greenlet import getcurrent, greenlet
 
 from tpu_magic.evaluation.runner import Evaluation, Outcome
 from tpu_magic.evaluation.together.output import Output
+from tpu_magic.evaluation.together.process_state import ProcessState
 from tpu_magic.fitting.engine import Logs
 from tpu_magic.fitting.on_jax.requests import Request
 from tpu_magic.fitting.on_jax.widths import Widths
@@ -79,6 +80,8 @@ class Clock:
 
 class Task:
     """One attempt at an evaluation. `number` is its place in the order of one at a time."""
+
+    process_state: ProcessState  # Its own, as of its last turn. The runner sets it.
 
     def __init__(
         self, number: int, evaluation: Evaluation, output: Output, run: Callable[["Task"], Outcome]
