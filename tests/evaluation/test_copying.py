@@ -7,7 +7,7 @@ from collections import OrderedDict, deque
 import numpy as np
 import pytest
 
-from tpu_magic.evaluation.isolation.copying import Copies
+from tpu_magic.evaluation.isolation.copying import Snapshots
 
 pytestmark = pytest.mark.once
 
@@ -24,11 +24,11 @@ CHANGES = {
 @pytest.mark.parametrize("kind", CHANGES)
 def test_a_change_is_seen_and_undone(kind):
     make, change, read = CHANGES[kind]
-    value, copies = make(), Copies()
-    copies.add("value", value)
-    assert not copies.changed()
+    value, snapshots = make(), Snapshots()
+    snapshots.add("value", value)
+    assert not snapshots.changed()
     change(value)
-    assert [one.name for one in copies.restore()] == ["value"]
+    assert [one.name for one in snapshots.restore()] == ["value"]
     assert read(value) == read(make())
 
 

@@ -1,7 +1,12 @@
-"""The one way to copy what evaluations share, to see that it has changed, and to put it back.
+"""Snapshots: the one way to see that a shared value has changed, and to put it back.
 
-A copy is shallow: that of a list knows which objects the list held. Each of those needs a copy of
-its own, and whoever fills a `Copies` decides how deep to go.
+A snapshot is shallow: a list's knows which objects the list held. Each of those needs a snapshot
+of its own, and whoever fills a `Snapshots` decides how deep to go.
+
+    snapshots = Snapshots()
+    snapshots.add("scores", scores)
+    scores.append(0.9)
+    snapshots.restore()  # Takes 0.9 out again, and returns the snapshot named "scores".
 """
 
 import copy
@@ -19,7 +24,7 @@ import pandas as pd
 from tpu_magic.data.arrays import is_sparse
 
 _SCALARS = (int, float, str, bytes, np.generic)
-_BYTES_OF_AN_ITEM = 200  # Of an array, which take as long to compare as one item of a list.
+_BYTES_OF_AN_ITEM = 200  # So many bytes of an array compare as fast as one item of a list.
 _SAMPLED_ROWS, _SAMPLED_BYTES = 100, 1 << 19
 
 
@@ -30,7 +35,7 @@ def own_copy(value: Any) -> Any:
     return list(map(own_copy, value)) if type(value) is list else value
 
 
-class Copy(ABC):
+class Snapshot(ABC):
     """What `value` held when this was made."""
 
     is_whole = True  # Otherwise it is a sample, which can show a change and cannot undo it.
@@ -40,11 +45,11 @@ class Copy(ABC):
         self.size = size  # The work of comparing it, in bytes.
         self._before = self._take()
 
-    def again(self) -> "Copy":
-        """Of the same value, as it is now."""
+    def again(self) -> "Snapshot":
+        """A new snapshot of the same value."""
         return copy.copy(self).retaken()
 
-    def retaken(self) -> "Copy":
+    def retaken(self) -> "Snapshot":
         self._before = self._take()
         return self
 
@@ -58,19 +63,19 @@ class Copy(ABC):
     def _take(self) -> Any: ...
 
 
-class Copies:
+class Snapshots:
     """Tables are copied whole for as long as they fit in `room` bytes, and sampled after that."""
 
     def __init__(self, room: float = math.inf) -> None:
         self.size = 0
         self._room = room
-        self._copies: list[Copy] = []
+        self._snapshots: list[Snapshot] = []
 
-    def __iter__(self) -> Iterator[Copy]:
-        return iter(self._copies)
+    def __iter__(self) -> Iterator[Snapshot]:
+        return iter(self._snapshots)
 
-    def add(self, name: str, value: Any) -> Copy | None:
-        """Copy a container or a table. None for anything else."""
+    def add(self, name: str, value: Any) -> Snapshot | None:
+        """Take a snapshot of a container or a table. None for anything else."""
         made = _of_container(name, value)
         if made is None and (table := _kind_of_table(value)):
             kind, size = table
@@ -78,16 +83,16 @@ class Copies:
             made = kind(name, value, size) if fits else _Sample(name, value, kind, size)
         return made and self.keep(made)
 
-    def keep(self, made: Copy) -> Copy:
-        self._copies.append(made)
+    def keep(self, made: Snapshot) -> Snapshot:
+        self._snapshots.append(made)
         self.size += made.size
         return made
 
-    def changed(self, largest: float = math.inf) -> list[Copy]:
-        return [one for one in self._copies if one.size <= largest and not one.is_same()]
+    def changed(self, largest: float = math.inf) -> list[Snapshot]:
+        return [one for one in self._snapshots if one.size <= largest and not one.is_same()]
 
-    def restore(self) -> list[Copy]:
-        """Returns those that had changed."""
+    def restore(self) -> list[Snapshot]:
+        """Put every value back. Returns the snapshots of those that had changed."""
         changed = self.changed()
         for one in changed:
             one.restore()
@@ -99,7 +104,7 @@ class Copies:
             one.retaken()
 
 
-class Members(Copy):
+class Members(Snapshot):
     """The attributes that `read` gives of an object, class or module."""
 
     def __init__(self, name: str, value: Any, read: Callable[[Any], Mapping[str, Any]]) -> None:
@@ -131,7 +136,7 @@ class Members(Copy):
                 vars(owner)[name] = self._before[name]
 
 
-class Trainable(Copy):
+class Trainable(Snapshot):
     """Whether a Keras variable is trainable."""
 
     def _take(self) -> bool:
@@ -144,7 +149,7 @@ class Trainable(Copy):
         self.value.trainable = self._before
 
 
-class Weight(Copy):
+class Weight(Snapshot):
     """A Keras variable. JAX's arrays never change, so one that is still in place is not read."""
 
     def _take(self) -> np.ndarray[Any, Any]:
@@ -172,8 +177,8 @@ class Weight(Copy):
         return is_of_jax and not array.is_deleted() and array is self._array()
 
 
-class _Dict(Copy):
-    """It uses the methods of the plain type, because Keras's subclasses keep books."""
+class _Dict(Snapshot):
+    """A dict, restored by the methods of the plain type, because Keras's subclasses keep books."""
 
     def _take(self) -> tuple[list[Any], list[Any]]:
         return list(self.value), list(self.value.values())
@@ -188,7 +193,7 @@ class _Dict(Copy):
         kind.update(self.value, zip(*self._before, strict=True))
 
 
-class _Collection(Copy):
+class _Collection(Snapshot):
     def _take(self) -> Any:
         return set(self.value) if isinstance(self.value, set) else list(self.value)
 
@@ -203,7 +208,7 @@ class _Collection(Copy):
         (set.update if kind is set else kind.extend)(self.value, self._before)
 
 
-class _Array(Copy):
+class _Array(Snapshot):
     def _take(self) -> np.ndarray[Any, Any]:
         return np.array(self.value)
 
@@ -214,7 +219,7 @@ class _Array(Copy):
         np.copyto(self.value, self._before)
 
 
-class _Frame(Copy):
+class _Frame(Snapshot):
     def _take(self) -> Any:
         return self.value.copy()
 
@@ -226,8 +231,8 @@ class _Frame(Copy):
         type(self.value).__init__(self.value, self._before, copy=True)
 
 
-class _Sparse(Copy):
-    """By its values, because SciPy sorts a CSR matrix's entries in place as it reads them."""
+class _Sparse(Snapshot):
+    """A sparse matrix, compared by its values, because SciPy sorts its entries as it reads them."""
 
     def _take(self) -> Any:
         matrix = self.value.copy()
@@ -244,17 +249,17 @@ class _Sparse(Copy):
         vars(self.value).update(vars(self._before.copy()))
 
 
-class _Sample(Copy):
+class _Sample(Snapshot):
     """Evenly spaced rows of a table."""
 
     is_whole = False
 
-    def __init__(self, name: str, value: Any, kind: type[Copy], size: int) -> None:
+    def __init__(self, name: str, value: Any, kind: type[Snapshot], size: int) -> None:
         step = min(value.shape[0] // _SAMPLED_ROWS, size // _SAMPLED_BYTES) if value.shape else 0
         self._kind, self._rows = kind, slice(None, None, step) if step else None
         super().__init__(name, value)
 
-    def _take(self) -> Copy:
+    def _take(self) -> Snapshot:
         return self._kind(self.name, self._sampled())
 
     def is_same(self) -> bool:
@@ -273,7 +278,7 @@ class _Sample(Copy):
 _COLLECTIONS = (list, set, deque, bytearray)
 
 
-def _of_container(name: str, value: Any) -> Copy | None:
+def _of_container(name: str, value: Any) -> Snapshot | None:
     kind = type(value)  # TensorFlow has proxies that only claim to be dicts.
     if not issubclass(kind, (dict, *_COLLECTIONS)):
         return None
@@ -281,7 +286,7 @@ def _of_container(name: str, value: Any) -> Copy | None:
     return (_Dict if issubclass(kind, dict) else _Collection)(name, value, size)
 
 
-def _kind_of_table(value: Any) -> tuple[type[Copy], int] | None:
+def _kind_of_table(value: Any) -> tuple[type[Snapshot], int] | None:
     if isinstance(value, np.ndarray) and value.flags.writeable:
         return _Array, value.nbytes
     if isinstance(value, pd.DataFrame | pd.Series):
@@ -304,7 +309,7 @@ def _are_same(now: Collection[Any], before: Collection[Any]) -> bool:
 
 
 def _have_same_bits(now: Any, before: Any) -> bool:
-    """By its bits, NaN equals itself."""
+    """Unlike `==`, this finds NaN equal to itself."""
     now, before = np.asarray(now), np.asarray(before)
     if now.dtype != before.dtype or now.dtype.hasobject or now.itemsize not in (1, 2, 4, 8):
         return bool(now.tobytes() == before.tobytes())

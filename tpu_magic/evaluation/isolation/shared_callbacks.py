@@ -8,14 +8,14 @@ import keras
 from keras.callbacks import Callback, History, ModelCheckpoint
 
 from tpu_magic.common.notices import inform
-from tpu_magic.evaluation.isolation.copying import Copy, Members, own_copy
+from tpu_magic.evaluation.isolation.copying import Members, Snapshot, own_copy
 
 _MONITORS = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, ModelCheckpoint)
 _OF_EVERY_CALLBACK = frozenset(vars(Callback()))
 
 
 class SharedCallbacks:
-    """Those among `objects`, which the model function can reach when the scan begins."""
+    """The callbacks among `objects`, which the model function can reach when the scan begins."""
 
     def __init__(self, objects: Iterable[tuple[str, Any]]) -> None:
         self._at_start = {
@@ -27,12 +27,12 @@ class SharedCallbacks:
     def __contains__(self, value: Any) -> bool:
         return id(value) in self._at_start
 
-    def states(self) -> list[Copy]:
+    def states(self) -> list[Snapshot]:
         """What Keras has put in them so far."""
         return [Members("", callback, set_by_keras) for callback, _ in self._at_start.values()]
 
     def copy_lists(self) -> None:
-        """From now on, Keras adds to lists and dicts that no other evaluation has."""
+        """Give Keras lists and dicts to add to that no other evaluation has."""
         for callback, _ in self._at_start.values():
             vars(callback).update(own_copy(set_by_keras(callback)))
 

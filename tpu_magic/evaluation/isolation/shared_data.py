@@ -14,14 +14,14 @@ from tpu_magic.common.errors import UnsoundScan
 from tpu_magic.common.notices import inform
 from tpu_magic.data.arrays import leaves, map_leaves
 from tpu_magic.data.splits import Arguments
-from tpu_magic.evaluation.isolation.copying import Copies
+from tpu_magic.evaluation.isolation.copying import Snapshots
 
 ARGUMENT_NAMES = ("x_train", "y_train", "x_val", "y_val")
 _LARGEST_COPIED_ARRAY = 256 << 20
 _CURE = "Change a copy, as `x = x / 255` does, or change the data before the scan."
 
 
-class _CopiedArguments(Copies):
+class _ArgumentSnapshots(Snapshots):
     """Large arrays are read-only instead. Frames and sparse matrices cannot be made so."""
 
     def __init__(self, arguments: Arguments) -> None:
@@ -43,15 +43,15 @@ class SharedData:
 
     def __init__(self, *, takes_turns: bool = True) -> None:
         self._takes_turns = takes_turns
-        self._in_use: WeakValueDictionary[tuple[int, ...], Copies] = WeakValueDictionary()
-        self._last: Copies | None = None  # Held, as the next call is likely to need them.
+        self._in_use: WeakValueDictionary[tuple[int, ...], Snapshots] = WeakValueDictionary()
+        self._last: Snapshots | None = None  # Held, as the next call is likely to need them.
 
     @contextmanager
     def lent(self, arguments: Arguments) -> Iterator[Arguments]:
         """What to hand the function. A change in place is undone afterwards, or else refused."""
         key = tuple(map(id, arguments))
-        copies = self._in_use.get(key) or _CopiedArguments(arguments)
-        self._last = self._in_use[key] = copies
+        snapshots = self._in_use.get(key) or _ArgumentSnapshots(arguments)
+        self._last = self._in_use[key] = snapshots
         handed = protected(arguments)
         try:
             yield handed
@@ -64,7 +64,7 @@ class SharedData:
                 ) from error
             raise
         finally:
-            changed = copies.restore()
+            changed = snapshots.restore()
             _require_endless(arguments[0])
         if leaked := [one for one in changed if not (one.is_whole and self._takes_turns)]:
             raise UnsoundScan(
@@ -79,7 +79,7 @@ class SharedData:
 
 
 def protected(arguments: Arguments) -> Arguments:
-    """With read-only views in place of large arrays, which then need no copy and no watching."""
+    """The arguments with read-only views of large arrays, which then need no snapshot."""
     has_large = any(map(_is_large, leaves(arguments)))
     return map_leaves(_read_only_if_large, arguments) if has_large else arguments
 

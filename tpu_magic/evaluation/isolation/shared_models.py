@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_magic.evaluation.isolation.copying import Copies, Trainable, Weight
+from tpu_magic.evaluation.isolation.copying import Snapshots, Trainable, Weight
 from tpu_magic.upstream.keras_training import calls_of, tracker_of
 
 _TRACKING = (keras.Layer, keras.Optimizer, keras.Metric)
@@ -22,10 +22,10 @@ _ROOTS = (keras.Layer, keras.Optimizer, keras.Variable, keras.random.SeedGenerat
 
 
 class SharedModels:
-    """Those among `objects`, as they are now. It keeps one copy of their weights on the host."""
+    """A snapshot of the Keras objects among `objects`, with a copy of their weights on the host."""
 
     def __init__(self, objects: Iterable[tuple[str, Any]]) -> None:
-        self.structure = Copies()  # All but the values of variables.
+        self.structure = Snapshots()  # All but the values of variables.
         self._weights: dict[int, Weight] = {}
         self._generators: list[keras.random.SeedGenerator] = []
         self._seen: set[int] = set()

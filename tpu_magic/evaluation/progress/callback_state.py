@@ -28,7 +28,7 @@ class NotExact(Exception):
 
 
 class CallbackStates:
-    """Made when training begins. Keras's own callbacks can be saved, and others must not change."""
+    """The callbacks of one `fit`. Keras's own can be saved, and others must not change."""
 
     def __init__(self, callbacks: Sequence[Callback], model: keras.Model) -> None:
         self._callbacks, self._model = callbacks, model
@@ -108,6 +108,6 @@ def _checkpoint_files(callback: Callback) -> dict[str, Any]:
 
 
 def _numbered_files(callback: Callback) -> list[str]:
-    """Those of a path such as "epoch-{epoch:02d}.keras"."""
+    """The files that match a path such as "epoch-{epoch:02d}.keras"."""
     path = str(getattr(callback, "filepath", ""))
     return glob.glob(re.sub(r"\{.*?\}", "*", glob.escape(path)))

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_magic.evaluation.isolation.copying import Copies, Members, Weight
+from tpu_magic.evaluation.isolation.copying import Members, Snapshots, Weight
 from tpu_magic.identity import bytecode
 from tpu_magic.identity.provenance import has_users_state, is_users, members_of, state_of
 from tpu_magic.identity.reach import reach
@@ -25,7 +25,7 @@ _STOP_FLAGS = ("stop_training", "stop_evaluating", "stop_predicting")
 
 
 class CallbackWatch:
-    """Over `attributes()` and all that the methods of `kind` can reach, but for `model` itself."""
+    """Snapshots of `attributes()` and all that the methods of `kind` reach, but for `model`."""
 
     def __init__(
         self, attributes: Callable[[], Mapping[str, Any]], kind: type, model: keras.Model
@@ -34,32 +34,32 @@ class CallbackWatch:
             found = reach(kind, attributes()).variables
             return {f"{one.scope} {one.name}": one.value for one in found}
 
-        self._copies = Copies(room=0)  # Samples, because a callback often holds a whole data set.
-        self._copies.keep(Members("", kind, lambda _: attributes()))
-        self._copies.keep(Members("", kind, variables))
+        self._snapshots = Snapshots(room=0)  # Samples: a callback often holds a whole data set.
+        self._snapshots.keep(Members("", kind, lambda _: attributes()))
+        self._snapshots.keep(Members("", kind, variables))
         self._has_hidden_state = False
         self._known = set(map(id, (*model.variables, *getattr(model.optimizer, "variables", ()))))
         for name, value in reach(kind, attributes()).objects:
             self._add(name, value)
 
     def has_changed(self) -> bool:
-        return self._has_hidden_state or bool(self._copies.changed())
+        return self._has_hidden_state or bool(self._snapshots.changed())
 
     def _add(self, name: str, value: Any) -> None:
-        if self._copies.add(name, value):
+        if self._snapshots.add(name, value):
             return
         if isinstance(value, keras.Variable | keras.Layer):
             for variable in getattr(value, "variables", [value]):
                 if id(variable) not in self._known:
                     self._known.add(id(variable))
-                    self._copies.keep(Weight(name, variable))
+                    self._snapshots.keep(Weight(name, variable))
         elif isinstance(value, _CONSUMED) and not isinstance(value, io.IOBase):
             self._has_hidden_state = True
         elif isinstance(value, type):
             if is_users(value):
-                self._copies.keep(Members(name, value, members_of))
+                self._snapshots.keep(Members(name, value, members_of))
         elif has_users_state(value) and not isinstance(value, FunctionType | ModuleType):
-            self._copies.keep(Members(name, value, state_of))
+            self._snapshots.keep(Members(name, value, state_of))
 
 
 def settings_of(model: keras.Model) -> list[Any]:

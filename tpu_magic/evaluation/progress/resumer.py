@@ -26,7 +26,10 @@ from tpu_magic.upstream.keras_training import set_initial_epoch
 
 
 class Resumer(keras.callbacks.Callback):
-    """It comes after `watcher` and `callbacks`, so that it sees them at the end of their epoch."""
+    """The callback that saves one `fit`'s state, and takes it up again.
+
+    It comes after `watcher` and `callbacks`, so that it sees them at the end of their epoch.
+    """
 
     def __init__(
         self,
@@ -142,7 +145,7 @@ class Resumer(keras.callbacks.Callback):
         }
 
     def _variables(self) -> list[keras.Variable]:
-        """Those of the model include the seeds of its dropout."""
+        """All that training changes. The model's variables include the seeds of its dropout."""
         model = self.model
         optimizers = [model.optimizer, *vars(model).values()]  # A GAN has two of its own.
         found = {id(one): one for one in optimizers if isinstance(one, keras.Optimizer)}.values()
@@ -164,7 +167,7 @@ def _can_find_its_place(call: RunningFit) -> bool:
 
 
 def _rows_of(feed: Any) -> str:
-    """Of a stream only the layout, because it may shuffle. The run's identity has its source."""
+    """A digest of arrays, or the layout of a stream, which may shuffle and is in the identity."""
     if isinstance(feed, ArrayFeed):
         return feed.digest()
     return f"{feed.steps} of {map_leaves(lambda array: str(array.dtype), feed.stream.peek())}"

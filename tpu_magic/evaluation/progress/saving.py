@@ -25,12 +25,12 @@ class SavingBudget:
     def __init__(self) -> None:
         self._started = time.monotonic()
         self._spent = self._last_cost = 0.0
-        # For each that was refused, in the order of asking: since when it is unsaved.
+        # Since when each refused evaluation is unsaved, in the order of asking.
         self._refused: dict[int, float] = {}
 
     def allows_a_save(self, asker: int, unsaved_since: float) -> bool:
-        """Those that train together ask in turn. The one that has most to lose goes first."""
-        if asker in self._refused:  # Those that have not asked since its last turn have ended.
+        """Evaluations ask in turn. The one that has most to lose goes first."""
+        if asker in self._refused:  # Any that has not asked since its last turn has ended.
             for key in [*takewhile(lambda key: key != asker, self._refused), asker]:
                 del self._refused[key]
         is_first = unsaved_since <= min(self._refused.values(), default=unsaved_since)
@@ -46,7 +46,11 @@ class SavingBudget:
 
 
 class Progress:
-    """The saved states of one evaluation: a file for each of its fits."""
+    """The saved states of one evaluation: a file for each of its fits.
+
+    The `Resumer` of a fit takes a file's name from `next_file`, tries to `load` it as training
+    begins, and calls `save` after each epoch at which one `is_due`.
+    """
 
     def __init__(
         self, context: EvaluationContext, store: ProgressStore, budget: SavingBudget
@@ -63,7 +67,7 @@ class Progress:
         return f"fit-{self._fit_count - 1}.npz"
 
     def given_weights(self, model: keras.Model) -> dict[str, Any]:
-        """As a fit begins: the arrays, by digest, that the function will make again if it reruns.
+        """The arrays, by digest, that the function will make again if it reruns up to this fit.
 
         They are those of the large weights that no fit so far has trained, and need no saving.
         """

@@ -1,9 +1,13 @@
 """Training many evaluations in one device call, from the unchanged model function.
 
 Each evaluation runs in a greenlet (task.py), which pauses when `fit` is about to make a pass over
-the data (inside.py). The passes that wait for one program then run as one call (scheduler.py).
-Under `together="auto"`, two guards (effects.py, values.py) listen for anything by which this could
-end otherwise than one at a time. All but the oldest evaluation then start again (flight.py).
+the data (pausing.py). The passes that wait for one program then run as one call (scheduler.py).
+The runner (interleaving.py) gives the tasks their turns, each with its own random generators and
+settings (process_state.py) and its own output (output.py).
+
+Under `together="auto"`, guards look for anything by which this could end otherwise than one at a
+time: in the code (code_checks.py), in memory (values.py) and outside the process (effects.py).
+All but the oldest evaluation then start again (task_queue.py).
 """
 
 from collections.abc import Iterator
@@ -24,7 +28,7 @@ def open_together(setup: Setup, listener: Listener, device: str) -> Iterator[Run
     if not (is_wanted and Sessions().is_available and can_defer_values()):
         yield LocalRunner(setup, listener, device)
         return
-    from tpu_magic.evaluation.together.runner import TogetherRunner
+    from tpu_magic.evaluation.together.interleaving import TogetherRunner
 
     with TogetherRunner(setup, listener, device).opened() as runner:
         yield runner

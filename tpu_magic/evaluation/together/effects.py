@@ -17,8 +17,8 @@ import keras
 import tqdm
 
 from tpu_magic.common.patching import patched
-from tpu_magic.evaluation.together.flight import Flight
 from tpu_magic.evaluation.together.task import Task
+from tpu_magic.evaluation.together.task_queue import TaskQueue
 from tpu_magic.storage.drive import remove
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -51,8 +51,10 @@ _listening: list["EffectGuard"] = []
 
 
 class EffectGuard:
-    def __init__(self, flight: Flight) -> None:
-        self._flight = flight
+    """Hears an effect through an audit hook before it happens, and abandons the younger tasks."""
+
+    def __init__(self, queue: TaskQueue) -> None:
+        self._queue = queue
         self._ignored = _library_folders()
         # What an attempt may have made, and the next one must not find.
         self._made: WeakKeyDictionary[Task, list[Path]] = WeakKeyDictionary()
@@ -92,7 +94,7 @@ class EffectGuard:
                 self._file(os.path.join(callback.log_dir, "train"), writes=True)
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if (task := self._flight.current()) is None:
+        if (task := self._queue.current()) is None:
             return
         if event == "open":
             self._file(arguments[0], writes=bool(arguments[2] & _WRITING), spares_folders=True)
@@ -107,12 +109,12 @@ class EffectGuard:
                 for place in places:
                     self._file(arguments[place], writes=True, spares_folders=event == "os.mkdir")
         # Code that seeds everything sets the same variables in each trial.
-        elif event != "os.putenv" or not (self._flight.is_alone(task) or _is_set(*arguments)):
+        elif event != "os.putenv" or not (self._queue.is_alone(task) or _is_set(*arguments)):
             self._effect(_OTHERS[event])
 
     def _file(self, given: Any, *, writes: bool, spares_folders: bool = False) -> None:
         """`spares_folders` says that the call changes nothing if the path is a folder already."""
-        task = self._flight.current()
+        task = self._queue.current()
         if task is None or not isinstance(given, str | bytes | os.PathLike):
             return
         name = os.fsdecode(given)
@@ -130,8 +132,8 @@ class EffectGuard:
             self._effect("read the folders of other trials")
 
     def _effect(self, what: str) -> None:
-        if self._flight.current() and not _is_importing():
-            self._flight.separate(f"they {what}")
+        if self._queue.current() and not _is_importing():
+            self._queue.abandon_younger(f"they {what}")
 
     @contextmanager
     def _hearing(self, owner: Any, name: str, what: str) -> Iterator[None]:

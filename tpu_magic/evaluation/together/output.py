@@ -1,6 +1,6 @@
 """Showing what evaluations print, log and display in their own order.
 
-The oldest one's output shows as it comes. That of each other one is kept until its turn.
+The oldest one's output shows as it comes. Every other one's is kept until its turn.
 """
 
 import functools
@@ -14,7 +14,7 @@ from tpu_magic.common.patching import patched
 
 
 class Output:
-    """That of one evaluation."""
+    """What one evaluation shows. It is kept until `release`."""
 
     def __init__(self) -> None:
         self._kept: list[Callable[[], object]] | None = []

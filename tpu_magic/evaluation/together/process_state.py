@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from tpu_magic.backends.settings import Settings
-from tpu_magic.evaluation.isolation.copying import Copy
+from tpu_magic.evaluation.isolation.copying import Snapshot
 from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.upstream.keras_session import Sessions
@@ -32,12 +32,12 @@ class ProcessState:
     tensorflow_random: Any
     streams: tuple[TextIO, TextIO]
     warnings: list[Any]
-    callbacks: list[Copy]
+    callbacks: list[Snapshot]
     # Each part of a shared model that the evaluation has changed: before, and after.
-    model_parts: tuple[tuple[Copy, Copy], ...] = ()
+    model_parts: tuple[tuple[Snapshot, Snapshot], ...] = ()
 
 
-class Switchboard:
+class StateSwitcher:
     """Exchanges the process's state as evaluations take turns."""
 
     def __init__(self, models: SharedModels, callbacks: SharedCallbacks) -> None:

@@ -43,12 +43,12 @@ class _Waiting:
 
 
 @dataclass
-class _Seat:
-    """That of an evaluation which has begun to train."""
+class _Slot:
+    """The place on the devices of an evaluation that has begun to train."""
 
-    widths: Widths  # Those of the program that it last trained with.
+    widths: Widths  # For the program that it last trained with.
     lane: int = 0
-    variables: dict[int, Variables] = field(default_factory=dict)  # Those that may be in a stack.
+    variables: dict[int, Variables] = field(default_factory=dict)  # They may be in a stack.
 
 
 @dataclass
@@ -66,19 +66,19 @@ class Scheduler:
         self.reason = ""  # Why the last group that failed could not run.
         self._placement, self._asked = placement, asked
         self._stacks, self._groups = stacks, Groups(stacks, placement)
-        self._seats: dict[Task, _Seat] = {}
+        self._slots: dict[Task, _Slot] = {}
         self._widths: dict[Key, Widths] = {}
         self._waiting: dict[Task, _Waiting] = {}  # In the order in which they paused.
         self._launched: deque[_Launched] = deque()
         self._has_newcomers = False
 
     def has_trained(self, task: Task) -> bool:
-        return task in self._seats
+        return task in self._slots
 
     def widths_for(self, task: Task, request: Request) -> Widths:
         """Validation takes the widths of training, so that the weights stay in their stacks."""
-        if request.phase == "test" and task in self._seats:
-            return self._seats[task].widths
+        if request.phase == "test" and task in self._slots:
+            return self._slots[task].widths
         program = request.programs[0]
         if program.key not in self._widths:
             self._widths[program.key] = Widths(program, self._placement, self._asked)
@@ -89,15 +89,15 @@ class Scheduler:
         assert isinstance(request.calls, list)
         match = (request.programs[0].key, request.shared, id(widths))
         self._waiting[task] = _Waiting(request, widths, match)
-        self._has_newcomers |= task not in self._seats
+        self._has_newcomers |= task not in self._slots
 
     def release(self, task: Task) -> None:
-        """It has ended, or will not go on."""
+        """Forget a task that has ended, or will not go on."""
         self._waiting.pop(task, None)
         for group in self._launched:
             group.members.pop(task, None)
-        if seat := self._seats.pop(task, None):
-            for variables in seat.variables.values():
+        if slot := self._slots.pop(task, None):
+            for variables in slot.variables.values():
                 self._stacks.release(list(variables))
 
     def step(self) -> list[tuple[Task, Logs | None]]:
@@ -123,13 +123,13 @@ class Scheduler:
         group.widths.record(len(logs), group.width, group.run.steps)
         self.most_together = max(self.most_together, len(logs))
         in_order = sorted(group.members, key=lambda task: task.number)
-        return [(task, logs[self._seats[task].lane]) for task in in_order]
+        return [(task, logs[self._slots[task].lane]) for task in in_order]
 
     def _next_group(self) -> list[Task]:
-        begun = [task for task in self._waiting if task in self._seats]
+        begun = [task for task in self._waiting if task in self._slots]
         # Validation first, which brings evaluations that have drifted apart back into step.
         begun.sort(key=lambda task: self._waiting[task].request.phase == "train")
-        candidates = [*begun, *(task for task in self._waiting if task not in self._seats)]
+        candidates = [*begun, *(task for task in self._waiting if task not in self._slots)]
         if not candidates:
             return []
         first = self._waiting[candidates[0]]
@@ -174,8 +174,8 @@ class Scheduler:
             self._waiting = {task: members.pop(task) for task in tasks[1:]} | self._waiting
         else:
             try:
-                seats = map(self._seats.get, tasks)
-                if not all(seat and seat.widths is first.widths for seat in seats):
+                slots = map(self._slots.get, tasks)
+                if not all(slot and slot.widths is first.widths for slot in slots):
                     self._announce(tasks, first, group.width)
                 started = time.perf_counter()
                 requests = {lanes[task]: waiting.request for task, waiting in members.items()}
@@ -185,16 +185,16 @@ class Scheduler:
                 self._put_back(group, error)
                 return
         for task, waiting in members.items():
-            seat = self._seats.get(task) or self._seats.setdefault(task, _Seat(first.widths))
-            seat.widths, seat.lane = first.widths, lanes.get(task, seat.lane)
-            seat.variables[id(waiting.request.variables)] = waiting.request.variables
+            slot = self._slots.get(task) or self._slots.setdefault(task, _Slot(first.widths))
+            slot.widths, slot.lane = first.widths, lanes.get(task, slot.lane)
+            slot.variables[id(waiting.request.variables)] = waiting.request.variables
         self._launched.append(group)
 
     def _lanes(self, tasks: list[Task], width: int) -> dict[Task, int]:
         """Each keeps its lane where it can, since moving one means stacking all of them again."""
         if width == 1:
             return {}
-        last = {self._seats[task].lane: task for task in tasks if task in self._seats}
+        last = {self._slots[task].lane: task for task in tasks if task in self._slots}
         kept = {task: lane for lane, task in last.items() if lane < width}
         free = (lane for lane in range(width) if lane not in last)
         return {task: kept[task] if task in kept else next(free) for task in tasks}
@@ -202,7 +202,7 @@ class Scheduler:
     def _compile_ahead(self) -> None:
         groups: dict[tuple[Any, ...], list[Task]] = {}
         for task, waiting in self._waiting.items():
-            if task not in self._seats:
+            if task not in self._slots:
                 groups.setdefault(waiting.match, []).append(task)
         for tasks in groups.values():
             first = self._waiting[tasks[0]]

@@ -36,13 +36,13 @@ class AwaitsPass:
 
 @dataclass(frozen=True)
 class AwaitsTurn:
-    """It has to train by itself, and does so once the older ones have ended."""
+    """The task has to train by itself, and does so once the older ones have ended."""
 
     widths: Widths | None = None
 
 
 class AwaitsRetry:
-    """It has failed beside others, and runs once more when none of them is left."""
+    """The task has failed beside others, and runs once more when none of them is left."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ TaskState = Executing | AwaitsPass | AwaitsTurn | AwaitsRetry | Finished | Unwin
 
 @dataclass
 class Clock:
-    """From the time that an evaluation took, to its share of the scan's time."""
+    """The corrections that turn the time an evaluation took into its share of the scan's time."""
 
     paused: float = 0.0
     paused_in_fit: float = 0.0
@@ -79,7 +79,13 @@ class Clock:
 
 
 class Task:
-    """One attempt at an evaluation. `number` is its place in the order of one at a time."""
+    """One attempt at an evaluation. `number` is its place in the order of one at a time.
+
+    The runner calls `resume`, which returns when the task's greenlet calls `pause` or ends:
+
+        task.resume()  # Runs the model function up to its first pass: the state is AwaitsPass.
+        task.resume(logs)  # `pause` returns the logs, and `fit` goes on to its next pass.
+    """
 
     process_state: ProcessState  # Its own, as of its last turn. The runner sets it.
 
@@ -109,7 +115,7 @@ class Task:
         self._greenlet.switch(reply)
 
     def pause(self, state: AwaitsPass | AwaitsTurn, *, is_in_fit: bool) -> Logs | None:
-        """From inside. Returns what `resume` is given."""
+        """Switch from the task's greenlet to the runner. Returns what `resume` is given."""
         self.stop_if_unwinding()
         self.state, started = state, time.perf_counter()
         reply: Logs | None = self._greenlet.parent.switch()
@@ -121,7 +127,7 @@ class Task:
         return reply
 
     def stop_if_unwinding(self) -> None:
-        """From inside, and at every chance, in case the function has caught the error."""
+        """Raise in the task's greenlet. Called often, because the function may catch the error."""
         if isinstance(self.state, Unwinding):
             raise self.state.error
 

@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 import psutil
 
-from tpu_magic.evaluation.isolation.copying import Copies, Members
+from tpu_magic.evaluation.isolation.copying import Members, Snapshots
 from tpu_magic.evaluation.isolation.shared_callbacks import set_by_keras
 from tpu_magic.evaluation.isolation.shared_data import ARGUMENT_NAMES, protected
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
@@ -51,17 +51,17 @@ class Unwatchable(Exception):
 
 
 class ValueGuard:
-    """From when a second evaluation joins the first, until one is left."""
+    """Snapshots of what evaluations can reach, from when a second joins until one is left."""
 
     def __init__(self, setup: Setup, models: SharedModels) -> None:
         self._setup, self._models = setup, models
-        self._copies = Copies(room=psutil.virtual_memory().available // 4)
+        self._snapshots = Snapshots(room=psutil.virtual_memory().available // 4)
         self._seen: dict[int, Any] = {}
         self._homes: set[types.ModuleType] = set()  # The modules of the user's functions.
         self.is_overdue = False  # Whether the last look left out the large values.
 
     def watch(self, evaluation: Evaluation) -> None:
-        """Take in what it can reach. Raises Unwatchable."""
+        """Add snapshots of what it can reach. Raises Unwatchable."""
         data = protected(self._setup.splits.arguments(evaluation.split))
         named = {
             "the model function": self._setup.model,
@@ -74,58 +74,58 @@ class ValueGuard:
             name, value = waiting.popleft()
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
-                if hidden := tuple(self._copy(name, value)):
+                if hidden := tuple(self._snapshot(name, value)):
                     waiting += [(name, part) for _, part in self._reach({name: hidden})]
 
     def change(self, *, may_put_off: bool = False) -> str | None:
         """What has changed. Large values are compared once for all younger ones in a row."""
-        self.is_overdue = may_put_off and self._copies.size > _SMALL_TOTAL_BYTES
-        for one in self._copies.changed(_SMALL_VALUE_BYTES if self.is_overdue else math.inf):
+        self.is_overdue = may_put_off and self._snapshots.size > _SMALL_TOTAL_BYTES
+        for one in self._snapshots.changed(_SMALL_VALUE_BYTES if self.is_overdue else math.inf):
             if isinstance(one, Members) and isinstance(one.value, types.ModuleType):
                 return f"they change the global `{one.differing()[0]}`"
             return f"they change `{one.name}`"
         return None
 
     def accept(self) -> None:
-        self._copies.retake()
+        self._snapshots.retake()
 
     def restore(self) -> None:
-        self._copies.restore()
+        self._snapshots.restore()
 
     def _reach(self, named: dict[str, Any]) -> list[tuple[str, Any]]:
         unseen = {name: one for name, one in named.items() if id(one) not in self._seen}
         return reach(None, unseen).objects
 
-    def _copy(self, name: str, value: Any) -> Iterable[Any]:
+    def _snapshot(self, name: str, value: Any) -> Iterable[Any]:
         """Copy the state of `value` itself, and return what it holds that `reach` leaves out."""
         if value in self._models or any(value is own for own in _PROCESS_GENERATORS):
             return ()  # Each evaluation has a state of its own in these.
         if inspect.isroutine(value) and getattr(value, "__name__", "") in CLOCKS:
             raise Unwatchable(f"they read a clock, `{name}`, which would run on while others train")
-        if made := self._copies.add(name, value):
+        if made := self._snapshots.add(name, value):
             if not made.is_whole:
                 raise Unwatchable("their data is too large to be watched for changes")
             return [vars(value)] if has_users_state(value) and hasattr(value, "__dict__") else ()
         if isinstance(value, types.FunctionType) and is_users(value):
             if hazard := hazard_in(value):
                 raise Unwatchable(hazard)
-            self._copies.keep(Members(name, value, vars))
+            self._snapshots.keep(Members(name, value, vars))
             if (home := sys.modules.get(value.__module__)) and home not in self._homes:
                 self._homes.add(home)
-                self._copies.keep(Members(name, home, _defined_in))
+                self._snapshots.keep(Members(name, home, _defined_in))
             return vars(value).values()
         if isinstance(value, type | types.ModuleType) and is_users(value):
-            self._copies.keep(Members(name, value, _defined_in))
+            self._snapshots.keep(Members(name, value, _defined_in))
         elif inspect.isbuiltin(value):
             return [value.__self__]  # As in `note = scores.append`.
         elif isinstance(value, keras.callbacks.Callback):
-            self._copies.keep(Members(name, value, _not_set_by_keras))
+            self._snapshots.keep(Members(name, value, _not_set_by_keras))
             functions = (one for one in vars(value).values() if callable(one))
             return [one for one in functions if not isinstance(one, keras.Layer)]
         elif _is_stateless(value):
             return ()
         elif _has_only_attributes(value) and not isinstance(value, _WITH_VARIABLES):
-            self._copies.keep(Members(name, value, vars))
+            self._snapshots.keep(Members(name, value, vars))
             return vars(value).values()
         else:
             kind = type(value).__name__
@@ -134,7 +134,7 @@ class ValueGuard:
 
 
 def _defined_in(owner: type | types.ModuleType) -> dict[str, Any]:
-    """Without what Python adds as code runs, such as `__warningregistry__` and submodules."""
+    """Its members, without those that Python adds, such as `__warningregistry__` and submodules."""
     items = vars(owner).items()
     return {k: v for k, v in items if type(v) is not types.ModuleType and str(k)[:2] != "__"}
 

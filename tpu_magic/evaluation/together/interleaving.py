@@ -9,10 +9,9 @@ from tpu_magic.common.notices import muted
 from tpu_magic.evaluation.evaluating import Evaluator
 from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Setup
 from tpu_magic.evaluation.together.effects import EffectGuard
-from tpu_magic.evaluation.together.flight import Flight
-from tpu_magic.evaluation.together.inside import Inside
 from tpu_magic.evaluation.together.output import routing
-from tpu_magic.evaluation.together.process_state import Switchboard
+from tpu_magic.evaluation.together.pausing import PausingObserver
+from tpu_magic.evaluation.together.process_state import StateSwitcher
 from tpu_magic.evaluation.together.scheduler import Room, Scheduler
 from tpu_magic.evaluation.together.task import (
     Abandoned,
@@ -23,6 +22,7 @@ from tpu_magic.evaluation.together.task import (
     Task,
     Unwinding,
 )
+from tpu_magic.evaluation.together.task_queue import TaskQueue
 from tpu_magic.evaluation.together.values import Unwatchable, ValueGuard
 from tpu_magic.fitting.engine import Logs
 from tpu_magic.fitting.on_jax.requests import gatherer
@@ -31,27 +31,34 @@ from tpu_magic.fitting.on_jax.state import Placement
 
 
 class TogetherRunner:
+    """The `Runner` that interleaves evaluations on one thread, so that they can share device calls.
+
+    `submit` runs a new task until its first pass over the data. `wait` lets the scheduler run the
+    passes that wait, and resumes each task with its logs, until one has an outcome to hand on.
+    After each turn, the guards look for something that the tasks have shared.
+    """
+
     def __init__(self, setup: Setup, listener: Listener, device: str) -> None:
         self.device = device
         self._setup, self._listener = setup, listener
         asked = None if setup.together == "auto" else setup.together
         placement = Placement()
         self._evaluator = evaluator = Evaluator(setup)
-        self._flight = flight = Flight()
+        self._queue = queue = TaskQueue()
         self._stacks = Stacks(placement)
         self._scheduler = Scheduler(placement, self._stacks, asked)
         self._room = Room(placement, asked)
-        self._effects = EffectGuard(flight) if asked is None else None
+        self._effects = EffectGuard(queue) if asked is None else None
         self._values: ValueGuard | None = None
-        self._switchboard = Switchboard(evaluator.shared_models, evaluator.shared_callbacks)
-        self._outside = self._switchboard.save()  # That of the scan itself.
+        self._switcher = StateSwitcher(evaluator.shared_models, evaluator.shared_callbacks)
+        self._outside = self._switcher.save()  # The state of the scan itself.
         self._replies: deque[tuple[Task, Logs | None]] = deque()
 
     @contextmanager
     def opened(self) -> Iterator["TogetherRunner"]:
         with ExitStack() as stack:
             stack.enter_context(self._stacks.in_use())
-            stack.enter_context(routing(self._flight.output))
+            stack.enter_context(routing(self._queue.output))
             if self._effects:
                 stack.enter_context(self._effects.listening())
             try:
@@ -68,27 +75,27 @@ class TogetherRunner:
 
     @property
     def note(self) -> str:
-        return self._flight.note(self._scheduler.reason)
+        return self._queue.note(self._scheduler.reason)
 
     @property
     def has_room(self) -> bool:
-        flight = self._flight
-        if not flight.tasks and not flight.pending:
+        queue = self._queue
+        if not queue.tasks and not queue.pending:
             return True
-        if flight.reason or self._replies or self._deliverable():
+        if queue.reason or self._replies or self._deliverable():
             return False
-        is_training = isinstance(flight.tasks[0].state, AwaitsPass)
-        return is_training and self._room.admits([task.state for task in flight.live()])
+        is_training = isinstance(queue.tasks[0].state, AwaitsPass)
+        return is_training and self._room.admits([task.state for task in queue.live()])
 
     def submit(self, evaluation: Evaluation) -> None:
-        flight = self._flight
+        queue = self._queue
         with self._taking_turns():
-            if flight.tasks and self._effects and not flight.reason:
+            if queue.tasks and self._effects and not queue.reason:
                 self._watch(evaluation)
-            if flight.pending or (flight.tasks and flight.reason):
-                flight.pending.append(evaluation)
+            if queue.pending or (queue.tasks and queue.reason):
+                queue.pending.append(evaluation)
             else:
-                self._begin(flight.start(evaluation, self._run))
+                self._begin(queue.start(evaluation, self._run))
 
     def wait(self) -> tuple[int, Outcome]:
         with self._taking_turns():
@@ -97,30 +104,30 @@ class TogetherRunner:
             task, outcome = ready
             # A global callback ends up as the last evaluation has left it.
             self._outside = replace(self._outside, callbacks=task.process_state.callbacks)
-        self._flight.tasks.remove(task)
-        if not self._flight.tasks:
+        self._queue.tasks.remove(task)
+        if not self._queue.tasks:
             self._room.training_went_on()
         return task.evaluation.key, outcome
 
     def _deliverable(self) -> tuple[Task, Outcome] | None:
         """Under "auto", one may still have to start again until the older ones have ended."""
-        for task in self._flight.tasks[: 1 if self._effects else None]:
+        for task in self._queue.tasks[: 1 if self._effects else None]:
             if isinstance(task.state, Finished):
                 return task, task.state.outcome
         return None
 
     def _advance(self) -> None:
-        first = next(self._flight.live(), None)
-        if not self._flight.tasks:
-            self._begin(self._flight.start(self._flight.pending.popleft(), self._run))
+        first = next(self._queue.live(), None)
+        if not self._queue.tasks:
+            self._begin(self._queue.start(self._queue.pending.popleft(), self._run))
         elif first is None:
-            self._begin(self._flight.retry_oldest(self._run_again))
+            self._begin(self._queue.retry_oldest(self._run_again))
         elif isinstance(first.state, AwaitsTurn):
             self._resume(first)
         elif self._replies:
             self._reply()
         else:
-            self._switchboard.install(self._outside)
+            self._switcher.install(self._outside)
             self._replies.extend(self._scheduler.step())
             self._room.training_went_on()
 
@@ -134,63 +141,63 @@ class TogetherRunner:
 
     @contextmanager
     def _taking_turns(self) -> Iterator[None]:
-        self._outside = self._switchboard.save()
+        self._outside = self._switcher.save()
         try:
             yield
         finally:
-            self._switchboard.install(self._outside)
+            self._switcher.install(self._outside)
 
     def _tell(self, key: int, event: Event) -> bool:
         """What the listener shows and writes is the scan's, and not the evaluation's."""
-        if task := self._flight.current():
+        if task := self._queue.current():
             task.stop_if_unwinding()
         stdout, stderr = self._outside.streams
-        with self._flight.running(None), redirect_stdout(stdout), redirect_stderr(stderr):
+        with self._queue.running(None), redirect_stdout(stdout), redirect_stderr(stderr):
             return self._listener(key, event)
 
     def _watch(self, evaluation: Evaluation) -> None:
-        """What the first has changed until now, the others would also find one at a time."""
+        """Watching starts with the second task, which would see the first one's changes anyway."""
         try:
             if self._values is None:
                 self._values = ValueGuard(self._setup, self._evaluator.shared_models)
-                self._values.watch(self._flight.tasks[0].evaluation)
+                self._values.watch(self._queue.tasks[0].evaluation)
             self._values.watch(evaluation)
         except Unwatchable as error:
-            self._flight.take_turns(str(error))
+            self._queue.go_one_at_a_time(str(error))
 
     def _run(self, task: Task, *, may_pause: bool = True) -> Outcome:
         """The body of a task's greenlet."""
-        flight = self._flight
-        inside = Inside(task, flight, self._scheduler, self._switchboard, self._effects)
-        if may_pause and not flight.reason:
-            gatherer.set(inside.gather)
+        queue = self._queue
+        observer = PausingObserver(task, queue, self._scheduler, self._switcher, self._effects)
+        if may_pause and not queue.reason:
+            gatherer.set(observer.gather)
         # A younger one may start again. Its output is then dropped, but would count as said.
-        with nullcontext() if flight.is_oldest(task) else muted():
-            outcome = self._evaluator.run(task.evaluation, self._tell, inside)
-        if reason := self._switchboard.changed_option():
-            flight.separate(reason)
-        flight.obstacle = flight.obstacle or outcome.result.ordinary_reason or ""
+        with nullcontext() if queue.is_oldest(task) else muted():
+            outcome = self._evaluator.run(task.evaluation, self._tell, observer)
+        if reason := self._switcher.changed_option():
+            queue.abandon_younger(reason)
+        queue.obstacle = queue.obstacle or outcome.result.ordinary_reason or ""
         return outcome
 
     def _run_again(self, task: Task) -> Outcome:
         outcome = self._run(task, may_pause=False)
         if outcome.result.status != "failed":
-            self._flight.separate("one failed beside others, and not alone")
+            self._queue.abandon_younger("one failed beside others, and not alone")
         return outcome
 
     def _begin(self, task: Task) -> None:
-        self._switchboard.install(self._outside)
-        task.process_state = self._switchboard.fork(task.output.streams())
+        self._switcher.install(self._outside)
+        task.process_state = self._switcher.fork(task.output.streams())
         if self._effects:
             self._effects.begin(task)
         self._resume(task)
 
     def _resume(self, task: Task, reply: Logs | None = None) -> None:
-        flight = self._flight
-        is_oldest = flight.is_oldest(task)
+        queue = self._queue
+        is_oldest = queue.is_oldest(task)
         if is_oldest and self._values and self._values.is_overdue:
             self._look_for_changes(by_oldest=False, may_put_off=False)
-        if flight.is_alone(task):
+        if queue.is_alone(task):
             self._values = None  # Alone, it may change what it likes.
         if not self._switch(task, reply):
             self._look_for_changes(by_oldest=is_oldest, may_put_off=not is_oldest)
@@ -201,33 +208,33 @@ class TogetherRunner:
 
     def _finish(self, task: Task, outcome: Outcome) -> None:
         self._scheduler.release(task)
-        self._switchboard.install(self._outside)
+        self._switcher.install(self._outside)
         if outcome.result.status == "failed" and self._effects and task.had_company:
             task.state = AwaitsRetry()
             self._discard(task)
-        self._flight.show_output()
+        self._queue.show_output()
 
     def _switch(self, task: Task, reply: Logs | None = None) -> bool:
-        """Let it run. Returns whether it was quiet."""
-        self._switchboard.install(task.process_state)
+        """Run the task until it pauses or ends. True if none of the user's code ran."""
+        self._switcher.install(task.process_state)
         was_quiet = False
         try:
-            with self._flight.running(task):
+            with self._queue.running(task):
                 task.resume(reply)
             was_quiet = isinstance(task.state, AwaitsPass) and task.state.was_quiet
         finally:
-            task.process_state = self._switchboard.take_out(was_quiet=was_quiet)
+            task.process_state = self._switcher.take_out(was_quiet=was_quiet)
         return was_quiet
 
     def _look_for_changes(self, *, by_oldest: bool, may_put_off: bool) -> None:
-        values = None if self._flight.abandoned else self._values
+        values = None if self._queue.abandoned else self._values
         if values and (reason := values.change(may_put_off=may_put_off)):
-            self._flight.separate(reason)
+            self._queue.abandon_younger(reason)
         self._start_again(by_oldest=by_oldest)
 
     def _start_again(self, *, by_oldest: bool) -> None:
         """Only the oldest's changes stay. The others may also make more on their way out."""
-        if not (tasks := self._flight.abandoned):
+        if not (tasks := self._queue.abandoned):
             return
         if self._values and by_oldest:
             self._values.accept()
@@ -235,11 +242,11 @@ class TogetherRunner:
         if self._values:
             self._values.restore()
         if not by_oldest:
-            self._switchboard.restore_options()
+            self._switcher.restore_options()
         for task in tasks:
             self._discard(task)
             task.output.release()  # A log handler that it has made still writes there.
-        self._flight.pending.extendleft(task.evaluation for task in reversed(tasks))
+        self._queue.pending.extendleft(task.evaluation for task in reversed(tasks))
         tasks.clear()
 
     def _discard(self, task: Task) -> None:
@@ -255,11 +262,11 @@ class TogetherRunner:
             self._scheduler.release(task)
 
     def _close(self, error: type[BaseException]) -> None:
-        flight = self._flight
-        tasks = list(flight.live())
+        queue = self._queue
+        tasks = list(queue.live())
         for task in tasks:
             task.state = Unwinding(error if self._scheduler.has_trained(task) else Abandoned)
         with self._taking_turns():
             self._start_again(by_oldest=True)
             self._unwind(tasks)
-        flight.end()
+        queue.end()

@@ -13,13 +13,15 @@ from tpu_magic.evaluation.together.output import Output
 from tpu_magic.evaluation.together.task import Abandoned, Finished, Task, Unwinding
 
 
-class Flight:
+class TaskQueue:
+    """The tasks in the order in which they would run one at a time, and why they must, if so."""
+
     def __init__(self) -> None:
-        self.tasks: list[Task] = []  # Those whose outcomes have not been handed on.
-        self.abandoned: list[Task] = []  # Those that the runner has yet to unwind.
+        self.tasks: list[Task] = []  # Started, and their outcomes not yet handed on.
+        self.abandoned: list[Task] = []  # The runner has yet to unwind them.
         self.pending: deque[Evaluation] = deque()  # Submitted, and to start one at a time.
         self._started = 0
-        # For each evaluation that has fitted, by its key: whether it did so in a lane.
+        # Whether each evaluation that has fitted did so in a lane, by its key.
         self.in_lanes: dict[int, bool] = {}
         self.programs: set[object] = set()
         self.reason = ""  # Why they go one at a time from now on.
@@ -28,7 +30,7 @@ class Flight:
         self._unshown: deque[Task] = deque()  # The first one's output shows as it comes.
 
     def current(self) -> Task | None:
-        """The one whose own code is running on this thread."""
+        """The task whose own code is running on this thread."""
         return self._current if self._current and self._current.is_current else None
 
     def output(self) -> Output | None:
@@ -69,13 +71,13 @@ class Flight:
         self.tasks[0] = self._unshown[self._unshown.index(failed)] = task
         return task
 
-    def take_turns(self, reason: str) -> None:
-        """Start no more side by side. Those in flight keep their work, and go on one by one."""
+    def go_one_at_a_time(self, reason: str) -> None:
+        """Start no more side by side. Started tasks keep their work, and go on one by one."""
         self.reason = self.reason or reason
 
-    def separate(self, reason: str) -> None:
+    def abandon_younger(self, reason: str) -> None:
         """Abandon all but the oldest. It never pauses: if called in a younger one, it raises."""
-        self.take_turns(reason)
+        self.go_one_at_a_time(reason)
         for task in self.tasks[1:]:
             task.state = Unwinding(Abandoned)
             self.abandoned.append(task)
