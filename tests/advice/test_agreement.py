@@ -183,7 +183,10 @@ def test_distributions_come_back_as_optunas_also_from_an_earlier_release(monkeyp
 
 
 def test_each_irrelevant_parameter_has_a_row_and_the_summary_has_one_line_for_all():
-    result = quick_scan(rising, {"a": [0, 1, 2, 3]} | {name: [0, 1] for name in "bcd"})
+    def reading_all(*call):
+        return {"val_loss": 1 + call[4]["a"] + 0 * sum(call[4][name] for name in "bcd")}
+
+    result = quick_scan(reading_all, {"a": [0, 1, 2, 3]} | {name: [0, 1] for name in "bcd"})
     assert result.advice.query("kind == 'irrelevant'")["parameter"].tolist() == list("bcd")
     assert repr(result).count("advice (irrelevant)") == 1
     assert "`b`, `c` and `d` made no clear difference" in repr(result)
