@@ -234,3 +234,16 @@ def test_distributions_are_stored_as_numbers():
 def test_a_range_of_any_size_can_be_sampled_and_shown():
     assert len(quick_scan(params={"b": range(2**64)}, round_limit=3).data) == 3
     assert "3 of 3 trials" in repr(tpu_magic.load("quick"))
+
+
+@pytest.mark.once
+def test_a_trial_that_its_function_pruned_stays_pruned_without_a_pruner():
+    def function(*call):
+        if call[4]["a"] == 2:
+            raise optuna.TrialPruned
+        return {"val_loss": 1.0}
+
+    first = quick_scan(function, {"a": [1, 2]}, prune="median", confirm=2)
+    assert storage.read_run(first.path).trials[1].pruned_by == "function"
+    again = quick_scan(function, {"a": [1, 2]})
+    assert (again.details["reused"], again.data["status"][1]) == (2, "pruned")

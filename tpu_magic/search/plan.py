@@ -115,7 +115,7 @@ class ResumePlan:
         """Whether its reason for stopping holds in this scan too."""
         if result.status == "failed":
             return not self._retry
-        if result.status != "pruned" or result.error is not None:
+        if result.status != "pruned" or result.pruned_by == "function":
             return True
         session = self._run.finished_in.get(result.number)
         if session is None or self._judged_by is None:

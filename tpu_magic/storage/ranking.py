@@ -101,7 +101,7 @@ class Ranking:
 
     def could_have_won(self, trial: TrialRecord) -> bool:
         """Whether only a pruner's verdict is known to keep it from winning."""
-        if trial.status != "pruned" or trial.error is not None:
+        if trial.pruned_by != "pruner":
             return False
         columns = {each.column for each in self.broken(trial)} - trial.metrics.keys()
         return all(column.removeprefix("param__") not in trial.params for column in columns)

@@ -102,3 +102,20 @@ def test_the_advice_widens_a_range_that_the_score_still_falls_along():
         assert min(scan.next_params["b"]) < 10
     result.next_params["a"].append(3)
     assert params["a"] == [2]
+
+
+class Depth:
+    def __init__(self, layers):
+        self.layers = layers
+
+
+@pytest.mark.once
+def test_reused_trials_have_the_scan_s_own_objects_and_no_placeholders():
+    def function(*call):
+        return {"val_loss": call[4]["depth"].layers}
+
+    quick_scan(function, {"depth": [Depth(2), Depth(1)]})
+    depths = [Depth(2), Depth(1)]
+    result = quick_scan(function, {"depth": depths})
+    assert result.details["reused"] == 2
+    assert result.best_params["depth"] is depths[1]
