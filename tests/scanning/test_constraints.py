@@ -12,7 +12,7 @@ from support.scans import Calls, linear_model, noticing, quick_scan
 import tpu_magic
 from tpu_magic import TpuMagicError
 from tpu_magic.magics import flags
-from tpu_magic.search.table import front_of
+from tpu_magic.search.result_tables import front_of
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("runtime")]
 UNITS = {"units": [1, 2, 3, 4]}

@@ -22,7 +22,7 @@ from tpu_magic.evaluation.curves import (
     validated,
 )
 from tpu_magic.evaluation.fits import Fits
-from tpu_magic.search.table import OWN_COLUMNS
+from tpu_magic.search.result_tables import OWN_COLUMNS
 from tpu_magic.search.talos_adapter import unpack_return
 
 # The entries of a returned dict that Talos takes for something other than a metric.

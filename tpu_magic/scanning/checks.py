@@ -8,7 +8,7 @@ from tpu_magic.common.words import listed
 from tpu_magic.scanning.options import Options
 from tpu_magic.scanning.view import SessionView
 from tpu_magic.search.objective import require_metric, why_unranked
-from tpu_magic.search.table import metric_names, numeric_columns
+from tpu_magic.search.result_tables import metric_names, numeric_columns
 from tpu_magic.storage import Result, TrialRecord
 from tpu_magic.storage.unread import never_read
 

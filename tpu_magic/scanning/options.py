@@ -183,7 +183,7 @@ class Options:
             return Pruner()
         if self.prune == "halving":
             return Halving(ranking, finalists)
-        from tpu_magic.search.pruning import OptunaPruning
+        from tpu_magic.search.optuna_pruning import OptunaPruning
 
         return OptunaPruning(self.prune, ranking, finalists, between_folds=has_folds)
 

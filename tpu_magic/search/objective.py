@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.search.table import metric_names
+from tpu_magic.search.result_tables import metric_names
 from tpu_magic.storage import Constraint, Ranking, Result
 from tpu_magic.storage.ranking import infer_direction
 

@@ -19,7 +19,7 @@ from tpu_magic.common.arguments import positive_integer, require_one_of
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.search.objective import Objective
-from tpu_magic.search.table import make_table, parameter_columns
+from tpu_magic.search.result_tables import make_table, parameter_columns
 from tpu_magic.storage import TrialRecord
 from tpu_magic.upstream import talos_internals
 

@@ -21,7 +21,7 @@ from tpu_magic.scanning.result.talos_interface import TalosInterface
 from tpu_magic.scanning.view import advice_of, with_distributions
 from tpu_magic.search.confirmation import nearest_miss, ranking_of
 from tpu_magic.search.objective import require_metric, why_unranked
-from tpu_magic.search.table import (
+from tpu_magic.search.result_tables import (
     confirmation_table,
     folds_table,
     front_of,

@@ -14,7 +14,7 @@ import pandas as pd
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.search.table import make_table, parameter_columns, parameter_names
+from tpu_magic.search.result_tables import make_table, parameter_columns, parameter_names
 from tpu_magic.storage import Session, StoredRun, TrialRecord
 from tpu_magic.storage.journal import replace_durably
 from tpu_magic.storage.naming import label

@@ -14,7 +14,7 @@ from tpu_magic.backends import choose_backend
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.words import counted
 from tpu_magic.scanning.result.live import LiveParts
-from tpu_magic.search.table import parameter_columns
+from tpu_magic.search.result_tables import parameter_columns
 from tpu_magic.storage import StoredRun, TrialRecord
 from tpu_magic.upstream.talos_internals import calling_chooser, learning_entropy, winner_sought
 
