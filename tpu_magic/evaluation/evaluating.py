@@ -3,7 +3,6 @@
 import time
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from typing import Any
 
 import keras
 
@@ -61,8 +60,6 @@ class Evaluator:
         store: ProgressStore | None = None,
     ) -> Outcome:
         """Train, score and serialise one model. An error is an outcome; an interrupt is raised."""
-        if callable(observer):  # TEMPORARY
-            observer = _Appending(observer)
         observer = observer or FitObserver()
         store = store or ProgressFolder(evaluation.progress_folder)
         if evaluation.heading:
@@ -167,16 +164,6 @@ def _fit_context(setup: Setup, evaluation: Evaluation) -> AbstractContextManager
         heading="" if evaluation.heading else _name_of(evaluation, setup),
         trains_on_all=evaluation.refit is not None,
     )
-
-
-class _Appending(FitObserver):  # TEMPORARY
-    def __init__(self, function: Any) -> None:
-        self._function = function
-
-    def running(self, fit: Any) -> Any:
-        from contextlib import nullcontext
-
-        return nullcontext([*fit.callbacks, *self._function(fit.model, fit.callbacks)])
 
 
 def _name_of(evaluation: Evaluation, setup: Setup) -> str:

@@ -30,7 +30,7 @@ class Fits(FitObserver):
     """The observer of one evaluation. It adds its callbacks to each `fit`, and notes the rows.
 
     A `fit` that a callback makes, such as that of a probe, is no part of the evaluation.
-    `runner` observes the others too.
+    Every other `fit` is passed on to the observer `runner`, with all its callbacks.
     """
 
     def __init__(

@@ -102,8 +102,8 @@ class Watcher(keras.callbacks.Callback):
 
     def restore(self, state: Mapping[str, Any], epochs: Sequence[Mapping[str, Any]]) -> None:
         """Tell the listener of the epochs again. Its verdicts on them were heard at the time."""
-        self._first_epoch, self._fit.digests = state["first_epoch"], dict(state.get("digests", ()))
-        self._context.calls[-1].scores[:] = state.get("scores", [])
+        self._first_epoch, self._fit.digests = state["first_epoch"], dict(state["digests"])
+        self._context.calls[-1].scores[:] = state["scores"]
         for done, logs in enumerate(epochs, self._first_epoch + 1):
             self._context.add_epoch(self._curve, logs, self.params["epochs"] - done)
         for step, value in state["reported"][len(self._fit.reported) :]:

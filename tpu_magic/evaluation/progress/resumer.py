@@ -83,7 +83,7 @@ class Resumer(keras.callbacks.Callback):
 
     def _check(self, state: Mapping[str, Any]) -> None:
         now = self._description()
-        if changed := [what for what in now if now[what] != state["fit"].get(what)]:
+        if changed := [what for what in now if now[what] != state["fit"][what]]:
             raise NotExact(f"`fit` now has other {changed[0]} than when its state was saved")
         self._callback_states.check(state["callbacks"])
 

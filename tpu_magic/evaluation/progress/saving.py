@@ -16,7 +16,7 @@ from tpu_magic.evaluation.progress.files import ProgressStore, pack, unpack
 
 SECONDS_BETWEEN_SAVES = 60.0
 LARGEST_SHARE_OF_TIME = 0.05
-_FORMAT = 1
+_FORMAT = 2  # A state of any other is not read: its trial starts again.
 
 
 class SavingBudget:
