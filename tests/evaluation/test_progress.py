@@ -327,20 +327,22 @@ def simple(*call):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("fault", ["cut short", "flipped", "other rows"])
+@pytest.mark.parametrize("fault", ["cut short", "flipped", "other rows", "another version"])
 def test_a_state_that_does_not_fit_is_not_used(broken, monkeypatch, fault):
     def spoil():
         (path,) = Path().rglob("fit-0.npz")
         content = path.read_bytes()
         if fault == "other rows":
             monkeypatch.setenv("_ROWS", "1")
+        elif fault == "another version":
+            monkeypatch.setattr(progress, "_FORMAT", 0)
         else:
             flipped = content.replace(b'"is_stopped": false', b'"is_stopped": true ')
             path.write_bytes(flipped if fault == "flipped" else content[:-100])
 
     result, said, epochs = broken(simple, "a2", spoil)
     assert epochs == "a0 a1 a2"
-    assert ("other rows" if fault == "other rows" else "damaged") in said
+    assert ("damaged" if fault in ("cut short", "flipped") else fault) in said
     assert_same(result, quick_scan(simple, ONE, name="unbroken", **OPTIONS))
 
 

@@ -175,9 +175,7 @@ def _name_of(evaluation: Evaluation, setup: Setup) -> str:
 
 
 def _explain_slowness(fitting: FitContext) -> None:
-    reason = fitting.ordinary_reason
-    # `fit` itself says which layer keeps a model from being compiled.
-    if fitting.fast and reason and "jit_compile" not in reason:
+    if fitting.fast and (reason := fitting.ordinary_reason):
         inform(f"Trials train a batch at a time, which is slower, because {reason}.")
 
 
