@@ -1,5 +1,6 @@
 """Which run a scan goes on with, and what it says when it starts another."""
 
+import pandas as pd
 import pytest
 from support.identities import cell
 from support.scans import GRID, X, formula, noticing, quick_scan
@@ -121,24 +122,70 @@ def model(*call):
     quick_scan(notebook["model"])
     notebook["CONFIG"].epochs = 2
     assert quick_scan(notebook["model"]).details["reused"] == 0
-    assert "could not be checked" not in noticing(notebook["model"])[1]
-    restarted = quick_scan(cell(source.replace("epochs = 1", "epochs = 2"))["model"])
-    assert (restarted.path.name, restarted.details["reused"]) == ("run-002", 6)
+    assert quick_scan(notebook["model"]).details["reused"] == 6
+    assert quick_scan(cell(source)["model"]).path.name == "run-001"
+
+
+def test_a_run_that_was_killed_accepts_what_a_restart_gives():
+    source = "log = []\ndef model(*call):\n log.append(1)\n return {'val_loss': 1}"
+    notebook = cell(source)
+    quick_scan(notebook["model"], name="try")
+    journal = quick_scan(notebook["model"]).path / "journal.jsonl"
+    journal.write_text(
+        "".join(journal.read_text().partition('"finished"')[0].splitlines(True)[:-1])
+    )
+    assert quick_scan(cell(source)["model"]).path.name == "run-001"
+
+
+def test_what_one_scan_sets_for_another_counts():
+    notebook = cell(CELL + "def search(*call):\n global RATE\n RATE += 1\n return {'loss': 1}")
+    quick_scan(notebook["search"], name="first", metric="loss")
+    quick_scan(notebook["model"])
+    assert quick_scan(model()).details["reused"] == 0
+
+
+def test_an_environment_variable_counts(monkeypatch):
+    read = cell("import os\ndef model(*call): return {'loss': len(os.getenv('SIZE', ''))}")["model"]
+    quick_scan(read, metric="loss")
+    monkeypatch.setenv("SIZE", "big")
+    assert "the environment variable SIZE changed" in noticing(read, metric="loss")[1]
+    assert quick_scan(read, metric="loss").details["reused"] == 6
+
+
+def test_the_index_of_the_data_counts():
+    scans = [quick_scan(x=pd.DataFrame(X, range(start, start + 40))) for start in (1, 1, 2)]
+    assert [result.details["reused"] for result in scans] == [0, 6, 0]
+
+
+def test_a_ranking_in_an_object_counts():
+    source = "class Selector: pass\nit = Selector(); it.order = list(range(10))[::%d]\n"
+    source += "def model(*call): return {'val_loss': vars(it)['order'][0]}"
+    scans = [quick_scan(cell(source % step)["model"]) for step in (1, -1)]
+    assert [result.data["val_loss"][0] for result in scans] == [0, 9]
 
 
 BASES = """
 import keras
-def of(activation): return keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, activation)])
+def of(activation):
+    return keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, activation, True, "ones")])
 """
 
 
-def test_an_edit_of_a_model_that_joined_the_params_later_is_noticed():
+def test_an_edited_model_among_the_values_is_a_new_value():
     of = cell(BASES)["of"]
     lists = (["elu"], ["elu", "relu"], ["elu", "relu"], ["elu", "tanh"])
-    scans = [noticing(formula, {"base": list(map(of, names))}) for names in lists]
-    assert [result.details["reused"] for result, _ in scans] == [0, 1, 2, 0]
-    assert "The weights of a value of the parameter 'base' are not those" in scans[1][1]
-    assert ": a value of the parameter 'base' changed" in scans[3][1]
+    scans = [quick_scan(formula, {"base": list(map(of, names))}) for names in lists]
+    assert [result.details["reused"] for result in scans] == [0, 1, 2, 1]
+
+
+def test_random_weights_start_a_new_run_and_the_advice_works():
+    source = "import keras\nbase = keras.layers.Dense(2); base.build((1, 3))\n"
+    source += "def model(*call): return {'val_loss': base.units}"
+    first = quick_scan(cell(source)["model"])
+    _, said = noticing(cell(source)["model"], round_limit=1)
+    assert "the weights of `base` changed" in said
+    assert "set_random_seed" in said
+    assert quick_scan(cell(source)["model"], ignore_changes=["base"]).path == first.path
 
 
 def test_only_another_kind_of_device_gets_a_notice():

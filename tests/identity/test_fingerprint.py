@@ -91,7 +91,6 @@ def digest(source=SOURCE):
         ("max(first, second)", "max(\n first,\n second,\n)"),
         ("first, second = x, y", "first, second = (\n x,\n y)"),
         ("UNUSED = 1", "UNUSED = 2"),
-        ("log = []", "log = [1, 2]"),
         ("patience=3", "patience=3, verbose=0"),
     ],
 )

@@ -4,11 +4,13 @@ import sys
 import tracemalloc
 
 import pytest
-from support.identities import cell, compared, header_of, identity_of
+from support.identities import cell, compared, history_from, identity_of
 
 from tpu_magic.common.notices import recording
 
-KERAS = "import keras, numpy as np\nfrom keras import layers\n"
+KERAS = (
+    "import time, keras, numpy as np\nfrom keras import layers\nkeras.utils.set_random_seed(0)\n"
+)
 READS_IT = "\ndef model(*call): return it"
 
 
@@ -23,9 +25,9 @@ def _own_modules(tmp_path, monkeypatch):
 
 def check_edit(source, old, new):
     """The cell is the same work when it runs again, and other work after the edit."""
-    header = header_of(identity_of(cell(source.replace("@@", old))))
-    assert identity_of(cell(source.replace("@@", old))).compare(header).changed == []
-    assert identity_of(cell(source.replace("@@", new))).compare(header).changed != []
+    history = history_from(identity_of(cell(source.replace("@@", old))))
+    assert identity_of(cell(source.replace("@@", old))).compare(history).changed == []
+    assert identity_of(cell(source.replace("@@", new))).compare(history).changed != []
 
 
 GRAPH = """
@@ -67,6 +69,8 @@ class Gate(layers.Layer):
         ("it = keras.callbacks.ModelCheckpoint('a.keras', monitor=@@)", "'loss'", "'mae'"),
         ("it = keras.applications.@@.preprocess_input", "resnet", "vgg16"),
         ("it = keras.applications.@@", "resnet", "vgg16"),
+        ("it = layers.Dense(1); it.build((1, 2)); it.bias.assign([@@])", "1.0", "2.0"),
+        ("a, b = layers.Dense(1), layers.Dense(1); it = [a, b, @@]", "a", "b"),
     ],
 )
 def test_keras_objects_count_by_wiring_configuration_and_flags(source, old, new):
@@ -101,6 +105,15 @@ ZOO = "module('zoo', 'def small(): return @@')\n"
         "class C(dict):\n def rate(self): return @@\nit = C()" + READS_IT,
         "def f(): pass\nf.rate = @@\ndef model(*call): return f.rate",
         "C = {'epochs': @@}\ndef model(*call):\n C.update(call[4])\n return C['epochs']",
+        "def of(k): return lambda: k\na, b = of(1), of(5); it = [a, b, [a, b][@@ // 5]]" + READS_IT,
+        "def build_net(): return @@\ndef model(*call): return globals()[f'build_{call}']()",
+        "N = @@\nclass H:\n def build(self): return N\n def fit(self): pass\nmodel = H().fit",
+        "class Net:\n def __call__(self, *call): return self.n\nmodel = Net(); model.n = @@",
+        "import numpy as np\nit = np.random.default_rng(@@)" + READS_IT,
+        "import numpy as np\nit = np.random.RandomState(@@)" + READS_IT,
+        "import random\nit = random.Random(@@)" + READS_IT,
+        "it = {'a': @@}.get" + READS_IT,
+        "from sklearn.preprocessing import MaxAbsScaler as S\nit = S().fit([[@@]])" + READS_IT,
         "def make(): return [@@]\ndef model(*call): make().append(1)",
     ],
 )
@@ -117,11 +130,10 @@ def test_the_rest_of_a_module_that_is_not_handed_on_does_not_count(body):
     assert compared(source.replace("@@", "1"), source.replace("@@", "2")).changed == []
 
 
-def test_a_model_among_the_params_counts_and_a_further_one_does_not():
-    source = KERAS + "def of(f): return keras.Sequential([layers.Dense(2, f)])\n"
-    source += "def model(*call): pass\nparams = {'base': [@@]}"
-    check_edit(source, "of('relu')", "of('tanh')")
-    one, two = (source.replace("@@", listed) for listed in ("of('elu')", "of('elu'), of('tanh')"))
+def test_a_further_name_to_look_up_changes_nothing():
+    source = "def a(): pass\ndef b(): pass\nparams = {'net': [@@]}\n"
+    source += "def model(*call): return globals()[call[4]['net']]"
+    one, two = (source.replace("@@", listed) for listed in ("'a'", "'a', 'b'"))
     assert compared(one, two).changed == compared(two, one).changed == []
 
 
@@ -131,6 +143,12 @@ class Times(keras.callbacks.Callback):
     def on_train_begin(self, logs): self.began = np.random.rand()
     def on_epoch_end(self, epoch, logs): self.times.append(epoch)
 it = Times(str(np.random.rand()))
+"""
+SHUFFLING = """
+class Batches(keras.utils.PyDataset):
+    def __init__(self): self.order, self.chance = np.arange(20), np.random.RandomState()
+    def __getitem__(self, index): return self.order[index], self.chance.rand()
+it = Batches()
 """
 FIT = """
 net = keras.Sequential([keras.Input((1,)), layers.Dense(1)]); net.compile("sgd", "mse")
@@ -142,35 +160,19 @@ net.fit(np.ones((2, 1)), np.ones(2), verbose=0, callbacks=it)
 @pytest.mark.parametrize(
     ("source", "use"),
     [
-        ("it = keras.Sequential([layers.LayerNormalization(), layers.Dense(2)])", "it(np.eye(2))"),
-        (OWN_LAYER + "it = Gate(2, layers.Dense(2))", "it(np.eye(2))"),
-        ("it = keras.callbacks.ModelCheckpoint(f'{np.random.rand()}.keras')", ""),
-        ("it = [keras.callbacks.CSVLogger(f'{np.random.rand()}.csv')]", ""),
-        (TIMES + "it = [it, keras.callbacks.EarlyStopping('loss', min_delta=0.1)]", FIT),
+        ("it = keras.Sequential([layers.GaussianNoise(0.1)])", "it(np.eye(2))"),
+        ("it = np.random.default_rng()", ""),
+        ("from random import random as it", "it()"),
+        ("from numpy.random import rand as it", "it()"),
+        (SHUFFLING, "np.random.shuffle(it.order)"),
+        ("it = keras.callbacks.ModelCheckpoint(f'{time.time_ns()}.keras')", ""),
+        ("it = [keras.callbacks.CSVLogger(f'{time.time_ns()}.csv')]", ""),
+        ("it = [keras.callbacks.EarlyStopping('loss', min_delta=0.1)]", FIT),
     ],
 )
 def test_use_by_hand_and_output_paths_do_not_count(source, use):
     source = KERAS + source + READS_IT
     assert compared(f"{source}\n{use}", source).changed == []
-
-
-@pytest.mark.once
-@pytest.mark.parametrize(
-    ("start", "body", "is_named"),
-    [
-        ("it = {}", "it[call[0]] = 1", False),
-        ("it = {'loss': []}", "it['loss'].append(1)", False),
-        ("import numpy as np; it = np.zeros(9)", "it[call[0]] = 1", False),
-        ("", "global it; it = call", False),
-        ("it = 0", "global it; it += 1; print(it)", True),
-        ("it = []", "it.append(1); print(len(it))", True),
-        ("", "global it; it = range(3); return it.stop", True),
-    ],
-)
-def test_what_a_call_by_hand_leaves_behind_does_not_count(start, body, is_named):
-    source = f"{start}\ndef model(*call): {body}"
-    for found in compared(source + "\nmodel(1)", source), compared(source, source + "\nmodel(1)"):
-        assert (found.changed, bool(found.tallies)) == ([], is_named)
 
 
 def test_what_the_code_takes_from_a_base_or_a_callback_is_not_compared_by_value():
@@ -184,21 +186,12 @@ def test_the_classes_inside_a_base_are_known_for_loading_the_winner():
     assert identity_of(names).definitions["Gate"] is names["Gate"]
 
 
-def test_weights_start_no_new_run_but_are_compared():
-    source = KERAS + "it = layers.Dense(2, kernel_initializer='zeros'); it.build((1, 2))" + READS_IT
-    assert compared(source, source).weights == []
-    found = compared(source, source + "\nit.bias.assign([1.0, 2.0])")
-    assert (found.changed, found.weights) == ([], ["the weights of `it` #1"])
-
-
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("import numpy as np; it = np.random.default_rng(0)" + READS_IT, "against `it`."),
-        ("import numpy as np\ndef model(*call): np.load('a')", "files that the model function"),
-        ("import os\ndef model(*call): os.environ['A']", "environment variables"),
-        (KERAS + "it = layers.Dense(1)(keras.Input((1,)))" + READS_IT, "layers that lead to `it`"),
-        ("def model(*call): eval(call[0])", "looks up by name"),
+        ("import sqlite3; it = sqlite3.connect(':memory:')" + READS_IT, "`it`"),
+        (KERAS + "it = layers.Dense(1)(keras.Input((1,)))" + READS_IT, "`it`"),
+        ("def model(*call): eval(call[0])", "the model function"),
         ("import logging, sys; it = logging.getLogger(), sys.stdout" + READS_IT, None),
         (
             KERAS + TIMES + OWN_LAYER + "it = it, Gate(1, abs), keras.optimizers.Adam()" + READS_IT,
@@ -209,7 +202,7 @@ def test_weights_start_no_new_run_but_are_compared():
 def test_what_cannot_be_seen_into_is_named(source, words):
     identity = identity_of(cell(source))
     with recording() as notices:
-        identity.say_blind_spots(header_of(identity))
+        identity.say_blind_spots()
     assert [words in notice for notice in notices] == ([True] if words else [])
 
 
@@ -264,6 +257,7 @@ stream = tf.data.Dataset.from_generator(rows, args=[SECOND], output_signature=tf
             "1",
             "2",
         ),
+        ("stream = tf.data.Dataset.range(8).shuffle(4, seed=@@)", "1", "2"),
         ("stream = tf.data.TFRecordDataset(['@@.tfrecord']).prefetch(2)", "a", "b"),
         ("stream = tf.data.Dataset.from_tensor_slices({'a': [1, @@]}).batch(1)", "2", "3"),
         ("stream = keras.utils.timeseries_dataset_from_array(np.ones(30), None, 3, @@)", "1", "2"),

@@ -1,4 +1,4 @@
-"""What a model function can reach, and which variables its code changes."""
+"""What a model function can reach."""
 
 import sys
 
@@ -8,14 +8,12 @@ from tpu_magic.identity.reach import reach
 
 pytestmark = pytest.mark.once
 SOURCE = """
-import collections, functools, queue, types
-import numpy as np
+import functools, types
 
 class Thing: pass
 a, b, c, d, e, f, g, unused = (Thing() for _ in range(8))
 BASES = {"small": [b]}
 CONFIG = types.SimpleNamespace(base=c, log=[])
-LOG, TABLE, ROWS, count = [], collections.defaultdict(list), np.zeros(3), 0
 
 class Builder:
     def __init__(self, part): self.part = part
@@ -52,27 +50,6 @@ def test_objects_are_found_under_readable_names():
         *("a", "BASES['small'][0]", "CONFIG.base", "d", "builder.part", "default", "g", "inner"),
         "params['base'][0]",
     }
-    assert found.changed == ["calls"]
-
-
-@pytest.mark.parametrize(
-    ("body", "changed"),
-    [
-        ("global count; count += 1", ["count"]),
-        ("global best; best = 1", ["best"]),
-        ("LOG.append(count)", ["LOG"]),
-        ("TABLE[p['a'] + count].append(LOG)", ["TABLE"]),
-        ("TABLE[count] = LOG", ["TABLE"]),
-        ("ROWS[1:] += count", ["ROWS"]),
-        ("CONFIG.rate = count", ["CONFIG"]),
-        ("CONFIG.log.append(1)", ["CONFIG"]),
-        ("return [LOG.pop() for _ in p]", ["LOG"]),
-        ("p[count] = TABLE[LOG[0]]; p.rate = ROWS", []),
-        ("np.add(ROWS, 1); return np.append(ROWS, 1)", []),
-    ],
-)
-def test_changed_variables(body, changed):
-    assert reach(cell(f"def model(p):\n {body}")["model"]).changed == changed
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def scan_of_heads(name):
 
     def function(x_train, y_train, x_val, y_val, params):
         def kill(epoch, logs):
-            if epoch == 2 and os.environ.get("KILL_IN") == str(tpu_magic.trial().number):
+            if epoch == 2 and os.environ.get("_KILL_IN") == str(tpu_magic.trial().number):
                 os.kill(os.getpid(), signal.SIGKILL)
 
         model = head_on(base, layers.Flatten(), layers.Dropout(0.2), rate=params["rate"])
@@ -129,7 +129,7 @@ runpy.run_path(sys.argv[1], run_name=sys.argv[3])["scan_of_heads"]("killed")
 def test_a_killed_scan_of_heads_ends_as_one_whose_steps_run_whole(runtime, monkeypatch):
     paths = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
     command = [sys.executable, "-c", _KILLED, __file__, str(runtime.replicas), __name__]
-    child = subprocess.run(command, env=os.environ | {"KILL_IN": "1", "PYTHONPATH": paths})
+    child = subprocess.run(command, env=os.environ | {"_KILL_IN": "1", "PYTHONPATH": paths})
     assert child.returncode == -signal.SIGKILL
     with rows_through_fronts() as rows:
         with pytest.warns(tpu_magic.TpuMagicWarning, match="goes on after epoch 2"):

@@ -1,13 +1,9 @@
 """A grain data set counts by its source and its steps, and not by having been read."""
 
-from dataclasses import replace
-
 import keras
 import pytest
-from support.identities import cell, compared, header_of, identity_of
+from support.identities import cell, compared, identity_of
 from support.scans import X, Y, linear_model, noticing
-
-from tpu_magic.common.notices import recording
 
 grain = pytest.importorskip("grain")
 
@@ -58,23 +54,9 @@ def test_an_edit_is_noticed_and_reading_is_not(source):
     assert compared(one, two).changed != []
 
 
-def test_only_files_are_named_as_unchecked():
-    for source, words in ("stream = rows.map(Scale(2)).batch(2)", []), (FILE, ["the files that"]):
-        identity = identity_of(cell(START + source))
-        with recording() as notices:
-            identity.say_blind_spots(header_of(identity))
-        assert len(notices) == len(words)
-        assert all(word in notice for word, notice in zip(words, notices, strict=True))
-
-
-def test_a_run_from_before_grain_counted_goes_on_and_says_so():
-    identity = identity_of(cell(START + "stream = rows.batch(2)"))
-    stored = {name: digest for name, digest in identity.parts().items() if "grain" not in name}
-    header = replace(header_of(identity), identity=stored)
-    assert identity.compare(header).changed == []
-    with recording() as notices:
-        identity.say_blind_spots(header)
-    assert "did not look into the data x" in notices[0]
+def test_its_files_are_known():
+    (path,) = identity_of(cell(START + FILE.replace("@@", "1"))).files
+    assert path.endswith("1.array_record")
 
 
 def test_other_targets_get_their_own_scores(runtime):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("runtime")
 
 
 def interrupt(epoch, logs):
-    if os.environ.get("INTERRUPT_AT") == str(epoch):
+    if os.environ.get("_INTERRUPT_AT") == str(epoch):
         raise KeyboardInterrupt
 
 
@@ -31,7 +31,7 @@ def test_it_goes_on_to_the_history_of_an_unbroken_run(monkeypatch, kind):
     data = (rows if kind == "map" else rows.to_iter_dataset()).batch(20)
     arguments, options = (model, {"a": [1]}, data, None), {"x_val": data, "seed": 0}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setenv("INTERRUPT_AT", "2")
+        patch.setenv("_INTERRUPT_AT", "2")
         quick_scan(*arguments, **options)
     result, said = noticing(*arguments, **options)
     assert "goes on after epoch 2" in said

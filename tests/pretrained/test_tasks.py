@@ -189,7 +189,7 @@ def test_folds_train_together_on_rows_that_were_prepared_once(kind, prepared):
 
 class Killed(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
-        if os.environ.get("KILL_AT") == str(epoch):
+        if os.environ.get("_KILL_AT") == str(epoch):
             raise KeyboardInterrupt
         print(f"epoch:{epoch}")
 
@@ -211,7 +211,7 @@ def test_a_trial_goes_on_from_its_saved_epoch_and_keeps_its_best(monkeypatch, ca
     monkeypatch.setattr(saving, "SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(saving, "LARGEST_SHARE_OF_TIME", np.inf)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setenv("KILL_AT", "2")
+        patch.setenv("_KILL_AT", "2")
         scan()
     capsys.readouterr()
     result = scan()

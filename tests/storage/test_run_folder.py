@@ -70,7 +70,7 @@ def test_format_1_digests_stay_the_same():
     params = {"rate": 0.1, "optimizer": keras.optimizers.SGD, "shape": (1, 2), "penalty": None}
     assert {name: digest_of(value) for name, value in params.items()} == stored.trials[1].keys
     x = np.linspace(-1, 1, 8, dtype="float32")[:, None]
-    assert digest_of(x) == stored.header.identity["the data x"]
+    assert digest_of(x) == stored.header.identity["data:x"]
 
 
 @pytest.mark.once

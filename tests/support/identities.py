@@ -8,8 +8,7 @@ from support.scans import X, Y
 
 from tpu_magic.common.notices import recording
 from tpu_magic.data.splits import ScanData
-from tpu_magic.identity.identity import Identity
-from tpu_magic.storage import FORMAT, RULES, Header
+from tpu_magic.identity.identity import Identity, versions
 
 
 def cell(source):
@@ -36,11 +35,12 @@ def identity_of(names):
     return Identity(names["model"], data, {}, params=names.get("params"))
 
 
-def header_of(identity):
-    return Header(FORMAT, "test", "", 0, identity.parts(), "", RULES)
+def history_from(identity):
+    """That of a run which this identity has started."""
+    return [identity.digests | versions()]
 
 
 def compared(before, after):
     """How the second cell differs from a run that the first one started."""
-    header = header_of(identity_of(cell(before)))
-    return identity_of(cell(after)).compare(header)
+    history = history_from(identity_of(cell(before)))
+    return identity_of(cell(after)).compare(history)

@@ -34,10 +34,10 @@ LATE_IMPORTS = (
 
 def announce(epoch):
     """Tell the parent what begins. The child waits for its kill before the work can run out."""
-    if "PIPE" in os.environ:
-        os.write(int(os.environ["PIPE"]), f"[{tpu_magic.trial().number}, {epoch}]\n".encode())
-        os.environ["STEPS"] += "."
-        if len(os.environ["STEPS"]) > STEPS_IN_A_LIFE:
+    if "_PIPE" in os.environ:
+        os.write(int(os.environ["_PIPE"]), f"[{tpu_magic.trial().number}, {epoch}]\n".encode())
+        os.environ["_STEPS"] += "."
+        if len(os.environ["_STEPS"]) > STEPS_IN_A_LIFE:
             signal.pause()
 
 
@@ -66,7 +66,7 @@ def killed_scan(kind, kills, generator):
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
         try:
-            os.environ.update(PIPE=str(writing), STEPS="")
+            os.environ.update(_PIPE=str(writing), _STEPS="")
             scan("killed", kind, kills)
         except BaseException:
             traceback.print_exc()

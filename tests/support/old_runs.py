@@ -6,7 +6,8 @@ import json
 def as_format_1(run, *absent, **changed):
     """Without the fields that are `absent`, and with the `changed` ones where a record has them."""
     header = json.loads((run / "run.json").read_text())
-    header["identity"] = {key.rpartition(":")[2]: it for key, it in header["identity"].items()}
+    words = [key.replace("data:", "the data ").rpartition(":")[2] for key in header["identity"]]
+    header["identity"] = dict(zip(words, header["identity"].values(), strict=True))
     (run / "run.json").write_text(json.dumps(header | {"format": 1}))
     records, latest = [], {}
     for record in map(json.loads, (run / "journal.jsonl").read_text().splitlines()):

@@ -15,6 +15,7 @@ from tpu_magic.common.notices import muted, recording
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.evaluation.evaluating import Evaluator
 from tpu_magic.evaluation.runner import Evaluation, Event, Outcome, Setup
+from tpu_magic.identity import file_access
 from tpu_magic.storage.run_folder import HEADER
 
 
@@ -95,7 +96,12 @@ def _run(
     captured: CapturedOutput,
     prunes: bool,
 ) -> WorkerReport:
+    def tell_of_files() -> None:
+        if accesses := access_log.take():
+            channel.tell(accesses)
+
     def listener(key: int, event: Event) -> bool:
+        tell_of_files()
         if prunes:
             return bool(channel.ask(event))
         channel.tell(event)
@@ -105,7 +111,9 @@ def _run(
         files, progress = Path(scratch, "files"), Path(scratch, "progress")
         if not any((folder / HEADER).is_file() for folder in evaluation.folder.parents):
             evaluation = replace(evaluation, folder=files, progress_folder=progress)
-        outcome = evaluator.run(evaluation, listener, store=_RemoteStore(channel))
+        with file_access.listening() as access_log:
+            outcome = evaluator.run(evaluation, listener, store=_RemoteStore(channel))
+        tell_of_files()
         written = filter(Path.is_file, files.rglob("*"))
         return WorkerReport(
             replace(outcome, exception=None, custom_objects={}),

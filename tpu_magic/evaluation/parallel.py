@@ -18,6 +18,7 @@ from tpu_magic.common.words import counted
 from tpu_magic.evaluation.on_worker import SentValue, StoreCall, WorkerReport, serve
 from tpu_magic.evaluation.progress.files import ProgressFolder
 from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Runner, Setup
+from tpu_magic.identity.file_access import Accesses, pass_on
 from tpu_magic.storage import Result
 
 _NAME_IT = "Put a name in `params`, and make the object from it inside the model function."
@@ -87,7 +88,9 @@ class _ParallelRunner:
         _write_files(evaluation.folder, report.files)
         return key, _unpacked(report)
 
-    def _answer(self, key: int, message: Event | StoreCall) -> Any:
+    def _answer(self, key: int, message: Event | StoreCall | Accesses) -> Any:
+        if isinstance(message, Accesses):
+            return pass_on(message)
         if not isinstance(message, StoreCall):
             return self._listener(key, message)
         store = ProgressFolder(self._in_flight[key].progress_folder)

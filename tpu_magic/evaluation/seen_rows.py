@@ -23,7 +23,7 @@ from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.row_hashes import count_of, row_hashes
 from tpu_magic.data.splits import Arguments
 from tpu_magic.fitting.engine import overrides
-from tpu_magic.upstream.tf_data_steps import source_arrays
+from tpu_magic.upstream.tf_pipelines import source_arrays
 
 Pair = tuple[Any, Any]  # Inputs and targets, as arrays.
 

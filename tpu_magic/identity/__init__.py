@@ -1,6 +1,7 @@
 """What makes two scans the same run.
 
-One `Walker` digests values, under two sets of rules: `fingerprint` gives the key of a parameter's
-value, and `run_rules` the parts of a run's identity. Stored runs hold both, so neither digest may
-ever change. To see more, add an optional part, as `survey` does for grain.
+`walk` names each thing that a result depends on, `digester` digests one value, and `resuming`
+compares those digests with the stored runs. `recording` adds what only running shows: the files
+that evaluations read, and the values that they change. In doubt a new run starts. That costs time,
+and reusing a stale trial costs the truth.
 """

@@ -6,35 +6,21 @@ Bytecode is what really runs. Source text may be missing, or newer than the func
 import dis
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from itertools import islice, takewhile
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 # Whether the compiler emits these depends on where lines break.
 _PADDING = {"NOP", "EXTENDED_ARG", "NOT_TAKEN"}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_STORES = ("STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "DELETE_SUBSCR", "DELETE_ATTR")
-_METHODS_THAT_CHANGE = {
-    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault"),
-    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "put"),
-}
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(NamedTuple):
     """One place where the code names a variable."""
 
     name: str
     is_load: bool = True  # Otherwise the name is assigned or deleted.
     path: tuple[str, ...] = ()  # The attributes taken from it, as in `config.data.rate`.
-    method: str | None = None  # One that changes a container, as in `log[key].append(score)`.
-    stores: bool = False  # Sets or deletes an item or attribute, as in `log[key] = score`.
-    is_statement: bool = False  # It changes the object and passes on nothing from it.
-
-    @property
-    def attribute(self) -> str | None:
-        return self.path[0] if self.path else None
 
 
 def operations(code: CodeType) -> list[tuple[str, Any]]:
@@ -80,9 +66,6 @@ def uses(code: CodeType, local_names: Collection[str] = ()) -> Iterator[Use]:
     """In the order of the code, inner functions last. Reads of `local_names` are included."""
     for block in nested(code):
         steps = [s for s in dis.get_instructions(block) if s.opname not in ("EXTENDED_ARG", "NOP")]
-        starting_at: dict[object, list[int]] = {}
-        for index, step in enumerate(steps):
-            starting_at.setdefault(_start(step), []).append(index)
         for index, step in enumerate(steps):
             action, _, scope = step.opname.partition("_")
             is_enclosed = scope == "DEREF" and step.argval in code.co_freevars
@@ -96,15 +79,9 @@ def uses(code: CodeType, local_names: Collection[str] = ()) -> Iterator[Use]:
             elif action == "LOAD":
                 is_asked_for = is_local and step.argval in local_names
                 if scope in ("GLOBAL", "NAME") or is_enclosed or is_asked_for:
-                    # Whatever is done to `log[key].rows` begins in the source where `log` does.
-                    done = [steps[later] for later in starting_at[_start(step)] if later > index]
-                    yield _load(step.argval, _path(steps, index), done)
+                    yield Use(step.argval, path=_path(steps, index))
             elif action in ("STORE", "DELETE") and (scope == "GLOBAL" or is_enclosed):
                 yield Use(step.argval, is_load=False)
-
-
-def attributes_stored(code: CodeType) -> set[str]:
-    return {name for _, operation, name in _steps(code) if operation == "STORE_ATTR"}
 
 
 def texts(code: CodeType) -> list[str]:
@@ -150,21 +127,6 @@ def _is_jump(name: str) -> bool:
     return dis.opmap.get(name) in dis.hasjrel
 
 
-def _load(name: str, path: tuple[str, ...], done: list[dis.Instruction]) -> Use:
-    taken = [step.argval for step in done if step.opname in _ATTRIBUTE_LOADS]
-    method = next((each for each in taken if each in _METHODS_THAT_CHANGE), None)
-    stores = any(step.opname in _STORES for step in done)
-    is_dropped = method is not None and any(step.opname == "POP_TOP" for step in done)
-    return Use(name, path=path, method=method, stores=stores, is_statement=stores or is_dropped)
-
-
 def _path(steps: list[dis.Instruction], index: int) -> tuple[str, ...]:
     taken = takewhile(lambda step: step.opname in _ATTRIBUTE_LOADS, islice(steps, index + 1, None))
     return tuple(step.argval for step in taken)
-
-
-def _start(step: dis.Instruction) -> object:
-    where = step.positions
-    if where is None or where.col_offset is None:
-        return step.offset
-    return where.lineno, where.col_offset

@@ -1,61 +1,85 @@
-"""A Keras model or layer: its structure, and what it has only once it is built or compiled."""
+"""A Keras model or layer: its configuration, its wiring and its weights."""
 
 import inspect
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from tpu_magic.data.digest import digest_of
-from tpu_magic.identity.objects import config_of, is_keras, made_from, plain_config
-from tpu_magic.identity.provenance import has_users_state
+from tpu_magic.identity.provenance import has_users_state, is_keras
 
 _GRAPH = ("layers", "input_layers", "output_layers", "build_input_shape")
+_SERIALISATION = ("name", "module", "registered_name", "shared_object_id", "build_config")
 
 
-def structure_of(layer: Any) -> tuple[dict[str, Any], bool]:
-    """Its configuration, flags, inner layers and wiring, and whether all of that could be seen."""
+def structure_of(layer: Any, arguments: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """Its arguments, flags, inner layers and wiring, and whether all of that could be seen."""
     is_graph = is_keras(layer, "Function")
     is_container = is_graph or is_keras(layer, "Sequential")
-    config = config_of(layer)
-    structure = {k: v for k, v in made_from(layer).items() if not (is_container and k in _GRAPH)}
-    structure |= {"trainable": layer.trainable, "dtype": layer.dtype_policy.name}
-    if _is_last_axis(layer, structure.get("axis")):
-        del structure["axis"]
+    replaced = ("trainable", "dtype", *(_GRAPH if is_container else ()))
+    structure = {name: value for name, value in arguments.items() if name not in replaced}
+    if (layer.trainable, layer.dtype_policy.name) != (True, "float32"):
+        structure |= {"trainable": layer.trainable, "dtype": layer.dtype_policy.name}
     if is_container:
         structure["layers"] = layer.layers
+    if is_container and layer.weights:  # Without any, it may have been built only to be looked at.
+        structure["inputs"] = [tuple(one.shape[1:]) for one in getattr(layer, "inputs", None) or ()]
+    if getattr(layer, "compiled", False):
+        metrics = plain_config((layer.get_compile_config() or {}).get("metrics"))
+        structure["compiled"] = [layer.optimizer, layer.loss, metrics]
+    config = config_of(layer)
     if is_graph and config is not None and "input_layers" in config:
         structure["wiring"] = _wiring(layer, config)
     is_seen = config is not None or (not is_graph and (is_container or has_users_state(layer)))
-    return dict(sorted(structure.items())), is_seen
+    return structure, is_seen
 
 
-def shapes_of(layer: Any) -> list[Any]:
-    weights = [(tuple(weight.shape), weight.dtype, weight.trainable) for weight in layer.weights]
-    inputs = getattr(layer, "inputs", None) if is_keras(layer, "Sequential") else None
-    return [weights, [tuple(tensor.shape[1:]) for tensor in inputs or ()]]
-
-
-def compile_settings_of(layer: Any) -> dict[str, Any] | None:
-    if not getattr(layer, "compiled", False):
-        return None
-    metrics = plain_config(layer.get_compile_config().get("metrics"))
-    return {"optimizer": layer.optimizer, "loss": layer.loss, "metrics": metrics}
-
-
-def weights_of(layer: Any) -> list[str]:
-    """A digest of each weight, and of the vocabulary. Only one is on the host at a time."""
-    found = [digest_of([("", np.asarray(weight.numpy()))]) for weight in layer.weights]
-    if hasattr(layer, "get_vocabulary"):
-        found.append(digest_of([("", np.array(layer.get_vocabulary(), dtype=str))]))
+def weights_in(objects: Iterable[Any]) -> list[str]:
+    """A digest of each weight and vocabulary among them. Only one is on the host at a time."""
+    weights, found = {}, []
+    for value in objects:
+        if is_keras(value, "Variable"):
+            weights[id(value)] = value
+        elif is_keras(value, "layers.Layer"):
+            weights |= {id(weight): weight for weight in value.weights}
+            with suppress(Exception):  # Most layers have none, and others have none yet.
+                found.append(_digest("vocabulary", np.array(list(value.get_vocabulary()), str)))
+    for weight in weights.values():
+        with suppress(Exception):  # On JAX, an interrupted `fit` leaves it without a value.
+            label = f"{tuple(weight.shape)} {weight.dtype} {weight.trainable}"
+            found.append(_digest(label, np.asarray(weight.numpy())))
     return found
 
 
-def _is_last_axis(layer: Any, axis: Any) -> bool:
-    """When some layers are built, they turn their default of -1 into a list such as [3]."""
-    if not isinstance(axis, list):
-        return False
-    shape = (layer.get_build_config() or {}).get("input_shape", ())
-    return axis in ([-1], [len(shape) - 1])
+def config_of(instance: Any) -> dict[str, Any] | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of lambdas, which nobody is saving.
+            return dict(instance.get_config())
+    except Exception:  # It has none, or it is the user's own and may raise anything.
+        return None
+
+
+def plain_config(config: Any) -> Any:
+    """Without the names that Keras numbers anew in each kernel, and without its bookkeeping."""
+    if type(config) in (list, tuple):
+        return [plain_config(item) for item in config]
+    if not isinstance(config, dict) or "class_name" not in config:
+        return config
+    if config["class_name"] == "__lambda__":  # Its bytes hold the name of the cell's file.
+        return "lambda"
+    inner = config.get("config")
+    if isinstance(inner, dict):
+        settings = sorted(item for item in inner.items() if item[0] not in _SERIALISATION)
+        inner = {name: plain_config(value) for name, value in settings if value is not None}
+    return [config["class_name"], inner]
+
+
+def _digest(label: str, array: np.ndarray) -> str:
+    return digest_of([(label, array)], xxhash.xxh3_128)
 
 
 def _wiring(model: Any, config: dict[str, Any]) -> list[Any]:

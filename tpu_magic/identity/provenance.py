@@ -20,8 +20,6 @@ from types import (
 )
 from typing import Any, Generic
 
-import numpy as np
-
 from tpu_magic.identity import bytecode
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -70,14 +68,12 @@ def is_users_import(name: str) -> bool:
     return any(place and is_users_file(place) for place in places)
 
 
-def library_name(thing: Any) -> str:
-    """Without the inner modules, which libraries rearrange."""
-    package = str(getattr(thing, "__module__", "")).partition(".")[0]
-    return f"{package}.{getattr(thing, '__name__', '')}"
-
-
-def is_routine(value: Any) -> bool:
-    return isinstance(value, np.ufunc) or inspect.isroutine(value)
+def is_keras(value: Any, kind: str) -> bool:
+    """`kind` is a public class, such as "layers.Layer". Keras is not imported to ask."""
+    found: Any = sys.modules.get("keras")
+    for name in kind.split("."):
+        found = getattr(found, name, None)
+    return found is not None and isinstance(value, found)
 
 
 def members_of(owner: type | ModuleType) -> dict[str, Any]:
@@ -95,7 +91,7 @@ def has_users_state(instance: Any) -> bool:
     return is_own or isinstance(instance, SimpleNamespace | Namespace)
 
 
-def users_methods(instance: Any) -> Iterator[FunctionType]:
+def _users_methods(instance: Any) -> Iterator[FunctionType]:
     for kind in filter(is_users, type(instance).__mro__[:-1]):
         for member in vars(kind).values():
             if isinstance(function := getattr(member, "fget", member), FunctionType):
@@ -114,6 +110,6 @@ def state_of(instance: Any) -> dict[str, Any]:
         return state
     # The fields of a dataclass or of pydantic, and what the user's own methods name.
     named = {name for kind in own for name in inspect.get_annotations(kind)}
-    for method in users_methods(instance):
+    for method in _users_methods(instance):
         named |= bytecode.names(method.__code__)
     return {name: value for name, value in state.items() if name in named}

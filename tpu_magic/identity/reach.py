@@ -1,4 +1,4 @@
-"""What a model function can reach without being handed it, and which variables it changes."""
+"""What a model function can reach without being handed it."""
 
 import functools
 import inspect
@@ -18,7 +18,7 @@ from tpu_magic.identity.provenance import (
     members_of,
     state_of,
 )
-from tpu_magic.identity.variables import Variable, imports_of, variables_of
+from tpu_magic.identity.variables import Variable, variables_of
 
 
 @dataclass
@@ -30,11 +30,6 @@ class Reach:
 
     objects: list[tuple[str, Any]] = field(default_factory=list)
     variables: list[Variable] = field(default_factory=list)  # At each place of use.
-
-    @property
-    def changed(self) -> list[str]:
-        """The variables that the code assigns, or visibly changes in place: `log.append(...)`."""
-        return list(dict.fromkeys(item.name for item in self.variables if item.is_changed))
 
 
 def reach(function: Any, extra: Mapping[str, Any] | None = None) -> Reach:
@@ -48,8 +43,7 @@ def reach(function: Any, extra: Mapping[str, Any] | None = None) -> Reach:
             continue
         seen.add(id(value))
         found.objects.append((name, value))
-        variables = [*variables_of(value), *imports_of(value)] if is_users_code(value) else []
-        for variable in variables:
+        for variable in variables_of(value) if is_users_code(value) else ():
             found.variables.append(variable)
             # `zoo.build()` needs only that member, which is a variable of its own.
             if not isinstance(variable.value, ModuleType):

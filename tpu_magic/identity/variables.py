@@ -1,23 +1,15 @@
 """The variables that a function's code names, with their values."""
 
 import importlib.util
-from collections import deque
-from collections.abc import Iterator, MutableMapping, MutableSequence, MutableSet
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from queue import Queue
-from types import CodeType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, GeneratorType, ModuleType
 from typing import Any
-
-import numpy as np
-import pandas as pd
 
 from tpu_magic.identity import bytecode
 from tpu_magic.identity.bytecode import Use, uses
 from tpu_magic.identity.provenance import is_users, is_users_import
-
-_CONTAINERS = (MutableMapping, MutableSequence, MutableSet, deque, Queue)
-_HOLDERS = (*_CONTAINERS, np.ndarray, pd.DataFrame, pd.Series, SimpleNamespace)
 
 
 @dataclass(frozen=True)
@@ -30,18 +22,6 @@ class Variable:
     scope: int  # Two modules or two closures may each have a variable of this name.
 
     @property
-    def only_collects(self) -> bool:
-        """After `log.append(...)`, nothing in `log` has touched the result."""
-        is_collection = isinstance(self.value, list | set | deque)
-        return is_collection and self.use.attribute in ("append", "extend", "add")
-
-    @property
-    def only_writes(self) -> bool:
-        """The same for `log[key] = score`, for an assignment, and for their like."""
-        writes_into = self.use.is_statement and isinstance(self.value, _HOLDERS)
-        return self.only_collects or writes_into or not self.use.is_load
-
-    @property
     def module_handed_on(self) -> ModuleType | None:
         """The user's module that is used as a whole here, as in `getattr(zoo, name)`."""
         found = self.value
@@ -49,19 +29,6 @@ class Variable:
             if isinstance(found, ModuleType) and attribute not in ("__dict__", "__getattribute__"):
                 found = vars(found).get(attribute)
         return found if isinstance(found, ModuleType) and is_users(found) else None
-
-    @property
-    def is_changed(self) -> bool:
-        """Whether the code assigns it here, or changes its value in place."""
-        if not self.use.is_load or self.use.stores:
-            return True
-        if self.use.method is None or isinstance(self.value, ModuleType):
-            return False
-        # `log.append(...)` changes a list, while `frame.drop(...).sort(...)` changes nothing.
-        is_own = not isinstance(self.value, type) and is_users(type(self.value))
-        is_indirect = self.use.method != self.use.attribute
-        is_holder = is_own or self.use.is_statement
-        return isinstance(self.value, _CONTAINERS) or (is_indirect and is_holder)
 
 
 def variables_of(owner: FunctionType | GeneratorType) -> Iterator[Variable]:
@@ -83,11 +50,11 @@ def variables_of(owner: FunctionType | GeneratorType) -> Iterator[Variable]:
     for name in bytecode.imports(code):
         if module := users_module(name):
             yield from _members(module, names, set())
+    yield from _imported(code, globals_)
 
 
-def imports_of(owner: FunctionType | GeneratorType) -> Iterator[Variable]:
+def _imported(code: CodeType, globals_: dict[str, Any]) -> Iterator[Variable]:
     """The uses of what the code itself imports from the user's modules, relative imports too."""
-    code, globals_ = code_and_globals(owner)
     imported: dict[str, Any] = {}
     for alias, source, member in bytecode.import_statements(code):
         if module := users_module(source, globals_.get("__package__")):

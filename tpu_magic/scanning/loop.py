@@ -18,6 +18,7 @@ from tpu_magic.common.notices import say_again
 from tpu_magic.evaluation.runner import EpochEnded, Evaluation, Event, Listener, Outcome, Runner
 from tpu_magic.evaluation.script import Script
 from tpu_magic.identity.fingerprint import digest_of
+from tpu_magic.identity.recording import Recorder
 from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.scanning.stopping import TimeBudget
 from tpu_magic.scanning.view import SessionView
@@ -70,6 +71,7 @@ class Loop(ExitStack):
     def __init__(
         self,
         writer: RunWriter,
+        recorder: Recorder,
         view: SessionView,
         keeper: ModelKeeper,
         budget: TimeBudget,
@@ -78,7 +80,7 @@ class Loop(ExitStack):
         super().__init__()
         self.run, self.view, self.keeper, self.budget = writer.run, view, keeper, budget
         self.runner: Runner | None = None
-        self._writer, self._open_runner = writer, open_runner
+        self._writer, self._recorder, self._open_runner = writer, recorder, open_runner
         self._progress = writer.run.path / "progress"
         self._queue: deque[Future] = deque()
         self._in_flight: dict[int, Future] = {}  # By their keys, until they are stored.
@@ -168,6 +170,7 @@ class Loop(ExitStack):
 
     def _hear(self, key: int, event: Event) -> bool:
         """Whether to prune the evaluation."""
+        self._recorder.save_files()  # The epoch's progress is saved next.
         future, explorer = self._in_flight[key], self.view.explorer
         number, row, place = future.trial.number, future.evaluation.trial, future.evaluation.place
         is_long = future.started_at and time.monotonic() - future.started_at > _LONG_SECONDS
@@ -207,6 +210,7 @@ class Loop(ExitStack):
             split=evaluation.split,
             **result.result_fields(),
         )
+        self._recorder.save()
         record = self.keeper.store(record, outcome)
         self._writer.add(*([] if trial.number in self.run.started else [trial]), record)
         del self._in_flight[evaluation.key]

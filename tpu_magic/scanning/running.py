@@ -18,6 +18,7 @@ from tpu_magic.evaluation.interrupts import keeping_interrupts
 from tpu_magic.evaluation.runner import Listener, Runner, Setup
 from tpu_magic.identity import parts, resuming
 from tpu_magic.identity.identity import Identity
+from tpu_magic.identity.recording import Recorder
 from tpu_magic.scanning.keeping import ModelKeeper, spared_by
 from tpu_magic.scanning.loop import Loop
 from tpu_magic.scanning.options import Options
@@ -46,21 +47,18 @@ def run_scan(options: Options) -> ScanResult:
     )
     with storage.writing(path) as writer:
         run = writer.run
-        identity.record_new_parts(writer)
         run.name_bare_numbers(options.objective.metric)
         options = replace(options, objective=options.objective.given(run.evaluations.values()))
         splits = options.folds.splits(run.header.seed, confirms=bool(options.confirm))
         plan = options.plan(run, folds=max(1, len(splits.folds)))
         searcher = options.searcher(writer, plan.points)
         if plan.reused:
-            identity.say_blind_spots(run.header)
+            identity.say_blind_spots()
             if (plan.pending or searcher.remaining) and not options.has_workers:
                 resuming.say_if_device_differs(run, device)
         session = _session(options, run, plan, searcher, device, backend, identity.ignored)
-        try:
-            return _scan(options, writer, session, plan, searcher, splits, identity.definitions)
-        finally:
-            identity.record_mutated_globals(writer)
+        with Recorder(identity, writer, has_workers=options.has_workers) as recorder:
+            return _scan(options, writer, session, plan, searcher, splits, recorder)
 
 
 def _scan(
@@ -70,7 +68,7 @@ def _scan(
     plan: ResumePlan,
     searcher: Searcher,
     splits: Splits,
-    definitions: dict[str, Any],
+    recorder: Recorder,
 ) -> ScanResult:
     run, rows = writer.run, plan.rows(searcher.remaining)
     view = SessionView(
@@ -84,7 +82,7 @@ def _scan(
     keeper = ModelKeeper(writer, session)
     budget = TimeBudget(options.limits.deadline, options.confirm, refits=options.refit is True)
     open_runner = partial(_runner, options, _setup(options, run, plan, splits), view)
-    with Loop(writer, view, keeper, budget, open_runner) as loop:
+    with Loop(writer, recorder, view, keeper, budget, open_runner) as loop:
         search = Search(options, plan, searcher, loop)
         _say_what_is_reused(options, run, plan, search.unrun)
         with _showing(run, view), keeping_interrupts():
@@ -97,6 +95,7 @@ def _scan(
         view.explorer.give_way_to(explorer)
     data = options.data
     x, y = (None, None) if is_stream(data.x) else (data.x, data.y)
+    definitions = recorder.identity.definitions
     live = LiveParts(x, y, definitions, keeper.custom_objects, splits, options.model)
     return ScanResult(run, view.session, trials, explorer, live)
 

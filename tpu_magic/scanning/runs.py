@@ -10,7 +10,7 @@ import pandas as pd
 from tpu_magic import storage
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.identity import parts
+from tpu_magic.identity.resuming import changes_between
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.storage import StoredRun
 
@@ -35,7 +35,7 @@ def runs(path: str | os.PathLike[str]) -> pd.DataFrame:
         except TpuMagicError as error:  # One damaged run should not hide the others.
             notify(str(error))
         else:
-            row |= _summary(run) | {"changed": "" if before is None else _changes(before, run)}
+            row |= _summary(run) | {"changed": changes_between(before, run) if before else ""}
             before = run
         rows.append(row)
     table = pd.DataFrame(rows, columns=_COLUMNS).astype({"trials": "Int64", "best": float})
@@ -54,17 +54,6 @@ def _summary(run: StoredRun) -> dict[str, Any]:
         "metric": session.metric,
         "best": None if best is None else best.metrics.get(session.metric),
     }
-
-
-def _changes(before: StoredRun, run: StoredRun) -> str:
-    old, new = before.header, run.header
-    changed = parts.differing(new.identity, old.identity, before.mutated_globals)
-    changed = parts.essential(changed, new.identity, old.identity)
-    if (old.python, old.rules) != (new.python, new.rules):  # Their code cannot be compared.
-        version = "Python" if old.python != new.python else "tpu_magic"
-        changed = [part for part in changed if not part.startswith(("`", parts.MODEL))]
-        changed.insert(0, f"the version of {version}")
-    return parts.in_words(changed) or "nothing"
 
 
 def _megabytes(folder: Path) -> float:

@@ -5,9 +5,9 @@ from tpu_magic.storage.experiment import create_run, experiment_folder, find_run
 from tpu_magic.storage.ranking import Ranking
 from tpu_magic.storage.records import (
     FORMAT,
-    RULES,
     Confirmation,
     EvaluationRecord,
+    FilesUsed,
     Finished,
     Header,
     ModelsRemoved,
@@ -31,10 +31,10 @@ from tpu_magic.storage.trials import TrialRecord
 
 __all__ = [
     "FORMAT",
-    "RULES",
     "Confirmation",
     "Constraint",
     "EvaluationRecord",
+    "FilesUsed",
     "Finished",
     "Header",
     "ModelsRemoved",

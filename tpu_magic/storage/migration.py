@@ -14,11 +14,27 @@ from tpu_magic.storage.values import encode
 
 Json = dict[str, Any]
 _STOPS = {"The `performance_target`": "performance_target", "An error": "error"}
+_OPTIONS = (
+    *("the parameters' names", "the seed", "the option val_split", "the epoch to keep"),
+    *("the saving of models", "the dtype policy", "the folds"),
+)
 
 
 def migrated_header(header: Json) -> Json:
     """The first two releases filled up last batches, or left the folds' training rows sorted."""
+    identity = header.get("identity")
+    if isinstance(identity, dict):
+        header = header | {"identity": {_part(words): one for words, one in identity.items()}}
     return header | {"is_resumable": header.get("shuffles_folds", False)}
+
+
+def _part(words: str) -> str:
+    """The digests of data and options still hold. All others count as code, which differs."""
+    if words.startswith("the data "):
+        return "data:" + words.removeprefix("the data ")
+    if words == "fresh":
+        return "fresh:"
+    return f"{'option' if words in _OPTIONS else 'code'}:{words}"
 
 
 class JournalMigration:
@@ -37,6 +53,8 @@ class JournalMigration:
             match old.get("kind"):
                 case "session":
                     return [_session(old)]
+                case "state":  # Its digests of code match none of today's.
+                    return []
                 case "trial":
                     return self._trial(old)
                 case "evaluation" | "refit":

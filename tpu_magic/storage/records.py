@@ -11,7 +11,6 @@ from tpu_magic.storage.constraints import Constraint
 from tpu_magic.storage.values import decode, encode
 
 FORMAT = 2
-RULES = 2
 MODEL_PART = r"\d+\.trained\.zip|frozen-[0-9a-f]+\.npz"
 _ALWAYS_STORED = {"always stored": True}
 
@@ -29,12 +28,10 @@ class Header:
     experiment_name: str
     created: str
     seed: int
-    # A digest for each thing that the results depend on, under its name for the user.
+    # A digest for each thing that the results depend on, under its kind and name: "data:x".
     identity: dict[str, str]
     python: str
-    rules: int = 1
     source: str | None = None  # Of the model function, to read and never to run.
-    shuffles_folds: bool = False  # Whether the training rows of `cv=5` come shuffled, or sorted.
     is_resumable: bool = True  # False if its trials ran under rules that new ones cannot follow.
 
 
@@ -96,6 +93,16 @@ class MutatedGlobals:
     """Digests of the globals that the trials themselves changed, such as a counter."""
 
     identity: dict[str, str]
+
+
+@dataclass(frozen=True)
+class FilesUsed:
+    """Files that evaluations read or wrote, under names that hold on another machine."""
+
+    sizes: dict[str, int] = field(default_factory=dict)  # Of those that were read.
+    digests: dict[str, str] = field(default_factory=dict)  # Of those whose contents count too.
+    listings: dict[str, str] = field(default_factory=dict)  # Digests of the names in folders.
+    written: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,6 +251,7 @@ Entry = (
     Session
     | Sample
     | MutatedGlobals
+    | FilesUsed
     | Started
     | EvaluationRecord
     | Finished
@@ -254,6 +262,7 @@ KINDS: dict[str, type[Entry]] = {
     "session": Session,
     "sample": Sample,
     "state": MutatedGlobals,
+    "files": FilesUsed,
     "started": Started,
     "evaluation": EvaluationRecord,
     "finished": Finished,

@@ -28,6 +28,7 @@ from tpu_magic.storage.records import (
     Confirmation,
     Entry,
     EvaluationRecord,
+    FilesUsed,
     Finished,
     Header,
     ModelsRemoved,
@@ -58,6 +59,7 @@ class StoredRun:
     finished_in: dict[int, Session] = field(default_factory=dict)  # By trial.
     samples: dict[str, list[int]] = field(default_factory=dict)
     mutated_globals: list[dict[str, str]] = field(default_factory=list)
+    files_used: list[FilesUsed] = field(default_factory=list)
     started: dict[int, Started] = field(default_factory=dict)  # The finished trials too.
     # By the trial's number, the purpose and the place.
     evaluations: dict[tuple[int, Purpose, Place], EvaluationRecord] = field(default_factory=dict)
@@ -78,6 +80,8 @@ class StoredRun:
                 self.samples[entry.drawn_for] = entry.points
             case MutatedGlobals():
                 self.mutated_globals.append(entry.identity)
+            case FilesUsed():
+                self.files_used.append(entry)
             case Started():
                 self.started[entry.number] = entry
             case EvaluationRecord():

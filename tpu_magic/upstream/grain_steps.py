@@ -18,10 +18,6 @@ def is_step(value: Any) -> bool:
     return any(str(kind.__module__).startswith("grain.") for kind in kinds)
 
 
-def reads_files(step: Any) -> bool:
-    return "_paths" in vars(step)
-
-
 def arguments(step: Any) -> dict[str, Any]:
     """All attributes that could bear on the rows, the steps before it included."""
     return {

@@ -16,8 +16,16 @@ _INPUT, _SIZE, _DROPS, _SHAPES, _PADDING, _COUNT, _MAPPING = (
     )
 )
 _FUNCTION = PrivateName("tensorflow.data.StructuredFunctionWrapper", "_func")
+_GENERATOR = PrivateName("tensorflow.data.Dataset._GeneratorState", "_generator")
 _IS_DISTRIBUTED = PrivateName("tensorflow.python.distribute.input_lib", "DistributedDataset")
 _ORIGINAL = PrivateName("tensorflow.distribute.DistributedDataset", "_original_dataset")
+
+# These lists are safe when a release renames an entry: a digest then differs from the stored one,
+# so that a new run starts with a notice, and nothing is reused by mistake.
+_PASSING_STEPS = ("_PrefetchDataset", "_OptionsDataset", "CacheDataset")
+_FOR_SPEED = ("parallel", "determin", "sloppy", "synchronous", "_use_", "_self_")
+# Once a global seed is set, TensorFlow draws a step's missing seed from the numbers below 2**31.
+_LARGEST_GIVEN_SEED = 100_000
 
 
 def kind_of(step: Any) -> Kind | None:
@@ -77,3 +85,36 @@ def mapped_graph(mapping: Any) -> Any:
 def before_distribution(dataset: Any) -> Any:
     """The dataset that a strategy was given. None if it was given a function instead."""
     return _ORIGINAL.of(dataset) if isinstance(dataset, _IS_DISTRIBUTED.get()) else None
+
+
+def name_of(step: Any) -> str | None:
+    """A name for any step. None for one that hands on its rows as they are, in their order."""
+    name = type(step).__name__
+    return None if name in _PASSING_STEPS else name.replace("Parallel", "").strip("_")
+
+
+def arguments(step: Any) -> dict[str, Any]:
+    """All attributes that could bear on the rows, with functions as the user gave them."""
+    return {
+        name: _FUNCTION.of(value) if type(value).__name__ == "StructuredFunctionWrapper" else value
+        for name, value in sorted(vars(step).items())
+        if name != "_name" and not any(word in name for word in ("seed", *_FOR_SPEED))
+    }
+
+
+def given_seed(step: Any) -> int | None:
+    """The step's own seed. None for 0, which also stands for none, and for one that looks drawn."""
+    seed = int(vars(step).get("_seed2", 0))
+    return seed if 0 < seed <= _LARGEST_GIVEN_SEED else None
+
+
+def source_arrays(step: Any) -> list[Any]:
+    """The arrays that a pipeline was made from. Empty if it reads files or joins pipelines."""
+    while "_input_dataset" in (state := vars(step)):
+        step = state["_input_dataset"]
+    return [each.numpy() for each in state.get("_tensors", ()) if each.dtype.is_numeric]
+
+
+def generator_in(value: Any) -> Any:
+    """The user's function, if `value` is where `from_generator` keeps it. Otherwise None."""
+    return _GENERATOR.of(value) if type(value).__name__ == "_GeneratorState" else None
