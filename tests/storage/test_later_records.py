@@ -1,4 +1,4 @@
-"""The records that format 1 gained with folds: a stored experiment that has them all."""
+"""Stored experiments with folds, of both formats, and the page that describes their records."""
 
 import re
 from dataclasses import fields
@@ -23,6 +23,16 @@ def test_every_field_is_in_the_docs():
     assert KINDS.keys() <= documented
     for record in (Header, *KINDS.values()):
         assert {field.name for field in fields(record)} <= documented
+
+
+def test_format_2_opens(runtime):
+    result = tpu_magic.load(EXPERIMENT.with_name("format-2"))
+    assert storage.read_header(result.path).format == 2
+    assert result.data["status"].tolist() == ["completed", "failed"]
+    assert result.folds["val_loss"][:2].tolist() == pytest.approx([0.184053, 0.228353], 1e-4)
+    assert result.data["val_loss"][0] == result.folds["val_loss"][:2].mean()
+    np.testing.assert_allclose(result.load_model(0)(np.ones((1, 3))), [[-0.867720]], 1e-4)
+    np.testing.assert_allclose(result.best_model()(np.ones((1, 3))), [[-1.262763]], 1e-4)
 
 
 def test_folds_and_the_confirmation_open(runtime):

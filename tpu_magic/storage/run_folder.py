@@ -5,7 +5,7 @@ import itertools
 import json
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,6 @@ from tpu_magic.storage.journal import (
     mend_journal,
     read_journal,
     replace_durably,
-    write_durably,
 )
 from tpu_magic.storage.lock import WriterLock
 from tpu_magic.storage.migration import JournalMigration, migrated_header
@@ -254,17 +253,9 @@ class RunWriter:
 
     def write_model(self, content: bytes) -> str:
         """Return its name. Store the record afterwards, so that none ever names half a file."""
-        self._lock.check()
-        path = self.run.path / MODELS / self.new_model_name()
-        with reporting_disk_errors(self.run.path):
-            path.parent.mkdir(exist_ok=True)
-            try:
-                write_durably(path, content)
-            except BaseException:
-                with suppress(OSError):
-                    remove(path)
-                raise
-        return path.name
+        name = self.new_model_name()
+        self.write_model_file(name, content)
+        return name
 
     def write_model_file(self, name: str, content: bytes | Callable[[Path], object]) -> None:
         """A file in models/ that is whole if it is there. `content` may write to a given path."""
