@@ -30,7 +30,7 @@ if _typing.TYPE_CHECKING:
     from tpu_magic.data.time_series import windows
     from tpu_magic.evaluation.context import trial
     from tpu_magic.scanning import ScanResult, load, scan
-    from tpu_magic.scanning.runs import runs
+    from tpu_magic.scanning.run_list import runs
     from tpu_magic.training import train
     from tpu_magic.training.follower import follow
 else:
@@ -41,7 +41,7 @@ else:
         "ScanResult": "tpu_magic.scanning",
         "load": "tpu_magic.scanning",
         "scan": "tpu_magic.scanning",
-        "runs": "tpu_magic.scanning.runs",
+        "runs": "tpu_magic.scanning.run_list",
         "trial": "tpu_magic.evaluation.context",
         "follow": "tpu_magic.training.follower",
         "train": "tpu_magic.training",

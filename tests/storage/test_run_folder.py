@@ -24,9 +24,9 @@ FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 def trial(number=9, model=None):
     """The records of a finished trial."""
     return (
-        storage.Started(number, {}, {}),
+        storage.TrialStart(number, {}, {}),
         storage.EvaluationRecord(number=number, metrics={"val_loss": 0.5}, model=model),
-        storage.Finished(number=number, evaluations=[[0, 0]]),
+        storage.TrialEnd(number=number, evaluations=[[0, 0]]),
     )
 
 
@@ -195,8 +195,8 @@ with storage.writing(pathlib.Path(sys.argv[1])) as writer:
     for number in itertools.count(max(writer.run.trials) + 1):
         history, model = {"loss": [0.5] * 3000}, writer.write_model(b"m" * 50_000)
         evaluation = storage.EvaluationRecord(number=number, history=history, model=model)
-        writer.add(storage.Started(number, {}, {}), evaluation)
-        writer.add(storage.Finished(number=number, evaluations=[[0, 0]]))
+        writer.add(storage.TrialStart(number, {}, {}), evaluation)
+        writer.add(storage.TrialEnd(number=number, evaluations=[[0, 0]]))
         print(number, flush=True)
 """
 

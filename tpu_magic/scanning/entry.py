@@ -23,7 +23,7 @@ from tpu_magic.scanning.options import (
     saves_models,
 )
 from tpu_magic.scanning.result import ScanResult
-from tpu_magic.scanning.running import run_scan
+from tpu_magic.scanning.session import run_scan
 from tpu_magic.search.folds import Folds
 from tpu_magic.search.limits import Limits
 from tpu_magic.search.objective import Objective

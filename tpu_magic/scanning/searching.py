@@ -9,15 +9,15 @@ from functools import partial
 from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted
 from tpu_magic.scanning.checks import ResultChecks
-from tpu_magic.scanning.loop import NO_PRUNER, Future, Job, Loop
 from tpu_magic.scanning.options import Options
 from tpu_magic.scanning.stopping import EarlyFailures
+from tpu_magic.scanning.trial_loop import NO_PRUNER, Future, Job, Loop
 from tpu_magic.scanning.view import row_of
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.search.copies import SAME_RESULT, repeats_are_copies
 from tpu_magic.search.plan import Pending, ResumePlan
 from tpu_magic.search.seams import Searcher
-from tpu_magic.storage import EvaluationRecord, Finished, Place, Ranking, Started, TrialRecord
+from tpu_magic.storage import EvaluationRecord, Place, Ranking, TrialEnd, TrialRecord, TrialStart
 
 
 class Search:
@@ -123,7 +123,7 @@ class Search:
         number, params = pending.number, pending.point.params
         row = self.rows.setdefault(number, len(self.rows))
         pruner = self._pruner if pending.may_be_pruned else NO_PRUNER
-        submit = partial(loop.submit, Started(number, params, pending.point.keys), row, "search")
+        submit = partial(loop.submit, TrialStart(number, params, pending.point.keys), row, "search")
         self._running.add(number)
         pruner.start(number, pending.evaluations.get((0, 0)))
         loop.view.explorer.trial_started(row, params)
@@ -153,7 +153,7 @@ class Search:
         exception = futures[place].exception if place in futures else None
         yield from loop.cancel(futures.values())
 
-        finished = Finished(
+        finished = TrialEnd(
             number=number,
             evaluations=[list(each.place) for each in counted],
             is_mean=self._has_folds,

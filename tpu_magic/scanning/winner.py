@@ -7,7 +7,7 @@ from tpu_magic.common.words import counted
 from tpu_magic.data.splits import ALL_ROWS, Splits
 from tpu_magic.evaluation.averaging import obstacle_to_average
 from tpu_magic.evaluation.script import median_script
-from tpu_magic.scanning.loop import Job, Loop
+from tpu_magic.scanning.trial_loop import Job, Loop
 from tpu_magic.search.confirmation import Rounds
 from tpu_magic.search.copies import SAME_RESULT
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS

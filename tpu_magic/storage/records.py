@@ -24,14 +24,14 @@ Place = tuple[int, int]  # An evaluation's fold and repeat.
 class Header:
     """What a run is. Written once."""
 
-    format: int  # That of the release which started the run.
+    format: int  # The one that the run was started in.
     experiment_name: str
     created: str
     seed: int
     # A digest for each thing that the results depend on, under its kind and name: "data:x".
     identity: dict[str, str]
     python: str
-    source: str | None = None  # Of the model function, to read and never to run.
+    source: str | None = None  # The model function's text, to read and never to run.
     is_resumable: bool = True  # False if its trials ran under rules that new ones cannot follow.
 
 
@@ -99,8 +99,8 @@ class MutatedGlobals:
 class FilesUsed:
     """Files that evaluations read or wrote, under names that hold on another machine."""
 
-    sizes: dict[str, int] = field(default_factory=dict)  # Of those that were read.
-    digests: dict[str, str] = field(default_factory=dict)  # Of those whose contents count too.
+    sizes: dict[str, int] = field(default_factory=dict)  # The files that were read.
+    digests: dict[str, str] = field(default_factory=dict)  # The files whose contents count too.
     listings: dict[str, str] = field(default_factory=dict)  # Digests of the names in folders.
     written: list[str] = field(default_factory=list)
 
@@ -162,7 +162,7 @@ def logged_epochs(epochs: Sequence[Mapping[str, float]]) -> dict[str, list[int]]
 
 
 @dataclass(frozen=True)
-class Started:
+class TrialStart:
     """A trial's number and point. It is stored before anything else of the trial."""
 
     number: int  # Its row in a table may have another.
@@ -195,7 +195,7 @@ class EvaluationRecord(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Finished:
+class TrialEnd:
     """The end of a trial: which of its evaluations count. It replaces any earlier end."""
 
     number: int
@@ -247,33 +247,33 @@ class ModelsRemoved:
     keep_models: int
 
 
-Entry = (
+JournalEntry = (
     Session
     | Sample
     | MutatedGlobals
     | FilesUsed
-    | Started
+    | TrialStart
     | EvaluationRecord
-    | Finished
+    | TrialEnd
     | Confirmation
     | ModelsRemoved
 )
-KINDS: dict[str, type[Entry]] = {
+KINDS: dict[str, type[JournalEntry]] = {
     "session": Session,
     "sample": Sample,
     "state": MutatedGlobals,
     "files": FilesUsed,
-    "started": Started,
+    "started": TrialStart,
     "evaluation": EvaluationRecord,
-    "finished": Finished,
+    "finished": TrialEnd,
     "confirmation": Confirmation,
     "removed": ModelsRemoved,
 }
 _NAMES = {kind: name for name, kind in KINDS.items()}
-_Record = TypeVar("_Record", bound=Header | Entry)
+_Record = TypeVar("_Record", bound=Header | JournalEntry)
 
 
-def to_json(record: Header | Entry) -> dict[str, Any]:
+def to_json(record: Header | JournalEntry) -> dict[str, Any]:
     content: dict[str, Any] = {} if isinstance(record, Header) else {"kind": _NAMES[type(record)]}
     for name, value in vars(record).items():
         is_mapping = isinstance(value, dict)

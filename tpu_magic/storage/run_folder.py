@@ -25,18 +25,18 @@ from tpu_magic.storage.records import (
     FORMAT,
     KINDS,
     Confirmation,
-    Entry,
     EvaluationRecord,
     FilesUsed,
-    Finished,
     Header,
+    JournalEntry,
     ModelsRemoved,
     MutatedGlobals,
     Place,
     Purpose,
     Sample,
     Session,
-    Started,
+    TrialEnd,
+    TrialStart,
     from_json,
     to_json,
 )
@@ -59,17 +59,17 @@ class StoredRun:
     samples: dict[str, list[int]] = field(default_factory=dict)
     mutated_globals: list[dict[str, str]] = field(default_factory=list)
     files_used: list[FilesUsed] = field(default_factory=list)
-    started: dict[int, Started] = field(default_factory=dict)  # The finished trials too.
+    started: dict[int, TrialStart] = field(default_factory=dict)  # The finished trials too.
     # By the trial's number, the purpose and the place.
     evaluations: dict[tuple[int, Purpose, Place], EvaluationRecord] = field(default_factory=dict)
     confirmation: Confirmation | None = None  # The last one, which later trials may have outdated.
     removed_models: dict[str, int] = field(default_factory=dict)  # With the `keep_models`.
-    sound_bytes: int = 0  # Of the journal, when it was read.
-    journal_format: int = FORMAT  # That of its last lines.
+    sound_bytes: int = 0  # The journal's, when it was read.
+    journal_format: int = FORMAT  # The format of its last lines.
     model_names: set[str] = field(default_factory=set)  # All that were ever given out.
     packs: dict[str, frozenset[str] | None] = field(default_factory=dict)  # For `frozen_in`.
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: JournalEntry) -> None:
         match entry:
             case Session():
                 if self.session and self.session.metric != entry.metric:
@@ -81,12 +81,12 @@ class StoredRun:
                 self.mutated_globals.append(entry.identity)
             case FilesUsed():
                 self.files_used.append(entry)
-            case Started():
+            case TrialStart():
                 self.started[entry.number] = entry
             case EvaluationRecord():
                 self.evaluations[entry.number, entry.purpose, entry.place] = entry
                 self.model_names.update(filter(None, [entry.model]))
-            case Finished():
+            case TrialEnd():
                 if self.session is None:
                     raise ValueError("a trial comes before any session")
                 self.trials[entry.number] = self.trial_of(entry)
@@ -98,7 +98,7 @@ class StoredRun:
             case ModelsRemoved():
                 self.removed_models |= dict.fromkeys(entry.models, entry.keep_models)
 
-    def trial_of(self, finished: Finished) -> TrialRecord:
+    def trial_of(self, finished: TrialEnd) -> TrialRecord:
         number = finished.number
         try:
             started = self.started[number]
@@ -158,14 +158,14 @@ class StoredRun:
         return self.packs[pack]
 
     def refit_of(self, trial: TrialRecord) -> EvaluationRecord | None:
-        """Its latest, which may have failed."""
+        """The trial's latest refit, which may have failed."""
         return self.evaluations.get((trial.number, "refit", (0, 0)))
 
     def has_any(self, purpose: Purpose) -> bool:
         return any(each.purpose == purpose for each in self.evaluations.values())
 
     def shown_trials(self) -> list[TrialRecord]:
-        """Those of the last scan, in the order of their rows."""
+        """The trials of the last scan, in the order of their rows."""
         left_out = self.session.left_out if self.session else ()
         return [self.trials[number] for number in sorted(self.trials.keys() - left_out)]
 
@@ -236,7 +236,7 @@ class RunWriter:
         self.run = run
         self._lock = lock
 
-    def add(self, *entries: Entry) -> None:
+    def add(self, *entries: JournalEntry) -> None:
         self._lock.check()
         with reporting_disk_errors(self.run.path):
             append_to_journal(self.run.path / JOURNAL, *map(to_json, entries))

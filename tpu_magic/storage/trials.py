@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from tpu_magic.storage.records import EvaluationRecord, Finished, Result, Started
+from tpu_magic.storage.records import EvaluationRecord, Result, TrialEnd, TrialStart
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrialRecord(Result):
     """A row of the result: one point of the parameters, and what its evaluations gave.
 
-    The journal holds only its parts. With `cv=2`, those are a `Started`, two `EvaluationRecord`s
-    and a `Finished`, and `metrics` are the means over the two.
+    The journal holds only its parts. With `cv=2`, those are a `TrialStart`, two `EvaluationRecord`s
+    and a `TrialEnd`, and `metrics` are the means over the two.
     """
 
     number: int
@@ -27,7 +27,7 @@ class TrialRecord(Result):
     ended: str | None = None
 
 
-def sum_up(started: Started, counted: list[EvaluationRecord], finished: Finished) -> TrialRecord:
+def sum_up(started: TrialStart, counted: list[EvaluationRecord], finished: TrialEnd) -> TrialRecord:
     last = counted[-1]
     trial = TrialRecord(
         **vars(started),

@@ -27,12 +27,12 @@ from tpu_magic.search.space import Point
 from tpu_magic.storage import (
     Confirmation,
     EvaluationRecord,
-    Finished,
     Place,
     Purpose,
     RunWriter,
-    Started,
+    TrialEnd,
     TrialRecord,
+    TrialStart,
     disk_error,
 )
 from tpu_magic.storage.drive import remove
@@ -49,7 +49,7 @@ Job = Iterator["Future"]
 class Future:
     """A submitted evaluation. It is queued, then runs, has an outcome, and at last is stored."""
 
-    trial: Started
+    trial: TrialStart
     evaluation: Evaluation
     pruner: Pruner
     started_at: float | None = None
@@ -66,7 +66,15 @@ class Future:
 
 
 class Loop(ExitStack):
-    """It opens the runner only when needed, so that a scan with nothing to do starts none."""
+    """Drives jobs, and feeds their evaluations to a runner, which it opens only when needed.
+
+    The smallest job runs one evaluation:
+
+        def job():
+            record = yield from loop.submit(trial, row, "search", (0, 0), split=0).wait()
+
+        loop.work_through(iter([job()]))
+    """
 
     def __init__(
         self,
@@ -107,7 +115,7 @@ class Loop(ExitStack):
 
     def submit(
         self,
-        trial: Started,
+        trial: TrialStart,
         row: int,
         purpose: Purpose,
         place: Place,
@@ -149,7 +157,7 @@ class Loop(ExitStack):
             if future.started_at is not None:
                 yield from future.wait()
 
-    def store_trial(self, finished: Finished) -> TrialRecord:
+    def store_trial(self, finished: TrialEnd) -> TrialRecord:
         self._writer.add(finished)
         return self.run.trials[finished.number]
 

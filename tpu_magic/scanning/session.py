@@ -20,11 +20,11 @@ from tpu_magic.identity import parts, resuming
 from tpu_magic.identity.identity import Identity
 from tpu_magic.identity.recording import Recorder
 from tpu_magic.scanning.keeping import ModelKeeper, spared_by
-from tpu_magic.scanning.loop import Loop
 from tpu_magic.scanning.options import Options
 from tpu_magic.scanning.result import LiveParts, ScanResult, write_talos_files
 from tpu_magic.scanning.searching import Search
 from tpu_magic.scanning.stopping import TimeBudget
+from tpu_magic.scanning.trial_loop import Loop
 from tpu_magic.scanning.view import SessionView, conclude, explorer_of, row_of
 from tpu_magic.scanning.winner import confirm, refit
 from tpu_magic.search.confirmation import caveat_of, ranking_of
@@ -183,7 +183,7 @@ def _settings(options: Options) -> dict[str, Any]:
     objective, keras = options.objective, sys.modules.get("keras")
     kept_epoch = (objective.metric, objective.direction) if options.keep == "best" else "last"
     settings = {
-        # Of the first dict alone, so that adding another to a list keeps the run.
+        # The first dict's alone, so that adding another to a list keeps the run.
         "the parameters' names": sorted(options.space.branches[0].dimensions),
         "the seed": options.seed,
         parts.VAL_SPLIT: options.data.val_split,
