@@ -24,6 +24,7 @@ from tpu_magic.evaluation.script import UNLIKE_THE_WINNER
 from tpu_magic.evaluation.seen_rows import SeenRows
 from tpu_magic.evaluation.watcher import Prompter, Watcher
 from tpu_magic.fitting.context import FitObserver, RunningFit
+from tpu_magic.identity.file_access import hear_stream
 
 
 class Fits(FitObserver):
@@ -58,6 +59,8 @@ class Fits(FitObserver):
         return isinstance(model, keras.Model) and model in self._curves
 
     def on_call(self, method: str, model: keras.Model, arguments: Mapping[str, Any]) -> None:
+        for name in ("x", "validation_data"):  # `tf.data` reads its files natively.
+            hear_stream(arguments.get(name))
         if not self._context.is_in_fit:
             self.held_out.note(method, arguments)
             if self.seen:
