@@ -24,7 +24,7 @@ def test_folds_share_one_table_and_their_whole_batches_one_program():
     device_memory.drop_tables()
     process_state().pop("JAX programs", None)
     folds = [(range(rows), range(32, 40)) for rows in (25, 26)]
-    folds.append((range(7, 32), range(8)))
+    folds.append((range(8, 33), range(8)))
     folds = [(list(training), list(validation)) for training, validation in folds]
     scan = quick_scan(
         one_epoch, {"a": [1]}, pd.DataFrame(X), pd.Series(Y[:, 0]), cv=folds, together=1

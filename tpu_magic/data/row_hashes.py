@@ -32,7 +32,9 @@ def hashes_of(value: Any) -> np.ndarray:
 
 def sample_hash(value: Any) -> int:
     """One number for a few evenly spaced rows, at a cost that does not grow with the data."""
-    rows = np.linspace(0, (count := count_of(value)) - 1, min(count, _SAMPLED_ROWS), dtype=int)
+    if not (count := count_of(value)):
+        return 0
+    rows = np.linspace(0, count - 1, min(count, _SAMPLED_ROWS), dtype=int)
     with suppress(AttributeError, IndexError, TypeError):  # Not rows that can be picked.
         hashes = hashes_of(map_leaves(lambda part: getattr(part, "iloc", part)[rows], value))
         return int(hashes.sum() >> np.uint64(16))
