@@ -4,15 +4,17 @@ import os
 import tempfile
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from support.identities import cell
-from support.scans import noticing, quick_scan
+from support.ray_env import loopback_only
+from support.scans import noticing, quick_scan, regression
 
 import tpu_magic
-from tpu_magic.identity import files
+from tpu_magic.identity import file_access, files
 
-pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
+pytestmark = [pytest.mark.usefixtures("runtime")]
 START = """
 import os, pathlib, tempfile, h5py, keras, tpu_magic
 from concurrent.futures import ThreadPoolExecutor
@@ -119,3 +121,39 @@ def test_beyond_the_bound_only_sizes_count(monkeypatch):
     assert (len(record.sizes), len(record.digests), "labels.csv" in record.digests) == (40, 4, True)
     write(min(record.sizes.keys() - record.digests.keys()), "12")
     assert quick_scan(x=paths).details["reused"] == 0
+
+
+@pytest.mark.tensorflow
+def test_the_files_of_a_pipeline_that_the_function_makes_count():
+    import tensorflow as tf
+
+    write("1.txt", "1")
+    rows = tf.data.TextLineDataset(["1.txt"]).map(tf.strings.to_number).batch(1)
+    with file_access.listening() as log:
+        file_access.hear_stream(rows)
+    assert log.take().heard == [(file_access.Access.READ, os.path.abspath("1.txt"))]
+
+
+def test_trials_that_read_files_train_together():
+    def model(x, y, x_val, y_val, params):
+        rate = float(Path(f"{params['a']}.txt").read_text())
+        return regression(x, y, x_val, y_val, {"rate": rate})
+
+    for number in range(3):
+        write(f"{number}.txt", "0.1")
+    result = quick_scan(model, {"a": [0, 1, 2]}, together=3)
+    assert result.details["together"] == (3 if keras.config.backend() == "jax" else 1)
+    write("2.txt", "0.2")
+    assert "the file 2.txt changed" in noticing(model, {"a": [0, 1, 2]}, round_limit=1)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_files_that_workers_read_count():
+    score = "read(f'{1}.txt')"
+    write("1.txt", "1")
+    with loopback_only():
+        result, _ = scan(score, workers=1)
+    records = tpu_magic.storage.read_run(result.path).files_used
+    assert [(record.sizes, record.listings) for record in records] == [({"1.txt": 1}, {})]
+    assert reused(score) == 1

@@ -5,6 +5,8 @@ import pytest
 from support.identities import cell, compared, identity_of
 from support.scans import X, Y, linear_model, noticing
 
+from tpu_magic.identity.fingerprint import digest_of
+
 grain = pytest.importorskip("grain")
 
 START = """
@@ -43,7 +45,6 @@ stream = grain.MapDataset.source(grain.sources.ArrayRecordDataSource("@@.array_r
         "stream = rows.seed(0).random_map(lambda row, rng: row + @@ * rng.random())",
         "stream = grain.MapDataset.mix([rows, rows[1:]], [1, @@])",
         "stream = rows\nother = rows.batch(@@)\ndef model(*call): return other",
-        "stream = rows\nparams = {'data': [rows.batch(@@)]}",
         LOADER,
         FILE,
     ],
@@ -52,6 +53,11 @@ def test_an_edit_is_noticed_and_reading_is_not(source):
     one, two = (START + source.replace("@@", number) for number in "12")
     assert compared(one, one + "\nlist(stream)").changed == []
     assert compared(one, two).changed != []
+
+
+def test_a_data_set_among_the_values_has_a_key_of_its_own():
+    keys = [digest_of(cell(START)["rows"].batch(size)) for size in (1, 1, 2)]
+    assert keys[0] == keys[1] != keys[2]
 
 
 def test_its_files_are_known():

@@ -130,5 +130,9 @@ def _add_audit_hook() -> None:
 
 def _is_importing() -> bool:
     """Imports list the working directory, and libraries read their settings as they load."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    return any("importlib" in frame.f_code.co_filename for frame, _ in frames)
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__package__") == "tpu_magic.evaluation":
+            break  # The whole scan may be part of a module that is being imported.
+        if "importlib" in frame.f_code.co_filename:
+            return True
+    return False

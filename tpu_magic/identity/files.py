@@ -171,7 +171,7 @@ class RunFiles:
         jax = sys.modules.get("jax")
         caches = [*map(os.environ.get, _CACHES), jax and jax.config.jax_compilation_cache_dir]
         is_hidden = self._places.name_of(path).startswith(("~/.", "<temporary>/."))
-        return is_hidden or _is_within(path, tuple(map(os.path.abspath, filter(None, caches))))
+        return is_hidden or _is_within(path, tuple(os.path.abspath(str(c)) for c in caches if c))
 
 
 def _type_of(name: str) -> str:

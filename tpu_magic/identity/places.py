@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 _PROBES = 16
+_LIKE_A_PATH = re.compile(r"/|\.[\w-]+$")  # Asking the disk about each word of a corpus is slow.
 
 
 class Places:
@@ -52,7 +53,8 @@ def files_among(items: Sequence[Any]) -> list[str]:
 
 
 def _is_file(item: Any) -> bool:
-    return isinstance(item, str | bytes | PurePath) and os.path.isfile(item)
+    is_text = isinstance(item, str | bytes | PurePath)
+    return is_text and bool(_LIKE_A_PATH.search(os.fsdecode(item))) and os.path.isfile(item)
 
 
 def _shortened(path: str, folders: dict[str, str]) -> str:
