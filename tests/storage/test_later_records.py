@@ -5,7 +5,10 @@ from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
+import optuna
 import pytest
+from support.old_runs import as_format_1
+from support.scans import quick_scan
 
 import tpu_magic
 from tpu_magic import TpuMagicError, TpuMagicWarning, storage
@@ -51,6 +54,19 @@ def test_folds_and_the_confirmation_open(runtime):
     np.testing.assert_allclose(result.best_model()(np.ones((1, 2))), [[1.808383]], 1e-5)
     with pytest.raises(TpuMagicError, match="`keep_models=1`"):
         result.ensemble(2)
+
+
+def test_the_reasons_for_stopping_are_found_in_format_1(runtime):
+    def function(*call):
+        if call[4]["a"] == 1:
+            raise optuna.TrialPruned
+        return {"val_loss": 0.5}
+
+    path = quick_scan(function, {"a": [1, 2, 3]}, performance_target=["val_loss", 1, True]).path
+    as_format_1(path, "pruned_by", "stopped_by")
+    run = storage.read_run(path)
+    assert [trial.pruned_by for trial in run.trials.values()] == ["function", None]
+    assert run.session.stopped_by == "performance_target"
 
 
 def test_what_no_table_shows_is_read_too():
