@@ -314,3 +314,12 @@ def test_a_metric_with_a_value_for_each_class_can_rank():
     per_class = keras.metrics.F1Score()(labels, result.best_model()(X))
     row = result.data.loc[0, ["val_f1_score_0", "val_f1_score_1", "val_f1_score"]]
     assert row.tolist() == pytest.approx([*np.array(per_class), np.mean(np.array(per_class))])
+
+
+@pytest.mark.once
+def test_weights_of_an_epoch_that_was_not_validated_are_validated():
+    def model(*call):
+        return fit(net := linear_model(), 3, validation_freq=2), net
+
+    result = quick_scan(model, ONE, **VALIDATION)
+    assert result.data["val_loss"][0] == pytest.approx(validation_loss(result.best_model()), 1e-4)
