@@ -84,6 +84,8 @@ class Watcher(keras.callbacks.Callback):
         if self._may_be_saved:  # A callback of the user's own may have put in any weights.
             scores = curve.scores_of(digests)
             curve.kept, is_scored = scores or curve.kept, bool(scores)
+        # With `validation_freq`, the last epoch may not have been validated.
+        is_scored &= not self._call.validation or any(n.startswith("val_") for n in curve.kept)
         # With `use_ema`, Keras has just swapped in the averages.
         if fit.epochs and (not is_scored or _averages_weights(model.optimizer)):
             curve.kept = curve.completed(as_numbers(self._call.validate()))
