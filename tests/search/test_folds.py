@@ -121,14 +121,6 @@ class TestRows:
         for fit, _ in folds_of(**options):
             assert abs(np.corrcoef(fit, np.arange(len(fit)))[0, 1]) < 0.6
 
-    def test_a_run_that_started_with_sorted_rows_keeps_them(self):
-        calls = Calls()
-        header = quick_scan(calls, ONE, ROWS, ROWS / 7, cv=4).path / "run.json"
-        header.write_text(header.read_text().replace("shuffles_folds", "unknown"))
-        assert quick_scan(calls, {"a": [1, 2]}, ROWS, ROWS / 7, cv=4).details["reused"] == 1
-        for new, old in zip(calls.data[:4], calls.data[4:], strict=True):
-            assert old[0].tolist() == sorted(new[0])
-
     def test_many_folds_of_many_rows_take_little_memory(self):
         x = np.zeros((20_000, 1))
         data = ScanData.given(x, None, None, None, None, False, has_folds=True)

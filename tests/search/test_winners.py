@@ -127,11 +127,12 @@ def pruned_scan(calls, values=range(12), **options):
 def test_a_pruner_s_verdicts_follow_the_ranking(prune, change, winner):
     calls = Reporting()
     assert (pruned_scan(calls, prune=prune).data["status"] == "pruned").sum() > 4
-    for name in "quick", "fresh":
-        assert pruned_scan(calls, prune=prune, name=name, **change).best_params == {"a": winner}
+    changed = pruned_scan(calls, prune=prune, **change)
+    assert (changed.path.name, changed.best_params) == ("run-001", {"a": winner})
     count = len(calls.params)
     pruned_scan(calls, prune=prune, **change)
     assert len(calls.params) == count
+    assert pruned_scan(calls, prune=prune, name="fresh", **change).best_params == {"a": winner}
 
 
 def test_halving_runs_no_trial_twice_where_all_can_win():
