@@ -58,7 +58,7 @@ job_tensorflow-fitting() { lane newest tensorflow "not once" tests/fitting; }
 # the newest Keras in the TensorFlow jobs.
 job_newest-jax() {
     lane newest jax "not once and not slow" \
-        -k "jax or connecting or upstream or test_numbers or test_models"
+        -k "jax or backends or upstream or test_numbers or test_models"
 }
 
 job_kaggle-jax() {

@@ -40,7 +40,7 @@ class _PoolJob:
 
 
 @dataclass
-class _Slot:
+class _Worker:
     """One worker, as the pool sees it."""
 
     options: dict[str, Any]
@@ -77,7 +77,7 @@ class Pool:
         self._actor_class = ray.remote(PoolWorker)
         # In the object store, so that it goes to each node once, for later workers too.
         self._arguments = program, partial(ray.get, ray.put(shared))
-        self._slots: list[_Slot] = []
+        self._slots: list[_Worker] = []
         self._waiting: deque[_PoolJob] = deque()
         self._news: deque[tuple[int, Any]] = deque()
         self._last_had_worker = time.monotonic()
@@ -112,9 +112,9 @@ class Pool:
     def close(self) -> None:
         end_actors(self._ray, [slot.actor for slot in self._slots])
 
-    def _launch(self, options: dict[str, Any], failed_starts: int = 0) -> _Slot:
+    def _launch(self, options: dict[str, Any], failed_starts: int = 0) -> _Worker:
         actor = self._actor_class.options(**options).remote(*self._arguments)
-        return _Slot(options, actor, actor.exchange.remote(), failed_starts)
+        return _Worker(options, actor, actor.exchange.remote(), failed_starts)
 
     def _hand_out(self) -> None:
         # Only to ready workers, so that no job waits for one that the cluster has no room for.
@@ -142,7 +142,7 @@ class Pool:
         self._refuse_to_wait_for_ever()
 
     def _receive(
-        self, slot: _Slot, events: list[WorkerEvent], on_message: Callable[[int, Any], Any]
+        self, slot: _Worker, events: list[WorkerEvent], on_message: Callable[[int, Any], Any]
     ) -> None:
         answers = []
         for event in events:
@@ -160,7 +160,7 @@ class Pool:
                     slot.job = None
         slot.call = slot.actor.exchange.remote(*answers) if slot.job else None
 
-    def _replace(self, slot: _Slot, cause: str, on_retry: Callable[[int], None]) -> _Slot:
+    def _replace(self, slot: _Worker, cause: str, on_retry: Callable[[int], None]) -> _Worker:
         self._ray.kill(slot.actor)  # It may only be out of reach, and come back.
         failed_starts = 0 if slot.ready else slot.failed_starts + 1
         if failed_starts == ATTEMPTS:

@@ -116,7 +116,7 @@ def _was_left_alone(weight: keras.Variable, array_before: Any) -> bool:
 
 
 def _frozen_arrays(weights: list[keras.Variable]) -> dict[int, weakref.ref[Any]]:
-    """Those that are worth not copying. Weakly, because the fit may swap one for an equal."""
+    """The arrays that are worth not copying. Weakly, as the fit may swap one for an equal."""
     return {
         place: weakref.ref(weight.value)
         for place, weight in enumerate(weights)

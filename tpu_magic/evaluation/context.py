@@ -20,7 +20,7 @@ from tpu_magic.evaluation.runner import (
     ScoreReported,
     Setup,
 )
-from tpu_magic.evaluation.script import Call, as_heard, as_logs
+from tpu_magic.evaluation.script import FitRecord, as_heard, as_logs
 
 
 class TrialStopped(Exception):
@@ -40,9 +40,10 @@ class EvaluationContext:
     listener: Listener
     curves: list[Curve] = field(default_factory=list)
     fits: list[Fit] = field(default_factory=list)  # Of all models, in their order.
-    calls: list[Call] = field(default_factory=lambda: [Call()])  # What it has heard from Keras.
-    last_curve: Curve | None = None  # That of the latest `fit`.
-    validation: Mapping[str, Any] | None = None  # That of the latest `fit`, for `evaluate`.
+    # What it has heard from Keras.
+    calls: list[FitRecord] = field(default_factory=lambda: [FitRecord()])
+    last_curve: Curve | None = None  # The curve of the latest `fit`.
+    validation: Mapping[str, Any] | None = None  # Its validation data, for `evaluate`.
     is_in_fit: bool = False
     reported: list[tuple[int, float]] = field(default_factory=list)
     is_hopeless: bool = False  # The pruner's word. It counts only if there is work left to spare.
@@ -60,7 +61,7 @@ class EvaluationContext:
             raise TrialStopped
 
     @property
-    def scripted(self) -> Call | None:
+    def scripted(self) -> FitRecord | None:
         """In a refit, what the winner heard at this point."""
         script = self.evaluation.refit
         return script.calls[len(self.calls) - 1] if script else None

@@ -13,7 +13,7 @@ from tpu_magic.data.weights import weight_digest
 
 Logs = dict[str, float]
 History = dict[str, list[float]]
-Digests = list[str]  # One for each weight of a model.
+WeightDigests = list[str]  # One for each weight of a model.
 # Beyond this, the columns of single classes would bury the table.
 _MOST_CLASSES = 20
 _ROUNDING = 1e-3  # The share by which two computations of one score may differ.
@@ -25,7 +25,7 @@ class Fit:
 
     epochs: list[Logs] = field(default_factory=list)
     # Of the weights after each epoch, by its number here, where they may be put back later.
-    digests: dict[int, Digests] = field(default_factory=dict)
+    digests: dict[int, WeightDigests] = field(default_factory=dict)
     reported: list[tuple[int, float]] = field(default_factory=list)  # By its callbacks.
 
 
@@ -37,7 +37,7 @@ class Curve:
     shapes: list[tuple[int, ...]]  # Of the model's weights.
     fits: list[Fit] = field(default_factory=list)
     kept: Logs = field(default_factory=dict)  # The scores of the weights that the last fit left.
-    digests: Digests = field(default_factory=list)  # Of those weights.
+    digests: WeightDigests = field(default_factory=list)  # Of those weights.
     # What its last fit validated on: how many rows, and a hash of some.
     validation_rows: int = 0
     validation_sample: int = 0
@@ -53,8 +53,8 @@ class Curve:
     def history(self) -> History:
         return history_of(self.epochs)
 
-    def scores_of(self, digests: Digests) -> Logs | None:
-        """Those of the epoch that ended with these weights, as after `load_weights`, if any did."""
+    def scores_of(self, digests: WeightDigests) -> Logs | None:
+        """The logs of any epoch that ended with these weights, as after `load_weights`."""
         ends = [(fit.digests[n], fit.epochs[n]) for fit in self.fits for n in fit.digests]
         for scored, logs in reversed([*ends, (self.digests, self.kept)]):
             # The model may be a part of the one that was fitted, or have it as a part.
@@ -80,7 +80,7 @@ class Curve:
         return (nearest if distance(nearest) < _ROUNDING else self.kept) | validated
 
 
-def digests_of(model: keras.Model) -> Digests:
+def digests_of(model: keras.Model) -> WeightDigests:
     return [weight_digest(weight) for weight in model.weights]
 
 

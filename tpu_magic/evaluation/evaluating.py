@@ -20,10 +20,10 @@ from tpu_magic.evaluation.failures import divergence, outcome_of_error
 from tpu_magic.evaluation.fits import Fits
 from tpu_magic.evaluation.garbage import Garbage
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
-from tpu_magic.evaluation.isolation.copying import own_copy
 from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
 from tpu_magic.evaluation.isolation.shared_data import SharedData
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
+from tpu_magic.evaluation.isolation.snapshots import own_copy
 from tpu_magic.evaluation.progress.files import ProgressFolder, ProgressStore
 from tpu_magic.evaluation.progress.saving import Progress, SavingBudget
 from tpu_magic.evaluation.read_params import Params

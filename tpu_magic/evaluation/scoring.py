@@ -96,7 +96,7 @@ def settle(returned: Returned, context: EvaluationContext, fits: Fits, held_out:
 def _scores_of_weights(
     model: Any, curve: Curve, context: EvaluationContext, *, is_fitted: bool
 ) -> Logs | None:
-    """Those of the epoch that ended with the model's weights, or else of a validation.
+    """The scores of the epoch that ended with the model's weights, or else of a validation.
 
     None where they have changed since `fit`, and cannot be validated.
     """

@@ -16,7 +16,7 @@ Heard = dict[str, Any]  # Logs, in which a score for each class is a list.
 
 
 @dataclass
-class Call:
+class FitRecord:
     """A `fit`, with the `evaluate` calls up to the next. The first call has only those."""
 
     epochs: list[Heard] = field(default_factory=list)
@@ -29,7 +29,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Script:
-    calls: list[Call]
+    calls: list[FitRecord]
 
     @classmethod
     def of(cls, result: Result) -> "Script":
@@ -37,7 +37,7 @@ class Script:
         calls = result.calls or [{}]
         told = {"epochs": _epochs_in(result)}
         whole = (call | told if call.get("epochs", ()) is None else call for call in calls)
-        return cls([Call(**call) for call in whole])
+        return cls([FitRecord(**call) for call in whole])
 
     def stored_with(self, result: Result) -> list[dict[str, Any]]:
         """The value for `result.calls`."""

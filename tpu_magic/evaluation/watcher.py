@@ -9,7 +9,7 @@ from tpu_magic.data.row_hashes import count_of, sample_hash
 from tpu_magic.evaluation.best_epoch import BestEpoch
 from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.evaluation.curves import Curve, Fit, as_numbers, digests_of, has_diverged
-from tpu_magic.evaluation.script import Call, as_logs
+from tpu_magic.evaluation.script import FitRecord, as_logs
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.context import RunningFit
 from tpu_magic.fitting.engine import overrides
@@ -43,7 +43,7 @@ class Watcher(keras.callbacks.Callback):
         context.fits.append(self._fit)
         trained, scored = (_arrays_of(call.feeds.get(phase)) for phase in ("train", "test"))
         context.calls.append(
-            Call(
+            FitRecord(
                 rows=count_of(trained),
                 sample=sample_hash(trained),
                 is_own_fit=overrides(call.model, "fit"),

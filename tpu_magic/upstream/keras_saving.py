@@ -91,7 +91,7 @@ def set_trainable_flags(layer: Any, flags: Sequence[bool]) -> None:
 
 
 def arguments_of(layer: Any) -> dict[str, Any]:
-    """Those that it was made with. Keras notes them only if all are plain values."""
+    """The arguments that it was made with. Keras notes them only if all are plain values."""
     noted = _ARGUMENTS.of(layer)
     return {} if noted is None else dict(noted.config)
 

@@ -28,7 +28,7 @@ from support.together import RATES, X, Y, assert_agree, fit, network, run
 
 import tpu_magic
 from tpu_magic.backends.settings import Settings
-from tpu_magic.evaluation.isolation.copying import Weight
+from tpu_magic.evaluation.isolation.snapshots import Weight
 from tpu_magic.evaluation.progress import saving
 from tpu_magic.evaluation.together import values
 from tpu_magic.evaluation.together.code_checks import hazard_in

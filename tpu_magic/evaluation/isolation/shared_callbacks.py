@@ -8,7 +8,7 @@ import keras
 from keras.callbacks import Callback, History, ModelCheckpoint
 
 from tpu_magic.common.notices import inform
-from tpu_magic.evaluation.isolation.copying import Members, Snapshot, own_copy
+from tpu_magic.evaluation.isolation.snapshots import Members, Snapshot, own_copy
 
 _MONITORS = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, ModelCheckpoint)
 _OF_EVERY_CALLBACK = frozenset(vars(Callback()))

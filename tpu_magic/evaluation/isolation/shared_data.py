@@ -14,7 +14,7 @@ from tpu_magic.common.errors import UnsoundScan
 from tpu_magic.common.notices import inform
 from tpu_magic.data.arrays import leaves, map_leaves
 from tpu_magic.data.splits import Arguments
-from tpu_magic.evaluation.isolation.copying import Snapshots
+from tpu_magic.evaluation.isolation.snapshots import Snapshots
 
 ARGUMENT_NAMES = ("x_train", "y_train", "x_val", "y_val")
 _LARGEST_COPIED_ARRAY = 256 << 20

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_magic.evaluation.isolation.copying import Snapshots, Trainable, Weight
+from tpu_magic.evaluation.isolation.snapshots import Snapshots, Trainable, Weight
 from tpu_magic.upstream.keras_training import calls_of, tracker_of
 
 _TRACKING = (keras.Layer, keras.Optimizer, keras.Metric)

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_magic.evaluation.isolation.copying import Members, Snapshots, Weight
+from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots, Weight
 from tpu_magic.identity import bytecode
 from tpu_magic.identity.provenance import has_users_state, is_users, members_of, state_of
 from tpu_magic.identity.reach import reach

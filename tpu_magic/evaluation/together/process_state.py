@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from tpu_magic.backends.settings import Settings
-from tpu_magic.evaluation.isolation.copying import Snapshot
 from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
+from tpu_magic.evaluation.isolation.snapshots import Snapshot
 from tpu_magic.upstream.keras_session import Sessions
 from tpu_magic.upstream.tensorflow_seeds import seed_state, set_seed_state
 

@@ -22,10 +22,10 @@ import numpy as np
 import pandas as pd
 import psutil
 
-from tpu_magic.evaluation.isolation.copying import Members, Snapshots
 from tpu_magic.evaluation.isolation.shared_callbacks import set_by_keras
 from tpu_magic.evaluation.isolation.shared_data import ARGUMENT_NAMES, protected
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
+from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots
 from tpu_magic.evaluation.runner import Evaluation, Setup
 from tpu_magic.evaluation.together.code_checks import CLOCKS, hazard_in
 from tpu_magic.identity.provenance import has_users_state, is_users

@@ -21,9 +21,9 @@ from tpu_magic.backends.settings import Settings
 from tpu_magic.common.patching import patched
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.isolation.copying import own_copy
 from tpu_magic.evaluation.isolation.shared_data import SharedData
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
+from tpu_magic.evaluation.isolation.snapshots import own_copy
 from tpu_magic.evaluation.runner import Evaluation, Setup
 from tpu_magic.fitting.engine import overrides
 from tpu_magic.identity.reach import reach

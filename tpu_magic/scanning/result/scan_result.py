@@ -14,7 +14,7 @@ from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import muted, notify
 from tpu_magic.common.words import counted
-from tpu_magic.evaluation.isolation.copying import own_copy
+from tpu_magic.evaluation.isolation.snapshots import own_copy
 from tpu_magic.explorer import Advice, Explorer
 from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.talos_interface import TalosInterface

@@ -7,7 +7,7 @@ from collections import OrderedDict, deque
 import numpy as np
 import pytest
 
-from tpu_magic.evaluation.isolation.copying import Snapshots
+from tpu_magic.evaluation.isolation.snapshots import Snapshots
 
 pytestmark = pytest.mark.once
 
