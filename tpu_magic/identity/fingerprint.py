@@ -9,7 +9,6 @@ from tpu_magic.identity.parts import Kind, Part
 from tpu_magic.identity.provenance import PLAIN
 from tpu_magic.identity.walk import Walk
 
-__all__ = ["digest_of", "hash_of", "key_from", "origins", "walk_of"]
 _VALUE = Part(Kind.CODE, "a value of `params`")
 
 

@@ -199,7 +199,7 @@ def _bound_in(routine: Any) -> list[Any]:
         return [] if owner is None or isinstance(owner, ModuleType) else [owner]
     # Each of Keras's applications has a `preprocess_input` of its own.
     application = str(routine.__module__).partition(".applications.")[2]
-    found: list[Any] = [application] if application else []
+    found: list[Any] = [application] if routine.__name__ == "preprocess_input" else []
     for name, enclosed in enclosed_by(routine).items():
         value = tf_pipelines.generator_in(enclosed) or enclosed
         is_plain = isinstance(value, (*PLAIN, tuple)) or hasattr(type(value), "__array__")
