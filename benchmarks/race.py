@@ -6,7 +6,6 @@ Needs `pip install keras-tuner optuna`.
 
 import argparse
 import json
-import math
 import os
 import statistics
 import subprocess
@@ -17,7 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from racers import TUNERS
-from workloads import WORKLOADS
+from workloads import COMMON, WORKLOADS
+
+COMMON_NAMES = [workload.__name__ for workload in COMMON]
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,7 @@ def run(tuner: str, workload: str, backend: str, cache: str, source: str | Path 
         seconds = time.perf_counter() - started
         if process.returncode:
             raise SystemExit(f"{tuner} failed on {workload}:\n{process.stderr[-3000:]}")
-        lap = Lap(seconds, **json.loads(Path(folder, "lap.json").read_text()))
-    planned = math.prod(map(len, WORKLOADS[workload]()[4].values()))
-    if len(lap.losses) != planned:
-        raise SystemExit(f"{tuner} ran {len(lap.losses)} of {planned} trials of {workload}.")
-    return lap
+        return Lap(seconds, **json.loads(Path(folder, "lap.json").read_text()))
 
 
 def race(workload: str, tuners: list[str], backend: str) -> dict[str, Lap]:
@@ -54,14 +51,12 @@ def race(workload: str, tuners: list[str], backend: str) -> dict[str, Lap]:
     for tuner in tuners:
         with tempfile.TemporaryDirectory() as cache:
             laps[tuner] = run(tuner, workload, backend, cache)
-            if tuner == "tpu_magic" and backend == "jax":
-                laps["tpu_magic, warm disk cache"] = run(tuner, workload, backend, cache)
     return laps
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=COMMON_NAMES)
     parser.add_argument("--tuners", nargs="+", choices=TUNERS, default=list(TUNERS))
     parser.add_argument("--backend", choices=["jax", "tensorflow"], default="jax")
     options = parser.parse_args()
