@@ -39,6 +39,7 @@ def main():
     from support.tpu_programs import on_tpu
 
     import tpu_magic
+    from tpu_magic.fitting.on_jax.compiler import compiler
     from tpu_magic.fitting.on_jax.widths import Widths
 
     tpu_magic.connect(emulate=8)  # Models are built on as many devices as the TPU has chips.
@@ -51,7 +52,7 @@ def main():
             with on_tpu(tpu) as placement:
                 program = training_program(name, placement)
                 widths = Widths(program, placement, None)
-                alone = each = cycles(program.compiled(placement).result())
+                alone = each = cycles(compiler().compiled(program, placement))
                 if (width := widths.most) > 1:
                     each = cycles(widths.compiled(program, width)) / width
             floor = FLOORS.get((name, tpu))

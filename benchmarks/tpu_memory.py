@@ -23,6 +23,7 @@ def main():
     from support.tpu_programs import TABLES, blank_table, fit_programs, on_tpu, reader_of
 
     from tpu_magic.fitting.on_jax import columns
+    from tpu_magic.fitting.on_jax.compiler import compiler
 
     print("| Table | Its size, MB | Stored | On the chip, MB | Temporaries, MB | In all, times |")
     print("|---|---:|---|---:|---:|---:|")
@@ -31,7 +32,7 @@ def main():
         for name, threshold in ("as it is", math.inf), ("packed", columns.PACK_ABOVE_BYTES):
             with on_tpu("v5e-1") as chip, mock.patch.object(columns, "PACK_ABOVE_BYTES", threshold):
                 program = fit_programs(reader_of(shape, dtype), chip, BATCH_SIZE, table)[0]
-                memory = program.compiled(chip).result().memory_analysis()
+                memory = compiler().compiled(program, chip).memory_analysis()
             held, temporary = memory.argument_size_in_bytes, memory.temp_size_in_bytes
             print(
                 f"| {shape} {dtype} | {table.nbytes / 1e6:,.0f} | {name} | {held / 1e6:,.0f} "

@@ -20,8 +20,8 @@ from support.tpu_programs import (
     rows_for,
 )
 
-from tpu_magic.fitting.on_jax.batched import lower_together
-from tpu_magic.fitting.on_jax.features import Features
+from tpu_magic.fitting.on_jax.batched import Lanes, lower_together
+from tpu_magic.fitting.on_jax.features import Features, FrontProgram
 from tpu_magic.fitting.on_jax.predicting import program_for
 
 pytestmark = [
@@ -40,7 +40,7 @@ def test_training_validation_prediction_and_lanes_lower(body, is_spread, runtime
         programs = fit_programs(model, placement, 16, training, validation)
         programs.append(program_for(model, placement, validation.take(slice(16))[:1], steps=2))
         lowerings = [partial(program.lower, placement) for program in programs]
-        lowerings.append(partial(lower_together, programs[0], placement, 2 * placement.count))
+        lowerings.append(partial(lower_together, programs[0], placement, Lanes(2)))
         texts = list(map(exported_for_tpu, lowerings))
 
     assert len(texts) == 5  # The short last batch has its own.
@@ -63,8 +63,13 @@ def test_a_frozen_front_and_lanes_on_shared_weights_lower(is_spread, runtime, mo
         (program,) = fit_programs(model, placement, 16, rows_for(model, 16 * 4))
         (front,) = fronts
         alone = partial(program.lower, placement)
-        lanes = partial(lower_together, program, placement, 2 * placement.count)
-        texts = list(map(exported_for_tpu, (front.lower, alone, lanes)))
+        lanes = partial(lower_together, program, placement, Lanes(2))
+        texts = list(
+            map(
+                exported_for_tpu,
+                (partial(FrontProgram(front._front, 1).lower, placement), alone, lanes),
+            )
+        )
 
     assert ["stablehlo.convolution" in text for text in texts] == [True, False, False]
     (frozen,) = program.computation.arguments[0]
@@ -76,9 +81,8 @@ def test_a_frozen_front_and_lanes_on_shared_weights_lower(is_spread, runtime, mo
 def test_lanes_with_tables_of_their_own_lower(table, lanes, runtime):
     with on_stand_ins(runtime.replicas) as placement:
         program = fit_programs(reader_of(*table), placement, 16, blank_table(*table))[0]
-        width = lanes * placement.count
-        text = exported_for_tpu(partial(lower_together, program, placement, width, own_tables=True))
-    stacked = (width, *program.layout.columns[0].stored.shape)
+        text = exported_for_tpu(partial(lower_together, program, placement, Lanes(lanes, True)))
+    stacked = (lanes * placement.count, *program.layout.columns[0].stored.shape)
     assert f"tensor<{'x'.join(map(str, stacked))}x" in text
 
 

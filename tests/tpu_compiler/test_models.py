@@ -14,6 +14,7 @@ from support.tpu_programs import (
     rows_for,
 )
 
+from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.predicting import program_for
 from tpu_magic.fitting.on_jax.widths import Widths
 
@@ -27,9 +28,9 @@ def test_training_validation_and_prediction_compile(body, tpu):
         model = classifier(body)
         training, validation = rows_for(model, 16 * 4 + 5), rows_for(model, 16 * 2)
         programs = fit_programs(model, placement, 16, training, validation)
-        compiled = [program.compiled(placement).result() for program in programs]
+        compiled = [compiler().compiled(program, placement) for program in programs]
         predicting = program_for(model, placement, validation.take(slice(16))[:1], steps=2)
-        compiled.append(predicting.compiled(placement, steps=2))
+        compiled.append(compiler().compiled(predicting, placement))
 
     shapes = [(program.stride, program.batch_size) for program in programs]
     assert shapes == [(4, 16), (1, 5), (2, 16)]  # The last batch of an epoch stays short.

@@ -7,6 +7,7 @@ from support.tpu_programs import TABLES, blank_table, fit_programs, on_tpu, read
 
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.on_jax import resident
+from tpu_magic.fitting.on_jax.compiler import compiler
 
 
 def check(memory, layout, table):
@@ -22,7 +23,7 @@ def test_training_on_a_large_table(table, tpu):
     with on_tpu(tpu) as placement:
         rows = blank_table(*table)
         program = fit_programs(reader_of(*table), placement, 128, rows)[0]
-        check(program.compiled(placement).result().memory_analysis(), program.layout, rows)
+        check(compiler().compiled(program, placement).memory_analysis(), program.layout, rows)
 
 
 @pytest.mark.parametrize(

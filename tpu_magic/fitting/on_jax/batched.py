@@ -5,26 +5,28 @@ the lanes have tables of their own. Each device holds some lanes and the rest wh
 exchange nothing.
 """
 
-from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from tpu_magic.fitting.on_jax.on_cpu import compiler_options
-from tpu_magic.fitting.on_jax.programs import Program, bytes_of, compile_once
+from tpu_magic.fitting.on_jax.programs import Program, bytes_of
 from tpu_magic.fitting.on_jax.state import Placement
 
 
-def lower_together(
-    program: Program, placement: Placement, width: int, own_tables: bool = False
-) -> jax.stages.Lowered:
+class Lanes(NamedTuple):
+    on_a_device: int
+    own_tables: bool = False
+
+
+def lower_together(program: Program, placement: Placement, form: Lanes) -> jax.stages.Lowered:
     """`(constants, weights, metrics, rows, active, data, count) -> (logs, weights, metrics)`.
 
-    `width` is a multiple of the number of devices. A lane that is not active keeps its state.
+    A lane that is not active keeps its state.
     """
-    lanes = width // placement.count
+    lanes, own_tables = form
+    width = lanes * placement.count
 
     def on_a_device(
         constants: Any, weights: Any, metrics: Any, rows: Any, active: Any, data: Any, count: Any
@@ -66,16 +68,6 @@ def lower_together(
     inputs = (*[divided] * 5, (divided if own_tables else everywhere, everywhere), everywhere)
     jitted = jax.jit(spread, in_shardings=inputs, out_shardings=divided)
     return jitted.lower(*own, data, count)
-
-
-def compile_together(
-    program: Program, placement: Placement, width: int, own_tables: bool
-) -> Future[jax.stages.Compiled]:
-    # Options are weighed for a program that many calls of `fit` use, and few groups use this one.
-    steps = program.steps * max(width / placement.count / 4, 1)
-    options = compiler_options(program.computation.elements, steps, placement.device)
-    key = (program.key, placement.mesh, width, own_tables)
-    return compile_once(key, lambda: lower_together(program, placement, width, own_tables), options)
 
 
 def lane_bytes(compiled: jax.stages.Compiled, program: Program, lanes: int) -> float:

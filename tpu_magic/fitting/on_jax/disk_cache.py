@@ -8,6 +8,7 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from tpu_magic.common.process import process_state
+from tpu_magic.fitting.on_jax.state import Placement
 
 MAX_BYTES = 512 << 20
 MAX_FILES = 4096
@@ -35,6 +36,11 @@ def keep_programs_on_disk() -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", _MIN_COMPILE_SECONDS)
     compilation_cache.reset_cache()  # JAX may already have decided that there is none.
+
+
+def is_safe_on_disk(placement: Placement) -> bool:
+    """A TPU is reported to crash on a stored program that leaves out its first chip (jax#38004)."""
+    return placement.device.platform != "tpu" or placement.device.id == 0
 
 
 def trim(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Running a step's frozen front over all rows once, and saying what prevents that."""
 
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,11 +15,11 @@ from tpu_magic.common.process import cache
 from tpu_magic.common.words import listed
 from tpu_magic.data.device_types import for_device
 from tpu_magic.data.digest import digest_of
+from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.cutting import Front, Parts
 from tpu_magic.fitting.on_jax.frozen import FrozenWeights
 from tpu_magic.fitting.on_jax.on_cpu import compiler_options
-from tpu_magic.fitting.on_jax.programs import compile_once, settings
-from tpu_magic.fitting.on_jax.resident import leave_room_for
+from tpu_magic.fitting.on_jax.programs import settings
 from tpu_magic.fitting.on_jax.state import Placement, shape_of, with_types
 from tpu_magic.fitting.on_jax.tracing import Key, Step
 from tpu_magic.upstream.keras_trainer import all_layers
@@ -68,7 +69,8 @@ class Features:
             return None
         arrays = jax.tree.leaves(x)
         count = arrays[0].shape[0]
-        compiled = self._compiled(-(-count // self._size))
+        program = FrontProgram(self._front, -(-count // self._size))
+        compiled = compiler().compiled(program, self._placement)
         constants = jax.device_put(with_types(self._constants), self._placement.replicated)
         fixed = [*constants, *self._weights.arrays(self._front.frozen)]
 
@@ -89,29 +91,35 @@ class Features:
         mixing[self.key] = True
         return None
 
-    def lower(self) -> jax.stages.Lowered:
-        """`(fixed, x) -> features`, with the batch split among the devices."""
-        jaxpr, placement = self._front.jaxpr, self._placement
+
+@dataclass(frozen=True)
+class FrontProgram:
+    """`(fixed, x) -> features`, with the batch split among the devices."""
+
+    front: Front
+    steps: int
+    layout = None
+
+    @property
+    def key(self) -> Key:
+        return Key(self.front.key, *(v.aval for v in self.front.jaxpr.invars), settings())
+
+    def options(self, device: Any, lanes: int = 1) -> dict[str, Any]:
+        return compiler_options(self.front.size, self.steps, device)
+
+    def lower(self, placement: Placement) -> jax.stages.Lowered:
+        jaxpr = self.front.jaxpr
 
         def run(fixed: list[Any], x: Any) -> Any:
             return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*fixed, *placement.split(x))
 
         options: dict[str, Any] = {}
         if everywhere := placement.replicated:
-            of_batch = placement.of_batch(self._size)
+            of_batch = placement.of_batch(jaxpr.outvars[0].aval.shape[0])
             options = {"in_shardings": (everywhere, of_batch), "out_shardings": of_batch}
         shapes = [shape_of(variable.aval) for variable in jaxpr.invars]
-        fixed = len(self._front.constants) + len(self._front.frozen)
+        fixed = len(self.front.constants) + len(self.front.frozen)
         return jax.jit(run, **options).lower(shapes[:fixed], shapes[fixed:])
-
-    def _compiled(self, steps: int) -> jax.stages.Compiled:
-        placement = self._placement
-        options = compiler_options(self._front.size, steps, placement.device)
-        shapes = tuple(variable.aval for variable in self._front.jaxpr.invars)
-        key = (self._front.key, shapes, placement.mesh, settings())
-        compiled = compile_once(key, self.lower, options).result()
-        leave_room_for(compiled, None, placement.device)
-        return compiled
 
 
 def _agree(one: Any, other: Any) -> bool:

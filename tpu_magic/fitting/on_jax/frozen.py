@@ -20,14 +20,14 @@ _MIN_LENT_BYTES = 16 << 10
 
 
 @dataclass(eq=False)
-class _Loan:
+class _SharedArray:
     key: Hashable
     array: jax.Array
     holders: dict[int, Any] = field(default_factory=dict)  # Variables, by id.
 
 
-_by_content: dict[Hashable, _Loan] = {}
-_by_holder: dict[int, _Loan] = {}
+_by_content: dict[Hashable, _SharedArray] = {}
+_by_holder: dict[int, _SharedArray] = {}
 
 
 class FrozenWeights:
@@ -61,16 +61,16 @@ class FrozenWeights:
             take_back([variable])
             key = (*self.digests([place]), array.sharding)
             if key not in _by_content or _by_content[key].array.is_deleted():
-                _by_content[key] = _Loan(key, array)
-            loan = _by_holder[id(variable)] = _by_content[key]
-            loan.holders[id(variable)] = variable
-            set_values([variable], [loan.array])
+                _by_content[key] = _SharedArray(key, array)
+            shared = _by_holder[id(variable)] = _by_content[key]
+            shared.holders[id(variable)] = variable
+            set_values([variable], [shared.array])
 
 
 def is_lent(variable: Any) -> bool:
     """Whether its array is one that equal variables of other models may hold too."""
-    loan = _by_holder.get(id(variable))
-    return loan is not None and values_of([variable])[0] is loan.array
+    shared = _by_holder.get(id(variable))
+    return shared is not None and values_of([variable])[0] is shared.array
 
 
 def unshare(model: Any) -> None:
@@ -81,9 +81,9 @@ def unshare(model: Any) -> None:
 def take_back(variables: Iterable[Any]) -> None:
     """Give each of these an array that no other variable has."""
     for variable in variables:
-        if loan := _by_holder.pop(id(variable), None):
-            del loan.holders[id(variable)]
-            if not loan.holders and _by_content.get(loan.key) is loan:
-                del _by_content[loan.key]
-            elif values_of([variable])[0] is loan.array and not loan.array.is_deleted():
-                set_values([variable], [jax.device_put(loan.array, may_alias=False)])
+        if shared := _by_holder.pop(id(variable), None):
+            del shared.holders[id(variable)]
+            if not shared.holders and _by_content.get(shared.key) is shared:
+                del _by_content[shared.key]
+            elif values_of([variable])[0] is shared.array and not shared.array.is_deleted():
+                set_values([variable], [jax.device_put(shared.array, may_alias=False)])

@@ -5,7 +5,7 @@ Each row is read once, so no table is put on the devices and none is hashed.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,9 +21,9 @@ from tpu_magic.fitting.engine import MAX_BYTES_IN_A_CALL, MAX_STEPS_IN_A_CALL
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.carrying import discovering, traced_step
+from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.on_cpu import compiler_options, runs_in_a_loop
-from tpu_magic.fitting.on_jax.programs import compile_once, settings
-from tpu_magic.fitting.on_jax.resident import leave_room_for
+from tpu_magic.fitting.on_jax.programs import settings
 from tpu_magic.fitting.on_jax.state import Placement, Variables, shape_of, with_types
 from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
 
@@ -46,6 +46,8 @@ class PredictProgram:
     batch: Any
     stride: int
     outside: Sequence[Any]  # The variables that follow the model's own among the others.
+    steps: float = math.inf  # How often the call expects to run the step.
+    layout = None
 
     def lower(self, placement: Placement) -> jax.stages.Lowered:
         computation = self.step.computation
@@ -71,13 +73,12 @@ class PredictProgram:
             constants, *computation.arguments[:2], self._stacked(self.batch), count
         )
 
-    def compiled(self, placement: Placement, steps: float) -> jax.stages.Compiled:
-        computation = self.step.computation
-        key = (computation.key, "predict", self.stride, placement.mesh, settings())
-        options = compiler_options(computation.elements, steps, placement.device)
-        compiled = compile_once(key, lambda: self.lower(placement), options).result()
-        leave_room_for(compiled, None, placement.device)
-        return compiled
+    @property
+    def key(self) -> Key:
+        return Key(self.step.computation.key, "predict", self.stride, settings())
+
+    def options(self, device: Any, lanes: int = 1) -> dict[str, Any]:
+        return compiler_options(self.step.computation.elements, self.steps, device)
 
     def _stacked(self, shapes: Any) -> Any:
         return jax.tree.map(
@@ -98,7 +99,9 @@ def predictions(model: Any, placement: Placement, feed: Feed) -> Iterator[Any]:
     for program, batches, count in _calls(model, placement, feed):
         if program not in ready:
             constants = jax.device_put(with_types(program.step.constants), placement.replicated)
-            compiled = program.compiled(placement, feed.steps or math.inf)
+            compiled = compiler().compiled(
+                replace(program, steps=feed.steps or math.inf), placement
+            )
             ready[program] = compiled, constants, Variables(model, "predict", program.outside)
         compiled, constants, variables = ready[program]
         (trainable, others), batches = variables.read(), with_types(batches)

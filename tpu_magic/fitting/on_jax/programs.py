@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,13 +15,9 @@ from tpu_magic.fitting.on_jax.on_cpu import compiler_options, with_quick_bits
 from tpu_magic.fitting.on_jax.resident import Layout
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.tracing import Computation, Key
-from tpu_magic.upstream.xla_options import compile_with
 
 # Keeping the old state beside the new one makes an interrupt harmless, and is worth that much.
 _DONATE_ABOVE_BYTES = 64 << 20
-
-# XLA releases the GIL, so programs compile side by side.
-_compiler = ThreadPoolExecutor(2, thread_name_prefix="tpu_magic-compile")
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,21 +122,9 @@ class Program:
         function = self.function(placement.device, placement.split)
         return jax.jit(function, **options).lower(*self.state, *self.inputs())
 
-    def compiled(self, placement: Placement) -> Future[jax.stages.Compiled]:
-        options = compiler_options(self.computation.elements, self.steps, placement.device)
-        return compile_once((self.key, placement.mesh), lambda: self.lower(placement), options)
-
-
-def compile_once(
-    key: tuple[Any, ...], lower: Callable[[], jax.stages.Lowered], options: dict[str, Any]
-) -> Future[jax.stages.Compiled]:
-    """Lower now and compile in the background, unless the process has done so before."""
-    programs = cache("JAX programs")
-    key = (*key, *options.items())
-    known = programs.get(key)
-    if known is None or (known.done() and known.exception()):
-        known = programs[key] = _compiler.submit(compile_with, lower(), options)
-    return known
+    def options(self, device: Any, lanes: int = 1) -> dict[str, Any]:
+        # They are weighed for a program that many calls of `fit` use, and few groups use lanes.
+        return compiler_options(self.computation.elements, self.steps * max(lanes / 4, 1), device)
 
 
 def bytes_of(arrays: Any) -> int:

@@ -12,9 +12,9 @@ import numpy as np
 
 from tpu_magic.data.batches import Block
 from tpu_magic.fitting.engine import Logs, Phase, Progress
+from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.frozen import take_back
 from tpu_magic.fitting.on_jax.programs import Program
-from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement, Variables, with_types
 
 
@@ -66,7 +66,7 @@ class Alone:
             if program not in self._announced:
                 self._announced.add(program)
                 with self.compiling():
-                    program.compiled(self._placement)
+                    compiler().request(program, self._placement)
 
     def run(self, request: Request) -> Logs:
         """The logs of the finished pass. A device reports a failure only to one who waits."""
@@ -106,8 +106,7 @@ class Alone:
         if call.program not in self._ready:
             with self.compiling():
                 constants = jax.device_put(with_types(call.constants), self._placement.replicated)
-                compiled = call.program.compiled(self._placement).result()
-                leave_room_for(compiled, call.program.layout, self._placement.device)
+                compiled = compiler().compiled(call.program, self._placement)
                 self._ready[call.program] = compiled, constants
         return self._ready[call.program]
 

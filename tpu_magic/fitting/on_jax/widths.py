@@ -6,7 +6,8 @@ from concurrent.futures import Future
 import jax
 
 from tpu_magic.fitting.on_jax import on_cpu
-from tpu_magic.fitting.on_jax.batched import compile_together, lane_bytes
+from tpu_magic.fitting.on_jax.batched import Lanes, lane_bytes
+from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.requests import Request
 from tpu_magic.fitting.on_jax.resident import leave_room_for
@@ -93,9 +94,10 @@ class Widths:
         """Start compiling these, side by side."""
         for program in programs:
             if width == 1:
-                program.compiled(self._placement)
+                compiler().request(program, self._placement)
             elif (key := self._key(program, width)) not in self._compiling:
-                self._compiling[key] = compile_together(program, self._placement, *key[1:])
+                lanes = Lanes(width // self._placement.count, key[2])
+                self._compiling[key] = compiler().request(program, self._placement, lanes)
 
     def compiled(self, program: Program, width: int) -> jax.stages.Compiled | None:
         """None if it needs too much memory, and then the widths are narrower from now on."""
