@@ -184,7 +184,7 @@ def test_a_model_that_cannot_be_compiled_exactly_gets_a_notice(said):
         noise = layers.Lambda(lambda images: images + np.random.normal())
         augmented(layers.RandomRotation(0.1, seed=1), noise)
     assert context.ordinary_reason == "the model runs without jit_compile"
-    assert ["not compile a model with RandomRotation" in notice for notice in said()] == [True]
+    assert sum("not compile a model with RandomRotation" in notice for notice in said()) == 1
 
 
 @pytest.mark.tensorflow

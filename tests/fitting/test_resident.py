@@ -9,8 +9,8 @@ from support.fitting import assert_close, classifier, on, outcome, rows_of
 from tpu_magic.data.subsets import take_rows
 from tpu_magic.data.table import Table
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.array_feeds import ScoringRows
 from tpu_magic.fitting.resident_table import ResidentTable, Store
+from tpu_magic.fitting.table_batches import TableBatches
 
 X, Y, _ = rows_of(50)
 FOLDS = [np.flatnonzero(np.arange(50) % 3 != fold) for fold in range(3)]
@@ -33,7 +33,7 @@ class Device:
         return np.array(array, "float32")
 
     def load(self, x, y):
-        return ResidentTable(ScoringRows(Table.read({"x": x, "y": y}), 8, None, 1), self._store)
+        return ResidentTable(TableBatches(Table.read({"x": x, "y": y}), 8, None, 1), self._store)
 
 
 def read(table, count):

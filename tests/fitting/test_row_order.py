@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_magic.data.table import Table
-from tpu_magic.fitting.array_feeds import TrainingRows
+from tpu_magic.fitting.table_batches import TableBatches
 
 pytestmark = pytest.mark.once
 
@@ -24,7 +24,7 @@ CALLS = st.fixed_dictionaries(
 def feed_of(rows, size, shuffle, steps):
     np.random.seed(0)
     table = Table((np.arange(rows),), rows)
-    return TrainingRows(table, min(size, rows), shuffle, steps, EPOCHS)
+    return TableBatches(table, size, steps, EPOCHS, shuffle=shuffle, continues=True)
 
 
 def batches(feed, epoch):

@@ -1,4 +1,4 @@
-"""Every kind of streamed input behind one interface that yields checked NumPy batches."""
+"""Every kind of streamed input behind one interface that yields NumPy batches."""
 
 import itertools
 from collections.abc import Iterator
@@ -17,21 +17,24 @@ from tpu_magic.upstream.keras_adapters import PyDatasetReader
 
 
 class Stream:
-    """A source of batches. This base class reads any Python iterable."""
+    """A source of batches. This base class reads any Python iterable, such as a loader."""
 
     length: int | None = None  # Batches in a pass, where that is known.
     endless = False
     restartable = True
+    shuffles = False  # Whether `fit` draws the order of its batches.
+    is_python = True  # Whether the user's Python runs on the thread that reads it.
     bare = False  # Whether a batch is `x` alone, in no tuple. Known after `peek`.
 
-    def __init__(self, source: Any, name: str) -> None:
-        self.source = source
+    def __init__(self, given: Any, name: str) -> None:
+        self.given = given
         self.name = name
+        self._labels = [f"{part} in a batch of {name}" for part in PARTS]
         self._first: Batch | None = None
 
     def open(self) -> Iterator[Batch]:
-        """A new pass."""
-        return map(self._checked, self._items())
+        """A new pass, in the stream's own types and in arrays that nothing else writes to."""
+        return map(self._arrays, self._items())
 
     def peek(self) -> Batch:
         """The first batch, which stays in the stream."""
@@ -42,13 +45,25 @@ class Stream:
                     f"`{self.name}` yields no batch. Check its filters and its batch size, and "
                     "remove drop_remainder=True if it has fewer rows than one batch."
                 )
-            self._first = self._checked(item)
+            self._first = self._arrays(item)
             self.bare = not isinstance(item, tuple | list)
         return self._first
+
+    def for_devices(self, batch: Batch) -> Batch:
+        """Some of its rows, with their values checked, in the device's types."""
+        ready = {}
+        for label, nest in zip(self._labels, batch, strict=False):
+            for name, array in named_leaves(nest, label):
+                ready[id(array)] = for_device(array, name)
+                warn_of_nan(ready[id(array)], self.name)
+        return tuple(map_leaves(lambda array: ready[id(array)], batch))
 
     @contextmanager
     def epoch(self) -> Iterator[None]:
         yield
+
+    def skip_epoch(self) -> None:
+        """Let an epoch go by unread."""
 
     def rewind(self) -> None:
         """Prepare for a new pass in the middle of an epoch."""
@@ -57,34 +72,40 @@ class Stream:
         """Stop any workers."""
 
     def _items(self) -> Iterator[Any]:
-        return iter(self.source)
+        return iter(self.given)
 
     def _first_item(self) -> Any:
         return next(self._items(), None)
 
-    def _checked(self, item: Any) -> Batch:
+    def _arrays(self, item: Any) -> Batch:
         parts = keras.utils.unpack_x_y_sample_weight(item)
-        named = {
-            f"{label} in a batch of {self.name}": part
-            for label, part in zip(PARTS, parts, strict=True)
-        }
         # Only TensorFlow has layers that take text, and they take it as `x`.
         may_be_text = (keras.config.backend() == "tensorflow", False, False)
         named = {
-            name: self._arrays(part, name, text)
-            for (name, part), text in zip(named.items(), may_be_text, strict=True)
+            label: map_leaves(_own, as_arrays(map_leaves(_readable, part), label, text=text))
+            for label, part, text in zip(self._labels, parts, may_be_text, strict=True)
         }
         count_rows(named)
-        ready = {}
-        for nest_name, nest in named.items():
-            for name, array in named_leaves(nest, nest_name):
-                ready[id(array)] = for_device(array, name)
-                warn_of_nan(ready[id(array)], self.name)
-        return tuple(map_leaves(lambda array: ready[id(array)], pack(*named.values())))
+        return pack(*named.values())
 
-    def _arrays(self, part: Any, name: str, text: bool) -> Any:
-        # A copy, because a generator may refill one buffer while the device still reads it.
-        return map_leaves(lambda array: array.copy(), as_arrays(part, name, text=text))
+
+def _readable(value: Any) -> Any:
+    """A sparse batch is made dense, since the devices need static shapes."""
+    kind = type(value).__name__
+    if kind == "SparseTensor":
+        import tensorflow as tf
+
+        return tf.sparse.to_dense(tf.sparse.reorder(value))
+    if kind in ("BCOO", "BCSR"):
+        return value.todense()
+    if type(value).__module__.startswith("torch"):
+        return value.detach().cpu().to_dense()
+    return value
+
+
+def _own(array: Any) -> Any:
+    # A generator may refill one buffer while an earlier batch waits in a chunk.
+    return array.toarray() if hasattr(array, "toarray") else array.copy()
 
 
 class IteratorStream(Stream):
@@ -92,17 +113,24 @@ class IteratorStream(Stream):
 
     restartable = False
 
+    def __init__(self, given: Iterator[Any], name: str) -> None:
+        super().__init__(given, name)
+        self._rest = given
+
+    def _items(self) -> Iterator[Any]:
+        return self._rest
+
     def _first_item(self) -> Any:
-        item = next(self.source, None)
-        self.source = itertools.chain([item], self.source)
+        item = next(self.given, None)
+        self._rest = itertools.chain([item], self.given)
         return item
 
 
 class PyDatasetStream(Stream):
-    def __init__(self, source: Any, name: str, shuffle: bool) -> None:
-        super().__init__(source, name)
-        self._reader = PyDatasetReader(source, shuffle)
-        self.endless = self.length is None
+    def __init__(self, given: keras.utils.PyDataset, name: str, shuffle: bool) -> None:
+        super().__init__(given, name)
+        self._reader = PyDatasetReader(given, shuffle)
+        self.endless, self.shuffles = self.length is None, shuffle
 
     @property
     def length(self) -> int | None:  # type: ignore[override]
@@ -116,6 +144,11 @@ class PyDatasetStream(Stream):
         finally:
             self._reader.end_epoch()
 
+    def skip_epoch(self) -> None:
+        """It may count its epochs, to reshuffle or to follow a schedule."""
+        self.given.on_epoch_begin()
+        self.given.on_epoch_end()
+
     def rewind(self) -> None:
         self._reader.end_epoch()
         self._reader.begin_epoch()
@@ -127,42 +160,38 @@ class PyDatasetStream(Stream):
         return self._reader.items()
 
     def _first_item(self) -> Any:
-        return None if self.length == 0 else self.source[0]
+        return None if self.length == 0 else self.given[0]
 
 
 class DatasetStream(Stream):
-    """A tf.data set, which prefetches by itself."""
+    """A tf.data set, which TensorFlow's own threads read."""
 
-    def __init__(self, source: Any, name: str) -> None:
+    is_python = False
+
+    def __init__(self, given: Any, name: str) -> None:
         import tensorflow as tf
 
-        super().__init__(source.prefetch(2), name)
-        batches = int(source.cardinality())
+        super().__init__(given, name)
+        batches = int(given.cardinality())
         self.length = batches if batches >= 0 else None
         self.endless = batches == tf.data.INFINITE_CARDINALITY
-        specs = tf.nest.flatten(source.element_spec)
+        specs = tf.nest.flatten(given.element_spec)
         if any(isinstance(spec, tf.TensorSpec) and spec.shape.rank == 0 for spec in specs):
             raise TpuMagicError(f"`{name}` yields single values. End it with .batch(batch_size).")
+        self._ahead = given.prefetch(2)
 
-    def _arrays(self, part: Any, name: str, text: bool) -> Any:
-        import tensorflow as tf
-
-        def convert(tensor: Any) -> Any:
-            if isinstance(tensor, tf.SparseTensor):
-                tensor = tf.sparse.to_dense(tf.sparse.reorder(tensor))
-            return as_arrays(tensor, name, text=keras.config.backend() == "tensorflow")
-
-        return map_leaves(convert, part)
+    def _items(self) -> Iterator[Any]:
+        return iter(self._ahead)
 
 
-def open_stream(source: Any, name: str, *, shuffle: bool = False) -> Stream:
-    if isinstance(source, keras.utils.PyDataset):
-        return PyDatasetStream(source, name, shuffle)
-    if is_tf_dataset(source):
-        return DatasetStream(source, name)
-    if not hasattr(source, "__iter__") and not hasattr(source, "__getitem__"):
+def open_stream(given: Any, name: str, *, shuffle: bool = False) -> Stream:
+    if isinstance(given, keras.utils.PyDataset):
+        return PyDatasetStream(given, name, shuffle)
+    if is_tf_dataset(given):
+        return DatasetStream(given, name)
+    if not hasattr(given, "__iter__") and not hasattr(given, "__getitem__"):
         raise TpuMagicError(
-            f"`{name}` is a {type(source).__name__}, which holds no batches. If it is a generator "
+            f"`{name}` is a {type(given).__name__}, which holds no batches. If it is a generator "
             "function, call it."
         )
-    return IteratorStream(source, name) if isinstance(source, Iterator) else Stream(source, name)
+    return IteratorStream(given, name) if isinstance(given, Iterator) else Stream(given, name)

@@ -41,10 +41,6 @@ class Table:
             warn_of_nan(array, name)
         return table
 
-    @property
-    def holds_text(self) -> bool:
-        return any(array.dtype.hasobject for array in leaves(self.arrays))
-
     def named_arrays(self) -> Iterator[tuple[str, Any]]:
         """Each array, with the expression that selects it."""
         for name, nest in zip(self.names, self.arrays, strict=False):

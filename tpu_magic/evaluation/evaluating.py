@@ -10,7 +10,7 @@ from tpu_magic.backends.seeding import seeded
 from tpu_magic.backends.settings import Settings
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.hints import hint_for
-from tpu_magic.common.notices import inform, notify, recording
+from tpu_magic.common.notices import notify, recording
 from tpu_magic.common.patching import patched
 from tpu_magic.data.row_hashes import count_of
 from tpu_magic.data.splits import Arguments
@@ -31,6 +31,7 @@ from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
 from tpu_magic.evaluation.script import Script
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.context import FitContext, FitObserver, current_context, fit_context
+from tpu_magic.fitting.reading_clock import ReadingClock
 from tpu_magic.identity.reach import reach
 from tpu_magic.storage import Result
 from tpu_magic.storage.model_files import serialise
@@ -51,6 +52,7 @@ class Evaluator:
         self._shared_data = SharedData(takes_turns=setup.together in ("auto", 1))
         self._budget = SavingBudget()
         self._garbage = Garbage()
+        self._reading = ReadingClock()
 
     def run(
         self,
@@ -91,7 +93,7 @@ class Evaluator:
             stack.callback(self.shared_models.restore)
             stack.enter_context(self._settings.applied())
             stack.enter_context(context.entered())
-            fitting = stack.enter_context(_fit_context(setup, evaluation))
+            fitting = stack.enter_context(_fit_context(setup, evaluation, self._reading))
             if evaluation.refit and any(call.is_own_fit for call in evaluation.refit.calls):
                 stack.enter_context(holding_no_rows_back())
             progress = Progress(context, store, self._budget)
@@ -104,7 +106,6 @@ class Evaluator:
             except Exception as error:
                 outcome = outcome_of_error(error, context)
                 model_bytes = None if outcome.exception else 0
-            _explain_slowness(fitting)
         # The function may have caught it and returned, with a model that is half trained.
         raise_lost_interrupt()
         seconds = time.perf_counter() - started
@@ -157,9 +158,12 @@ def _train(
     return outcome, size
 
 
-def _fit_context(setup: Setup, evaluation: Evaluation) -> AbstractContextManager[FitContext]:
+def _fit_context(
+    setup: Setup, evaluation: Evaluation, reading: ReadingClock
+) -> AbstractContextManager[FitContext]:
     return fit_context(
         fast=setup.fast,
+        reading=reading,
         is_quiet=True,
         heading="" if evaluation.heading else _name_of(evaluation, setup),
         trains_on_all=evaluation.refit is not None,
@@ -172,11 +176,6 @@ def _name_of(evaluation: Evaluation, setup: Setup) -> str:
         parts += [f"fold {evaluation.fold}"] * (len(setup.splits.folds) > 1)
         parts += [f"repeat {evaluation.repeat}"] * (evaluation.repeat > 0)
     return f"{', '.join(parts)}:"
-
-
-def _explain_slowness(fitting: FitContext) -> None:
-    if fitting.fast and (reason := fitting.ordinary_reason):
-        inform(f"Trials train a batch at a time, which is slower, because {reason}.")
 
 
 def _completed(

@@ -5,12 +5,12 @@ from typing import Any
 
 import keras
 
+from tpu_magic.data.batches import Batches
 from tpu_magic.data.row_hashes import count_of, sample_hash
 from tpu_magic.evaluation.best_epoch import BestEpoch
 from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.evaluation.curves import Curve, Fit, as_numbers, digests_of, has_diverged
 from tpu_magic.evaluation.script import FitRecord, as_logs
-from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.context import RunningFit
 from tpu_magic.fitting.engine import overrides
 
@@ -148,8 +148,8 @@ class Prompter(keras.callbacks.Callback):
         return as_logs(epochs[epoch]) if 0 <= epoch < len(epochs) else {}
 
 
-def _arrays_of(feed: Any) -> Any:
-    return feed.table.arrays[:2] if isinstance(feed, ArrayFeed) else None
+def _arrays_of(feed: Batches | None) -> Any:
+    return feed.table.arrays[:2] if feed and feed.table else None
 
 
 def _averages_weights(optimizer: Any) -> bool:

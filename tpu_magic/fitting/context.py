@@ -6,9 +6,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tpu_magic.fitting.reading_clock import ReadingClock
+
 if TYPE_CHECKING:
     from keras import Model
     from keras.callbacks import Callback
+
+    from tpu_magic.data.batches import Batches
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,8 @@ class RunningFit:
     callbacks: list["Callback"]  # The user's own.
     # One more validation pass, unseen by the callbacks, as {"val_loss": ...}. Empty without data.
     validate: Callable[[], dict[str, Any]]
-    feeds: Mapping[Any, Any]  # By phase. A model that validates for itself has none for "test".
+    # By phase. A model that validates for itself has none for "test".
+    feeds: Mapping[Any, "Batches"]
     validation: Mapping[str, Any] | None  # The validation data, as arguments of `evaluate`.
 
 
@@ -57,6 +62,7 @@ class FitContext:
     is_quiet: bool = False  # Whether Keras's default `verbose` prints nothing.
     heading: str = ""  # A line to print before the first call that is verbose all the same.
     trains_on_all: bool = False  # `validation_split` then holds no rows back.
+    reading: ReadingClock = field(default_factory=ReadingClock)
     compile_seconds: float = 0.0
     train_seconds: float = 0.0
     # Why a call took the ordinary path. None while every call took the fast one.

@@ -8,15 +8,14 @@ from typing import Any, Literal, Protocol
 
 import keras
 
+from tpu_magic.data.batches import MAX_STEPS_IN_A_CALL as MAX_STEPS_IN_A_CALL
+from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.feeds import Feed
 
 Phase = Literal["train", "test"]
 Logs = dict[str, Any]
 Progress = Callable[[int, Logs], None]  # Told the last finished step, and its logs.
 
-# A call cannot be interrupted and moves no progress bar, so a long epoch takes several.
-MAX_STEPS_IN_A_CALL = 256
 MAX_BYTES_IN_A_CALL = 32 << 20  # Of the batches that `predict` sends, and their outputs.
 
 
@@ -50,13 +49,13 @@ class CompiledPasses(Protocol):
     @property
     def compile_seconds(self) -> float: ...
 
-    def prepare(self, feeds: dict[Phase, Feed]) -> None:
+    def prepare(self, feeds: dict[Phase, Batches]) -> None:
         """Trace these phases from the model as it is now, or raise `Untraceable`."""
 
-    def reload(self, phase: Phase, feed: Feed) -> None:
+    def reload(self, phase: Phase, feed: Batches) -> None:
         """Read a prepared feed's table again, which may have been changed in place."""
 
-    def run(self, phase: Phase, feed: Feed, progress: Progress | None) -> Logs: ...
+    def run(self, phase: Phase, feed: Batches, progress: Progress | None) -> Logs: ...
 
 
 class FitEngine(Protocol):
@@ -69,12 +68,12 @@ class FitEngine(Protocol):
 
     def build(self, batch: Batch) -> None: ...
 
-    def obstacle(self, feed: Feed) -> str | None:
+    def obstacle(self, feed: Batches) -> str | None:
         """Why this backend's fast path cannot run the model on the feed exactly, if so."""
 
     def compiled(self) -> CompiledPasses: ...
 
-    def batches(self, feed: Feed) -> Iterator[Batch]: ...
+    def batches(self, feed: Batches) -> Iterator[Batch]: ...
 
     def reset_metrics(self, phase: Phase) -> None: ...
 
@@ -87,7 +86,7 @@ class FitEngine(Protocol):
     def prepare_predictions(self, batch: Batch) -> None:
         """Build the model, if it is not built yet."""
 
-    def compiled_predictions(self, feed: Feed) -> Iterator[Any] | None:
+    def compiled_predictions(self, feed: Batches) -> Iterator[Any] | None:
         """The fast path to the NumPy outputs of each batch, where the backend has one."""
 
     def predict(self, batch: Batch) -> Any:

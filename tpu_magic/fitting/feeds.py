@@ -9,18 +9,18 @@ import keras
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
+from tpu_magic.data.batches import Batches
 from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.streams import Stream, open_stream
 from tpu_magic.data.table import PARTS, Table
-from tpu_magic.fitting.array_feeds import ArrayFeed, ScoringRows, TrainingRows
-from tpu_magic.fitting.stream_feeds import StreamFeed, TrainingStream
+from tpu_magic.fitting.stream_batches import StreamBatches
+from tpu_magic.fitting.table_batches import TableBatches
 from tpu_magic.fitting.tables import read_table, with_class_weights
 
 if TYPE_CHECKING:  # It imports TensorFlow.
     from tpu_magic.fitting.preprocessing import Prepared
 
-Feed = ArrayFeed | StreamFeed
-TrainingFeed = TrainingRows | TrainingStream
+Feed = Batches
 
 _KERAS_BATCH_SIZE = 32
 
@@ -87,39 +87,39 @@ def training_feed(
     shuffle: bool | str,
     class_weight: Mapping[Any, float] | None,
     remote: bool,
-) -> TrainingFeed:
+) -> Batches:
     steps = _step_count("steps_per_epoch", steps)
     if not isinstance(source.data, Table):
         stream = open_stream(source.data, source.name, shuffle=bool(shuffle))
         _check_stream(stream, "steps_per_epoch", steps, epochs, remote)
-        return TrainingStream(stream, steps, class_weight)
+        return StreamBatches(stream, steps, epochs, class_weight=class_weight, continues=True)
     table = source.data
     if class_weight:
         table = Table(with_class_weights(table.arrays, class_weight), table.rows)
     if source.prepared:
         batch_size, shuffle = source.prepared.batch_size, False
     size = _batch_size(batch_size, table.rows, steps)
-    return TrainingRows(table, min(size, table.rows), shuffle, steps, epochs)
+    return TableBatches(table, size, steps, epochs, shuffle=shuffle, continues=True)
 
 
 def scoring_feed(
     source: Input, *, batch_size: Any, steps: Any, passes: int, remote: bool, steps_name: str
-) -> Feed:
+) -> Batches:
     steps = _step_count(steps_name, steps)
     data = source.data
     if isinstance(data, Table):
         batch_size = source.prepared.batch_size if source.prepared else batch_size
-        return ScoringRows(data, _batch_size(batch_size, data.rows, steps), steps, passes)
+        return TableBatches(data, _batch_size(batch_size, data.rows, steps), steps, passes)
     if is_tf_dataset(data):
         from tpu_magic.data.pipelines import with_all_rows
 
         data, steps = with_all_rows(data, steps, source.name)
     stream = open_stream(data, source.name)
     _check_stream(stream, steps_name, steps, passes, remote)
-    return StreamFeed(stream, steps)
+    return StreamBatches(stream, steps, passes)
 
 
-def single_pass(source: Input, batch_size: Any, steps: Any, remote: bool) -> Feed:
+def single_pass(source: Input, batch_size: Any, steps: Any, remote: bool) -> Batches:
     """The feed of `evaluate` or `predict`."""
     return scoring_feed(
         source, batch_size=batch_size, steps=steps, passes=1, remote=remote, steps_name="steps"
@@ -153,7 +153,7 @@ def _prepared_input(model: Any, prepared: "Prepared", name: str) -> Input:
 def _check_stream(
     stream: Stream, steps_name: str, steps: int | None, passes: int, remote: bool
 ) -> None:
-    if remote and not is_tf_dataset(stream.source):
+    if remote and not is_tf_dataset(stream.given):
         raise TpuMagicError(
             f"`{stream.name}` is a generator or PyDataset, and a remote TPU node cannot run "
             "Python. Pass arrays, or a tf.data set that reads from Cloud Storage."
@@ -165,7 +165,6 @@ def _check_stream(
             f"`{stream.name}` can be read only once, and {passes} epochs need it. Make it loop "
             f"for ever and pass `{steps_name}`, or use a keras.utils.PyDataset."
         )
-    stream.peek()
 
 
 def _batch_size(batch_size: Any, rows: int, steps: int | None) -> int:

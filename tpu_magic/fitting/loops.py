@@ -10,8 +10,8 @@ import keras
 
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.notices import notify, saying_once
+from tpu_magic.data.batches import Batches
 from tpu_magic.fitting import feeds
-from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.callbacks import as_list, callback_list, runs_users_code
 from tpu_magic.fitting.context import RunningFit, current_context
 from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Phase, overrides
@@ -66,17 +66,16 @@ def fit(
             class_weight=class_weight,
             remote=scope.remote,
         )
-        fed: dict[Phase, feeds.Feed] = {"train": stack.enter_context(closing(training))}
+        fed: dict[Phase, Batches] = {"train": stack.enter_context(closing(training))}
         validation_batch_size = validation_batch_size or batch_size
 
         @cache
-        def validation_feed() -> feeds.Feed:
-            due = (_is_due(e, validation_freq) for e in range(initial_epoch, epochs))
+        def validation_feed() -> Batches:
             scoring = feeds.scoring_feed(
                 held_out or feeds.read_validation(model, validation_data),
                 batch_size=validation_batch_size,
                 steps=validation_steps,
-                passes=sum(due),
+                passes=_due_count(range(initial_epoch, epochs), validation_freq),
                 remote=scope.remote,
                 steps_name="validation_steps",
             )
@@ -124,7 +123,7 @@ def fit(
 def _train(
     model: Any,
     passes: Passes,
-    training: feeds.TrainingFeed,
+    training: Batches,
     validate: Callable[[int], Logs],
     initial_epoch: int,
     epochs: int,
@@ -149,6 +148,7 @@ def _train(
             scores = _as_validation(validate(epoch))
             logs = plain(trained) | scores
             passes.check_loss(logs)
+            passes.explain_slowness()
             callbacks.on_epoch_end(epoch, logs)
             if model.stop_training:
                 break
@@ -158,12 +158,10 @@ def _train(
     callbacks.on_train_end(logs=logs)
 
 
-def _validate_unseen(
-    model: Any, engine: FitEngine, feed: OwnValidation | feeds.Feed | None
-) -> Logs:
+def _validate_unseen(model: Any, engine: FitEngine, feed: OwnValidation | Batches | None) -> Logs:
     if isinstance(feed, OwnValidation):
         return _as_validation(feed.run(callback_list(None, model, 0, None)))
-    if feed is None or not (isinstance(feed, ArrayFeed) or feed.stream.restartable):
+    if feed is None or not feed.can_start_again:
         return {}
     passes = Passes(model, engine, {"test": feed}, callback_list(None, model, 0, feed.steps))
     return _as_validation(score(model, passes))
@@ -177,6 +175,14 @@ def _is_due(epoch: int, frequency: Any) -> bool:
     if isinstance(frequency, list):
         return epoch + 1 in frequency
     return (epoch + 1) % positive_integer("validation_freq", frequency) == 0
+
+
+def _due_count(epochs: range, frequency: Any) -> int:
+    """Without going through them: with a stopper, `epochs` may be as good as endless."""
+    if isinstance(frequency, list):
+        return sum(number - 1 in epochs for number in set(frequency))
+    every = positive_integer("validation_freq", frequency)
+    return max(0, epochs.stop // every - epochs.start // every)
 
 
 def _epoch_count(epochs: Any) -> int:

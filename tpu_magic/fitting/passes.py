@@ -9,13 +9,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from tpu_magic.common.notices import inform
 from tpu_magic.common.patching import patched
 from tpu_magic.common.process import notify_once_per_process
-from tpu_magic.fitting.array_feeds import ArrayFeed
+from tpu_magic.data.batches import Batches
 from tpu_magic.fitting.callbacks import batch_callback, progress_bar, runs_users_code
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import FitEngine, Logs, Phase, Progress, Untraceable, overrides
-from tpu_magic.fitting.feeds import Feed
 from tpu_magic.upstream.names import installed, tested
 
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating"}
@@ -32,7 +32,7 @@ class Passes:
         self,
         model: Any,
         engine: FitEngine,
-        feeds: dict[Phase, Feed],
+        feeds: dict[Phase, Batches],
         callbacks: Any,
         *,
         is_watched: bool = False,
@@ -76,13 +76,16 @@ class Passes:
                 if type(callback) is keras.callbacks.TerminateOnNaN:
                     callback.on_batch_end((self._feeds["train"].steps or 1) - 1, logs)
 
-    def take(self, phase: Phase, feed: Feed) -> bool:
+    def explain_slowness(self) -> None:
+        reason = next(iter(self.ordinary_reasons.values()), None)
+        if reason and current_context().fast and not self._failure:  # That has its own notice.
+            inform(f"`fit` goes a batch at a time, which is slower, because {reason}.")
+
+    def take(self, phase: Phase, feed: Batches) -> bool:
         """Go on with `feed`, if what was prepared for the phase serves for it too."""
         known = self._feeds[phase]
-        if isinstance(known, ArrayFeed) and isinstance(feed, ArrayFeed):
+        if known.table or feed.table:
             return known is feed or known.digest() == feed.digest()
-        if isinstance(known, ArrayFeed) or isinstance(feed, ArrayFeed):
-            return False
         self._feeds[phase] = feed
         return True
 
@@ -163,7 +166,7 @@ def untraceable_notice(failure: Untraceable) -> str:
 
 
 @contextmanager
-def steps_fed_as_in_keras(model: Any, feeds: dict[Any, Feed]) -> Iterator[None]:
+def steps_fed_as_in_keras(model: Any, feeds: dict[Any, Batches]) -> Iterator[None]:
     """Our batches are always tuples. Give a model's own step `x` alone where Keras would."""
 
     def unwrapping(step: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,12 +18,11 @@ from numpy.typing import NDArray
 
 from tpu_magic.common.process import cache
 from tpu_magic.data.arrays import SLAB_BYTES, is_sparse, leaves, map_leaves, slabs
-from tpu_magic.data.batches import Block
+from tpu_magic.data.batches import Batches, Block
 from tpu_magic.data.device_types import device_dtype
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.subsets import Origin, origins
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.array_feeds import ArrayFeed
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,8 @@ class _Column(NamedTuple):
 
 
 class ResidentTable:
-    def __init__(self, feed: ArrayFeed, store: Store, derived: Derived | None = None) -> None:
+    def __init__(self, feed: Batches, store: Store, derived: Derived | None = None) -> None:
+        assert feed.table
         self._table = feed.table
         self._store = store
         self._derived = derived

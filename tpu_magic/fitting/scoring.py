@@ -11,6 +11,7 @@ import numpy as np
 
 from tpu_magic.common.notices import saying_once
 from tpu_magic.common.process import notify_once_per_process
+from tpu_magic.data.batches import Batches
 from tpu_magic.fitting import feeds
 from tpu_magic.fitting.callbacks import callback_list, progress_bar
 from tpu_magic.fitting.context import current_context
@@ -38,7 +39,7 @@ class OwnValidation:
         model: Any,
         engine: FitEngine,
         arguments: dict[str, Any],
-        feed: Callable[[], feeds.Feed],
+        feed: Callable[[], Batches],
     ) -> None:
         self.model, self.feed = model, feed
         self.passes: Passes | None = None
@@ -57,7 +58,7 @@ class OwnValidation:
         finally:
             _validating.reset(token)
 
-    def passes_over(self, feed: feeds.Feed, callbacks: Any, verbose: Any) -> Passes:
+    def passes_over(self, feed: Batches, callbacks: Any, verbose: Any) -> Passes:
         """The last epoch's where they can serve, so that the step is traced once, as in Keras."""
         if not (self.passes and callbacks is self._callbacks and self.passes.take("test", feed)):
             self._callbacks = callbacks
@@ -143,7 +144,7 @@ def predict(
     return _joined(outputs)
 
 
-def _outputs(model: Any, engine: FitEngine, feed: feeds.Feed, callbacks: Any) -> list[Any]:
+def _outputs(model: Any, engine: FitEngine, feed: Batches, callbacks: Any) -> list[Any]:
     """From the fast path, which computes ahead, unless that could be told from Keras's way."""
     is_exact = not (model.stop_predicting or why_step_by_step(model, "predict", callbacks))
     predictions, failure = None, ""
@@ -165,7 +166,7 @@ def _outputs(model: Any, engine: FitEngine, feed: feeds.Feed, callbacks: Any) ->
 
 
 def _predict_step_by_step(
-    model: Any, engine: FitEngine, feed: feeds.Feed, callbacks: Any
+    model: Any, engine: FitEngine, feed: Batches, callbacks: Any
 ) -> list[Any]:
     outputs = []
     batches = feed.batches()

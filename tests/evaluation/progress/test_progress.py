@@ -209,14 +209,9 @@ def test_a_finite_stream_goes_on_and_says_that_its_order_may_differ(broken, make
 
     result, said, epochs = broken(model, "a2")
     assert epochs == "a2 a3"
-    assert "order of its rows may differ" in said
+    assert "reads its stream from the start" in said
     unbroken = quick_scan(model, ONE, name="unbroken", **OPTIONS)
     assert_same(result, unbroken)
-
-
-def endless():
-    while True:
-        yield X[:24], Y[:24]
 
 
 class Counting(keras.callbacks.Callback):
@@ -235,8 +230,6 @@ class Unfreezing(keras.callbacks.Callback):
 def hard_to_resume(kind):
     def model(*call):
         net, rates, chance = linear_model(), [0.04, 0.03, 0.02, 0.01], np.random.default_rng(0)
-        if kind == "stream":
-            return fit(net, 4, Announce(), x=endless(), y=None, steps_per_epoch=1), net
         callback = {
             "attribute": Counting(),
             "closure": keras.callbacks.LearningRateScheduler(lambda epoch: rates.pop()),
@@ -252,7 +245,6 @@ def hard_to_resume(kind):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        ("stream", "may never end"),
         ("attribute", "Counting has a state"),
         ("closure", "LearningRateScheduler has a state"),
         ("generator", "LearningRateScheduler has a state"),

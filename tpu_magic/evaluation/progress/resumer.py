@@ -12,13 +12,11 @@ import keras
 
 from tpu_magic.backends.seeding import random_state, set_random_state
 from tpu_magic.common.notices import inform
-from tpu_magic.data.arrays import map_leaves
 from tpu_magic.data.weights import array_digest, is_large, weight_digest
 from tpu_magic.evaluation.progress.callback_state import CallbackStates, NotExact
 from tpu_magic.evaluation.progress.changes import draws_from_tensorflow
 from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.watcher import Watcher
-from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.context import RunningFit
 from tpu_magic.identity.reach import reach
 from tpu_magic.upstream.keras_trainer import all_layers
@@ -95,7 +93,7 @@ class Resumer(keras.callbacks.Callback):
                 variable.assign(value)
         self._callback_states.restore(state["callbacks"], self._epochs)
         self._watcher.restore(state["watcher"], list(self._epochs.values()))
-        self._pass_epochs_in_datasets()
+        self._skip_passes()
         set_random_state(state["random"])
         self._began -= state["seconds"]
         self.progress.context.resumed_seconds += state["seconds"]
@@ -106,25 +104,17 @@ class Resumer(keras.callbacks.Callback):
         self._has_skipped_epochs = True
         if epoch < self.params["epochs"]:
             inform(f"Trial {self.progress.context.evaluation.trial} goes on after epoch {epoch}.")
-        if not isinstance(self._call.feeds["train"], ArrayFeed):
+        if self._call.feeds["train"].table is None:
             inform(
-                "A resumed `fit` reads its stream from the start, so the order of its rows may "
-                "differ from that of an unbroken run."
+                "A resumed `fit` reads its stream from the start, so its rows, and their order, "
+                "may differ from those of an unbroken run."
             )
 
-    def _pass_epochs_in_datasets(self) -> None:
-        """A PyDataset may count its epochs, to reshuffle or to follow a schedule."""
-        sources = {
-            phase: feed.stream.source
-            for phase, feed in self._call.feeds.items()
-            if not isinstance(feed, ArrayFeed)
-        }
+    def _skip_passes(self) -> None:
         for logs in self._epochs.values():
-            for phase, source in sources.items():
-                was_read = phase == "train" or any(name.startswith("val_") for name in logs)
-                if was_read and isinstance(source, keras.utils.PyDataset):
-                    source.on_epoch_begin()
-                    source.on_epoch_end()
+            for phase, feed in self._call.feeds.items():
+                if phase == "train" or any(name.startswith("val_") for name in logs):
+                    feed.skip_pass()
 
     def _leave_later_fits_alone(self) -> None:
         if self._has_skipped_epochs:
@@ -133,12 +123,10 @@ class Resumer(keras.callbacks.Callback):
 
     def _description(self) -> dict[str, Any]:
         """What must be the same for a saved state to belong to this `fit`."""
-        if not _can_find_its_place(self._call):
-            raise NotExact("its `fit` reads a stream that may never end, or cannot start again")
         if draws_from_tensorflow(self.model):
             raise NotExact("its model uses TensorFlow's random numbers, and not `keras.random`")
         return {
-            "rows": ", ".join(map(_rows_of, self._call.feeds.values())),
+            "rows": ", ".join(feed.digest() for feed in self._call.feeds.values()),
             "epochs": self.params["epochs"],
             "weights": [f"{one.dtype}{list(one.shape)}" for one in self._variables()],
             "callbacks": [type(callback).__name__ for callback in self._callbacks],
@@ -155,19 +143,3 @@ class Resumer(keras.callbacks.Callback):
         unlisted = reach(model.loss, {"states": [list(one.states or ()) for one in recurrent]})
         outside = [one for _, one in unlisted.objects if isinstance(one, keras.Variable)]
         return [*model.variables, *slots, *model.metrics_variables, *outside]
-
-
-def _can_find_its_place(call: RunningFit) -> bool:
-    """Whether the rows of a later epoch can be read without those of the epochs before."""
-    return all(
-        isinstance(feed, ArrayFeed)
-        or (feed.is_finite if phase == "train" else feed.stream.restartable)
-        for phase, feed in call.feeds.items()
-    )
-
-
-def _rows_of(feed: Any) -> str:
-    """A digest of arrays, or the layout of a stream, which may shuffle and is in the identity."""
-    if isinstance(feed, ArrayFeed):
-        return feed.digest()
-    return f"{feed.steps} of {map_leaves(lambda array: str(array.dtype), feed.stream.peek())}"

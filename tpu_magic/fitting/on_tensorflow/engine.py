@@ -1,4 +1,4 @@
-"""The ordinary path on TensorFlow: tf.data input to Keras's own step functions."""
+"""The ordinary path on TensorFlow: Keras's own step functions."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -10,13 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.engine import CompiledPasses, FitScope, Logs, Phase, final_logs, overrides
-from tpu_magic.fitting.feeds import Feed, TrainingFeed
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
-from tpu_magic.fitting.on_tensorflow.inputs import dataset_of, per_replica
+from tpu_magic.fitting.on_tensorflow.inputs import per_replica
 from tpu_magic.fitting.on_tensorflow.moving import move_to_devices
 from tpu_magic.fitting.on_tensorflow.predicting import FEWEST_STEPS, predictions
 from tpu_magic.fitting.on_tensorflow.replicas import through_run_step
@@ -30,6 +29,7 @@ class TensorFlowEngine:
         self._model = model
         self._scope = scope
         self._strategy = scope.strategy
+        self._has_trained = False
         self.steps_per_call = model.steps_per_execution
         move_to_devices(model, self._strategy)
 
@@ -46,23 +46,17 @@ class TensorFlowEngine:
         with suppress(NotImplementedError, RuntimeError, TypeError, ValueError):
             build(self._model, batch)
 
-    def obstacle(self, feed: Feed) -> str | None:
+    def obstacle(self, feed: Batches) -> str | None:
         if tf.config.functions_run_eagerly():
             return "the model runs eagerly"
-        if not isinstance(feed, ArrayFeed):
-            return "on TensorFlow, a stream is fed a batch at a time"
-        if feed.table.holds_text:
+        if any(array.dtype.hasobject for array in leaves(feed.sample())):
             return "text is fed a batch at a time"
         return None
 
     def compiled(self) -> CompiledPasses:
         return TensorFlowPasses(self._model, self._scope, self._splitting)
 
-    def batches(self, feed: Feed) -> Iterator[Batch]:
-        if isinstance(feed, TrainingFeed):
-            self._splitting.explain(_rows_of(feed.sample()))
-        if isinstance(feed, ArrayFeed) and not self._scope.remote:
-            return (batch for block in feed.blocks() for batch in dataset_of(feed.table, block))
+    def batches(self, feed: Batches) -> Iterator[Batch]:
         return (map_leaves(tf.convert_to_tensor, batch) for batch in feed.batches())
 
     def reset_metrics(self, phase: Phase) -> None:
@@ -70,6 +64,9 @@ class TensorFlowEngine:
 
     def step(self, phase: Phase, batches: list[Batch]) -> Logs:
         function = getattr(self._model, f"{phase}_function")
+        if phase == "train" and not self._has_trained:
+            self._has_trained = True
+            self._splitting.explain(_rows_of(batches[0]))
         for batch in batches:
             with self._on_replicas(phase, batch) as placed:
                 logs = function(iter([placed]))
@@ -83,10 +80,10 @@ class TensorFlowEngine:
         if not self._model.built and not overrides(self._model, "predict_step"):
             self._model(map_leaves(tf.convert_to_tensor, batch[0]))
 
-    def compiled_predictions(self, feed: Feed) -> Iterator[Any] | None:
-        if self.obstacle(feed) or not isinstance(feed, ArrayFeed) or feed.steps < FEWEST_STEPS:
+    def compiled_predictions(self, feed: Batches) -> Iterator[Any] | None:
+        if self.obstacle(feed) or not feed.table or (feed.steps or 0) < FEWEST_STEPS:
             return None
-        return predictions(self._predict_tensors, feed)
+        return predictions(self._predict_tensors, feed.table, feed.blocks())
 
     def predict(self, batch: Batch) -> Any:
         outputs = self._predict_tensors(map_leaves(tf.convert_to_tensor, batch))

@@ -12,8 +12,10 @@ from tpu_magic.fitting.on_tensorflow.inputs import nested_like, per_replica
 from tpu_magic.fitting.on_tensorflow.replicas import run_step
 
 
-def trace_pass(model: Any, strategy: Any, phase: Phase, data: Batch, size: int, split: bool) -> Any:
-    """The concrete `(first, rows, *data) -> logs`.
+def trace_pass(
+    model: Any, strategy: Any, phase: Phase, specs: Batch, size: int | None, split: bool
+) -> Any:
+    """The concrete `(first, rows, *data) -> logs`, for data with these `specs`.
 
     `rows` has a line of `size` row numbers for each step. `first` resets the metrics.
     """
@@ -27,7 +29,7 @@ def trace_pass(model: Any, strategy: Any, phase: Phase, data: Batch, size: int, 
         return map_leaves(tf.convert_to_tensor, strategy.experimental_local_results(logs)[0])
 
     def run(first: Any, rows: Any, *flat: Any) -> Any:
-        tensors = nested_like(data, flat)
+        tensors = nested_like(specs, flat)
         run_step(model, strategy, False, partial(_reset_metrics_if, model), (first,))
         layout: list[Any] = []
 
@@ -43,11 +45,7 @@ def trace_pass(model: Any, strategy: Any, phase: Phase, data: Batch, size: int, 
         results = model.get_metrics_result()
         return results if set(results) == set(layout[0]) else _unboxed(boxed, layout[0])
 
-    signature = [
-        tf.TensorSpec((), tf.bool),
-        tf.TensorSpec((None, size), tf.int32),
-        *(tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in leaves(data)),
-    ]
+    signature = [tf.TensorSpec((), tf.bool), tf.TensorSpec((None, size), tf.int32), *leaves(specs)]
     return tf.function(run, autograph=False).get_concrete_function(*signature)
 
 

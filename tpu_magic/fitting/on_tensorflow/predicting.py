@@ -7,25 +7,24 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_magic.data.arrays import leaves, map_leaves
-from tpu_magic.data.batches import Block
+from tpu_magic.data.batches import MAX_STEPS_IN_A_CALL, Block
 from tpu_magic.data.table import Batch, Table
-from tpu_magic.fitting.array_feeds import ArrayFeed
-from tpu_magic.fitting.engine import MAX_BYTES_IN_A_CALL, MAX_STEPS_IN_A_CALL
+from tpu_magic.fitting.engine import MAX_BYTES_IN_A_CALL
 from tpu_magic.fitting.on_tensorflow.inputs import nested_like
 
 # Tracing the loop takes about as long as calling Keras's function this many times.
 FEWEST_STEPS = 100
 
 
-def predictions(step: Callable[[Batch], Any], feed: ArrayFeed) -> Iterator[Any]:
+def predictions(step: Callable[[Batch], Any], table: Table, blocks: list[Block]) -> Iterator[Any]:
     """The outputs of each batch. `step` maps a batch of tensors to the model's outputs."""
-    for block in feed.blocks():
-        batches = (map_leaves(tf.convert_to_tensor, feed.table.take(line)) for line in block)
+    for block in blocks:
+        batches = (map_leaves(tf.convert_to_tensor, table.take(line)) for line in block)
         # Outside the loop, because it may create variables. It also shows what the outputs are.
         first = step(batch := next(batches))
         yield map_leaves(np.asarray, first)
         if len(block) > 1 and all(isinstance(output, tf.Tensor) for output in leaves(first)):
-            yield from _in_a_loop(_loop(step, batch, first), feed.table, block[1:], batch, first)
+            yield from _in_a_loop(_loop(step, batch, first), table, block[1:], batch, first)
         else:  # The loop cannot join ragged or sparse outputs.
             yield from (map_leaves(np.asarray, step(batch)) for batch in batches)
 

@@ -1,0 +1,198 @@
+"""Batches from a stream: a generator, PyDataset, tf.data set or another loader."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tpu_magic.common.activity import Activity, doing
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.data.arrays import leaves, map_leaves, named_leaves
+from tpu_magic.data.batches import Batches, Block, Chunk, Source, steps_in_a_chunk
+from tpu_magic.data.streams import Stream
+from tpu_magic.data.table import Batch, Table
+from tpu_magic.fitting.context import current_context
+from tpu_magic.fitting.tables import with_class_weights
+
+Item = TypeVar("Item")
+
+# Python reads nothing ahead by itself, so the devices would idle while a pass's one chunk is read.
+_FEWEST_CHUNKS_FROM_PYTHON = 4
+
+
+@dataclass(eq=False)
+class _Cursor:
+    """A reader that lasts from one epoch to the next. Those who share chunks share it too."""
+
+    batches: Iterator[Batch]
+    position: int = 0  # The batches that it has given.
+    in_round: int = 0  # Since the stream last started.
+
+
+class StreamBatches(Batches):
+    """The stream's own batches, in its order, from its start in each pass.
+
+    With `continues` and a step count, as in training, a pass goes on where the last one stopped,
+    and the stream starts again whenever it ends.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        steps: int | None = None,
+        epochs: int = 1,
+        *,
+        class_weight: Mapping[Any, float] | None = None,
+        continues: bool = False,
+    ) -> None:
+        self._stream, self._asked_steps, self._class_weight = stream, steps, class_weight
+        self._continues = continues and steps is not None
+        self._sample = self._ready(stream.peek())
+        self.cursor = _Cursor(iter(()))
+        self.position = 0  # The batches that its passes have taken from a cursor.
+        self._clock = current_context().reading
+        self._is_even = True  # Whether all rows so far had the shapes of the first.
+        self.epochs, self.bare, self.can_start_again = epochs, stream.bare, stream.restartable
+        known = min(filter(None, (steps, stream.length)), default=None)
+        self.steps = steps if self._continues else known
+        self.shapes = [(self._most_steps(stream.peek()), _rows_of(self._sample))]
+
+    @property
+    def source(self) -> Source:
+        stream, weights = self._stream, tuple(dict(self._class_weight or {}).items())
+        place = (self._asked_steps, self._continues, self.position, stream.shuffles, weights)
+        return Source(id(stream.given), place if stream.restartable else self, stream.is_python)
+
+    def sample(self) -> Batch:
+        return self._sample
+
+    def digest(self) -> str:
+        return f"{self.steps} of {map_leaves(lambda array: str(array.dtype), self._sample)}"
+
+    def skip_pass(self) -> None:
+        self._stream.skip_epoch()
+
+    def follow(self, leader: Batches) -> None:
+        assert isinstance(leader, StreamBatches)
+        self.cursor, self.position = leader.cursor, leader.position
+
+    def close(self) -> None:
+        self.cursor = _Cursor(iter(()))
+        self._stream.close()
+
+    def batches(self) -> Iterator[Batch]:
+        return self._timed(map(self._ready, self._pass()), nullcontext)
+
+    def chunks(self) -> Iterator[Chunk]:
+        return self._timed(self._gathered(), partial(doing, Activity.WAITING_FOR_DATA))
+
+    def _gathered(self) -> Iterator[Chunk]:
+        """A chunk ends where it is full, or where the rows change their shape."""
+        held: list[Batch] = []
+        form = _form_of(self._stream.peek())
+        most, size = self.shapes[0]
+        for batch in self._pass():
+            is_alike = _form_of(batch) == form
+            if held and not (is_alike and _rows_of(batch) <= size):
+                yield self._chunk(held, most * size)
+            # Rows of changing shapes seldom fill a chunk, and padding it would cost in each step.
+            self._is_even &= is_alike
+            if not self._is_even:
+                most, size = 1, _rows_of(batch)
+            elif _rows_of(batch) > size:
+                most, size = self._most_steps(batch), _rows_of(batch)
+            held.append(batch)
+            if len(held) == most:
+                yield self._chunk(held, most * size)
+        if held:
+            yield self._chunk(held, most * size)
+
+    def _most_steps(self, batch: Batch) -> int:
+        fewest = _FEWEST_CHUNKS_FROM_PYTHON if self._stream.is_python else 1
+        return steps_in_a_chunk(batch, self.steps and -(-self.steps // fewest))
+
+    def _chunk(self, held: list[Batch], capacity: int) -> Chunk:
+        """Empties `held`."""
+        blocks: list[Block] = []
+        rows = 0
+        for size, alike in itertools.groupby(map(_rows_of, held)):
+            start, rows = rows, rows + size * len(list(alike))
+            blocks.append(np.arange(start, rows, dtype=np.int32).reshape(-1, size))
+        columns = zip(*map(leaves, held), strict=True)
+        joined = map_leaves(lambda _: _joined(next(columns)), held[0])
+        held.clear()
+        return Chunk(Table(self._ready(joined), rows), blocks, capacity)
+
+    def _ready(self, batch: Batch) -> Batch:
+        batch = self._stream.for_devices(batch)
+        return with_class_weights(batch, self._class_weight) if self._class_weight else batch
+
+    def _timed(self, items: Iterator[Item], signal: Callable[[], Any]) -> Iterator[Item]:
+        while True:
+            started = time.perf_counter()
+            with signal():
+                item = next(items, None)
+            self._clock.add(time.perf_counter() - started)
+            if item is None:
+                return
+            yield item
+
+    def _pass(self) -> Iterator[Batch]:
+        with self._stream.epoch():
+            if self._continues:
+                yield from self._next_steps()
+                return
+            batches = itertools.islice(self._stream.open(), self._asked_steps)
+            if (first := next(batches, None)) is None:
+                raise self._ran_out()
+            yield first
+            del first
+            yield from batches
+
+    def _next_steps(self) -> Iterator[Batch]:
+        if self.cursor.position != self.position:  # Another, who shared it, has read on.
+            self.cursor = _Cursor(iter(()))
+            while self.cursor.position < self.position:
+                self._next(is_first=False)
+        for step in range(self._asked_steps or 0):
+            batch = self._next(is_first=step == 0)
+            self.position += 1
+            yield batch
+
+    def _next(self, is_first: bool) -> Batch:
+        cursor, stream = self.cursor, self._stream
+        batch = None if cursor.in_round == stream.length else next(cursor.batches, None)
+        if batch is None:
+            if cursor.position and not is_first:
+                stream.rewind()
+            cursor.batches, cursor.in_round = stream.open(), 0
+            batch = next(cursor.batches, None)
+        if batch is None:
+            raise self._ran_out()
+        cursor.position += 1
+        cursor.in_round += 1
+        return batch
+
+    def _ran_out(self) -> TpuMagicError:
+        return TpuMagicError(
+            f"`{self._stream.name}` ran out of batches and cannot start again. Make it loop for "
+            "ever and pass a number of steps, or use a keras.utils.PyDataset."
+        )
+
+
+def _rows_of(batch: Batch) -> int:
+    return len(leaves(batch)[0])
+
+
+def _form_of(batch: Batch) -> Any:
+    """Equal for batches whose rows can be in one table."""
+    return [(name, array.shape[1:], array.dtype) for name, array in named_leaves(batch, "")]
+
+
+def _joined(arrays: tuple[Any, ...]) -> Any:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
