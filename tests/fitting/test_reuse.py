@@ -158,12 +158,12 @@ def test_the_caches_are_bounded(monkeypatch):
     with on(1):
         model = classifier()
         for rows in (1, 2, 3):
-            model.evaluate(X[:rows], Y[:rows], verbose=0)
+            classifier(keras.layers.Dense(rows)).evaluate(X[:rows], Y[:rows], verbose=0)
         for seed in range(20):
             model.evaluate(*rows_of(3, seed)[:2], verbose=0)
     sizes = {n: len(c) for n, c in process_state().items() if isinstance(c, LRUCache)}
     assert sizes.pop("resident tables") == 16
-    assert set(sizes.values()) == {2}
+    assert max(sizes.values()) == 2
 
 
 @pytest.mark.parametrize("middle", [list, lambda: [own_layer(0.5)]], ids=["stock", "custom"])

@@ -43,7 +43,7 @@ def test_training_validation_prediction_and_lanes_lower(body, is_spread, runtime
         lowerings.append(partial(lower_together, programs[0], placement, Lanes(2)))
         texts = list(map(exported_for_tpu, lowerings))
 
-    assert len(texts) == 5  # The short last batch has its own.
+    assert len(texts) == 4
     for text in texts:
         assert "stablehlo.dot_general" in text
         assert "tpu_custom_call" not in text  # Such as the attention kernel.

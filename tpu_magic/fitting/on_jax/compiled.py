@@ -1,24 +1,36 @@
 """The fast path on JAX: from a model and its feeds to the request for each pass."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from tpu_magic.common.notices import inform
+from tpu_magic.data.batches import Block
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.device_memory import drop_tables, is_out_of_memory
 from tpu_magic.fitting.engine import MAX_STEPS_IN_A_CALL, Logs, Phase, Progress
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_jax.carrying import apart_from
-from tpu_magic.fitting.on_jax.cutting import Parts, Places, changed, cut, seeds_in_the_way, without
+from tpu_magic.fitting.on_jax.cutting import (
+    Parts,
+    Places,
+    changed,
+    cut,
+    seeds_in_the_way,
+    unused,
+    without,
+)
 from tpu_magic.fitting.on_jax.features import Features, why_not_once
 from tpu_magic.fitting.on_jax.frozen import FrozenWeights
-from tpu_magic.fitting.on_jax.on_cpu import runs_in_a_loop
+from tpu_magic.fitting.on_jax.on_cpu import is_cpu, runs_in_a_loop
+from tpu_magic.fitting.on_jax.padding import ROWS, width_for
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.requests import Alone, Call, Request, gatherer
 from tpu_magic.fitting.on_jax.resident import Layout, ResidentRows
@@ -27,8 +39,14 @@ from tpu_magic.fitting.on_jax.steps import Steps
 from tpu_magic.fitting.on_jax.tracing import Step
 from tpu_magic.upstream.keras_variables import values_of
 
+# The work that a `fit` may spend on padding in order to share a program. More trials have the same
+# validation than the same training. An accelerator computes on whole tiles of rows anyway.
+_SPARE_WORK = {"train": 5_000_000, "test": 30_000_000}
+_SPARE_ON_AN_ACCELERATOR = 100
+_LEAST_USUAL_BATCH = 16
 
-@dataclass
+
+@dataclass(eq=False)
 class _Plan:
     """How the steps of one batch size run over a resident table."""
 
@@ -47,6 +65,7 @@ class _Traces:
         self.weights = FrozenWeights(variables.groups[1])
         self.blank_metrics: list[Any] | None = None
         self.whole: dict[int, Step] = {}  # For arrays, by batch size.
+        self.is_padded = False  # Whether `whole` has one step for all sizes.
         self.streamed: dict[Any, tuple[Program, Any, Variables, tuple[int, ...]]] = {}
         # Over a resident table:
         self.rows: ResidentRows | None = None
@@ -61,9 +80,28 @@ class _Traces:
         self.variables.groups[1].extend(self.outside[known:])
         return step
 
-    def other_step(self, steps: Steps, batch: Any) -> Step:
+    def steps_for(
+        self, steps: Steps, batch_of: Callable[[Any], Any], feed: ArrayFeed, device: Any
+    ) -> dict[int, Step]:
+        """For each of the feed's batch sizes. Where batches can be padded, all have one step."""
+        sizes = [size for _, size in feed.shapes]
+        spare = _SPARE_WORK[self._phase] * (1 if is_cpu(device) else _SPARE_ON_AN_ACCELERATOR)
+        width = partial(width_for, max(sizes), feed.steps * feed.epochs, spare)
+        outside = list(self.outside)
+        step = steps.padded(self._phase, batch_of(ROWS), outside, width)
+        if step is None:
+            return {size: self.step(steps, batch_of(size)) for size in sizes}
+        self.variables.groups[1].extend(outside[len(self.outside) :])
+        self.outside[:], self.is_padded = outside, True
+        return dict.fromkeys(sizes, step)
+
+    def other_step(self, steps: Steps, batch_of: Callable[[Any], Any], size: int) -> Step:
         """One that is only looked at, and adds no variables."""
-        return steps.step(self._phase, batch, list(self.outside))
+        if self.is_padded and (
+            step := steps.padded(self._phase, batch_of(ROWS), list(self.outside), lambda _: size)
+        ):
+            return step
+        return steps.step(self._phase, batch_of(size), list(self.outside))
 
 
 class JaxPasses:
@@ -98,7 +136,8 @@ class JaxPasses:
 
     def programs(self) -> list[Program]:
         """Those of the prepared passes over resident tables."""
-        return [p.program for traces in self._traces.values() for p in traces.resident.values()]
+        plans = (plan for traces in self._traces.values() for plan in traces.resident.values())
+        return list(dict.fromkeys(plan.program for plan in plans))
 
     def run(self, phase: Phase, feed: Feed, progress: Progress | None) -> Logs:
         traces = self._traces[phase]
@@ -133,25 +172,28 @@ class JaxPasses:
         traces, placement = self._traces[phase], self._placement
         batch_of = Layout.of(feed.table.arrays, placement.device).batch
         with self._alone.compiling():
-            whole = traces.whole = {n: traces.step(steps, batch_of(n)) for _, n in feed.shapes}
+            whole = traces.whole = traces.steps_for(steps, batch_of, feed, placement.device)
             if len({len(step.computation.arguments[1][1]) for step in whole.values()}) > 1:
                 whole.clear()  # A short batch reads further variables, so they share no state.
                 return
             frozen = self._frozen(traces, whole.values())
-            parts = cut(whole, frozen, lambda size: traces.other_step(steps, batch_of(size)))
+            parts = cut(whole, frozen, partial(traces.other_step, steps, batch_of))
         if phase == "train" and (seeds := seeds_in_the_way(next(iter(whole.values())), frozen)):
             inform(why_not_once(self._model, (traces.variables.groups[1][p] for p in seeds)))
         if features := parts and Features.common(whole, parts, traces.weights, placement):
             traces.rows = ResidentRows(feed, placement, features)
         if not (traces.rows and traces.rows.layout):
-            frozen = traces.weights.if_many(frozen)
+            # Without these, a model validates in the same program whether or not it has dropout.
+            idle = frozenset.intersection(*map(unused, whole.values()))
+            frozen = traces.weights.if_many(frozen) | (idle if phase == "test" else frozenset())
             parts = {size: without(step, frozen) for size, step in whole.items()}
             traces.rows = ResidentRows(feed, placement)
         if layout := traces.rows.layout:
             traces.moving = traces.variables.without(frozen)
             traces.frozen = tuple(sorted({p for each in parts.values() for p in each.reads}))
-            for size, step in whole.items():
-                traces.resident[size] = self._plan(step, parts[size], feed, layout, size)
+            for sizes in [list(whole)] if traces.is_padded else [[size] for size in whole]:
+                plan = self._plan(whole[sizes[0]], parts[sizes[0]], feed, layout, sizes)
+                traces.resident |= dict.fromkeys(sizes, plan)
 
     def _frozen(self, traces: _Traces, steps: Iterable[Step]) -> Places:
         """Validation changes nothing, so it goes by what training does."""
@@ -160,14 +202,17 @@ class JaxPasses:
             self._changing.update(id(others[place]) for place in changed(step))
         return frozenset(p for p, other in enumerate(others) if id(other) not in self._changing)
 
-    def _plan(self, step: Step, parts: Parts, feed: ArrayFeed, layout: Layout, size: int) -> _Plan:
-        counts = [steps for steps, of_size in feed.shapes if of_size == size]
+    def _plan(
+        self, step: Step, parts: Parts, feed: ArrayFeed, layout: Layout, sizes: list[int]
+    ) -> _Plan:
+        count = sum(steps for steps, size in feed.shapes if size in sizes)
         constants = jax.tree.map(shape_of, step.constants)
-        stride = 1
-        if max(counts) > 1 and runs_in_a_loop(parts.rest, self._placement.device):
-            # From the whole table, so that folds of different lengths share a program.
-            stride = min(max(*counts, layout.rows // size), MAX_STEPS_IN_A_CALL)
-        program = Program(parts.rest, constants, layout, stride, sum(counts) * feed.epochs)
+        program = Program(parts.rest, constants, layout, 1, count * feed.epochs)
+        if (count > 1 or program.is_padded) and runs_in_a_loop(parts.rest, self._placement.device):
+            # From the whole table, so that other folds and batch sizes share the program.
+            size = min(max(sizes), _LEAST_USUAL_BATCH) if program.is_padded else sizes[0]
+            stride = min(max(count, -(-layout.rows // size)), MAX_STEPS_IN_A_CALL)
+            program = replace(program, stride=stride)
         return _Plan(step.constants, parts.frozen, program)
 
     def _request(self, phase: Phase, feed: Feed, progress: Progress | None) -> Request:
@@ -193,8 +238,7 @@ class JaxPasses:
             self.borrowers.update((id(variable), variable) for variable in traces.outside)
             digests = [weights.digests(plan.frozen) for plan in plans.values()]
         calls = []
-        for block in feed.blocks():
-            plan, lines = plans[block.shape[1]], rows.row_numbers(block)
+        for plan, lines in _lines(plans, map(rows.row_numbers, feed.blocks())):
             frozen = weights.arrays(plan.frozen)
             calls.append(Call(plan.program, plan.constants, traces.moving, frozen, table, lines))
         programs = list(dict.fromkeys([*(p.program for p in plans.values()), *self.programs()]))
@@ -210,7 +254,7 @@ class JaxPasses:
         key = (structure, *((array.shape, array.dtype) for array in arrays))
         if key not in traces.streamed:
             with self._alone.compiling():
-                step = traces.whole.get(len(arrays[0]))
+                step = None if traces.is_padded else traces.whole.get(len(arrays[0]))
                 if step is None:
                     shapes = jax.tree.map(shape_of, batch)
                     step = traces.step(Steps(self._model, self._placement), shapes)
@@ -222,3 +266,15 @@ class JaxPasses:
                 traces.streamed[key] = program, step.constants, moving, parts.frozen
         program, constants, moving, places = traces.streamed[key]
         return Call(program, constants, moving, traces.weights.arrays(places), batch, None)
+
+
+def _lines(plans: dict[int, _Plan], blocks: Iterable[Block]) -> Iterator[tuple[_Plan, Block]]:
+    """Consecutive blocks of one plan as one, with -1 for each row that a line lacks."""
+    for plan, group in itertools.groupby(blocks, lambda block: plans[block.shape[1]]):
+        blocks = list(group)
+        lines = np.full((sum(map(len, blocks)), plan.program.batch_size), -1, np.int32)
+        start = 0
+        for block in blocks:
+            lines[start : start + len(block), : block.shape[1]] = block
+            start += len(block)
+        yield plan, lines

@@ -77,6 +77,14 @@ def changed(step: Step) -> list[int]:
     return [place for place, (old, new) in pairs if new is not old]
 
 
+def unused(step: Step) -> Places:
+    """The non-trainable variables that it neither reads nor changes, such as dropout's seeds."""
+    ends = _Ends(step.computation)
+    read = {variable for eqn in step.computation.jaxpr.eqns for variable in _variables(eqn.invars)}
+    unread = frozenset(place for place, old in enumerate(ends.weights[1]) if old not in read)
+    return unread.difference(changed(step))
+
+
 def without(step: Step, frozen: Places) -> Parts:
     """The whole step, with those weights passed apart from its state."""
     if not frozen:
@@ -102,8 +110,9 @@ def cut(
         key = (step.computation.key, frozen, MIN_WORK_A_ROW)
         if key not in cuts:
             # JAX leaves out some equations for an axis of length one.
-            other = next((each for each in steps if each not in (size, 1)), size + 1)
-            cuts[key] = _cut(_Ends(step.computation), frozen, partial(traced, other))
+            ends = _Ends(step.computation)
+            other = next((each for each in steps if each not in (ends.size, 1)), ends.size + 1)
+            cuts[key] = _cut(ends, frozen, partial(traced, other))
         if cuts[key] is None:
             return {}
         parts[size] = cuts[key]

@@ -33,8 +33,8 @@ def is_cpu(device: Any) -> bool:
 
 # How hard the compiler should try, for a program that may run for less time than that takes.
 
-# Unoptimised code takes about 2 ns for an element, so this is some 20 ms for a whole call.
-_TINY_CALL_ELEMENTS = 10_000_000
+# Unoptimised code takes about 1 ns longer for an element, and saves some 100 ms of compiling.
+_TINY_CALL_ELEMENTS = 60_000_000
 # From about a minute on, the time to compile no longer counts.
 _LONG_CALL_ELEMENTS = 100_000_000_000
 # Up to here, a step's time goes into starting its kernels, which no optimisation shortens.
@@ -49,11 +49,15 @@ def compiler_options(elements: float, steps: float, device: Any) -> dict[str, An
     """
     if not is_cpu(device):
         return {}
+    if elements * steps >= _LONG_CALL_ELEMENTS:
+        return {}
+    # Splitting a program among threads costs a third more, and other programs want those cores.
+    options = {"xla_cpu_parallel_codegen_split_count": 1, **_plain_emitters(device)}
     if elements * steps < _TINY_CALL_ELEMENTS:
-        return {"xla_backend_optimization_level": 0, **_plain_emitters(device)}
+        return options | {"xla_backend_optimization_level": 0}
     if elements < _SMALL_STEP_ELEMENTS:
-        return {"xla_backend_optimization_level": 1, **_plain_emitters(device)}
-    return _plain_emitters(device) if elements * steps < _LONG_CALL_ELEMENTS else {}
+        return options | {"xla_backend_optimization_level": 1}
+    return options
 
 
 @functools.cache

@@ -49,6 +49,11 @@ class Program:
     def batch_size(self) -> int:
         return jax.tree.leaves(self.batch)[0].shape[0]
 
+    @property
+    def is_padded(self) -> bool:
+        """Whether a line may end in -1 for each row that its batch lacks. See padding.py."""
+        return not jax.tree.leaves(self.batch)[-1].shape
+
     @cached_property
     def key(self) -> Key:
         # The computation's key covers the shapes of the state and the batch.
@@ -93,10 +98,11 @@ class Program:
 
             def step(number: Any, carry: Any) -> Any:
                 def of_lane(table: Any, constants: Any, state: Any, rows: Any) -> Any:
-                    batch = self.layout.gather(table, rows[number]) if self.layout else table
+                    batch = table if self.layout is None else self._read(table, rows[number])
                     # A table holds features of fewer bits in the type of all its floats.
                     batch = jax.tree.map(lambda a, like: a.astype(like.dtype), batch, self.batch)
-                    return computation(constants, frozen, *state, spread(batch))
+                    batch = jax.tree.map(lambda a: spread(a) if a.ndim else a, batch)
+                    return computation(constants, frozen, *state, batch)
 
                 # Around the loop, `vmap` would go through the step several times.
                 of_all = jax.vmap(of_lane, (0 if own_tables else None, 0, 0, 0))
@@ -109,6 +115,14 @@ class Program:
             return jax.lax.fori_loop(0, n, step, (logs, weights, metrics))
 
         return run
+
+    def _read(self, table: Any, line: jax.Array) -> Any:
+        assert self.layout is not None
+        if not self.is_padded:
+            return self.layout.gather(table, line)
+        is_real = line >= 0
+        batch = self.layout.gather(table, jnp.where(is_real, line, line[0]))
+        return *batch, is_real.sum(dtype=np.int32)
 
     def lower(self, placement: Placement) -> jax.stages.Lowered:
         """For one evaluation, with each batch split among the devices."""

@@ -1,7 +1,7 @@
 """A model's training or test step as a traced computation."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +10,18 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
+from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.patching import patched
 from tpu_magic.common.process import cache
 from tpu_magic.fitting.engine import Phase, all_variables
 from tpu_magic.fitting.model_key import ModelKey, model_key
 from tpu_magic.fitting.on_jax.carrying import discovering, traced_step
+from tpu_magic.fitting.on_jax.padding import padded, size_unknown
 from tpu_magic.fitting.on_jax.programs import settings
 from tpu_magic.fitting.on_jax.state import Placement, Variables
-from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
+from tpu_magic.fitting.on_jax.tracing import Computation, Key, Step, trace
 from tpu_magic.upstream.keras_trainer import all_layers
+from tpu_magic.upstream.names import is_tested
 
 Rates = tuple[float, ...]
 
@@ -53,6 +56,24 @@ class Steps:
             traced[:] = [*traced[-_MOST_RATES:], (self._rates, step)]
         return step
 
+    def padded(
+        self, phase: Phase, batch: Any, outside: list[Any], width: Callable[[Computation], int]
+    ) -> Step | None:
+        """The step for batches of any length up to a width. None if it must know their length.
+
+        `batch` has `ROWS` rows. `width` chooses for the trace on those.
+        """
+        refused = Key(self._model_key, phase, *jax.tree.leaves(batch))
+        if refused in self._steps or not is_tested("jax"):
+            return None
+        try:
+            with nullcontext() if self.is_stock else size_unknown():
+                step = self.step(phase, batch, outside)
+            return replace(step, computation=padded(step.computation, width(step.computation)))
+        except Exception:  # If the model is at fault, the trace for a known size will say so.
+            self._steps[refused] = True
+            return None
+
     def _trace(self, phase: Phase, batch: Any, outside: list[Any]) -> Step:
         model, variables = self._model, Variables(self._model, phase, outside)
 
@@ -72,7 +93,7 @@ class Steps:
             return logs, tuple(weights), metrics
 
         *weights, metrics = variables.shapes()
-        with _tensors_off_the_mesh(model):
+        with doing(Activity.COMPILING), _tensors_off_the_mesh(model):
             return trace(step, [], tuple(weights), metrics, batch)
 
 
