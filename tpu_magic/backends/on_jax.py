@@ -18,6 +18,8 @@ from tpu_magic.upstream.keras_state import surviving_clear_session
 class JaxStrategy:
     """The two members of `tf.distribute.Strategy` that Keras code uses."""
 
+    extended = None  # KerasTuner looks here for signs of several workers.
+
     def __init__(self, distribution: Any) -> None:
         self._distribution = distribution
 

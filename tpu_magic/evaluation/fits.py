@@ -23,6 +23,7 @@ from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.script import UNLIKE_THE_WINNER
 from tpu_magic.evaluation.seen_rows import SeenRows
 from tpu_magic.evaluation.watcher import Prompter, Watcher
+from tpu_magic.fitting import ignored_decay
 from tpu_magic.fitting.context import FitObserver, RunningFit
 from tpu_magic.identity.file_access import hear_stream
 
@@ -59,6 +60,10 @@ class Fits(FitObserver):
         return isinstance(model, keras.Model) and model in self._curves
 
     def on_call(self, method: str, model: keras.Model, arguments: Mapping[str, Any]) -> None:
+        if method in ("fit", "train_on_batch"):
+            # The function gets copies of the optimizers among its parameters.
+            params = self._context.evaluation.params
+            ignored_decay.refuse_among([*vars(model).values(), *params.values()])
         for name in ("x", "validation_data"):  # `tf.data` reads its files natively.
             hear_stream(arguments.get(name))
         if not self._context.is_in_fit:

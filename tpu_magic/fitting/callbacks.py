@@ -6,6 +6,7 @@ from typing import Any
 import keras
 
 from tpu_magic.fitting.context import current_context
+from tpu_magic.fitting.idle_hooks import does_nothing
 from tpu_magic.upstream.keras_training import profiles_batches
 
 _BATCH_HOOKS = {
@@ -61,8 +62,9 @@ def batch_callback(callbacks: Iterable[Any], phase: str) -> Any:
         if getattr(callback, "save_freq", None) == "epoch":
             idle += _SAVERS
         for hook in _BATCH_HOOKS[phase]:
-            function = getattr(getattr(callback, hook), "__func__", None)
-            if not any(function is getattr(kind, hook) for kind in idle):
+            method = getattr(callback, hook)
+            function = getattr(method, "__func__", None)
+            if not (any(function is getattr(kind, hook) for kind in idle) or does_nothing(method)):
                 return callback
     return None
 

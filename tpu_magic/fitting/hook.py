@@ -12,7 +12,14 @@ import keras
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import wrapped
 from tpu_magic.common.words import counted
-from tpu_magic.fitting import layer_metrics, loops, scoring, short_batches, single_batches
+from tpu_magic.fitting import (
+    ignored_decay,
+    layer_metrics,
+    loops,
+    scoring,
+    short_batches,
+    single_batches,
+)
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import FitScope
 
@@ -30,6 +37,7 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
         for name in (*_METHODS, *single_batches.METHODS):
             stack.enter_context(wrapped(keras.Model, name, functools.partial(_method, name)))
         stack.enter_context(short_batches.allowed())
+        stack.enter_context(ignored_decay.noted())
         if keras.config.backend() == "jax":
             from tpu_magic.fitting.on_jax import carrying, disk_cache, frozen, initializers
             from tpu_magic.fitting.on_jax.engine import JaxEngine

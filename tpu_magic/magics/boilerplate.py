@@ -83,9 +83,11 @@ class _BoilerplateFinder:
         if whole:
             used = " and ".join(f"`{name}`" for name in self._still_used())
             also = f", with the code that uses {used}" if used else ""
-            sentences.append(f"You can delete {_lines(whole)}{also}.")
+            sentences.append(f"You can delete {line_numbers(whole)}{also}.")
         if advice:
-            sentences.append(f"On {_lines(advice)}, the notebook's `strategy` is all you need.")
+            sentences.append(
+                f"On {line_numbers(advice)}, the notebook's `strategy` is all you need."
+            )
         return " ".join(sentences)
 
     def _find_addresses(self) -> dict[ast.expr, str]:
@@ -244,7 +246,7 @@ class _Replacer(ast.NodeTransformer):
         return replacement
 
 
-def _lines(numbers: Iterable[int]) -> str:
+def line_numbers(numbers: Iterable[int]) -> str:
     """Such as "lines 2-4, 7"."""
     present = set(numbers)
     starts = sorted(number for number in present if number - 1 not in present)

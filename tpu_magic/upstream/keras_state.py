@@ -1,8 +1,8 @@
 """Keras's thread-local state, and its backend's attention."""
 
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -29,6 +29,21 @@ _SETTINGS = (
 )
 
 
+class _Scopes(threading.local):
+    def __init__(self) -> None:
+        self.distributions: list[Any] = []  # One for each open scope of the thread.
+
+
+_scopes = _Scopes()
+
+
+class _State(threading.local):
+    """One thread's `clear_session()` blanks the state of all. Each gets its own scope back."""
+
+    def __init__(self) -> None:
+        self.distribution = _scopes.distributions[-1] if _scopes.distributions else None
+
+
 def thread_settings() -> dict[str, Any]:
     """The settings that belong to this thread, and that `clear_session()` forgets."""
     get = _GET.get()
@@ -41,21 +56,26 @@ def set_thread_settings(settings: Mapping[str, Any]) -> None:
         assign(name, value)
 
 
-def surviving_clear_session(distribution: Any = None) -> AbstractContextManager[None]:
+@contextmanager
+def surviving_clear_session(distribution: Any = None) -> Iterator[None]:
     """Keep the thread's settings, and `distribution`, through each `clear_session()` of a block.
 
     This stands in for the `threading` module, from which that function takes its blank state.
     Wrapping the function itself would miss every `from keras.backend import clear_session`.
     """
-
-    def blank_state() -> threading.local:
-        state = threading.local()
-        vars(state).update(thread_settings())
-        state.distribution = distribution  # Newer Keras has unset it in the old state by now.
-        return state
-
     _THREADING.get()
-    return patched(import_module(_STATE), _THREADING.name, SimpleNamespace(local=blank_state))
+    _scopes.distributions.append(distribution)
+    try:
+        with patched(import_module(_STATE), _THREADING.name, SimpleNamespace(local=_blank_state)):
+            yield
+    finally:
+        _scopes.distributions.pop()
+
+
+def _blank_state() -> threading.local:
+    state = _State()
+    vars(state).update(thread_settings())
+    return state
 
 
 def wrapping_attention(
