@@ -1,51 +1,33 @@
-"""Generators, PyDatasets and tf.data sets stay streams, and give the numbers of arrays."""
+"""Every kind of stream gives a model exactly its batches, as in plain Keras."""
 
-import importlib.util
+import functools
 import itertools
+import threading
+import weakref
 
 import keras
 import numpy as np
 import pytest
+from scipy.sparse import csr_matrix
 from support.fitting import (
+    BACKEND,
     assert_close,
     classifier,
     on,
     outcome,
     rows_of,
+    seeded,
     steps_taken,
     tally,
     visits,
 )
+from support.sources import KINDS, Listed, in_batches, needs, tf_data
 
 from tpu_magic import TpuMagicError
+from tpu_magic.fitting.stream_batches import StreamBatches
 
-X, Y, WEIGHTS = rows_of(48)
+X, Y, _ = rows_of(48)
 HELD_X, HELD_Y, _ = rows_of(45, seed=1)
-
-needs_tf_data = pytest.mark.skipif(
-    not importlib.util.find_spec("tensorflow"), reason="TensorFlow is not installed"
-)
-
-
-class Batches(keras.utils.PyDataset):
-    def __init__(self, arrays, size, **options):
-        super().__init__(**options)
-        self.arrays, self.size = arrays, size
-        self.epochs_ended = 0
-
-    def __len__(self):
-        return -(-len(self.arrays[0]) // self.size)
-
-    def __getitem__(self, number):
-        return tuple(array[number * self.size : (number + 1) * self.size] for array in self.arrays)
-
-    def on_epoch_end(self):
-        self.epochs_ended += 1
-
-
-def looping(arrays, size):
-    source = Batches(arrays, size)
-    return (source[number] for number in itertools.cycle(range(len(source))))
 
 
 def rows(arrays):
@@ -54,65 +36,153 @@ def rows(arrays):
     return tf.data.Dataset.from_tensor_slices(tuple(arrays))
 
 
-# Each makes a stream of the arrays, and says whether it needs a step count.
-KINDS = [
-    pytest.param(Batches, False, id="PyDataset"),
-    pytest.param(lambda a, n: Batches(a, n, workers=2), False, id="PyDataset with workers"),
-    pytest.param(looping, True, id="generator"),
-    pytest.param(lambda a, n: rows(a).batch(n), False, id="tf.data", marks=needs_tf_data),
-    pytest.param(lambda a, n: rows(a).batch(n).repeat(), True, id="repeated", marks=needs_tf_data),
-    pytest.param(
-        lambda a, n: rows(a).filter(lambda *_: True).batch(n),
-        False,
-        id="unknown length",
-        marks=needs_tf_data,
-    ),
-]
+def sequences(shapes):
+    """A batch for each pair of its number of rows and their length."""
+    random = np.random.default_rng(0)
+    made = (random.normal(size=(*shape, 4)).astype("float32") for shape in shapes)
+    return [(x, random.integers(0, 3, len(x))) for x in made]
 
 
-@pytest.fixture(scope="module")
-def expected(runtime):
-    model = classifier()
-    options = {"validation_data": (HELD_X, HELD_Y), "class_weight": {1: 2.0}, "shuffle": False}
-    return outcome(model, model.fit(X, Y, 24, 2, 0, **options)), model.predict(HELD_X, verbose=0)
+def pooling():
+    layers = [keras.layers.Dense(3, "softmax"), keras.layers.GlobalAveragePooling1D()]
+    model = keras.Sequential([keras.Input((None, 4)), *layers])
+    model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return seeded(model)
 
 
-@pytest.mark.parametrize(("stream", "endless"), KINDS)
-def test_a_stream_gives_the_numbers_of_arrays(stream, endless, several, expected):
-    steps = 2 if endless else None
-    with on(several):
-        model = classifier()
-        history = model.fit(
-            stream((X, Y), 24),
-            epochs=2,
-            verbose=0,
-            validation_data=stream((HELD_X, HELD_Y), 24),
-            class_weight={1: 2.0},
-            shuffle=False,
-            steps_per_epoch=steps,
-            validation_steps=steps,
+CASES = {
+    "even": sequences([(12, 2)] * 9 + [(5, 2)]),
+    "changing": sequences([(5, 2), (12, 2), (5, 2), (12, 3), (12, 3), (12, 2), (5, 3)]),
+}
+
+
+def trained(stream, inputs, steps):
+    model = pooling()
+    history = model.fit(
+        stream(),
+        epochs=2,
+        verbose=0,
+        validation_data=stream(),
+        class_weight={0: 1.0, 1: 2.0, 2: 1.0},
+        shuffle=False,
+        steps_per_epoch=steps,
+        validation_steps=steps,
+    )
+    return outcome(model, history), model.predict(inputs, verbose=0, steps=steps)
+
+
+@functools.cache
+def by_plain_keras(case):
+    batches = CASES[case]
+    if BACKEND == "tensorflow":  # It takes a generator's shapes from the first two batches.
+        return trained(lambda: tf_data(batches), tf_data([b[:1] for b in batches]), None)
+    return trained(lambda: Listed(batches), Listed([b[:1] for b in batches]), None)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stream_gives_plain_keras_s_numbers_in_the_device_loop(kind, case, replicas):
+    batches = CASES[case]
+    with on(replicas) as context:
+        inputs = kind.make([batch[:1] for batch in batches])
+        found = trained(lambda: kind.make(batches), inputs, kind.steps(batches))
+    assert context.ordinary_reason is None
+    assert_close(found, by_plain_keras(case))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_epoch_goes_on_where_the_last_one_stopped(kind, fast):
+    with on(1, fast):
+        model, x, y = tally(14)
+        model.fit(
+            kind.make(in_batches((x, y), 2)), None, None, 3, 0, shuffle=False, steps_per_epoch=3
         )
-        predicted = model.predict(stream((HELD_X,), 24), verbose=0, steps=steps)
-    assert_close((outcome(model, history), predicted), expected)
+    assert visits(model).tolist() == [2] * 4 + [1] * 10
 
 
-@pytest.mark.parametrize(("stream", "endless"), KINDS[::2])
-def test_a_stream_keeps_its_own_batches(stream, endless, several):
-    def train():
-        model = classifier()
-        options = {"verbose": 0, "shuffle": False, "steps_per_epoch": 3 if endless else None}
-        return outcome(model, model.fit(stream((X, Y), 23), epochs=2, **options))
+def bcoo(array):
+    from jax.experimental.sparse import BCOO
 
-    expected = train()
-    with on(several):
-        assert_close(train(), expected)
+    return BCOO.fromdense(array)
+
+
+def sparse_tensor(array):
+    import tensorflow as tf
+
+    return tf.sparse.from_dense(array)
+
+
+@pytest.mark.parametrize(
+    "sparse",
+    [
+        csr_matrix,
+        pytest.param(bcoo, marks=pytest.mark.jax),
+        pytest.param(sparse_tensor, marks=needs("tensorflow")),
+    ],
+)
+def test_sparse_batches_train_as_dense_ones(sparse):
+    with on(1):
+        model, x, y = tally(12)
+        model.fit(((sparse(a), b) for a, b in in_batches((x, y), 5)), verbose=0)
+    assert set(visits(model)) == {1}
+
+
+def test_reading_ahead_is_bounded_in_bytes_and_ends_with_an_error(monkeypatch):
+    monkeypatch.setattr("tpu_magic.data.batches.CHUNK_BYTES", 3 * 8 * 4 * 4)  # Two batches.
+    alive, most = weakref.WeakSet(), []
+    gather = StreamBatches.chunks
+
+    def counted(feed):
+        for chunk in gather(feed):
+            alive.add(chunk)
+            most.append(sum(each.table.rows for each in alive))
+            yield chunk
+
+    def generator():
+        yield from [(X[:8], Y[:8])] * 100
+        raise OSError("a torn file")
+
+    monkeypatch.setattr(StreamBatches, "chunks", counted)
+    threads = set(threading.enumerate())
+    with on(1), pytest.raises(OSError, match="a torn file"):
+        classifier().fit(generator(), verbose=0)
+    assert (len(most), max(most) <= 3 * 2 * 8) == (50, True)
+    assert all("compile" in thread.name for thread in set(threading.enumerate()) - threads)
+
+
+@needs("tensorflow")
+def test_a_pipeline_that_a_callback_changes_is_not_read_a_chunk_ahead():
+    import tensorflow as tf
+
+    weight = tf.Variable(0.0)
+    switch = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: weight.assign(epoch))
+    with on(1):
+        model, x, y = tally(1024)
+        data = rows((x, y)).batch(16).repeat().map(lambda x, y: (x * weight, y))
+        data = data.with_options(without_prefetching())
+        model.fit(data, epochs=2, verbose=0, steps_per_epoch=64, callbacks=[switch])
+    assert set(visits(model)) == {1}
+
+
+def without_prefetching():
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return options
 
 
 @pytest.mark.parametrize("steps", [1, 3])
 def test_a_finite_stream_with_a_step_count_never_runs_dry(steps, fast):
     with on(1, fast):
         model, x, y = tally(48)
-        model.fit(Batches((x, y), 24), epochs=4, verbose=0, steps_per_epoch=steps, shuffle=False)
+        model.fit(
+            Listed(in_batches((x, y), 24)),
+            epochs=4,
+            verbose=0,
+            steps_per_epoch=steps,
+            shuffle=False,
+        )
     assert steps_taken(model) == 4 * steps
     assert set(visits(model)) == {2 * steps}
 
@@ -139,10 +209,11 @@ def test_a_generator_that_runs_out_is_an_error_and_not_a_short_epoch():
 
 
 def test_a_py_dataset_is_told_of_each_epoch():
-    source = Batches((X, Y), 24)
+    source, ended = Listed(in_batches((X, Y), 24)), []
+    source.on_epoch_end = lambda: ended.append(True)
     with on(1):
         classifier().fit(source, epochs=3, verbose=0)
-    assert source.epochs_ended == 3
+    assert len(ended) == 3
 
 
 @pytest.fixture(scope="module")
@@ -150,7 +221,7 @@ def scores(runtime):
     return classifier().evaluate(HELD_X, HELD_Y, verbose=0)
 
 
-@needs_tf_data
+@needs("tensorflow")
 class TestOldAdvice:
     @pytest.mark.parametrize(
         ("ending", "steps"),
@@ -196,11 +267,13 @@ class TestOldAdvice:
 
 
 @pytest.mark.tensorflow
-def test_a_dataset_that_the_user_distributed(several, expected):
+def test_a_dataset_that_the_user_distributed(several):
     import tensorflow as tf
 
+    plain = classifier()
+    plain.fit(X, Y, 24, 2, 0, class_weight={1: 2.0}, shuffle=False)
     with on(several):
         data = tf.distribute.get_strategy().experimental_distribute_dataset(rows((X, Y)).batch(24))
         model = classifier()
         model.fit(data, epochs=2, verbose=0, class_weight={1: 2.0})
-    assert_close(model.get_weights(), expected[0]["weights"])
+    assert_close(model.get_weights(), plain.get_weights())

@@ -35,5 +35,5 @@ def test_it_goes_on_to_the_history_of_an_unbroken_run(monkeypatch, kind):
         quick_scan(*arguments, **options)
     result, said = noticing(*arguments, **options)
     assert "goes on after epoch 2" in said
-    assert "order of its rows may differ" in said
+    assert "reads its stream from the start" in said
     assert result.round_history == quick_scan(*arguments, "unbroken", **options).round_history

@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import methodcaller
 from typing import Any
 
 import keras
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import as_arrays, count_rows, map_leaves, named_leaves
+from tpu_magic.data.arrays import as_arrays, count_rows, leaves, map_leaves, named_leaves
 from tpu_magic.data.device_types import for_device
 from tpu_magic.data.inspection import warn_of_nan
 from tpu_magic.data.kinds import is_tf_dataset
@@ -64,6 +65,9 @@ class Stream:
 
     def skip_epoch(self) -> None:
         """Let an epoch go by unread."""
+
+    def read_ahead(self, batches: int) -> None:
+        """Let its own threads, if it has any, prepare that many from the next pass on."""
 
     def rewind(self) -> None:
         """Prepare for a new pass in the middle of an epoch."""
@@ -178,10 +182,22 @@ class DatasetStream(Stream):
         specs = tf.nest.flatten(given.element_spec)
         if any(isinstance(spec, tf.TensorSpec) and spec.shape.rank == 0 for spec in specs):
             raise TpuMagicError(f"`{name}` yields single values. End it with .batch(batch_size).")
-        self._ahead = given.prefetch(2)
+        self._dataset = given
+        self._is_numbers = all(isinstance(s, tf.TensorSpec) and s.dtype.is_numeric for s in specs)
+
+    def read_ahead(self, batches: int) -> None:
+        self._dataset = self.given.prefetch(batches)
 
     def _items(self) -> Iterator[Any]:
-        return iter(self._ahead)
+        return iter(self._dataset)
+
+    def _arrays(self, item: Any) -> Batch:
+        """Its types are fixed, and a small batch takes less time to make than to check."""
+        if self._is_numbers and self._first is not None and type(item) is tuple:
+            batch = map_leaves(methodcaller("numpy"), item)
+            if len(batch) == len(self._first) and len(set(map(len, leaves(batch)))) == 1:
+                return batch
+        return super()._arrays(item)
 
 
 def open_stream(given: Any, name: str, *, shuffle: bool = False) -> Stream:

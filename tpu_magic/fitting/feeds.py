@@ -86,13 +86,16 @@ def training_feed(
     epochs: int,
     shuffle: bool | str,
     class_weight: Mapping[Any, float] | None,
+    is_watched: bool,
     remote: bool,
 ) -> Batches:
     steps = _step_count("steps_per_epoch", steps)
     if not isinstance(source.data, Table):
         stream = open_stream(source.data, source.name, shuffle=bool(shuffle))
         _check_stream(stream, "steps_per_epoch", steps, epochs, remote)
-        return StreamBatches(stream, steps, epochs, class_weight=class_weight, continues=True)
+        return StreamBatches(
+            stream, steps, epochs, class_weight=class_weight, continues=True, is_watched=is_watched
+        )
     table = source.data
     if class_weight:
         table = Table(with_class_weights(table.arrays, class_weight), table.rows)

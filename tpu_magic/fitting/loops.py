@@ -53,8 +53,9 @@ def fit(
             source = source if context.trains_on_all else rest
             validation_data = held_out.data.arrays
         is_own = validation_data is not None and overrides(model, "evaluate")
+        is_watched = any(map(runs_users_code, as_list(callbacks)))
         # The user's callbacks could change the preprocessor between two validations.
-        if is_own and not (validation_batch_size or any(map(runs_users_code, as_list(callbacks)))):
+        if is_own and not (validation_batch_size or is_watched):
             prepared = feeds.prepared_validation(model, source, validation_data)
             held_out, is_own = prepared or held_out, prepared is None
         training = feeds.training_feed(
@@ -64,6 +65,7 @@ def fit(
             epochs=epochs - initial_epoch,
             shuffle=shuffle,
             class_weight=class_weight,
+            is_watched=is_watched,
             remote=scope.remote,
         )
         fed: dict[Phase, Batches] = {"train": stack.enter_context(closing(training))}

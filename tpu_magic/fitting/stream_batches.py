@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +23,8 @@ Item = TypeVar("Item")
 
 # Python reads nothing ahead by itself, so the devices would idle while a pass's one chunk is read.
 _FEWEST_CHUNKS_FROM_PYTHON = 4
+# Handing tiny batches from thread to thread takes longer than making them.
+_FEWEST_BYTES_READ_AHEAD = 1 << 20
 
 
 @dataclass(eq=False)
@@ -38,7 +40,8 @@ class StreamBatches(Batches):
     """The stream's own batches, in its order, from its start in each pass.
 
     With `continues` and a step count, as in training, a pass goes on where the last one stopped,
-    and the stream starts again whenever it ends.
+    and the stream starts again whenever it ends. `is_watched` says that the user's code runs
+    between two passes, where it could change the batches to come.
     """
 
     def __init__(
@@ -49,6 +52,7 @@ class StreamBatches(Batches):
         *,
         class_weight: Mapping[Any, float] | None = None,
         continues: bool = False,
+        is_watched: bool = False,
     ) -> None:
         self._stream, self._asked_steps, self._class_weight = stream, steps, class_weight
         self._continues = continues and steps is not None
@@ -60,7 +64,10 @@ class StreamBatches(Batches):
         self.epochs, self.bare, self.can_start_again = epochs, stream.bare, stream.restartable
         known = min(filter(None, (steps, stream.length)), default=None)
         self.steps = steps if self._continues else known
-        self.shapes = [(self._most_steps(stream.peek()), _rows_of(self._sample))]
+        most = self._most_steps(stream.peek())
+        self.shapes = [(most, _rows_of(self._sample))]
+        is_large = most * sum(a.nbytes for a in leaves(self._sample)) >= _FEWEST_BYTES_READ_AHEAD
+        self._reads_ahead = is_large and not (is_watched and self._continues)
 
     @property
     def source(self) -> Source:
@@ -89,23 +96,26 @@ class StreamBatches(Batches):
         return self._timed(map(self._ready, self._pass()), nullcontext)
 
     def chunks(self) -> Iterator[Chunk]:
+        if self._reads_ahead:
+            self._stream.read_ahead(self.shapes[0][0])
         return self._timed(self._gathered(), partial(doing, Activity.WAITING_FOR_DATA))
 
     def _gathered(self) -> Iterator[Chunk]:
         """A chunk ends where it is full, or where the rows change their shape."""
         held: list[Batch] = []
-        form = _form_of(self._stream.peek())
+        form = _form_of(named_leaves(self._stream.peek(), ""))
         most, size = self.shapes[0]
         for batch in self._pass():
-            is_alike = _form_of(batch) == form
-            if held and not (is_alike and _rows_of(batch) <= size):
+            named = list(named_leaves(batch, ""))
+            rows, is_alike = len(named[0][1]), _form_of(named) == form
+            if held and not (is_alike and rows <= size):
                 yield self._chunk(held, most * size)
             # Rows of changing shapes seldom fill a chunk, and padding it would cost in each step.
             self._is_even &= is_alike
             if not self._is_even:
-                most, size = 1, _rows_of(batch)
-            elif _rows_of(batch) > size:
-                most, size = self._most_steps(batch), _rows_of(batch)
+                most, size = 1, rows
+            elif rows > size:
+                most, size = self._most_steps(batch), rows
             held.append(batch)
             if len(held) == most:
                 yield self._chunk(held, most * size)
@@ -118,13 +128,13 @@ class StreamBatches(Batches):
 
     def _chunk(self, held: list[Batch], capacity: int) -> Chunk:
         """Empties `held`."""
+        columns = list(zip(*map(leaves, held), strict=True))
         blocks: list[Block] = []
         rows = 0
-        for size, alike in itertools.groupby(map(_rows_of, held)):
+        for size, alike in itertools.groupby(map(len, columns[0])):
             start, rows = rows, rows + size * len(list(alike))
             blocks.append(np.arange(start, rows, dtype=np.int32).reshape(-1, size))
-        columns = zip(*map(leaves, held), strict=True)
-        joined = map_leaves(lambda _: _joined(next(columns)), held[0])
+        joined = map_leaves(lambda _: _joined(columns.pop(0)), held[0])
         held.clear()
         return Chunk(Table(self._ready(joined), rows), blocks, capacity)
 
@@ -189,9 +199,9 @@ def _rows_of(batch: Batch) -> int:
     return len(leaves(batch)[0])
 
 
-def _form_of(batch: Batch) -> Any:
+def _form_of(named: Iterable[tuple[str, Any]]) -> list[Any]:
     """Equal for batches whose rows can be in one table."""
-    return [(name, array.shape[1:], array.dtype) for name, array in named_leaves(batch, "")]
+    return [(name, array.shape[1:], array.dtype) for name, array in named]
 
 
 def _joined(arrays: tuple[Any, ...]) -> Any:
