@@ -131,7 +131,7 @@ def test_a_region_of_two_parameters_loses_the_values_that_the_best_trial_does_no
     assert "All 8 trials with" in finding.message
     assert "`lr` ≥ 0.1" in finding.message
     assert "`optimizer` = sgd" in finding.message
-    assert "failed (ValueError)" in finding.message
+    assert "failed (ValueError: no good)" in finding.message
     assert advice.next_params == {**params, "optimizer": ["adam"], **OTHER}
 
 
@@ -213,7 +213,8 @@ def test_a_dict_whose_trials_all_fail_is_left_out():
     trials = grid(bad, lambda p: "failed") + grid(good, lambda p: len(p["kind"]))
     advice = advise(trials, [bad, good], LOSS)
     assert [finding.message for finding in advice.findings] == [
-        "Both trials of `params[0]` failed (ValueError), so mend the error or leave that dict out."
+        "Both trials of `params[0]` failed (ValueError: no good), so mend the error or leave that "
+        "dict out."
     ]
     assert advice.next_params == [good]
     assert advise(trials[1:], [bad, good], LOSS).next_params == [bad, good]  # One may be chance.

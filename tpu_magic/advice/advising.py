@@ -94,7 +94,8 @@ def _proposals(evidence: Evidence, scope: str) -> list[Proposal]:
     # Refining a dict that lost would spend the reader's attention for nothing.
     if evidence.best is not evidence.winner or len(evidence.trials) < _FEWEST_TRIALS:
         return proposals
-    effects = Effects(evidence.ranked, evidence.percentiles(), evidence.space)
+    places = evidence.ranking.percentiles(evidence.ranked)
+    effects = Effects(evidence.ranked, places, evidence.space)
     for proposal in chain(
         learning_curves(evidence), edges(evidence, effects), irrelevant(evidence, effects)
     ):

@@ -37,7 +37,7 @@ class Evidence:
     @cached_property
     def ranked(self) -> list[TrialRecord]:
         """The trials that have a score and did not break, best first."""
-        sound = (t for t in self.trials if math.isfinite(self.badness(t)) and not self.is_broken(t))
+        sound = (t for t in self.trials if self.ranking.is_evidence(t) and not self.is_broken(t))
         return self.ranking.order(sound)
 
     @cached_property
@@ -68,12 +68,6 @@ class Evidence:
     def has_exploded(self, trial: TrialRecord) -> bool:
         return self.badness(trial) >= self.ceiling and trial is not self.winner
 
-    def percentiles(self) -> np.ndarray:
-        """Each ranked trial's place from 0, the best, to 1. Equal trials share their mean place."""
-        standings = np.array([self.ranking.standing(trial)[:-1] for trial in self.ranked])
-        _, group, sizes = np.unique(standings, axis=0, return_inverse=True, return_counts=True)
-        return (np.cumsum(sizes) - sizes / 2)[group.ravel()] / len(standings)
-
     def shortfalls(self) -> np.ndarray:
         """Each completed trial's gap to the best: 0.5 for a typical early trial, at most 1."""
         gaps = np.array([self.badness(trial) for trial in self.completed])
@@ -84,12 +78,16 @@ class Evidence:
 
 def _ceiling(trials: Sequence[TrialRecord], ranking: Ranking) -> float:
     """A loss can explode within its first epoch, and then never grow."""
-    scored = sorted((t for t in trials if ranking.score(t) is not None), key=ranking.badness)
+
+    def badness(trial: TrialRecord) -> float:
+        return ranking.sign * trial.metrics[ranking.metric]
+
+    scored = sorted(filter(ranking.is_evidence, trials), key=badness)
     leading = max(3, len(scored) // 5)
     # A trial that merely learnt nothing ends about where the best ones began.
     curves = [trial.history.get(ranking.metric, []) for trial in scored[:leading]]
     start = statistics.median([abs(curve[0]) for curve in curves if len(curve) > 1] or [0])
-    for better, worse in pairwise(map(ranking.badness, scored[leading - 1 :])):
+    for better, worse in pairwise(map(badness, scored[leading - 1 :])):
         if worse > _LEAP * max(abs(better), start) > 0 or worse > _FAR * start > 0:
             return worse
     return math.inf

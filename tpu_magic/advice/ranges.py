@@ -1,5 +1,6 @@
 """Findings about one parameter's values: they end too early, or make no difference."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import combinations
@@ -24,7 +25,8 @@ _LARGEST_COST = 0.03  # The same, as a share of the best score.
 
 
 def edges(evidence: Evidence, effects: Effects) -> Iterator[Proposal]:
-    for name in effects.names:
+    """The parameter that matters most comes first."""
+    for name in sorted(effects.names, key=effects.chance_of_no_effect):
         dimension = evidence.space[name]
         # Of two values, one is always at an end.
         if count(dimension) < 3:
@@ -56,7 +58,8 @@ def _edge(evidence: Evidence, name: str, side: int) -> Proposal | None:
     typical = values[len(values) // 2]
     if side * (positions(dimension, [typical])[0] - 0.5) <= 0:
         return None
-    wider = extended(dimension, side, keeping=as_python(best.params[name]))
+    allows = partial(_meets_constraints, evidence, name)
+    wider = extended(dimension, side, as_python(best.params[name]), allows)
     if wider is None:
         return None
     end = ends(dimension)[side > 0]
@@ -69,6 +72,23 @@ def _edge(evidence: Evidence, name: str, side: int) -> Proposal | None:
         "values."
     )
     return Proposal(Finding("edge", name, message), lambda _: holding(wider, best, name))
+
+
+def _meets_constraints(evidence: Evidence, name: str, value: float) -> bool:
+    """Whether the best trial would with that value, by the trend of each constrained column."""
+    for constraint in evidence.ranking.constraints:
+        trials = [t for t in evidence.ranked if math.isfinite(constraint.value_in(t))]
+        # The best trial comes first. Sizes grow as powers, which are straight lines in logarithms.
+        x = np.array([*(trial.params[name] for trial in trials), value], float)
+        y = np.array([constraint.value_in(trial) for trial in trials])
+        is_power = x.min() > 0 and y.min() > 0
+        x, y = (np.log(x), np.log(y)) if is_power else (x, y)
+        trend = Effects(trials, y, evidence.space)
+        if name in trend.names:
+            expected = y[0] + trend.slope(name, x[:-1]) * (x[-1] - x[0])
+            if not constraint.allows(float(f"{np.exp(expected) if is_power else expected:.6g}")):
+                return False
+    return True
 
 
 def irrelevant(evidence: Evidence, effects: Effects) -> Iterator[Proposal]:

@@ -15,6 +15,7 @@ from tpu_magic.advice.proposals import Proposal, amount, value_text
 from tpu_magic.advice.values import category_of, count, cut, holding, positions, roundest, without
 from tpu_magic.common.interval import Interval
 from tpu_magic.explorer import Finding
+from tpu_magic.explorer.labels import one_line
 from tpu_magic.search.dimensions import Dimension, as_python
 from tpu_magic.storage import TrialRecord
 
@@ -25,6 +26,7 @@ _CHANCE = 0.02  # For a whole scan, that failures at random look like a region.
 # Shares of broken trials: the least that makes a region, and what needs no second condition.
 _OFTEN, _MOSTLY = 0.25, 0.75
 _FEWEST_IN_A_DICT = 3
+_LONGEST_ERROR = 120
 
 
 @dataclass(frozen=True)
@@ -51,22 +53,22 @@ def broken_regions(evidence: Evidence, scope: str) -> Iterator[Proposal]:
     if not broken.any():
         return
     conditions = [c for name in evidence.space for c in _conditions(name, evidence, broken)]
-    causes = np.array([_cause_of(trial) for trial in evidence.trials])
+    failed = np.array([trial.status == "failed" for trial in evidence.trials])
+    errors = np.array([trial.error for trial in evidence.trials], object)
     unexplained = np.ones(len(broken), bool)
     for _ in range(_MOST_REGIONS):
-        # Beside the trials that broke for another cause, a region can look like chance.
-        common = Counter(causes[broken & unexplained]).most_common(_MOST_REGIONS)
-        views = [unexplained, *(unexplained & (~broken | (causes == each)) for each, _ in common)]
-        found = (_region(conditions, broken, among, causes != "") for among in views)
-        if (region := next(filter(None, found), None)) is None:
+        # Beside the trials that broke for another cause, a region can look like chance, or get
+        # the blame for them. So each cause is looked at alone, before all of them together.
+        common = Counter(errors[failed & unexplained]).most_common(_MOST_REGIONS)
+        for cause in [failed, *(failed & (errors == each) for each, _ in common), ~failed, broken]:
+            if region := _region(conditions, broken, unexplained & (~broken | cause), failed):
+                break
+        else:
             return
-        yield _proposal(evidence, region, scope)
-        unexplained &= ~np.all([condition.inside for condition in region], axis=0)
-
-
-def _cause_of(trial: TrialRecord) -> str:
-    """The start of its error, which seldom has the trial's own values. Empty without one."""
-    return (trial.error or "failed")[:30] if trial.status == "failed" else ""
+        inside = np.all([condition.inside for condition in region], axis=0)
+        blames_errors = (failed & cause & unexplained & inside).any()
+        yield _proposal(evidence, region, inside if blames_errors else inside & ~failed, scope)
+        unexplained &= ~inside
 
 
 def _region(
@@ -138,11 +140,15 @@ def _log_choose(n: int, k: int) -> float:
     return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1)
 
 
-def _proposal(evidence: Evidence, region: Sequence[_Condition], scope: str) -> Proposal:
-    inside = np.all([condition.inside for condition in region], axis=0)
-    members = list(compress(evidence.trials, inside))
+def _proposal(
+    evidence: Evidence, region: Sequence[_Condition], counted: np.ndarray, scope: str
+) -> Proposal:
+    """`counted` marks the region's trials, or only those that raised no error."""
+    members = list(compress(evidence.trials, counted))
+    is_whole = np.array_equal(counted, np.all([each.inside for each in region], axis=0))
     words, removals = zip(*(_described(each, evidence) for each in region), strict=True)
-    facts = _facts(evidence, members, f"{scope} with {' and '.join(words)}")
+    where = f"{scope} with {' and '.join(words)}{'' if is_whole else ' that raised no error'}"
+    facts = _facts(evidence, members, where)
 
     best = evidence.best
     row = next(row for row, trial in enumerate(evidence.trials) if trial is best)
@@ -193,7 +199,8 @@ def _facts(evidence: Evidence, members: Sequence[TrialRecord], where: str) -> st
         metric = evidence.ranking.metric
         typical = statistics.median_low(trial.metrics[metric] for trial in ended)
         fates.append(f"ended far off, with `{metric}` near {amount(typical)}")
-    error = f" ({failed[0].error.partition(':')[0]})" if failed and failed[0].error else ""
+    errors = [trial.error for trial in failed if trial.error]
+    error = f" ({one_line(statistics.mode(errors), _LONGEST_ERROR)})" if errors else ""
     share = f"{len(broken):,} of the {len(members):,} trials"
     if len(broken) == len(members):
         share = {1: "The one trial", 2: "Both trials"}.get(

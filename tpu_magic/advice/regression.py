@@ -62,8 +62,8 @@ class Effects:
         self.names: list[str] = []
         if len(trials) <= _FEWEST_SPARE_TRIALS:
             return
-        stride = -(-len(trials) // _MOST_TRIALS)
-        trials, self._y = trials[::stride], y[::stride]
+        self._stride = -(-len(trials) // _MOST_TRIALS)
+        trials, self._y = trials[:: self._stride], y[:: self._stride]
         for knots in (5, 4, 3):
             blocks = {name: _columns(name, each, trials, knots) for name, each in space.items()}
             self._blocks = {n: b for n, b in blocks.items() if np.ptp(b, axis=0).any()}
@@ -90,6 +90,11 @@ class Effects:
         """The p-value of a parameter's curve."""
         others = [block for other, block in self._blocks.items() if other != name]
         return self.model.chance_of_gain_over(self._fit(others))
+
+    def slope(self, name: str, x: np.ndarray) -> float:
+        """Of a straight line in place of a parameter's curve. `x` has a number for each trial."""
+        others = [block for other, block in self._blocks.items() if other != name]
+        return float(self._fit([*others, x[:: self._stride, None]]).weights[-1])
 
     def chance_of_no_interaction(self, name: str) -> float:
         """The p-value of an effect that depends on another parameter, or on being a good trial."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from fractions import Fraction
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -107,11 +108,13 @@ def cut(dimension: Dimension, side: int, limit: Any, nearest: Any) -> Dimension:
     return _between(dimension, line, low, high)
 
 
-def extended(dimension: Dimension, side: int, keeping: Any) -> Dimension | None:
-    """The half towards `side` and numbers beyond it, if there can be any."""
+def extended(
+    dimension: Dimension, side: int, keeping: Any, allows: Callable[[Any], bool]
+) -> Dimension | None:
+    """The half towards `side` and numbers beyond it, if there can be any that it `allows`."""
     line = dimension.numbers
     row = (_marks(line) if isinstance(line, Interval) else line or [])[::side]
-    if not (beyond := values_beyond(row)):
+    if not (beyond := list(takewhile(allows, values_beyond(row)))):
         return None
     kept = row[(len(row) - 1) // 2 :]
     if not isinstance(line, Interval):

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tpu_magic.explorer.digits import MetricValues, digits_to_tell_apart
+from tpu_magic.explorer.digits import MetricValues
 from tpu_magic.explorer.levels import Level, levels_by_name
 from tpu_magic.explorer.records import Advice, Finalists, Heading, Row
 from tpu_magic.explorer.time_left import Pace
@@ -51,6 +51,8 @@ class Board:
         self.statuses: Counter[str] = Counter()
         self.failures: defaultdict[str, set[int]] = defaultdict(set)
         """The numbers of the failed rows, by their error."""
+        self.last_ended = ""
+        """When the latest trial ended, as ISO text in UTC."""
         self.compile_seconds = self.train_seconds = 0.0
         self._standings: list[Standing] = []  # The scored rows', before any confirmation.
         self.params = levels_by_name(heading.space)
@@ -90,6 +92,11 @@ class Board:
         return self.heading.direction == "max"
 
     @property
+    def was_cut_short(self) -> bool:
+        """Whether the scan ended in an exception, and so returned no result."""
+        return self.heading.interrupted or self.heading.stopped_by == "error"
+
+    @property
     def scored(self) -> int:
         return len(self._standings)
 
@@ -105,17 +112,13 @@ class Board:
         numbers = {*finalists, *(standing[-1] for standing in best)}
         return self.ranking.contenders(self.rows[number] for number in numbers)[:count]
 
-    def scored_rows(self) -> list[Row]:
-        """Best first, those that break a constraint included."""
-        return [self.rows[standing[-1]] for standing in self._standings]
-
     def digits(self) -> dict[str, int]:
         """For each metric, the significant digits that tell its values apart, the best first."""
         leaders = [row.metrics for row in self.leaders(LEADERS)]
         digits = {}
         for name, values in self._metrics.items():
             groups = [[each.get(name) for each in leaders], *self._close_calls(name)]
-            digits[name] = max(values.digits(), *map(digits_to_tell_apart, groups))
+            digits[name] = values.digits(groups)
         return digits
 
     def varying_params(self) -> list[str]:
@@ -158,7 +161,8 @@ class Board:
         self.log.append(row)
         self._tally(row, +1)
         for name, value in row.metrics.items():
-            self._metrics[name].add(value)
+            self._metrics[name].add(value, [e.metrics.get(name) for e in row.evaluations or [row]])
+        self.last_ended = max(self.last_ended, row.ended or "")
         self.levels[row.number] = {
             name: self.params[name].level_of(value, row.keys.get(name))
             for name, value in row.params.items()

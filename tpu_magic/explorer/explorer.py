@@ -43,7 +43,7 @@ class Explorer:
     def replace_earlier(self) -> None:
         """Have the views of the scans that this one follows say so. Call it before `show`."""
         if shell := _notebook_shell():
-            replace_views(self._board.heading, shell)
+            replace_views(self._board, shell)
 
     def update_heading(self, **changes: Any) -> None:
         """Change fields of the heading, by their names."""

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tpu_magic.common.interval import Interval
+from tpu_magic.common.words import counted
 from tpu_magic.explorer import sentences
 from tpu_magic.explorer.board import Board, LiveCurve
 from tpu_magic.explorer.importance import Importance
@@ -86,6 +87,7 @@ def _head(board: Board) -> dict[str, Any]:
         "higher": [name for name in digits if infer_direction(name) == "max"],
         "finished": board.finished,
         "extent": sentences.extent(board),
+        "date": sentences.date(board),
         "ending": sentences.ending(board),
         "remarks": list(board.heading.remarks),
         "digits": list(digits.items()),
@@ -151,6 +153,7 @@ def _row(row: Row, board: Board) -> dict[str, Any]:
         "notices": list(row.notices),
         "ordinary": row.ordinary_reason,
         "weights": row.weight_count,
+        "stop": row.status == "pruned" and _stop(row),
     }
     if board.ranking.score(row) is not None and (broken := board.ranking.broken(row)):
         extras |= {"breaks": list(map(str, broken)), "final": board.ranking.standing(row)}
@@ -166,6 +169,16 @@ def _row(row: Row, board: Board) -> dict[str, Any]:
         **{name: _number(seconds) for name, seconds in times.items()},
         **{name: extra for name, extra in extras.items() if extra},
     }
+
+
+def _stop(pruned: Row) -> str:
+    """When it had the scores that it shows, which are no match for those of a whole trial."""
+    last = (pruned.evaluations or [pruned])[-1]
+    if last.status == "completed":
+        return f"after {counted(len(pruned.evaluations), 'evaluation')}"
+    if last.reported:
+        return f"at step {last.reported[-1][0]:g}"
+    return f"at epoch {last.epochs}" if last.epochs else ""
 
 
 def _fold(fold: EvaluationRecord) -> tuple[Any, ...]:

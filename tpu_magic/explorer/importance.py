@@ -29,9 +29,9 @@ def obstacle(board: Board) -> Importance | None:
     """Why there can be no ranking yet. This is cheap, where `rank_parameters` is not."""
     varying = len(board.varying_params())
     needed = max(_FEWEST_TRIALS, _FEWEST_TRIALS_A_PARAMETER * varying)
-    if board.scored < needed:
+    if (known := board.scored + board.statuses["pruned"]) < needed:
         return Importance(
-            note=f"Too few trials to rank parameters: {board.scored} with a score, {needed} needed."
+            note=f"Too few trials to rank parameters: {known} with a score, {needed} needed."
         )
     return None if varying else Importance(note="No parameter varies.")
 
@@ -43,16 +43,18 @@ def rank_parameters(board: Board) -> Importance:
     from sklearn.inspection import permutation_importance
 
     # Own generators throughout: drawing from NumPy's global one would change a seeded scan.
-    leaders = board.scored_rows()
-    rows = [leaders[i] for i in np.random.default_rng(0).permutation(len(leaders))[:_MOST_TRIALS]]
-    unread = never_read(leaders)
+    known = board.searched.order(filter(board.searched.is_evidence, board.rows.values()))
+    rows = [known[i] for i in np.random.default_rng(0).permutation(len(known))[:_MOST_TRIALS]]
+    if len(rows) < _FEWEST_TRIALS:
+        return Importance(note="Too few trials to rank parameters: the pruned ones have no score.")
+    unread = never_read(known)
     if not (names := [name for name in board.varying_params() if name not in unread]):
         return Importance(note="The model function reads no parameter that varies.")
     table = [board.levels[row.number] for row in rows]
     x = np.column_stack([_codes([levels.get(name, _ABSENT) for levels in table]) for name in names])
     # Ranks, so that one exploded loss does not decide what matters among all the rest.
-    y = np.unique([board.score(row) for row in rows], return_inverse=True)[1]
-    if not y.any():
+    y = board.searched.percentiles(rows)
+    if not np.ptp(y):
         return Importance(note="Every trial has the same score, so no parameter matters.")
 
     forest = RandomForestRegressor(_TREES, min_samples_leaf=2, oob_score=True, random_state=0)
@@ -62,8 +64,10 @@ def rank_parameters(board: Board) -> Importance:
     drops = permutation_importance(forest, x, y, n_repeats=3, random_state=0).importances_mean
     drops = drops.clip(min=0)
     shares = {names[i]: float(drops[i] / drops.sum()) for i in np.argsort(-drops, kind="stable")}
+    pruned = sum(row.status == "pruned" for row in rows)
     note = (
         f"Permutation importance in a random forest on {counted(len(rows), 'trial')}"
+        f"{f', {pruned:,} of them pruned' if pruned else ''}"
         f" (out-of-bag R² {explained:.2f})."
     )
     return Importance(shares, note)

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 from tpu_magic.storage.naming import label as describe_object
@@ -69,6 +70,10 @@ def span_text(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60:02} min"
     return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"
+
+
+def moment_text(moment: datetime) -> str:
+    return moment.astimezone().strftime("%H:%M:%S %Z on %Y-%m-%d")
 
 
 def one_line(text: str, width: int = 400) -> str:

@@ -15,6 +15,7 @@ from typing import Any
 import ipywidgets
 from IPython.display import DisplayHandle, display
 
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.explorer import sentences, summary
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.clearing import ClearWatch
@@ -32,8 +33,8 @@ class NotebookView:
         self._shell = shell
         self._fallback_class = f"tpu-magic-fallback-{uuid.uuid4().hex}"
         self._widget = _explorer_widget(board, self._fallback_class)
-        if self._widget is not None:
-            when_replaced(board.heading, shell, self._widget.note_replacement)
+        self._successor: Board | None = None  # The scan that took its place on the page.
+        when_replaced(board, shell, self._give_way)
         self._progress = None if board.finished else _Progress(self._fallback_class)
         self._throttle = Throttle(_SECONDS_BETWEEN_UPDATES)
         self._outputs: dict[str, DisplayHandle] = {}
@@ -68,10 +69,20 @@ class NotebookView:
             output.update(_NOTHING, raw=True)
 
     def selected(self) -> list[int] | None:
+        if self._successor is not None and self._successor.was_cut_short:
+            raise TpuMagicError(
+                "This is the result of an earlier scan: its cell ran again, and stopped before it "
+                "gave a new one. Run that cell to its end, or display this result to select in it."
+            )
         return None if self._widget is None else self._widget.selected()
 
+    def _give_way(self, successor: Board) -> None:
+        self._successor = successor
+        if self._widget is not None:
+            self._widget.is_replaced = True
+
     def _display(self) -> None:
-        self._outputs = {}
+        self._outputs, self._successor = {}, None
         if self._watch is not None:
             self._watch.cleared = False
         if self._widget is not None:

@@ -3,35 +3,39 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tpu_magic.explorer.records import Heading
+from tpu_magic.explorer.board import Board
 
 
 class _Origin(NamedTuple):
-    path: str
-    cell: str
+    board: Board
+    cell: str | None
     execution: str | None
 
 
-_views: list[tuple[_Origin, Callable[[], None]]] = []
+_views: list[tuple[_Origin, Callable[[Board], None]]] = []
 
 
-def when_replaced(heading: Heading, shell: Any, tell: Callable[[], None]) -> None:
-    _views.append((_origin(heading, shell), tell))
+def when_replaced(board: Board, shell: Any, tell: Callable[[Board], None]) -> None:
+    _views.append((_origin(board, shell), tell))
 
 
-def replace_views(heading: Heading, shell: Any) -> None:
-    """Tell the views of the same run, and the views that this cell showed when it ran before."""
-    new = _origin(heading, shell)
+def replace_views(board: Board, shell: Any) -> None:
+    """Tell the views that this cell showed when it ran before, and those that it will complete.
+
+    A finished scan in another cell stays true, although the new one adds to the same run.
+    """
+    new = _origin(board, shell)
     for old, tell in list(_views):
         is_rerun = old.cell == new.cell and old.execution != new.execution
-        if is_rerun or (new.path and old.path == new.path):
+        is_same_run = board.heading.path and old.board.heading.path == board.heading.path
+        if is_rerun or (is_same_run and old.board.was_cut_short):
             _views.remove((old, tell))
-            tell()
+            tell(board)
 
 
-def _origin(heading: Heading, shell: Any) -> _Origin:
+def _origin(board: Board, shell: Any) -> _Origin:
     request = shell.get_parent()
     about = request.get("metadata", {})
-    # Where the front end names no cell, the experiment's name stands for it.
-    cell = about.get("cellId") or about.get("colab", {}).get("cell_id") or heading.name
-    return _Origin(heading.path, cell, request.get("header", {}).get("msg_id"))
+    cell = about.get("cellId") or about.get("colab", {}).get("cell_id")
+    code = request.get("content", {}).get("code")  # For a front end that names no cell.
+    return _Origin(board, cell or code, request.get("header", {}).get("msg_id"))

@@ -1,10 +1,11 @@
 """The sentences about a scan that every view shares."""
 
 import heapq
+from datetime import datetime
 
 from tpu_magic.common.words import counted, listed
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.labels import one_line, score_text, span_text
+from tpu_magic.explorer.labels import moment_text, one_line, score_text, span_text
 
 _MOST_ERRORS = 5
 _MOST_NUMBERS = 5
@@ -81,6 +82,13 @@ def times(board: Board) -> str:
         return ""
     compiling, training = span_text(board.compile_seconds), span_text(board.train_seconds)
     return f"compile time {compiling}, training time {training}"
+
+
+def date(board: Board) -> str:
+    """It tells a summary that an old page has kept from that of the scan that is running."""
+    if not (board.finished and board.last_ended):
+        return ""
+    return f"last trial ended at {moment_text(datetime.fromisoformat(board.last_ended))}"
 
 
 def ending(board: Board) -> str:

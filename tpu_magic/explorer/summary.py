@@ -2,12 +2,12 @@
 
 import math
 import re
-import time
+from datetime import datetime
 from html import escape
 
 from tpu_magic.explorer import assets, sentences
 from tpu_magic.explorer.board import LEADERS, Board
-from tpu_magic.explorer.labels import one_line, score_text, spread_text
+from tpu_magic.explorer.labels import moment_text, one_line, score_text, spread_text
 from tpu_magic.explorer.python_text import params_source
 from tpu_magic.explorer.records import Row
 
@@ -39,7 +39,7 @@ def conclusions_text(board: Board) -> str:
 
 
 def as_html(board: Board, css_class: str = "") -> str:
-    facts = [sentences.plan(board), sentences.times(board), *_remarks(board)]
+    facts = [sentences.plan(board), sentences.times(board), sentences.date(board), *_remarks(board)]
     parts = [
         f"<style>{assets.read('summary.css')}</style>",
         _paragraph("title", [sentences.title(board)]),
@@ -61,7 +61,7 @@ def _cautions(board: Board) -> list[str]:
         return [sentences.ending(board)]
     # A page that was reloaded, or saved early, keeps this text while the scan goes on.
     return [
-        f"Not final: this is how the scan stood at {time.strftime('%H:%M:%S %Z on %Y-%m-%d')}. "
+        f"Not final: this is how the scan stood at {moment_text(datetime.now())}. "
         "If it stands still, display the result or run the cell again."
     ]
 

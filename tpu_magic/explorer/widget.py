@@ -67,9 +67,6 @@ class ExplorerWidget(anywidget.AnyWidget):
         self.display_count += 1
         self.is_hidden = False
 
-    def note_replacement(self) -> None:
-        self.is_replaced = True
-
     def selected(self) -> list[int] | None:
         report = json.loads(self.selection)
         # Clicks wait behind every cell that was started before them.

@@ -19,8 +19,10 @@ from tpu_magic.explorer.digits import digits_to_tell_apart
 from tpu_magic.search import copies
 from tpu_magic.search.objective import why_unranked
 from tpu_magic.storage import Confirmation, EvaluationRecord, Place, Ranking, StoredRun, TrialRecord
+from tpu_magic.storage.ranking import bounds_of
 
 _RISK = 0.05
+_SMALLEST_IN_DECIMALS = 1e-4
 _FEWEST_ROUNDS = 2  # One score has no spread.
 _REPEATED_PROBES = 2  # So many rounds on splits that ran before show whether seeds matter.
 
@@ -155,13 +157,14 @@ def compare(
     mean = [float(samples[number].mean()) for number in sound]
     margins = [margin(samples[number], _RISK / len(sound)) for number in sound]
     unsound = [number for number in scores if number not in samples]
+    bounds = bounds_of(ranking.metric, [score for number in sound for score in scores[number]])
     blanks = [math.nan] * len(unsound)
     return Confirmation(
         metric=ranking.metric,
         numbers=sound + unsound,
         mean=mean + blanks,
-        low=np.subtract(mean, margins).tolist() + blanks,
-        high=np.add(mean, margins).tolist() + blanks,
+        low=np.subtract(mean, margins).clip(*bounds).tolist() + blanks,
+        high=np.add(mean, margins).clip(*bounds).tolist() + blanks,
         evaluations=[len(scores[number]) for number in sound + unsound],
         tied=tied + [False] * len(unsound),
         splits=splits,
@@ -248,7 +251,7 @@ def summary_of(confirmation: Confirmation, rows: Mapping[int, int]) -> str:
             "confirmed: with one split, and the same result from every seed, it is a single run."
         )
     interval = confirmation.mean[0], confirmation.low[0], confirmation.high[0]
-    mean, low, high = [best] * 3 if math.isclose(*interval[1:]) else _told_apart(*interval)
+    mean, low, high = [best] * 3 if math.isclose(*interval[1:], rel_tol=1e-13) else _told_apart(*interval)
     clauses = [f"Trial {rows[ranking[0]]} wins with {mean} ({low} to {high})"]
     if not ranking[1:]:
         clauses[0] += ", but that is not confirmed, as no other finalist has a score"
@@ -272,5 +275,8 @@ def _trials(rows: Sequence[int]) -> str:
 
 def _told_apart(mean: float, low: float, high: float) -> list[str]:
     """With the decimals that give the interval's width two digits."""
-    decimals = min(12, max(0, 1 - math.floor(math.log10(high - low))))
+    decimals = max(0, 1 - math.floor(math.log10(high - low)))
+    if (size := max(abs(low), abs(high))) < _SMALLEST_IN_DECIMALS:
+        digits = decimals + math.floor(math.log10(size)) + 1
+        return [f"{value:.{digits}g}" for value in (mean, low, high)]
     return [f"{value:.{decimals}f}" for value in (mean, low, high)]

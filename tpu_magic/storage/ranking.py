@@ -3,9 +3,11 @@
 import math
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
+
+import numpy as np
 
 from tpu_magic.storage.constraints import Constraint
 from tpu_magic.storage.records import Confirmation, Result, Session
@@ -36,6 +38,7 @@ _MAY_REVERSE = re.compile(
     r"(?<!true)(?<!false)(^|_)(neg|negative|negated|minus|inv|inverse|delta|diff|std|var|to)_"
     r"|(^|_)1_?[-/]|^(val_)?-"
 )
+_HAS_EITHER_SIGN = re.compile(r"r2|matthews|similarity|ssim|psnr|poisson", re.IGNORECASE)
 
 Standing = tuple[int, float, float, int]
 
@@ -51,6 +54,14 @@ def infer_direction(metric: str) -> str | None:
     if _LOWER_IS_BETTER.search(name):
         return "min"
     return "max" if _HIGHER_IS_BETTER.search(name) else None
+
+
+def bounds_of(metric: str, scores: Sequence[float]) -> tuple[float, float]:
+    """The values that a metric can have, as far as its name tells and its scores agree."""
+    direction = infer_direction(metric)
+    if direction is None or min(scores, default=0) < 0 or _HAS_EITHER_SIGN.search(metric):
+        return -math.inf, math.inf
+    return 0.0, 1.0 if direction == "max" and max(scores, default=0) <= 1 else math.inf
 
 
 @dataclass(frozen=True)
@@ -96,8 +107,27 @@ class Ranking:
     def ranks(self, trial: TrialRecord) -> bool:
         return self.direction is not None and self.score(trial) is not None
 
+    def is_evidence(self, trial: TrialRecord) -> bool:
+        """Whether it tells how good its parameters are: it has a score, or was pruned for one."""
+        return trial.status in ("completed", "pruned") and math.isfinite(self._value(trial))
+
+    def percentiles(self, trials: Sequence[TrialRecord]) -> np.ndarray:
+        """Each trial's place by the metric alone, from 0, the best, to 1. Equals share theirs.
+
+        Scores of different epochs cannot be compared, but places can: the survivors of pruning
+        are all good, and only the pruned trials show why.
+        """
+        by_metric = Ranking(self.metric, self.direction)
+        standings = np.array([by_metric.standing(trial)[:-1] for trial in trials])
+        _, group, sizes = np.unique(standings, axis=0, return_inverse=True, return_counts=True)
+        return (np.cumsum(sizes) - sizes / 2)[group.ravel()] / len(standings)
+
     def can_win(self, trial: TrialRecord) -> bool:
         return self.ranks(trial) and not self.broken(trial)
+
+    def has_failed_again(self, trial: TrialRecord) -> bool:
+        """Whether it is a finalist that failed in the confirmation, where another did not."""
+        return self.standing(trial)[0] == _FAILED_AGAIN
 
     def could_have_won(self, trial: TrialRecord) -> bool:
         """Whether only a pruner's verdict is known to keep it from winning."""
@@ -114,10 +144,10 @@ class Ranking:
         the further one got, the higher it stands.
         """
         value = self.sign * self._value(trial)
-        if trial.status not in ("completed", "pruned") or not math.isfinite(value):
+        if not self.is_evidence(trial):
             return _UNSCORED, 0, 0.0, trial.number
         if trial.status == "pruned":
-            return _PRUNED, -trial.epochs, value, trial.number
+            return _PRUNED, -_distance(trial), value, trial.number
         if shortfall := sum(self.shortfalls(trial)):
             return _BREAKS_A_CONSTRAINT, min(shortfall, sys.float_info.max), value, trial.number
         table = self.confirmation
@@ -138,3 +168,10 @@ class Ranking:
     def _value(self, result: Result) -> float:
         value = result.metrics.get(self.metric)
         return float(value) if isinstance(value, Real) else math.nan
+
+
+def _distance(pruned: TrialRecord) -> float:
+    """How far it got, in what its pruner counts: folds, reported steps or epochs."""
+    *earlier, last = pruned.evaluations or [pruned]
+    steps = last.reported[-1][0] if last.reported else last.epochs
+    return len(earlier) + (1 if last.status == "completed" else steps / (steps + 1))

@@ -23,7 +23,7 @@ export class Choices {
   }
 
   // One for each brush and each term of the filter. Each has a `test` of a trial, and a `rule`.
-  conditions(columns) {
+  conditions(columns, trials) {
     const brushed = columns.filter((column) => this.brushes.has(column.key));
     return [
       ...brushed.map((column) => {
@@ -32,7 +32,7 @@ export class Choices {
         const rule = { column: column.key, brush };
         return { ...conditionOn(column, keeps, brush.range ?? [1, -1]), rule };
       }),
-      ...filterConditions(this.filter, columns),
+      ...filterConditions(this.filter, columns, trials),
     ];
   }
 

@@ -99,8 +99,23 @@ export function shownNumber({ label, number }) {
 }
 
 // A condition on one column. `range` holds the numbers that it keeps, with null for an open end.
-export function conditionOn(column, keeps, range) {
-  return { column, keeps, range, test: (trial) => keeps(column.cell(trial)) };
+// `named` has the `only` numbers that it keeps, or says that it keeps all `but` some.
+// One on parameters alone has `boxes`: alternatives, each a list of conditions on one parameter.
+export function conditionOn(column, keeps, range, named = {}) {
+  const boxes = column.kind === "param" ? [[{ column, keeps, range, ...named }]] : undefined;
+  return { keeps, boxes, test: (trial) => keeps(column.cell(trial)) };
+}
+
+// The boxes in which all the conditions hold, if each of them has boxes.
+export function boxesOfAll(conditions) {
+  if (conditions.some(({ boxes }) => !boxes)) return undefined;
+  return combinations(conditions.map(({ boxes }) => boxes)).map((parts) => parts.flat());
+}
+
+// Every way to take one item from each list.
+export function combinations(lists) {
+  const extend = (ways, list) => ways.flatMap((way) => list.map((item) => [...way, item]));
+  return lists.reduce(extend, [[]]);
 }
 
 const collator = new Intl.Collator("en", { numeric: true });

@@ -1,4 +1,5 @@
 // Everything about one trial.
+import { withCode } from "./advice.js";
 import { html, panel, refill } from "./dom.js";
 import { formatCount, formatSeconds, formatSpread } from "./format.js";
 import { breakable } from "./names.js";
@@ -20,6 +21,7 @@ export class DetailView {
     refill(
       this.badges,
       trial && badgeOf(trial),
+      trial?.stop && html("span", { class: "tmx-hint" }, trial.stop),
       trial?.rank !== undefined && html("span", { class: "tmx-hint" }, standingOf(trial, store)),
     );
     // Redrawing the same trial would undo the reader's scrolling and their selected text.
@@ -40,12 +42,14 @@ function badgeOf({ failedAgain, status }) {
   return html("span", { class: `tmx-badge tmx-${kind}` }, text);
 }
 
-function standingOf({ breaks, finalist, rank }, { scored, head, about }) {
+function standingOf(trial, { contenders, scored, head, about }) {
+  const { breaks, finalist } = trial;
   if (breaks.length) return `cannot win: it breaks ${breaks.join(" and ")}`;
   if (!head.direction) return "not ranked";
   if (finalist?.holds && finalist.place === 0)
     return about.confirmation.confirms ? "confirmed winner" : "winner";
-  return `rank ${formatCount(rank + 1)} of ${formatCount(scored)}${finalist ? " in the search" : ""}`;
+  const [rank, count] = [contenders.indexOf(trial) + 1, contenders.length].map(formatCount);
+  return `rank ${rank} of ${count}${contenders.length < scored ? " that can win" : ""}`;
 }
 
 function describeTrial(trial, store) {
@@ -58,17 +62,17 @@ function describeTrial(trial, store) {
     ["compile", formatSeconds(trial.compile)],
     ["training", formatSeconds(trial.train)],
   ];
-  const metrics = pairList(
-    "Metrics",
-    [...trial.metrics].map(([name, value]) => [name, withSpread(name, value)]),
-  );
+  const metrics = pairList("Metrics", [
+    ...[...trial.metrics].map(([name, value]) => [name, withSpread(name, value)]),
+    ...(trial.weights ? [["weight_count", formatCount(trial.weights)]] : []),
+  ]);
   const remarks = [
     ...trial.notices,
     ...(trial.ordinary ? [`Not on the fast path: ${trial.ordinary}`] : []),
   ];
   const { error, traceback } = trial.failedAgain ? trial.finalist : trial;
   return [
-    error && html("div", { class: "tmx-error" }, error),
+    error && html("div", { class: "tmx-error" }, withCode(error)),
     traceback && html("pre", { class: "tmx-traceback" }, traceback),
     trial.folds.length > 0 && foldList(trial, store),
     html(
@@ -87,7 +91,7 @@ function describeTrial(trial, store) {
     trial.spread.size > 0 && html("div", { class: "tmx-long-pairs" }, metrics),
     remarks.length > 0 && [
       html("div", { class: "tmx-label" }, "Notices"),
-      remarks.map((remark) => html("div", { class: "tmx-remark" }, remark)),
+      remarks.map((remark) => html("div", { class: "tmx-remark" }, withCode(remark))),
     ],
   ];
 }

@@ -1,4 +1,5 @@
 // Each parameter's effect on the score: every trial, and for each value the median and the best.
+// Scores of other epochs cannot share the scale, so pruned trials stand in order beyond its bad end.
 import { paramAxis } from "./axis.js";
 import { html, panel, refill, svg } from "./dom.js";
 import { breakable, distinctLabels, textWidth } from "./names.js";
@@ -7,6 +8,7 @@ import { Scatter } from "./scatter.js";
 import { scoreScale } from "./score-scale.js";
 
 const CARD_HEIGHT = 120;
+const [SCORED_PART, PRUNED_PART] = [0.55, 0.35]; // Of a card's height, where it has both.
 const LONGEST_LABEL = 18;
 const MOST_IN_A_CARD = 12; // A parameter with more values gets a row to itself.
 
@@ -43,14 +45,30 @@ export class EffectsView {
       );
       for (const card of this.shown) card.takeRoom();
       refill(this.body, this.shown.length ? this.shown.map((card) => card.element) : nothing);
-      this.yScale = scoreScale(
-        store.ranked.map((trial) => trial.score),
-        store.head.maximizes,
-        { pad: 0.06 },
-      );
+      this.yScale = outcomeScale(store);
     }
     for (const card of this.shown) card.draw(palette, changes, this.yScale);
   }
+}
+
+function outcomeScale({ ranked, head }) {
+  const scores = ranked.map((trial) => trial.score);
+  const scale = scoreScale(scores, head.maximizes, { pad: 0.06 });
+  const pruned = ranked.filter(({ status }) => status === "pruned");
+  const order = new Map(pruned.map((trial, index) => [trial, (index + 0.5) / pruned.length]));
+  const toBad = (place) => (head.maximizes ? 1 - place : place);
+  const ofScore = (place) => toBad((pruned.length ? SCORED_PART : 1) * toBad(place));
+  const ofPruned = (share) => toBad(1 - PRUNED_PART * (1 - share));
+  const ticks = placedTicks(scale, pruned.length ? 3 : 4).map(({ label, place }) => ({
+    label,
+    place: ofScore(place),
+  }));
+  return {
+    pruned,
+    ticks: pruned.length ? [...ticks, { label: "pruned", place: ofPruned(0.5) }] : ticks,
+    place: (trial) =>
+      order.has(trial) ? ofPruned(order.get(trial)) : ofScore(scale.place(trial.score)),
+  };
 }
 
 class EffectCard {
@@ -77,13 +95,13 @@ class EffectCard {
     if (changes.has("trials")) this.#layOut(yScale);
     if (changes.has("selection")) {
       plot.drawDots(palette);
-      this.#sumUp(yScale);
+      this.#sumUp();
     }
     plot.ring();
   }
 
   #layOut(yScale) {
-    const { store, plot, column, axis } = this;
+    const { plot, column, axis } = this;
     const ticks = axis.ticks(3);
     // Steps stand evenly apart, whatever their values, to leave room for their dots.
     const steps = new Map(ticks.map(({ cell }, index) => [cell.id, (index + 0.5) / ticks.length]));
@@ -96,20 +114,18 @@ class EffectCard {
       LONGEST_LABEL,
     );
     const xTicks = ticks.map(({ cell }, index) => ({ label: labels[index], place: placeOf(cell) }));
-    this.#frame(xTicks, placedTicks(yScale, 4));
+    this.#frame(xTicks, yScale.ticks);
 
-    this.stretchByRank = new Uint16Array(store.scored);
+    this.stretchOf = new Map();
     // Trials with one value are spread sideways by their number, so they keep still as others come.
     const spread = axis.stepped ? Math.min(0.2, 0.5 / ticks.length) : 0;
     plot.place((trial) => {
       const place = placeOf(column.cell(trial));
       const offset = (((trial.number * 0.618034) % 1) - 0.5) * spread;
-      this.stretchByRank[trial.rank] = Math.max(
-        0,
-        this.stretches.findIndex(([, to]) => place < to),
-      );
-      return [plot.x(place + offset), plot.y(yScale.place(trial.score))];
-    });
+      const stretch = this.stretches.findIndex(([, to]) => place < to);
+      this.stretchOf.set(trial, Math.max(0, stretch));
+      return [plot.x(place + offset), plot.y(yScale.place(trial))];
+    }, yScale.pruned);
   }
 
   // Labels are slanted where some would otherwise be left out.
@@ -128,22 +144,18 @@ class EffectCard {
   }
 
   // Marks the selection's median and best for each value or, where values are many, each stretch.
-  #sumUp(yScale) {
+  #sumUp() {
     const { plot } = this;
     const groups = this.stretches.map(() => []);
-    for (const trial of this.store.selected) {
-      if (trial.rank !== undefined) groups[this.stretchByRank[trial.rank]].push(trial); // Best first.
-    }
+    for (const trial of this.store.selected) groups[this.stretchOf.get(trial)]?.push(trial); // Best first.
     const [bars, peaks] = [[], []];
     groups.forEach((trials, index) => {
       if (!trials.length) return;
       const [from, to] = this.stretches[index];
       const [centre, half] = [(from + to) / 2, Math.min(0.14, 0.38 * (to - from))];
-      const median =
-        trials[(trials.length - 1) >> 1].score / 2 + trials[trials.length >> 1].score / 2;
-      bars.push(
-        `M${plot.x(centre - half)},${plot.y(yScale.place(median))}H${plot.x(centre + half)}`,
-      );
+      const heightOf = (index) => plot.spots.get(trials[index])[1];
+      const median = (heightOf((trials.length - 1) >> 1) + heightOf(trials.length >> 1)) / 2;
+      bars.push(`M${plot.x(centre - half)},${median}H${plot.x(centre + half)}`);
       peaks.push(`M${plot.spots.get(trials[0])}m0,-6l6,6l-6,6l-6,-6z`);
     });
     plot.line.setAttribute("d", bars.join(""));

@@ -14,9 +14,10 @@ export const [UNSCORED, UNSET] = ["no score", "not set"];
 
 export const unquoted = (text) => text.replace(/^(["'`])(.*)\1$/, "$2");
 
-export function parseFilter(text, columns) {
+// `fits(column, word)` says whether a word that follows one of the column's values is another.
+export function parseFilter(text, columns, fits) {
   const alternatives = [[]];
-  for (const term of new TermReader(text, columns).terms()) {
+  for (const term of new TermReader(text, columns, fits).terms()) {
     if (!JOINER.test(term.word)) alternatives.at(-1).push(term);
     else if (term.word.toLowerCase() !== "and") alternatives.push([]);
   }
@@ -25,7 +26,8 @@ export function parseFilter(text, columns) {
 
 // Known names and values are matched whole, so they may hold spaces and signs without quotes.
 class TermReader {
-  constructor(text, columns) {
+  constructor(text, columns, fits) {
+    this.fits = fits;
     this.rest = text;
     this.columns = columns;
     this.headings = columns.map(({ heading }) => heading);
@@ -51,7 +53,7 @@ class TermReader {
     if (!/[<>=]|\s(or|and|\|\|?)\s/i.test(inside) && /^\[|^\(\)|,/.test(rest.slice(0, length)))
       return undefined;
     this.#take(length);
-    return { group: parseFilter(inside, this.columns) };
+    return { group: parseFilter(inside, this.columns, this.fits) };
   }
 
   #term() {
@@ -69,7 +71,7 @@ class TermReader {
     const labels = [...(column?.levels?.keys() ?? []), UNSCORED, UNSET];
     const values = /[<>]/.test(operator)
       ? [this.#take(valueLength(this.rest, labels))]
-      : this.#values(labels);
+      : this.#values(labels, column);
     return { name, column, operator, values };
   }
 
@@ -83,10 +85,10 @@ class TermReader {
   }
 
   // `16, 32`, `16 or 32` and `[16, 32]` are two values, unless the column itself holds lists.
-  #values(labels) {
+  #values(labels, column) {
     const values = [this.#take(valueLength(this.rest, labels))];
     for (let joint; (joint = ANOTHER_VALUE.exec(this.rest)?.[0]); ) {
-      if (!this.#isValue(this.rest.slice(joint.length), labels)) break;
+      if (!this.#isValue(this.rest.slice(joint.length), labels, column)) break;
       this.#take(joint.length);
       values.push(this.#take(valueLength(this.rest, labels)));
     }
@@ -99,11 +101,12 @@ class TermReader {
   }
 
   // Whether the text goes on with a value, and not with a term of its own.
-  #isValue(text, labels) {
+  #isValue(text, labels, column) {
     const word = text.slice(0, valueLength(text, labels));
     if (!word || JOINER.test(word) || word.toLowerCase() === UNSCORED) return false;
     if (knownLength(text, this.headings, OPERATOR)) return false;
-    return !OPERATOR.test(text.slice(word.length)) && !/^[([].*[<>=]/.test(word);
+    if (OPERATOR.test(text.slice(word.length)) || /^[([].*[<>=]/.test(word)) return false;
+    return !column || word.toLowerCase() === UNSET || this.fits(column, word);
   }
 }
 

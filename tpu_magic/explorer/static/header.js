@@ -33,7 +33,7 @@ export class HeaderView {
           html("span", { title: head.path }, head.name),
           chips.map((text) => html("span", { class: "tmx-badge" }, text)),
         ),
-        html("div", { class: "tmx-hint" }, head.extent),
+        html("div", { class: "tmx-hint" }, [head.extent, head.date].filter(Boolean).join("; ")),
         head.remarks.map((remark) => html("div", { class: "tmx-hint" }, withCode(remark))),
       ),
       html(

@@ -1,4 +1,5 @@
 // The table of matching trials, a page at a time.
+import { withCode } from "./advice.js";
 import { ColumnChooser } from "./chooser.js";
 import {
   BREAKS_COLUMN,
@@ -175,9 +176,10 @@ export class LeaderboardView {
       return html(
         "td",
         { class: kind, title: label },
-        this.texts.get(column)[index % PAGE],
+        column === ERROR_COLUMN ? withCode(label) : this.texts.get(column)[index % PAGE],
         Number.isFinite(spread) &&
           html("span", { class: "tmx-spread" }, ` ± ${formatSpread(spread)}`),
+        column === metric && trial.stop && html("span", { class: "tmx-spread" }, ` ${trial.stop}`),
         column === metric && label && html("span", { class: "tmx-swatch", style: swatch }),
       );
     });

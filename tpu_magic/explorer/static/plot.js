@@ -14,6 +14,7 @@ export const leftMargin = (yTicks) =>
 export class Plot {
   constructor(store, description) {
     this.store = store;
+    this.column = undefined; // One more to name, beside the score, for the trial under the pointer.
     this.canvas = html("canvas", { role: "img", "aria-label": description });
     this.grid = svg("svg", { "aria-hidden": "true" });
     this.overlay = svg("g");
@@ -102,9 +103,11 @@ export class Plot {
     if (!trial) return;
     const [x, y] = pointerIn(this.element, event);
     const { score } = this.store;
-    const outcome =
-      trial.rank === undefined ? trial.status : `${score.name} ${score.cell(trial).label}`;
-    this.tip.textContent = `Trial ${trial.number} · ${outcome}`;
+    const facts =
+      trial.rank === undefined
+        ? [`${trial.status} ${trial.stop ?? ""}`]
+        : [score, this.column].filter(Boolean).map((c) => `${c.name} ${c.cell(trial).label}`);
+    this.tip.textContent = [`Trial ${trial.number}`, ...facts].join(" · ");
     this.tip.style.left = `${Math.max(0, Math.min(x + 10, this.width - this.tip.offsetWidth))}px`;
     this.tip.style.top = `${y - 30}px`;
   }

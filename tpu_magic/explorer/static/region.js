@@ -1,17 +1,22 @@
 // The selection as `params` for the next scan.
-import { ABSENT, compareCells, levelCell } from "./columns.js";
+import { ABSENT, boxesOfAll, combinations, compareCells, levelCell } from "./columns.js";
 import { gapsOf, pythonDict } from "./exports.js";
 
-// Conditions on parameters alone mark out a box, untried values included. A condition on anything
+const MOST_LISTED = 20; // A longer range with holes is written as the ranges between them.
+
+// Conditions on parameters alone mark out boxes, untried values included. A condition on anything
 // else, such as the score, has no box, and gives the values that the selected trials have.
 export function regionSource(store) {
   const { choices, conditions } = store;
-  const isBox = !choices.ticks.size && conditions.every(({ column }) => column?.kind === "param");
+  const boxes = !choices.ticks.size && boxesOfAll(conditions);
   const selected = new Set(store.selected);
   const regions = branchesOf(store)
-    .map((branch) => (isBox ? boxOf(branch, conditions) : valuesOf(branch, selected)))
+    .flatMap((branch) =>
+      boxes ? boxes.flatMap((box) => regionsOf(branch, box)) : [valuesOf(branch, selected)],
+    )
     .filter((region) => region?.every(([, part]) => part.text));
-  const dicts = regions.map((region) => pythonDict(region.map(([name, { text }]) => [name, text])));
+  const write = (region) => pythonDict(region.map(([name, { text }]) => [name, text]));
+  const dicts = [...new Set(regions.map(write))];
   const list = `[\n${dicts.map((text) => `${text},`.replace(/^/gm, "    ")).join("\n")}\n]`;
   const cells = regions.flat().flatMap(([, part]) => part.cells ?? []);
   return { text: dicts.length === 1 ? dicts[0] : list, gaps: gapsOf(cells) };
@@ -50,17 +55,44 @@ function branchesOf(store) {
 const holdsCell = ({ cells, low, high }, cell) =>
   cells ? cells.has(identityOf(cell)) : cell.number >= low && cell.number <= high;
 
-function boxOf({ dimensions }, conditions) {
+function regionsOf({ dimensions }, conditions) {
   if (conditions.some(({ column, keeps }) => !dimensions.has(column.name) && !keeps(ABSENT)))
-    return undefined;
-  return [...dimensions].map(([name, dimension]) => {
+    return [];
+  const choices = [...dimensions].map(([name, dimension]) => {
     const own = conditions.filter(({ column }) => column.name === name);
-    const keeps = (cell) => own.every((condition) => condition.keeps(cell));
-    if (dimension.cells) return [name, listOf([...dimension.cells.values()].filter(keeps))];
-    const low = Math.max(dimension.low, ...own.map(({ range }) => range?.[0] ?? -Infinity));
-    const high = Math.min(dimension.high, ...own.map(({ range }) => range?.[1] ?? Infinity));
-    return [name, rangeOf(dimension, low, high, keeps)];
+    return partsOf(dimension, own).map((part) => [name, part]);
   });
+  return combinations(choices);
+}
+
+// What the conditions leave of one dimension: a list, or ranges.
+function partsOf(dimension, conditions) {
+  const keeps = (cell) => conditions.every((condition) => condition.keeps(cell));
+  if (dimension.cells) return [listOf([...dimension.cells.values()].filter(keeps))];
+  const { step } = dimension;
+  const low = Math.max(dimension.low, ...conditions.map(({ range }) => range?.[0] ?? -Infinity));
+  const high = Math.min(dimension.high, ...conditions.map(({ range }) => range?.[1] ?? Infinity));
+  const steps = (number) => tidy((number - dimension.low) / step);
+  const isIn = (number) => low <= number && number <= high && (!step || steps(number) % 1 === 0);
+  const listing = (numbers) => {
+    const cells = [...new Set(numbers)].filter(isIn).map((each) => numberCell(dimension, each));
+    return [listOf(cells.filter(keeps))];
+  };
+  const { only } = conditions.find((condition) => condition.only) ?? {};
+  if (only) return listing(only);
+  // In a continuous range, a single number makes no hole.
+  const holes = step ? conditions.flatMap(({ but }) => but ?? []).filter(isIn) : [];
+  if (holes.length && high - low <= MOST_LISTED * step) {
+    const at = (_, index) => tidy(dimension.low + (Math.floor(steps(low)) + index) * step);
+    return listing(Array.from({ length: MOST_LISTED + 2 }, at));
+  }
+  const ends = [low, ...holes.sort((a, b) => a - b), high];
+  return ends.slice(1).map((end, index) => rangeOf(dimension, ends[index], end, keeps));
+}
+
+function numberCell({ whole }, number) {
+  const source = String(number).replace(/^-?\d+$/, whole ? "$&" : "$&.0");
+  return levelCell([String(number), source, number]);
 }
 
 function valuesOf({ dimensions, trials }, selected) {
@@ -87,7 +119,7 @@ function rangeOf(dimension, from, to, keeps = () => true) {
   const { maker, log, step, whole } = dimension;
   const [low, high] = step ? onSteps(dimension, from, to, keeps) : roundedOut(dimension, from, to);
   if (!(low <= high)) return {};
-  const write = (number) => String(number).replace(/^-?\d+$/, whole ? "$&" : "$&.0");
+  const write = (number) => numberCell(dimension, number).source;
   if (low === high) return { text: `[${write(low)}]` };
   const options = [log && "log=True", step && !(whole && step === 1) && `step=${write(step)}`];
   return { text: `${maker}(${[write(low), write(high), ...options].filter(Boolean).join(", ")})` };

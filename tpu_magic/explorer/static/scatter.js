@@ -1,5 +1,5 @@
 // A plot with a dot for each scored trial: grey outside the selection, and the best on top.
-// One that breaks a constraint is hollow.
+// One that breaks a constraint is hollow. Its owner may have it show the pruned trials too.
 import { refill, svg } from "./dom.js";
 import { Plot, REACH, circlePath } from "./plot.js";
 import { channelsOf, shadeOf } from "./theme.js";
@@ -14,17 +14,16 @@ export class Scatter extends Plot {
   }
 
   // `spotOf(trial)` is `[x, y]` in pixels. It is asked once a layout, not once a brush.
-  place(spotOf) {
-    const scored = this.store.ranked.slice(0, this.store.scored);
-    this.spots = new Map(scored.map((trial) => [trial, spotOf(trial)]));
-    this.byRank = [...this.spots.values()];
+  place(spotOf, pruned = []) {
+    const trials = [...this.store.ranked.slice(0, this.store.scored), ...pruned];
+    this.spots = new Map(trials.map((trial) => [trial, spotOf(trial)]));
   }
 
   drawDots(palette) {
     const { store } = this;
     const context = this.clear();
-    const chosen = store.selected.filter((trial) => trial.rank !== undefined).reverse();
-    if (store.scored > FEW_DOTS) return this.#stampDots(context, palette, chosen);
+    const chosen = store.selected.filter((trial) => this.spots.has(trial)).reverse();
+    if (this.spots.size > FEW_DOTS) return this.#stampDots(context, palette, chosen);
     const dot = ([x, y]) => context.fill(new Path2D(circlePath(x, y, 3)));
     context.fillStyle = palette.muted;
     if (store.hasSelection) this.spots.forEach(dot);
@@ -74,11 +73,11 @@ export class Scatter extends Plot {
     const pixels = new Uint32Array(image.data.buffer);
     if (this.store.hasSelection) {
       const grey = pixelOf(palette.muted);
-      for (const spot of this.byRank) stamp(pixels, spot, grey);
+      for (const spot of this.spots.values()) stamp(pixels, spot, grey);
     }
     const shades = palette.shades.map(pixelOf);
     for (const trial of chosen)
-      stamp(pixels, this.byRank[trial.rank], shades[shadeOf(trial, this.store)]);
+      stamp(pixels, this.spots.get(trial), shades[shadeOf(trial, this.store)]);
     context.putImageData(image, 0, 0);
   }
 }

@@ -168,8 +168,9 @@ export class Store {
     settleHeadings(this.columns);
     Object.assign(this, rankTrials(this.trials.values()));
     this.finalists = markFinalists(this.trials, this.about.confirmation);
-    const contenders = this.head.direction ? this.ranked.slice(0, this.scored) : [];
-    this.best = finalOrder(contenders).find(({ breaks }) => !breaks.length);
+    const scored = this.head.direction ? this.ranked.slice(0, this.scored) : [];
+    this.contenders = finalOrder(scored).filter(({ breaks }) => !breaks.length);
+    [this.best] = this.contenders;
     this.score = scoreColumn(this.head.metric, this.format.bind(this, this.head.metric));
     // A parameter that some trials lack varies, even with one value.
     const varies = ({ name, levels }) =>
@@ -182,7 +183,7 @@ export class Store {
   // `matching` passes the brushes and the filter. Ticks narrow `selected` further.
   #select() {
     const { ticks } = this.choices;
-    this.conditions = this.choices.conditions([...this.columns, this.score]);
+    this.conditions = this.choices.conditions([...this.columns, this.score], this.ranked);
     this.matching = this.ranked.filter((trial) => this.conditions.every(({ test }) => test(trial)));
     this.selected = ticks.size
       ? this.matching.filter((trial) => ticks.has(trial.number))

@@ -1,4 +1,4 @@
-// The score against another column, with the front of the trials that none beats in both.
+// The score against another column, with the front of the possible winners that none beats in both.
 import { TRIAL_COLUMN } from "./columns.js";
 import { html, panel, refill } from "./dom.js";
 import { placedTicks } from "./plot.js";
@@ -38,7 +38,7 @@ export class TradeOffView {
   #layOut() {
     const { store, plot } = this;
     const scored = store.ranked.slice(0, store.scored);
-    const column = this.#column(scored);
+    const column = (plot.column = this.#column(scored));
     const valueOf = (trial) => column?.cell(trial).number ?? NaN;
     const maximizes = this.directions.value === "max";
     const xScale =
@@ -56,7 +56,8 @@ export class TradeOffView {
     ]);
 
     const sign = maximizes ? -1 : 1;
-    const front = frontOf(scored, (trial) => sign * valueOf(trial));
+    const rivals = store.head.direction ? scored.filter((trial) => trial.canWin) : [];
+    const front = frontOf(rivals, (trial) => sign * valueOf(trial));
     const spots = front.map((trial) => plot.spots.get(trial)).reverse();
     const steps = spots.map(([x, y], index) => (index ? `H${x}V${y}` : `M${x},${y}`));
     plot.line.setAttribute("d", steps.join(""));

@@ -26,12 +26,17 @@ export class Trial {
     this.final = row.final ?? row.standing; // and with the constraints.
     this.breaks = row.breaks ?? [];
     this.weights = row.weights;
+    this.stop = row.stop; // Where it was pruned, such as "at epoch 3".
     this.rank = undefined;
     this.finalist = undefined; // Its line in the confirmation.
   }
 
   get failedAgain() {
     return this.finalist?.holds === false;
+  }
+
+  get canWin() {
+    return !Number.isNaN(this.score) && !this.breaks.length && !this.failedAgain;
   }
 
   // Each curve is points `[epoch, value]`. They stay packed until drawn, and most never are.

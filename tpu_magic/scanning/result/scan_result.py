@@ -131,7 +131,7 @@ class ScanResult(TalosInterface):
         return self._models.of_trials([self._row(trial)], custom_objects)
 
     def pareto(self, **directions: str) -> pd.DataFrame:
-        """The completed rows of `data` that no other beats in all of the given columns.
+        """Of the rows of `data` that can win, those that no other beats in all the given columns.
 
         Name each column's better direction: `pareto(val_loss="min", weight_count="min")`. The rows
         come best first by the first column.
@@ -144,8 +144,15 @@ class ScanResult(TalosInterface):
         for column in directions:
             require_metric("pareto", column, list(self.data.select_dtypes("number")))
         signs = [1 if direction == "min" else -1 for direction in directions.values()]
-        completed = self.data.loc[self.data["status"] == "completed", list(directions)]
-        return self.data.loc[front_of(completed.astype(float) * signs)]
+        ranking = self._ranking
+        has_scores = any(map(ranking.ranks, self._trials))  # If not, these columns are the scores.
+        can_win = [
+            (ranking.ranks(trial) if has_scores else trial.status == "completed")
+            and not (ranking.broken(trial) or ranking.has_failed_again(trial))
+            for trial in self._trials
+        ]
+        values = self.data.loc[can_win, list(directions)]
+        return self.data.loc[front_of(values.astype(float) * signs)]
 
     def best_models(self, n: int) -> list[Any]:
         """The models of the `n` best trials, best first, each as `load_model` gives it."""
