@@ -65,7 +65,9 @@ def test_under_halving_the_parameter_that_decides_comes_first(count):
 def test_advice_proposes_no_width_that_would_break_a_constraint(limit, widest):
     grid = {"units": GRID["units"], "dropout": GRID["dropout"]}
     trials = [
-        record(n, {"units": u, "dropout": d}, [1 / u + (d - 0.3) ** 2 / 9], weight_count=75 * u + 10)
+        record(
+            n, {"units": u, "dropout": d}, [1 / u + (d - 0.3) ** 2 / 9], weight_count=75 * u + 10
+        )
         for n, (u, d) in enumerate(product(*grid.values()))
     ]
     advice = advise(trials, grid, Ranking(constraints=(Constraint.parse(limit),)))

@@ -101,3 +101,22 @@ def test_the_csv_writes_values_as_pandas_does(show):
     values = [(5,), [0.123456789, 1], ["a", "b"], {"k": "v"}, 1, "1", "", True]
     lines = show([scored(n, n, {"v": value}) for n, value in enumerate(values)]).downloaded()
     assert [line["v"] for line in lines] == pd.Series(values).astype(str).tolist()
+
+
+def test_the_region_is_what_the_filter_describes(show):
+    space = {"act": ["elu", "tanh"], "lr": [0.1, 0.2], "units": Interval(32, 128, step=32)}
+    space["seed"] = Interval(0, 99, step=1)
+    points = [("tanh", 0.1, 32, 5), ("elu", 0.2, 96, 7)]
+    table = [scored(n, n, dict(zip(space, point, strict=True))) for n, point in enumerate(points)]
+    explorer = show(table, space=[space])
+    whole = space | {"units": IntDistribution(32, 128, step=32), "seed": IntDistribution(0, 99)}
+    for text, changes in {
+        "tanh lr=0.1": [{"act": ["tanh"], "lr": [0.1]}],
+        "units!=64": [{"units": [32, 96, 128]}],
+        "units=32,96": [{"units": [32, 96]}],
+        "seed!=50": [{"seed": IntDistribution(0, 49)}, {"seed": IntDistribution(51, 99)}],
+        "lr=0.2 or tanh": [{"lr": [0.2]}, {"act": ["tanh"]}],
+    }.items():
+        explorer.filtered(text)
+        dicts = [whole | change for change in changes]
+        assert region(explorer) == (dicts if dicts[1:] else dicts[0]), text

@@ -169,11 +169,11 @@ def test_a_reloaded_page_gets_every_trial_and_the_selection_back(done, lab, note
 
 
 @pytest.mark.once
-def test_a_later_scan_of_the_run_marks_its_views_even_if_it_shows_none(done, notebook):
+def test_a_later_scan_in_another_cell_leaves_the_views_of_a_finished_one(done, notebook):
     expect(notebook.page.locator(".tmx-alert")).to_have_count(0)
     notebook.run(SCAN.replace("seed=0", "seed=0, disable_progress_bar=True").strip() + ";")
-    replaced = notebook.page.locator(".tmx-alert", has_text="a newer scan has replaced this one")
-    expect(replaced).to_have_count(2)  # The scan's own, and the loaded one.
+    assert notebook.value("len(result.data)") == 12
+    expect(notebook.page.locator(".tmx-alert")).to_have_count(0)
 
 
 @pytest.mark.once

@@ -141,9 +141,10 @@ def test_64_running_trials_all_show_at_once(notebook, explorer, release):
         "            explorer.trial_started(n, {'n': n})\n"
         "            for epoch in range(100):\n"
         "                explorer.epoch_ended(n, {'val_loss': n + 1 / (epoch + 1)}, epoch % 2)\n"
+        "        explorer.note_progress(Progress(Activity.TRAINING))\n"
         "scan(start, 'a', planned=64)"
     )
-    expect(explorer.find(".tmx-stat-left")).to_contain_text("64 trials running")
+    expect(explorer.find(".tmx-stat-left")).to_contain_text("training 64 trials")
     assert explorer.ink("curves") > 10_000
     release("a")
     notebook.wait()
@@ -153,8 +154,8 @@ def test_the_view_follows_a_scan_whose_pages_start_afresh(notebook, explorer, re
     notebook.start(
         "def idle():\n"
         "    for _ in range(12):\n"
-        "        explorer.update_heading(activity='x' * 50_000); explorer._view._send()\n"
-        "    explorer.update_heading(activity='Rested'); explorer._view._send()\n"
+        "        explorer.update_heading(phase='x' * 50_000); explorer._view._send()\n"
+        "    explorer.update_heading(phase='Rested'); explorer._view._send()\n"
         "scan(range(4), 'a', idle, 'b', range(4, 8))"
     )
     explorer.wait_for(4)

@@ -308,11 +308,11 @@ def test_constraints_are_marked_and_the_front_is_drawn_against_any_column(show):
     assert "trial 1, lowest wins if weight_count < 800" in explorer.text(".tmx-stat-winner")
     assert "weight_count < 800" in explorer.text('tr[data-trial="0"]')
     panel = explorer.find(".tmx-trade-off")
-    assert panel.get_attribute("data-front") == "0 1 3"
+    assert panel.get_attribute("data-front") == "1 3"
     assert explorer.ink("trade-off") > 0
     panel.get_by_label("Column", exact=True).select_option("val_recall")
     explorer.settle()
-    assert panel.get_attribute("data-front") == "0 1 2"
+    assert panel.get_attribute("data-front") == "1 2"
 
 
 def test_the_confirmed_winner_s_curve_is_among_those_drawn(visit, tmp_path):

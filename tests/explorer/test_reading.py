@@ -8,6 +8,8 @@ from dataclasses import replace
 import pytest
 from support.made_up_scans import LONG_GRID, finalists, long_row, scored, with_folds
 
+from tpu_magic.storage import Constraint
+
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 
 # The text that is drawn, without the tooltip inside it, and its box.
@@ -116,3 +118,24 @@ def test_spread_folds_confirmation_and_source_are_shown_and_the_confirmed_winner
     explorer.find(".tmx-finalist-worse").click()
     assert explorer.text(".tmx-detail .tmx-panel-title") == "Trial 0"
     assert explorer.find(".tmx-source pre").text_content() == source
+
+
+def test_pruned_trials_show_in_the_effects_and_say_when_they_stopped(show):
+    table = [scored(n, 0.1 + n / 100, {"lr": 1}, epochs=20) for n in range(3)]
+    table += [scored(n, n / 100, {"lr": 2}, status="pruned", epochs=3) for n in range(3, 6)]
+    explorer = show(table)
+    assert "0.03 at epoch 3" in explorer.text('tr[data-trial="3"]')
+    assert "pruned" in explorer.text(".tmx-card")
+    assert explorer.find(".tmx-card .tmx-peak").get_attribute("d").count("M") == 2
+
+
+def test_the_front_and_the_ranks_hold_only_trials_that_can_win(show):
+    sizes = [900, 800, 300, 400, 100]
+    table = [
+        scored(n, 1 + n, weight_count=size, notices=["Pass `cv`."]) for n, size in enumerate(sizes)
+    ]
+    explorer = show(table, constraints=(Constraint.parse("weight_count < 500"),))
+    assert explorer.find(".tmx-trade-off").get_attribute("data-front") == "2 4"
+    detail = " ".join(explorer.text(".tmx-detail").split())
+    for text in ("Trial 2", "rank 1 of 3 that can win", "weight_count 300", "Pass cv."):
+        assert text in detail

@@ -50,6 +50,10 @@ def test_the_filter_reads_what_is_shown_and_what_python_users_write(show):
         "dropout>0 activation='elu', leaky relu": [1, 2],
         "(activation=elu or layers=[64, 32])and dropout>0": [1, 3],
         "dropout=0.1 or (relu [val_loss>0.96 or trial=0])": [0, 1, 3],
+        "dropout=0.1 or leaky": [1, 2],
+        "dropout!=0, relu": [2, 3],
+        "activation=elu or completed": [0, 1, 2, 3],
+        "activation!=elu, completed": [0, 2, 3],
         "(5,)": [2],
         "score<0.95": [1],
     }.items():

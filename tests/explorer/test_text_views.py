@@ -4,6 +4,7 @@ import io
 import math
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import pytest
@@ -20,7 +21,8 @@ from support.made_up_scans import (
 )
 
 from tpu_magic import TpuMagicError
-from tpu_magic.explorer import Explorer, Row, board, terminal
+from tpu_magic.common.activity import Activity
+from tpu_magic.explorer import Explorer, Progress, Row, terminal
 
 
 def text_of(explorer):
@@ -138,39 +140,13 @@ def test_a_log_gets_its_progress_on_stdout(monkeypatch, capsys):
     assert printed.err == ""
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    class Clock:
-        now = 0.0
-        monotonic = time = staticmethod(lambda: Clock.now)
-
-    monkeypatch.setattr(board, "time", Clock)
-    return Clock
-
-
-def test_time_left_is_right_for_trials_that_end_together(clock):
-    explorer = Explorer(heading(192))
-    for number in range(64):
-        explorer.trial_started(number, {})
-    clock.now += 60
-    for number in range(64):
-        explorer.trial_finished(scored(number, 1))
-        explorer.trial_started(64 + number, {})
-        assert number > 0 or "left" not in text_of(explorer)
-    assert "2 min 00 s left" in text_of(explorer)
-    clock.now += 30
-    assert "1 min 30 s left" in text_of(explorer)
-
-
-def test_time_left_follows_new_trials_and_the_time_limit(clock):
-    explorer = Explorer(heading(100, reused=40), rows(40))
-    assert "left" not in text_of(explorer)
-    for number in range(40, 50):
-        clock.now += 60 if number == 40 else 3  # The first one compiles.
-        explorer.trial_finished(row(number))
-    assert "2 min 30 s left" in text_of(explorer)
-    explorer.update_heading(deadline=clock.now + 20)
-    assert "20 s left" in text_of(explorer)
+def test_the_time_limit_caps_the_time_left():
+    explorer = Explorer(heading(100))
+    assert "starting" in text_of(explorer)
+    explorer.note_progress(Progress(Activity.COMPILING, 0.1, 7200))
+    assert "compiling, 2 h 00 min left" in text_of(explorer)
+    explorer.update_heading(deadline=time.time() + 3690)
+    assert "1 h 01 min left" in text_of(explorer)
 
 
 def test_a_terminal_gets_a_bar_and_a_log_gets_no_carriage_returns(monkeypatch, capsys):
@@ -225,3 +201,11 @@ def test_the_terminal_view_imports_no_widgets_and_no_scikit_learn():
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "40 trials done" in output
     assert output.endswith("set()\n")
+
+
+def test_a_summary_has_a_date_and_tells_float64_scores_apart():
+    table = [scored(n, 0.5 + n * 1e-9, ended="2026-06-15T12:00:00+00:00") for n in (1, 2)]
+    bundle = finished(table).mimebundle()
+    assert "on 2026-06-1" in bundle["text/html"]
+    assert "0.500000001" in bundle["text/plain"]
+    assert "0.500000002" in bundle["text/plain"]

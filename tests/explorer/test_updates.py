@@ -130,7 +130,7 @@ def test_a_fast_scan_sends_each_row_once_in_few_pages_from_the_cells_thread(kern
     )
     pages = pages_of(cell)
     assert [new["number"] for page in pages for new in page["rows"]] == list(range(200))
-    assert len(pages) <= 6 + 2 * kernel.value("seconds")
+    assert len(pages) <= 7 + 2 * kernel.value("seconds")
     assert pages[-1]["head"]["finished"]
     assert pages[-1]["importance"]["due"]
     assert kernel.value("[list(senders), 'sklearn' in sys.modules]") == [["MainThread"], False]
@@ -160,3 +160,29 @@ def test_without_anywidget_in_the_kernel_progress_and_summary_remain(kernel):
     assert sum(WIDGET in output["data"] for output in cell.outputs) == 1
     assert "1 of 1 trial done; best" in cell.text
     assert kernel.value("explorer.selected()") is None
+
+
+@pytest.mark.slow
+def test_a_wait_is_announced_before_it_begins_however_many_updates_came_before(kernel):
+    cell = kernel.check(
+        "explorer = Explorer(heading(50)); explorer.show()\n"
+        "for trial in rows(40): play(explorer, trial)\n"
+        "explorer.note_progress(Progress(Activity.COMPILING, 0.5, 60))"
+    )
+    heads = [page["head"] for page in pages_of(cell)]
+    assert heads[0]["activity"] == "starting"
+    assert (heads[-1]["activity"], heads[-1]["left"]) == ("compiling", "1 min 00 s")
+
+
+@pytest.mark.slow
+def test_after_an_interrupted_rerun_the_earlier_result_has_no_selection(kernel):
+    cell = (
+        "new = Explorer(heading(2), rows(2)); new.replace_earlier(); new.show()\n"
+        "new.update_heading(interrupted=stops); new.finish()\n"
+        "if not stops: result = new"
+    )
+    for stops in (False, True):
+        kernel.check(f"stops = {stops}")
+        kernel.check(cell)
+    assert "result of an earlier scan" in kernel.run("result.selected()").error
+    kernel.check("result.show(); result.selected()")

@@ -111,10 +111,12 @@ def test_tpe_learns_where_the_constraints_are_met():
     assert share_within(constraints=["val_accuracy < 0.15"], name="within") > 0.5 > share_within()
 
 
-def test_pareto_gives_the_completed_rows_that_none_beats():
+def test_pareto_gives_the_possible_winners_that_none_beats():
     result = quick_scan()
     assert result.pareto(val_loss="min", a="max").index.tolist() == [2, 4]
     assert result.pareto(val_loss="min").equals(result.data.loc[[2]])
+    limited = quick_scan(constraints=["b > 10"])
+    assert limited.pareto(val_loss="min", a="max").index.tolist() == [3, 5]
     with pytest.raises(TpuMagicError, match="Did you mean 'val_loss'"):
         result.pareto(val_los="min")
     with pytest.raises(TpuMagicError, match="'min' or 'max'"):

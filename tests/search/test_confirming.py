@@ -291,3 +291,17 @@ def test_a_confirmation_of_the_second_release_is_judged_again(options):
     )
     assert storage.read_run(result.path).evaluations == evaluations
     pd.testing.assert_frame_equal(tpu_magic.load("quick").confirmation, result.confirmation)
+
+
+@pytest.mark.parametrize(
+    ("metric", "scores", "text"),
+    [
+        ("val_loss", [0.01, 0.02, 0.4], r"0\.14 \(0\.00 to 0\.\d\d\)"),
+        ("val_accuracy", [1, 1, 0.9], r"\(0\.\d+ to 1\.00\)"),
+        ("val_r2", [0.01, 0.02, 0.4], r"\(-0\.4 to"),
+        ("val_loss", [4e-14, 4.1e-14, 4.2e-14], r"4\.1e-14 \(3\.85e-14 to 4\.35e-14\)"),
+    ],
+)
+def test_an_interval_keeps_to_the_values_that_its_metric_can_have(metric, scores, text):
+    table = compare(Ranking(metric), {0: np.array(scores)}, [0, 1, 2], 0)
+    assert re.search(text, summary_of(table, {0: 0}))

@@ -5,7 +5,8 @@ import random
 import statistics
 from dataclasses import replace
 
-from tpu_magic.explorer import Advice, Explorer, Finalists, Finding, Heading, Row
+from tpu_magic.common.activity import Activity
+from tpu_magic.explorer import Advice, Explorer, Finalists, Finding, Heading, Progress, Row
 from tpu_magic.storage import EvaluationRecord
 
 
@@ -156,6 +157,7 @@ def finished(table, confirmation=None, advice=None, **changes):
 def play(explorer, trial):
     """Report one trial as a scan would."""
     explorer.trial_started(trial.number, trial.params)
+    explorer.note_progress(Progress(Activity.TRAINING, seconds_left=9))
     for values in zip(*trial.history.values(), strict=True):
         explorer.epoch_ended(trial.number, dict(zip(trial.history, values, strict=True)))
     explorer.trial_finished(trial)

@@ -10,10 +10,12 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, SupportsFloat
 
+from tpu_magic.common.activity import reporting_to
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.evaluation.curves import Curve, Fit, Logs, as_numbers, has_diverged
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
 from tpu_magic.evaluation.runner import (
+    ActivityChanged,
     EpochEnded,
     Evaluation,
     Listener,
@@ -100,7 +102,8 @@ class EvaluationContext:
     def entered(self) -> Iterator[None]:
         token = _current.set(self)
         try:
-            yield
+            with reporting_to(lambda now: self.listener(self.evaluation.key, ActivityChanged(now))):
+                yield
         finally:
             _current.reset(token)
 

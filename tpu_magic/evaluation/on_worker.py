@@ -14,7 +14,7 @@ from tpu_magic.cluster.pool_worker import Channel
 from tpu_magic.common.notices import muted, recording
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.evaluation.evaluating import Evaluator
-from tpu_magic.evaluation.runner import Evaluation, Event, Outcome, Setup
+from tpu_magic.evaluation.runner import ActivityChanged, Evaluation, Event, Outcome, Setup
 from tpu_magic.identity import file_access
 from tpu_magic.storage.run_folder import HEADER
 
@@ -102,7 +102,7 @@ def _run(
 
     def listener(key: int, event: Event) -> bool:
         tell_of_files()
-        if prunes:
+        if prunes and not isinstance(event, ActivityChanged):
             return bool(channel.ask(event))
         channel.tell(event)
         return False

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from tpu_magic.common.activity import Activity
 from tpu_magic.data.splits import Splits
 from tpu_magic.evaluation.script import Script
 from tpu_magic.storage import Place, Purpose, Result
@@ -97,7 +98,14 @@ class ScoreReported:
     value: float
 
 
-Event = EpochEnded | ScoreReported
+@dataclass(frozen=True)
+class ActivityChanged:
+    """The evaluation begins or ends a wait, such as for a program. It needs no answer."""
+
+    activity: Activity
+
+
+Event = EpochEnded | ScoreReported | ActivityChanged
 # Given an evaluation's key and an event of it, says whether to prune it. Runners call it on the
 # loop's own thread, inside `submit` and `wait`.
 Listener = Callable[[int, Event], bool]

@@ -4,6 +4,6 @@ It takes tables and knows no scan. Importing it imports no widget library and no
 """
 
 from tpu_magic.explorer.explorer import Explorer
-from tpu_magic.explorer.records import Advice, Finalists, Finding, Heading, Row
+from tpu_magic.explorer.records import Advice, Finalists, Finding, Heading, Progress, Row
 
-__all__ = ["Advice", "Explorer", "Finalists", "Finding", "Heading", "Row"]
+__all__ = ["Advice", "Explorer", "Finalists", "Finding", "Heading", "Progress", "Row"]

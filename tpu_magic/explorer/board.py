@@ -11,8 +11,7 @@ from typing import Any
 
 from tpu_magic.explorer.digits import MetricValues
 from tpu_magic.explorer.levels import Level, levels_by_name
-from tpu_magic.explorer.records import Advice, Finalists, Heading, Row
-from tpu_magic.explorer.time_left import Pace
+from tpu_magic.explorer.records import Advice, Finalists, Heading, Progress, Row
 from tpu_magic.storage.ranking import Ranking, Standing
 
 LEADERS = 10
@@ -44,7 +43,7 @@ class Board:
         self.finished = False
         self.confirmation: Finalists | None = None
         self.advice = Advice()
-        self._pace = Pace(time.monotonic())
+        self.progress = Progress()
         self.rows: dict[int, Row] = {}
         self.levels: dict[int, dict[str, Level]] = {}
         """Each row's parameters as they are shown, by its number."""
@@ -78,7 +77,6 @@ class Board:
         return replace(self.searched, confirmation=self.confirmation, constraints=constraints)
 
     def finish_trial(self, row: Row) -> None:
-        self._pace.note_end(time.monotonic(), len(self.running))
         self.running.pop(row.number, None)
         self._add(row)
 
@@ -134,15 +132,23 @@ class Board:
         return {n: min(self.params[n].labels) for n in self._rows_with if n not in varying}
 
     def seconds_left(self) -> float | None:
-        if self.finished or self.heading.activity:
+        deadline = self.heading.deadline
+        limits = [self.progress.seconds_left, deadline and deadline - time.time()]
+        left = min((limit for limit in limits if limit is not None), default=0)
+        return left if left > 0 and not self.finished else None
+
+    def share_done(self) -> float:
+        """For a bar. Trials that train together end together, so their count would stand still."""
+        total = max(self.heading.planned or 0, len(self.rows), 1)
+        if self.finished or self.progress.share is None:
+            return len(self.rows) / total
+        reused = self.heading.reused / (total + bool(self.heading.phase))
+        return reused + (1 - reused) * self.progress.share
+
+    def trials_to_start(self) -> int | None:
+        if self.heading.planned is None:
             return None
-        limits = []
-        if self.heading.planned is not None and self._pace.is_known:
-            to_come = self.heading.planned - len(self.rows)
-            limits.append(self._pace.seconds_for(to_come, time.monotonic(), len(self.running)))
-        if self.heading.deadline is not None:
-            limits.append(self.heading.deadline - time.time())
-        return min(limits) if limits and min(limits) > 0 else None
+        return max(0, self.heading.planned - len(self.rows) - len(self.running))
 
     def _close_calls(self, metric: str) -> list[Sequence[Any]]:
         """Scores that decide the winner: the best, where the leaders tie, and the finalists'."""

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from tpu_magic.explorer import summary
 from tpu_magic.explorer.board import Board, LiveTrial
-from tpu_magic.explorer.records import Advice, Finalists, Heading, Row
+from tpu_magic.explorer.records import Advice, Finalists, Heading, Progress, Row
 from tpu_magic.explorer.replacing import replace_views
 
 
@@ -49,6 +49,14 @@ class Explorer:
         """Change fields of the heading, by their names."""
         self._board.set_heading(dataclasses.replace(self._board.heading, **changes))
         self._update(milestone=True)
+
+    def note_progress(self, progress: Progress) -> None:
+        self._board.progress = progress
+        self._update(milestone=False)
+
+    def trials_to_start(self) -> int | None:
+        """None if the scan has no planned end."""
+        return self._board.trials_to_start()
 
     def trial_started(self, number: int, params: Mapping[str, Any]) -> None:
         self._board.running[number] = LiveTrial(dict(params))

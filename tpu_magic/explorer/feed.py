@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tpu_magic.common.activity import Activity
 from tpu_magic.common.interval import Interval
 from tpu_magic.common.words import counted
 from tpu_magic.explorer import sentences
@@ -25,7 +26,7 @@ from tpu_magic.explorer.records import Advice, Finalists, Row
 from tpu_magic.storage import EvaluationRecord, Result
 from tpu_magic.storage.ranking import infer_direction
 
-_AS_THEY_ARE = ("name", "device", "backend", "metric", "direction", "planned", "path", "activity")
+_AS_THEY_ARE = ("name", "device", "backend", "metric", "direction", "planned", "path")
 
 
 class PageFeed:
@@ -91,6 +92,9 @@ def _head(board: Board) -> dict[str, Any]:
         "ending": sentences.ending(board),
         "remarks": list(board.heading.remarks),
         "digits": list(digits.items()),
+        "activity": sentences.activity(board),
+        "searches": board.progress.activity is Activity.TRAINING and not board.heading.phase,
+        "share": board.share_done(),
         "left": None if left is None else span_text(left),
         "compiling": span_text(board.compile_seconds),
         "training": span_text(board.train_seconds),

@@ -15,6 +15,7 @@ from typing import Any
 import ipywidgets
 from IPython.display import DisplayHandle, display
 
+from tpu_magic.common.activity import Activity
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.explorer import sentences, summary
 from tpu_magic.explorer.board import Board
@@ -23,6 +24,7 @@ from tpu_magic.explorer.pacing import Throttle
 from tpu_magic.explorer.replacing import when_replaced
 
 _SECONDS_BETWEEN_UPDATES = 0.5
+_WAITS_IN_RESERVE = 16
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _NOTHING = {"text/html": "", "text/plain": ""}
 
@@ -37,6 +39,8 @@ class NotebookView:
         when_replaced(board, shell, self._give_way)
         self._progress = None if board.finished else _Progress(self._fallback_class)
         self._throttle = Throttle(_SECONDS_BETWEEN_UPDATES)
+        self._waits = Throttle(_SECONDS_BETWEEN_UPDATES, _WAITS_IN_RESERVE)
+        self._activity: Activity | None = None  # The one on show.
         self._outputs: dict[str, DisplayHandle] = {}
         self._summarised: tuple[int, object] = (0, None)
         self._shown_in: str | None = None
@@ -53,7 +57,13 @@ class NotebookView:
         self._display()
 
     def update(self, *, milestone: bool) -> None:
-        if self._throttle.allows(milestone=milestone):
+        activity = self._board.progress.activity
+        # No event comes during a wait, so waits have a throttle of their own. One that was
+        # announced is always called off.
+        is_news = activity is not self._activity and (
+            activity is Activity.TRAINING or self._waits.allows(milestone=True)
+        )
+        if is_news or self._throttle.allows(milestone=milestone):
             self._send()
 
     def finish(self) -> None:
@@ -102,7 +112,7 @@ class NotebookView:
             self._display()
         elif board.finished or rows != len(board.log) or heading is not board.heading:
             self._outputs["summary"].update(self._summary(), raw=True)
-        self._summarised = (len(board.log), board.heading)
+        self._summarised, self._activity = (len(board.log), board.heading), board.progress.activity
         if self._progress is not None:
             self._progress.update(board)
         if self._widget is not None:
@@ -121,8 +131,7 @@ class _Progress:
         self.id = box.model_id
 
     def update(self, board: Board) -> None:
-        planned = board.heading.planned
-        self._bar.value = len(board.rows) / planned if planned else float(board.finished)
+        self._bar.value = board.share_done() if board.heading.planned else float(board.finished)
         self._text.value = escape(sentences.progress(board))
 
 

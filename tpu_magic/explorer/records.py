@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tpu_magic.common.activity import Activity
 from tpu_magic.common.interval import Interval
 from tpu_magic.storage import Confirmation, Constraint, Result, TrialRecord
 from tpu_magic.storage.records import EarlyStop
@@ -29,8 +30,8 @@ class Heading:
     """The `time.time()` at which a time limit ends the scan."""
     path: str = ""
     interrupted: bool = False
-    activity: str = ""
-    """What goes on besides trials, such as the confirmation."""
+    phase: str = ""
+    """What goes on after the search, such as the confirmation."""
     remarks: Sequence[str] = ()
     """Sentences on the scan as a whole, such as why evaluations ran one at a time."""
     stopped_by: EarlyStop | None = None
@@ -39,6 +40,15 @@ class Heading:
     """The text of the model function."""
     space: Sequence[Mapping[str, Sequence[Any] | Interval]] = ()
     """For each branch of the search, what its parameters may be, whether drawn or not."""
+
+
+class Progress(NamedTuple):
+    """Of the work that this call of `scan` has, the confirmation and the refit included."""
+
+    activity: Activity | None = None
+    """None while the scan is starting."""
+    share: float | None = None
+    seconds_left: float | None = None
 
 
 # A finished trial whose `number` is its row in the result. It replaces any earlier one there.

@@ -3,6 +3,7 @@
 import heapq
 from datetime import datetime
 
+from tpu_magic.common.activity import Activity
 from tpu_magic.common.words import counted, listed
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.labels import moment_text, one_line, score_text, span_text
@@ -53,11 +54,20 @@ def progress(board: Board) -> str:
             parts.append(f"{board.statuses[status]:,} {status}")
     if board.unscored:
         parts.append(f"{board.unscored:,} without a score")
-    if board.heading.activity and not board.finished:
-        parts.append(board.heading.activity.lower())
+    if not board.finished:
+        parts.append(activity(board))
     if (left := board.seconds_left()) is not None:
         parts.append(f"{span_text(left)} left")
     return ", ".join(parts)
+
+
+def activity(board: Board) -> str:
+    phase, now = board.heading.phase, board.progress.activity
+    if now is None:
+        return phase or "starting"
+    return (
+        phase if phase and now is Activity.TRAINING else ", ".join(filter(None, [phase, now.value]))
+    )
 
 
 def best(board: Board) -> str:

@@ -25,7 +25,7 @@ class TerminalView:
         self._board = board
         self._bar: _Bar | None = None
         self._goal_said = sentences.goal(board)
-        self._drawn_at = time.monotonic()
+        self._drawn_at, self._activity = time.monotonic(), board.progress.activity
 
     def show(self) -> None:
         board = self._board
@@ -35,8 +35,8 @@ class TerminalView:
         _say(sentences.opening(board))
         if sys.stderr.isatty():
             self._bar = _Bar(
-                total=board.heading.planned,
-                initial=len(board.rows),
+                total=board.heading.planned and 1,
+                initial=board.share_done(),
                 bar_format="{percentage:3.0f}%|{bar:20}| {desc}",
                 desc=sentences.progress(board),
                 dynamic_ncols=True,
@@ -50,13 +50,14 @@ class TerminalView:
             _say(self._goal_said)
         now = time.monotonic()
         pause = _SECONDS_BETWEEN_LOG_LINES if self._bar is None else _SECONDS_BETWEEN_DRAWS
-        if now - self._drawn_at < pause and not (milestone and self._bar is not None):
+        is_news = milestone or board.progress.activity is not self._activity
+        if now - self._drawn_at < pause and not (is_news and self._bar is not None):
             return
-        self._drawn_at = now
+        self._drawn_at, self._activity = now, board.progress.activity
         if self._bar is None:
             _say(sentences.standing(board))
         else:
-            self._bar.total, self._bar.n = board.heading.planned, len(board.rows)
+            self._bar.total, self._bar.n = board.heading.planned and 1, board.share_done()
             self._bar.set_description_str(sentences.standing(board))
 
     def finish(self) -> None:

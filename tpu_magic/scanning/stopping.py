@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import listed
+from tpu_magic.scanning.forecast import EVALUATIONS_IN_A_REFIT
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.search.space import Space
 from tpu_magic.storage import TrialRecord
@@ -15,7 +16,6 @@ from tpu_magic.storage.naming import label
 _FAILURES_BEFORE_GIVING_UP = 3
 # How long failures that share a value may take, while the scan looks for a trial without it.
 _PATIENCE_SECONDS, _PATIENCE_TRIALS = 20, 500
-_EVALUATIONS_IN_A_REFIT = 2  # It has more rows, and a program of its own to compile.
 _SHARE_IN_FLIGHT = 0.5  # A share of the time left, since later trials may be slower.
 
 
@@ -23,8 +23,7 @@ class TimeBudget:
     """The search leaves time for the confirmation and the refit, but at most half of all."""
 
     def __init__(self, deadline: float | None, finalists: int, *, refits: bool = False) -> None:
-        self._deadline, self._finalists = deadline, finalists
-        self._for_refit = _EVALUATIONS_IN_A_REFIT if refits else 0
+        self._deadline, self.finalists, self.refits = deadline, finalists, refits
         self._half = 0.0 if deadline is None else max(0.0, deadline - time.time()) / 2
         self._candidates = 0
         # Evaluations that started before any had ended are cold: they paid for compiling.
@@ -79,9 +78,10 @@ class TimeBudget:
         if self._deadline is None:
             return float("inf")
         finalists = (
-            min(self._finalists, self._candidates) if searching and self._candidates > 1 else 0
+            min(self.finalists, self._candidates) if searching and self._candidates > 1 else 0
         )
-        needed = (finalists * CONFIRMING_EVALUATIONS + self._for_refit) * self._seconds_each()
+        evaluations = finalists * CONFIRMING_EVALUATIONS + self.refits * EVALUATIONS_IN_A_REFIT
+        needed = evaluations * self._seconds_each()
         return self._deadline - min(self._half, needed) - time.time()
 
 

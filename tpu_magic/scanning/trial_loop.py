@@ -5,7 +5,6 @@ A job is a generator, such as a trial's `Search._run_trial`. It submits evaluati
 """
 
 import errno
-import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -13,15 +12,26 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tpu_magic.common.activity import Activity, reporting_to
 from tpu_magic.common.errors import UnsoundScan
 from tpu_magic.common.notices import say_again
-from tpu_magic.evaluation.runner import EpochEnded, Evaluation, Event, Listener, Outcome, Runner
+from tpu_magic.evaluation.runner import (
+    ActivityChanged,
+    EpochEnded,
+    Evaluation,
+    Event,
+    Listener,
+    Outcome,
+    Runner,
+)
 from tpu_magic.evaluation.script import Script
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.identity.recording import Recorder
+from tpu_magic.scanning.forecast import Forecast
 from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.scanning.stopping import TimeBudget
 from tpu_magic.scanning.view import SessionView
+from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.search.seams import Pruner
 from tpu_magic.search.space import Point
 from tpu_magic.storage import (
@@ -88,11 +98,12 @@ class Loop(ExitStack):
         super().__init__()
         self.run, self.view, self.keeper, self.budget = writer.run, view, keeper, budget
         self.runner: Runner | None = None
+        self.forecast = Forecast(budget.finalists * CONFIRMING_EVALUATIONS, refits=budget.refits)
         self._writer, self._recorder, self._open_runner = writer, recorder, open_runner
         self._progress = writer.run.path / "progress"
         self._queue: deque[Future] = deque()
         self._in_flight: dict[int, Future] = {}  # By their keys, until they are stored.
-        self._keys = itertools.count()
+        self._submitted, self._trials = 0, set[int]()  # How many evaluations, and for which trials.
         self.callback(_remove_if_empty, self._progress)
 
     def work_through(self, jobs: Iterator[Job | None]) -> None:
@@ -109,9 +120,12 @@ class Loop(ExitStack):
                         break
             if self.runner is None or not self._in_flight:
                 return
-            key, outcome = self.runner.wait()
+            self._show_progress()
+            with reporting_to(self._note_activity):
+                key, outcome = self.runner.wait()
             self._in_flight[key].outcome = outcome
             self.budget.note_end(key)
+            self.forecast.note_end(key)
 
     def submit(
         self,
@@ -130,7 +144,7 @@ class Loop(ExitStack):
         # With the point's digest, as a number whose trial was never stored is given out again.
         name = f"{trial.number}-{_FOLDER_MARKS[purpose]}{fold}-{repeat}-{digest_of(point.key)[:6]}"
         evaluation = Evaluation(
-            key=next(self._keys),
+            key=self._submitted,
             trial=row,
             purpose=purpose,
             fold=fold,
@@ -144,6 +158,8 @@ class Loop(ExitStack):
             folder=self.run.path / "trials" / name,
             progress_folder=self._progress / name,
         )
+        self._submitted += 1
+        self._trials.add(trial.number)
         self._queue.append(
             Future(trial, evaluation, pruner if pruner.watches(place) else NO_PRUNER)
         )
@@ -174,10 +190,28 @@ class Loop(ExitStack):
         future.started_at = time.monotonic()
         self._in_flight[future.evaluation.key] = future
         self.budget.note_start(future.evaluation.key)
-        self.runner.submit(future.evaluation)
+        with (
+            self.forecast.starting(future.evaluation.key, future.evaluation.purpose),
+            reporting_to(self._note_activity),
+        ):
+            self._show_progress()
+            self.runner.submit(future.evaluation)
+
+    def _note_activity(self, activity: Activity) -> None:
+        self.forecast.note_activity(activity)
+        self._show_progress()
+
+    def _show_progress(self) -> None:
+        explorer = self.view.explorer
+        trials = explorer.trials_to_start()
+        searched = trials and trials * self._submitted / len(self._trials)
+        explorer.note_progress(self.forecast.progress(len(self._queue), searched))
 
     def _hear(self, key: int, event: Event) -> bool:
         """Whether to prune the evaluation."""
+        if isinstance(event, ActivityChanged):
+            self._note_activity(event.activity)
+            return False
         self._recorder.save_files()  # The epoch's progress is saved next.
         future, explorer = self._in_flight[key], self.view.explorer
         number, row, place = future.trial.number, future.evaluation.trial, future.evaluation.place
@@ -190,6 +224,8 @@ class Loop(ExitStack):
             explorer.evaluation_restarted(row, place)
         future.has_epochs = True
         explorer.epoch_ended(row, event.logs, evaluation=place)
+        self.forecast.note_epoch(key, event.left)
+        self._show_progress()
         return future.pruner.after_epoch(number, event.curve, event.epoch, event.logs, event.left)
 
     def _store_outcomes(self) -> None:

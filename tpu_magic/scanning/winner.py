@@ -29,10 +29,12 @@ def confirm(
     """
     budget, fresh = loop.budget, splits.fresh or [0] * CONFIRMING_EVALUATIONS
     rounds = Rounds(loop.run, finalists, ranking, *splits.likeness(fresh), retry=retry)
+    total = len(finalists) * len(fresh)
+    loop.forecast.confirmations = total - rounds.evaluations
 
     def show_progress() -> None:
-        activity = f"Confirming: {rounds.evaluations} of {len(finalists) * len(fresh)} evaluations"
-        loop.view.explorer.update_heading(activity=activity)
+        phase = f"confirming ({rounds.evaluations} of {total} evaluations)"
+        loop.view.explorer.update_heading(phase=phase)
 
     def evaluate(number: int, round_: int) -> Job:
         show_progress()
@@ -62,7 +64,8 @@ def confirm(
     try:
         loop.work_through(jobs())
     finally:
-        loop.view.explorer.update_heading(activity="")
+        loop.forecast.confirmations = 0
+        loop.view.explorer.update_heading(phase="")
     confirmation = rounds.judged()
     if confirmation is None:
         notify(
@@ -95,13 +98,13 @@ def refit(loop: Loop, winner: TrialRecord, row: int, *, asked: bool) -> None:
             "The winner is trained again on all rows. Its models cannot be averaged, because "
             f"{obstacle}."
         )
-    loop.view.explorer.update_heading(activity="Refitting the winner on all rows")
+    loop.view.explorer.update_heading(phase="refitting the winner on all rows")
     trial, script = run.started[winner.number], median_script(winner.evaluations)
     future = loop.submit(trial, row, "refit", (0, 0), ALL_ROWS, save_model=True, refit=script)
     try:
         loop.work_through(iter([future.wait()]))
     finally:
-        loop.view.explorer.update_heading(activity="")
+        loop.view.explorer.update_heading(phase="")
     if (record := future.record) and record.status != "completed":
         notify(
             "The refit failed, so `best_model()` refuses. The scan's results stand, and "

@@ -251,7 +251,9 @@ def summary_of(confirmation: Confirmation, rows: Mapping[int, int]) -> str:
             "confirmed: with one split, and the same result from every seed, it is a single run."
         )
     interval = confirmation.mean[0], confirmation.low[0], confirmation.high[0]
-    mean, low, high = [best] * 3 if math.isclose(*interval[1:], rel_tol=1e-13) else _told_apart(*interval)
+    mean, low, high = (
+        [best] * 3 if math.isclose(*interval[1:], rel_tol=1e-13) else _told_apart(*interval)
+    )
     clauses = [f"Trial {rows[ranking[0]]} wins with {mean} ({low} to {high})"]
     if not ranking[1:]:
         clauses[0] += ", but that is not confirmed, as no other finalist has a score"

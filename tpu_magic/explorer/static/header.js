@@ -20,7 +20,11 @@ export class HeaderView {
     const setbacks = [...counts, ["without a score", unscored]]
       .slice(1)
       .filter(([, count]) => count);
-    const total = Math.max(head.planned ?? 0, trials.size, 1);
+    // Work on trials that have not ended fills the bar as completed trials do.
+    const filled = 100 * head.share;
+    const each = Math.min(filled / (trials.size || 1), 100 / (head.planned || 1));
+    const widths = [...counts].slice(1).map(([status, count]) => [status, count * each]);
+    widths.unshift(["completed", widths.reduce((rest, [, width]) => rest - width, filled)]);
     const chips = [head.device, head.backend].filter(Boolean);
     refill(
       this.element,
@@ -47,8 +51,9 @@ export class HeaderView {
           setbacks.map(([status, count]) => `${formatCount(count)} ${status}`).join(", ") ||
             "0 failed",
         ),
-        isLive && stat("left", "Time left", head.left ?? "–", head.activity || this.#activity()),
-        stat("time", "Training time", head.training, `${head.compiling} compiling`),
+        isLive && stat("left", "Time left", head.left ?? "–", this.#activity()),
+        // These are sums over the trials that have ended.
+        trials.size > 0 && stat("time", "Training time", head.training, `${head.compiling} compiling`),
         this.#winner(),
       ),
       html(
@@ -56,12 +61,11 @@ export class HeaderView {
         {
           class: "tmx-progress",
           role: "progressbar",
-          "aria-label": "Trials done",
-          "aria-valuenow": trials.size,
-          "aria-valuemax": total,
+          "aria-label": "Work done",
+          "aria-valuenow": Math.round(filled),
         },
-        [...counts].map(([status, count]) =>
-          html("span", { class: `tmx-${status}`, style: `width: ${(100 * count) / total}%` }),
+        widths.map(([status, width]) =>
+          html("span", { class: `tmx-${status}`, style: `width: ${width}%` }),
         ),
       ),
       [staleness, head.ending].map(
@@ -91,15 +95,16 @@ export class HeaderView {
   }
 
   #activity() {
+    const { activity, searches } = this.store.head;
     const running = [...this.store.running.values()];
-    if (running.length !== 1)
-      return running.length ? `${running.length} trials running` : "running";
+    if (!searches || !running.length) return activity;
+    if (running.length > 1) return `${activity} ${running.length} trials`;
     const [{ number, epochs, evaluations, done }] = running;
     const which =
       evaluations.size > 1
         ? counted(evaluations.size, "evaluation")
         : done && `evaluation ${done + 1}`;
-    return [`trial ${number}`, which, epochs ? `epoch ${epochs}` : "starting"]
+    return [`${activity} trial ${number}`, which, epochs && `epoch ${epochs}`]
       .filter(Boolean)
       .join(", ");
   }

@@ -1,0 +1,61 @@
+"""What a running scan says of itself, and its time left on a clock that the test moves."""
+
+import pytest
+from support.scans import quick_scan, regression
+
+from tpu_magic.common.activity import Activity, doing
+from tpu_magic.explorer import Explorer, sentences
+from tpu_magic.scanning.forecast import Forecast
+
+
+@pytest.mark.parametrize("together", [1, 8, 24])
+def test_from_a_fifth_on_the_time_left_is_within_a_factor_of_two(together):
+    now, said = [0.0], []
+    forecast = Forecast(8, refits=False, clock=lambda: now[0])
+
+    def spend(seconds, unasked):
+        said.append((now[0], forecast.progress(0, unasked).seconds_left))
+        now[0] += seconds
+
+    groups = [range(first, first + together) for first in range(0, 24, together)]
+    for group in [*groups, range(24, 32)]:
+        for key in group:
+            with forecast.starting(key, "search" if key < 24 else "confirmation"):
+                spend(0.3, max(0, 23 - key))
+        unasked = max(0, 23 - group[-1])
+        for key in group:
+            forecast.note_activity(Activity.COMPILING)
+            spend(0.5, unasked)
+            forecast.note_activity(Activity.TRAINING)
+            spend(0.02, unasked)
+            forecast.note_epoch(key, left=19)
+        for left in reversed(range(19)):
+            for key in group:
+                spend(0.02, unasked)
+                forecast.note_epoch(key, left)
+        for key in group:
+            forecast.note_end(key)
+    ratios = [left / (now[0] - at) for at, left in said if now[0] / 5 < at < now[0] - 1]
+    assert 0.5 < min(ratios) <= max(ratios) < 2
+
+
+@pytest.mark.usefixtures("runtime")
+def test_every_phase_is_named_and_has_a_time_left(monkeypatch):
+    said, note_progress = [], Explorer.note_progress
+
+    def listen(explorer, progress):
+        note_progress(explorer, progress)
+        said.append((sentences.activity(explorer._board), progress))
+
+    def function(*arguments):
+        with doing(Activity.COMPUTING_FEATURES):
+            pass
+        return regression(*arguments)
+
+    monkeypatch.setattr(Explorer, "note_progress", listen)
+    quick_scan(function, {"rate": [0.01, 0.1]}, confirm=1, refit=True)
+    assert "computing features" in dict(said)
+    for phase in ("training", "confirming", "refitting"):
+        last = [progress for text, progress in said if text.startswith(phase)][-1]
+        assert last.seconds_left > 0
+        assert 0 < last.share < 1

@@ -1,0 +1,159 @@
+"""What a scan is busy with, how far it is, and how long the rest will take."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tpu_magic.common.activity import Activity
+from tpu_magic.explorer import Progress
+from tpu_magic.storage import Purpose
+
+# Until they have been timed, compiling and training are each taken for so many times a start.
+_COMPILING_GUESS, _TRAINING_GUESS = 1.0, 1.0
+EVALUATIONS_IN_A_REFIT = 2  # It has more rows, and a program of its own to compile.
+
+
+class _Stage:
+    """The clock's time for one step that evaluations take, however many take it at once."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._marks = [0.0]  # `seconds`, as each step ended.
+
+    @property
+    def count(self) -> int:
+        return len(self._marks) - 1
+
+    def note_step(self) -> None:
+        self._marks.append(self.seconds)
+
+    def seconds_each(self) -> float:
+        """By the later half of the steps, since the first pay for what the others reuse."""
+        half = self.count // 2
+        return (self.seconds - self._marks[half]) / max(1, self.count - half)
+
+
+@dataclass
+class _Running:
+    epochs: int = 0
+    left: int = 0  # The epochs that its `fit` still plans.
+
+
+class Forecast:
+    """Times the stages of evaluations, because those that train together also end together.
+
+    An evaluation starts, which builds and traces its model. It waits for its programs, up to its
+    first epoch, and then trains. Each second goes to one stage, and the time left is the steps
+    still to come in each, at that stage's pace:
+
+        with forecast.starting(key, "search"):
+            runner.submit(evaluation)
+        forecast.note_epoch(key, left=19)
+        forecast.progress(queued=0, searched=31).seconds_left
+    """
+
+    def __init__(
+        self, confirmations: int, *, refits: bool, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.confirmations = confirmations  # Evaluations that have yet to start.
+        self._refits, self._is_searching = refits, True
+        self._clock, self._since = clock, clock()
+        self._start, self._compile, self._train = _Stage(), _Stage(), _Stage()
+        self._activity, self._is_starting = Activity.TRAINING, False
+        self._running: dict[int, _Running] = {}
+        self._not_begun = self._epochs_planned = 0  # Sums over those that are running.
+        self._ended = self._epochs_run = self._epochs_spared = self._longest = 0
+        self._changed_at = self._since
+        self._last_stretch, self._is_starved = 0.0, False
+
+    @contextmanager
+    def starting(self, key: int, purpose: Purpose) -> Iterator[None]:
+        self._charge()
+        self._running[key], self._is_starting = _Running(), True
+        self._not_begun += 1
+        self._is_searching = purpose == "search"
+        self.confirmations -= purpose == "confirmation"
+        self._refits &= purpose != "refit"
+        yield
+        self._end_start()
+
+    def note_activity(self, activity: Activity) -> None:
+        self._charge()
+        stretch = self._since - self._changed_at
+        if self._activity is Activity.WAITING_FOR_DATA:
+            self._is_starved = stretch > self._last_stretch
+        self._activity, self._changed_at, self._last_stretch = activity, self._since, stretch
+
+    def note_epoch(self, key: int, left: int) -> None:
+        running = self._step(key)
+        self._epochs_planned += left - running.left
+        running.epochs, running.left = running.epochs + 1, left
+        self._longest = max(self._longest, running.epochs + left)
+
+    def note_end(self, key: int) -> None:
+        """Scoring and saving count as one more epoch, which is all that some functions have."""
+        running = self._step(key)
+        del self._running[key]
+        self._ended += 1
+        self._epochs_planned -= running.left
+        self._epochs_run += running.epochs
+        self._epochs_spared += running.left
+        self._is_starved &= bool(self._running)
+
+    def progress(self, queued: int, searched: float | None) -> Progress:
+        """`searched` is how many evaluations the search has yet to ask for, if that is known."""
+        self._charge()
+        if searched is None and self._is_searching:
+            return Progress(self._shown_activity())
+        later = max(0, self.confirmations) + EVALUATIONS_IN_A_REFIT * self._refits
+        fresh = queued + ((searched or 0) if self._is_searching else 0)
+        starts, compiles = fresh + later, fresh + later + self._not_begun
+        # Pruning and early stopping will go on as they have, except that finalists are not pruned.
+        planned = self._epochs_run + self._epochs_spared
+        kept = self._epochs_run / planned if planned else 1.0
+        length = self._epochs_run / self._ended if self._ended else self._longest
+        epochs = kept * self._epochs_planned + (fresh + self._not_begun) * length
+        epochs += later * self._longest + starts + len(self._running)
+        stages = {self._start: starts, self._compile: compiles, self._train: epochs}
+        share = sum(stage.count / max(1, stage.count + n) for stage, n in stages.items()) / 3
+        if not self._start.count:
+            return Progress(self._shown_activity(), share)
+        if self._train.count:
+            seconds = sum(stage.seconds_each() * steps for stage, steps in stages.items())
+        else:
+            each = self._start.seconds_each()
+            compiling = max(_COMPILING_GUESS * each, self._compile.seconds / self._start.count)
+            seconds = each * starts + (compiling + _TRAINING_GUESS * each) * compiles
+        return Progress(self._shown_activity(), share, seconds)
+
+    def _shown_activity(self) -> Activity:
+        """The moments between two waits of one kind are not worth a word."""
+        if self._activity is not Activity.TRAINING:
+            return self._activity
+        if self._is_starting and len(self._running) > 1:
+            return Activity.COMPILING
+        return Activity.WAITING_FOR_DATA if self._is_starved else Activity.TRAINING
+
+    def _step(self, key: int) -> _Running:
+        self._end_start()  # An evaluation that runs alone may train inside `submit`.
+        running = self._running[key]
+        if not running.epochs:
+            self._not_begun -= 1
+            self._compile.note_step()
+        self._train.note_step()
+        return running
+
+    def _end_start(self) -> None:
+        self._charge()
+        if self._is_starting:
+            self._is_starting = False
+            self._start.note_step()
+
+    def _charge(self) -> None:
+        """Give the time since the last event to the stage that it was spent in."""
+        is_preparing = self._activity in (Activity.COMPILING, Activity.COMPUTING_FEATURES)
+        stage = self._start if self._is_starting else self._compile if is_preparing else self._train
+        now = self._clock()
+        stage.seconds += now - self._since
+        self._since = now
