@@ -8,6 +8,7 @@ from typing import Any
 from tpu_magic.backends import choose_backend
 from tpu_magic.common.hints import hint_for
 from tpu_magic.magics import commands
+from tpu_magic.magics.edits import edits_after
 from tpu_magic.magics.tracebacks import drop_our_frames
 
 _MAGICS = (
@@ -56,3 +57,5 @@ def _show_hint(result: Any) -> None:
     in_traceback = IPython.version_info >= (9,) and hint in getattr(error, "__notes__", ())
     if hint and not in_traceback:
         print(hint, file=sys.stderr, flush=True)
+    if error is not None and (edits := edits_after(error, IPython.get_ipython().user_global_ns)):
+        print(edits, file=sys.stderr, flush=True)

@@ -12,9 +12,9 @@ from tpu_magic.common.arguments import refuse_unknown, require_one_of
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import saying_once
 from tpu_magic.common.scan_flags import takes_flags
+from tpu_magic.common.spellings import REPLACED_OPTIONS
 from tpu_magic.data.splits import ScanData
 from tpu_magic.scanning.options import (
-    REPLACED_OPTIONS,
     Options,
     checked_seed,
     checked_width,

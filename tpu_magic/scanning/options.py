@@ -27,24 +27,6 @@ from tpu_magic.search.starting_points import starting_points
 from tpu_magic.search.talos_adapter import Reduction
 from tpu_magic.storage import RunWriter, StoredRun
 
-REPLACED_OPTIONS = {
-    "resume": "Running the same scan again resumes it.",
-    "experiment_dir": "Pass `directory=`.",
-    "objective": "Pass `metric=` and `direction=`.",
-    "n_trials": "Pass `round_limit=`.",
-    "max_trials": "Pass `round_limit=`.",
-    "n_iter": "Pass `round_limit=`.",
-    "timeout": "Pass `time_limit=`, such as `time_limit='2h'`.",
-    "shuffle": "`val_split` always shuffles. For a split of your own, pass `cv=` or `x_val=`.",
-    "n_jobs": "Pass `workers=`.",
-    "sampler": "Pass `search=`.",
-    "pruner": "Pass `prune=`.",
-    "folds": "Pass `cv=`.",
-    "n_splits": "Pass `cv=`.",
-    "executions_per_trial": "Pass `repeats=`.",
-    "random_state": "Pass `seed=`.",
-}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
