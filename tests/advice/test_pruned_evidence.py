@@ -84,3 +84,11 @@ def test_an_error_is_not_blamed_on_a_rate_that_diverges():
     said = {each.parameter: each.message for each in advise(trials, grid, Ranking()).findings}
     assert "All 8 trials with `act` = rleu failed (ValueError: unknown rleu)" in said["act"]
     assert "All 12 trials with `rate` ≥ 1 that raised no error diverged, so leave" in said["rate"]
+
+
+def test_trials_with_names_of_their_own_get_advice_on_those_that_they_share():
+    trials, decisive = halved(0, 120)
+    for trial in trials[::2]:
+        trial.params["extra"], trial.keys["extra"] = 1, "1"
+    findings = advise(trials, GRID | {"extra": [1, 2], "unused": [1]}, Ranking()).findings
+    assert findings[0][:2] == ("edge", decisive)

@@ -64,7 +64,7 @@ def _admit(winner: TrialRecord, branches: Sequence[dict[str, Any]]) -> None:
     spaces = list(map(dimensions_of, branches))
     if (home := _home_of(winner, branches, spaces)) is not None:
         for name, dimension in spaces[home].items():
-            if not holds(dimension, winner, name):
+            if name in winner.params and not holds(dimension, winner, name):
                 branches[home][name] = holding(dimension, winner, name).values
 
 
@@ -76,7 +76,9 @@ def _revise(branches: list[dict[str, Any]], scan: Evidence) -> list[Finding]:
     kept, unread = [], never_read(scan.trials)
     for number, (branch, space) in enumerate(zip(branches, spaces, strict=True)):
         trials = [t for t, home in zip(scan.trials, homes, strict=True) if home == number]
-        read = {name: each for name, each in space.items() if name not in unread}
+        # A KerasTuner's trials differ in their names: `units_1` comes only with a second layer.
+        shared = [name for name in space if all(name in trial.params for trial in trials)]
+        read = {name: space[name] for name in shared if name not in unread}
         own = replace(scan, trials=[t for t in trials if _is_plottable(t, read)], space=read)
         scope = f" of `params[{number}]`" if len(branches) > 1 else ""
         if own.ranked:
@@ -121,6 +123,8 @@ def _home_of(
     spaces: Sequence[Mapping[str, Dimension]],
 ) -> int | None:
     """The first dict with the trial's names and most of its values."""
+    if len(branches) == 1:
+        return 0
     fitting = [n for n, branch in enumerate(branches) if branch.keys() == trial.params.keys()]
     if len(fitting) < 2:
         return fitting[0] if fitting else None

@@ -125,7 +125,8 @@ def _matters_at_the_top(name: str, evidence: Evidence, among_good: Effects) -> b
     twins = [  # They differ from the best trial in nothing else.
         trial
         for trial in evidence.completed
-        if [n for n in best.keys if category_of(trial, n) != category_of(best, n)] == [name]
+        if trial.keys.keys() == best.keys.keys()
+        and [n for n in best.keys if category_of(trial, n) != category_of(best, n)] == [name]
     ]
     if table and not all(
         tied

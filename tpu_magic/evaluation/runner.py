@@ -25,6 +25,7 @@ class Setup:
     metric: str = "val_loss"
     direction: str = "min"
     keep: str = "last"
+    is_keep_asked: bool = True  # False under KerasTuner, which keeps the best epoch where it can.
     fast: bool = True
     together: int | Literal["auto"] = "auto"
     clear_session: bool = True
