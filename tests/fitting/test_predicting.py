@@ -19,9 +19,9 @@ def fetches(monkeypatch):
 
     counts, each_batch = [], predicting._each_batch
 
-    def counting(outputs, count):
+    def counting(outputs, count, is_stacked):
         counts.append(count)
-        return each_batch(outputs, count)
+        return each_batch(outputs, count, is_stacked)
 
     monkeypatch.setattr(predicting, "_each_batch", counting)
     return counts

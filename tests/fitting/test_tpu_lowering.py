@@ -21,8 +21,8 @@ from support.tpu_programs import (
 )
 
 from tpu_magic.fitting.on_jax.batched import Lanes, lower_together
-from tpu_magic.fitting.on_jax.features import Features, FrontProgram
-from tpu_magic.fitting.on_jax.predicting import program_for
+from tpu_magic.fitting.on_jax.features import Features
+from tpu_magic.fitting.on_jax.predicting import prediction_for
 
 pytestmark = [
     pytest.mark.jax,
@@ -38,7 +38,7 @@ def test_training_validation_prediction_and_lanes_lower(body, is_spread, runtime
         model = classifier(body)
         training, validation = rows_for(model, 16 * 4 + 5), rows_for(model, 16 * 2)
         programs = fit_programs(model, placement, 16, training, validation)
-        programs.append(program_for(model, placement, validation.take(slice(16))[:1], steps=2))
+        programs.append(prediction_for(model, placement, validation.take(slice(16))[:1], 2).program)
         lowerings = [partial(program.lower, placement) for program in programs]
         lowerings.append(partial(lower_together, programs[0], placement, Lanes(2)))
         texts = list(map(exported_for_tpu, lowerings))
@@ -64,12 +64,8 @@ def test_a_frozen_front_and_lanes_on_shared_weights_lower(is_spread, runtime, mo
         (front,) = fronts
         alone = partial(program.lower, placement)
         lanes = partial(lower_together, program, placement, Lanes(2))
-        texts = list(
-            map(
-                exported_for_tpu,
-                (partial(FrontProgram(front._front, 1).lower, placement), alone, lanes),
-            )
-        )
+        once = partial(front.program(16).lower, placement)
+        texts = list(map(exported_for_tpu, (once, alone, lanes)))
 
     assert ["stablehlo.convolution" in text for text in texts] == [True, False, False]
     (frozen,) = program.computation.arguments[0]

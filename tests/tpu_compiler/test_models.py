@@ -15,7 +15,7 @@ from support.tpu_programs import (
 )
 
 from tpu_magic.fitting.on_jax.compiler import compiler
-from tpu_magic.fitting.on_jax.predicting import program_for
+from tpu_magic.fitting.on_jax.predicting import prediction_for
 from tpu_magic.fitting.on_jax.widths import Widths
 
 pytestmark = pytest.mark.filterwarnings("ignore:Flash attention is turned off")
@@ -29,7 +29,7 @@ def test_training_validation_and_prediction_compile(body, tpu):
         training, validation = rows_for(model, 16 * 4 + 5), rows_for(model, 16 * 2)
         programs = fit_programs(model, placement, 16, training, validation)
         compiled = [compiler().compiled(program, placement) for program in programs]
-        predicting = program_for(model, placement, validation.take(slice(16))[:1], steps=2)
+        predicting = prediction_for(model, placement, validation.take(slice(16))[:1], 2).program
         compiled.append(compiler().compiled(predicting, placement))
 
     shapes = [(program.stride, program.batch_size) for program in programs]

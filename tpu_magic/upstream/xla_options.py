@@ -1,4 +1,4 @@
-"""Compiling with a switch from XLA's map of extra options, which JAX has no argument for."""
+"""Compiling with switches from XLA's map of extra options, which JAX has no argument for."""
 
 import functools
 from importlib import import_module
@@ -9,7 +9,7 @@ import jax
 from tpu_magic.common.patching import patched
 from tpu_magic.upstream.names import PrivateName
 
-EXTRA_SWITCH = "xla_backend_extra_options"
+EXTRA_SWITCHES = "xla_backend_extra_options"
 
 _OPTIONS = PrivateName("jax._src.compiler", "get_compile_options", speeds_up="quick compiling")
 # Protobuf tags, from the inside out: a map entry's key, DebugOptions.xla_backend_extra_options,
@@ -18,24 +18,28 @@ _TAGS = (b"\x0a", b"\xa2\x1f", b"\x1a", b"\x1a")
 
 
 def compile_with(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
-    """`lowered.compile(options)`, where the option `EXTRA_SWITCH` may name one short switch."""
-    original = _OPTIONS.get() if EXTRA_SWITCH in options else None
+    """`lowered.compile(options)`, where `EXTRA_SWITCHES` may list short switches with spaces."""
+    original = _OPTIONS.get() if EXTRA_SWITCHES in options else None
     if original is None:
-        return lowered.compile({k: v for k, v in options.items() if k != EXTRA_SWITCH})
+        return lowered.compile({k: v for k, v in options.items() if k != EXTRA_SWITCHES})
     original = getattr(original, "__wrapped__", original)  # Another compilation may be under way.
 
     @functools.wraps(original)
-    def with_switch(*args: Any, env_options_overrides: Any = None, **kwargs: Any) -> Any:
+    def with_switches(*args: Any, env_options_overrides: Any = None, **kwargs: Any) -> Any:
         overrides = dict(env_options_overrides or {})
-        switch = overrides.pop(EXTRA_SWITCH, None)
+        switches = overrides.pop(EXTRA_SWITCHES, None)
         built = original(*args, env_options_overrides=overrides or None, **kwargs)
-        if switch is None:  # Another thread's program.
+        if switches is None:  # Another thread's program.
             return built
-        field = switch.encode()
-        for tag in _TAGS:
-            field = tag + bytes([len(field)]) + field
         # A field that is appended to a serialised message is merged into it.
-        return type(built).ParseFromString(built.SerializeAsString() + field)
+        return type(built).ParseFromString(built.SerializeAsString() + _fields(switches))
 
-    with patched(import_module(_OPTIONS.home), _OPTIONS.name, with_switch):
+    with patched(import_module(_OPTIONS.home), _OPTIONS.name, with_switches):
         return lowered.compile(options)
+
+
+def _fields(switches: str) -> bytes:
+    fields = switches.encode().split()
+    for tag in _TAGS:
+        fields = [tag + bytes([len(field)]) + field for field in fields]
+    return b"".join(fields)

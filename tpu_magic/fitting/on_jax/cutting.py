@@ -28,7 +28,6 @@ from tpu_magic.fitting.on_jax.tracing import (
     equations,
     inner_jaxprs,
     jaxpr_of,
-    size_of,
 )
 
 Places = frozenset[int]  # Among a model's non-trainable variables.
@@ -42,16 +41,12 @@ _DRAWS = ("random_", "rng_", "threefry")
 
 @dataclass(frozen=True, eq=False)
 class Front:
-    """`(*constants, *frozen, *x) -> features`, each with a line for each row."""
+    """A step with no state, from `x` to features that each have a line for each row."""
 
     key: Key  # The same for any batch size, and in training as in validation.
-    jaxpr: Any
+    computation: Computation
     constants: tuple[int, ...]  # Those that it reads, of the step's captured arrays and literals.
     frozen: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return size_of(self.jaxpr)
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,9 +163,11 @@ def _cut(ends: _Ends, frozen: Places, other: Callable[[], Step]) -> Parts | None
     constants, weights = (_in_order_of_use(eqns, v) for v in (ends.constants, ends.weights[1]))
     inputs = [*constants, *weights, *ends.x]
     descriptions = tuple(v.description for eqn in eqns if (v := verdicts[id(eqn)]))
+    ends_of_front = (list(weights), ([], []), [], (ends.x,)), (features, ([], []), [])
+    shapes = jax.tree.map(lambda atom: shape_of(atom.aval), ends_of_front)
     front = Front(
         Key(descriptions, wiring(eqns, inputs, features), len(constants), len(weights)),
-        jaxpr_of(ends.step.jaxpr, inputs, features, eqns),
+        computation_of(jaxpr_of(ends.step.jaxpr, inputs, features, eqns), (), *shapes),
         tuple(constants.values()),
         tuple(weights.values()),
     )

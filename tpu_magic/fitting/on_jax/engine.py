@@ -17,7 +17,7 @@ from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_jax.augmentation import compiled_if_exact
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
 from tpu_magic.fitting.on_jax.frozen import take_back, unshare
-from tpu_magic.fitting.on_jax.predicting import predictions, program_for
+from tpu_magic.fitting.on_jax.predicting import prediction_for, predictions
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.upstream.keras_placement import set_layout
 from tpu_magic.upstream.keras_trainer import all_layers
@@ -99,7 +99,7 @@ class JaxEngine:
     def compiled_predictions(self, feed: Feed) -> Iterator[Any] | None:
         if self.obstacle(feed):
             return None
-        program_for(self._model, self._placement, feed.sample(), 1)  # May raise `Untraceable`.
+        prediction_for(self._model, self._placement, feed.sample(), 1)  # May raise `Untraceable`.
         return predictions(self._model, self._placement, feed)
 
     def predict(self, batch: Batch) -> Any:

@@ -1,16 +1,15 @@
 """Running a step's frozen front over all rows once, and saying what prevents that."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import keras
 import numpy as np
 import xxhash
-from jax.extend import core
 from numpy.typing import NDArray
 
+from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.process import cache
 from tpu_magic.common.words import listed
 from tpu_magic.data.device_types import for_device
@@ -18,11 +17,12 @@ from tpu_magic.data.digest import digest_of
 from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.cutting import Front, Parts
 from tpu_magic.fitting.on_jax.frozen import FrozenWeights
-from tpu_magic.fitting.on_jax.on_cpu import compiler_options
-from tpu_magic.fitting.on_jax.programs import settings
+from tpu_magic.fitting.on_jax.programs import Program, settings
 from tpu_magic.fitting.on_jax.state import Placement, shape_of, with_types
 from tpu_magic.fitting.on_jax.tracing import Key, Step
 from tpu_magic.upstream.keras_trainer import all_layers
+
+_NO_LITERALS = np.zeros(0, np.float32)  # A front takes its own among its captured arrays.
 
 
 class Features:
@@ -32,14 +32,14 @@ class Features:
         self, front: Front, constants: Any, weights: FrozenWeights, placement: Placement
     ) -> None:
         self._front, self._weights, self._placement = front, weights, placement
-        values = [*constants[0], *constants[1]]
+        values, inputs = [*constants[0], *constants[1]], front.computation.jaxpr.invars
         self._constants = [
             np.asarray(values[place], variable.aval.dtype)
-            for place, variable in zip(front.constants, front.jaxpr.invars, strict=False)
+            for place, variable in zip(front.constants, inputs, strict=False)
         ]
         labelled = ((repr(array.shape), array) for array in self._constants)
         self._fixed = Key(front.key, digest_of(labelled, xxhash.xxh3_128), settings())
-        self.shapes = tuple(shape_of(variable.aval) for variable in front.jaxpr.outvars)
+        self.shapes = tuple(front.computation.outputs[0])
         self._size = self.shapes[0].shape[0]
 
     @classmethod
@@ -62,6 +62,10 @@ class Features:
     def key(self) -> Hashable:
         return self._fixed, self._weights.digests(self._front.frozen)
 
+    def program(self, rows: int) -> Program:
+        constants = jax.tree.map(shape_of, (self._constants, _NO_LITERALS))
+        return Program(self._front.computation, constants, None, 1, -(-rows // self._size))
+
     def of(self, x: Any) -> list[NDArray[Any]] | None:
         """The features of all rows. None if a row's turn out to depend on its neighbours."""
         mixing = cache("JAX fronts that mix rows")
@@ -69,57 +73,30 @@ class Features:
             return None
         arrays = jax.tree.leaves(x)
         count = arrays[0].shape[0]
-        program = FrontProgram(self._front, -(-count // self._size))
-        compiled = compiler().compiled(program, self._placement)
-        constants = jax.device_put(with_types(self._constants), self._placement.replicated)
-        fixed = [*constants, *self._weights.arrays(self._front.frozen)]
+        placement = self._placement
+        compiled = compiler().compiled(self.program(count), placement)
+        constants = with_types((self._constants, _NO_LITERALS))
+        constants = jax.device_put(constants, placement.replicated)
+        frozen = self._weights.arrays(self._front.frozen)
 
         def start(rows: NDArray[Any]) -> list[jax.Array]:
             rows = np.resize(rows, self._size)
-            return compiled(fixed, with_types([for_device(a[rows], "data") for a in arrays]))
+            batch = (with_types([for_device(array[rows], "data") for array in arrays]),)
+            return compiled(constants, ([], []), [], (batch, frozen), None, np.int32(1))[0]
 
         features = [np.empty((count, *each.shape[1:]), each.dtype) for each in self.shapes]
         batches = np.split(np.arange(count), range(self._size, count, self._size))
         others = np.resize(np.random.default_rng(0).permutation(count), self._size)
-        running = start(batches[0])
-        for rows, following in zip(batches, [*batches[1:], others], strict=True):
-            results, running = running, start(following)  # One call ahead of the host.
-            for whole, part in zip(features, results, strict=True):
-                whole[rows] = np.asarray(part)[: len(rows)]
+        with doing(Activity.COMPUTING_FEATURES):
+            running = start(batches[0])
+            for rows, following in zip(batches, [*batches[1:], others], strict=True):
+                results, running = running, start(following)  # One call ahead of the host.
+                for whole, part in zip(features, results, strict=True):
+                    whole[rows] = np.asarray(part)[: len(rows)]
         if all(_agree(whole[others], part) for whole, part in zip(features, running, strict=True)):
             return features
         mixing[self.key] = True
         return None
-
-
-@dataclass(frozen=True)
-class FrontProgram:
-    """`(fixed, x) -> features`, with the batch split among the devices."""
-
-    front: Front
-    steps: int
-    layout = None
-
-    @property
-    def key(self) -> Key:
-        return Key(self.front.key, *(v.aval for v in self.front.jaxpr.invars), settings())
-
-    def options(self, device: Any, lanes: int = 1) -> dict[str, Any]:
-        return compiler_options(self.front.size, self.steps, device)
-
-    def lower(self, placement: Placement) -> jax.stages.Lowered:
-        jaxpr = self.front.jaxpr
-
-        def run(fixed: list[Any], x: Any) -> Any:
-            return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*fixed, *placement.split(x))
-
-        options: dict[str, Any] = {}
-        if everywhere := placement.replicated:
-            of_batch = placement.of_batch(jaxpr.outvars[0].aval.shape[0])
-            options = {"in_shardings": (everywhere, of_batch), "out_shardings": of_batch}
-        shapes = [shape_of(variable.aval) for variable in jaxpr.invars]
-        fixed = len(self.front.constants) + len(self.front.frozen)
-        return jax.jit(run, **options).lower(shapes[:fixed], shapes[fixed:])
 
 
 def _agree(one: Any, other: Any) -> bool:

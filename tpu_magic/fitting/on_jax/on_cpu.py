@@ -5,7 +5,6 @@ An accelerator needs none of this, and nothing else in the fast path asks for a 
 
 import functools
 import math
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from jax.extend import core
 
 from tpu_magic.fitting.on_jax.tracing import Computation
 from tpu_magic.upstream.names import is_tested
-from tpu_magic.upstream.xla_options import EXTRA_SWITCH, compile_with
+from tpu_magic.upstream.xla_options import EXTRA_SWITCHES
 
 # A CPU states no limit to its memory. It reads the host's arrays as fast as a copy of them, so
 # only small tables are worth copying.
@@ -33,45 +32,50 @@ def is_cpu(device: Any) -> bool:
 
 # How hard the compiler should try, for a program that may run for less time than that takes.
 
-# Unoptimised code takes about 1 ns longer for an element, and saves some 100 ms of compiling.
-_TINY_CALL_ELEMENTS = 60_000_000
-# From about a minute on, the time to compile no longer counts.
-_LONG_CALL_ELEMENTS = 100_000_000_000
+# Unoptimised code takes about 0.4 ns longer for an element, and saves some 130 ms of compiling.
+# Other trials may run the same program, so this is less than where the two meet.
+_TINY_CALL_ELEMENTS = 100_000_000
+# Up to here a call takes about a second, which full optimisation shortens by less than it costs.
+_SHORT_CALL_ELEMENTS = 3_000_000_000
+# From about ten seconds on, the time to compile no longer counts.
+_LONG_CALL_ELEMENTS = 30_000_000_000
 # Up to here, a step's time goes into starting its kernels, which no optimisation shortens.
 _SMALL_STEP_ELEMENTS = 250_000
 
 
-def compiler_options(elements: float, steps: float, device: Any) -> dict[str, Any]:
-    """For a step of that many elements, which one call of `fit` runs `steps` times.
+def compiler_options(computation: Computation, steps: float, device: Any) -> dict[str, Any]:
+    """For a step that one call of `fit` runs `steps` times.
 
     The choice depends on the call alone, and never on a clock or on earlier calls: optimisation
     changes the last bit of a result, and a seeded trial must give the same numbers each time.
     """
-    if not is_cpu(device):
-        return {}
-    if elements * steps >= _LONG_CALL_ELEMENTS:
+    work, is_small = computation.elements * steps, computation.elements < _SMALL_STEP_ELEMENTS
+    if not is_cpu(device) or (work >= _LONG_CALL_ELEMENTS and not is_small):
         return {}
     # Splitting a program among threads costs a third more, and other programs want those cores.
     options = {"xla_cpu_parallel_codegen_split_count": 1, **_plain_emitters(device)}
-    if elements * steps < _TINY_CALL_ELEMENTS:
-        return options | {"xla_backend_optimization_level": 0}
-    if elements < _SMALL_STEP_ELEMENTS:
-        return options | {"xla_backend_optimization_level": 1}
+    if work < _TINY_CALL_ELEMENTS:
+        options["xla_backend_optimization_level"] = 0
+    elif work < _SHORT_CALL_ELEMENTS or is_small:
+        options["xla_backend_optimization_level"] = 1
+    # Unrolling takes a third of the time to compile, and makes an LSTM's step slower by half.
+    if not computation.uses("conv_general_dilated"):
+        options[EXTRA_SWITCHES] = (
+            f"{options.get(EXTRA_SWITCHES, '')} xla_cpu_disable_loop_unrolling"
+        )
     return options
 
 
 @functools.cache
 def _plain_emitters(device: Any) -> dict[str, Any]:
     """XLA's older code generator is several times quicker. Releases differ in how to ask for it."""
-    for option in (
-        {"xla_cpu_use_fusion_emitters": False},
-        {EXTRA_SWITCH: "xla_cpu_disable_new_fusion_emitters"},
-    ):
-        nothing = jax.jit(lambda value: value).lower(jax.device_put(np.int32(0), device))
-        with suppress(jax.errors.JaxRuntimeError, AttributeError, TypeError):
-            compile_with(nothing, option)
-            return option
-    return {}
+    option = {"xla_cpu_use_fusion_emitters": False}
+    nothing = jax.jit(lambda value: value).lower(jax.device_put(np.int32(0), device))
+    try:
+        nothing.compile(option)
+    except jax.errors.JaxRuntimeError:
+        return {EXTRA_SWITCHES: "xla_cpu_disable_new_fusion_emitters"}
+    return option
 
 
 # Loops, in which a CPU runs some operations several times slower than when it is called for each.

@@ -1,4 +1,4 @@
-"""Compiling a step into a program that runs it over many batches. Programs are pure functions."""
+"""A step as a program that runs it over many batches. Programs are pure functions."""
 
 import math
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from tpu_magic.common.process import cache
 from tpu_magic.fitting.on_jax.on_cpu import compiler_options, with_quick_bits
@@ -24,10 +25,17 @@ _DONATE_ABOVE_BYTES = 64 << 20
 class Program:
     """`(constants, weights, metrics, data, rows, count) -> (logs, weights, metrics)`.
 
-    It runs a step on the first `count` lines of row numbers in `rows`, which has `stride` lines.
-    `data` is what it only reads, and lanes share: the table, and the frozen weights. Without a
-    `layout`, the one batch stands in for the table and `rows` is None. A program holds only
-    shapes, so it can be lowered for devices that are not at hand.
+    It runs a traced step on the first `count` lines of row numbers in `rows`, which has `stride`
+    lines. `data` is what it only reads, and lanes share: the table, and the frozen weights.
+
+    Predictions and a frozen base's features read each row once, and have no `layout`. Their batches
+    stand in for the table, `rows` is None, and the logs are the outputs of all steps. Batches and
+    outputs are stacked if `stride` is above 1.
+
+    A program holds only shapes, so it can be lowered for devices that are not at hand:
+
+        program = Program(step.computation, shapes_of_constants, layout, stride=40, steps=800)
+        run = compiler().compiled(program, placement)
     """
 
     computation: Computation  # Of `(constants, frozen, weights, metrics, batch)`.
@@ -68,13 +76,14 @@ class Program:
     @property
     def donates(self) -> bool:
         """Whether it deletes the weights that it is given, when it runs for one evaluation."""
-        return self.weight_bytes > _DONATE_ABOVE_BYTES
+        trainable = self.computation.arguments[1][0]
+        return bool(trainable) and self.weight_bytes > _DONATE_ABOVE_BYTES
 
     def inputs(self) -> tuple[Any, Any, Any]:
         """The shapes of `data`, `rows` and `count`."""
         count, frozen = jax.ShapeDtypeStruct((), np.int32), self.computation.arguments[0]
         if self.layout is None:
-            return (self.batch, frozen), None, count
+            return (self._stacked(self.batch), frozen), None, count
         rows = jax.ShapeDtypeStruct((self.stride, self.batch_size), np.int32)
         return (self.layout.stored(), frozen), rows, count
 
@@ -98,7 +107,7 @@ class Program:
 
             def step(number: Any, carry: Any) -> Any:
                 def of_lane(table: Any, constants: Any, state: Any, rows: Any) -> Any:
-                    batch = table if self.layout is None else self._read(table, rows[number])
+                    batch = self._read(table, rows, number)
                     # A table holds features of fewer bits in the type of all its floats.
                     batch = jax.tree.map(lambda a, like: a.astype(like.dtype), batch, self.batch)
                     batch = jax.tree.map(lambda a: spread(a) if a.ndim else a, batch)
@@ -106,23 +115,18 @@ class Program:
 
                 # Around the loop, `vmap` would go through the step several times.
                 of_all = jax.vmap(of_lane, (0 if own_tables else None, 0, 0, 0))
-                return (of_all if lanes else of_lane)(table, constants, carry[1:], rows)
+                logs, *state = (of_all if lanes else of_lane)(table, constants, carry[1:], rows)
+                if self._stacks:
+                    logs = jax.tree.map(lambda old, new: old.at[number].set(new), carry[0], logs)
+                return logs, *state
 
             if self.stride == 1:
                 return step(0, (None, weights, metrics))
-            shapes = computation.outputs[0]
+            shapes = self._stacked(computation.outputs[0])
             logs = jax.tree.map(lambda log: jnp.zeros(leading + log.shape, log.dtype), shapes)
             return jax.lax.fori_loop(0, n, step, (logs, weights, metrics))
 
         return run
-
-    def _read(self, table: Any, line: jax.Array) -> Any:
-        assert self.layout is not None
-        if not self.is_padded:
-            return self.layout.gather(table, line)
-        is_real = line >= 0
-        batch = self.layout.gather(table, jnp.where(is_real, line, line[0]))
-        return *batch, is_real.sum(dtype=np.int32)
 
     def lower(self, placement: Placement) -> jax.stages.Lowered:
         """For one evaluation, with each batch split among the devices."""
@@ -130,15 +134,37 @@ class Program:
         if self.donates:
             options["donate_argnums"] = 1
         if everywhere := placement.replicated:
-            data = everywhere if self.layout else (placement.of_batch(self.batch_size), everywhere)
-            inputs = (everywhere, everywhere, everywhere, data, everywhere, everywhere)
-            options |= {"in_shardings": inputs, "out_shardings": everywhere}
+            table: Any = everywhere if self.layout else placement.of_batch(self.batch_size)
+            if self._stacks:
+                table = table.update(spec=PartitionSpec(None, *table.spec))
+            options |= {
+                "in_shardings": (*[everywhere] * 3, (table, everywhere), everywhere, everywhere),
+                "out_shardings": (everywhere if self.layout else None, everywhere, everywhere),
+            }
         function = self.function(placement.device, placement.split)
         return jax.jit(function, **options).lower(*self.state, *self.inputs())
 
     def options(self, device: Any, lanes: int = 1) -> dict[str, Any]:
         # They are weighed for a program that many calls of `fit` use, and few groups use lanes.
-        return compiler_options(self.computation.elements, self.steps * max(lanes / 4, 1), device)
+        return compiler_options(self.computation, self.steps * max(lanes / 4, 1), device)
+
+    @property
+    def _stacks(self) -> bool:
+        return self.layout is None and self.stride > 1
+
+    def _stacked(self, shapes: Any) -> Any:
+        leading = (self.stride,) if self._stacks else ()
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(leading + a.shape, a.dtype), shapes)
+
+    def _read(self, table: Any, rows: Any, number: Any) -> Any:
+        if self.layout is None:
+            return jax.tree.map(lambda array: array[number], table) if self._stacks else table
+        line = rows[number]
+        if not self.is_padded:
+            return self.layout.gather(table, line)
+        is_real = line >= 0
+        batch = self.layout.gather(table, jnp.where(is_real, line, line[0]))
+        return *batch, is_real.sum(dtype=np.int32)
 
 
 def bytes_of(arrays: Any) -> int:

@@ -60,12 +60,13 @@ class Computation:
 
     @cached_property
     def elements(self) -> float:
-        """A rough measure of the work. A loop may run for any time."""
-        return math.inf if self.uses("while") or self.uses("scan") else self.size
+        """A rough measure of the work. A loop of unknown length may run for any time."""
+        return math.inf if self.uses("while") else _elements(self.jaxpr)
 
     @cached_property
     def size(self) -> int:
-        return size_of(self.jaxpr)
+        """The sizes of all operations, summed, with those of a loop counted once."""
+        return sum(map(_size, equations(self.jaxpr)))
 
     def uses(self, primitive: str) -> bool:
         return primitive in self._primitives
@@ -163,13 +164,16 @@ def parameters(eqn: Any) -> dict[str, Any]:
     return {name: value for name, value in eqn.params.items() if name not in _DERIVATIVE_RULES}
 
 
-def size_of(jaxpr: Any) -> int:
-    """The sizes of all operations, summed, with those of a loop counted once."""
-    total = 0
-    for eqn in equations(jaxpr):
-        shapes = (getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars))
-        total += max(map(math.prod, shapes), default=0)
-    return total
+def _elements(jaxpr: Any) -> int:
+    return sum(
+        _size(eqn) + eqn.params.get("length", 1) * sum(map(_elements, inner_jaxprs(eqn)))
+        for eqn in jaxpr.eqns
+    )
+
+
+def _size(eqn: Any) -> int:
+    shapes = (getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars))
+    return max(map(math.prod, shapes), default=0)
 
 
 def _is_liftable(atom: Any) -> bool:
