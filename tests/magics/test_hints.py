@@ -1,10 +1,15 @@
 """The errors are the installed libraries' own, so a change in their wording shows here."""
 
+import re
+from contextlib import nullcontext
+from operator import attrgetter
+
 import numpy as np
 import pytest
 
-from tpu_magic import TpuMagicError
+from tpu_magic import TpuMagicError, scan
 from tpu_magic.common.hints import hint_for
+from tpu_magic.common.spellings import SPELLINGS
 
 LEFTOVERS = {
     "keras.losses.get('logcosh')": "'log_cosh'",
@@ -18,6 +23,17 @@ LEFTOVERS = {
     "{'val_accuracy': 1}['val_acc']": "'val_accuracy', not 'val_acc'",
     "{'accuracy': 1}['acc']": "'accuracy', not 'acc'",
     "{}['COLAB_TPU_ADDR']": "old TPU set-up code",
+    "from keras.utils import np_utils": "keras.utils.to_categorical",
+    "import keras.wrappers.scikit_learn": "SKLearnClassifier",
+    "import keras.preprocessing.text": "TextVectorization",
+    "keras.preprocessing.image.ImageDataGenerator": "image_dataset_from_directory",
+    "keras.layers.Dense(1, batch_input_shape=(1, 1))": "batch_shape=",
+    "keras.callbacks.ModelCheckpoint('a.hdf5')": "`.keras`",
+    "model.save_weights('a.h5')": "`.weights.h5`",
+    "model.reset_states()": "layer.reset_state()",
+    "import talos.model.layers": "from talos.utils import hidden_layers",
+    "from talos import live": "TrainingPlot",
+    "from talos.metrics.keras_metrics import fmeasure_acc": "f1score",
 }
 
 
@@ -91,3 +107,43 @@ def test_a_wrapped_error_gets_the_hint_of_its_cause():
 )
 def test_other_errors_get_none(error):
     assert hint_for(error) is None
+
+
+@pytest.mark.filterwarnings("ignore:Argument `decay`")
+@pytest.mark.parametrize("decay", [0.0, 0.5])
+@pytest.mark.parametrize("among_params", [False, True])
+def test_a_scan_refuses_a_decay_that_keras_ignores(runtime, tmp_path, decay, among_params):
+    import keras
+
+    def model(x, y, x_val, y_val, params):
+        net = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        net.compile(params["optimizer"] or keras.optimizers.SGD(decay=decay), "mse")
+        return net.fit(x, y, validation_data=(x_val, y_val)), net
+
+    x = np.arange(20.0)[:, None] / 20
+    refusal = pytest.raises(TpuMagicError, match="InverseTimeDecay") if decay else nullcontext()
+    with runtime.scope(), refusal:
+        params = {"optimizer": [keras.optimizers.SGD(decay=decay) if among_params else None]}
+        scan(x, x, params, model, "decay", directory=tmp_path)
+
+
+def test_the_cure_for_decay_gives_the_rates_of_keras_2():
+    import keras
+
+    schedule = keras.optimizers.schedules.InverseTimeDecay(0.1, 1, 0.5)
+    assert float(schedule(7)) == pytest.approx(0.1 / (1 + 0.5 * 7))
+
+
+def test_each_name_that_a_cure_gives_exists(runtime):
+    import keras
+    import talos
+
+    cures = [spelling.cure for spelling in SPELLINGS if spelling.code]
+    for name in ["mean", "sum", "cast", "one_hot", "argmax", "expand_dims", "binary_crossentropy"]:
+        with pytest.raises(AttributeError) as caught:
+            getattr(keras.backend, name)
+        cures.append(hint_for(caught.value))
+    for cure in cures:
+        advice = re.sub(r"`[\w.{}]+` is gone", "", cure)
+        for package, path in re.findall(r"\b(keras|talos)\.([\w.]*\w)[`(]", advice):
+            assert attrgetter(path)({"keras": keras, "talos": talos}[package]), cure
