@@ -57,7 +57,7 @@ def recurrent(x_train, y_train, x_val, y_val, params):
     model.add(keras.layers.Dense(1))
     model.compile(keras.optimizers.SGD(«0.1, decay=0.5|DECAYING»), error)
     path = str(tpu_magic.trial().folder) + '/best.«hdf5¦keras»'
-    saver = keras.callbacks.ModelCheckpoint(path«|»)
+    saver = keras.callbacks.ModelCheckpoint(«path|path»)
     out = model.fit(x_train, y_train, validation_data=(x_val, y_val), callbacks=[saver])
     model.«reset_states|layers[0].reset_state»()
     return out, model

@@ -109,7 +109,7 @@ _SCAN = r"talos\.(?:scan\.Scan\.)?Scan|tpu_magic\.(?:[\w.]+\.)?scan"
 # Talos's users call the class that they take from `params`.
 _OPTIMIZER = r"keras\.optimizers\.(?!schedules)[\w.]+|\?\w+\['(?i:opt|optim|\w*optimi[sz]ers?)'\]"
 _LAYER = r"keras\.layers\.(?![\w.]*Input)[\w.]+"
-_MODEL = r"(?:keras\.[\w.]*(?:Sequential|Model|load_model)\(\)|\?(?:self\.)?model)"
+_MODEL = r"(?:keras\.[\w.]*(?:Sequential|Model|load_model)\(\)|\?(?:self\.)?\w*model\d*)"
 _CHECKPOINT = r"keras\.callbacks\.[\w.]*ModelCheckpoint"
 _SAME_IN_OPS = (
     "abs|all|any|cast|clip|cos|cumsum|dot|equal|exp|greater|greater_equal|less|less_equal|log|max"
@@ -185,7 +185,7 @@ _OF_KERAS = (
         "Keras 3 has no `predict_classes`: write `model.predict(x).argmax(axis=-1)`, or "
         "`model.predict(x) > 0.5` for a single output.",
         r"has no attribute 'predict_classes'",
-        [Code(rf"{_MODEL}\.predict_classes")],
+        [Code(r".*\.predict_classes")],
     ),
     Spelling(
         "Keras 3 has no `predict_proba`: write `predict`.",
@@ -200,7 +200,7 @@ _OF_KERAS = (
     Spelling(
         "`fit` takes `epochs=`, not `nb_epoch=`.",
         r"unexpected keyword argument 'nb_epoch'",
-        [Code(rf"{_MODEL}\.fit(?:_generator)?", "nb_epoch")],
+        [Code(r".*\.fit(?:_generator)?", "nb_epoch")],
     ),
     Spelling(
         "`{0}=` belongs to `keras.utils.PyDataset` now: delete it here.",
@@ -240,8 +240,8 @@ _OF_KERAS = (
         "The name of a file of weights alone ends in `.weights.h5`.",
         r"filename must end in `\.weights\.h5`",
         [
-            Code(rf"{_MODEL}\.save_weights", "|filepath", r".*(?:\.hdf5|\w(?<!\.weights)\.h5)"),
-            Code(_CHECKPOINT, "weights_filepath", r".*\w(?<!\.weights)\.h5"),
+            Code(rf"{_MODEL}\.save_weights", "|filepath", r".*(?:\.hdf5|(?<!\.weights)\.h5)"),
+            Code(_CHECKPOINT, "weights_filepath", r".*(?<!\.weights)\.h5"),
         ],
     ),
     Spelling(

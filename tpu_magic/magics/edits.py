@@ -1,6 +1,7 @@
 """All the edits that a cell needs, once it has failed on one old spelling."""
 
 import ast
+import inspect
 import linecache
 import os
 import sys
@@ -47,7 +48,7 @@ class _Program:
 
     def add_frame(self, frame: FrameType, line: int) -> None:
         source = self._source(frame.f_code.co_filename, frame.f_globals)
-        if frame.f_code.co_name == "<module>":
+        if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # It is no function.
             source.is_whole = True
         else:
             source.functions |= _function_at(source.tree, line)
