@@ -135,7 +135,7 @@ class Board:
         deadline = self.heading.deadline
         limits = [self.progress.seconds_left, deadline and deadline - time.time()]
         left = min((limit for limit in limits if limit is not None), default=0)
-        return left if left > 0 and not self.finished else None
+        return max(left, 1) if left > 0 and not self.finished else None
 
     def share_done(self) -> float:
         """For a bar. Trials that train together end together, so their count would stand still."""

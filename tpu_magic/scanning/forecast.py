@@ -108,16 +108,17 @@ class Forecast:
             return Progress(self._shown_activity())
         later = max(0, self.confirmations) + EVALUATIONS_IN_A_REFIT * self._refits
         fresh = queued + ((searched or 0) if self._is_searching else 0)
-        starts, compiles = fresh + later, fresh + later + self._not_begun
+        starts, compiles = fresh + later + self._is_starting, fresh + later + self._not_begun
         # Pruning and early stopping will go on as they have, except that finalists are not pruned.
         planned = self._epochs_run + self._epochs_spared
         kept = self._epochs_run / planned if planned else 1.0
         length = self._epochs_run / self._ended if self._ended else self._longest
-        epochs = kept * self._epochs_planned + (fresh + self._not_begun) * length
+        epochs = kept * self._epochs_planned + fresh * length
+        epochs += self._not_begun * (length if self._is_searching else self._longest)
         epochs += later * self._longest + starts + len(self._running)
         stages = {self._start: starts, self._compile: compiles, self._train: epochs}
         share = sum(stage.count / max(1, stage.count + n) for stage, n in stages.items()) / 3
-        if not self._start.count:
+        if self._start.count < 2 and not self._train.count:  # The first start pays for imports.
             return Progress(self._shown_activity(), share)
         if self._train.count:
             seconds = sum(stage.seconds_each() * steps for stage, steps in stages.items())
@@ -127,12 +128,14 @@ class Forecast:
             seconds = each * starts + (compiling + _TRAINING_GUESS * each) * compiles
         return Progress(self._shown_activity(), share, seconds)
 
-    def _shown_activity(self) -> Activity:
+    def _shown_activity(self) -> Activity | None:
         """The moments between two waits of one kind are not worth a word."""
         if self._activity is not Activity.TRAINING:
             return self._activity
         if self._is_starting and len(self._running) > 1:
             return Activity.COMPILING
+        if self._is_starting and not (self._last_stretch or self._train.count):
+            return None
         return Activity.WAITING_FOR_DATA if self._is_starved else Activity.TRAINING
 
     def _step(self, key: int) -> _Running:
