@@ -59,3 +59,15 @@ def test_every_phase_is_named_and_has_a_time_left(monkeypatch):
         last = [progress for text, progress in said if text.startswith(phase)][-1]
         assert last.seconds_left > 0
         assert 0 < last.share < 1
+
+
+@pytest.mark.parametrize(
+    ("waited", "shown"), [(3, Activity.WAITING_FOR_DATA), (0.1, Activity.TRAINING)]
+)
+def test_between_two_chunks_the_activity_is_the_one_that_takes_longer(waited, shown):
+    now = [0.0]
+    forecast = Forecast(0, refits=False, clock=lambda: now[0])
+    for seconds, activity in [(1, Activity.WAITING_FOR_DATA), (waited, Activity.TRAINING)]:
+        now[0] += seconds
+        forecast.note_activity(activity)
+    assert forecast.progress(0, 0).activity is shown

@@ -134,5 +134,8 @@ class Runner(Protocol):
 
     def submit(self, evaluation: Evaluation) -> None: ...
 
-    def wait(self) -> tuple[int, Outcome]:
-        """Block until a submitted evaluation ends, and return its key and outcome."""
+    def wait(self) -> tuple[int, Outcome] | None:
+        """Block until a submitted evaluation ends, and return its key and outcome.
+
+        None if it has no outcome to hand on yet, but may have room again.
+        """

@@ -122,10 +122,12 @@ class Loop(ExitStack):
                 return
             self._show_progress()
             with reporting_to(self._note_activity):
-                key, outcome = self.runner.wait()
-            self._in_flight[key].outcome = outcome
-            self.budget.note_end(key)
-            self.forecast.note_end(key)
+                ended = self.runner.wait()
+            if ended is not None:
+                key, outcome = ended
+                self._in_flight[key].outcome = outcome
+                self.budget.note_end(key)
+                self.forecast.note_end(key)
 
     def submit(
         self,
