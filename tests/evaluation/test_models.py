@@ -81,8 +81,7 @@ def test_each_trial_records_its_times_and_its_path(scanned):
 @pytest.mark.once
 def test_a_callback_that_slows_the_trials_is_named():
     def model(x_train, y_train, x_val, y_val, params):
-        callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
-        callback.on_train_batch_begin = lambda batch, logs: None
+        callback = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: str(logs))
         return linear_model().fit(X, Y, batch_size=24, callbacks=[callback], verbose=0), None
 
     _, said = noticing(model, {"a": [1]}, metric="loss")

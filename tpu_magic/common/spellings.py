@@ -20,7 +20,7 @@ class Use:
     is_bare: bool = False  # A variable alone, which spells no path.
 
 
-@dataclass(frozen=True)
+@dataclass  # Not frozen, because `%autoreload` sets the class of live instances.
 class Code:
     """A regular expression for each field of a `Use`."""
 
@@ -44,7 +44,7 @@ class Code:
         return any(self.words_in(use) is not None for use in uses)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Spelling:
     """An old spelling: its cure, the error that it causes, and the ways that it looks in code.
 

@@ -6,6 +6,9 @@ from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
 
+# Its frame stands between the user and each error of an optimizer's arguments, and only looks on.
+_ONLOOKER = "tpu_magic.fitting.ignored_decay"
+
 
 def drop_our_frames(error: BaseException, notebook_globals: dict[str, Any]) -> None:
     """Unlink the frames of ours that only lead to the notebook's code, or to a refusal.
@@ -27,7 +30,8 @@ def drop_our_frames(error: BaseException, notebook_globals: dict[str, Any]) -> N
         error.__cause__ = error.__context__ = None
     for entry in reversed(below):
         dropping |= entry.tb_frame.f_globals is notebook_globals
-        if not (dropping and _is_ours(entry)):
+        looks_on = entry.tb_frame.f_globals.get("__name__") == _ONLOOKER
+        if not (looks_on or (dropping and _is_ours(entry))):
             kept.insert(1, entry)
     for outer, inner in zip_longest(kept, kept[1:]):
         outer.tb_next = inner
