@@ -98,8 +98,8 @@ def test_what_mixes_rows_ends_the_front(mixing, rows):
         return train(head_on(base_of(mixer)), X[:count], Y[:count], 1, validation_data=None)
 
     as_in_keras(run)
-    is_seen_in_the_trace = mixing in ("by the largest value", "with the rows before")
-    assert rows == ([(16, [(6, 6, 16)])] if is_seen_in_the_trace else [])
+    seen_in_the_trace = [(20 if mixing == "by the batch size" else 16, [(6, 6, 16)])]
+    assert rows == ([] if mixing == "in another order" else seen_in_the_trace)
 
 
 @pytest.mark.once
@@ -166,19 +166,19 @@ def test_only_the_features_must_be_within_the_budget(budget, is_kept, rows, monk
 def test_running_out_of_memory_falls_back_on_whole_steps(when, rows, monkeypatch):
     from tpu_magic.fitting.on_jax import features, requests
 
-    failures, run = [], requests.Alone.run
+    failures, run = [], requests.Executor._start
 
     def fail(*_):
         failures.append(when)
         raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
-    def fail_on_a_table(self, request):
-        return fail() if isinstance(request.calls, list) else run(self, request)
+    def fail_on_a_table(self, work):
+        return fail() if work.request.table else run(self, work)
 
     if when == "in the front":
         monkeypatch.setattr(features.Features, "of", fail)
     else:
-        monkeypatch.setattr(requests.Alone, "run", fail_on_a_table)
+        monkeypatch.setattr(requests.Executor, "_start", fail_on_a_table)
         monkeypatch.setattr("tpu_magic.fitting.on_jax.frozen.MIN_BYTES", 0)
     as_in_keras(on_16_rows)
     assert failures == [when]

@@ -9,7 +9,7 @@ import numpy as np
 from support.fitting import assert_close, on, rows_of
 
 from tpu_magic.data.splits import ScanData, Split, Splits
-from tpu_magic.evaluation.runner import Evaluation, Setup
+from tpu_magic.evaluation.runner import ActivityChanged, Evaluation, Setup
 from tpu_magic.evaluation.together import open_together
 
 X, Y, _ = rows_of(44)
@@ -81,6 +81,8 @@ def run(function, points=RATES, together="auto", devices=1, data=None, folds=(),
     outcomes, events = {}, []
 
     def hear(key, event):
+        if isinstance(event, ActivityChanged):
+            return False
         events.append((key, event))
         return bool(listener and listener(key, event))
 
@@ -88,9 +90,10 @@ def run(function, points=RATES, together="auto", devices=1, data=None, folds=(),
         while len(outcomes) < len(points):
             while waiting and runner.has_room:
                 runner.submit(waiting.pop(0))
-            key, outcome = runner.wait()
-            assert key not in outcomes
-            outcomes[key] = outcome
+            if ended := runner.wait():
+                key, outcome = ended
+                assert key not in outcomes
+                outcomes[key] = outcome
     return Ran([outcomes[key] for key in sorted(outcomes)], runner.together, runner.note, events)
 
 

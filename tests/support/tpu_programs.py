@@ -19,7 +19,7 @@ from tpu_magic.fitting.array_feeds import ScoringRows, TrainingRows
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.on_jax import resident
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
-from tpu_magic.fitting.on_jax.requests import gatherer
+from tpu_magic.fitting.on_jax.requests import Executor
 from tpu_magic.fitting.on_jax.state import Placement
 
 # Each is (the shape of x, its type), with one class label for each row.
@@ -95,10 +95,8 @@ def fit_programs(model, placement, batch_size, training, validation=None):
         feeds["test"] = ScoringRows(validation, batch_size, None, 10)
     build(model, feeds["train"].sample())
     passes = JaxPasses(model, placement)
-    # As in a scan, where a program is compiled only once its width is known.
-    token = gatherer.set(lambda request: None)
-    passes.prepare(feeds)
-    gatherer.reset(token)
+    with mock.patch.object(Executor, "expect"):  # They could not be compiled for these devices.
+        passes.prepare(feeds)
     return passes.programs()
 
 

@@ -59,7 +59,7 @@ def test_trials_together_fit_and_exchange_nothing(body, tpu, width):
         (program,) = fit_programs(model, placement, 16, rows)
         widths = Widths(program, placement, None)
         assert widths.most >= width
-        compiled = widths.compiled(program, width)  # None if it is beyond the budget.
+        compiled = widths.compiled(program, width)  # It raises if it is beyond the budget.
     assert collectives(compiled) == []
     assert compiled.memory_analysis().temp_size_in_bytes < rows.nbytes  # No copy for each trial.
 

@@ -65,7 +65,7 @@ def test_a_group_that_runs_out_of_memory_is_narrowed(monkeypatch, fitting):
     finish = group.GroupPass.finish
 
     def short_of_memory(self):
-        if self._width > fitting:
+        if self._form.width > fitting:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return finish(self)
 
@@ -79,18 +79,21 @@ def test_a_group_that_runs_out_of_memory_is_narrowed(monkeypatch, fitting):
 def test_the_ordinary_path_and_other_programs_go_side_by_side_with_a_group():
     def function(*arguments):
         *data, params = arguments
-        model = network(params)
+        model = network(params, *[keras.layers.ReLU()] * params.get("deeper", 0))
         callbacks = (
-            [keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)]
+            [keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: list(logs))]
             if params.get("ordinary")
             else []
         )
-        return fit(model, data, callbacks=callbacks, batch_size=params.get("batch", 16)), model
+        return fit(model, data, callbacks=callbacks), model
 
-    points = [FOUR[0], FOUR[1] | {"ordinary": True}, FOUR[2] | {"batch": 32}, *FOUR[2:]]
+    points = [FOUR[0], FOUR[1] | {"ordinary": True}, FOUR[2] | {"deeper": 1}, *FOUR[2:]]
     ran = run(function, points)
+    assert ran.together == 1  # So few steps do not repay lanes.
+    assert_agree(ran, alone := run(function, points, 1))
+    ran = run(function, points, together=5)
     assert ran.together == 3
-    assert_agree(ran, run(function, points, 1))
+    assert_agree(ran, alone)
 
 
 def test_models_of_keras_s_own_parts_are_still_traced_once(monkeypatch):

@@ -4,15 +4,18 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import replace
+from functools import partial
 
 from tpu_magic.common.notices import muted
 from tpu_magic.evaluation.evaluating import Evaluator
 from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Setup
 from tpu_magic.evaluation.together.effects import EffectGuard
 from tpu_magic.evaluation.together.output import routing
-from tpu_magic.evaluation.together.pausing import PausingObserver
+from tpu_magic.evaluation.together.pausing import PausingObserver, SharingExecutor
 from tpu_magic.evaluation.together.process_state import StateSwitcher
-from tpu_magic.evaluation.together.scheduler import Room, Scheduler
+from tpu_magic.evaluation.together.readings import Readings
+from tpu_magic.evaluation.together.room import Room
+from tpu_magic.evaluation.together.scheduler import Scheduler
 from tpu_magic.evaluation.together.task import (
     Abandoned,
     AwaitsPass,
@@ -24,8 +27,7 @@ from tpu_magic.evaluation.together.task import (
 )
 from tpu_magic.evaluation.together.task_queue import TaskQueue
 from tpu_magic.evaluation.together.values import Unwatchable, ValueGuard
-from tpu_magic.fitting.engine import Logs
-from tpu_magic.fitting.on_jax.requests import gatherer
+from tpu_magic.fitting.on_jax.requests import executor_type
 from tpu_magic.fitting.on_jax.stacks import Stacks
 from tpu_magic.fitting.on_jax.state import Placement
 
@@ -34,7 +36,7 @@ class TogetherRunner:
     """The `Runner` that interleaves evaluations on one thread, so that they can share device calls.
 
     `submit` runs a new task until its first pass over the data. `wait` lets the scheduler run the
-    passes that wait, and resumes each task with its logs, until one has an outcome to hand on.
+    passes that wait, and resumes their tasks, until one has an outcome to hand on.
     After each turn, the guards look for something that the tasks have shared.
     """
 
@@ -52,7 +54,9 @@ class TogetherRunner:
         self._values: ValueGuard | None = None
         self._switcher = StateSwitcher(evaluator.shared_models, evaluator.shared_callbacks)
         self._outside = self._switcher.save()  # The state of the scan itself.
-        self._replies: deque[tuple[Task, Logs | None]] = deque()
+        self._readings = Readings()
+        self._due: deque[Task] = deque()  # The scheduler has let them go on.
+        self._one_has_ended = False
 
     @contextmanager
     def opened(self) -> Iterator["TogetherRunner"]:
@@ -82,10 +86,10 @@ class TogetherRunner:
         queue = self._queue
         if not queue.tasks and not queue.pending:
             return True
-        if queue.reason or self._replies or self._deliverable():
+        if queue.reason or self._due or self._deliverable():
             return False
         is_training = isinstance(queue.tasks[0].state, AwaitsPass)
-        return is_training and self._room.admits([task.state for task in queue.live()])
+        return is_training and self._room.admits([task.state for task in queue.tasks])
 
     def submit(self, evaluation: Evaluation) -> None:
         queue = self._queue
@@ -96,10 +100,15 @@ class TogetherRunner:
                 queue.pending.append(evaluation)
             else:
                 self._begin(queue.start(evaluation, self._run))
+                self._switcher.install(self._outside)
+                self._scheduler.look_ahead()
 
-    def wait(self) -> tuple[int, Outcome]:
+    def wait(self) -> tuple[int, Outcome] | None:
+        self._one_has_ended = False
         with self._taking_turns():
             while (ready := self._deliverable()) is None:
+                if self._one_has_ended and not self._due:
+                    return None  # It waits for an older one, and another may take its place.
                 self._advance()
             task, outcome = ready
             # A global callback ends up as the last evaluation has left it.
@@ -124,18 +133,19 @@ class TogetherRunner:
             self._begin(self._queue.retry_oldest(self._run_again))
         elif isinstance(first.state, AwaitsTurn):
             self._resume(first)
-        elif self._replies:
-            self._reply()
+        elif self._due:
+            self._go_on()
         else:
             self._switcher.install(self._outside)
-            self._replies.extend(self._scheduler.step())
+            self._due.extend(self._scheduler.step())
             self._room.training_went_on()
 
-    def _reply(self) -> None:
-        """Hand out the logs of a pass, for as long as that only leads to the next pass."""
-        while self._replies:
-            task, logs = self._replies.popleft()
-            self._resume(task, logs)
+    def _go_on(self) -> None:
+        """Resume the tasks that are due, for as long as that only leads to their next pass."""
+        while self._due:
+            task = self._due.popleft()
+            task.has_trained = True
+            self._resume(task)
             if not isinstance(task.state, AwaitsPass):
                 return
 
@@ -170,7 +180,7 @@ class TogetherRunner:
         queue = self._queue
         observer = PausingObserver(task, queue, self._scheduler, self._switcher, self._effects)
         if may_pause and not queue.reason:
-            gatherer.set(observer.gather)
+            executor_type.set(partial(SharingExecutor, observer, self._readings))
         # A younger one may start again. Its output is then dropped, but would count as said.
         with nullcontext() if queue.is_oldest(task) else muted():
             outcome = self._evaluator.run(task.evaluation, self._tell, observer)
@@ -192,14 +202,14 @@ class TogetherRunner:
             self._effects.begin(task)
         self._resume(task)
 
-    def _resume(self, task: Task, reply: Logs | None = None) -> None:
+    def _resume(self, task: Task) -> None:
         queue = self._queue
         is_oldest = queue.is_oldest(task)
         if is_oldest and self._values and self._values.is_overdue:
             self._look_for_changes(by_oldest=False, may_put_off=False)
         if queue.is_alone(task):
             self._values = None  # Alone, it may change what it likes.
-        if not self._switch(task, reply):
+        if not self._switch(task):
             self._look_for_changes(by_oldest=is_oldest, may_put_off=not is_oldest)
         if isinstance(task.state, AwaitsPass):
             self._scheduler.add(task, task.state)
@@ -207,6 +217,7 @@ class TogetherRunner:
             self._finish(task, task.state.outcome)
 
     def _finish(self, task: Task, outcome: Outcome) -> None:
+        self._one_has_ended = True
         self._scheduler.release(task)
         self._switcher.install(self._outside)
         if outcome.result.status == "failed" and self._effects and task.had_company:
@@ -214,13 +225,13 @@ class TogetherRunner:
             self._discard(task)
         self._queue.show_output()
 
-    def _switch(self, task: Task, reply: Logs | None = None) -> bool:
+    def _switch(self, task: Task) -> bool:
         """Run the task until it pauses or ends. True if none of the user's code ran."""
         self._switcher.install(task.process_state)
         was_quiet = False
         try:
             with self._queue.running(task):
-                task.resume(reply)
+                task.resume()
             was_quiet = isinstance(task.state, AwaitsPass) and task.state.was_quiet
         finally:
             task.process_state = self._switcher.take_out(was_quiet=was_quiet)
@@ -255,7 +266,7 @@ class TogetherRunner:
             self._effects.undo(task)
 
     def _unwind(self, tasks: list[Task]) -> None:
-        self._replies = deque(pair for pair in self._replies if pair[0] not in tasks)
+        self._due = deque(task for task in self._due if task not in tasks)
         for task in tasks:
             if task.is_live:
                 self._switch(task)
@@ -265,7 +276,7 @@ class TogetherRunner:
         queue = self._queue
         tasks = list(queue.live())
         for task in tasks:
-            task.state = Unwinding(error if self._scheduler.has_trained(task) else Abandoned)
+            task.state = Unwinding(error if task.has_trained else Abandoned)
         with self._taking_turns():
             self._start_again(by_oldest=True)
             self._unwind(tasks)

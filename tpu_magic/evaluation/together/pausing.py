@@ -1,7 +1,7 @@
 """Where an evaluation pauses for the others, and where it must not."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,17 @@ from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.together.code_checks import open_block
 from tpu_magic.evaluation.together.effects import EffectGuard
 from tpu_magic.evaluation.together.process_state import StateSwitcher
+from tpu_magic.evaluation.together.readings import Readings
 from tpu_magic.evaluation.together.scheduler import Scheduler
-from tpu_magic.evaluation.together.task import AwaitsPass, AwaitsTurn, Task
+from tpu_magic.evaluation.together.task import AwaitsPass, AwaitsTurn, Position, Task
 from tpu_magic.evaluation.together.task_queue import TaskQueue
 from tpu_magic.fitting.callbacks import runs_users_code
 from tpu_magic.fitting.context import FitObserver, RunningFit
 from tpu_magic.fitting.engine import Logs
-from tpu_magic.fitting.on_jax.requests import Request
-from tpu_magic.fitting.on_jax.widths import obstacle
+from tpu_magic.fitting.on_jax.programs import Program
+from tpu_magic.fitting.on_jax.requests import Executor, Request, Work
+from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.fitting.on_jax.widths import Widths, obstacle
 
 
 @dataclass
@@ -35,6 +38,7 @@ class PausingObserver(FitObserver):
     def __post_init__(self) -> None:
         self._is_in_fit = self._has_own_callbacks = self._asked_in_epoch = False
         self._is_quiet = False  # Whether only Keras's code and ours has run since its last pass.
+        self._alone_with: Widths | None = None  # The program that it was last told to run itself.
 
     @contextmanager
     def running(self, fit: RunningFit) -> Iterator[list[Callback]]:
@@ -48,27 +52,46 @@ class PausingObserver(FitObserver):
         finally:
             self._is_in_fit = self._is_quiet = False
 
-    def gather(self, request: Request) -> Logs | None:
-        """Pause until the pass has run with others, or return None if it is to run alone."""
-        task, queue = self.task, self.queue
-        self._asked_in_epoch |= request.phase == "train"
-        if reason := queue.reason or obstacle(request):
-            queue.obstacle = queue.obstacle or reason
-            return self._wait(AwaitsTurn())
-        widths = self.scheduler.widths_for(task, request)
-        if widths.most == 1:
-            queue.obstacle = queue.obstacle or widths.reason
-            return self._wait(AwaitsTurn(widths))
-        logs = self._wait(AwaitsPass(request, widths, self._is_quiet))
+    def must_wait_turn(self, work: Work) -> bool:
+        """Whether the pass that starts with `work` cannot run beside others."""
+        self._asked_in_epoch |= work.request.phase == "train"
+        if reason := self.queue.reason or obstacle(work.program) or self._taken(work.request):
+            self.queue.obstacle = self.queue.obstacle or reason
+        return bool(reason)
+
+    def wait_turn(self) -> None:
+        self._wait(AwaitsTurn())
+
+    def share(self, work: Work, position: Position | None) -> Logs | None:
+        """Pause until the work has run in a lane. Without logs, it is the caller's to run."""
+        task, queue, request = self.task, self.queue, work.request
+        widths = self.scheduler.widths_for(task, work)
+        source = request.batches.source
+        self._is_quiet &= not (source and source.is_python)
+        state = AwaitsPass(work, widths, self._is_quiet, position)
+        # The oldest would be told the same again, and nothing can start while it runs.
+        if widths is self._alone_with and position is None and next(queue.live()) is task:
+            self._is_quiet = False
+            return None
+        self._wait(state)
+        self._alone_with = widths if state.logs is None else None
         if request.phase == "train":
             queue.programs.add(widths)
             key = task.evaluation.key
-            queue.in_lanes[key] = queue.in_lanes.get(key, False) or logs is not None
-        if logs is not None and request.progress:
-            steps = sum(len(call.rows) for call in request.calls if call.rows is not None)
-            request.progress(steps - 1, logs)
+            queue.in_lanes[key] = queue.in_lanes.get(key, False) or state.logs is not None
+            queue.obstacle = queue.obstacle or (widths.reason if widths.most == 1 else "")
         self._is_quiet = self._is_in_fit and request.is_stock and not self._has_own_callbacks
-        return logs
+        return state.logs
+
+    def _taken(self, request: Request) -> str | None:
+        """Each batch of an iterator goes to one reader, so the order of reading decides."""
+        source = request.batches.source
+        if source is None or request.batches.can_start_again:
+            return None
+        first = self.queue.iterators.get(source.stream)
+        if first is None or not first.is_live:
+            first = self.queue.iterators[source.stream] = self.task
+        return None if first is self.task else "they read one iterator"
 
     def _end_epoch(self, progress: Progress) -> None:
         if self.effects and (reason := progress.obstacle):
@@ -77,29 +100,74 @@ class PausingObserver(FitObserver):
             self._wait(AwaitsTurn())
         self._asked_in_epoch = False
 
-    def _wait(self, state: AwaitsPass | AwaitsTurn) -> Logs | None:
+    def _wait(self, state: AwaitsPass | AwaitsTurn) -> None:
         """The only place where an evaluation pauses."""
         task, queue = self.task, self.queue
         task.stop_if_unwinding()
         was_quiet, self._is_quiet = self._is_quiet, False
         if isinstance(state, AwaitsTurn) and next(queue.live()) is task:
-            return None
+            return
         if not was_quiet and (reason := self._reason_not_to_pause(state)):
             queue.abandon_younger(reason)
-            return None
-        return task.pause(state, is_in_fit=self._is_in_fit)
+            return
+        task.pause(state, is_in_fit=self._is_in_fit)
 
     def _reason_not_to_pause(self, state: AwaitsPass | AwaitsTurn) -> str | None:
         """What the others would meet, and could not be kept from."""
         if reason := self.switcher.changed_option():
             return reason
-        trained = state.request.changing() if isinstance(state, AwaitsPass) else ()
+        trained = state.work.request.changing() if isinstance(state, AwaitsPass) else ()
         if name := self.switcher.models.changed_by(trained):
             return f"they change `{name}`"
         # It may hold a lock, or a setting that the blocks would put back in the wrong order.
         if self.effects and (block := open_block()):
             return f"they train inside `with {block}`"
         return None
+
+
+class SharingExecutor(Executor):
+    """Pauses at each chunk, and lets the scheduler decide whether it runs in a lane or alone."""
+
+    may_share = True
+
+    def __init__(self, pauses: PausingObserver, readings: Readings, placement: Placement) -> None:
+        super().__init__(placement)
+        self._pauses, self._readings = pauses, readings
+        self._waits_turn = False
+        self._stream: int | None = None
+        self._position: Position | None = None
+
+    def expect(self, programs: Iterable[Program]) -> None:
+        """It is too early to know their devices and lanes."""
+
+    def _chunks(self, request: Request) -> Iterator[Any]:
+        source, pauses = request.batches.source, self._pauses
+        self._position = None
+        if source is None or pauses.queue.reason or any(map(obstacle, request.programs)):
+            yield from request.chunks
+            return
+        if request.phase == "train" or self._stream is None:
+            self._stream = source.stream
+        with closing(self._readings.chunks(pauses.task.number, request, source)) as chunks:
+            for number, chunk in chunks:
+                self._position = Position(self._stream, number)
+                yield chunk
+
+    def _run_chunk(self, work: Work) -> None:
+        if work.is_first:
+            self._waits_turn = self._pauses.must_wait_turn(work)
+        if self._waits_turn:
+            if work.is_first:
+                super().expect([work.program, *work.request.programs])
+                self._pauses.wait_turn()
+        elif (logs := self._pauses.share(work, self._position)) is not None:
+            self._logs = logs
+            self._steps += sum(len(call.rows) for call in work.calls if call.rows is not None)
+            return
+        # Meanwhile, a step of Keras's own may have put new arrays in a global base.
+        if any(array.is_deleted() for call in work.calls for array in call.frozen):
+            work.calls = work.request.calls(work.chunk)
+        super()._run_chunk(work)
 
 
 class _AfterEpoch(Callback):

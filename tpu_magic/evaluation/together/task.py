@@ -5,17 +5,19 @@ Greenlets stay on the cell's thread, which interrupts, a notebook's output and t
 
 import contextvars
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from greenlet import getcurrent, greenlet
 
+from tpu_magic.common.activity import Activity
 from tpu_magic.evaluation.runner import Evaluation, Outcome
 from tpu_magic.evaluation.together.output import Output
 from tpu_magic.evaluation.together.process_state import ProcessState
 from tpu_magic.fitting.engine import Logs
-from tpu_magic.fitting.on_jax.requests import Request
+from tpu_magic.fitting.on_jax.requests import Work
 from tpu_magic.fitting.on_jax.widths import Widths
 
 
@@ -27,18 +29,24 @@ class Executing:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+class Position(NamedTuple):
+    """How far an evaluation is in a stream that others may read too."""
+
+    stream: int  # The id of the one that it trains on.
+    chunk: int  # In the order in which all chunks were read.
+
+
+@dataclass(slots=True)
 class AwaitsPass:
-    request: Request
-    widths: Widths
+    work: Work
+    widths: Widths  # Of its training program, on all devices.
     was_quiet: bool  # Whether only Keras's code and ours has run since its last pass.
+    position: Position | None
+    logs: Logs | None = None  # The scheduler sets them, if it runs the work in a lane.
 
 
-@dataclass(frozen=True)
 class AwaitsTurn:
     """The task has to train by itself, and does so once the older ones have ended."""
-
-    widths: Widths | None = None
 
 
 class AwaitsRetry:
@@ -64,16 +72,17 @@ class Clock:
 
     paused: float = 0.0
     paused_in_fit: float = 0.0
-    training: float = 0.0  # Its shares of what was done for its groups while it was paused.
-    compiling: float = 0.0
+    # The seconds that are its share of what was done for its groups while it was paused.
+    shares: dict[Activity, float] = field(default_factory=lambda: defaultdict(float))
 
     def corrected(self, outcome: Outcome) -> Outcome:
+        training, compiling = self.shares[Activity.TRAINING], self.shares[Activity.COMPILING]
         result = outcome.result
         result = replace(
             result,
-            duration=result.duration - self.paused + self.training + self.compiling,
-            train_seconds=max(result.train_seconds - self.paused_in_fit, 0) + self.training,
-            compile_seconds=result.compile_seconds + self.compiling,
+            duration=result.duration - self.paused + training + compiling,
+            train_seconds=max(result.train_seconds - self.paused_in_fit, 0) + training,
+            compile_seconds=result.compile_seconds + compiling,
         )
         return replace(outcome, result=result)
 
@@ -84,7 +93,7 @@ class Task:
     The runner calls `resume`, which returns when the task's greenlet calls `pause` or ends:
 
         task.resume()  # Runs the model function up to its first pass: the state is AwaitsPass.
-        task.resume(logs)  # `pause` returns the logs, and `fit` goes on to its next pass.
+        task.resume()  # `pause` returns, and `fit` goes on to its next pass.
     """
 
     process_state: ProcessState  # Its own, as of its last turn. The runner sets it.
@@ -96,6 +105,7 @@ class Task:
         self.state: TaskState = Executing()
         self.clock = Clock()
         self.had_company = False  # Whether one that is still needed has run beside it.
+        self.has_trained = False
         self._run = run
         self._greenlet = greenlet(self._main)
         self._greenlet.gr_context = contextvars.copy_context()
@@ -110,28 +120,27 @@ class Task:
         """False on another thread, too."""
         return getcurrent() is self._greenlet
 
-    def resume(self, reply: Logs | None = None) -> None:
+    def resume(self) -> None:
         """Start it or go on with it, until it pauses or ends."""
-        self._greenlet.switch(reply)
+        self._greenlet.switch()
 
-    def pause(self, state: AwaitsPass | AwaitsTurn, *, is_in_fit: bool) -> Logs | None:
-        """Switch from the task's greenlet to the runner. Returns what `resume` is given."""
+    def pause(self, state: AwaitsPass | AwaitsTurn, *, is_in_fit: bool) -> None:
+        """Switch from the task's greenlet to the runner."""
         self.stop_if_unwinding()
         self.state, started = state, time.perf_counter()
-        reply: Logs | None = self._greenlet.parent.switch()
+        self._greenlet.parent.switch()
         seconds = time.perf_counter() - started
         self.clock.paused += seconds
         self.clock.paused_in_fit += seconds if is_in_fit else 0
         self.stop_if_unwinding()
         self.state = Executing()
-        return reply
 
     def stop_if_unwinding(self) -> None:
         """Raise in the task's greenlet. Called often, because the function may catch the error."""
         if isinstance(self.state, Unwinding):
             raise self.state.error
 
-    def _main(self, _: Any) -> None:
+    def _main(self) -> None:
         try:
             outcome = self._run(self)
             self.stop_if_unwinding()

@@ -24,6 +24,7 @@ class TaskQueue:
         # Whether each evaluation that has fitted did so in a lane, by its key.
         self.in_lanes: dict[int, bool] = {}
         self.programs: set[object] = set()
+        self.iterators: dict[int, Task] = {}  # The first reader of each, by its id.
         self.reason = ""  # Why they go one at a time from now on.
         self.obstacle = ""  # Why the first that had to train by itself did.
         self._current: Task | None = None
@@ -107,8 +108,9 @@ class TaskQueue:
                 "their architectures, optimizers or batch sizes differ. Trials go together if "
                 "only rates, regularisation factors and epochs do"
             )
+        too_few = "too few were ready at once to repay compiling a call for several"
         which = "Trials" if alone == fitted else "Most trials" if is_most else "Some trials"
-        return f"{which} ran one at a time, because {reason or 'too few were ready at once'}."
+        return f"{which} ran one at a time, because {reason or too_few}."
 
     def end(self) -> None:
         self.tasks.clear()

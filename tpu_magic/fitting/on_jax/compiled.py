@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,6 @@ from tpu_magic.common.notices import inform
 from tpu_magic.data.batches import Block
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.array_feeds import ArrayFeed
-from tpu_magic.fitting.device_memory import drop_tables, is_out_of_memory
 from tpu_magic.fitting.engine import MAX_STEPS_IN_A_CALL, Logs, Phase, Progress
 from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_jax.carrying import apart_from
@@ -32,7 +32,7 @@ from tpu_magic.fitting.on_jax.frozen import FrozenWeights
 from tpu_magic.fitting.on_jax.on_cpu import is_cpu, runs_in_a_loop
 from tpu_magic.fitting.on_jax.padding import ROWS, width_for
 from tpu_magic.fitting.on_jax.programs import Program
-from tpu_magic.fitting.on_jax.requests import Alone, Call, Request, gatherer
+from tpu_magic.fitting.on_jax.requests import Call, Request, TablesDropped, executor_type
 from tpu_magic.fitting.on_jax.resident import Layout, ResidentRows
 from tpu_magic.fitting.on_jax.state import Placement, Variables, shape_of
 from tpu_magic.fitting.on_jax.steps import Steps
@@ -108,17 +108,17 @@ class JaxPasses:
     def __init__(self, model: Any, placement: Placement) -> None:
         self._model = model
         self._placement = placement
-        self._alone = Alone(placement)
+        self._executor = executor_type.get()(placement)
         self._traces: dict[Phase, _Traces] = {}
         self._changing: set[int] = set()  # The ids of non-trainable variables that steps change.
         self.borrowers: dict[int, Any] = {}  # Outside variables that may hold another's array.
 
     @property
     def compile_seconds(self) -> float:
-        return self._alone.compile_seconds
+        return self._executor.compile_seconds
 
     def prepare(self, feeds: dict[Phase, Feed]) -> None:
-        with self._alone.compiling():
+        with self._executor.compiling():
             steps = Steps(self._model, self._placement)
         for phase, feed in feeds.items():
             traces = self._traces[phase] = _Traces(self._model, phase, steps.is_stock)
@@ -126,8 +126,7 @@ class JaxPasses:
                 self._prepare_resident(steps, phase, feed)
             if not traces.resident:  # Trace now, so that a failure costs no batch of a stream.
                 self._streamed_call(phase, feed.sample())
-            elif gatherer.get() is None:  # Else it is too early to know which form runs.
-                self._alone.announce(plan.program for plan in traces.resident.values())
+            self._executor.expect(plan.program for plan in traces.resident.values())
 
     def reload(self, phase: Phase, feed: Feed) -> None:
         """Look the table up again, since a callback may have changed its arrays in place."""
@@ -147,31 +146,14 @@ class JaxPasses:
             traces.blank_metrics = values_of(traces.variables.groups[-1])
         if traces.outside and all(plan.program.donates for plan in traces.resident.values()):
             apart_from(Variables(self._model, phase).read(), traces.outside)
-        request = self._request(phase, feed, progress)
-        if gather := gatherer.get():
-            if (logs := gather(request)) is not None:
-                return logs
-            if any(array.is_deleted() for array in request.frozen):
-                # Meanwhile, a step of Keras's own has put new arrays in a global base.
-                request = self._request(phase, feed, progress)
-        calls = request.calls
-        if not isinstance(calls, list):
-            return self._alone.run(request)
-        before = traces.moving.read()
-        try:
-            return self._alone.run(request)
-        except Exception as error:
-            is_intact = not any(array.is_deleted() for array in jax.tree.leaves(before))
-            if not (is_out_of_memory(error) and is_intact and drop_tables()):
-                raise
-        calls.clear()  # They hold the table.
-        traces.moving.write(before)
-        return self._alone.run(replace(request, calls=self._streamed(phase, feed), programs=[]))
+        while True:
+            with suppress(TablesDropped):
+                return self._executor.run(self._request(phase, feed, progress))
 
     def _prepare_resident(self, steps: Steps, phase: Phase, feed: ArrayFeed) -> None:
         traces, placement = self._traces[phase], self._placement
         batch_of = Layout.of(feed.table.arrays, placement.device).batch
-        with self._alone.compiling():
+        with self._executor.compiling():
             whole = traces.whole = traces.steps_for(steps, batch_of, feed, placement.device)
             if len({len(step.computation.arguments[1][1]) for step in whole.values()}) > 1:
                 whole.clear()  # A short batch reads further variables, so they share no state.
@@ -222,7 +204,7 @@ class JaxPasses:
         request = partial(
             Request,
             phase,
-            variables=traces.moving,
+            feed,
             blank_metrics=traces.blank_metrics,
             is_stock=traces.is_stock,
             progress=progress,
@@ -231,29 +213,28 @@ class JaxPasses:
         rows = traces.rows
         table = rows.arrays() if rows and plans else None
         if rows is None or table is None or not isinstance(feed, ArrayFeed):
-            return request(self._streamed(phase, feed), [])
+            return request(feed.batches(), lambda batch: [self._streamed_call(phase, batch)], [])
         digests = []
-        if traces.frozen and gatherer.get():
+        if traces.frozen and self._executor.may_share:
             weights.hold_once(traces.frozen)
             self.borrowers.update((id(variable), variable) for variable in traces.outside)
             digests = [weights.digests(plan.frozen) for plan in plans.values()]
-        calls = []
-        for plan, lines in _lines(plans, map(rows.row_numbers, feed.blocks())):
-            frozen = weights.arrays(plan.frozen)
-            calls.append(Call(plan.program, plan.constants, traces.moving, frozen, table, lines))
-        programs = list(dict.fromkeys([*(p.program for p in plans.values()), *self.programs()]))
-        frozen = weights.arrays(traces.frozen)
-        return request(calls, programs, table=rows.key, shared=frozenset(digests), frozen=frozen)
+        blocks = list(_lines(plans, map(rows.row_numbers, feed.blocks())))
 
-    def _streamed(self, phase: Phase, feed: Feed) -> Iterator[Call]:
-        return (self._streamed_call(phase, batch) for batch in feed.batches())
+        def calls(table: Any) -> list[Call]:
+            return [
+                Call(p.program, p.constants, traces.moving, weights.arrays(p.frozen), table, lines)
+                for p, lines in blocks
+            ]
+
+        return request([table], calls, self.programs(), table=rows.key, shared=frozenset(digests))
 
     def _streamed_call(self, phase: Phase, batch: Batch) -> Call:
         traces, batch = self._traces[phase], self._placement.put(batch)
         arrays, structure = jax.tree.flatten(batch)
         key = (structure, *((array.shape, array.dtype) for array in arrays))
         if key not in traces.streamed:
-            with self._alone.compiling():
+            with self._executor.compiling():
                 step = None if traces.is_padded else traces.whole.get(len(arrays[0]))
                 if step is None:
                     shapes = jax.tree.map(shape_of, batch)

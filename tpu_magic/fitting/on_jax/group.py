@@ -1,10 +1,10 @@
-"""One pass of several evaluations, in calls that they share."""
+"""A chunk of each of several evaluations, in calls that they share."""
 
 import itertools
-import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -13,108 +13,117 @@ from cachetools import LRUCache
 
 from tpu_magic.fitting.engine import Logs
 from tpu_magic.fitting.on_jax.programs import bytes_of
-from tpu_magic.fitting.on_jax.requests import Call, Request
-from tpu_magic.fitting.on_jax.resident import Layout
-from tpu_magic.fitting.on_jax.stacks import Stacks
-from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.fitting.on_jax.requests import Work
+from tpu_magic.fitting.on_jax.stacks import StackForm, Stacks
+from tpu_magic.fitting.on_jax.state import Placement, with_types
 from tpu_magic.fitting.on_jax.widths import Widths, device_budget
 
-_MOST_KEPT = 32
-
-
-class TooWide(Exception):
-    """The group needs too much memory. Its `Widths` now gives narrower ones."""
+_MOST_KEPT = 32  # For each device.
 
 
 class Groups:
-    """Starts the passes of a scan's groups."""
+    """What stays the same from one pass of a group to the next, stacked once."""
 
     def __init__(self, stacks: Stacks, placement: Placement) -> None:
         self.stacks = stacks
-        budget = device_budget(placement) * placement.count
+        budget, most = device_budget(placement) * placement.count, _MOST_KEPT * placement.count
         self._tables: LRUCache[Any, Any] = LRUCache(
-            budget, lambda tables: min(max(bytes_of(tables), budget // _MOST_KEPT), budget)
+            budget, lambda tables: min(max(bytes_of(tables), budget // most), budget)
         )
-        self._unchanging: LRUCache[Any, Any] = LRUCache(_MOST_KEPT)
+        self._unchanging: LRUCache[Any, Any] = LRUCache(most)
 
-    def start(self, requests: Mapping[int, Request], widths: Widths, width: int) -> "GroupPass":
-        """`requests` are by lane. They are equal in `shared`, and in the shapes of their states."""
-        return GroupPass(self, requests, widths, width)
-
-    def stacked(self, nests: Mapping[int, Any], width: int) -> Any:
+    def stacked(self, nests: Mapping[int, Any], form: StackForm) -> Any:
         """Each lane's constants or blank metrics as one, made once for as long as they last."""
-        key = (width, *nests, *map(id, nests.values()))
+        key = (form, *nests, *map(id, nests.values()))
         if key not in self._unchanging:
             # They are held, so that their ids stay their own.
-            self._unchanging[key] = self._stack(nests, width), nests
+            self._unchanging[key] = self._stack(nests, form), nests
         return self._unchanging[key][0]
 
-    def tables(self, requests: Mapping[int, Request], layout: Layout | None, width: int) -> Any:
-        """Each lane's table as one. It still serves when some of the lanes have ended."""
-        wanted = frozenset((lane, request.table) for lane, request in requests.items())
-        known = (key for key in self._tables if key[:2] == (width, layout) and wanted <= key[2])
-        key = next(known, (width, layout, wanted))
+    def tables(self, works: Mapping[int, Work], form: StackForm) -> Any:
+        """Each lane's table as one. Resident ones still serve when some of the lanes have ended."""
+        tables = {lane: work.calls[0].data for lane, work in works.items()}
+        if any(work.request.table is None for work in works.values()):
+            return self._stack(tables, form)
+        shape = form, next(iter(works.values())).program.layout
+        wanted = frozenset((lane, work.table) for lane, work in works.items())
+        known = (key for key in self._tables if key[0] == shape and wanted <= key[1])
+        key = next(known, (shape, wanted))
         if key not in self._tables:
-            tables = {lane: next(iter(request.calls)).data for lane, request in requests.items()}
-            self._tables[key] = self._stack(tables, width)
+            self._tables[key] = self._stack(tables, form)
         return self._tables[key]
 
-    def _stack(self, nests: Mapping[int, Any], width: int) -> Any:
+    def _stack(self, nests: Mapping[int, Any], form: StackForm) -> Any:
         return jax.tree.map(
-            lambda *arrays: self.stacks.stack(dict(zip(nests, arrays, strict=True)), width),
+            lambda *arrays: self.stacks.stack(dict(zip(nests, arrays, strict=True)), form),
             *nests.values(),
         )
 
 
 class GroupPass:
-    """It starts at once and runs in the background. No variable changes before `finish`."""
+    """It starts at once and runs in the background. No variable changes before `finish`.
+
+    `works` are by lane. They are equal in their frozen weights, and in the shapes of their states.
+    """
 
     def __init__(
-        self, groups: Groups, requests: Mapping[int, Request], widths: Widths, width: int
+        self, groups: Groups, works: Mapping[int, Work], widths: Widths, width: int
     ) -> None:
         self.steps = 0
-        self.compile_seconds = 0.0
-        self._groups, self._requests, self._widths, self._width = groups, requests, widths, width
+        self._groups, self._works, self._widths = groups, works, widths
+        self._form = form = StackForm(widths.placement, width)
         # For each kind of variable, and each variable of that kind: that variable of each lane.
         self._variables = [
-            [dict(zip(requests, each, strict=True)) for each in zip(*kind, strict=True)]
-            for kind in zip(*(r.variables.groups for r in requests.values()), strict=True)
+            [dict(zip(works, each, strict=True)) for each in zip(*kind, strict=True)]
+            for kind in zip(*(work.variables.groups for work in works.values()), strict=True)
         ]
-        self._weights = tuple(
-            [groups.stacks.read(each, width) for each in kind] for kind in self._variables[:-1]
-        )
-        blank = {lane: request.blank_metrics for lane, request in requests.items()}
-        self._metrics = groups.stacked(blank, width)
+        *weights, metrics = self._variables
+        self._weights = tuple([groups.stacks.read(v, form) for v in kind] for kind in weights)
+        if next(iter(works.values())).is_first:
+            blank = {lane: work.request.blank_metrics for lane, work in works.items()}
+            self._metrics = groups.stacked(blank, form)
+        else:
+            self._metrics = [groups.stacks.read(each, form) for each in metrics]
         self._logs: dict[int, Logs] = {}  # For each lane, those of the last call that it was in.
         self._calls = self._dispatch()
         self._running = deque(itertools.islice(self._calls, 2))
 
+    def has_ended(self) -> bool:
+        """Without waiting. It also keeps the devices fed."""
+        while self._running and all(a.is_ready() for a in jax.tree.leaves(self._running[0])):
+            self._advance()
+        return not self._running
+
     def finish(self) -> dict[int, Logs]:
-        """Wait for the pass, update the variables, and return each lane's logs."""
-        # Stay one call ahead of the device: enough to keep it fed, and to stop on request.
+        """Wait for the calls, update the variables, and return each lane's logs."""
         while self._running:
-            jax.block_until_ready(self._running.popleft())
-            self._running.extend(itertools.islice(self._calls, 1))
+            self._advance()
         state = jax.block_until_ready((*self._weights, self._metrics))
         distinct = {id(logs): logs for logs in self._logs.values()}
         on_host = jax.device_get(distinct)
         for kind, stacks in zip(self._variables, state, strict=True):
             for each, stack in zip(kind, stacks, strict=True):
-                self._groups.stacks.write(each, stack)
+                self._groups.stacks.write(each, stack, self._form)
         return {lane: _of_lane(on_host[id(logs)], lane) for lane, logs in self._logs.items()}
+
+    def _advance(self) -> None:
+        """Stay one call ahead of the device: enough to keep it fed, and to stop on request."""
+        jax.block_until_ready(self._running.popleft())
+        self._running.extend(itertools.islice(self._calls, 1))
 
     def _dispatch(self) -> Iterator[Logs]:
         """Lanes may differ in their steps and last batches, as folds do, and then take turns."""
-        waiting = {lane: deque(request.calls) for lane, request in self._requests.items()}
+        width = self._form.width
+        waiting = {lane: deque(work.calls) for lane, work in self._works.items()}
         while heads := {lane: calls[0] for lane, calls in waiting.items() if calls}:
             # The longest first, so that the others' short last batches can go in one call.
             first = max(heads.values(), key=lambda call: call.program.batch_size)
-            key = first.program.key
-            due = {lane: call for lane, call in heads.items() if call.program.key == key}
+            program = first.program
+            due = {lane: call for lane, call in heads.items() if call.program.key == program.key}
             lines = {lane: call.rows for lane, call in due.items() if call.rows is not None}
-            count = min(first.program.stride, *map(len, lines.values()))
-            rows = np.zeros((self._width, first.program.stride, first.program.batch_size), np.int32)
-            active = np.zeros(self._width, np.bool_)
+            count = min(program.stride, *map(len, lines.values()))
+            rows = np.zeros((width, program.stride, program.batch_size), np.int32)
+            active = np.zeros(width, np.bool_)
             for lane, block in lines.items():
                 rows[lane, :count], active[lane] = block[:count], True
                 if len(block) > count:
@@ -122,32 +131,32 @@ class GroupPass:
                 else:
                     waiting[lane].popleft()
             constants = {lane: call.constants for lane, call in due.items()}
-            logs, self._weights, self._metrics = self._compiled(first)(
-                self._groups.stacked(constants, self._width),
+            logs, self._weights, self._metrics = self._widths.compiled(program, width)(
+                self._groups.stacked(constants, self._form),
                 self._weights,
                 self._metrics,
                 rows,
                 active,
-                (self._table(first), first.frozen),
+                (self._table, self._on_its_devices(first.frozen)),
                 np.int32(count),
             )
             self._logs |= dict.fromkeys(due, logs)
             self.steps += count
             yield logs
 
-    def _table(self, call: Call) -> Any:
-        if self._widths.has_own_tables(call.program, self._width):
-            return self._groups.tables(self._requests, call.program.layout, self._width)
-        assert len({request.table for request in self._requests.values()}) == 1
-        return call.data
+    @cached_property
+    def _table(self) -> Any:
+        first = next(iter(self._works.values()))
+        if self._widths.has_own_tables(first.program, self._form.width):
+            return self._groups.tables(self._works, self._form)
+        assert len({work.table for work in self._works.values()}) == 1
+        if first.request.table is None:
+            table = with_types(first.calls[0].data)
+            return jax.device_put(table, self._form.placement.replicated)
+        return self._on_its_devices(first.calls[0].data)
 
-    def _compiled(self, call: Call) -> jax.stages.Compiled:
-        started = time.perf_counter()
-        compiled = self._widths.compiled(call.program, self._width)
-        self.compile_seconds += time.perf_counter() - started
-        if compiled is None:
-            raise TooWide
-        return compiled
+    def _on_its_devices(self, arrays: Any) -> Any:
+        return self._form.placement.view(arrays) if self._widths.is_part else arrays
 
 
 def _of_lane(logs: Logs, lane: int) -> Logs:

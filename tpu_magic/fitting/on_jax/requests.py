@@ -1,7 +1,7 @@
-"""A pass as a request: programs, state and rows. And running one by itself."""
+"""A pass as a request: programs, state and rows. And the executor, which runs it."""
 
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpu_magic.data.batches import Block
+from tpu_magic.common.activity import Activity, doing
+from tpu_magic.data.batches import Batches, Block
+from tpu_magic.fitting.device_memory import drop_tables, is_out_of_memory
 from tpu_magic.fitting.engine import Logs, Phase, Progress
 from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.frozen import take_back
@@ -26,95 +28,154 @@ class Call:
     constants: Any
     variables: Variables  # The program's state.
     frozen: list[jax.Array]
-    data: Any
+    data: Any  # A resident table, or a chunk's table on the host.
     rows: Block | None
 
 
 @dataclass(frozen=True)
 class Request:
+    """One pass of one model. A resident table is its only chunk."""
+
     phase: Phase
-    # Over a resident table, a list. Otherwise batches that are read as the pass goes.
-    calls: list[Call] | Iterator[Call]
-    programs: list[Program]  # All that its `fit` is known to need, this phase's main one first.
-    variables: Variables  # Over a resident table, those of each call.
+    batches: Batches
+    chunks: Iterable[Any]  # Lazy: another evaluation's chunks may serve in their place.
+    calls: Callable[[Any], list[Call]]  # Those of a chunk, on the frozen weights as they are now.
+    programs: list[Program]  # All that its `fit` is known to need.
     blank_metrics: list[Any]
     is_stock: bool  # Whether the model has nothing but Keras's own parts.
     progress: Progress | None
     changing: Callable[[], Iterable[Any]]  # Gives the variables that are not frozen.
-    table: Hashable = None  # Equal for resident tables of the same content.
+    table: Hashable = None  # Equal for resident tables of the same content. None for others.
     shared: Hashable = None  # Equal for frozen weights of the same content.
-    frozen: Sequence[jax.Array] = ()  # All that its model holds apart from the state.
 
 
-# Set by something that gathers the requests of several evaluations. It returns the logs once
-# the pass has run, or None if the caller is to run the pass alone.
-gatherer: ContextVar[Callable[[Request], Logs | None] | None] = ContextVar("gatherer", default=None)
+@dataclass(eq=False)
+class Work:
+    """The calls of one chunk of a request."""
+
+    request: Request
+    chunk: Any
+    calls: list[Call]
+    is_first: bool  # Whether the metrics start blank.
+
+    @property
+    def program(self) -> Program:
+        return self.calls[0].program
+
+    @property
+    def variables(self) -> Variables:
+        return self.calls[0].variables
+
+    @property
+    def table(self) -> Hashable:
+        """Equal for those that read the same rows."""
+        return self.request.table or id(self.chunk)
 
 
-class Alone:
-    """Runs the requests of one model, on all devices."""
+class TablesDropped(Exception):
+    """The pass ran out of memory, and changed nothing. It may succeed on chunks."""
+
+
+class Executor:
+    """Runs the passes of one model, with each batch split among the devices.
+
+    A scan puts a subclass in `executor_type`, which lets several models share the devices.
+
+        executor = executor_type.get()(placement)
+        executor.expect(programs)
+        logs = executor.run(request)
+    """
+
+    may_share = False  # Whether a pass may run in a lane, beside those of other models.
 
     def __init__(self, placement: Placement) -> None:
         self.compile_seconds = 0.0
         self._placement = placement
-        self._announced: set[Program] = set()
         self._ready: dict[Program, tuple[jax.stages.Compiled, Any]] = {}
+        self._logs: Logs = {}  # Those of the last call, which may still be running.
+        self._steps = 0
 
-    def announce(self, programs: Iterable[Program]) -> None:
+    def expect(self, programs: Iterable[Program]) -> None:
         """Start compiling these, side by side."""
         for program in programs:
-            if program not in self._announced:
-                self._announced.add(program)
+            if program not in self._ready:
                 with self.compiling():
                     compiler().request(program, self._placement)
 
     def run(self, request: Request) -> Logs:
         """The logs of the finished pass. A device reports a failure only to one who waits."""
-        self.announce(request.programs)
+        self._logs, self._steps = {}, 0
+        for number, chunk in enumerate(self._chunks(request)):
+            self._run_chunk(Work(request, chunk, request.calls(chunk), is_first=number == 0))
+        jax.block_until_ready(self._logs)
+        if request.progress:
+            request.progress(self._steps - 1, self._logs)
+        return self._logs
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        started = time.perf_counter()
+        with doing(Activity.COMPILING):
+            yield
+        self.compile_seconds += time.perf_counter() - started
+
+    def _chunks(self, request: Request) -> Iterable[Any]:
+        return request.chunks
+
+    def _run_chunk(self, work: Work) -> None:
+        if work.request.table is None:  # It runs on while the next chunk is read.
+            self._start(work)
+            return
+        before = work.variables.read()
+        try:
+            jax.block_until_ready(self._start(work))
+        except Exception as error:
+            is_intact = not any(array.is_deleted() for array in jax.tree.leaves(before))
+            if not (is_out_of_memory(error) and is_intact and drop_tables()):
+                raise
+            work.variables.write(before)
+            raise TablesDropped from error
+
+    def _start(self, work: Work) -> Any:
+        """Returns the logs and the weights, which the devices may still be computing."""
+        request, table = work.request, work.calls[0].data
+        if request.table is None and work.program.layout:
+            table = jax.device_put(with_types(table), self._placement.replicated)
         weights: Any = ()
-        metrics, progress = request.blank_metrics, request.progress
-        done = 0
-        logs: Logs = {}
-        for call in request.calls:
-            compiled, constants = self.ready(call)
+        for place, call in enumerate(work.calls):
+            compiled, constants = self._compiled(call, request)
             if call.program.donates:
                 take_back(call.variables)
-            *weights, _ = call.variables.read()
+            *weights, metrics = call.variables.read()
+            if work.is_first and not place:
+                metrics = request.blank_metrics
             for rows, count in _strides(call):
-                earlier = logs
-                logs, weights, metrics = compiled(
-                    constants,
-                    tuple(weights),
-                    metrics,
-                    (call.data, call.frozen),
-                    rows,
-                    np.int32(count),
+                earlier = self._logs
+                self._logs, weights, metrics = compiled(
+                    constants, tuple(weights), metrics, (table, call.frozen), rows, np.int32(count)
                 )
                 call.variables.write((*weights, metrics))
                 # Stay one call ahead of the device: enough to keep it fed, and to stop on request.
                 jax.block_until_ready(earlier)
-                if progress and done:
-                    progress(done - 1, earlier)
-                done += count
-        jax.block_until_ready((logs, weights))
-        if progress:
-            progress(done - 1, logs)
-        return logs
+                if request.progress and self._steps:
+                    request.progress(self._steps - 1, earlier)
+                self._steps += count
+        return self._logs, weights
 
-    def ready(self, call: Call) -> tuple[jax.stages.Compiled, Any]:
+    def _compiled(self, call: Call, request: Request) -> tuple[jax.stages.Compiled, Any]:
         """The call's compiled program, and its constants on the devices."""
         if call.program not in self._ready:
             with self.compiling():
+                Executor.expect(self, [call.program, *request.programs])
                 constants = jax.device_put(with_types(call.constants), self._placement.replicated)
                 compiled = compiler().compiled(call.program, self._placement)
                 self._ready[call.program] = compiled, constants
         return self._ready[call.program]
 
-    @contextmanager
-    def compiling(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.compile_seconds += time.perf_counter() - started
+
+executor_type: ContextVar[Callable[[Placement], Executor]] = ContextVar(
+    "executor type", default=Executor
+)
 
 
 def _strides(call: Call) -> Iterator[tuple[Block | None, int]]:

@@ -9,7 +9,7 @@ host, where all lanes share one transfer of a stack.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,10 +24,18 @@ from tpu_magic.upstream.keras_variables import (
 )
 
 
+class StackForm(NamedTuple):
+    """The form of a stack: its devices, and its lanes on all of them together."""
+
+    placement: Placement
+    width: int
+
+
 @dataclass(slots=True)
 class _Place:
     variable: Any  # Held, so that its id stays its own.
     stack: jax.Array
+    form: StackForm
     lane: int
     fetched: jax.Array | None = None
     assigned: np.ndarray | None = None  # It stands in for what the lane holds.
@@ -53,20 +61,20 @@ class Stacks:
             finally:
                 self.release([place.variable for place in self._places.values()])
 
-    def stack(self, arrays: Mapping[int, Any], width: int) -> jax.Array:
+    def stack(self, arrays: Mapping[int, Any], form: StackForm) -> jax.Array:
         """The arrays of some lanes as one. The other lanes repeat the first, and count for nothing.
 
         It goes through the host, because each way of stacking on the devices is one more program.
         """
         first = next(iter(arrays.values()))
-        whole = np.stack([np.asarray(arrays.get(lane, first)) for lane in range(width)])
-        return jax.device_put(with_types(whole), self._placement.divided)
+        whole = np.stack([np.asarray(arrays.get(lane, first)) for lane in range(form.width)])
+        return jax.device_put(with_types(whole), form.placement.divided)
 
-    def read(self, variables: Mapping[int, Any], width: int) -> jax.Array:
+    def read(self, variables: Mapping[int, Any], form: StackForm) -> jax.Array:
         """The stack of one variable of each lane: the last one, unless something has changed."""
         places = {lane: self._place(variable) for lane, variable in variables.items()}
         first = next(iter(places.values()))
-        if first is not None and len(first.stack) == width:
+        if first is not None and first.form == form:
             stack = first.stack
             if all(
                 p and p.stack is stack and p.lane == lane and p.assigned is None
@@ -77,11 +85,11 @@ class Stacks:
             lane: place.on_host() if place else held_value(variables[lane])
             for lane, place in places.items()
         }
-        return self.stack(arrays, width)
+        return self.stack(arrays, form)
 
-    def write(self, variables: Mapping[int, Any], stack: jax.Array) -> None:
+    def write(self, variables: Mapping[int, Any], stack: jax.Array, form: StackForm) -> None:
         for lane, variable in variables.items():
-            self._places[id(variable)] = _Place(variable, stack, lane)
+            self._places[id(variable)] = _Place(variable, stack, form, lane)
             defer_value(variable)
 
     def release(self, variables: Sequence[Any]) -> None:

@@ -62,9 +62,24 @@ class Placement:
         self.mesh = mesh
         self.count = mesh.size if mesh else 1
         self.device = mesh.devices.flat[0] if mesh else jax.local_devices()[0]
+        self.devices = frozenset(mesh.devices.flat if mesh else [self.device])
         self.replicated = NamedSharding(mesh, PartitionSpec()) if mesh else None
         # Splits an array's first axis among all devices.
         self.divided = NamedSharding(mesh, PartitionSpec(mesh.axis_names)) if mesh else None
+
+    def parts(self, size: int) -> list["Placement"]:
+        """The devices in runs of `size`, which divides their number."""
+        assert self.mesh is not None
+        return [Placement(Mesh(run, ("lanes",))) for run in self.mesh.devices.reshape(-1, size)]
+
+    def view(self, arrays: Any) -> Any:
+        """Arrays that are whole on these and further devices, on these alone. Nothing is copied."""
+
+        def here(array: jax.Array) -> jax.Array:
+            shards = [each.data for each in array.addressable_shards if each.device in self.devices]
+            return jax.make_array_from_single_device_arrays(array.shape, self.replicated, shards)
+
+        return jax.tree.map(here, arrays)
 
     def of_batch(self, rows: int) -> Sharding | None:
         """How a batch arrives. Only inside a program can its rows be split unevenly."""
