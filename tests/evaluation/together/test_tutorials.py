@@ -77,7 +77,7 @@ TOGETHER = {
 APART = {
     "outside `trial().folder`": with_callbacks(lambda: [callbacks.ModelCheckpoint("best.keras")]),
     "acts on each batch": with_callbacks(
-        lambda: [callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)]
+        lambda: [callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: str(logs))]
     ),
     "architectures": lambda *call: train(*call, units=round(call[4]["rate"] * 100)),
 }
