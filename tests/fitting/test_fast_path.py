@@ -210,7 +210,7 @@ def test_a_callback_that_has_the_model_traced_again():
         ({"run_eagerly": True}, [], "the model runs eagerly"),
         (
             {},
-            [keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)],
+            [keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: str(logs))],
             "the callback LambdaCallback acts on each batch",
         ),
         (

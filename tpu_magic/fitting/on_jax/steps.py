@@ -1,7 +1,7 @@
 """A model's training or test step as a traced computation."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from tpu_magic.fitting.on_jax.carrying import discovering, traced_step
 from tpu_magic.fitting.on_jax.padding import padded, size_unknown
 from tpu_magic.fitting.on_jax.programs import settings
 from tpu_magic.fitting.on_jax.state import Placement, Variables
-from tpu_magic.fitting.on_jax.tracing import Computation, Key, Step, trace
+from tpu_magic.fitting.on_jax.tracing import SAME_LITERALS, Computation, Key, Step, trace
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.names import is_tested
 
@@ -93,8 +93,15 @@ class Steps:
             return logs, tuple(weights), metrics
 
         *weights, metrics = variables.shapes()
-        with doing(Activity.COMPILING), _tensors_off_the_mesh(model):
+        with doing(Activity.COMPILING), _tensors_off_the_mesh(model), _one_update(model):
             return trace(step, [], tuple(weights), metrics, batch)
+
+
+def _one_update(model: Any) -> AbstractContextManager[None]:
+    """An optimizer repeats its terms, such as `beta ** step`, for each weight. Once will do."""
+    if not isinstance(optimizer := getattr(model, "optimizer", None), keras.Optimizer):
+        return nullcontext()
+    return patched(optimizer, "apply", jax.named_scope(SAME_LITERALS)(optimizer.apply))
 
 
 @contextmanager

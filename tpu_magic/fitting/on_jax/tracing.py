@@ -18,6 +18,9 @@ from tpu_magic.common.process import cache
 from tpu_magic.fitting.engine import Untraceable
 from tpu_magic.upstream.names import is_tested
 
+# Under a `jax.named_scope` of this name, equal literals are one input. Elsewhere they stay apart,
+# since a key must not depend on whether two tuned values happen to be equal.
+SAME_LITERALS = "same_literals"
 # Derivative rules. The step has been differentiated already, and they would hold on to the model.
 _DERIVATIVE_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"})
 
@@ -107,15 +110,17 @@ def trace(function: Callable[..., Any], *arguments: Any) -> Step:
 
 def _as_step(closed: Any, arguments: Any, outputs: Any) -> Step:
     source = closed.jaxpr
-    lifted: list[tuple[Any, Any]] = []
+    known: dict[Hashable, tuple[Any, Any]] = {}
 
-    def lift(atom: Any) -> Any:
+    def lift(atom: Any, eqn: Any) -> Any:
         if not _is_liftable(atom):
             return atom
-        lifted.append((core.Var(atom.aval), atom.val))
-        return lifted[-1][0]
+        is_shared = SAME_LITERALS in str(eqn.source_info.name_stack)
+        key = (atom.aval, float(atom.val)) if is_shared else len(known)
+        return known.setdefault(key, (core.Var(atom.aval), atom.val))[0]
 
-    eqns = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in source.eqns]
+    eqns = [eqn.replace(invars=[lift(atom, eqn) for atom in eqn.invars]) for eqn in source.eqns]
+    lifted = known.values()
     inputs = [*source.constvars, *(variable for variable, _ in lifted), *source.invars]
     jaxpr = jaxpr_of(source, inputs, source.outvars, eqns)
     literal_types = tuple(variable.aval.dtype for variable, _ in lifted)
