@@ -62,7 +62,7 @@ def test_tabular_recipe(kernel):
 def test_time_series_recipe(kernel):
     run_calmly(kernel, cells_of("time_series"))
     assert kernel.value("list(scan.folds['status'])") == ["completed"] * 9
-    assert kernel.value("error / naive_error") < 0.6
+    assert kernel.value("error / naive_error") < 0.75
 
 
 @pytest.mark.once

@@ -4,6 +4,7 @@ import inspect
 import re
 import secrets
 import textwrap
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -55,9 +56,9 @@ class _Candidate:
 
 
 def choose_run(
-    experiment: Path, name: str, identity: Identity, seed: int | None, fresh: bool
+    experiment: Path, name: str, identity: Identity, seed: int | None, fresh: bool, source: Any
 ) -> Path:
-    """The run of this code and data, or else a new one."""
+    """The run of this code and data, or else a new one, which keeps the text of `source`."""
     paths = storage.runs_of(experiment)
     candidates = [] if fresh else _candidates(paths, identity)
     identity.say_unknown_names(candidate.history for candidate in candidates)
@@ -65,7 +66,8 @@ def choose_run(
         path, identity.comparison = chosen.path, chosen.comparison
     else:
         nearest = min(candidates, key=lambda each: len(each.changed), default=None)
-        path = storage.create_run(experiment, _header(name, identity, seed, fresh, nearest))
+        header = _header(name, identity, seed, fresh, nearest)
+        path = storage.create_run(experiment, replace(header, source=_source_of(source)))
         if nearest is not None:
             _say_why(path, nearest, identity)
         elif paths:
@@ -128,7 +130,6 @@ def _header(
         seed=seed,
         identity=parts.to_stored(identity.digests | ({parts.FRESH: "True"} if fresh else {})),
         python=PYTHON,
-        source=_source_of(identity.model),
     )
 
 

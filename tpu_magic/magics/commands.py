@@ -1,13 +1,15 @@
 """`%tpu`, `%%tpu` and `%%tpu_scan`. Their docstrings are what `%tpu?` shows."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.util import find_spec
 from typing import Any
 
 from tpu_magic.backends.choice import backend_set_too_late
 from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.process import notify_once_per_process
-from tpu_magic.common.scan_flags import scan_cell
+from tpu_magic.common.scan_flags import ScanCell, scan_cell
 from tpu_magic.connection import Runtime, connect
 from tpu_magic.magics import flags
 from tpu_magic.magics.cell import CompiledCell
@@ -15,7 +17,7 @@ from tpu_magic.magics.report import report
 from tpu_magic.magics.talos_redirect import redirecting_talos
 
 _NO_SCAN = """\
-This `%%tpu_scan` cell started no scan. The form is:
+This `%%tpu_scan` cell started no scan. It needs a KerasTuner's `search`, or this form:
 
     %%tpu_scan
     scan = talos.Scan(x, y, params=p, model=model_function, experiment_name="name")
@@ -54,7 +56,7 @@ def tpu_cell(shell: Any, line: str, body: str) -> None:
 
 
 def tpu_scan_cell(shell: Any, line: str, body: str) -> None:
-    """Like `%%tpu`, and each `talos.Scan(...)` runs as `tpu_magic.scan(...)`, with a live view.
+    """Like `%%tpu`, and each `talos.Scan(...)` or `tuner.search(...)` runs as a live scan.
 
     Usage::
 
@@ -70,10 +72,25 @@ def tpu_scan_cell(shell: Any, line: str, body: str) -> None:
     """
     options = flags.parse(line, flags.TPU_SCAN, "%%tpu_scan")
     cell = CompiledCell(shell, f"%%tpu_scan {line}", body)
-    with _scope(shell), redirecting_talos(), scan_cell(options) as scans:
+    with (
+        _scope(shell),
+        scan_cell(options) as scans,
+        redirecting_talos(),
+        _redirecting_tuners(body, scans),
+    ):
         cell.run()
     if not scans.started_a_scan:
         notify(_NO_SCAN)
+
+
+def _redirecting_tuners(body: str, scans: ScanCell) -> AbstractContextManager[None]:
+    """KerasTuner is optional, and slow to import."""
+    is_used = "keras_tuner" in sys.modules or "tuner" in body.lower()
+    if not is_used or find_spec("keras_tuner") is None:
+        return nullcontext()
+    from tpu_magic.tuning import redirecting_tuners
+
+    return redirecting_tuners(scans)
 
 
 @contextmanager

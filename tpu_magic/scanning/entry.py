@@ -27,6 +27,7 @@ from tpu_magic.scanning.session import run_scan
 from tpu_magic.search.folds import Folds
 from tpu_magic.search.limits import Limits
 from tpu_magic.search.objective import Objective
+from tpu_magic.search.seams import Sampler
 from tpu_magic.search.space import Branch, Point, Space
 from tpu_magic.search.starting_points import wishes_from, wishes_of
 from tpu_magic.search.talos_adapter import Reduction, unpack_space
@@ -134,10 +135,13 @@ def scan(
             time=own_time_limit if time_limit is None else time_limit,
             target=performance_target,
         )
-        space = Space(params, as_grid=search == "grid")
-        data = ScanData.given(
-            x, y, x_val, y_val, val_split, multi_input, groups=groups, has_folds=cv is not None
-        )
+        if isinstance(search, Sampler):  # Its adapter has checked them.
+            space, data = params, x
+        else:
+            space = Space(params, as_grid=search == "grid")
+            data = ScanData.given(
+                x, y, x_val, y_val, val_split, multi_input, groups=groups, has_folds=cv is not None
+            )
         options = Options(
             model=model,
             experiment=experiment,

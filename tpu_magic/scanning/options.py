@@ -13,7 +13,7 @@ import numpy as np
 from tpu_magic.common.arguments import positive_integer, require_one_of
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.data.splits import ScanData
+from tpu_magic.data.splits import ScanData, Splits
 from tpu_magic.search import grid_search
 from tpu_magic.search.folds import Folds
 from tpu_magic.search.grid_search import GridSearch
@@ -21,7 +21,7 @@ from tpu_magic.search.halving import Halving
 from tpu_magic.search.limits import MOST_TRIALS, Limits, too_many_trials
 from tpu_magic.search.objective import Objective
 from tpu_magic.search.plan import ResumePlan
-from tpu_magic.search.seams import Pruner, Searcher
+from tpu_magic.search.seams import Pruner, Sampler, Searcher
 from tpu_magic.search.space import Branch, Point, Space
 from tpu_magic.search.starting_points import starting_points
 from tpu_magic.search.talos_adapter import Reduction
@@ -72,7 +72,7 @@ class Options:
             self.data.joined(rows=slice(1))
         self.check_directions(self.objective)
         limits, size = self.limits, self.space.size
-        if self.search != "grid":
+        if self.search != "grid" and not self.sampler:
             names = ("grid", "random", "tpe")
             _require_optuna("search", self.search, "sample_independent", names, "sampler")
             if not self.is_open_ended and limits.count(size) > MOST_TRIALS:
@@ -80,11 +80,15 @@ class Options:
             if self.reduction.reduction_method is not None or self.points is not None:
                 what = "`reduction_method`" if self.points is None else "A `ParamSpace`"
                 raise TpuMagicError(f"{what} works only on a grid. Remove it, or remove `search`.")
-        elif self.points is None:
+        elif self.points is None and not self.sampler:
             grid_search.check_grid(self.space, limits)
         if self.prune not in (None, "halving"):
             names = ("halving", "median", "hyperband")
             _require_optuna("prune", self.prune, "prune", names, "pruner")
+
+    @property
+    def sampler(self) -> Sampler | None:
+        return self.search if isinstance(self.search, Sampler) else None
 
     @property
     def has_workers(self) -> bool:
@@ -93,7 +97,8 @@ class Options:
     @property
     def is_open_ended(self) -> bool:
         """Whether only the clock ends the search."""
-        return self.search != "grid" and self.limits.is_open_ended(self.space.size)
+        is_optuna = self.search != "grid" and not self.sampler
+        return is_optuna and self.limits.is_open_ended(self.space.size)
 
     @property
     def steering(self) -> str | None:
@@ -142,8 +147,10 @@ class Options:
             judged_by=None if self.prune in (None, "halving") else self.objective.ranking,
         )
 
-    def searcher(self, writer: RunWriter, taken: list[Point]) -> Searcher:
+    def searcher(self, writer: RunWriter, taken: list[Point], splits: Splits) -> Searcher:
         space, limits = self.space, self.limits
+        if self.sampler:
+            return self.sampler.searcher(writer.run, splits, self.objective.ranking)
         if self.search != "grid":
             from tpu_magic.search.optuna_search import OptunaSearch
 

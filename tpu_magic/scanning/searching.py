@@ -12,11 +12,12 @@ from tpu_magic.scanning.checks import ResultChecks
 from tpu_magic.scanning.options import Options
 from tpu_magic.scanning.stopping import EarlyFailures
 from tpu_magic.scanning.trial_loop import NO_PRUNER, Future, Job, Loop
-from tpu_magic.scanning.view import row_of
+from tpu_magic.scanning.view import heading_of, row_of
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.search.copies import SAME_RESULT, repeats_are_copies
 from tpu_magic.search.plan import Pending, ResumePlan
 from tpu_magic.search.seams import Searcher
+from tpu_magic.search.space import GrowingSpace
 from tpu_magic.storage import EvaluationRecord, Place, Ranking, TrialEnd, TrialRecord, TrialStart
 
 
@@ -28,7 +29,8 @@ class Search:
         self._has_folds = len(plan.places) > 1  # Or repeats.
         self._pruner = options.pruner(has_folds=self._has_folds)
         self._checks = ResultChecks(options, loop.view, has_folds=self._has_folds)
-        self._failures = EarlyFailures(options.space, any_worked=bool(plan.reused))
+        is_patient = options.sampler is not None and options.sampler.expects_failures
+        self._failures = EarlyFailures(options.space, any_worked=is_patient or bool(plan.reused))
         self.rows = plan.rows(searcher.remaining)  # By the trials' numbers.
         self.trials = {trial.number: trial for trial in plan.known}  # The finished ones.
         self._pending, self._running = deque(plan.pending), set[int]()
@@ -234,12 +236,21 @@ class Search:
         self._loop.view.explorer.trial_finished(row_of(self.rows[trial.number], trial))
 
     def _update_plan(self) -> None:
+        self._show_new_names()
         if not self._options.is_open_ended:
             self._loop.view.update(planned=self._points + self._searcher.remaining)
         elif self._is_over():
             self._loop.view.update(planned=self._points)
         else:
             self._loop.view.update()
+
+    def _show_new_names(self) -> None:
+        view, space = self._loop.view, self._options.space
+        if isinstance(space, GrowingSpace) and view.session.params is not space.given:
+            grown = {"params": space.given, "distributions": space.distributions()}
+            view.session = replace(view.session, grid_size=space.size, **grown)
+            shown = heading_of(self._loop.run, view.session)
+            view.explorer.update_heading(space=shown.space, grid_size=shown.grid_size)
 
     def _say_why_it_stopped(self) -> None:
         if self._is_target_met:

@@ -42,8 +42,9 @@ def run_scan(options: Options) -> ScanResult:
     identity = Identity(
         options.model, options.data, settings, options.ignore_changes, params=choices
     )
+    source = options.sampler.source if options.sampler else options.model
     path = resuming.choose_run(
-        options.experiment, options.experiment_name, identity, options.seed, options.fresh
+        options.experiment, options.experiment_name, identity, options.seed, options.fresh, source
     )
     with storage.writing(path) as writer:
         run = writer.run
@@ -51,7 +52,7 @@ def run_scan(options: Options) -> ScanResult:
         options = replace(options, objective=options.objective.given(run.evaluations.values()))
         splits = options.folds.splits(run.header.seed, confirms=bool(options.confirm))
         plan = options.plan(run, folds=max(1, len(splits.folds)))
-        searcher = options.searcher(writer, plan.points)
+        searcher = options.searcher(writer, plan.points, splits)
         if plan.reused:
             identity.say_blind_spots()
             if (plan.pending or searcher.remaining) and not options.has_workers:
@@ -182,9 +183,10 @@ def _settings(options: Options) -> dict[str, Any]:
     """The options that change what a trial gives, under their names for the user."""
     objective, keras = options.objective, sys.modules.get("keras")
     kept_epoch = (objective.metric, objective.direction) if options.keep == "best" else "last"
+    # The first dict's alone, so that adding another to a list keeps the run.
+    names = {"the parameters' names": sorted(options.space.branches[0].dimensions)}
     settings = {
-        # The first dict's alone, so that adding another to a list keeps the run.
-        "the parameters' names": sorted(options.space.branches[0].dimensions),
+        **(options.sampler.settings if options.sampler else names),
         "the seed": options.seed,
         parts.VAL_SPLIT: options.data.val_split,
         "the epoch to keep": kept_epoch,
@@ -206,7 +208,7 @@ def _session(
     space, objective = options.space, options.objective
     details = {
         "reused": len(plan.reused),
-        "search": options.search,
+        "search": options.sampler.name if options.sampler else options.search,
         "prune": options.prune,
         "random_method": options.limits.random_method,
         **vars(options.reduction),

@@ -134,7 +134,6 @@ class ResumePlan:
 
 def _in_space(point: Point, space: Space, limits: Limits) -> Point | None:
     """The point with this scan's own values for those from disk. None if it lies outside."""
-    if (location := space.locate(point)) is None:
+    if (current := space.current(point)) is None:
         return None
-    current = location.point()
     return current if limits.allows is None or limits.allows(dict(current.params)) else None

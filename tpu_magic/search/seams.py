@@ -1,16 +1,18 @@
 """What a search asks of whatever chooses its points, and of whatever stops its trials early."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
+from tpu_magic.data.splits import Splits
 from tpu_magic.search.space import Point
-from tpu_magic.storage import Place, Result, TrialRecord
+from tpu_magic.storage import Place, Ranking, Result, StoredRun, TrialRecord
 
 
 class Searcher(Protocol):
     """Chooses points, by ask and tell. Several may be asked for before the first is told.
 
-    The grid and Optuna's samplers are searchers. A search comes down to this:
+    The grid, Optuna's samplers and KerasTuner's oracles are searchers. A search comes down to this:
 
         while point := searcher.ask():
             searcher.tell(run_trial(point))
@@ -25,10 +27,22 @@ class Searcher(Protocol):
         """Whether its next point depends on how the earlier trials ended."""
 
     def ask(self) -> Point | None:
-        """The next point to try, or None when there is none."""
+        """The next point to try, or None when there is none until a running trial is told."""
 
     def tell(self, trial: TrialRecord) -> None:
         """Learn from a finished trial, of this scan or of an earlier one."""
+
+
+class Sampler(ABC):
+    """A value of `scan`'s `search` that brings its own searcher, as a KerasTuner does."""
+
+    name: str
+    settings: dict[str, Any]  # What decides its trials. A change starts a new run.
+    source: Any  # The user's function that the model function runs, for people to read.
+    expects_failures: bool  # Whether the scan goes on when its first trials all fail.
+
+    @abstractmethod
+    def searcher(self, run: StoredRun, splits: Splits, ranking: Ranking) -> Searcher: ...
 
 
 class Pruner:

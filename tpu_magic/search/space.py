@@ -109,7 +109,11 @@ class Space:
     def distributions(self) -> list[dict[str, Any]]:
         """For the session: each branch's Optuna distributions, as plain lists and dicts."""
         plain = [
-            {name: without_optuna(v) for name, v in branch.given.items() if is_distribution(v)}
+            {
+                name: without_optuna(values)
+                for name, values in branch.given.items()
+                if is_distribution(values) or isinstance(values, Interval)
+            }
             for branch in self.branches
         ]
         return [
@@ -134,6 +138,11 @@ class Space:
                 return Location(branch, coordinates)
         return None
 
+    def current(self, point: Point) -> Point | None:
+        """A stored trial's point with this space's own values. None if it lies outside."""
+        location = self.locate(point)
+        return location and location.point()
+
     def point_at(self, index: int) -> Point:
         """The point at that index of a grid, with one branch after the other."""
         for branch in self.branches:
@@ -152,6 +161,22 @@ class Space:
             index = index * (dimension.size or 0) + coordinates[name]
         earlier = self.branches[: self.branches.index(branch)]
         return index + sum(each.size or 0 for each in earlier)
+
+
+class GrowingSpace(Space):
+    """A space whose names appear as its trials run, and of which each trial has only some."""
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        self.is_list, self.branches = False, []
+        self.grow(params)
+
+    def grow(self, params: Mapping[str, Any]) -> None:
+        if not self.branches or params != self.given:
+            self.branches = [Branch(params, as_grid=False)]
+            self.size = self.branches[0].size
+
+    def current(self, point: Point) -> Point:
+        return point
 
 
 def branches_of(session: Session) -> list[dict[str, Any]]:

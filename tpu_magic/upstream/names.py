@@ -19,6 +19,7 @@ TESTED_VERSIONS = {
     "jax": ("0.7", "0.11", "0.12"),
     "tensorflow": ("2.22",),
     "keras_hub": ("0.29",),
+    "keras_tuner": ("1.4",),
     "talos": ("2.0",),
     "ray": ("2.61",),
 }

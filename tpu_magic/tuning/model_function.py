@@ -1,0 +1,142 @@
+"""A hypermodel's `build` and `fit`, as the model function of a scan."""
+
+import copy
+import math
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import keras
+from keras_tuner import HyperParameters, Objective, errors
+
+from tpu_magic.common.errors import UnsoundScan
+from tpu_magic.evaluation.context import trial
+from tpu_magic.storage import Ranking, StoredRun
+from tpu_magic.tuning.arguments import Call
+from tpu_magic.tuning.project import write_weights
+from tpu_magic.upstream import tuner_internals
+
+
+class Parents:
+    """The stored trials from which Hyperband's promotions go on."""
+
+    run: StoredRun
+    ranking: Ranking
+
+    def load(self, model: keras.Model, number: int, fold: int | None) -> None:
+        """Only the model of the same fold has not trained on this one's validation rows."""
+        same = [each for each in self.run.trials[number].evaluations if fold in (None, each.fold)]
+        with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
+            weights = Path(folder, "parent.weights.h5")
+            best = min(same, key=self.ranking.badness)
+            model.build_from_config(write_weights(self.run, best, weights))
+            model.load_weights(weights)
+
+
+class EndOfRehearsal(Exception):
+    """A loop of the user's own has run an epoch, and so has read its hyperparameters."""
+
+
+class _Epochs(keras.callbacks.Callback):
+    """Logs a sum of objectives. In a loop without `fit`, it also keeps the best epoch's weights."""
+
+    def __init__(self, objective: Objective, *, is_rehearsal: bool) -> None:
+        super().__init__()
+        self._objective, self._is_rehearsal = objective, is_rehearsal
+        self._best = math.inf if objective.direction == "min" else -math.inf
+        self.weights: list[Any] | None = None
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        if self._is_rehearsal:
+            raise EndOfRehearsal
+        if logs and self._objective.has_value(logs):
+            score = logs.setdefault(self._objective.name, self._objective.get_value(logs))
+            if self.params is None and self._objective.better_than(score, self._best):
+                self._best, self.weights = score, self.model.get_weights()
+
+
+def model_function(tuner: Any, call: Call, space: HyperParameters, parents: Parents | None) -> Any:
+    """A `partial`, as the run's identity and the guards of training together look into those."""
+    return partial(
+        _train,
+        build=tuner.hypermodel.build,
+        fit=call.own_fit,
+        call=tuple(call),
+        objective=tuner.oracle.objective,
+        space=space.get_config(),
+        compiling={name: getattr(tuner, name) for name in ("optimizer", "loss", "metrics")},
+        largest=tuner.max_model_size,
+        takes_new_names=tuner.oracle.tune_new_entries,
+        parents=parents,
+    )
+
+
+def _train(
+    x: Any,
+    y: Any,
+    x_val: Any,
+    y_val: Any,
+    params: dict[str, Any],
+    *,
+    build: Callable[[HyperParameters], keras.Model],
+    fit: Callable[..., Any] | None,
+    call: tuple[Any, ...],
+    objective: Objective,
+    space: dict[str, Any],
+    compiling: Mapping[str, Any],
+    largest: int | None,
+    takes_new_names: bool,
+    parents: Parents | None,
+    rehearsed: HyperParameters | None = None,
+) -> Any:
+    """One execution of a trial. A rehearsal only adds the names that it meets to `rehearsed`."""
+    hp = rehearsed or HyperParameters.from_config(space | {"values": dict(params)})
+    args, kwargs = Call(*call).with_rows(x, y, x_val, y_val)
+    model = build(hp)
+    if not isinstance(model, keras.Model):
+        raise UnsoundScan(f"The hypermodel built {model!r:.60}. Return a Keras model from it.")
+    tuner_internals.override_compiling(model, compiling)
+    if largest and (size := tuner_internals.model_size(model)) > largest:
+        raise errors.FailedTrialError(f"Oversized model: {size} parameters.")
+    if parents and "tuner/epochs" in hp.values:
+        kwargs |= _go_on(model, hp.values, None if rehearsed else parents)
+
+    callbacks = kwargs["callbacks"] = copy.deepcopy(list(kwargs.get("callbacks") or ()))
+    if not rehearsed and any(isinstance(each, keras.callbacks.TensorBoard) for each in callbacks):
+        now = trial()
+        execution = f"{now.repeat}-fold{now.fold}" if now.fold else str(now.repeat)
+        tuner_internals.separate_logs(callbacks, hp, now.number, execution)
+    epochs = _Epochs(objective, is_rehearsal=rehearsed is not None)
+    if fit or hasattr(objective, "objectives"):  # With only Keras's callbacks, epochs are cheaper.
+        callbacks.append(epochs)
+    returned = fit(hp, model, *args, **kwargs) if fit else model.fit(*args, **kwargs)
+    if epochs.weights is not None:
+        model.set_weights(epochs.weights)
+
+    if takes_new_names and not rehearsed and (late := hp.values.keys() - params.keys()):
+        raise UnsoundScan(
+            f"The hypermodel asks for {min(late)!r} only after it has trained, so every trial "
+            "would get its default. Ask for it before the first `model.fit`."
+        )
+    try:
+        tuner_internals.check_returned(returned, objective)
+    except errors.FatalError as error:
+        raise UnsoundScan(str(error)) from None
+    if isinstance(returned, keras.callbacks.History):
+        return returned, model
+    return {"metrics": tuner_internals.as_metrics(returned, objective), "model": model}
+
+
+def _go_on(model: keras.Model, values: Mapping[str, Any], parents: Parents | None) -> dict[str, int]:
+    """Hyperband's epochs, after giving a promoted trial its parent's weights."""
+    context = trial()._context  # noqa: SLF001 (Our own, and kept from users.)
+    assert context is not None
+    evaluation = context.evaluation
+    # The parent has trained on the rows of a fresh split, and was chosen for its luck.
+    if parents is None or "tuner/trial_id" not in values or evaluation.purpose == "confirmation":
+        return {"epochs": values["tuner/epochs"], "initial_epoch": 0}
+    fold = None if evaluation.purpose == "refit" else evaluation.fold
+    parents.load(model, int(values["tuner/trial_id"]), fold)
+    return {"epochs": values["tuner/epochs"], "initial_epoch": values["tuner/initial_epoch"]}
