@@ -66,6 +66,17 @@ def test_time_series_recipe(kernel):
 
 
 @pytest.mark.once
+def test_keras_tuner_recipe(kernel):
+    run_calmly(kernel, cells_of("keras_tuner"))
+    assert kernel.value("list(search.folds['status'])") == ["completed"] * 24
+    assert kernel.value("tuner.get_best_hyperparameters()[0].values == search.best_params")
+    assert kernel.value("test_accuracy") > 0.93
+
+    run_calmly(kernel, cells_of("keras_tuner"))
+    assert kernel.value("search.details['reused']") == 8
+
+
+@pytest.mark.once
 def test_the_cells_of_the_guide(kernel):
     cells = cells_of_page("docs/guide.md")
     next_scan = next(number for number, cell in enumerate(cells) if "next_params" in cell)

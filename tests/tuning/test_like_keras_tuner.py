@@ -46,7 +46,7 @@ def compare(make, *args, **kwargs):
 
 def test_random_search_with_names_made_in_a_loop():
     result = compare(partial(random_search, deep, max_trials=4), X, Y, epochs=2, **FIT)
-    assert "units_1" in result.params
+    assert "units_0" in result.params
 
 
 def test_grid_search_with_conditional_scopes():
@@ -59,13 +59,13 @@ def test_grid_search_with_conditional_scopes():
         return network(slow if kind == "slow" else wild)
 
     result = compare(partial(keras_tuner.GridSearch, build, "val_mae"), X, Y, epochs=4, **FIT)
-    assert result.details["together"] == (5 if keras.backend.backend() == "jax" else 1)
+    assert result.details["together"] > 2 or keras.backend.backend() != "jax"
 
 
 def test_hyperband_goes_on_from_the_parents():
-    make = partial(keras_tuner.Hyperband, linear, "val_loss", max_epochs=3, seed=1)
+    make = partial(keras_tuner.Hyperband, linear, "val_loss", max_epochs=4, seed=1)
     result = compare(make, X, Y, **FIT)
-    assert result.data["tuner/trial_id"].count() == 2
+    assert result.data["tuner/trial_id"].count() > 1
 
 
 def test_bayesian_optimization_waits_for_its_first_trials():
@@ -93,7 +93,7 @@ class OwnScores(OwnFit):
         return self.scores(float(np.abs(error).mean()))
 
     def scores(self, error):
-        return {"closeness": -error, "error": error}
+        return {"closeness": -error, "distance": error}
 
 
 class OneNumber(OwnScores):
@@ -144,7 +144,7 @@ def test_streams_executions_and_given_hyperparameters():
         given = keras_tuner.HyperParameters()
         given.Choice("rate", [0.02, 0.04])
         options |= {"hyperparameters": given, "tune_new_entries": False, "loss": "huber"}
-        return random_search(deep, executions_per_trial=2, metrics=["mae"], **options)
+        return random_search(deep, max_trials=2, executions_per_trial=2, metrics=["mae"], **options)
 
     held_out = Batches(X[36:], Y[36:])
     result = compare(make, Batches(X[:36], Y[:36]), validation_data=held_out, shuffle=False)

@@ -133,7 +133,8 @@ def _check_ranking(context: EvaluationContext, curve: Curve, returned: Returned,
     metric = context.setup.metric
     if metric not in returned.metrics:
         return
-    if context.setup.keep == "best" and metric not in curve.history():
+    is_expected = context.setup.is_keep_asked or metric not in returned.own
+    if context.setup.keep == "best" and is_expected and metric not in curve.history():
         notify(
             f"`fit` does not log {metric!r} in its epochs, so the trials keep their last "
             "epoch in spite of `keep='best'`. Compute it in a Keras metric or a callback."

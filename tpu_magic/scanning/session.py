@@ -170,6 +170,7 @@ def _setup(options: Options, run: StoredRun, plan: ResumePlan, splits: Splits) -
         metric=options.objective.metric,
         direction=options.objective.direction or "min",  # An option that reads it has required it.
         keep=options.keep,
+        is_keep_asked=options.sampler is None,
         fast=options.fast,
         together=options.together,
         clear_session=options.clear_session,
