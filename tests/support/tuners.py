@@ -18,9 +18,8 @@ FIT = {"validation_split": 0.25, "batch_size": 12, "shuffle": False, "verbose": 
 @contextmanager
 def magic(**flags):
     """What `%%tpu_scan` puts around a cell."""
-    flags = {"disable_progress_bar": True, **flags}
     with tpu_magic.connect().scope(), scan_cell(flags) as cell, redirecting_tuners(cell):
-        yield cell
+        yield
 
 
 def network(rate, widths=()):

@@ -199,15 +199,14 @@ def test_a_name_that_comes_after_training_is_refused():
         searched(build=Late())
 
 
-def test_a_tuner_with_its_own_run_trial_is_left_alone_and_so_are_its_trials(capsys):
+def test_a_tuner_with_its_own_run_trial_is_left_alone_and_so_are_its_trials():
     class Own(keras_tuner.RandomSearch):
         def run_trial(self, trial, *args, **kwargs):
             return trial.hyperparameters.Float("x", -1, 1) ** 2
 
     with pytest.raises(TpuMagicError, match=r"`--cv` needs a scan.*own `run_trial`"), magic(cv=3):
         Own(max_trials=2).search()
-    with magic() as cell, pytest.warns(TpuMagicWarning, match="runs as KerasTuner's own"):
-        cell.options.clear()
+    with magic(), pytest.warns(TpuMagicWarning, match="runs as KerasTuner's own"):
         assert Own(max_trials=2).search() is None
     with pytest.raises(TpuMagicError, match=r"ran itself.*`overwrite=True`"):
         searched()

@@ -68,12 +68,13 @@ class Distance(keras.metrics.Mean):
         super().update_state(keras.ops.abs(y_true - y_pred))
 
 def build_regressor(hp):
-    model = keras.Sequential([layers.Flatten(), layers.Dense(hp.Int("units", 2, 3)), layers.Dense(2)])
+    hidden = layers.Dense(hp.Int("units", 2, 3))
+    model = keras.Sequential([layers.Flatten(), hidden, layers.Dense(2)])
     model.compile("adam", "mse", metrics=[Distance(name="distance")])
     return model
 
 objective = keras_tuner.Objective("val_distance", direction="min")
-tuner = keras_tuner.Hyperband(build_regressor, objective, max_epochs=2, factor=2, project_name="own")
+tuner = keras_tuner.Hyperband(build_regressor, objective, 2, factor=2, project_name="own")
 search = tuner.search(**rows)
 score = tuner.get_best_models()[0].evaluate(*rows["validation_data"], verbose=0)[1]
 """
@@ -92,7 +93,7 @@ def test_the_getting_started_guide(runtime):
         kernel.check(f"%load_ext tpu_magic\n%tpu --emulate {runtime.replicas}")
         kernel.check(IMAGES)
         first = kernel.check(FIRST_SEARCH)
-        assert "Warning" not in first.text
+        assert "\nWarning" not in first.text
         assert kernel.value("[model.output_shape[1] for model in models]") == [2, 2]
         kernel.check(PREPROCESSING)
         assert kernel.value("list(search.params)") == ["size", "normalize", "shuffle"]

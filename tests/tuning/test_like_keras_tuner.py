@@ -26,8 +26,9 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True)
-def _no_collecting(monkeypatch):
-    """KerasTuner collects garbage before each model, which is slow among many tests."""
+def _lighter_keras_tuner(monkeypatch):
+    """For each model it collects garbage, which is slow here, and imports TensorBoard."""
+    monkeypatch.setattr(keras_tuner.Tuner, "_configure_tensorboard_dir", lambda *_: None)
     monkeypatch.setattr("keras_tuner.src.engine.tuner.gc", type("gc", (), {"collect": int}))
 
 

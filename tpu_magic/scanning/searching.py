@@ -247,8 +247,12 @@ class Search:
     def _show_new_names(self) -> None:
         view, space = self._loop.view, self._options.space
         if isinstance(space, GrowingSpace) and view.session.params is not space.given:
-            grown = {"params": space.given, "distributions": space.distributions()}
-            view.session = replace(view.session, grid_size=space.size, **grown)
+            view.session = replace(
+                view.session,
+                params=space.given,
+                distributions=space.distributions(),
+                grid_size=space.size,
+            )
             shown = heading_of(self._loop.run, view.session)
             view.explorer.update_heading(space=shown.space, grid_size=shown.grid_size)
 

@@ -63,7 +63,8 @@ def redirecting_tuners(cell: ScanCell) -> Iterator[None]:
                     f"because {reason}. Remove the flags."
                 )
             inform(f"This search runs as KerasTuner's own, on the devices, because {reason}.")
-            return own_search(tuner, *args, **kwargs)
+            own_search(tuner, *args, **kwargs)
+            return None
 
         return search
 

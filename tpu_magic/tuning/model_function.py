@@ -3,6 +3,7 @@
 import copy
 import math
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -32,7 +33,9 @@ class Parents:
             weights = Path(folder, "parent.weights.h5")
             best = min(same, key=self.ranking.badness)
             model.build_from_config(write_weights(self.run, best, weights))
-            model.load_weights(weights)
+            with warnings.catch_warnings():  # As in KerasTuner, the optimizer starts anew.
+                warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+                model.load_weights(weights)
 
 
 class EndOfRehearsal(Exception):
@@ -129,7 +132,9 @@ def _train(
     return {"metrics": tuner_internals.as_metrics(returned, objective), "model": model}
 
 
-def _go_on(model: keras.Model, values: Mapping[str, Any], parents: Parents | None) -> dict[str, int]:
+def _go_on(
+    model: keras.Model, values: Mapping[str, Any], parents: Parents | None
+) -> dict[str, int]:
     """Hyperband's epochs, after giving a promoted trial its parent's weights."""
     context = trial()._context  # noqa: SLF001 (Our own, and kept from users.)
     assert context is not None

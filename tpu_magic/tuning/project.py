@@ -44,8 +44,8 @@ class Project:
         self._trials = note.get("trials", 0)
         if len(tuner.oracle.trials) > self._trials:
             raise TpuMagicError(
-                f"{self._folder} has trials that KerasTuner ran itself, which a scan would replace. "
-                "Give the tuner another `project_name`, or `overwrite=True`."
+                f"{self._folder} has trials that KerasTuner ran itself, which a scan would "
+                "replace. Give the tuner another `project_name`, or `overwrite=True`."
             )
 
     def claim(self, given: HyperParameters) -> None:
@@ -101,11 +101,12 @@ def _model_of(run: StoredRun, number: int, ranking: Ranking) -> EvaluationRecord
     if (trial := run.trials.get(number)) is None:
         return None
     records = filter(None, [run.refit_of(trial), *sorted(trial.evaluations, key=ranking.badness)])
-    return next((one for one in records if run.keeps_model(one) and not run.misses_model(one)), None)
+    kept = (each for each in records if run.keeps_model(each) and not run.has_lost_model(each))
+    return next(kept, None)
 
 
 def _rank(trials: Mapping[int, Trial], run: StoredRun, ranking: Ranking) -> None:
-    """KerasTuner sorts the completed trials by `score` alone, so that must give the scan's order."""
+    """KerasTuner sorts the completed trials by `score` alone, which must give the scan's order."""
     table, sign, ahead = ranking.confirmation, ranking.sign, -math.inf
     confirmed = dict(zip(table.numbers, table.mean, strict=True)) if table else {}
     for record in ranking.order(run.trials.values()):
