@@ -7,8 +7,9 @@ import tensorflow as tf
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.upstream import tf_pipelines
+from tpu_magic.upstream.tf_pipelines import BATCH, MAP, PADDED_BATCH, REPEAT, SHUFFLE
 
-_KEEPING_BATCHES = ("map", "prefetch", "neutral", "repeat")
+_KEEPING_BATCHES = (None, MAP, REPEAT, SHUFFLE)
 
 
 def undistributed(dataset: Any, name: str) -> Any:
@@ -47,27 +48,27 @@ def with_all_rows(dataset: Any, steps: int | None, name: str) -> tuple[Any, int 
 
 def _dropping_step(dataset: Any) -> Any:
     """The pipeline's last batching step, if that drops a short batch."""
-    while (kind := tf_pipelines.kind_of(dataset)) in _KEEPING_BATCHES:
+    while (kind := tf_pipelines.name_of(dataset)) in _KEEPING_BATCHES:
         dataset = tf_pipelines.input_of(dataset)
-    drops = kind in ("batch", "padded batch") and tf_pipelines.drops_remainder(dataset)
+    drops = kind in (BATCH, PADDED_BATCH) and tf_pipelines.drops_remainder(dataset)
     return dataset if drops else None
 
 
 def _rebuilt(step: Any, batching: Any) -> Any:
     """The pipeline up to `step`, with the short batch of `batching` kept and no endless repeat."""
-    kind = tf_pipelines.kind_of(step)
+    kind = tf_pipelines.name_of(step)
     if step is not batching and kind not in _KEEPING_BATCHES:
         return step
     source = _rebuilt(tf_pipelines.input_of(step), batching)
-    if kind == "padded batch":
+    if kind == PADDED_BATCH:
         return source.padded_batch(tf_pipelines.batch_size(step), *tf_pipelines.padding(step))
-    if kind == "batch":
+    if kind == BATCH:
         return source.batch(tf_pipelines.batch_size(step))
-    if kind == "repeat":
+    if kind == REPEAT:
         count = tf_pipelines.repeat_count(step)
         return source if count < 0 else source.repeat(count)
     if source is tf_pipelines.input_of(step):
         return step
-    if kind == "map":
+    if kind == MAP:
         return source.map(tf_pipelines.mapped_function(step), num_parallel_calls=tf.data.AUTOTUNE)
     return source

@@ -26,6 +26,7 @@ from tpu_magic.upstream import tf_pipelines
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.names import is_tested
 from tpu_magic.upstream.tf_graphs import graph_digest, impure_operations
+from tpu_magic.upstream.tf_pipelines import BATCH, MAP, SLICES
 
 _MEMORY = (
     os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 1 << 33
@@ -96,10 +97,10 @@ class Prepared(NamedTuple):
 
 def prepared_rows(model: Any, dataset: Any) -> Prepared | None:
     """What the dataset gives in each epoch. None if it must be read as a stream."""
-    if not hasattr(model, "preprocess_samples") or tf_pipelines.kind_of(dataset) != "prefetch":
+    if not hasattr(model, "preprocess_samples") or tf_pipelines.name_of(dataset) is not None:
         return None
     mapped = tf_pipelines.input_of(dataset)
-    if tf_pipelines.kind_of(mapped) != "map":
+    if tf_pipelines.name_of(mapped) != MAP:
         return None
     batched = tf_pipelines.input_of(mapped)
     is_own = tf_pipelines.mapped_function(mapped) == model.preprocess_samples
@@ -113,10 +114,10 @@ def evaluates_as_it_fits(model: Any) -> bool:
 
 
 def _is_batched_arrays(dataset: Any) -> bool:
-    if tf_pipelines.kind_of(dataset) != "batch" or tf_pipelines.drops_remainder(dataset):
+    if tf_pipelines.name_of(dataset) != BATCH or tf_pipelines.drops_remainder(dataset):
         return False
     slices = tf_pipelines.input_of(dataset)
-    return tf_pipelines.kind_of(slices) == "slices" and len(slices) > 0 and _is_dense(slices)
+    return tf_pipelines.name_of(slices) == SLICES and len(slices) > 0 and _is_dense(slices)
 
 
 def _is_dense(dataset: Any) -> bool:

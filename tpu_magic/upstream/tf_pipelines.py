@@ -1,12 +1,12 @@
 """The steps of a tf.data pipeline, which TensorFlow shows only through private attributes."""
 
-from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 from tpu_magic.upstream.names import PrivateName
 
-# "neutral" steps change neither which rows there are nor what they hold.
-Kind = Literal["slices", "batch", "padded batch", "map", "repeat", "prefetch", "neutral"]
+# Some of the names that `name_of` gives. A step of any other name is left as it is.
+SLICES, BATCH, PADDED_BATCH = "TensorSliceDataset", "BatchDataset", "PaddedBatchDataset"
+MAP, REPEAT, SHUFFLE = "MapDataset", "RepeatDataset", "ShuffleDataset"
 
 _INPUT, _SIZE, _DROPS, _SHAPES, _PADDING, _COUNT, _MAPPING = (
     PrivateName("tensorflow.data.Dataset", name)
@@ -28,27 +28,10 @@ _FOR_SPEED = ("parallel", "determin", "sloppy", "synchronous", "_use_", "_self_"
 _LARGEST_GIVEN_SEED = 100_000
 
 
-def kind_of(step: Any) -> Kind | None:
-    return _kinds().get(type(step))
-
-
-@cache
-def _kinds() -> dict[type, Kind]:
-    """The steps' classes, from examples: their names are private, and may change unnoticed."""
-    import tensorflow as tf
-
-    rows = tf.data.Dataset.range(1)
-    same = tf.autograph.experimental.do_not_convert(lambda row: row)
-    examples: dict[Kind, list[Any]] = {
-        "slices": [tf.data.Dataset.from_tensor_slices([0])],
-        "batch": [rows.batch(1), rows.batch(1, num_parallel_calls=1)],
-        "padded batch": [rows.padded_batch(1)],
-        "map": [rows.map(same), rows.map(same, num_parallel_calls=1)],
-        "repeat": [rows.repeat()],
-        "prefetch": [rows.prefetch(1)],
-        "neutral": [rows.with_options(tf.data.Options()), rows.cache(), rows.shuffle(1, seed=0)],
-    }
-    return {type(step): kind for kind, steps in examples.items() for step in steps}
+def name_of(step: Any) -> str | None:
+    """A name for any step. None for one that hands on its rows as they are, in their order."""
+    name = type(step).__name__
+    return None if name in _PASSING_STEPS else name.replace("Parallel", "").strip("_")
 
 
 def input_of(step: Any) -> Any:
@@ -85,12 +68,6 @@ def mapped_graph(mapping: Any) -> Any:
 def before_distribution(dataset: Any) -> Any:
     """The dataset that a strategy was given. None if it was given a function instead."""
     return _ORIGINAL.of(dataset) if isinstance(dataset, _IS_DISTRIBUTED.get()) else None
-
-
-def name_of(step: Any) -> str | None:
-    """A name for any step. None for one that hands on its rows as they are, in their order."""
-    name = type(step).__name__
-    return None if name in _PASSING_STEPS else name.replace("Parallel", "").strip("_")
 
 
 def arguments(step: Any) -> dict[str, Any]:

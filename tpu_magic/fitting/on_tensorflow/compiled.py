@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.notices import inform
 from tpu_magic.common.process import cache, notify_once_per_process
 from tpu_magic.data.arrays import leaves, map_leaves
@@ -112,7 +113,8 @@ class TensorFlowPasses:
             for known in graphs.traced:
                 specs = _widened(specs, known.specs) or specs
         lines = None if is_general else size
-        found = _Traced(specs, lines, split, *self._find_graph(phase, specs, lines, split))
+        with doing(Activity.COMPILING):
+            found = _Traced(specs, lines, split, *self._find_graph(phase, specs, lines, split))
         graphs.traced.append(found)
         self.compile_seconds += time.perf_counter() - started
         return found.graph, found.captures
