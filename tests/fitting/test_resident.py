@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from support.fitting import assert_close, classifier, on, outcome, rows_of
 
+from tpu_magic.common.process import process_state
 from tpu_magic.data.subsets import take_rows
 from tpu_magic.data.table import Table
 from tpu_magic.fitting import device_memory
@@ -210,10 +211,13 @@ def test_a_lack_of_memory_that_shows_only_on_waiting_ends_in_streaming(monkeypat
 
     def short_of_memory(program, *arguments):
         results = call(program, *arguments)
-        is_resident = arguments[4] is not None
+        is_resident = any(arguments[3][0] is table.arrays for table in tables())
         return (
             (jax.tree.map(lambda _: Failed(), results[0]), *results[1:]) if is_resident else results
         )
+
+    def tables():
+        return process_state()["resident tables"].values()
 
     call = jax.stages.Compiled.__call__
     expected = train(X[:48], Y[:48])
@@ -225,16 +229,16 @@ def test_a_lack_of_memory_that_shows_only_on_waiting_ends_in_streaming(monkeypat
 @pytest.mark.jax
 @pytest.mark.once
 def test_a_heavy_step_compiles_one_program_that_a_cpu_calls_for_each_batch(monkeypatch):
-    from tpu_magic.fitting.on_jax import on_cpu, programs
+    from tpu_magic.fitting.on_jax import compiler, on_cpu
 
-    strides, compiled = set(), programs.Program.compiled
+    strides, compiled = set(), compiler.Compiler.request
 
-    def noting(program, placement):
+    def noting(self, program, *rest):
         strides.add(program.stride)
-        return compiled(program, placement)
+        return compiled(self, program, *rest)
 
     expected = train(X[:48], Y[:48])
-    monkeypatch.setattr(programs.Program, "compiled", noting)
+    monkeypatch.setattr(compiler.Compiler, "request", noting)
     with on(1):
         train(X[:48], Y[:48])
         assert max(strides) > 1

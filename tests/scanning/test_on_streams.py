@@ -7,7 +7,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from support.fitting import assert_close
+from support.fitting import assert_close, seeded, tally, visits
 from support.scans import X, Y, linear_model, noticing, quick_scan
 from support.sources import KINDS, Listed, in_batches, looping, needs, tf_data
 
@@ -82,6 +82,65 @@ def test_a_shared_stream_is_read_once_for_all():
 
     quick_scan(model, RATES, Counted(BATCHES), None, x_val=Listed(HELD_OUT), together=4)
     assert Path("reads").read_text().count("1") == 4  # Once in each epoch.
+
+
+class Reshuffled(keras.utils.PyDataset):
+    """As Keras's guide writes one. An epoch must not end while another is under way."""
+
+    def __init__(self, x, y):
+        super().__init__()
+        self.x, self.y, self.order = x, y, np.arange(len(x))
+
+    def __len__(self):
+        return len(self.x) // 2
+
+    def __getitem__(self, number):
+        rows = self.order[2 * number : 2 * number + 2]
+        return self.x[rows], self.y[rows]
+
+    def on_epoch_end(self):
+        np.random.shuffle(self.order)
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("together", [3, "auto"])
+def test_a_shared_stream_that_reshuffles_itself_gives_each_trial_each_row(together):
+    def model(x, y, x_val, y_val, params):
+        net = tally(16)[0]
+        net.fit(x, epochs=params["epochs"], shuffle=params["shuffle"])
+        return {"val_loss": [0], "visits": [np.ptp(visits(net))]}, None
+
+    grid = {"epochs": [1, 4, 2, 3], "shuffle": [False, True]}
+    stream = Reshuffled(*tally(16)[1:])
+    result = quick_scan(model, grid, stream, None, x_val=X, y_val=Y, together=together)
+    assert list(result.data["visits"]) == [0] * 8
+
+
+@pytest.mark.jax
+def test_a_frozen_base_runs_once_for_all_trials_on_a_stream(monkeypatch):
+    from tpu_magic.fitting.on_jax.features import Features
+
+    def model(x, y, x_val, y_val, params):
+        base = seeded(keras.Sequential([keras.Input((8, 8, 4)), keras.layers.Conv2D(64, 5)]))
+        base.trainable = False
+        scale = keras.layers.Rescaling(params["scale"])
+        head = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(1)]
+        net = seeded(keras.Sequential([keras.Input((8, 8, 4)), scale, base, *head]))
+        net.compile(keras.optimizers.SGD(params["rate"]), "mse")
+        return net.fit(x, validation_data=x_val, epochs=2, shuffle=False), net
+
+    def scan(together):
+        options = {"x_val": Listed(batches[:1]), "together": together, "name": f"by {together}"}
+        grid = {"scale": [0.1, 0.2], "rate": [0.01, 0.02, 0.03]}
+        return quick_scan(model, grid, Listed(batches), None, **options)
+
+    images = np.random.default_rng(0).normal(size=(28, 8, 8, 4)).astype("float32")
+    batches, rows, compute = in_batches((images, Y[:28]), 8), [], Features.of
+    monkeypatch.setattr(Features, "of", lambda self, x: rows.append(len(x)) or compute(self, x))
+    found = scan(6)
+    assert found.details["together"] > 1
+    assert 0 < sum(rows) <= 2 * 2 * (28 + 8)  # For each scale and epoch.
+    assert_close(ending(found), ending(scan(1)))
 
 
 @pytest.mark.once

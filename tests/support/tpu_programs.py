@@ -15,12 +15,12 @@ from support.libtpu import TPUS, mesh_of
 
 from tpu_magic.data.table import Table
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.array_feeds import ScoringRows, TrainingRows
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.on_jax import resident
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
 from tpu_magic.fitting.on_jax.requests import Executor
 from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.fitting.table_batches import TableBatches
 
 # Each is (the shape of x, its type), with one class label for each row.
 TABLES = [
@@ -90,9 +90,9 @@ def blank_table(shape, dtype):
 
 def fit_programs(model, placement, batch_size, training, validation=None):
     """Those of one `fit`: the whole batches first."""
-    feeds = {"train": TrainingRows(training, batch_size, True, None, 10)}
+    feeds = {"train": TableBatches(training, batch_size, None, 10, shuffle=True, continues=True)}
     if validation is not None:
-        feeds["test"] = ScoringRows(validation, batch_size, None, 10)
+        feeds["test"] = TableBatches(validation, batch_size, None, 10)
     build(model, feeds["train"].sample())
     passes = JaxPasses(model, placement)
     with mock.patch.object(Executor, "expect"):  # They could not be compiled for these devices.

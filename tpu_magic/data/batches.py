@@ -59,6 +59,7 @@ class Batches(ABC):
     # For each batch size that is known beforehand: the most steps in a block, and the size.
     shapes: list[tuple[int, int]]
     bare: bool  # Whether Keras would hand a step `x` alone, in no tuple.
+    capacity: int  # Of a chunk of batches like `sample()`.
     table: Table | None = None
     can_start_again = True
 
@@ -68,6 +69,7 @@ class Batches(ABC):
 
     @property
     def rows_to_read(self) -> int:
+        """About as many as the whole call reads."""
         return self.epochs * (self.steps or MAX_STEPS_IN_A_CALL) * self.shapes[0][1]
 
     @abstractmethod

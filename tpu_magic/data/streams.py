@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import methodcaller
 from typing import Any
+from weakref import WeakValueDictionary
 
 import keras
 
@@ -61,6 +62,7 @@ class Stream:
 
     @contextmanager
     def epoch(self) -> Iterator[None]:
+        """The block in which it is read, and in which any workers run."""
         yield
 
     def skip_epoch(self) -> None:
@@ -71,9 +73,6 @@ class Stream:
 
     def rewind(self) -> None:
         """Prepare for a new pass in the middle of an epoch."""
-
-    def close(self) -> None:
-        """Stop any workers."""
 
     def _items(self) -> Iterator[Any]:
         return iter(self.given)
@@ -112,6 +111,23 @@ def _own(array: Any) -> Any:
     return array.toarray() if hasattr(array, "toarray") else array.copy()
 
 
+class _Peekable(Iterator[Any]):
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+        self._unread: list[Any] = []
+
+    def __next__(self) -> Any:
+        return self._unread.pop() if self._unread else next(self._iterator)
+
+    def peek(self) -> Any:
+        self._unread = self._unread or list(itertools.islice(self._iterator, 1))
+        return next(iter(self._unread), None)
+
+
+# By the iterator's id. A trial that waits for its turn must take no batch from the one that reads.
+_peekables: WeakValueDictionary[int, _Peekable] = WeakValueDictionary()
+
+
 class IteratorStream(Stream):
     """A generator, or anything else that can be read only once."""
 
@@ -119,15 +135,13 @@ class IteratorStream(Stream):
 
     def __init__(self, given: Iterator[Any], name: str) -> None:
         super().__init__(given, name)
-        self._rest = given
+        self._rest = _peekables.setdefault(id(given), _Peekable(given))
 
     def _items(self) -> Iterator[Any]:
         return self._rest
 
     def _first_item(self) -> Any:
-        item = next(self.given, None)
-        self._rest = itertools.chain([item], self.given)
-        return item
+        return self._rest.peek()
 
 
 class PyDatasetStream(Stream):
@@ -156,9 +170,6 @@ class PyDatasetStream(Stream):
     def rewind(self) -> None:
         self._reader.end_epoch()
         self._reader.begin_epoch()
-
-    def close(self) -> None:
-        self._reader.stop()
 
     def _items(self) -> Iterator[Any]:
         return self._reader.items()

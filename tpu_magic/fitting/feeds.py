@@ -20,8 +20,6 @@ from tpu_magic.fitting.tables import read_table, with_class_weights
 if TYPE_CHECKING:  # It imports TensorFlow.
     from tpu_magic.fitting.preprocessing import Prepared
 
-Feed = Batches
-
 _KERAS_BATCH_SIZE = 32
 
 

@@ -2,11 +2,12 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -31,7 +32,8 @@ _FEWEST_BYTES_READ_AHEAD = 1 << 20
 class _Cursor:
     """A reader that lasts from one epoch to the next. Those who share chunks share it too."""
 
-    batches: Iterator[Batch]
+    stream: Stream
+    batches: Iterator[Batch] = field(default_factory=lambda: iter(()))
     position: int = 0  # The batches that it has given.
     in_round: int = 0  # Since the stream last started.
 
@@ -57,7 +59,8 @@ class StreamBatches(Batches):
         self._stream, self._asked_steps, self._class_weight = stream, steps, class_weight
         self._continues = continues and steps is not None
         self._sample = self._ready(stream.peek())
-        self.cursor = _Cursor(iter(()))
+        self._passes: WeakSet[Generator[Batch, None, None]] = WeakSet()
+        self.cursor = _Cursor(stream)
         self.position = 0  # The batches that its passes have taken from a cursor.
         self._clock = current_context().reading
         self._is_even = True  # Whether all rows so far had the shapes of the first.
@@ -66,6 +69,7 @@ class StreamBatches(Batches):
         self.steps = steps if self._continues else known
         most = self._most_steps(stream.peek())
         self.shapes = [(most, _rows_of(self._sample))]
+        self.capacity = most * _rows_of(self._sample)
         is_large = most * sum(a.nbytes for a in leaves(self._sample)) >= _FEWEST_BYTES_READ_AHEAD
         self._reads_ahead = is_large and not (is_watched and self._continues)
 
@@ -89,8 +93,9 @@ class StreamBatches(Batches):
         self.cursor, self.position = leader.cursor, leader.position
 
     def close(self) -> None:
-        self.cursor = _Cursor(iter(()))
-        self._stream.close()
+        self.cursor = _Cursor(self._stream)
+        for running in self._passes:
+            running.close()
 
     def batches(self) -> Iterator[Batch]:
         return self._timed(map(self._ready, self._pass()), nullcontext)
@@ -153,29 +158,32 @@ class StreamBatches(Batches):
             yield item
 
     def _pass(self) -> Iterator[Batch]:
-        with self._stream.epoch():
-            if self._continues:
-                yield from self._next_steps()
-                return
-            batches = itertools.islice(self._stream.open(), self._asked_steps)
-            if (first := next(batches, None)) is None:
-                raise self._ran_out()
-            yield first
-            del first
-            yield from batches
+        running = self._next_steps() if self._continues else self._from_start()
+        self._passes.add(running)
+        return running
 
-    def _next_steps(self) -> Iterator[Batch]:
+    def _from_start(self) -> Generator[Batch, None, None]:
+        is_empty = True
+        with self._stream.epoch():
+            for batch in itertools.islice(self._stream.open(), self._asked_steps):
+                is_empty = False
+                yield batch
+        if is_empty:
+            raise self._ran_out()
+
+    def _next_steps(self) -> Generator[Batch, None, None]:
         if self.cursor.position != self.position:  # Another, who shared it, has read on.
-            self.cursor = _Cursor(iter(()))
+            self.cursor = _Cursor(self._stream)
+        with self.cursor.stream.epoch():
             while self.cursor.position < self.position:
                 self._next(is_first=False)
-        for step in range(self._asked_steps or 0):
-            batch = self._next(is_first=step == 0)
-            self.position += 1
-            yield batch
+            for step in range(self._asked_steps or 0):
+                batch = self._next(is_first=step == 0)
+                self.position += 1
+                yield batch
 
     def _next(self, is_first: bool) -> Batch:
-        cursor, stream = self.cursor, self._stream
+        cursor, stream = self.cursor, self.cursor.stream
         batch = None if cursor.in_round == stream.length else next(cursor.batches, None)
         if batch is None:
             if cursor.position and not is_first:

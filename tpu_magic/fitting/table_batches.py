@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,10 @@ class TableBatches(Batches):
         self._rounds_drawn = 0
         self._last_round = np.empty(0, np.int32)
 
+    @cached_property
+    def capacity(self) -> int:  # type: ignore[override]
+        return steps_in_a_chunk(self.sample(), self.steps) * self._batch_size
+
     def sample(self) -> Batch:
         return self.table.take(np.zeros(self._batch_size, np.int32))
 
@@ -71,12 +76,12 @@ class TableBatches(Batches):
         return [block for piece in pieces for block in cut_into_batches(piece, size)]
 
     def chunks(self) -> Iterator[Chunk]:
-        most = steps_in_a_chunk(self.sample(), self.steps)
+        most = self.capacity // self._batch_size
 
         def chunk(lines: Block) -> Chunk:
             table = Table(self.table.take(lines.ravel()), lines.size)
             in_order = np.arange(lines.size, dtype=np.int32).reshape(lines.shape)
-            return Chunk(table, [in_order], most * self._batch_size)
+            return Chunk(table, [in_order], self.capacity)
 
         first, *others = (b[at : at + most] for b in self.blocks() for at in range(0, len(b), most))
         ready = chunk(first)

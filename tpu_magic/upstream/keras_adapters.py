@@ -6,9 +6,9 @@ from typing import Any
 from tpu_magic.upstream.names import PrivateName
 
 _ADAPTER = PrivateName("keras.src.trainers.data_adapters.py_dataset_adapter", "PyDatasetAdapter")
-_LENGTH, _BEGIN, _END, _ITEMS, _WORKERS = (
+_LENGTH, _BEGIN, _END, _ITEMS = (
     PrivateName("keras.PyDatasetAdapter", name)
-    for name in ("num_batches", "on_epoch_begin", "on_epoch_end", "_get_iterator", "enqueuer")
+    for name in ("num_batches", "on_epoch_begin", "on_epoch_end", "_get_iterator")
 )
 
 
@@ -28,7 +28,3 @@ class PyDatasetReader:
 
     def items(self) -> Iterator[Any]:
         return iter(_ITEMS.of(self._adapter)())
-
-    def stop(self) -> None:
-        if workers := _WORKERS.of(self._adapter):
-            workers.stop()

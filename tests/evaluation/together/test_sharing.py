@@ -123,18 +123,6 @@ def test_figures_are_drawn_in_the_order_of_their_trials(monkeypatch):
     assert drawn == [4, 3, 2]
 
 
-def test_a_stream_trains_alone():
-    def function(x, y, x_val, y_val, params):
-        model = network(params)
-        batches = iter(lambda: (x[:16], y[:16]), None)
-        return model.fit((batch for batch in batches), steps_per_epoch=2, verbose=0), model
-
-    ran = run(function)
-    assert ran.together == 1
-    assert "stream" in ran.note
-    assert_agree(ran, run(function, together=1))
-
-
 def test_a_width_is_the_user_s_word_that_nothing_is_shared():
     ran = run(function_with(habits.counter()), POINTS, together=3)
     assert (ran.together, ran.note) == (3, "")

@@ -10,10 +10,10 @@ import numpy as np
 
 from tpu_magic.common.errors import UnsoundScan
 from tpu_magic.common.patching import patched
+from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables, final_logs
-from tpu_magic.fitting.feeds import Feed
 from tpu_magic.fitting.on_jax.augmentation import compiled_if_exact
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
 from tpu_magic.fitting.on_jax.frozen import take_back, unshare
@@ -55,7 +55,7 @@ class JaxEngine:
     def build(self, batch: Batch) -> None:
         build(self._model, batch)
 
-    def obstacle(self, feed: Feed) -> str | None:
+    def obstacle(self, feed: Batches) -> str | None:
         if keras.config.is_nnx_enabled():
             return "Keras runs on Flax NNX"
         if not self._model.jit_compile or jax.config.jax_disable_jit:
@@ -67,7 +67,7 @@ class JaxEngine:
         self._session.callback(take_back, passes.borrowers.values())
         return passes
 
-    def batches(self, feed: Feed) -> Iterator[Batch]:
+    def batches(self, feed: Batches) -> Iterator[Batch]:
         # JAX runs a step in the background, so the next batch is read while it does.
         return map(self._placement.put, feed.batches())
 
@@ -96,7 +96,7 @@ class JaxEngine:
                 self._model(self._placement.put(batch)[0])
         self._variables["predict"] = Variables(self._model, "predict")
 
-    def compiled_predictions(self, feed: Feed) -> Iterator[Any] | None:
+    def compiled_predictions(self, feed: Batches) -> Iterator[Any] | None:
         if self.obstacle(feed):
             return None
         prediction_for(self._model, self._placement, feed.sample(), 1)  # May raise `Untraceable`.

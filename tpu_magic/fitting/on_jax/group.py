@@ -120,7 +120,7 @@ class GroupPass:
             first = max(heads.values(), key=lambda call: call.program.batch_size)
             program = first.program
             due = {lane: call for lane, call in heads.items() if call.program.key == program.key}
-            lines = {lane: call.rows for lane, call in due.items() if call.rows is not None}
+            lines = {lane: call.rows for lane, call in due.items()}
             count = min(program.stride, *map(len, lines.values()))
             rows = np.zeros((width, program.stride, program.batch_size), np.int32)
             active = np.zeros(width, np.bool_)

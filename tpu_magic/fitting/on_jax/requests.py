@@ -22,14 +22,14 @@ from tpu_magic.fitting.on_jax.state import Placement, Variables, with_types
 
 @dataclass(frozen=True)
 class Call:
-    """Steps of one shape: a line of row numbers for each, or without `rows`, one batch."""
+    """Steps of one shape: a line of row numbers for each."""
 
     program: Program
     constants: Any
     variables: Variables  # The program's state.
     frozen: list[jax.Array]
     data: Any  # A resident table, or a chunk's table on the host.
-    rows: Block | None
+    rows: Block
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Work:
     @property
     def table(self) -> Hashable:
         """Equal for those that read the same rows."""
-        return self.request.table or id(self.chunk)
+        return self.request.table or id(self.calls[0].data)
 
 
 class TablesDropped(Exception):
@@ -139,7 +139,7 @@ class Executor:
     def _start(self, work: Work) -> Any:
         """Returns the logs and the weights, which the devices may still be computing."""
         request, table = work.request, work.calls[0].data
-        if request.table is None and work.program.layout:
+        if request.table is None:
             table = jax.device_put(with_types(table), self._placement.replicated)
         weights: Any = ()
         for place, call in enumerate(work.calls):
@@ -178,11 +178,8 @@ executor_type: ContextVar[Callable[[Placement], Executor]] = ContextVar(
 )
 
 
-def _strides(call: Call) -> Iterator[tuple[Block | None, int]]:
+def _strides(call: Call) -> Iterator[tuple[Block, int]]:
     """The rows for each run of the program, and how many of their lines count."""
-    if call.rows is None:
-        yield None, 1
-        return
     stride = call.program.stride
     for start in range(0, len(call.rows), stride):
         lines = call.rows[start : start + stride]

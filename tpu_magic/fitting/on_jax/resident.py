@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
+from tpu_magic.data.batches import Batches
 from tpu_magic.data.device_types import device_dtype
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.array_feeds import ArrayFeed
 from tpu_magic.fitting.on_jax import on_cpu
 from tpu_magic.fitting.on_jax.columns import Column, column_for
 from tpu_magic.fitting.on_jax.state import Placement, with_types
@@ -45,6 +45,15 @@ class Layout:
         """The shapes and types of the arrays on the devices."""
         return jax.tree.unflatten(self.structure, [column.stored for column in self.columns])
 
+    def with_x(self, x: Any, device: Any) -> "Layout":
+        """With arrays like these in place of its inputs."""
+        return Layout.of((x, *self.batch(1)[1:]), device, self.rows)
+
+    def pack(self, arrays: Batch) -> Any:
+        """A table of at most its rows, on the host as the devices store it."""
+        pairs = zip(self.columns, jax.tree.leaves(arrays), strict=True)
+        return jax.tree.unflatten(self.structure, [column.pack(array) for column, array in pairs])
+
     def batch(self, size: int) -> Batch:
         """The shapes and types of a batch of that many rows."""
         shapes = (jax.ShapeDtypeStruct((size, *c.shape[1:]), c.dtype) for c in self.columns)
@@ -59,7 +68,7 @@ class Layout:
 class ResidentRows(ResidentTable):
     """One feed's rows on the devices."""
 
-    def __init__(self, feed: ArrayFeed, placement: Placement, x: Derived | None = None) -> None:
+    def __init__(self, feed: Batches, placement: Placement, x: Derived | None = None) -> None:
         device = placement.device
         limit = _memory_limit(device)
         store = Store(

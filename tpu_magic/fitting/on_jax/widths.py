@@ -35,8 +35,6 @@ class TooWide(Exception):
 
 def obstacle(program: Program) -> str | None:
     """Why it cannot run in a lane, whatever the width."""
-    if program.layout is None:
-        return "their data is a stream, or too large to stay on the devices"
     computation = program.computation
     if computation.jaxpr.effects or computation.uses("pure_callback"):
         return "their step calls back into Python"
