@@ -37,7 +37,8 @@ class Source(NamedTuple):
 
     stream: int  # The id of the user's object.
     place: Hashable  # How it is read, and from which batch on.
-    is_python: bool  # Whether reading runs the user's Python, which may change that object.
+    is_python: bool  # Whether reading runs the user's Python on the reader's thread.
+    is_exclusive: bool  # Whether one pass could change what another, which is under way, reads.
 
 
 class Batches(ABC):

@@ -34,6 +34,11 @@ class Stream:
         self._labels = [f"{part} in a batch of {name}" for part in PARTS]
         self._first: Batch | None = None
 
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether a pass may change the object. tf.data and grain only describe their passes."""
+        return not (is_tf_dataset(self.given) or type(self.given).__module__.startswith("grain."))
+
     def open(self) -> Iterator[Batch]:
         """A new pass, in the stream's own types and in arrays that nothing else writes to."""
         return map(self._arrays, self._items())
@@ -153,6 +158,12 @@ class PyDatasetStream(Stream):
     @property
     def length(self) -> int | None:  # type: ignore[override]
         return self._reader.length
+
+    @property
+    def is_exclusive(self) -> bool:
+        plain = keras.utils.PyDataset.on_epoch_begin, keras.utils.PyDataset.on_epoch_end
+        hooks = self.given.on_epoch_begin, self.given.on_epoch_end
+        return any(getattr(hook, "__func__", None) not in plain for hook in hooks)
 
     @contextmanager
     def epoch(self) -> Iterator[None]:

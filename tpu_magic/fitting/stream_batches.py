@@ -77,7 +77,8 @@ class StreamBatches(Batches):
     def source(self) -> Source:
         stream, weights = self._stream, tuple(dict(self._class_weight or {}).items())
         place = (self._asked_steps, self._continues, self.position, stream.shuffles, weights)
-        return Source(id(stream.given), place if stream.restartable else self, stream.is_python)
+        own = place if stream.restartable else self
+        return Source(id(stream.given), own, stream.is_python, stream.is_exclusive)
 
     def sample(self) -> Batch:
         return self._sample
