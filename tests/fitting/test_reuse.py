@@ -118,19 +118,19 @@ def test_a_model_of_keras_s_own_parts_is_traced_once_whatever_its_layers_are_cal
 
 
 @pytest.mark.jax
-def test_further_dropout_rates_need_no_trace_and_give_keras_s_results(monkeypatch):
+def test_a_dropout_rate_stays_apart_from_an_equal_constant_of_the_optimizer(compiles):
     def weights(rate):
-        layers = keras.layers.Dropout(rate, seed=1), keras.layers.Dropout(0.5, seed=2)
-        # Its momentum equals the constant of the first rate.
-        model = classifier(*layers, optimizer=keras.optimizers.SGD(0.1, momentum=0.9))
+        optimizer = keras.optimizers.SGD(0.1, momentum=0.9)
+        model = classifier(keras.layers.Dropout(rate, seed=1), optimizer=optimizer)
         model.fit(X, Y, 24, 2, 0, shuffle=False)
         return model.get_weights()
 
     expected = weights(0.35)
     with on(1):
-        weights(0.1), weights(0.2)
-        monkeypatch.setattr("tpu_magic.fitting.on_jax.steps.trace", None)
+        weights(0.1)  # It keeps 0.9.
+        first = compiles()
         assert_close(weights(0.35), expected)
+    assert compiles() == first
 
 
 def test_variables_without_weight_decay_count_by_their_place():

@@ -12,7 +12,7 @@ import re
 import sys
 import types
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -59,12 +59,7 @@ class _Opaque(Exception):
     """The walk met something whose behaviour it cannot know."""
 
 
-class ModelKey(NamedTuple):
-    structure: Hashable
-    dropout_rates: tuple[float, ...]  # The distinct ones between 0 and 1. `structure` has the rest.
-
-
-def model_key(model: Any, variables: Sequence[Any]) -> ModelKey | None:
+def model_key(model: Any, variables: Sequence[Any]) -> Hashable | None:
     """Equal for models that trace alike; None if only a trace can tell.
 
     `variables` are all of those that the step takes as inputs, in the step's order.
@@ -90,7 +85,7 @@ def model_key(model: Any, variables: Sequence[Any]) -> ModelKey | None:
         keras.config.is_flash_attention_enabled(),
         keras.config.dtype_policy().name,
     )
-    return ModelKey((walk.finished(), settings), tuple(walk.dropout_rates))
+    return walk.finished(), settings
 
 
 class _Walk:
@@ -109,7 +104,6 @@ class _Walk:
         self._seen: dict[int, int] = {}
         self._classes: set[type] = set()
         self._tokens: list[Any] = []
-        self.dropout_rates: dict[float, int] = {}
         self._paths: list[Any] = []
         self._keys: set[Any] = set()  # Of dicts.
         self._numbered: dict[str, tuple[str, int]] = {}  # Such as "dense_7": ("dense", 7).
@@ -201,8 +195,6 @@ class _Walk:
             # An optimizer names its variables after the paths of the model's.
             if name in _PATHS or (is_variable and name == "_name"):
                 self._paths.append(attribute)
-            elif name == "rate" and _has_usual_rate(value):
-                emit(("rate", self.dropout_rates.setdefault(attribute, len(self.dropout_rates))))
             elif name not in _UNREAD and name not in _WRAPPED and not name.startswith("_self_"):
                 emit((name,))  # Not to be taken for the name of a layer.
                 self.visit(attribute)
@@ -232,10 +224,6 @@ def _settings_of(tokenizer: Any) -> Hashable:
         raise _Opaque
     plain = {name: v for name, v in vars(tokenizer).items() if type(v) in _PLAIN}
     return tuple(item for item in plain.items() if item[0] != "name" and item[0] not in _PATHS)
-
-
-def _has_usual_rate(layer: Any) -> bool:
-    return type(layer) is keras.layers.Dropout and type(layer.rate) is float and 0 < layer.rate < 1
 
 
 def _is_keras_module(value: Any) -> bool:

@@ -1,6 +1,6 @@
 """A model's training or test step as a traced computation."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.patching import patched
 from tpu_magic.common.process import cache
 from tpu_magic.fitting.engine import Phase, all_variables
-from tpu_magic.fitting.model_key import ModelKey, model_key
+from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.carrying import discovering, traced_step
 from tpu_magic.fitting.on_jax.padding import padded, size_unknown
 from tpu_magic.fitting.on_jax.programs import settings
@@ -23,21 +23,14 @@ from tpu_magic.fitting.on_jax.tracing import SAME_LITERALS, Computation, Key, St
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.names import is_tested
 
-Rates = tuple[float, ...]
-
-_MOST_RATES = 16
-# Closer rates could give one constant in bfloat16, and so hide that it depends on them.
-_CLEARLY_APART = 0.02
-
 
 class Steps:
     """The steps of a model as it is now, each traced at most once."""
 
     def __init__(self, model: Any, placement: Placement) -> None:
         self._model = model
-        plan = model_key(model, all_variables(model))  # None if there are outside variables.
-        self.is_stock = plan is not None
-        structure, self._rates = plan or ModelKey(None, ())
+        structure = model_key(model, all_variables(model))  # None if there are outside variables.
+        self.is_stock = structure is not None
         self._model_key = Key(structure, placement.mesh, settings())
         self._steps = cache("JAX steps") if self.is_stock else {}
 
@@ -49,12 +42,9 @@ class Steps:
         """
         shapes, structure = jax.tree.flatten(batch)
         key = (self._model_key, phase, structure, tuple((a.shape, a.dtype) for a in shapes))
-        traced = self._steps.setdefault(key, [])
-        step = dict(traced).get(self._rates) or _step_for(self._rates, traced)
-        if step is None:
-            step = discovering(outside, lambda: self._trace(phase, batch, outside))
-            traced[:] = [*traced[-_MOST_RATES:], (self._rates, step)]
-        return step
+        if key not in self._steps:
+            self._steps[key] = discovering(outside, lambda: self._trace(phase, batch, outside))
+        return self._steps[key]
 
     def padded(
         self, phase: Phase, batch: Any, outside: list[Any], width: Callable[[Computation], int]
@@ -124,32 +114,3 @@ def _is_on_a_mesh(value: Any) -> bool:
         return False
     sharding = getattr(value, "sharding", None)  # A tracer that a layer has kept has none.
     return isinstance(sharding, jax.NamedSharding) and not (value.weak_type or value.is_deleted())
-
-
-def _step_for(rates: Rates, traced: Sequence[tuple[Rates, Step]]) -> Step | None:
-    """The step for other dropout rates, without a trace. None if in doubt.
-
-    A rate enters a step only as the constant `1 - rate`. The last two steps of models that differ
-    only in their rates show at which places, and that nothing else depends on it.
-    """
-    if len(traced) < 2:
-        return None
-    (first_rates, first), (second_rates, second) = traced[-2:]
-    (captured, literals), (other_captured, other_literals) = first.constants, second.constants
-    if first.computation.key != second.computation.key:
-        return None
-    if not all(map(np.array_equal, captured, other_captured)):
-        return None
-    for rate, one, other in zip(rates, first_rates, second_rates, strict=True):
-        if abs(one - other) < _CLEARLY_APART and not rate == one == other:
-            return None
-    kept, other_kept, wanted = (
-        (1 - np.array(each)).astype(literals.dtype) for each in (first_rates, second_rates, rates)
-    )
-    result = literals.copy()
-    for place in np.flatnonzero(literals != other_literals):
-        (layers,) = np.nonzero((kept == literals[place]) & (other_kept == other_literals[place]))
-        if len(layers) != 1:
-            return None
-        result[place] = wanted[layers[0]]
-    return replace(first, constants=(captured, result))
