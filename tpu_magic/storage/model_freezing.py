@@ -61,7 +61,7 @@ class _Noting:
     """Follows Keras through one model."""
 
     def __init__(self, in_parts: bool) -> None:
-        self.frozen: dict[str, np.ndarray] | None = {} if in_parts else None
+        self.frozen: dict[str, Any] | None = {} if in_parts else None
         self._notes: Notes = {"trainable": {}, "lora": {}, "backbones": {}, "shared": {}}
 
     @contextmanager
@@ -113,9 +113,9 @@ class _Noting:
             if is_frozen and (not layer.trainable or _size(value) >= _LARGE_WEIGHT_BYTES):
                 digest = weight_digest(value)
                 self._notes["shared"][f"{path}/vars/{key}"] = [digest, value.dtype]
-                # A view, of an array that cannot change. Only the first trial's is ever read.
+                # It stays on its device, unless the run turns out to lack it.
                 array = value.value
-                self.frozen[digest] = np.asarray(array) if is_immutable(array) else value.numpy()
+                self.frozen[digest] = array if is_immutable(array) else value.numpy()
             else:
                 group[key] = value
 

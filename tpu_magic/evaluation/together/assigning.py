@@ -10,6 +10,10 @@ from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.tracing import Key
 from tpu_magic.fitting.on_jax.widths import Widths
 
+# The elements of a pass of some milliseconds. On one device, it is then worth running in a lane of
+# its own, in the background, while the host goes on with another evaluation.
+_WORTH_A_THREAD = 30_000_000
+
 
 class Assigner:
     """Gives each program its share of the devices, where the least work is waiting.
@@ -29,13 +33,27 @@ class Assigner:
         return self._known[program.key][self._devices]
 
     def assign(
-        self, whole: Widths, members: int, in_flight: int, assigned: Mapping[Widths, int]
+        self,
+        whole: Widths,
+        steps: int,
+        members: int,
+        in_flight: int,
+        assigned: Mapping[Widths, int],
     ) -> Widths:
-        """For `members` of the evaluations in flight. `assigned` counts those that have devices."""
+        """For `members` of the evaluations in flight, whose passes have that many `steps`.
+
+        `assigned` counts the evaluations that have their devices.
+        """
         program, count = whole.program, self._devices.count
         whole.is_only_program = len(self._known) == 1
-        needs_all = whole.most == 1 or (whole.is_heavy and 2 * in_flight <= count)
-        if count == 1 or needs_all or members + assigned.get(whole, 0) == in_flight:
+        if count == 1:
+            is_long = program.computation.elements * steps >= _WORTH_A_THREAD
+            gains = is_long and not (whole.is_heavy or program.donates) and in_flight > 1
+            needs_all = not gains or whole.best(members) > 1
+        else:
+            is_only = members + assigned.get(whole, 0) == in_flight
+            needs_all = is_only or whole.most == 1 or (whole.is_heavy and 2 * in_flight <= count)
+        if needs_all:
             return whole
         share = max(1, min(members, count * members // in_flight))
         size = max(size for size in range(1, share + 1) if count % size == 0)
@@ -51,7 +69,7 @@ class Assigner:
             calls = queued + _calls(widths, number + members) - _calls(widths, number)
             return calls, part not in known
 
-        had = [part for part in known if part is not self._devices or whole in assigned]
+        had = [part for part in known if part is not self._devices or assigned.get(whole)]
         part = min([*had, *self._parts(size)], key=wait_on)
         if part not in known:
             known[part] = Widths(program, self._devices, self._asked, part)

@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import jax
 import keras
 import tqdm
 
-from tpu_magic.common.patching import patched
+from tpu_magic.common.patching import patched, wrapped
 from tpu_magic.evaluation.together.task import Task
 from tpu_magic.evaluation.together.task_queue import TaskQueue
 from tpu_magic.storage.drive import remove
@@ -76,7 +76,19 @@ class EffectGuard:
             if pyplot := sys.modules.get("matplotlib.pyplot"):  # Keras imports it, if it can.
                 for name in ("figure", "gcf", "new_figure_manager"):
                     stack.enter_context(self._hearing(pyplot, name, "draw with pyplot"))
+            if hub := sys.modules.get("huggingface_hub"):
+                stack.enter_context(wrapped(hub, "hf_hub_download", self._unheard))
             yield
+
+    def _unheard(self, download: Callable[..., Any]) -> Callable[..., Any]:
+        """It fills a cache, and gives each caller the same file whoever comes first."""
+
+        @functools.wraps(download)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self._queue.running(None):
+                return download(*args, **kwargs)
+
+        return call
 
     def begin(self, task: Task) -> None:
         folder, progress = task.evaluation.folder, task.evaluation.progress_folder

@@ -62,6 +62,7 @@ class TogetherRunner:
     def opened(self) -> Iterator["TogetherRunner"]:
         with ExitStack() as stack:
             stack.enter_context(self._stacks.in_use())
+            stack.callback(self._scheduler.close)
             stack.enter_context(routing(self._queue.output))
             if self._effects:
                 stack.enter_context(self._effects.listening())

@@ -162,7 +162,7 @@ class SharingExecutor(Executor):
                 self._pauses.wait_turn()
         elif (logs := self._pauses.share(work, self._position)) is not None:
             self._logs = logs
-            self._steps += sum(len(call.rows) for call in work.calls)
+            self._steps += work.steps
             return
         # Meanwhile, a step of Keras's own may have put new arrays in a global base.
         if any(array.is_deleted() for call in work.calls for array in call.frozen):

@@ -8,7 +8,7 @@ goes next.
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +18,8 @@ from tpu_magic.common.errors import first_cause
 from tpu_magic.evaluation.together.assigning import Assigner
 from tpu_magic.evaluation.together.task import AwaitsPass, Task
 from tpu_magic.fitting.device_memory import is_out_of_memory
+from tpu_magic.fitting.on_jax import on_cpu
+from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.group import GroupPass, Groups
 from tpu_magic.fitting.on_jax.requests import Work
 from tpu_magic.fitting.on_jax.stacks import Stacks
@@ -28,7 +30,6 @@ from tpu_magic.fitting.on_jax.widths import TooWide, Widths
 GROUPS_AT_ONCE = 2
 # With this many programs and few evaluations of each, waiting for more of each would gain nothing.
 _MANY_PROGRAMS = 6
-_POLL_SECONDS = 0.0003  # JAX cannot wait for the first of several devices.
 
 
 @dataclass
@@ -48,6 +49,10 @@ class _Group:
     width: int
     compiling: list[Future[Any]]
 
+    @property
+    def has_lanes(self) -> bool:
+        return self.width > self.widths.placement.count
+
 
 class Scheduler:
     def __init__(self, placement: Placement, stacks: Stacks, asked: int | None) -> None:
@@ -57,7 +62,17 @@ class Scheduler:
         self._stacks, self._groups = stacks, Groups(stacks, placement)
         self._slots: dict[Task, _Slot] = {}
         self._waiting: dict[Task, AwaitsPass] = {}
-        self._launched: dict[_Group, GroupPass] = {}  # In the order in which they started.
+        self._launched: dict[_Group, tuple[GroupPass, Future[None]]] = {}  # Oldest first.
+        # A CPU runs the calls of different threads side by side.
+        is_one_cpu = placement.count == 1 and on_cpu.is_cpu(placement.device)
+        self._singles_at_once = compiler().threads if is_one_cpu else 1
+        threads = max(GROUPS_AT_ONCE * placement.count, self._singles_at_once)
+        self._threads = ThreadPoolExecutor(threads, thread_name_prefix="tpu_magic-pass")
+
+    def close(self) -> None:
+        for run, _ in self._launched.values():
+            run.is_wanted = False
+        self._threads.shutdown(wait=False)
 
     def widths_for(self, task: Task, work: Work) -> Widths:
         """Validation takes the widths of training, so that the weights stay in their stacks."""
@@ -111,12 +126,11 @@ class Scheduler:
                     return list(group.members)
                 self._launch(group)
                 tasks = [task for task in tasks if task not in group.members]
+        compiling = [future for group in unready for future in group.compiling]
         if self._launched:
-            return self._finish_one()
-        if unready:
-            with doing(Activity.COMPILING), _timed(_members(unready), Activity.COMPILING):
-                futures = [future for group in unready for future in group.compiling]
-                wait(futures, return_when=FIRST_COMPLETED)
+            return self._finish_one(compiling)
+        with doing(Activity.COMPILING), _timed(_members(unready), Activity.COMPILING):
+            wait(compiling, return_when=FIRST_COMPLETED)
         return []
 
     def _compile_ahead(self) -> None:
@@ -127,7 +141,8 @@ class Scheduler:
                 newcomers.setdefault(state.widths, []).append(task)
         for on_all, tasks in newcomers.items():
             assigned = Counter(slot.widths for slot in self._slots.values() if slot.widths)
-            widths = self._assigner.assign(on_all, len(tasks), len(self._slots), assigned)
+            steps = self._waiting[tasks[0]].work.steps
+            widths = self._assigner.assign(on_all, steps, len(tasks), len(self._slots), assigned)
             for task in tasks:
                 self._slots[task].widths = widths
         for tasks in self._matches(holds_back=False) if newcomers else ():
@@ -190,14 +205,18 @@ class Scheduler:
         others = [o for o in self._launched if not devices.isdisjoint(o.widths.placement.devices)]
         if not others:
             return True
-        if len(others) >= GROUPS_AT_ONCE or widths.is_alone(group.width):
-            return False
-        (other,) = others
-        if other.widths is widths and len(other.members) + len(group.members) <= other.width:
+        if widths.is_alone(group.width):  # One device runs it between the others' calls.
+            return self._placement.count == 1 and all(other.widths.is_part for other in others)
+        if group.has_lanes and any(
+            other.widths is widths and len(other.members) + len(group.members) <= other.width
+            for other in others
+        ):
             return False  # They will merge.
         # With no more than one lane a device, a second group only delays the first results.
-        has_lanes = all(each.width > each.widths.placement.count for each in (group, other))
-        return has_lanes or self._slots[next(iter(group.members))].lane is not None
+        if group.has_lanes and all(other.has_lanes for other in others):
+            return len(others) < GROUPS_AT_ONCE
+        is_begun = self._slots[next(iter(group.members))].lane is not None
+        return len(others) < max(self._singles_at_once, GROUPS_AT_ONCE if is_begun else 1)
 
     def _launch(self, group: _Group) -> None:
         lanes = self._lanes(list(group.members), group.width)
@@ -207,7 +226,8 @@ class Scheduler:
             slot.lane, slot.variables[id(state.work.variables)] = lanes[task], state.work.variables
         works = {lanes[task]: state.work for task, state in group.members.items()}
         with self._putting_back(group), _timed(group.members, Activity.TRAINING):
-            self._launched[group] = GroupPass(self._groups, works, group.widths, group.width)
+            run = GroupPass(self._groups, works, group.widths, group.width)
+            self._launched[group] = run, self._threads.submit(run.run)
 
     def _lanes(self, tasks: list[Task], width: int) -> dict[Task, int]:
         """Each keeps its lane where it can, since moving one means stacking all of them again."""
@@ -216,25 +236,26 @@ class Scheduler:
         free = (lane for lane in range(width) if lane not in last)
         return {task: kept[task] if task in kept else next(free) for task in tasks}
 
-    def _finish_one(self) -> list[Task]:
+    def _finish_one(self, compiling: list[Future[Any]]) -> list[Task]:
         """On all devices, groups end in their order. On parts, none waits for another."""
-        launched = dict(self._launched)
-        at_once = {group.widths.placement: len(group.members) for group in launched}
-        with _timed(_members(launched), Activity.TRAINING):
-            for group, run in launched.items():
-                with self._putting_back(group):
-                    if any(each.widths.is_part for each in launched) and not run.has_ended():
-                        continue
-                    logs = run.finish()
-                    del self._launched[group]
-                    group.widths.record(len(logs), group.width, run.steps)
-                    parts = sum(n for part, n in at_once.items() if part is not self._placement)
-                    self.most_together = max(self.most_together, len(logs), parts)
-                    for task, state in group.members.items():
-                        state.logs = logs[self._slots[task].lane or 0]
-                    return sorted(group.members, key=lambda task: task.number)
-                return []
-            time.sleep(_POLL_SECONDS)
+        on_parts = [group for group in self._launched if group.widths.is_part]
+        awaited = list(self._launched) if on_parts else [next(iter(self._launched))]
+        futures = [self._launched[group][1] for group in awaited]
+        with _timed(_members(awaited), Activity.TRAINING):
+            wait(futures + (compiling if on_parts else []), return_when=FIRST_COMPLETED)
+        for group in awaited:
+            run, future = self._launched[group]
+            if not future.done():
+                continue
+            del self._launched[group]
+            with self._putting_back(group), _timed(group.members, Activity.TRAINING):
+                future.result()
+                logs = run.finish()
+                group.widths.record(len(logs), group.width, run.steps)
+                self.most_together = max(self.most_together, len(logs), len(_members(on_parts)))
+                for task, state in group.members.items():
+                    state.logs = logs[self._slots[task].lane or 0]
+                return sorted(group.members, key=lambda task: task.number)
         return []
 
     @contextmanager
@@ -248,7 +269,6 @@ class Scheduler:
             elif not isinstance(error, TooWide):
                 self._give_up(group.widths, error)
             self.reason = group.widths.reason
-            self._launched.pop(group, None)
             self._waiting |= group.members
 
     def _give_up(self, widths: Widths, error: Exception) -> None:

@@ -1,11 +1,10 @@
 """A chunk of each of several evaluations, in calls that they share."""
 
-import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,9 +12,10 @@ from cachetools import LRUCache
 
 from tpu_magic.fitting.engine import Logs
 from tpu_magic.fitting.on_jax.programs import bytes_of
-from tpu_magic.fitting.on_jax.requests import Work
+from tpu_magic.fitting.on_jax.requests import Call, Work
 from tpu_magic.fitting.on_jax.stacks import StackForm, Stacks
 from tpu_magic.fitting.on_jax.state import Placement, with_types
+from tpu_magic.fitting.on_jax.tracing import Key
 from tpu_magic.fitting.on_jax.widths import Widths, device_budget
 
 _MOST_KEPT = 32  # For each device.
@@ -60,8 +60,16 @@ class Groups:
         )
 
 
+class _SharedCall(NamedTuple):
+    compiled: jax.stages.Compiled
+    constants: Any
+    inputs: tuple[Any, ...]  # The rows, which lanes are active, and what they only read.
+    steps: np.int32
+    lanes: list[int]
+
+
 class GroupPass:
-    """It starts at once and runs in the background. No variable changes before `finish`.
+    """It is prepared at once, and then `run` in the background. Only `finish` sets variables.
 
     `works` are by lane. They are equal in their frozen weights, and in the shapes of their states.
     """
@@ -69,7 +77,6 @@ class GroupPass:
     def __init__(
         self, groups: Groups, works: Mapping[int, Work], widths: Widths, width: int
     ) -> None:
-        self.steps = 0
         self._groups, self._works, self._widths = groups, works, widths
         self._form = form = StackForm(widths.placement, width)
         # For each kind of variable, and each variable of that kind: that variable of each lane.
@@ -85,33 +92,35 @@ class GroupPass:
         else:
             self._metrics = [groups.stacks.read(each, form) for each in metrics]
         self._logs: dict[int, Logs] = {}  # For each lane, those of the last call that it was in.
-        self._calls = self._dispatch()
-        self._running = deque(itertools.islice(self._calls, 2))
+        self._frozen_by_program: dict[Key, Any] = {}
+        self._calls = list(self._plan())
+        self.steps = sum(int(call.steps) for call in self._calls)
+        self.is_wanted = True
 
-    def has_ended(self) -> bool:
-        """Without waiting. It also keeps the devices fed."""
-        while self._running and all(a.is_ready() for a in jax.tree.leaves(self._running[0])):
-            self._advance()
-        return not self._running
+    def run(self) -> None:
+        """Make the calls and wait for them. It touches nothing shared, so any thread may."""
+        logs: Logs = {}
+        for call in self._calls:
+            if not self.is_wanted:
+                return
+            earlier = logs
+            logs, self._weights, self._metrics = call.compiled(
+                call.constants, self._weights, self._metrics, *call.inputs, call.steps
+            )
+            self._logs |= dict.fromkeys(call.lanes, logs)
+            # Stay one call ahead of the device: enough to keep it fed, and to stop on request.
+            jax.block_until_ready(earlier)
+        jax.block_until_ready((self._weights, self._metrics))
 
     def finish(self) -> dict[int, Logs]:
-        """Wait for the calls, update the variables, and return each lane's logs."""
-        while self._running:
-            self._advance()
-        state = jax.block_until_ready((*self._weights, self._metrics))
-        distinct = {id(logs): logs for logs in self._logs.values()}
-        on_host = jax.device_get(distinct)
-        for kind, stacks in zip(self._variables, state, strict=True):
+        """After `run`, update the variables and return each lane's logs."""
+        on_host = jax.device_get({id(logs): logs for logs in self._logs.values()})
+        for kind, stacks in zip(self._variables, (*self._weights, self._metrics), strict=True):
             for each, stack in zip(kind, stacks, strict=True):
                 self._groups.stacks.write(each, stack, self._form)
         return {lane: _of_lane(on_host[id(logs)], lane) for lane, logs in self._logs.items()}
 
-    def _advance(self) -> None:
-        """Stay one call ahead of the device: enough to keep it fed, and to stop on request."""
-        jax.block_until_ready(self._running.popleft())
-        self._running.extend(itertools.islice(self._calls, 1))
-
-    def _dispatch(self) -> Iterator[Logs]:
+    def _plan(self) -> Iterator[_SharedCall]:
         """Lanes may differ in their steps and last batches, as folds do, and then take turns."""
         width = self._form.width
         waiting = {lane: deque(work.calls) for lane, work in self._works.items()}
@@ -131,18 +140,18 @@ class GroupPass:
                 else:
                     waiting[lane].popleft()
             constants = {lane: call.constants for lane, call in due.items()}
-            logs, self._weights, self._metrics = self._widths.compiled(program, width)(
+            yield _SharedCall(
+                self._widths.compiled(program, width),
                 self._groups.stacked(constants, self._form),
-                self._weights,
-                self._metrics,
-                rows,
-                active,
-                (self._table, self._on_its_devices(first.frozen)),
+                (rows, active, (self._table, self._frozen(first))),
                 np.int32(count),
+                list(due),
             )
-            self._logs |= dict.fromkeys(due, logs)
-            self.steps += count
-            yield logs
+
+    def _frozen(self, call: Call) -> Any:
+        if call.program.key not in self._frozen_by_program:
+            self._frozen_by_program[call.program.key] = self._on_its_devices(call.frozen)
+        return self._frozen_by_program[call.program.key]
 
     @cached_property
     def _table(self) -> Any:
@@ -156,7 +165,8 @@ class GroupPass:
         return self._on_its_devices(first.calls[0].data)
 
     def _on_its_devices(self, arrays: Any) -> Any:
-        return self._form.placement.view(arrays) if self._widths.is_part else arrays
+        placement = self._form.placement
+        return placement.view(arrays) if self._widths.is_part and placement.mesh else arrays
 
 
 def _of_lane(logs: Logs, lane: int) -> Logs:

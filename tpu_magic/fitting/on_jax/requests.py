@@ -67,6 +67,10 @@ class Work:
         return self.calls[0].variables
 
     @property
+    def steps(self) -> int:
+        return sum(len(call.rows) for call in self.calls)
+
+    @property
     def table(self) -> Hashable:
         """Equal for those that read the same rows."""
         return self.request.table or id(self.calls[0].data)

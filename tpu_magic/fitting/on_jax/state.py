@@ -69,7 +69,8 @@ class Placement:
 
     def parts(self, size: int) -> list["Placement"]:
         """The devices in runs of `size`, which divides their number."""
-        assert self.mesh is not None
+        if self.mesh is None:
+            return [copy.copy(self)]
         return [Placement(Mesh(run, ("lanes",))) for run in self.mesh.devices.reshape(-1, size)]
 
     def view(self, arrays: Any) -> Any:
