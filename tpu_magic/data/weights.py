@@ -28,9 +28,23 @@ def array_digest(array: Any) -> str:
         import jax
 
         # From a passing copy, because JAX keeps the host's copy of an array as long as the array.
-        _known[id(array)] = _digest(np.asarray(jax.device_put(array, may_alias=False)))
-        weakref.finalize(array, _known.pop, id(array), None)
+        _note(array, _digest(np.asarray(jax.device_put(array, may_alias=False))))
     return _known[id(array)]
+
+
+def copy_on_device(array: Any) -> Any:
+    """Of one of JAX's arrays. Its digest goes with it, so that it need never leave the device."""
+    import jax
+
+    copy = jax.device_put(array, may_alias=False)
+    if id(array) in _known:
+        _note(copy, _known[id(array)])
+    return copy
+
+
+def _note(array: Any, digest: str) -> None:
+    _known[id(array)] = digest
+    weakref.finalize(array, _known.pop, id(array), None)
 
 
 def on_host(array: Any) -> np.ndarray:

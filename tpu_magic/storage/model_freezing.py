@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import keras
 import numpy as np
@@ -23,6 +24,8 @@ from tpu_magic.upstream import keras_saving
 _WORTH_SHARING_BYTES = 10_000_000  # Below this, a file that Keras opens is worth more.
 # In a layer that trains, smaller weights that do not are its statistics, which each trial changes.
 _LARGE_WEIGHT_BYTES = 1 << 16
+# Frozen weights by their digests, so that a base leaves its device once for all trials.
+_on_host: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
 
 
 def content_of(model: keras.Model) -> tuple[bytes, Frozen | None]:
@@ -61,7 +64,7 @@ class _Noting:
     """Follows Keras through one model."""
 
     def __init__(self, in_parts: bool) -> None:
-        self.frozen: dict[str, Any] | None = {} if in_parts else None
+        self.frozen: dict[str, np.ndarray] | None = {} if in_parts else None
         self._notes: Notes = {"trainable": {}, "lora": {}, "backbones": {}, "shared": {}}
 
     @contextmanager
@@ -113,9 +116,10 @@ class _Noting:
             if is_frozen and (not layer.trainable or _size(value) >= _LARGE_WEIGHT_BYTES):
                 digest = weight_digest(value)
                 self._notes["shared"][f"{path}/vars/{key}"] = [digest, value.dtype]
-                # It stays on its device, unless the run turns out to lack it.
-                array = value.value
-                self.frozen[digest] = array if is_immutable(array) else value.numpy()
+                if (copy := _on_host.get(digest)) is None:
+                    array = value.value  # A view will do, of an array that cannot change.
+                    copy = np.asarray(array) if is_immutable(array) else np.asarray(value.numpy())
+                self.frozen[digest] = _on_host[digest] = copy
             else:
                 group[key] = value
 

@@ -18,6 +18,7 @@ class ModelStore:
     def __init__(self, writer: RunWriter) -> None:
         self._writer, self._run = writer, writer.run
         self._folder = writer.run.path / MODELS
+        self._last_frozen: Frozen = {}  # While these live, `content_of` need not fetch them again.
         self.recurring_bytes = 0  # Written, but for the first frozen weights, which others share.
         self._homes: dict[str, str] | None = None
 
@@ -28,6 +29,7 @@ class ModelStore:
         self.recurring_bytes += len(content)
         if frozen is None:
             return replace(record, model=self._writer.write_model(content))
+        self._last_frozen = frozen
         packs, name = self._write_frozen(frozen), self._writer.new_model_name()
         own = name.replace(".keras", ".trained.zip")
         self._writer.write_model_file(own, content)

@@ -117,6 +117,7 @@ def test_a_ready_program_trains_while_an_older_one_compiles(slowed):
     slowed(4, hold)
     ran = run(dense, shapes(2), listener=lambda key, event: has_trained.set())
     assert ran.events[0][0] == 1
+    assert "architectures" in ran.note
     assert_agree(ran, run(dense, shapes(2), 1))
 
 

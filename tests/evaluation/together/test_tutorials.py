@@ -17,8 +17,8 @@ ENCODER = LabelEncoder().fit([0, 1])
 SCALER = StandardScaler().fit(X)
 
 
-def train(x, y, x_val, y_val, params, first=(), units=4, **options):
-    hidden = [layers.Dense(units, "relu"), layers.Dropout(0.1), layers.Dense(2, "softmax")]
+def train(x, y, x_val, y_val, params, first=(), **options):
+    hidden = [layers.Dense(4, "relu"), layers.Dropout(0.1), layers.Dense(2, "softmax")]
     model = keras.Sequential([keras.Input((3,)), *first, *hidden])
     model.compile(keras.optimizers.Adam(params["rate"]), "sparse_categorical_crossentropy")
     options = {"validation_data": (x_val, y_val), "epochs": 4, "batch_size": 12} | options
@@ -79,7 +79,6 @@ APART = {
     "acts on each batch": with_callbacks(
         lambda: [callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: str(logs))]
     ),
-    "architectures": lambda *call: train(*call, units=round(call[4]["rate"] * 100)),
 }
 OPTIONS = {"params": {"rate": [0.01, 0.02]}, "x": X, "y": Y, "seed": 0, "save_weights": False}
 
@@ -95,11 +94,8 @@ def test_it_trains_together(style):
 
 @pytest.mark.parametrize("reason", APART)
 def test_or_the_summary_names_the_reason(reason):
-    (line,) = (
-        line
-        for line in repr(quick_scan(APART[reason], val_split=0.5, **OPTIONS)).splitlines()
-        if "one at a time" in line
-    )
+    scan = quick_scan(APART[reason], val_split=0.5, **OPTIONS)
+    (line,) = (line for line in repr(scan).splitlines() if "one at a time" in line)
     assert reason in line
 
 

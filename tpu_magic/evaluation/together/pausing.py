@@ -7,6 +7,7 @@ from typing import Any
 
 from keras.callbacks import Callback
 
+from tpu_magic.data.batches import Batches
 from tpu_magic.evaluation.progress.resumer import Resumer
 from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.together.code_checks import open_block
@@ -48,6 +49,8 @@ class PausingObserver(FitObserver):
         (progress,) = (one.progress for one in fit.callbacks if isinstance(one, Resumer))
         self._is_in_fit, self._has_own_callbacks = True, any(map(runs_users_code, fit.callbacks))
         try:
+            for batches in fit.feeds.values():
+                self.claim(batches)
             yield [*fit.callbacks, _AfterEpoch(lambda: self._end_epoch(progress))]
         finally:
             self._is_in_fit = self._is_quiet = False
@@ -55,7 +58,7 @@ class PausingObserver(FitObserver):
     def must_wait_turn(self, work: Work) -> bool:
         """Whether the pass that starts with `work` cannot run beside others."""
         self._asked_in_epoch |= work.request.phase == "train"
-        if reason := self.queue.reason or obstacle(work.program) or self._taken(work.request):
+        if reason := self.queue.reason or obstacle(work.program):
             self.queue.obstacle = self.queue.obstacle or reason
         return bool(reason)
 
@@ -83,15 +86,20 @@ class PausingObserver(FitObserver):
         self._is_quiet = self._is_in_fit and request.is_stock and not self._has_own_callbacks
         return state.logs
 
-    def _taken(self, request: Request) -> str | None:
-        """Each batch of an iterator goes to one reader, so the order of reading decides."""
-        source = request.batches.source
-        if source is None or request.batches.can_start_again:
-            return None
-        first = self.queue.iterators.get(source.stream)
-        if first is None or not first.is_live:
-            first = self.queue.iterators[source.stream] = self.task
-        return None if first is self.task else "they read one iterator"
+    def claim(self, batches: Batches) -> None:
+        """Wait until no other reads this stream, if two readings of it would disturb each other."""
+        source, task, queue = batches.source, self.task, self.queue
+        if source is None or not source.is_exclusive:
+            return
+        reader = queue.readers.get(source.stream)
+        if reader is not None and reader is not task and reader in queue.tasks:
+            reason = "they read one generator or loader, which changes as it is read"
+            if reader.number > task.number:
+                queue.abandon_younger(reason)
+            else:
+                queue.obstacle = queue.obstacle or reason
+                self.wait_turn()
+        queue.readers[source.stream] = task
 
     def _end_epoch(self, progress: Progress) -> None:
         if self.effects and (reason := progress.obstacle):
@@ -143,6 +151,7 @@ class SharingExecutor(Executor):
     def _chunks(self, request: Request) -> Iterator[Any]:
         source, pauses = request.batches.source, self._pauses
         self._position = None
+        pauses.claim(request.batches)
         if source is None or pauses.queue.reason or any(map(obstacle, request.programs)):
             yield from request.chunks
             return

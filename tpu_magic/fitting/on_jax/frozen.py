@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from tpu_magic.data.weights import weight_digest
+from tpu_magic.data.weights import copy_on_device, weight_digest
 from tpu_magic.upstream.keras_variables import set_values, values_of
 
 # Less than this is not worth holding once. It stays in the state, where it may differ by trial.
@@ -86,4 +86,4 @@ def take_back(variables: Iterable[Any]) -> None:
             if not shared.holders and _by_content.get(shared.key) is shared:
                 del _by_content[shared.key]
             elif values_of([variable])[0] is shared.array and not shared.array.is_deleted():
-                set_values([variable], [jax.device_put(shared.array, may_alias=False)])
+                set_values([variable], [copy_on_device(shared.array)])
