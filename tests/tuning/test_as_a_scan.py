@@ -91,6 +91,32 @@ def test_a_promotion_goes_on_from_the_same_fold_of_its_parent():
     assert_same_weights(tuner.get_best_models()[0], result.best_model())
 
 
+def test_a_model_that_is_stored_in_parts_reaches_the_tuner_whole(monkeypatch):
+    monkeypatch.setattr("tpu_magic.storage.model_freezing._WORTH_SHARING_BYTES", 1)
+
+    def build(hp):
+        base = keras.layers.Dense(8, trainable=False)
+        model = keras.Sequential([keras.Input((3,)), base, keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(hp.Float("rate", 0.01, 0.1)), "mse")
+        return model
+
+    tuner, result = searched(lambda: keras_tuner.Hyperband(build, "val_loss", 3, seed=1))
+    assert all(trial.evaluations[0].model_parts for trial in result._trials)
+    for own, expected in zip(tuner.get_best_models(3), result.best_models(3), strict=True):
+        assert_same_weights(own, expected)
+
+
+def test_pruned_trials_rank_last_and_only_kept_models_are_written(tmp_path):
+    flags = {"prune": "halving", "keep_models": 1}
+    tuner, result = searched(flags=flags, fit={"epochs": 9}, max_trials=9)
+    completed = (result.data["status"] == "completed").sum()
+    statuses = [trial.status for trial in tuner.oracle.get_best_trials(9)]
+    assert statuses == ["COMPLETED"] * completed + ["FAILED"] * (9 - completed)
+    assert 0 < completed < 9
+    assert len(list(tmp_path.glob("untitled_project/*/*.weights.h5"))) == 1
+    assert_same_weights(tuner.get_best_models()[0], result.best_model())
+
+
 @pytest.mark.parametrize("seed", [None, 3])
 def test_more_trials_go_on_as_an_unbroken_search(seed):
     first, _ = searched(build=deep, max_trials=2, seed=seed)

@@ -14,6 +14,7 @@ from tpu_magic.common.words import counted
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.splits import Splits, shape_of
+from tpu_magic.evaluation.garbage import seldom_collected
 from tpu_magic.evaluation.interrupts import keeping_interrupts
 from tpu_magic.evaluation.runner import Listener, Runner, Setup
 from tpu_magic.identity import parts, resuming
@@ -46,7 +47,7 @@ def run_scan(options: Options) -> ScanResult:
     path = resuming.choose_run(
         options.experiment, options.experiment_name, identity, options.seed, options.fresh, source
     )
-    with storage.writing(path) as writer:
+    with storage.writing(path) as writer, seldom_collected():
         run = writer.run
         run.name_bare_numbers(options.objective.metric)
         options = replace(options, objective=options.objective.given(run.evaluations.values()))
