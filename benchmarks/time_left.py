@@ -1,6 +1,6 @@
 """How far the header's time left is from the truth: `python time_left.py [WORKLOAD ...]`.
 
-A factor is the larger of the two divided by the smaller. The last second of a scan is left out.
+A factor is the larger of the two divided by the smaller. Less than a second counts as one.
 """
 
 import subprocess
@@ -20,15 +20,16 @@ def measure(name):
     told, note_progress = [], Explorer.note_progress
 
     def listen(explorer, progress):
-        told.append((time.monotonic(), progress.seconds_left or np.nan))
+        told.append((time.monotonic(), progress.seconds_left or 0))
         note_progress(explorer, progress)
 
     Explorer.note_progress = listen
     tpu_magic.scan(x, y, params, model, name, x_val=x_val, y_val=y_val, disable_progress_bar=True)
     moments, said = np.array(told).T
     start, end = moments[0], moments[-1]
-    looks = np.linspace(start + (end - start) / 5, end - 1, 100)
-    ratios = said[np.searchsorted(moments, looks, "right") - 1] / (end - looks)
+    looks = np.linspace(start + (end - start) / 5, end, 200)
+    shown = said[np.searchsorted(moments, looks, "right") - 1]
+    ratios = shown.clip(min=1) / (end - looks).clip(min=1)
     factors = np.maximum(ratios, 1 / ratios)
     print(f"| `{name}` | {end - start:.0f} s | {np.median(factors):.1f} | {factors.max():.1f} |")
 

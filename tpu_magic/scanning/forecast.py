@@ -9,8 +9,10 @@ from tpu_magic.common.activity import Activity
 from tpu_magic.explorer import Progress
 from tpu_magic.storage import Purpose
 
-# Until they have been timed, compiling and training are each taken for so many times a start.
-_COMPILING_GUESS, _TRAINING_GUESS = 1.0, 1.0
+# The first epochs are slow, so their pace counts only after this share of the time, or in so many
+# evaluations. Until then, training is taken for a multiple of the time so far.
+_TIMED_SHARE, _TIMED_EVALUATIONS = 0.2, 3
+_GUESS = 1.85
 EVALUATIONS_IN_A_REFIT = 2  # It has more rows, and a program of its own to compile.
 
 
@@ -28,10 +30,13 @@ class _Stage:
     def note_step(self) -> None:
         self._marks.append(self.seconds)
 
-    def seconds_each(self) -> float:
-        """By the later half of the steps, since the first pay for what the others reuse."""
-        half = self.count // 2
-        return (self.seconds - self._marks[half]) / max(1, self.count - half)
+    def seconds_each(self, at_once: int = 1) -> float:
+        """By the later half of the steps, since the first pay for what the others reuse.
+
+        Of steps that are taken `at_once`, the first is given the time of all.
+        """
+        first = max(0, min(self.count // 2, self.count - at_once))
+        return (self.seconds - self._marks[first]) / max(1, self.count - first)
 
 
 @dataclass
@@ -120,12 +125,15 @@ class Forecast:
         share = sum(stage.count / max(1, stage.count + n) for stage, n in stages.items()) / 3
         if self._start.count < 2 and not self._train.count:  # The first start pays for imports.
             return Progress(self._shown_activity(), share)
-        if self._train.count:
-            seconds = sum(stage.seconds_each() * steps for stage, steps in stages.items())
+        seconds = self._start.seconds_each() * starts
+        spent = sum(stage.seconds for stage in stages)
+        has_trained = self._train.count > 1 and self._train.seconds > _TIMED_SHARE * spent
+        if has_trained or self._compile.count >= _TIMED_EVALUATIONS:
+            at_once = len(self._running) - self._not_begun
+            seconds += self._compile.seconds_each(at_once) * compiles
+            seconds += self._train.seconds_each(at_once) * epochs
         else:
-            each = self._start.seconds_each()
-            compiling = max(_COMPILING_GUESS * each, self._compile.seconds / self._start.count)
-            seconds = each * starts + (compiling + _TRAINING_GUESS * each) * compiles
+            seconds += _GUESS * spent
         return Progress(self._shown_activity(), share, seconds)
 
     def _shown_activity(self) -> Activity | None:
