@@ -1,6 +1,7 @@
 """Every kind of streamed input behind one interface that yields NumPy batches."""
 
 import itertools
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import methodcaller
@@ -211,7 +212,13 @@ class DatasetStream(Stream):
         self._dataset = self.given.prefetch(batches)
 
     def _items(self) -> Iterator[Any]:
-        return iter(self._dataset)
+        held = [iter(self._dataset)]
+        try:
+            while (item := next(held[0], None)) is not None:
+                yield item
+        finally:
+            # Its destructor often waits for the autotuner's next turn, up to a minute away.
+            threading.Thread(target=held.clear, name="tpu_magic-close", daemon=True).start()
 
     def _arrays(self, item: Any) -> Batch:
         """Its types are fixed, and a small batch takes less time to make than to check."""

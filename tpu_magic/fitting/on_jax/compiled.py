@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from tpu_magic.common.notices import inform
-from tpu_magic.data.batches import CHUNK_BYTES, MAX_STEPS_IN_A_CALL, Batches, Block, Chunk
+from tpu_magic.data.batches import MAX_STEPS_IN_A_CALL, Batches, Block, Chunk
 from tpu_magic.fitting.engine import Logs, Phase, Progress
 from tpu_magic.fitting.on_jax.carrying import apart_from
-from tpu_magic.fitting.on_jax.chunk_tables import table_of
+from tpu_magic.fitting.on_jax.chunk_tables import MOST_FEATURE_BYTES, table_of
 from tpu_magic.fitting.on_jax.cutting import (
     Parts,
     Places,
@@ -41,7 +41,6 @@ from tpu_magic.upstream.keras_variables import values_of
 _SPARE_WORK = {"train": 5_000_000, "test": 30_000_000}
 _SPARE_ON_AN_ACCELERATOR = 100
 _LEAST_USUAL_BATCH = 16
-_MOST_FEATURE_BYTES = 4 * CHUNK_BYTES  # Of one chunk.
 
 
 @dataclass(eq=False)
@@ -234,7 +233,7 @@ class JaxPasses:
                     else None
                 )
             stored = features and layout.with_x(features.shapes, device)
-            if not stored or stored.nbytes > _MOST_FEATURE_BYTES:
+            if not stored or stored.nbytes > MOST_FEATURE_BYTES:
                 frozen, features, stored = self._apart(traces, phase, [step]), None, layout
                 parts = {size: without(step, frozen)}
         constants, rest = jax.tree.map(shape_of, step.constants), parts[size].rest
