@@ -77,6 +77,9 @@ def test_a_shared_stream_is_read_once_for_all():
                 file.write(str(number))
             return self.batches[number]
 
+        def on_epoch_end(self):
+            """One that has this could change, and is shared all the same."""
+
     def model(x, y, x_val, y_val, params):
         return fitted(params, x, validation_data=x_val)
 
@@ -136,10 +139,10 @@ def test_a_frozen_base_runs_once_for_all_trials_on_a_stream(monkeypatch):
 
     images = np.random.default_rng(0).normal(size=(28, 8, 8, 4)).astype("float32")
     batches, rows, compute = in_batches((images, Y[:28]), 8), [], Features.of
-    monkeypatch.setattr(Features, "of", lambda self, x: rows.append(len(x)) or compute(self, x))
+    monkeypatch.setattr(Features, "of", lambda own, x, c: rows.append(len(x)) or compute(own, x, c))
     found = scan(6)
     assert found.details["together"] > 1
-    assert 0 < sum(rows) <= 2 * 2 * (28 + 8)  # For each scale and epoch.
+    assert 0 < sum(rows) <= 2 * (28 + 8)  # For each scale: both epochs read the same rows.
     assert_close(ending(found), ending(scan(1)))
 
 

@@ -135,11 +135,11 @@ class Passes:
         return lambda step, logs: update(step, plain(logs))
 
     def _ordinary_reason(self, phase: Phase) -> str | None:
-        reason = why_step_by_step(self._model, phase, self.callbacks)
+        reason = why_step_by_step(self._model, phase, self.callbacks.callbacks)
         return reason or self._engine.obstacle(self._feeds[phase])
 
 
-def why_step_by_step(model: Any, phase: str, callbacks: Any) -> str | None:
+def why_step_by_step(model: Any, phase: str, callbacks: list[Any]) -> str | None:
     """Why the fast path cannot be exact on any backend, if so."""
     if not current_context().fast:
         return "fast=False"
@@ -150,7 +150,7 @@ def why_step_by_step(model: Any, phase: str, callbacks: Any) -> str | None:
     function = getattr(model, f"{phase}_function")
     if function is not None and not str(getattr(function, "__module__", "")).startswith("keras."):
         return f"the model has its own {phase}_function"
-    if callback := batch_callback(callbacks.callbacks, phase):
+    if callback := batch_callback(callbacks, phase):
         return f"the callback {type(callback).__name__} acts on each batch"
     return None
 

@@ -146,7 +146,9 @@ def predict(
 
 def _outputs(model: Any, engine: FitEngine, feed: Batches, callbacks: Any) -> list[Any]:
     """From the fast path, which computes ahead, unless that could be told from Keras's way."""
-    is_exact = not (model.stop_predicting or why_step_by_step(model, "predict", callbacks))
+    is_exact = not (
+        model.stop_predicting or why_step_by_step(model, "predict", callbacks.callbacks)
+    )
     predictions, failure = None, ""
     try:
         predictions = engine.compiled_predictions(feed) if is_exact else None

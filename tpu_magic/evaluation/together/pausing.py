@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 from keras.callbacks import Callback
 
@@ -24,6 +25,7 @@ from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.requests import Executor, Request, Work
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.widths import Widths, obstacle
+from tpu_magic.fitting.passes import why_step_by_step
 
 
 @dataclass
@@ -49,8 +51,10 @@ class PausingObserver(FitObserver):
         (progress,) = (one.progress for one in fit.callbacks if isinstance(one, Resumer))
         self._is_in_fit, self._has_own_callbacks = True, any(map(runs_users_code, fit.callbacks))
         try:
-            for batches in fit.feeds.values():
-                self.claim(batches)
+            for phase, batches in fit.feeds.items():
+                is_fast = not why_step_by_step(fit.model, phase, fit.callbacks)
+                joins = batches.can_start_again and is_fast and fit.model.jit_compile
+                self.claim(batches, joins=joins)
             yield [*fit.callbacks, _AfterEpoch(lambda: self._end_epoch(progress))]
         finally:
             self._is_in_fit = self._is_quiet = False
@@ -86,20 +90,24 @@ class PausingObserver(FitObserver):
         self._is_quiet = self._is_in_fit and request.is_stock and not self._has_own_callbacks
         return state.logs
 
-    def claim(self, batches: Batches) -> None:
-        """Wait until no other reads this stream, if two readings of it would disturb each other."""
+    def claim(self, batches: Batches, *, joins: bool) -> None:
+        """Where two readings of a stream would disturb each other, only its oldest reader reads.
+
+        Another either `joins` that reading, or waits here until it is the oldest.
+        """
         source, task, queue = batches.source, self.task, self.queue
         if source is None or not source.is_exclusive:
             return
-        reader = queue.readers.get(source.stream)
-        if reader is not None and reader is not task and reader in queue.tasks:
-            reason = "they read one generator or loader, which changes as it is read"
-            if reader.number > task.number:
-                queue.abandon_younger(reason)
-            else:
-                queue.obstacle = queue.obstacle or reason
-                self.wait_turn()
-        queue.readers[source.stream] = task
+        readers = queue.readers.setdefault(source.stream, WeakSet())
+        others = [other.number for other in readers if other is not task and other.is_live]
+        is_new = task not in readers
+        readers.add(task)
+        reason = "they read one generator or loader, which changes as it is read"
+        if is_new and max(others, default=-1) > task.number:
+            queue.abandon_younger(reason)
+        if not joins and min(others, default=task.number) < task.number:
+            queue.obstacle = queue.obstacle or reason
+            self.wait_turn()
 
     def _end_epoch(self, progress: Progress) -> None:
         if self.effects and (reason := progress.obstacle):
@@ -151,8 +159,10 @@ class SharingExecutor(Executor):
     def _chunks(self, request: Request) -> Iterator[Any]:
         source, pauses = request.batches.source, self._pauses
         self._position = None
-        pauses.claim(request.batches)
-        if source is None or pauses.queue.reason or any(map(obstacle, request.programs)):
+        is_alone = pauses.queue.reason or any(map(obstacle, request.programs))
+        joins = not is_alone and self._readings.can_join(pauses.task.number, source)
+        pauses.claim(request.batches, joins=joins)
+        if source is None or is_alone:
             yield from request.chunks
             return
         if request.phase == "train" or self._stream is None:

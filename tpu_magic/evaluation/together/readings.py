@@ -32,14 +32,16 @@ class Readings:
         self._open: dict[Source, _Reading] = {}
         self._numbers = itertools.count()
 
-    def chunks(self, reader: int, request: Request, source: Source) -> Iterator[tuple[int, Any]]:
-        """The pass's chunks with their numbers. Whoever needs one first reads it.
+    def can_join(self, reader: int, source: Source | None) -> bool:
+        """A task joins only an older one's reading, because it may outlive a younger one."""
+        reading = self._open.get(source) if source else None
+        return bool(reading and reader > min(reading.readers) and reader not in reading.readers)
 
-        A task joins only an older one's reading, because it may outlive a younger one.
-        """
-        reading = self._open.get(source)
-        if reading is None or reader <= min(reading.readers) or reader in reading.readers:
-            reading = self._open[source] = _Reading(iter(request.chunks), {}, _Link())
+    def chunks(self, reader: int, request: Request, source: Source) -> Iterator[tuple[int, Any]]:
+        """The pass's chunks with their numbers. Whoever needs one first reads it."""
+        if not self.can_join(reader, source):
+            self._open[source] = _Reading(iter(request.chunks), {}, _Link())
+        reading = self._open[source]
         reading.readers[reader] = request.batches
         link = reading.start
         assert link is not None

@@ -7,7 +7,7 @@ the first sign that they share something, the younger ones are abandoned, and st
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from weakref import WeakValueDictionary
+from weakref import WeakSet
 
 from tpu_magic.evaluation.runner import Evaluation, Outcome
 from tpu_magic.evaluation.together.output import Output
@@ -26,7 +26,7 @@ class TaskQueue:
         self.in_lanes: dict[int, bool] = {}
         self.programs: set[object] = set()
         # The one that reads each stream that only one can, by the stream's id.
-        self.readers: WeakValueDictionary[int, Task] = WeakValueDictionary()
+        self.readers: dict[int, WeakSet[Task]] = {}
         self.reason = ""  # Why they go one at a time from now on.
         self.obstacle = ""  # Why the first that had to train by itself did.
         self._current: Task | None = None

@@ -25,16 +25,18 @@ def table_of(chunk: Chunk, layout: Layout, features: Features | None) -> Any:
     tables, key = _tables.setdefault(chunk, {}), (layout, features and features.key)
     if key not in tables:
         x, *others = chunk.table.arrays
-        if features and (x := _features_of(x, features)) is None:
+        if features and (x := _features_of(chunk, features)) is None:
             return None
         tables[key] = layout.pack((x, *others))
     return tables[key]
 
 
-def _features_of(x: Any, features: Features) -> Any:
+def _features_of(chunk: Chunk, features: Features) -> Any:
     """The last few are kept, since validation reads the same rows in each epoch."""
     recent = process_state().setdefault("chunk features", LRUCache(MOST_FEATURE_BYTES, bytes_of))
-    key = features.key, digest_of(((repr(a.shape), a) for a in jax.tree.leaves(x)), xxhash.xxh3_128)
-    if key not in recent and (made := features.of(x)) is not None:
+    x, sizes = chunk.table.arrays[0], [block.shape for block in chunk.blocks]
+    labelled = ((repr((array.shape, sizes)), array) for array in jax.tree.leaves(x))
+    key = features.key, digest_of(labelled, xxhash.xxh3_128)
+    if key not in recent and (made := features.of(x, chunk)) is not None:
         recent[key] = tuple(made)
     return recent.get(key)

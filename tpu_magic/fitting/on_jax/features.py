@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.process import cache
 from tpu_magic.common.words import listed
+from tpu_magic.data.batches import Chunk
 from tpu_magic.data.device_types import for_device
 from tpu_magic.data.digest import digest_of
 from tpu_magic.fitting.on_jax.compiler import compiler
@@ -22,6 +23,7 @@ from tpu_magic.fitting.on_jax.state import Placement, shape_of, with_types
 from tpu_magic.fitting.on_jax.tracing import Key, Step
 from tpu_magic.upstream.keras_trainer import all_layers
 
+_ROWS_OF_A_STREAM = 100_000  # So that all its chunks get one program, compiled for a long run.
 _NO_LITERALS = np.zeros(0, np.float32)  # A front takes its own among its captured arrays.
 
 
@@ -66,15 +68,20 @@ class Features:
         constants = jax.tree.map(shape_of, (self._constants, _NO_LITERALS))
         return Program(self._front.computation, constants, None, 1, -(-rows // self._size))
 
-    def of(self, x: Any) -> list[NDArray[Any]] | None:
-        """The features of all rows. None if a row's turn out to depend on its neighbours."""
+    def of(self, x: Any, chunk: Chunk | None = None) -> list[NDArray[Any]] | None:
+        """The features of all rows. None if a row's turn out to depend on its neighbours.
+
+        That does not matter for a `chunk` whose own batches are those that the front sees.
+        """
         mixing = cache("JAX fronts that mix rows")
         if self.key in mixing:
             return None
         arrays = jax.tree.leaves(x)
         count = arrays[0].shape[0]
         placement = self._placement
-        compiled = compiler().compiled(self.program(count), placement)
+        compiled = compiler().compiled(
+            self.program(_ROWS_OF_A_STREAM if chunk else count), placement
+        )
         constants = with_types((self._constants, _NO_LITERALS))
         constants = jax.device_put(constants, placement.replicated)
         frozen = self._weights.arrays(self._front.frozen)
@@ -87,13 +94,15 @@ class Features:
         features = [np.empty((count, *each.shape[1:]), each.dtype) for each in self.shapes]
         batches = np.split(np.arange(count), range(self._size, count, self._size))
         others = np.resize(np.random.default_rng(0).permutation(count), self._size)
+        is_exact = chunk and all(block.shape[1] == self._size for block in chunk.blocks)
+        following = [*batches[1:], None if is_exact else others]
         with doing(Activity.COMPUTING_FEATURES):
             running = start(batches[0])
-            for rows, following in zip(batches, [*batches[1:], others], strict=True):
-                results, running = running, start(following)  # One call ahead of the host.
+            for rows, ahead in zip(batches, following, strict=True):  # One call ahead of the host.
+                results, running = running, [] if ahead is None else start(ahead)
                 for whole, part in zip(features, results, strict=True):
                     whole[rows] = np.asarray(part)[: len(rows)]
-        if all(_agree(whole[others], part) for whole, part in zip(features, running, strict=True)):
+        if all(_agree(whole[others], part) for whole, part in zip(features, running, strict=False)):
             return features
         mixing[self.key] = True
         return None
