@@ -163,7 +163,7 @@ def _cut(ends: _Ends, frozen: Places, other: Callable[[], Step]) -> Parts | None
     constants, weights = (_in_order_of_use(eqns, v) for v in (ends.constants, ends.weights[1]))
     inputs = [*constants, *weights, *ends.x]
     descriptions = tuple(v.description for eqn in eqns if (v := verdicts[id(eqn)]))
-    ends_of_front = (list(weights), ([], []), [], (ends.x,)), (features, ([], []), [])
+    ends_of_front: Any = (list(weights), ([], []), [], (ends.x,)), (features, ([], []), [])
     shapes = jax.tree.map(lambda atom: shape_of(atom.aval), ends_of_front)
     front = Front(
         Key(descriptions, wiring(eqns, inputs, features), len(constants), len(weights)),

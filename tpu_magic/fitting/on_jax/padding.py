@@ -84,7 +84,7 @@ def size_unknown() -> Iterator[None]:
     Most uses that need a number fail by themselves, but `len(x) == 32`, `isinstance(len(x), int)`
     and a look-up in a dict would get a wrong answer.
     """
-    questions = {
+    questions: dict[str, Callable[..., bool]] = {
         "__eq__": lambda other: type(other) is not type(ROWS),
         "__ne__": lambda other: type(other) is not type(ROWS),
         "__hash__": lambda: True,

@@ -24,7 +24,7 @@ from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.cutting import changed, without
 from tpu_magic.fitting.on_jax.on_cpu import runs_in_a_loop
 from tpu_magic.fitting.on_jax.programs import Program, bytes_of, settings
-from tpu_magic.fitting.on_jax.state import Placement, Variables, shape_of, with_types
+from tpu_magic.fitting.on_jax.state import Placement, State, Variables, shape_of, with_types
 from tpu_magic.fitting.on_jax.tracing import Key, Step, trace
 from tpu_magic.upstream.keras_variables import set_values, values_of
 
@@ -57,7 +57,7 @@ def predictions(model: Any, placement: Placement, feed: Batches) -> Iterator[Any
                 jax.device_put(with_types(prediction.constants), placement.replicated),
             )
         compiled, constants = ready[prediction]
-        state = [], values_of(prediction.changing)
+        state: State = [], values_of(prediction.changing)
         data = with_types(batches), values_of(prediction.frozen)
         outputs, (_, after), _ = compiled(constants, state, [], data, None, np.int32(count))
         set_values(prediction.changing, after)
