@@ -20,7 +20,7 @@ def one_epoch(x_train, y_train, x_val, y_val, params):
     return model.fit(x_train, y_train, 24, verbose=0, validation_data=(x_val, y_val)), model
 
 
-def test_folds_share_one_table_and_their_whole_batches_one_program():
+def test_folds_share_one_table_and_their_programs():
     device_memory.drop_tables()
     process_state().pop("JAX programs", None)
     folds = [(range(rows), range(32, 40)) for rows in (25, 26)]
@@ -33,8 +33,8 @@ def test_folds_share_one_table_and_their_whole_batches_one_program():
     shapes = sorted(tuple(array.shape) for array in device_memory.shared_arrays().values())
     rows = 64 if keras.config.backend() == "jax" else 40  # JAX pads a small table.
     assert shapes == [(rows, 1), (rows, 3)]
-    if keras.config.backend() == "jax":  # Batches of 24, last ones of 1 and of 2, and validation.
-        assert len(process_state()["JAX programs"]) == 4
+    if keras.config.backend() == "jax":  # Training, with its short batches, and validation.
+        assert len(process_state()["JAX programs"]) == 2
 
 
 def test_a_trial_that_runs_out_of_memory_streams_before_it_fails():

@@ -99,3 +99,14 @@ def test_a_scan_with_folds_and_pruning_keeps_plain_keras_s_best_epoch():
     ]
     expected = np.mean([min(history["val_loss"]) for history in histories])
     assert_close(scan.data["val_loss"].min(), expected)
+
+
+def test_a_base_that_each_trial_loads_leaves_its_device_once(monkeypatch):
+    def function(*arguments):
+        model = head_on(base_of(), rate=arguments[-1]["rate"])
+        return fit(model, arguments[:4], 1, batch_size=8), model
+
+    monkeypatch.setattr("tpu_magic.storage.model_freezing._WORTH_SHARING_BYTES", 0)
+    first, *others = (outcome.frozen for outcome in run(function, data=DATA).outcomes)
+    assert len(first) > 2
+    assert all(other[digest] is first[digest] for other in others for digest in first)

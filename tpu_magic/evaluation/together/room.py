@@ -26,7 +26,7 @@ _MOST_WAITING_FOR_TURN = 8
 # Nothing trains or is saved while evaluations start, so a kill would lose all of this time.
 _STARTING_SECONDS = 20
 # The training that a kill may lose in evaluations that have ended, and wait for an older one.
-_UNSTORED_SECONDS = 2 * SECONDS_BETWEEN_SAVES
+_UNSTORED_SECONDS = 120
 # Each function may make its own copy of the data, and a container's limit is not to be seen.
 _HOST_BYTES = 2 << 30
 # A model that can only train alone waits just to have its program compiled, which is worth less.

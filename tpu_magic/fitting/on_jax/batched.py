@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend import core
 from jax.sharding import PartitionSpec
 
 from tpu_magic.fitting.on_jax.programs import Program, bytes_of
 from tpu_magic.fitting.on_jax.state import Placement
+from tpu_magic.fitting.on_jax.tracing import inner_jaxprs
 
 
 class Lanes(NamedTuple):
@@ -68,6 +70,30 @@ def lower_together(program: Program, placement: Placement, form: Lanes) -> jax.s
     inputs = (*[divided] * 5, (divided if own_tables else everywhere, everywhere), everywhere)
     jitted = jax.jit(spread, in_shardings=inputs, out_shardings=divided)
     return jitted.lower(*own, data, count)
+
+
+def groups_convolutions(program: Program) -> bool:
+    """Whether a kernel would differ by lane, which makes its convolution a slow, grouped one."""
+    computation = program.computation
+    inputs = computation.jaxpr.invars
+    first = len(inputs) - len(jax.tree.leaves(computation.arguments))
+    frozen = inputs[first : first + len(jax.tree.leaves(computation.arguments[0]))]
+    return _has_own_kernel(computation.jaxpr, set(map(id, frozen)))
+
+
+def _has_own_kernel(jaxpr: Any, shared: set[int]) -> bool:
+    """`shared` has the ids of the values that are the same in all lanes."""
+    for eqn in jaxpr.eqns:
+        is_shared = [id(atom) in shared or isinstance(atom, core.Literal) for atom in eqn.invars]
+        if eqn.primitive.name == "conv_general_dilated" and not is_shared[1]:
+            return True
+        for inner in inner_jaxprs(eqn):
+            pairs = zip(inner.invars, is_shared, strict=True) if eqn.primitive.name == "jit" else ()
+            if _has_own_kernel(inner, {id(variable) for variable, is_same in pairs if is_same}):
+                return True
+        if all(is_shared):
+            shared.update(map(id, eqn.outvars))
+    return False
 
 
 def lane_bytes(compiled: jax.stages.Compiled, program: Program, lanes: int) -> float:

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import jax
 
 from tpu_magic.fitting.on_jax import on_cpu
-from tpu_magic.fitting.on_jax.batched import Lanes, lane_bytes
+from tpu_magic.fitting.on_jax.batched import Lanes, groups_convolutions, lane_bytes
 from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.resident import leave_room_for
@@ -195,7 +195,7 @@ class Widths:
         if lanes < 1 and program.batch_size >= _LARGE_BATCH_ROWS * self._devices.count:
             self.reason = "the batch is large enough to use the devices by itself"
             return 1
-        if program.computation.uses("conv_general_dilated"):
+        if program.computation.uses("conv_general_dilated") and groups_convolutions(program):
             self.reason = "convolutions gain nothing from sharing a device"
             return self.placement.count
         self.reason = "one of them keeps the device busy"
