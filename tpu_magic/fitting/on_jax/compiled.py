@@ -248,6 +248,7 @@ class JaxPasses:
         traces = self._traces[phase]
         rows, weights = traces.rows, traces.weights
         table = rows.arrays() if rows and traces.resident else None
+        chunks: Iterable[Any]
         if rows and table is not None:
             plans = list(traces.resident.values())
             lines = list(_lines(traces.resident, map(rows.row_numbers, feed.blocks())))
