@@ -67,12 +67,14 @@ def test_time_series_recipe(kernel):
 
 @pytest.mark.once
 def test_keras_tuner_recipe(kernel):
-    run_calmly(kernel, cells_of("keras_tuner"))
+    *cells, best_models, table = cells_of("keras_tuner")
+    run_calmly(kernel, [*cells, table])
+    kernel.check(best_models)  # Keras warns that it loads no optimizer, as without tpu_magic.
     assert kernel.value("list(search.folds['status'])") == ["completed"] * 24
     assert kernel.value("tuner.get_best_hyperparameters()[0].values == search.best_params")
     assert kernel.value("test_accuracy") > 0.93
 
-    run_calmly(kernel, cells_of("keras_tuner"))
+    run_calmly(kernel, cells)
     assert kernel.value("search.details['reused']") == 8
 
 

@@ -4,6 +4,7 @@ import keras
 import keras_tuner
 import numpy as np
 import pytest
+from support.ray_env import loopback_only, no_process_left
 from support.tuners import (
     FIT,
     X,
@@ -70,12 +71,14 @@ def test_the_tuner_names_the_winner_of_a_confirmation():
     assert "It scored 3.0" in best[2].message
 
 
-def test_the_tuner_names_the_winner_under_constraints():
+def test_the_tuner_names_the_winner_under_constraints(tmp_path):
     _, free = searched(max_trials=3)
+    (notes := tmp_path / "untitled_project/trial_0/notes.txt").write_text("Mine.")
     limit = free.best_params["rate"]
     tuner, result = searched(flags={"constraints": [f"rate != {limit}"]}, max_trials=3)
     assert result.details["reused"] == 3
     assert tuner.get_best_hyperparameters()[0].values == result.best_params != free.best_params
+    assert notes.exists()
 
 
 def test_a_promotion_goes_on_from_the_same_fold_of_its_parent():
@@ -133,6 +136,41 @@ def test_a_time_limit_leaves_a_tuner_that_goes_on():
     assert (len(result.data), tuner.oracle.trials) == (0, {})
     tuner, result = searched(hyperband)
     assert len(tuner.oracle.trials) == len(result.data) == result.details["rounds"] == 6
+
+
+def test_only_the_clock_ends_a_search_without_max_trials():
+    tuner, result = searched(flags={"time_limit": "2s"}, max_trials=None)
+    assert len(tuner.oracle.trials) == len(result.data)
+    assert result._session.stopped_by == "time_limit"
+
+
+@pytest.mark.tensorflow
+def test_datasets_of_tensorflow_and_a_refit():
+    import tensorflow as tf
+
+    rows = tf.data.Dataset.from_tensor_slices((X, Y)).batch(12)
+    with magic(refit=True):
+        tuner = random_search(max_trials=2)
+        result = tuner.search(rows.take(3), validation_data=rows.skip(3), epochs=2)
+    score = result.best_models(1)[0].evaluate(X[36:], Y[36:], verbose=0)[0]
+    assert tuner.oracle.get_best_trials()[0].score == pytest.approx(score, rel=1e-4)
+    assert_same_weights(tuner.get_best_models()[0], result.best_model())
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_workers_run_the_same_trials():
+    pytest.importorskip("ray")
+
+    def build(hp):
+        model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(hp.Float("rate", 0.01, 0.1)), "mse")
+        return model
+
+    here, _ = searched(build=build, max_trials=2, project_name="here")
+    with loopback_only(), no_process_left():
+        there, _ = searched(build=build, flags={"workers": 1}, max_trials=2)
+    assert_same_trials(there, here)
 
 
 EDITS = """

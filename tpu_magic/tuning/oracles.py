@@ -18,6 +18,7 @@ from keras_tuner.oracles import (
 )
 
 from tpu_magic.common.interval import Interval
+from tpu_magic.search.limits import MOST_TRIALS
 from tpu_magic.upstream import tuner_internals
 
 STOCK = (RandomSearchOracle, GridSearchOracle, BayesianOptimizationOracle, HyperbandOracle)
@@ -66,7 +67,8 @@ def planned_trials(oracle: Oracle, grid_size: int | None) -> int | None:
         is_endless = iterations == float("inf")
         return None if is_endless else iterations * tuner_internals.hyperband_trials(oracle)
     may_repeat = isinstance(oracle, BayesianOptimizationOracle)
-    return min(filter(None, [oracle.max_trials, None if may_repeat else grid_size]), default=None)
+    ends_with_grid = not may_repeat and grid_size and grid_size <= MOST_TRIALS
+    return min(filter(None, [oracle.max_trials, ends_with_grid and grid_size]), default=None)
 
 
 def needs_results(oracle: Oracle, unfinished: list[Any]) -> bool:

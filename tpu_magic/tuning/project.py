@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ class Project:
         # The `hyperparameters` that the tuner was given.
         self.given = HyperParameters.from_config(note["given"]) if note else None
         self._trials = note.get("trials", 0)
-        if len(tuner.oracle.trials) > self._trials:
+        if len(self._trial_files()) > self._trials:
             raise TpuMagicError(
                 f"{self._folder} has trials that KerasTuner ran itself, which a scan would "
                 "replace. Give the tuner another `project_name`, or `overwrite=True`."
@@ -65,8 +66,12 @@ class Project:
                 oracle.ongoing_trials[trial.trial_id] = trial
                 oracle.end_order.remove(trial.trial_id)
         with reporting_disk_errors(self._folder):
-            for old in self._folder.glob("trial_*"):
-                remove(old)
+            for old in self._trial_files():  # Any other file there is the user's.
+                trial_id = old.parent.name.removeprefix("trial_")
+                for path in (old, *tuner_internals.model_files(tuner, trial_id)):
+                    remove(path)
+                with suppress(OSError):
+                    old.parent.rmdir()
             self._trials = len(trials)
             self._write_note()
             for number, trial in trials.items():
@@ -77,6 +82,9 @@ class Project:
             tuner_internals.save_oracle(oracle, tuner.directory, tuner.project_name)
         tuner.oracle.trials.clear()
         tuner.oracle.reload()
+
+    def _trial_files(self) -> list[Path]:
+        return list(self._folder.glob("trial_*/trial.json"))
 
     def _write_note(self) -> None:
         note = {"given": self.given and self.given.get_config(), "trials": self._trials}
