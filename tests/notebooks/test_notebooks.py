@@ -115,7 +115,7 @@ def test_self_check(runtime, emulating):
     assert re.fullmatch(r"```text\n.*\n```\n", report.text, re.DOTALL)
     verdicts = re.findall(r"^(passed|skipped|FAILED): ", report.text, re.MULTILINE)
     on_jax = "passed" if runtime.backend == "jax" else "skipped"
-    assert verdicts == ["passed"] * 7 + [on_jax] * 2, report.text
+    assert verdicts == ["passed"] * 7 + [on_jax] * 3, report.text
     assert "Versions: tpu_magic" in report.text
 
 
