@@ -10,8 +10,8 @@ from tpu_magic.explorer import Progress
 from tpu_magic.storage import Purpose
 
 # The first epochs are slow, so their pace counts only after this share of the time, or in so many
-# evaluations. Until then, training is taken for a multiple of the time so far.
-_TIMED_SHARE, _TIMED_EVALUATIONS = 0.2, 3
+# evaluations. Until then, all training is taken for a multiple of the time before it.
+_TIMED_SHARE, _TIMED_EVALUATIONS = 0.3, 4
 _GUESS = 1.85
 EVALUATIONS_IN_A_REFIT = 2  # It has more rows, and a program of its own to compile.
 
@@ -126,14 +126,14 @@ class Forecast:
         if self._start.count < 2 and not self._train.count:  # The first start pays for imports.
             return Progress(self._shown_activity(), share)
         seconds = self._start.seconds_each() * starts
-        spent = sum(stage.seconds for stage in stages)
-        has_trained = self._train.count > 1 and self._train.seconds > _TIMED_SHARE * spent
+        spent, trained = sum(stage.seconds for stage in stages), self._train.seconds
+        has_trained = self._train.count > 1 and trained > _TIMED_SHARE * spent
         if has_trained or self._compile.count >= _TIMED_EVALUATIONS:
             at_once = len(self._running) - self._not_begun
             seconds += self._compile.seconds_each(at_once) * compiles
             seconds += self._train.seconds_each(at_once) * epochs
         else:
-            seconds += _GUESS * spent
+            seconds += max(_GUESS * (spent - trained) - trained, _GUESS * trained)
         return Progress(self._shown_activity(), share, seconds)
 
     def _shown_activity(self) -> Activity | None:
