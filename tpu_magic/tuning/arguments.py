@@ -51,7 +51,7 @@ def parted(
         names = list(inspect.signature(keras.Model.fit).parameters)[3:]
         args, kwargs = args[:2], dict(zip(names, args[2:], strict=False)) | kwargs
         kwargs.pop("verbose", None)  # The explorer shows the epochs.
-    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
     places: dict[str, int | str] = {"x": 0 if args else "x", "y": 1 if args[1:] else "y"}
     x, y = map(given.get, places.values())
     if own_fit and not (is_stream(x) and not callable(x)) and not _are_arrays(x):
