@@ -167,7 +167,8 @@ class Board:
         self.log.append(row)
         self._tally(row, +1)
         for name, value in row.metrics.items():
-            self._metrics[name].add(value, [e.metrics.get(name) for e in row.evaluations or [row]])
+            parts = [each.metrics.get(name) for each in row.evaluations]
+            self._metrics[name].add(value, parts or [value])
         self.last_ended = max(self.last_ended, row.ended or "")
         self.levels[row.number] = {
             name: self.params[name].level_of(value, row.keys.get(name))

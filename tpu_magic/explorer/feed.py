@@ -177,7 +177,7 @@ def _row(row: Row, board: Board) -> dict[str, Any]:
 
 def _stop(pruned: Row) -> str:
     """When it had the scores that it shows, which are no match for those of a whole trial."""
-    last = (pruned.evaluations or [pruned])[-1]
+    last = pruned.evaluations[-1] if pruned.evaluations else pruned
     if last.status == "completed":
         return f"after {counted(len(pruned.evaluations), 'evaluation')}"
     if last.reported:

@@ -172,6 +172,6 @@ class Ranking:
 
 def _distance(pruned: TrialRecord) -> float:
     """How far it got, in what its pruner counts: folds, reported steps or epochs."""
-    *earlier, last = pruned.evaluations or [pruned]
+    *earlier, last = pruned.evaluations or (pruned,)
     steps = last.reported[-1][0] if last.reported else last.epochs
     return len(earlier) + (1 if last.status == "completed" else steps / (steps + 1))
