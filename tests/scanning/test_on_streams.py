@@ -13,6 +13,7 @@ from support.sources import KINDS, Listed, in_batches, looping, needs, tf_data
 
 from tpu_magic.evaluation.progress import saving
 from tpu_magic.fitting import reading_clock
+from tpu_magic.fitting.stream_batches import StreamBatches
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -61,12 +62,16 @@ def stopping_in_turn(x, y, x_val, y_val, params):
 
 @pytest.mark.jax
 @pytest.mark.parametrize("kind", KINDS)
-def test_trials_that_share_a_stream_each_get_its_batches(kind):
+def test_trials_that_share_a_stream_each_get_its_batches(kind, monkeypatch):
     def scan(together):
         options = {"x_val": Listed(HELD_OUT), "together": together, "name": f"by {together}"}
         return quick_scan(stopping_in_turn, RATES, kind.make(BATCHES), None, **options)
 
-    assert_close(ending(scan(4)), ending(scan(1)))
+    followed, follow = [], StreamBatches.follow
+    monkeypatch.setattr(StreamBatches, "follow", lambda *both: followed.append(follow(*both)))
+    assert_close(ending(scan("auto")), ending(scan(1)))
+    # Each of the three younger ones follows, in training and validation, while an older one lasts.
+    assert len(followed) == (0 if kind.make is looping else 2 * (2 + 3 + 4))
 
 
 @pytest.mark.jax

@@ -22,6 +22,12 @@ def is_tf_dataset(value: Any) -> bool:
     return _descends_from(value, "tensorflow", "DatasetV2", "DistributedDatasetInterface")
 
 
+def only_describes(value: Any) -> bool:
+    """Whether it is a tf.data or grain set, which no reader changes, or a constant of one."""
+    is_grain = _descends_from(value, "grain", "MapDataset", "IterDataset", "DataLoader")
+    return is_grain or is_tf_dataset(value) or _descends_from(value, "tensorflow", "EagerTensor")
+
+
 def _descends_from(value: Any, library: str, *names: str) -> bool:
     # By name, because importing TensorFlow only to ask would take seconds, and perhaps the TPU.
     return any(

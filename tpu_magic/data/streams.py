@@ -14,7 +14,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.arrays import as_arrays, count_rows, leaves, map_leaves, named_leaves
 from tpu_magic.data.device_types import for_device
 from tpu_magic.data.inspection import warn_of_nan
-from tpu_magic.data.kinds import is_tf_dataset
+from tpu_magic.data.kinds import is_tf_dataset, only_describes
 from tpu_magic.data.table import PARTS, Batch, pack
 from tpu_magic.upstream.keras_adapters import PyDatasetReader
 
@@ -37,8 +37,8 @@ class Stream:
 
     @property
     def is_exclusive(self) -> bool:
-        """Whether a pass may change the object. tf.data and grain only describe their passes."""
-        return not (is_tf_dataset(self.given) or type(self.given).__module__.startswith("grain."))
+        """Whether a pass may change the object."""
+        return not only_describes(self.given)
 
     def open(self) -> Iterator[Batch]:
         """A new pass, in the stream's own types and in arrays that nothing else writes to."""

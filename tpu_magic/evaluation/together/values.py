@@ -22,6 +22,7 @@ import numpy as np
 import pandas as pd
 import psutil
 
+from tpu_magic.data.kinds import only_describes
 from tpu_magic.evaluation.isolation.shared_callbacks import set_by_keras
 from tpu_magic.evaluation.isolation.shared_data import ARGUMENT_NAMES, protected
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
@@ -145,7 +146,7 @@ def _not_set_by_keras(callback: keras.callbacks.Callback) -> dict[str, Any]:
 
 
 def _is_stateless(value: Any) -> bool:
-    if isinstance(value, _STATELESS):
+    if isinstance(value, _STATELESS) or only_describes(value):
         return True
     if inspect.isroutine(value) or inspect.isdatadescriptor(value):
         return not hasattr(value, "cache_info")  # A cache hands everyone the same object.
