@@ -117,14 +117,13 @@ job_quick() {
     wait $!
 }
 
-# What a new user gets today: the README's packages, at whatever versions the index has.
+# What a new user gets today: the packages that the manual names, at the index's newest versions.
 job_unlocked() {
-    local packages
-    packages=$(sed -n 's/^%pip install git+[^ ]*//p' README.md)
     new_environment "$ENVS/unlocked"
-    xargs "$UV" pip install --quiet --python "$ENVS/unlocked" --upgrade \
-        "${WHEEL}[optuna,ray,tensorflow]" --requirements tests/environments/requirements.txt <<<"$packages"
-    lane unlocked jax download tests/pretrained
+    sed -n 's/^%pip install \(git+[^ ]* \)\?//p' README.md docs/fine-tuning.md |
+        xargs "$UV" pip install --quiet --python "$ENVS/unlocked" --upgrade \
+            "${WHEEL}[optuna,ray,tensorflow]" --requirements tests/environments/requirements.txt
+    lane unlocked jax "slow or download" tests/notebooks tests/pretrained/test_frozen_bases.py
     lane unlocked tensorflow "not slow and not once" "${QUICK_TESTS[@]}"
 }
 
