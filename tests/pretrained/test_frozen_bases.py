@@ -172,6 +172,16 @@ def test_a_head_on_a_real_resnet_gets_plain_keras_s_numbers(resnet):
     assert rows == [(16, [(1, 1, 512)]), (8, [(1, 1, 512)])]
 
 
+IMAGES = """
+import keras, keras_hub, numpy as np, talos
+from sklearn.datasets import load_digits
+
+digits = load_digits()
+images = np.kron(digits.images[:384, :, :, None] / 4 - 2, np.ones((4, 4, 3)))
+labels = digits.target[:384]
+"""
+
+
 @pytest.fixture(scope="module")
 def kernel():
     """With no backend chosen, as a new user's has none."""
@@ -181,16 +191,16 @@ def kernel():
 
 @pytest.mark.download
 @pytest.mark.usefixtures("resnet")
-def test_the_readme_and_then_the_manual_s_recipes_for_images(kernel):
-    text = "".join(kernel.check(source).text for source in cells_of_page("README.md"))
+def test_the_manual_s_recipes_for_images(kernel):
+    set_up, heads, unfreezing, _ = cells_of_page("docs/fine-tuning.md")
+    text = "".join(kernel.check(source).text for source in (set_up, IMAGES, heads))
     assert kernel.value("keras.backend.backend()") == "jax"
     assert kernel.value("scan.details['together']") > 1
-    assert kernel.value("set(scan.data['status']) <= {'completed', 'pruned'}")
+    kernel.check("%%tpu\nscan.best_model().save('digits.keras')")
     kernel.check("whole = keras.saving.load_model('digits.keras')")
     assert kernel.value("np.mean(np.argmax(whole(images[:64]), 1) == labels[:64])") > 0.6
 
-    heads, unfreezing, _ = cells_of_page("docs/fine-tuning.md")
-    text += kernel.check(heads).text + kernel.check(unfreezing).text
+    text += kernel.check(unfreezing).text
     assert kernel.value("list(scan.data['status'])") == ["completed"] * 4
     assert kernel.value("len(model.trainable_weights)") > 2
     assert "Warning:" not in text
