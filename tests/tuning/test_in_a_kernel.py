@@ -138,7 +138,7 @@ from tpu_magic.scanning.trial_loop import Loop
 saving.SECONDS_BETWEEN_SAVES, saving.LARGEST_SHARE_OF_TIME = 0, np.inf
 
 def hear(loop, key, event, hear=Loop._hear):
-    if loop._in_flight[key].trial.number == 10 and event.epoch == 1:
+    if getattr(event, "epoch", None) == 1 and loop._in_flight[key].trial.number == 10:
         os.kill(os.getpid(), signal.SIGKILL)
     return hear(loop, key, event)
 
@@ -152,7 +152,7 @@ def test_a_killed_search_goes_on_and_opens_without_tpu_magic(tmp_path):
         for cell in ("%load_ext tpu_magic", SETUP, KILL):
             kernel.check(cell)
         with pytest.raises(AssertionError, match="The kernel died"):
-            kernel.run(SEARCH.format("killed"))
+            kernel.check(SEARCH.format("killed"))
     assert list(tmp_path.glob("killed-scan/run-001/progress/10-*/*"))
     with Kernel(cwd=tmp_path) as kernel:
         for cell in ("%load_ext tpu_magic", SETUP, SEARCH.format("unbroken")):
