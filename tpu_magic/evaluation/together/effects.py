@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import jax
 import keras
 import tqdm
 
-from tpu_magic.common.patching import patched, wrapped
+from tpu_magic.common.patching import patched
 from tpu_magic.evaluation.together.task import Task
 from tpu_magic.evaluation.together.task_queue import TaskQueue
 from tpu_magic.storage.drive import remove
@@ -76,19 +76,7 @@ class EffectGuard:
             if pyplot := sys.modules.get("matplotlib.pyplot"):  # Keras imports it, if it can.
                 for name in ("figure", "gcf", "new_figure_manager"):
                     stack.enter_context(self._hearing(pyplot, name, "draw with pyplot"))
-            if hub := sys.modules.get("huggingface_hub"):
-                stack.enter_context(wrapped(hub, "hf_hub_download", self._unheard))
             yield
-
-    def _unheard(self, download: Callable[..., Any]) -> Callable[..., Any]:
-        """It fills a cache, and gives each caller the same file whoever comes first."""
-
-        @functools.wraps(download)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self._queue.running(None):
-                return download(*args, **kwargs)
-
-        return call
 
     def begin(self, task: Task) -> None:
         folder, progress = task.evaluation.folder, task.evaluation.progress_folder
@@ -144,7 +132,7 @@ class EffectGuard:
             self._effect("read the folders of other trials")
 
     def _effect(self, what: str) -> None:
-        if self._queue.current() and not _is_importing():
+        if self._queue.current() and not _is_filling_a_cache():
             self._queue.abandon_younger(f"they {what}")
 
     @contextmanager
@@ -188,7 +176,13 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(os.path.realpath(folder) + os.sep for folder in folders if folder)
 
 
-def _is_importing() -> bool:
-    """An import happens once, whoever comes first, and an error would leave it half done."""
-    frames = traceback.walk_stack(None)
-    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in frames)
+def _is_filling_a_cache() -> bool:
+    """An import, or a download from Hugging Face, gives the same whoever comes first.
+
+    An error would also leave it half done.
+    """
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    return any(
+        code.co_filename.startswith("<frozen importlib") or code.co_name == "hf_hub_download"
+        for code in codes
+    )

@@ -1,7 +1,7 @@
 """One reading of a stream for all evaluations that are about to make the same pass over it."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,9 @@ class Readings:
         reading = self._open.get(source) if source else None
         return bool(reading and reader > min(reading.readers) and reader not in reading.readers)
 
-    def chunks(self, reader: int, request: Request, source: Source) -> Iterator[tuple[int, Any]]:
+    def chunks(
+        self, reader: int, request: Request, source: Source
+    ) -> Generator[tuple[int, Any], None, None]:
         """The pass's chunks with their numbers. Whoever needs one first reads it."""
         if not self.can_join(reader, source):
             self._open[source] = _Reading(iter(request.chunks), {}, _Link())

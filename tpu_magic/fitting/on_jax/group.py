@@ -165,8 +165,7 @@ class GroupPass:
         return self._on_its_devices(first.calls[0].data)
 
     def _on_its_devices(self, arrays: Any) -> Any:
-        placement = self._form.placement
-        return placement.view(arrays) if self._widths.is_part and placement.mesh else arrays
+        return self._form.placement.view(arrays) if self._widths.is_part else arrays
 
 
 def _of_lane(logs: Logs, lane: int) -> Logs:

@@ -75,10 +75,12 @@ class Placement:
 
     def view(self, arrays: Any) -> Any:
         """Arrays that are whole on these and further devices, on these alone. Nothing is copied."""
+        if (whole := self.replicated) is None:
+            return arrays
 
         def here(array: jax.Array) -> jax.Array:
             shards = [each.data for each in array.addressable_shards if each.device in self.devices]
-            return jax.make_array_from_single_device_arrays(array.shape, self.replicated, shards)
+            return jax.make_array_from_single_device_arrays(array.shape, whole, shards)
 
         return jax.tree.map(here, arrays)
 
