@@ -76,7 +76,7 @@ def test_signatures(name):
 def test_runtime(runtime):
     assert type(runtime) is tpu_magic.Runtime
     assert public(runtime) == {"kind", "backend", "replicas", "strategy", "scope"}
-    assert public(runtime.strategy) == {"scope", "num_replicas_in_sync"}
+    assert public(runtime.strategy) == {"scope", "num_replicas_in_sync", "extended"}
 
 
 def test_scan_result(runtime):
