@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -81,7 +82,7 @@ def test_attention_is_right_in_a_workers_trial(keras, tmp_path):
     folders = {"folder": tmp_path / "own", "progress_folder": tmp_path / "progress"}
     evaluation = Evaluation(key=0, trial=0, params={}, seed=0, **folders)
     with keras_sees_a_tpu(), warnings.catch_warnings(), serve(shared) as (_, run):
-        result = run(evaluation, channel=None).outcome.result
+        result = run(evaluation, channel=mock.Mock(ask=lambda question: None)).outcome.result
     assert result.metrics["val_loss"] < 1e-5
     assert any("Flash attention is turned off" in notice for notice in result.notices)
 
