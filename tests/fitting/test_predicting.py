@@ -82,7 +82,7 @@ def test_a_generator_may_use_its_array_again(fetches):
     with on(1):
         model = classifier()
         assert_close(model.predict(batches(), verbose=0), np.asarray(model(x)))
-    assert fetches == [1] * 5
+    assert fetches == [5]
 
 
 def test_equal_models_and_other_lengths_share_a_program():

@@ -1,9 +1,10 @@
-"""Kills a scan again and again at random moments: `python -P killing.py formula|keras KILLS`.
+"""Kills a scan again and again at random moments: `python -P killing.py formula|keras|stream KILLS`.
 
 Each scan runs in a forked child, which spares it the imports. The parent starts no backend.
 """
 
 import importlib
+import itertools
 import json
 import os
 import random
@@ -46,17 +47,23 @@ def formula(x_train, y_train, x_val, y_val, params):
     return {"val_loss": [9, np.random.rand() + params["a"]]}, None
 
 
-def network(x_train, y_train, x_val, y_val, params):
+def network(x_train, y_train, x_val, y_val, params, **options):
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
     model.compile("adam", "mse")
     callback = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: announce(epoch))
-    options = {"epochs": EPOCHS, "batch_size": 14, "callbacks": [callback], "verbose": 0}
+    options |= {"epochs": EPOCHS, "batch_size": 14, "callbacks": [callback], "verbose": 0}
     return model.fit(x_train, y_train, validation_data=(x_val, y_val), **options), model
+
+
+def on_an_endless_stream(x_train, y_train, *others):
+    batches = itertools.cycle(zip(np.split(x_train, 2), np.split(y_train, 2), strict=True))
+    return network(batches, None, *others, steps_per_epoch=2)
 
 
 def scan(name, kind, kills):
     steps = STEPS_IN_A_LIFE * kills
-    model, trials = (formula, steps) if kind == "formula" else (network, steps // EPOCHS)
+    model = {"formula": formula, "keras": network, "stream": on_an_endless_stream}[kind]
+    trials = steps if kind == "formula" else steps // EPOCHS
     options = {"seed": 0, "together": 1, "disable_progress_bar": True}
     return tpu_magic.scan(X, X[:, :1], {"a": list(range(trials + 1))}, model, name, **options)
 
@@ -93,7 +100,7 @@ def main(kind, kills):
     resumed, unbroken = scan("killed", kind, kills), scan("unbroken", kind, kills)
     assert resumed.details["reused"] >= reached[0] > 0
     assert resumed.round_history == unbroken.round_history
-    if kind == "keras":
+    if kind != "formula":
         np.testing.assert_equal(*(r.best_model().get_weights() for r in (resumed, unbroken)))
     assert not list(resumed.path.glob("progress/*"))
 

@@ -93,6 +93,12 @@ class Batches(ABC):
         """One pass, as row numbers in `table`."""
         return []
 
+    def in_blocks(self) -> Iterator[tuple[Table, Block]]:
+        """One pass, for a caller that gathers the rows on the host."""
+        if self.table:
+            return ((self.table, block) for block in self.blocks())
+        return ((chunk.table, block) for chunk in self.chunks() for block in chunk.blocks)
+
     def go_to_epoch(self, epoch: int) -> None:  # noqa: B027
         """Counted from the call's `initial_epoch`. Epochs may be skipped, but never go back."""
 

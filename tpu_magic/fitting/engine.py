@@ -8,7 +8,6 @@ from typing import Any, Literal, Protocol
 
 import keras
 
-from tpu_magic.data.batches import MAX_STEPS_IN_A_CALL as MAX_STEPS_IN_A_CALL
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
 

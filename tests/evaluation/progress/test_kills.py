@@ -73,7 +73,7 @@ def test_a_trial_survives_an_interrupt_and_a_killed_kernel(tmp_path):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize(("kind", "kills"), [("formula", 46), ("keras", 4)])
+@pytest.mark.parametrize(("kind", "kills"), [("formula", 46), ("keras", 4), ("stream", 3)])
 def test_kills_at_random_moments_lose_nothing_stored(kind, kills):
     # -P, or its neighbours would pass for the libraries that they are named after.
     command = [sys.executable, "-P", killing.__file__, kind, str(kills)]

@@ -15,9 +15,9 @@ import numpy as np
 
 from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.process import cache
-from tpu_magic.data.batches import Batches
+from tpu_magic.data.batches import MAX_STEPS_IN_A_CALL, Batches
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.engine import MAX_BYTES_IN_A_CALL, MAX_STEPS_IN_A_CALL
+from tpu_magic.fitting.engine import MAX_BYTES_IN_A_CALL
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.carrying import discovering, traced_step
 from tpu_magic.fitting.on_jax.compiler import compiler
@@ -90,27 +90,17 @@ def _calls(
     model: Any, placement: Placement, feed: Batches
 ) -> Iterator[tuple[Prediction, Any, int]]:
     """For each call: what runs, its batches, and how many of those count."""
-    if feed.table is not None:
-        for block in feed.blocks():
-            prediction = prediction_for(model, placement, feed.table.take(block[0]), len(block))
-            stride = prediction.program.stride
-            for start in range(0, len(block), stride):
-                lines = block[start : start + stride]
-                rows = np.resize(lines, (stride, lines.shape[1]))
-                batches = feed.table.take(rows.ravel())
-                yield (
-                    prediction,
-                    _in_lines(batches, rows.shape) if stride > 1 else batches,
-                    len(lines),
-                )
-        return
     known: dict[Any, Prediction] = {}
-    for batch in feed.batches():
-        key = _key_of(batch)
-        if key not in known:
-            known[key] = prediction_for(model, placement, batch, 1)
-        # A copy, because a generator may fill the same array again while the device reads it.
-        yield known[key], jax.tree.map(np.array, batch), 1
+    for table, block in feed.in_blocks():
+        batch = table.take(block[0])
+        if (key := _key_of(batch)) not in known:
+            known[key] = prediction_for(model, placement, batch, len(block))
+        stride = known[key].program.stride
+        for start in range(0, len(block), stride):
+            lines = block[start : start + stride]
+            rows = np.resize(lines, (stride, lines.shape[1]))
+            batches = table.take(rows.ravel())
+            yield known[key], _in_lines(batches, rows.shape) if stride > 1 else batches, len(lines)
 
 
 def _in_lines(batch: Batch, shape: tuple[int, ...]) -> Batch:
