@@ -7,8 +7,7 @@ not count device memory in deciding when to run one. One takes longer than a sma
 import gc
 import math
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from weakref import WeakValueDictionary
 
 import keras
@@ -20,18 +19,6 @@ _BYTES_OF_ANY_MODEL = 256 << 10
 # For what else a model function leaves behind, such as its own copy of the data.
 _MOST_GROWTH_BYTES, _MOST_SECONDS = 512 << 20, 60
 _MOST_ARCHITECTURES = 256
-_FEWER_FULL_COLLECTIONS = 20
-
-
-@contextmanager
-def seldom_collected() -> Iterator[None]:
-    """For a scan. Tracing makes so many objects that Python would collect every few trials."""
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, old * _FEWER_FULL_COLLECTIONS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, middle, old)
 
 
 class Garbage:

@@ -1,5 +1,6 @@
 """One call of `scan`, from its checked options to its result."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,6 @@ from tpu_magic.common.words import counted
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.splits import Splits, shape_of
-from tpu_magic.evaluation.garbage import seldom_collected
 from tpu_magic.evaluation.interrupts import keeping_interrupts
 from tpu_magic.evaluation.runner import Listener, Runner, Setup
 from tpu_magic.identity import parts, resuming
@@ -34,6 +34,8 @@ from tpu_magic.search.seams import Searcher
 from tpu_magic.storage import RunWriter, Session, StoredRun
 from tpu_magic.storage.naming import label
 
+_FEWER_FULL_COLLECTIONS = 20
+
 
 def run_scan(options: Options) -> ScanResult:
     backend, settings = choose_backend(), _settings(options)
@@ -47,7 +49,7 @@ def run_scan(options: Options) -> ScanResult:
     path = resuming.choose_run(
         options.experiment, options.experiment_name, identity, options.seed, options.fresh, source
     )
-    with storage.writing(path) as writer, seldom_collected():
+    with storage.writing(path) as writer, _seldom_collected():
         run = writer.run
         run.name_bare_numbers(options.objective.metric)
         options = replace(options, objective=options.objective.given(run.evaluations.values()))
@@ -123,6 +125,17 @@ def _conclude(options: Options, search: Search, loop: Loop, splits: Splits) -> N
         view.say_unless_shown(caveat)
     conclude(view.explorer, run, view.session, run.shown_trials())
     loop.keeper.conclude(ranking)
+
+
+@contextmanager
+def _seldom_collected() -> Iterator[None]:
+    """Tracing makes so many objects that Python would collect every few trials."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, old * _FEWER_FULL_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 @contextmanager
