@@ -100,6 +100,15 @@ def test_an_epoch_goes_on_where_the_last_one_stopped(kind, fast):
     assert visits(model).tolist() == [2] * 4 + [1] * 10
 
 
+@pytest.mark.jax
+def test_a_large_chunk_reaches_the_devices_in_parts(several, monkeypatch):
+    monkeypatch.setattr("tpu_magic.fitting.on_jax.state._MOST_BYTES_SENT_TO_EACH", 0)
+    batches = CASES["even"]
+    with on(several):
+        found = trained(lambda: Listed(batches), Listed([b[:1] for b in batches]), None)
+    assert_close(found, by_plain_keras("even"))
+
+
 def bcoo(array):
     from jax.experimental.sparse import BCOO
 

@@ -1,4 +1,4 @@
-"""Kills a scan again and again at random moments: `python -P killing.py formula|keras|stream KILLS`.
+"""Kills a scan again and again at random moments: `python -P killing.py KIND KILLS`.
 
 Each scan runs in a forked child, which spares it the imports. The parent starts no backend.
 """

@@ -144,7 +144,7 @@ class Executor:
         """Returns the logs and the weights, which the devices may still be computing."""
         request, table = work.request, work.calls[0].data
         if request.table is None:
-            table = jax.device_put(with_types(table), self._placement.replicated)
+            table = self._placement.put_everywhere(table)
         weights: Any = ()
         for place, call in enumerate(work.calls):
             compiled, constants = self._compiled(call, request)

@@ -16,6 +16,8 @@ from tpu_magic.upstream.keras_variables import set_values, values_of
 
 State = tuple[list[Any], ...]
 
+_MOST_BYTES_SENT_TO_EACH = 4 << 20
+
 
 class Variables:
     """The variables that a step takes, grouped as Keras groups them. Metrics come last.
@@ -90,6 +92,16 @@ class Placement:
 
     def put(self, batch: Batch) -> Batch:
         return jax.device_put(with_types(batch), self.of_batch(len(leaves(batch)[0])))
+
+    def put_everywhere(self, table: Any) -> Any:
+        """A large array leaves the host only once, in parts, and the devices pass those around."""
+
+        def put(array: Any) -> jax.Array:
+            if array.nbytes > _MOST_BYTES_SENT_TO_EACH:
+                array = jax.device_put(array, self.of_batch(len(array)))
+            return jax.device_put(array, self.replicated)
+
+        return jax.tree.map(put, with_types(table))
 
     def split(self, batch: Batch) -> Batch:
         """Inside a program, share out a batch's rows. The compiler masks what it pads."""
