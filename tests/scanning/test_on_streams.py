@@ -92,6 +92,17 @@ def test_a_shared_stream_is_read_once_for_all():
     assert Path("reads").read_text().count("1") == 4  # Once in each epoch.
 
 
+@needs("tensorflow")
+@pytest.mark.jax
+@pytest.mark.parametrize("together", ["auto", 4])
+def test_a_pipeline_may_cache_in_a_file_that_only_one_reader_can_write(together):
+    def scan(stream, **options):
+        return quick_scan(stopping_in_turn, RATES, stream, None, x_val=Listed(HELD_OUT), **options)
+
+    found = scan(tf_data(BATCHES).cache("rows").repeat(), together=together)
+    assert_close(ending(found), ending(scan(Listed(BATCHES), name="listed", together=1)))
+
+
 class Reshuffled(keras.utils.PyDataset):
     """As Keras's guide writes one. An epoch must not end while another is under way."""
 

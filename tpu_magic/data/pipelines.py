@@ -1,4 +1,4 @@
-"""Undoing old TPU advice in a user's tf.data pipeline. Imported only when there is one."""
+"""A user's tf.data pipeline, and undoing old TPU advice in it. Imported only when there is one."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import tensorflow as tf
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
+from tpu_magic.data.arrays import leaves
+from tpu_magic.data.kinds import is_tf_dataset
 from tpu_magic.upstream import tf_pipelines
 from tpu_magic.upstream.tf_pipelines import BATCH, MAP, PADDED_BATCH, REPEAT, SHUFFLE
 
@@ -23,6 +25,11 @@ def undistributed(dataset: Any, name: str) -> Any:
             "global batch size."
         )
     return original
+
+
+def caches_in_a_file(dataset: Any) -> bool:
+    inputs = filter(is_tf_dataset, leaves(tf_pipelines.arguments(dataset)))
+    return bool(tf_pipelines.cache_file(dataset)) or any(map(caches_in_a_file, inputs))
 
 
 def with_all_rows(dataset: Any, steps: int | None, name: str) -> tuple[Any, int | None]:

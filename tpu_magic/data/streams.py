@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import methodcaller
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import keras
 
@@ -37,7 +37,7 @@ class Stream:
 
     @property
     def is_exclusive(self) -> bool:
-        """Whether a pass may change the object."""
+        """Whether a pass may change what another reads."""
         return not only_describes(self.given)
 
     def open(self) -> Iterator[Batch]:
@@ -190,6 +190,10 @@ class PyDatasetStream(Stream):
         return None if self.length == 0 else self.given[0]
 
 
+# Making a first batch may fill a shuffle buffer, or need the lock of a cache that is being written.
+_first_items: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
 class DatasetStream(Stream):
     """A tf.data set, which TensorFlow's own threads read."""
 
@@ -198,7 +202,10 @@ class DatasetStream(Stream):
     def __init__(self, given: Any, name: str) -> None:
         import tensorflow as tf
 
+        from tpu_magic.data.pipelines import caches_in_a_file
+
         super().__init__(given, name)
+        self._holds_a_lock = caches_in_a_file(given)  # Until its iterator is gone.
         batches = int(given.cardinality())
         self.length = batches if batches >= 0 else None
         self.endless = batches == tf.data.INFINITE_CARDINALITY
@@ -206,7 +213,14 @@ class DatasetStream(Stream):
         if any(isinstance(spec, tf.TensorSpec) and spec.shape.rank == 0 for spec in specs):
             raise TpuMagicError(f"`{name}` yields single values. End it with .batch(batch_size).")
         self._dataset = given
+        self._has_one_shape = all(
+            isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs
+        )
         self._is_numbers = all(isinstance(s, tf.TensorSpec) and s.dtype.is_numeric for s in specs)
+
+    @property
+    def is_exclusive(self) -> bool:
+        return self._holds_a_lock
 
     def read_ahead(self, batches: int) -> None:
         self._dataset = self.given.prefetch(batches)
@@ -218,7 +232,16 @@ class DatasetStream(Stream):
                 yield item
         finally:
             # Its destructor often waits for the autotuner's next turn, up to a minute away.
-            threading.Thread(target=held.clear, name="tpu_magic-close", daemon=True).start()
+            if self._holds_a_lock:
+                held.clear()
+            else:
+                threading.Thread(target=held.clear, name="tpu_magic-close", daemon=True).start()
+
+    def _first_item(self) -> Any:
+        """An earlier call's serves, unless its rows may have another shape by now."""
+        if _first_items.get(self.given) is None or not (self._has_one_shape or self._holds_a_lock):
+            _first_items[self.given] = super()._first_item()
+        return _first_items[self.given]
 
     def _arrays(self, item: Any) -> Batch:
         """Its types are fixed, and a small batch takes less time to make than to check."""

@@ -79,6 +79,11 @@ def arguments(step: Any) -> dict[str, Any]:
     }
 
 
+def cache_file(step: Any) -> bytes:
+    """Empty unless the step is `cache(filename)`."""
+    return bytes(vars(step)["_filename"].numpy()) if "_filename" in vars(step) else b""
+
+
 def given_seed(step: Any) -> int | None:
     """The step's own seed. None for 0, which also stands for none, and for one that looks drawn."""
     seed = int(vars(step).get("_seed2", 0))
