@@ -67,7 +67,11 @@ job_kaggle-jax() {
     TEST_DEVICES=8 lane kaggle jax "jax and not once and not slow"
 }
 
-job_pretrained() { lane hub jax "not download" tests/pretrained; }
+# Only this environment has grain, and tf.data beside JAX.
+job_pretrained() {
+    lane hub jax "not download" tests/pretrained tests/fitting/test_streams.py \
+        tests/scanning/test_on_streams.py
+}
 
 # The only tests that leave the machine. They skip themselves where the download is refused.
 job_download() {
