@@ -66,7 +66,7 @@ def test_an_error_in_build_is_reported_with_its_line(cluster):
 
 
 def test_nodes_with_another_keras_are_refused(cluster, monkeypatch):
-    monkeypatch.setattr(session, "metadata", SimpleNamespace(version=lambda _: "3.0.1"))
+    monkeypatch.setattr(session, "installed", SimpleNamespace(version=lambda _: "3.0.1"))
     message = f"has Keras {keras.__version__} and this process has Keras 3.0.1"
     with pytest.raises(TpuMagicError, match=message):
         train(lambda: None, X, Y, epochs=1, batch_size=8, cluster=cluster)
