@@ -16,9 +16,10 @@ pytestmark = pytest.mark.jax
 
 
 @pytest.fixture
-def rows():
+def rows(monkeypatch):
     with rows_through_fronts() as counts:
         yield counts
+        monkeypatch.undo()  # Later, it would put this block's patches back for good.
 
 
 def train(model, x=X[:20], y=Y[:20], epochs=2, batch_size=8, **options):
