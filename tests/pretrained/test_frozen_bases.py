@@ -59,7 +59,7 @@ def test_a_frozen_text_encoder_runs_once_a_row(runtime):
     for replicas in (1, runtime.replicas):
         with rows_through_fronts() as rows, on(replicas):
             assert_close(train(reader(), TEXT), expected)
-        assert rows == [(20, [(1, 8)]), (8, [(1, 8)])]  # Only the first token's features.
+        assert rows == [(20, [(8,)]), (8, [(8,)])]  # Only the first token's features.
 
 
 def test_dropout_in_a_frozen_text_encoder_is_named_once_in_a_scan():
