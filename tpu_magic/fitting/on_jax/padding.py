@@ -115,18 +115,23 @@ def width_for(size: int, steps: float, spare: float, step: Computation) -> int:
     """
     if step.uses("scan") or step.uses("conv_general_dilated"):  # Their size hides their work.
         return size
+    known = cache("JAX work for a row")
+    a_row = known[step.key] = known.get(step.key) or _work_for_a_row(step)
+    rounded = 1 << (size - 1).bit_length()
+    widths = (max(rounded, _COMMON_WIDTH), rounded)
+    return next((width for width in widths if (width - size) * a_row * steps < spare), size)
+
+
+def _work_for_a_row(step: Computation) -> int:
     shapes = [
         [getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars)]
         for eqn in equations(step.jaxpr)
         if eqn.primitive.name not in _CALLS
     ]
-    a_row = sum(
+    return sum(
         max((math.prod(_sized(1, shape)) for shape in each if _has_rows(shape)), default=0)
         for each in shapes
     )
-    rounded = 1 << (size - 1).bit_length()
-    widths = (max(rounded, _COMMON_WIDTH), rounded)
-    return next((width for width in widths if (width - size) * a_row * steps < spare), size)
 
 
 def padded(step: Computation, width: int) -> Computation:
