@@ -242,24 +242,6 @@ def test_initial_weights_are_exactly_keras_s(name):
 
 
 @pytest.mark.jax
-def test_random_bits_are_exactly_jax_s():
-    import jax
-
-    from tpu_magic.fitting.on_jax.on_cpu import with_quick_bits
-    from tpu_magic.fitting.on_jax.tracing import trace
-
-    def draws(seed):
-        return jax.random.bits(seed, (3, 5, 7)), jax.random.bernoulli(seed, 0.7, (33,))
-
-    seed = np.array([2**32 - 5, 123456789], "uint32")
-    step = trace(draws, seed)
-    fused = with_quick_bits(step.computation, jax.devices("cpu")[0])
-    assert not fused.uses("random_bits")
-    for actual, expected in zip(fused(step.constants, seed), draws(seed), strict=True):
-        np.testing.assert_array_equal(actual, expected)
-
-
-@pytest.mark.jax
 def test_names_count_where_an_optimizer_goes_by_them():
     def results():
         keras.backend.clear_session(free_memory=False)

@@ -35,13 +35,13 @@ def lower_together(program: Program, placement: Placement, form: Lanes) -> jax.s
     ) -> Any:
         own = (constants, weights, metrics, rows)
         if lanes > 1:
-            function = program.function(placement.device, lanes=lanes, own_tables=own_tables)
+            function = program.function(lanes=lanes, own_tables=own_tables)
             results = function(*own[:3], data, rows, count)
         else:  # Under `vmap`, even one lane would turn a convolution into a slower, grouped one.
             *state, line = jax.tree.map(lambda array: array[0], own)
             if own_tables:
                 data = jax.tree.map(lambda array: array[0], data[0]), data[1]
-            results = program.function(placement.device)(*state, data, line, count)
+            results = program.function()(*state, data, line, count)
             results = jax.tree.map(lambda array: array[None], results)
 
         def keep(new: jax.Array, old: jax.Array) -> jax.Array:

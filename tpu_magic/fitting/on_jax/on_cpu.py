@@ -1,20 +1,15 @@
-"""What helps only a CPU: its budgets, its compiler's effort, its loops and its random bits.
+"""What helps only a CPU: its budgets, its compiler's effort and its loops.
 
 An accelerator needs none of this, and nothing else in the fast path asks for a CPU by name.
 """
 
 import functools
-import math
-from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from tpu_magic.fitting.on_jax.tracing import Computation
-from tpu_magic.upstream.names import is_tested
 from tpu_magic.upstream.xla_options import EXTRA_SWITCHES
 
 # A CPU states no limit to its memory. It reads the host's arrays as fast as a copy of them, so
@@ -88,61 +83,3 @@ def runs_in_a_loop(computation: Computation, device: Any) -> bool:
     """Whether a step runs in a loop on the device, or is called from Python for each batch."""
     is_light = computation.size < _LARGEST_IN_A_LOOP
     return not is_cpu(device) or (is_light and not computation.uses("conv_general_dilated"))
-
-
-# Random bits, such as dropout's. On a CPU, JAX runs the rounds of its Threefry generator as a loop
-# over whole arrays. Written out, they fuse into one pass that stays in registers.
-
-# The constants of Threefry-2x32 with 20 rounds.
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_PARITY = np.uint32(0x1BD11BDA)
-
-
-def with_quick_bits(computation: Computation, device: Any) -> Computation:
-    """The form that suits `device`. It gives the same values."""
-    # Another release may draw other bits, and nothing would show it.
-    if not (is_cpu(device) and is_tested("jax") and jax.config.jax_threefry_partitionable):
-        return computation
-    return replace(computation, jaxpr=_with_fused_bits(computation.jaxpr))
-
-
-def _with_fused_bits(jaxpr: Any) -> Any:
-    """Draws that are not of JAX's default kind stay as they are."""
-    eqns = [_rewritten(eqn) for eqn in jaxpr.eqns]
-    is_same = all(new is old for new, old in zip(eqns, jaxpr.eqns, strict=True))
-    return jaxpr if is_same else jaxpr.replace(eqns=eqns)
-
-
-def _rewritten(eqn: Any) -> Any:
-    if eqn.primitive.name == "jit":
-        inner = eqn.params["jaxpr"]
-        source = inner.jaxpr
-        if (fused := _with_fused_bits(source)) is not source:
-            return eqn.replace(params=eqn.params | {"jaxpr": core.ClosedJaxpr(fused, inner.consts)})
-    elif eqn.primitive.name == "random_bits":
-        key, shape = eqn.invars[0].aval, eqn.params["shape"]
-        is_default = str(key.dtype) == "key<fry>" and not key.shape
-        if is_default and eqn.params["bit_width"] == 32 and math.prod(shape) < 2**32:
-            traced = jax.make_jaxpr(functools.partial(_bits, shape=shape))(
-                jax.ShapeDtypeStruct((), key.dtype)
-            )
-            (call,) = traced.eqns
-            return call.replace(invars=eqn.invars, outvars=eqn.outvars)
-    return eqn
-
-
-@functools.partial(jax.jit, static_argnames="shape")
-def _bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Each element's place, enciphered under the key."""
-    first, second = jax.random.key_data(key)
-    keys = (first, second, first ^ second ^ _PARITY)
-    left = jnp.broadcast_to(first, math.prod(shape))
-    right = jax.lax.iota(np.uint32, math.prod(shape)) + second
-    for block in range(1, 6):
-        for distance in _ROTATIONS[(block - 1) % 2]:
-            left += right
-            right = ((right << np.uint32(distance)) | (right >> np.uint32(32 - distance))) ^ left
-        left += keys[block % 3]
-        right += keys[(block + 1) % 3] + np.uint32(block)
-    # Without the barrier, the compiler would compute them again for the gradient.
-    return jax.lax.optimization_barrier(left ^ right).reshape(shape)

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from tpu_magic.common.process import cache
-from tpu_magic.fitting.on_jax.on_cpu import compiler_options, with_quick_bits
+from tpu_magic.fitting.on_jax.on_cpu import compiler_options
 from tpu_magic.fitting.on_jax.resident import Layout
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.tracing import Computation, Key
@@ -89,7 +89,6 @@ class Program:
 
     def function(
         self,
-        device: Any,
         spread: Callable[[Any], Any] = lambda batch: batch,
         lanes: int = 0,
         own_tables: bool = False,
@@ -99,8 +98,7 @@ class Program:
         With `lanes`, all but `data` and `count` have a first axis of that length. With
         `own_tables`, so has the table.
         """
-        computation = with_quick_bits(self.computation, device)
-        leading = (lanes,) if lanes else ()
+        computation, leading = self.computation, (lanes,) if lanes else ()
 
         def run(constants: Any, weights: Any, metrics: Any, data: Any, rows: Any, n: Any) -> Any:
             table, frozen = data
@@ -141,7 +139,7 @@ class Program:
                 "in_shardings": (*[everywhere] * 3, (table, everywhere), everywhere, everywhere),
                 "out_shardings": (everywhere if self.layout else None, everywhere, everywhere),
             }
-        function = self.function(placement.device, placement.split)
+        function = self.function(placement.split)
         return jax.jit(function, **options).lower(*self.state, *self.inputs())
 
     def options(self, device: Any, lanes: int = 1) -> dict[str, Any]:
