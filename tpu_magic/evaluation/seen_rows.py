@@ -5,7 +5,7 @@ same inputs, and which rows one was scored on.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -100,7 +100,7 @@ class SeenRows:
         return replace(self._last_fitted, scored=set(self._last_fitted.scored))
 
     def _note_fit(self, seen: _Seen, x: Any, y: Any, validation: Any) -> None:
-        x_val, y_val = validation[:2] if is_pair(validation) else (validation, None)
+        x_val, y_val = x_and_y(validation)
         if is_stream(x_val) or count_of(x_val) == self._fold_rows:
             seen.validating_fit = self._fits - 1
             seen.validated = input_digest(x_val)
@@ -144,8 +144,10 @@ def input_digest(x: Any) -> str | None:
     return None if (arrays := arrays_of(x)) is None else _digest(arrays)
 
 
-def is_pair(validation_data: Any) -> bool:
-    return isinstance(validation_data, tuple | list) and len(validation_data) > 1
+def x_and_y(validation_data: Any) -> Sequence[Any]:
+    """Without any weights. A stream has no y of its own."""
+    is_pair = isinstance(validation_data, tuple | list) and len(validation_data) > 1
+    return validation_data[:2] if is_pair else (validation_data, None)
 
 
 def arrays_of(value: Any) -> Any:

@@ -15,7 +15,7 @@ from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.row_hashes import count_of, hashes_of
 from tpu_magic.data.splits import Arguments, Splits
 from tpu_magic.data.subsets import take_rows
-from tpu_magic.evaluation.seen_rows import arrays_of, entry_of, input_digest, is_pair
+from tpu_magic.evaluation.seen_rows import arrays_of, entry_of, input_digest, x_and_y
 from tpu_magic.fitting.engine import overrides
 from tpu_magic.scanning.result.ensembles import quiet_call
 from tpu_magic.scanning.result.models import Models
@@ -166,8 +166,7 @@ def _held_out(stop: Stop) -> tuple[Any, Any, int | None]:
     given = stop.arguments
     if stop.method not in TRAINING:
         return given.get("x"), given.get("y"), given.get("steps")
-    data: Any = given.get("validation_data")
-    x, y = data[:2] if is_pair(data) else (data, None)
+    x, y = x_and_y(given.get("validation_data"))
     return x, y, given.get("validation_steps")
 
 
