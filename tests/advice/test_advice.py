@@ -52,7 +52,7 @@ def test_an_edge_moves_the_range_and_keeps_its_better_half():
     advice = advice_for({"lr": [1e-4, 3e-4, 1e-3, 3e-3]}, lambda p: -math.log(p["lr"]))
     assert [finding.message for finding in advice.findings] == [
         "`val_loss` still improves towards the top of `lr`'s range, 0.003, with each of the 3 "
-        "best trials there, so try higher values."
+        "best trials in that half, so try higher values."
     ]
     assert advice.next_params == {"lr": [3e-4, 1e-3, 3e-3, 0.01, 0.03], **OTHER}
 
@@ -113,8 +113,8 @@ def test_a_cliff_beside_the_best_trial_is_cut_off_and_is_no_edge():
         {"lr": [0.001, 0.01, 0.1, 1.0]}, lambda p: "diverged" if p["lr"] == 1 else 1 / p["lr"]
     )
     assert [finding.message for finding in advice.findings] == [
-        "All 4 trials with `lr` = 1 diverged, and the best trial is right beside that at 0.1, so "
-        "stay short of it, or try gradient clipping or a warm-up to get further."
+        "4 of 4 trials with `lr` ≥ 1 diverged, so leave that region out, or try gradient "
+        "clipping or a warm-up."
     ]
     assert advice.next_params["lr"] == [0.001, 0.01, 0.1]
 
@@ -128,7 +128,7 @@ def test_a_region_of_two_parameters_loses_the_values_that_the_best_trial_does_no
     params = {"lr": [0.001, 0.01, 0.1, 1.0], "optimizer": ["adam", "sgd"]}
     advice = advice_for(params, outcome)
     (finding,) = advice.findings
-    assert "All 8 trials with" in finding.message
+    assert "8 of 8 trials with" in finding.message
     assert "`lr` ≥ 0.1" in finding.message
     assert "`optimizer` = sgd" in finding.message
     assert "failed (ValueError: no good)" in finding.message
@@ -213,8 +213,8 @@ def test_a_dict_whose_trials_all_fail_is_left_out():
     trials = grid(bad, lambda p: "failed") + grid(good, lambda p: len(p["kind"]))
     advice = advise(trials, [bad, good], LOSS)
     assert [finding.message for finding in advice.findings] == [
-        "Both trials of `params[0]` failed (ValueError: no good), so mend the error or leave that "
-        "dict out."
+        "2 of 2 trials of `params[0]` failed (ValueError: no good), so mend the error or leave "
+        "that dict out."
     ]
     assert advice.next_params == [good]
     assert advise(trials[1:], [bad, good], LOSS).next_params == [bad, good]  # One may be chance.
@@ -226,8 +226,9 @@ def test_every_value_that_always_fails_is_left_out_among_many_constants(typos, u
     params = {"act": ["relu", *typos, "elu"], "units": units} | {f"c{n}": [n] for n in range(12)}
     trials = grid(params, lambda p: "failed" if p["act"] in typos else len(p["act"]))
     advice = advise(trials, params, LOSS)
+    count = len(typos) * len(units)
     assert advice.findings[0].message.startswith(
-        f"All {len(typos) * len(units)} trials with `act` = {' or '.join(typos)} failed"
+        f"{count} of {count} trials with `act` = {' or '.join(typos)} failed"
     )
     assert advice.next_params["act"] == ["relu", "elu"]
 
@@ -285,9 +286,7 @@ def with_wild_scores(rates, wild, seed, start=()):
 def test_scores_that_exploded_within_the_first_epoch_make_a_region():
     rates = [0.001, 0.01, 0.1, 1.0]
     advice = with_wild_scores(rates, lambda random: random.normal(2e6, 1e3), 0)
-    assert "All 6 trials with `lr` = 1 ended far off, with `val_loss` near 2,000,000" in (
-        advice.findings[0].message
-    )
+    assert "6 of 6 trials with `lr` ≥ 1 diverged" in advice.findings[0].message
     sizes = iter([20, 1e3, 3e4, 1e5, 1e6, 1e7])  # No leap sets these apart.
     scattered = with_wild_scores(rates, lambda _: next(sizes), 0, start=[0.7])
     assert advice.next_params["lr"] == scattered.next_params["lr"] == rates[:3]

@@ -127,8 +127,8 @@ def test_next_params_are_a_space_with_the_winner_and_without_what_is_left_out():
             if "leave that dict out" in message:
                 assert number not in by_kind or not ranking.contenders(trials), seed
                 kind = "dict"
-            elif re.search("leave that region out|stay short", message):
-                condition = re.search(rf"`({name})` (.) (.+?) (and|fail|diverg|ended)", message)
+            elif "leave that region out" in message:
+                condition = re.search(rf"`({name})` (.) (.+?) (and|that|fail|diverg)", message)
                 assert not meets(condition.groups()[:3], by_kind[number][name]), (seed, message)
             assert "e+" not in message, message
             seen[kind] += 1

@@ -82,8 +82,8 @@ def test_an_error_is_not_blamed_on_a_rate_that_diverges():
         trial = record(number, {"rate": rate, "act": act, "n": n}, [1 + number / 99], status)
         trials.append(replace(trial, error="ValueError: unknown rleu") if trial.error else trial)
     said = {each.parameter: each.message for each in advise(trials, grid, Ranking()).findings}
-    assert "All 8 trials with `act` = rleu failed (ValueError: unknown rleu)" in said["act"]
-    assert "All 12 trials with `rate` ≥ 1 that raised no error diverged, so leave" in said["rate"]
+    assert "8 of 8 trials with `act` = rleu failed (ValueError: unknown rleu)" in said["act"]
+    assert "12 of 12 trials with `rate` ≥ 1 that raised no error diverged, so leave" in said["rate"]
 
 
 def test_trials_with_names_of_their_own_get_advice_on_those_that_they_share():

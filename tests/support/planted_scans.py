@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpu_magic.advice import advise
+from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.search.dimensions import without_optuna
 from tpu_magic.storage import Ranking, TrialRecord
 
@@ -36,7 +37,7 @@ def record(number, params, curve=(1.0,), status="completed", metric="val_loss", 
     curve = [float(value) for value in curve]
     is_scored = status in ("completed", "pruned")
     defaults = {
-        "keys": {name: repr(value) for name, value in params.items()},
+        "keys": {name: digest_of(value) for name, value in params.items()},
         "metrics": {metric: curve[-1]} if is_scored else {},
         "history": {metric: curve},
         "error": "ValueError: no good" if status == "failed" else None,

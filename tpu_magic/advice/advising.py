@@ -2,15 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
-from tpu_magic.advice.evidence import Evidence
+from tpu_magic.advice.effects import edges_and_irrelevant
+from tpu_magic.advice.evidence import Evidence, Proposal
 from tpu_magic.advice.learning import close_race, learning_curves
-from tpu_magic.advice.proposals import Proposal
-from tpu_magic.advice.ranges import edges, irrelevant
 from tpu_magic.advice.regions import broken_dict, broken_regions
-from tpu_magic.advice.regression import Effects
 from tpu_magic.advice.values import dimensions_of, holding, holds
 from tpu_magic.common.words import listed
 from tpu_magic.explorer import Advice, Finding
@@ -32,47 +29,43 @@ def advise(
     """The findings and the next `params`. Optuna's distributions are lists and `Interval`s."""
     branches = [dict(branch) for branch in ([params] if isinstance(params, Mapping) else params)]
     findings: list[Finding] = []
-    if ranking.contenders(trials):
-        scan = Evidence.of(trials, ranking)
-        _admit(scan.best, branches)
+    if contenders := ranking.contenders(trials):
+        _admit(contenders[0], branches)
         if len(trials) >= _FEWEST_TRIALS:
-            findings = _revise(branches, scan)
-            if ranking.confirmation is None:
-                findings += close_race(scan)
+            scan = Evidence.of(trials, ranking)
+            findings = _revise(branches, scan) + close_race(scan)
     return Advice(findings, branches[0] if isinstance(params, Mapping) else branches)
 
 
 def condensed(advice: Advice) -> Advice:
     """The advice for the screen, where many irrelevant parameters share one finding."""
-    idle = [finding for finding in advice.findings if finding.kind == "irrelevant"]
-    if len(idle) <= _MOST_SHOWN_APART:
+    names = [f"`{each.parameter}`" for each in advice.findings if each.kind == "irrelevant"]
+    if len(names) <= _MOST_SHOWN_APART:
         return advice
-    names = [f"`{finding.parameter}`" for finding in idle]
     if len(names) > _MOST_NAMED + 1:
         names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]
     message = (
         f"{listed(names)} made no clear difference, so fix each at the best trial's value and "
         "spend the trials on the other parameters."
     )
-    findings = [finding for finding in advice.findings if finding not in idle[1:]]
-    findings[findings.index(idle[0])] = Finding("irrelevant", None, message)
-    return replace(advice, findings=findings)
+    others = [finding for finding in advice.findings if finding.kind != "irrelevant"]
+    return replace(advice, findings=[*others, Finding("irrelevant", None, message)])
 
 
 def _admit(winner: TrialRecord, branches: Sequence[dict[str, Any]]) -> None:
     """A winner that came from `start_with` may lie off the grid. It joins the nearest dict."""
     spaces = list(map(dimensions_of, branches))
-    if (home := _home_of(winner, branches, spaces)) is not None:
-        for name, dimension in spaces[home].items():
-            if name in winner.params and not holds(dimension, winner, name):
-                branches[home][name] = holding(dimension, winner, name).values
+    home = _home_of(winner, spaces)
+    for name, dimension in spaces[home].items():
+        if name in winner.params and not holds(dimension, winner, name):
+            branches[home][name] = holding(dimension, winner, name).values
 
 
 def _revise(branches: list[dict[str, Any]], scan: Evidence) -> list[Finding]:
     """Change or drop each dict of `params` as its own trials suggest, and say why."""
     findings: list[Finding] = []
     spaces = list(map(dimensions_of, branches))
-    homes = [_home_of(trial, branches, spaces) for trial in scan.trials]
+    homes = [_home_of(trial, spaces) for trial in scan.trials]
     kept, unread = [], never_read(scan.trials)
     for number, (branch, space) in enumerate(zip(branches, spaces, strict=True)):
         trials = [t for t, home in zip(scan.trials, homes, strict=True) if home == number]
@@ -82,7 +75,10 @@ def _revise(branches: list[dict[str, Any]], scan: Evidence) -> list[Finding]:
         own = replace(scan, trials=[t for t in trials if _is_plottable(t, read)], space=read)
         scope = f" of `params[{number}]`" if len(branches) > 1 else ""
         if own.ranked:
-            findings += _follow(_proposals(own, scope), own, branch)
+            for kind, name, message, dimension in _proposals(own, scope):
+                findings.append(Finding(kind, name, message))
+                if name and dimension:
+                    branch[name] = dimension.values
         elif scope and (finding := broken_dict(own, scope)):
             findings.append(finding)
             continue
@@ -94,47 +90,24 @@ def _revise(branches: list[dict[str, Any]], scan: Evidence) -> list[Finding]:
 def _proposals(evidence: Evidence, scope: str) -> list[Proposal]:
     proposals = list(broken_regions(evidence, scope))
     # Refining a dict that lost would spend the reader's attention for nothing.
-    if evidence.best is not evidence.winner or len(evidence.trials) < _FEWEST_TRIALS:
-        return proposals
-    places = evidence.ranking.percentiles(evidence.ranked)
-    effects = Effects(evidence.ranked, places, evidence.space)
-    for proposal in chain(
-        learning_curves(evidence), edges(evidence, effects), irrelevant(evidence, effects)
-    ):
-        # A second one for a parameter could bring back what the first left out.
-        if all(proposal.finding.parameter != other.finding.parameter for other in proposals):
-            proposals.append(proposal)
+    if evidence.best is evidence.winner and len(evidence.trials) >= _FEWEST_TRIALS:
+        for proposal in (*learning_curves(evidence), *edges_and_irrelevant(evidence)):
+            # A second one for a parameter could bring back what the first left out.
+            if all(proposal.parameter != other.parameter for other in proposals):
+                proposals.append(proposal)
     return proposals
 
 
-def _follow(proposals: list[Proposal], evidence: Evidence, branch: dict[str, Any]) -> list[Finding]:
-    """Apply the proposals to `branch`, each to what the one before left."""
-    space = dict(evidence.space)
-    for proposal in proposals:
-        if proposal.change and (name := proposal.finding.parameter):
-            space[name] = proposal.change(space[name])
-            branch[name] = space[name].values
-    return [proposal.finding for proposal in proposals]
-
-
-def _home_of(
-    trial: TrialRecord,
-    branches: Sequence[Mapping[str, Any]],
-    spaces: Sequence[Mapping[str, Dimension]],
-) -> int | None:
+def _home_of(trial: TrialRecord, spaces: Sequence[Mapping[str, Dimension]]) -> int:
     """The first dict with the trial's names and most of its values."""
-    if len(branches) == 1:
-        return 0
-    fitting = [n for n, branch in enumerate(branches) if branch.keys() == trial.params.keys()]
-    if len(fitting) < 2:
-        return fitting[0] if fitting else None
 
-    def misses(number: int) -> tuple[int, int]:
+    def misses(number: int) -> tuple[int, int, int]:
         """A constant tells more about which dict it is than one value among several."""
-        missed = [each for name, each in spaces[number].items() if not holds(each, trial, name)]
-        return len(missed), sum(each.size == 1 for each in missed)
+        space = spaces[number]
+        missed = [space[n] for n in space.keys() & trial.params if not holds(space[n], trial, n)]
+        return len(space.keys() ^ trial.params), len(missed), sum(each.size == 1 for each in missed)
 
-    return min(fitting, key=misses)
+    return min(range(len(spaces)), key=misses) if len(spaces) > 1 else 0
 
 
 def _is_plottable(trial: TrialRecord, space: Mapping[str, Dimension]) -> bool:

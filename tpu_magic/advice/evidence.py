@@ -1,4 +1,4 @@
-"""The trials as the advice weighs them: which lead, which broke, and how far apart they are."""
+"""What all findings share: the trials as they weigh them, their form, and their words."""
 
 import math
 import statistics
@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from tpu_magic.explorer.labels import label, plain
 from tpu_magic.search.dimensions import Dimension
 from tpu_magic.storage import Ranking, TrialRecord
 
@@ -16,7 +16,15 @@ from tpu_magic.storage import Ranking, TrialRecord
 _GROWTH = 10
 # A score has exploded at so many times the next better one, or the best trials' first ones.
 _LEAP, _FAR = 100, 1000
-_EARLY_TRIALS = 10  # A search draws these before it has learnt anything.
+
+
+class Proposal(NamedTuple):
+    """A finding, with its parameter's values for the next scan if they change."""
+
+    kind: str
+    parameter: str | None
+    message: str
+    dimension: Dimension | None = None
 
 
 @dataclass(frozen=True)
@@ -58,22 +66,10 @@ class Evidence:
         return self.ranking.sign * trial.metrics.get(self.ranking.metric, math.nan)
 
     def is_broken(self, trial: TrialRecord) -> bool:
-        return trial.status == "failed" or self.has_diverged(trial) or self.has_exploded(trial)
-
-    def has_diverged(self, trial: TrialRecord) -> bool:
+        """Whether it failed or diverged, also to a loss that is finite."""
         loss = trial.history.get("loss") or [0.0]
-        has_grown = 0 < _GROWTH * loss[0] < loss[-1] and trial is not self.winner
-        return trial.status == "diverged" or has_grown
-
-    def has_exploded(self, trial: TrialRecord) -> bool:
-        return self.badness(trial) >= self.ceiling and trial is not self.winner
-
-    def shortfalls(self) -> np.ndarray:
-        """Each completed trial's gap to the best: 0.5 for a typical early trial, at most 1."""
-        gaps = np.array([self.badness(trial) for trial in self.completed])
-        gaps -= gaps.min()
-        earliest = np.argsort([trial.number for trial in self.completed])[:_EARLY_TRIALS]
-        return gaps / (gaps + np.median(gaps[earliest]) + 1e-300)
+        has_exploded = 0 < _GROWTH * loss[0] < loss[-1] or self.badness(trial) >= self.ceiling
+        return trial.status in ("failed", "diverged") or (has_exploded and trial is not self.winner)
 
 
 def _ceiling(trials: Sequence[TrialRecord], ranking: Ranking) -> float:
@@ -91,3 +87,21 @@ def _ceiling(trials: Sequence[TrialRecord], ranking: Ranking) -> float:
         if worse > _LEAP * max(abs(better), start) > 0 or worse > _FAR * start > 0:
             return worse
     return math.inf
+
+
+def of_the_best(count: int, total: int) -> str:
+    """Such as "4 of the 5 best trials"."""
+    if total == 1:
+        return "the best trial"
+    return f"{'each' if count == total else count} of the {total} best trials"
+
+
+def amount(number: float) -> str:
+    """A measurement to two digits, as people write it: 0.034, 210, 2,000,000."""
+    return f"{float(f'{number:.2g}'):,.15g}"
+
+
+def value_text(value: Any, digits: int = 6) -> str:
+    """A parameter's value. A whole number keeps all its digits."""
+    value = plain(value)
+    return f"{float(f'{value:.{digits}g}'):.15g}" if isinstance(value, float) else label(value)

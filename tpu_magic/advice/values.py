@@ -18,7 +18,6 @@ from tpu_magic.storage.naming import label
 
 _FURTHEST = 10  # A second new value must lie within this factor of the old end.
 _MOST_GROWTH = 4  # Of the number of steps in an interval, to take in one more value.
-_MOST_LISTED = 100
 
 
 def dimensions_of(params: Mapping[str, Any]) -> dict[str, Dimension]:
@@ -32,12 +31,6 @@ def category_of(trial: TrialRecord, name: str) -> str:
     return trial.keys[name].partition("+")[0]
 
 
-def ends(dimension: Dimension) -> tuple[Any, Any]:
-    line = dimension.numbers
-    assert line
-    return (line.low, line.high) if isinstance(line, Interval) else (line[0], line[-1])
-
-
 def count(dimension: Dimension) -> float:
     """How many distinct numbers it has."""
     line = dimension.numbers
@@ -47,7 +40,7 @@ def count(dimension: Dimension) -> float:
 def positions(dimension: Dimension, values: Sequence[Any]) -> np.ndarray:
     """From 0 at the lowest number to 1 at the highest. Listed numbers lie evenly apart."""
     line = dimension.numbers
-    knots = np.array(line if isinstance(line, list) else ends(dimension), float)
+    knots = np.array([line.low, line.high] if isinstance(line, Interval) else line, float)
     numbers = np.array(values, float).clip(knots[0], knots[-1])
     if isinstance(line, Interval) and line.log:
         numbers, knots = np.log(numbers), np.log(knots)
@@ -70,13 +63,7 @@ def holding(dimension: Dimension, trial: TrialRecord, name: str) -> Dimension:
         wider = _between(dimension, line, min(line.low, value), max(line.high, value))
         if holds(wider, trial, name) and count(wider) <= _MOST_GROWTH * count(dimension):
             return wider
-    if not isinstance(line, Interval):
-        values = line or dimension.listed or []
-    elif line.size and line.size <= _MOST_LISTED:
-        values = list(map(line.at, range(line.size)))
-    else:
-        values = _marks(line)
-    values = [*values, value]
+    values = [*(marks(dimension) or dimension.listed or ()), value]
     return Dimension(sorted(values) if line and is_quantity(value) else values)
 
 
@@ -88,9 +75,6 @@ def fixed(dimension: Dimension, trial: TrialRecord, name: str) -> Dimension:
 
 def without(dimension: Dimension, trials: Sequence[TrialRecord], name: str) -> Dimension:
     """A list that has lost these trials' values."""
-    if isinstance(line := dimension.numbers, list):
-        lost = {as_python(trial.params[name]) for trial in trials}
-        return Dimension([number for number in line if number not in lost])
     gone = {place for trial in trials for place in _places(dimension, trial, name)}
     return Dimension([v for place, v in enumerate(dimension.listed or ()) if place not in gone])
 
@@ -100,10 +84,8 @@ def cut(dimension: Dimension, side: int, limit: Any, nearest: Any) -> Dimension:
     line = dimension.numbers
     if not isinstance(line, Interval):
         return Dimension([number for number in line or () if side * number < side * limit])
-    if line.step:
-        end = line.at(side * (math.ceil(side * _steps(line, limit)) - 1))
-    else:
-        end = roundest(nearest / 2 + limit / 2, nearest)
+    end = (Fraction(nearest) + Fraction(limit)) / 2
+    end = end if line.step else roundest(float(end), nearest)
     low, high = (line.low, min(line.high, end)) if side > 0 else (max(line.low, end), line.high)
     return _between(dimension, line, low, high)
 
@@ -113,7 +95,7 @@ def extended(
 ) -> Dimension | None:
     """The half towards `side` and numbers beyond it, if there can be any that it `allows`."""
     line = dimension.numbers
-    row = (_marks(line) if isinstance(line, Interval) else line or [])[::side]
+    row = marks(dimension)[::side]
     if not (beyond := list(takewhile(allows, values_beyond(row)))):
         return None
     kept = row[(len(row) - 1) // 2 :]
@@ -121,7 +103,7 @@ def extended(
         return Dimension(sorted({*kept, *beyond, keeping}))
     near = side * min(side * kept[0], side * keeping)
     wider = _between(dimension, line, *sorted([roundest(near, row[0]), beyond[-1]]))
-    return wider if side * ends(wider)[side > 0] > side * row[-1] else None
+    return wider if side * marks(wider)[::side][-1] > side * row[-1] else None
 
 
 def roundest(number: Any, bound: Any) -> Any:
@@ -136,26 +118,18 @@ def roundest(number: Any, bound: Any) -> Any:
 
 def _places(dimension: Dimension, trial: TrialRecord, name: str) -> list[int]:
     """Where a list has the trial's value. A stored object is known only by its label."""
-    values, value = dimension.listed or [], trial.params[name]
-    tests: list[Callable[[int], bool]] = [
-        lambda place: values[place] is value,
-        lambda place: dimension.keys[place].partition("+")[0] == category_of(trial, name),
-        lambda place: label(as_python(values[place])) == label(as_python(value)),
-    ]
-    return next(filter(None, (list(filter(test, range(len(values)))) for test in tests)), [])
-
-
-def _steps(line: Interval, number: Any) -> Fraction:
-    """From the low end to `number`. Floats would lose the steps of a very long range."""
-    return round((Fraction(number) - Fraction(line.low)) / Fraction(line.step or 1), 9)
+    digest, text = category_of(trial, name), label(as_python(trial.params[name]))
+    same = [place for place, key in enumerate(dimension.keys) if key.startswith(digest)]
+    return same or [n for n, v in enumerate(dimension.listed or ()) if label(as_python(v)) == text]
 
 
 def _between(dimension: Dimension, line: Interval, low: Any, high: Any) -> Dimension:
     """Like `dimension`, with other ends. Steps stay where they were, so that stored trials fit."""
     if line.step:
-        start, step = Fraction(str(line.low)), Fraction(str(line.step))  # -0.3 + 3 * 0.1 is 0.
-        low = start + step * math.ceil(_steps(line, low))
-        high = start + step * math.floor(_steps(line, high))
+        # Floats would lose the steps of a very long range, and -0.3 + 3 * 0.1 would not be 0.
+        start, step = Fraction(str(line.low)), Fraction(str(line.step))
+        low = start + step * math.ceil(round((Fraction(low) - start) / step, 9))
+        high = start + step * math.floor(round((Fraction(high) - start) / step, 9))
     low, high = (int(end) if line.is_whole else float(end) for end in (low, high))
     if low > high:
         return Dimension([])
@@ -164,11 +138,13 @@ def _between(dimension: Dimension, line: Interval, low: Any, high: Any) -> Dimen
     return Dimension(replace(line, low=low, high=high))
 
 
-def _marks(line: Interval) -> list[Any]:
-    """The ends, and three numbers that divide the way between them evenly."""
+def marks(dimension: Dimension) -> list[Any]:
+    """The numbers of a list. Of an interval, the ends and three that divide it evenly."""
+    if not isinstance(line := dimension.numbers, Interval):
+        return line or []
     inner = (np.geomspace if line.log else np.linspace)(float(line.low), float(line.high), 5)[1:-1]
-    marks = [round(mark) if line.is_whole else float(f"{mark:.12g}") for mark in inner.tolist()]
-    return sorted({line.low, *(mark for mark in marks if line.low < mark < line.high), line.high})
+    rounded = [round(mark) if line.is_whole else float(f"{mark:.12g}") for mark in inner.tolist()]
+    return sorted({line.low, *(mark for mark in rounded if line.low < mark < line.high), line.high})
 
 
 def values_beyond(row: Sequence[Any]) -> list[Any]:
@@ -177,8 +153,6 @@ def values_beyond(row: Sequence[Any]) -> list[Any]:
     Whole numbers stay whole, signs stay as they are, and fractions of 1 stay below 1. So a row
     that ends at 0, at a count of 1 or at a fraction of 1.0 cannot go on.
     """
-    if len(row) < 2:
-        return []
     longer = list(row)
     for _ in range(2):
         value = _next(longer)
@@ -195,12 +169,8 @@ def _next(row: Sequence[Any]) -> Any:
     last = row[-1]
     if last == 0:
         return None
-    if _is_geometric(row):
-        # The ratio before the last one, so that 1, 3, 10 goes on with 30, 100.
-        earlier, later = row[-3:-1] if len(row) > 2 else row
-        value = last * later / earlier
-    else:
-        value = 2 * last - row[-2]
+    # By the ratio before the last one, so that 1, 3, 10 goes on with 30, 100.
+    value = last * row[-2] / row[-3] if _is_geometric(row) else 2 * last - row[-2]
     if not math.isfinite(value):
         return None
     if round(value / last, 9) <= 0:
