@@ -188,10 +188,10 @@ def test_random_weights_start_a_new_run_and_the_advice_works():
     assert quick_scan(cell(source)["model"], ignore_changes=["base"]).path == first.path
 
 
-def test_only_another_kind_of_device_gets_a_notice():
+def test_only_another_device_gets_a_notice():
     run = storage.read_run(quick_scan().path)
     with recording() as notices:
-        for device in "1 CPU device", "Ray workers", "8 TPU devices":
+        for device in run.session.device, "8 TPU devices":
             say_if_device_differs(run, device)
     assert ["goes on with 8 TPU devices" in notice for notice in notices] == [True]
 
@@ -204,12 +204,12 @@ def test_a_run_stores_the_source_where_there_is_one():
 @pytest.mark.parametrize(
     ("options", "changed"),
     [
-        ({"cv": 3}, "the folds"),
-        ({"x_val": X, "y_val": X[:, 0]}, "the data x_val and the data y_val"),
+        ({"cv": 3}, "the option val_split and the folds"),
+        ({"x_val": X, "y_val": X[:, 0]}, "the data x_val, the data y_val and the option val_split"),
         ({"val_split": 0.5}, "the option val_split"),
     ],
 )
-def test_val_split_is_named_only_where_the_user_changed_it(options, changed):
+def test_the_notice_and_the_list_of_runs_name_the_same_change(options, changed):
     quick_scan(params={"a": [1]})
     assert f": {changed} changed." in noticing(params={"a": [1]}, **options)[1]
     assert tpu_magic.runs("quick")["changed"].tolist() == ["", changed]

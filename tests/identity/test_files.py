@@ -131,7 +131,7 @@ def test_the_files_of_a_pipeline_that_the_function_makes_count():
     rows = tf.data.TextLineDataset(["1.txt"]).map(tf.strings.to_number).batch(1)
     with file_access.listening() as log:
         file_access.hear_stream(rows)
-    assert log.take().heard == [(file_access.Access.READ, os.path.abspath("1.txt"))]
+    assert log.take() == [(file_access.Access.READ, os.path.abspath("1.txt"))]
 
 
 def test_trials_that_read_files_train_together():

@@ -1,5 +1,6 @@
 """Which edits make other work of a scan, and which cannot matter."""
 
+import json
 import sys
 import tracemalloc
 
@@ -88,6 +89,10 @@ ZOO = "module('zoo', 'def small(): return @@')\n"
         ZOO + "import zoo\ndef model(*call): return zoo.__dict__[call[4]['name']]()",
         ZOO + "import zoo\nit = {'models': zoo}" + READS_IT,
         ZOO + "def model(*call):\n import zoo as z\n return print(call, z)",
+        ZOO + "def model(*call):\n import zoo\n return zoo.small()",
+        "module('zoo.nets', 'N = @@')\ndef model(*call):\n from zoo import nets\n return nets.N",
+        "module('zoo.nets', 'N = @@')\nimport zoo.nets\ndef model(*call): return zoo.nets.N",
+        "def of(k):\n def f():\n  class C: n = k\n return f\nit = of(@@)" + READS_IT,
         ZOO + "import importlib\ndef model(*call): return importlib.import_module('zoo')",
         ZOO + "params = {'m': ['zoo']}\ndef model(*call): return __import__(call[4]['m'])",
         "module('zoo.nets', 'N = @@')\nimport zoo.nets\ndef model(*call): return print(zoo.nets)",
@@ -122,7 +127,7 @@ def test_code_that_is_reached_indirectly_counts(source):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("body", ["return zoo.small()", "import zoo as z; return z.small()"])
+@pytest.mark.parametrize("body", ["return zoo.small()", "from zoo import small; return small()"])
 def test_the_rest_of_a_module_that_is_not_handed_on_does_not_count(body):
     source = (
         "module('zoo', 'def small(): pass\\nOTHER = @@')\nimport zoo\ndef model(*call): " + body
@@ -130,11 +135,42 @@ def test_the_rest_of_a_module_that_is_not_handed_on_does_not_count(body):
     assert compared(source.replace("@@", "1"), source.replace("@@", "2")).changed == []
 
 
-def test_a_further_name_to_look_up_changes_nothing():
-    source = "def a(): pass\ndef b(): pass\nparams = {'net': [@@]}\n"
+def test_a_further_text_that_names_no_variable_changes_nothing():
+    source = "def a(): pass\nparams = {'net': ['a'], 'activation': [@@]}\n"
     source += "def model(*call): return globals()[call[4]['net']]"
-    one, two = (source.replace("@@", listed) for listed in ("'a'", "'a', 'b'"))
+    one, two = (source.replace("@@", listed) for listed in ("'elu'", "'elu', 'relu'"))
     assert compared(one, two).changed == compared(two, one).changed == []
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("origin", "installer", "use", "counts"),
+    [
+        ("vcs_info", "pip", "import zoo\ndef model(*call): return zoo.small()", True),
+        ("dir_info", "uv", "from zoo import small as it" + READS_IT, True),
+        ("dir_info", "pip", "def model(*call): from zoo import small", True),
+        ("dir_info", "pip", "import zoo\ndef model(*call): pass", False),
+        ("dir_info", "conda", "import zoo as it" + READS_IT, False),
+        ("archive_info", "pip", "import zoo as it" + READS_IT, False),
+    ],
+)
+def test_a_used_package_counts_if_it_was_installed_from_its_source(
+    origin, installer, use, counts, tmp_path, monkeypatch
+):
+    (notes := tmp_path / "site-packages/zoo-1.0.dist-info").mkdir(parents=True)
+    (notes.parent / "zoo.py").write_text("def small(): pass")
+    (notes / "direct_url.json").write_text(json.dumps({origin: {}}))
+    (notes / "INSTALLER").write_text(installer)
+    monkeypatch.syspath_prepend(notes.parent)
+    identities = []
+    for content in "one", "one", "two":
+        (notes / "RECORD").write_text(f"zoo.py,sha256={content},17")
+        identities.append(identity_of(cell(use)))
+    first, again, edited = identities
+    assert again.compare(history_from(first)).changed == []
+    assert (
+        list(map(str, edited.compare(history_from(first)).changed)) == ["the package zoo"] * counts
+    )
 
 
 TIMES = """

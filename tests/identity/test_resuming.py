@@ -20,9 +20,8 @@ from support.scans import (
 )
 
 import tpu_magic
-from tpu_magic import TpuMagicError, storage
+from tpu_magic import TpuMagicError
 from tpu_magic.common.notices import recording
-from tpu_magic.common.patching import patched
 from tpu_magic.common.process import process_state
 from tpu_magic.storage import drive
 
@@ -192,13 +191,7 @@ def test_a_counter_that_a_full_disk_could_not_record_starts_no_new_run():
     notebook = cell()
     quick_scan(notebook["model"], round_limit=1)
     room = (tpu_magic.load("quick").path / "journal.jsonl").stat().st_size + 1500
-    write = storage.RunWriter.add
-
-    def add(writer, entry):
-        with disk_that_holds(0 if isinstance(entry, storage.MutatedGlobals) else room):
-            write(writer, entry)
-
-    with patched(storage.RunWriter, "add", add), pytest.raises(TpuMagicError, match="disk"):
+    with pytest.raises(TpuMagicError, match="disk"), disk_that_holds(room):
         quick_scan(notebook["model"])
     assert notebook["count"] > 1
     assert quick_scan(notebook["model"]).path.name == "run-001"

@@ -5,13 +5,14 @@ Bytecode is what really runs. Source text may be missing, or newer than the func
 
 import dis
 from bisect import bisect_left
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import islice, takewhile
 from types import CodeType
 from typing import Any, NamedTuple
 
 # Whether the compiler emits these depends on where lines break.
 _PADDING = {"NOP", "EXTENDED_ARG", "NOT_TAKEN"}
+_JUMPS = {dis.opname[code] for code in dis.hasjrel}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
@@ -19,8 +20,8 @@ class Use(NamedTuple):
     """One place where the code names a variable."""
 
     name: str
-    is_load: bool = True  # Otherwise the name is assigned or deleted.
-    path: tuple[str, ...] = ()  # The attributes taken from it, as in `config.data.rate`.
+    is_load: bool  # Otherwise the name is assigned or deleted.
+    path: tuple[str, ...]  # The attributes taken from it, as in `config.data.rate`.
 
 
 def operations(code: CodeType) -> list[tuple[str, Any]]:
@@ -28,7 +29,7 @@ def operations(code: CodeType) -> list[tuple[str, Any]]:
     steps = _steps(code)
     offsets = [offset for offset, _, _ in steps]
     listing = [
-        (name, bisect_left(offsets, argument) if _is_jump(name) else argument)
+        (name, bisect_left(offsets, argument) if name in _JUMPS else argument)
         for _, name, argument in steps
     ]
     for block in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
@@ -38,50 +39,29 @@ def operations(code: CodeType) -> list[tuple[str, Any]]:
     return [("arguments", arguments), *listing]
 
 
-def imports(code: CodeType) -> list[str]:
-    steps = (step for block in nested(code) for step in _steps(block))
-    return [module for _, operation, module in steps if operation == "IMPORT_NAME" and module]
-
-
-def import_statements(code: CodeType) -> Iterator[tuple[str, str, str | None]]:
-    """For each name that an import binds: that name, the module, and the member taken from it."""
-    for block in nested(code):
-        steps = _steps(block)
-        module = ""
-        for index, (_, operation, argument) in enumerate(steps[:-1]):
-            _, following, alias = steps[index + 1]
+def imports(code: CodeType) -> Iterator[tuple[str, str | None]]:
+    """The module and the member of each import: ("a.b", None), or (".a", "b") after a `from`."""
+    for steps in map(_steps, nested(code)):
+        for index, (_, operation, module) in enumerate(steps):
             if operation == "IMPORT_NAME":
                 level, members = steps[index - 2][2], steps[index - 1][2]
-                module = "." * level + argument
-            if operation in ("IMPORT_NAME", "IMPORT_FROM") and following.startswith("STORE_"):
-                if members:  # from a.b import c
-                    yield alias, module, argument
-                elif operation == "IMPORT_FROM":  # import a.b as c
-                    yield alias, module, None
-                else:
-                    yield alias, module.partition(".")[0], None
+                for member in members or [None]:
+                    yield "." * level + module, member
 
 
-def uses(code: CodeType, local_names: Collection[str] = ()) -> Iterator[Use]:
-    """In the order of the code, inner functions last. Reads of `local_names` are included."""
-    for block in nested(code):
-        steps = [s for s in dis.get_instructions(block) if s.opname not in ("EXTENDED_ARG", "NOP")]
-        for index, step in enumerate(steps):
-            action, _, scope = step.opname.partition("_")
-            is_enclosed = scope == "DEREF" and step.argval in code.co_freevars
-            is_local = scope.startswith(("FAST", "DEREF"))
-            if is_local and isinstance(step.argval, tuple):  # Two instructions in one.
-                first, second = step.argval
-                if action == "LOAD" and first in local_names:
-                    yield Use(first)
-                if "LOAD" in scope and second in local_names:
-                    yield Use(second, path=_path(steps, index))
-            elif action == "LOAD":
-                is_asked_for = is_local and step.argval in local_names
-                if scope in ("GLOBAL", "NAME") or is_enclosed or is_asked_for:
-                    yield Use(step.argval, path=_path(steps, index))
-            elif action in ("STORE", "DELETE") and (scope == "GLOBAL" or is_enclosed):
-                yield Use(step.argval, is_load=False)
+def import_statements(code: CodeType) -> Iterator[tuple[None, str, str | None]]:
+    return ((None, *each) for each in imports(code))
+
+
+def uses(code: CodeType) -> Iterator[Use]:
+    """The uses of global and enclosing variables, in the code's order and inner functions last."""
+    for steps in map(_steps, nested(code)):
+        for index, (_, operation, name) in enumerate(steps):
+            is_enclosed = operation.endswith("DEREF") and name in code.co_freevars
+            if is_enclosed or "GLOBAL" in operation or operation == "LOAD_NAME":
+                following = islice(steps, index + 1, None)
+                taken = takewhile(lambda step: step[1] in _ATTRIBUTE_LOADS, following)
+                yield Use(name, operation.startswith("LOAD"), tuple(step[2] for step in taken))
 
 
 def texts(code: CodeType) -> list[str]:
@@ -105,6 +85,7 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _steps(code: CodeType) -> list[tuple[int, str, Any]]:
+    """The offset, operation and argument of each instruction that the layout has no say in."""
     steps: list[tuple[int, str, Any]] = []
     for step in dis.get_instructions(code):
         name, argument = step.opname.replace("_BORROW", ""), step.argval
@@ -121,12 +102,3 @@ def _steps(code: CodeType) -> list[tuple[int, str, Any]]:
         elif name not in _PADDING:
             steps.append((step.offset, name, argument))
     return steps
-
-
-def _is_jump(name: str) -> bool:
-    return dis.opmap.get(name) in dis.hasjrel
-
-
-def _path(steps: list[dis.Instruction], index: int) -> tuple[str, ...]:
-    taken = takewhile(lambda step: step.opname in _ATTRIBUTE_LOADS, islice(steps, index + 1, None))
-    return tuple(step.argval for step in taken)

@@ -4,11 +4,10 @@ import functools
 import inspect
 import os
 import sys
-import threading
 import traceback
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
@@ -36,14 +35,8 @@ _EVENTS = {
 }
 
 
-@dataclass
-class Accesses:
+class Accesses(list[tuple[Access, str]]):
     """Absolute paths, with what was done to each. A worker sends them to the scan's process."""
-
-    heard: list[tuple[Access, str]] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.heard)
 
 
 class AccessLog:
@@ -51,22 +44,19 @@ class AccessLog:
 
     def __init__(self) -> None:
         self._seen: set[tuple[Access, str]] = set()
-        self._new = Accesses()
-        self._lock = threading.RLock()
+        self._new: deque[tuple[Access, str]] = deque()  # Any thread may add to it.
 
     def add(self, access: Access, path: str) -> None:
         if (access, path) not in self._seen and not _is_importing():
-            with self._lock:
-                self._seen.add((access, path))
-                self._new.heard.append((access, path))
+            self._seen.add((access, path))
+            self._new.append((access, path))
 
     def take(self) -> Accesses:
-        """Those since the last call."""
-        with self._lock:
-            taken, self._new = self._new, Accesses()
-        return taken
+        """The accesses since the last call."""
+        return Accesses(self._new.popleft() for _ in range(len(self._new)))
 
 
+_add_audit_hook = functools.cache(sys.addaudithook)  # Once.
 _logs: list[AccessLog] = []
 _worker_logs: list[AccessLog] = []
 
@@ -76,7 +66,7 @@ def listening(*, to_workers: bool = False) -> Iterator[AccessLog]:
     """`to_workers` hears only what is passed on: this process then opens files only for Ray."""
     import h5py
 
-    _add_audit_hook()
+    _add_audit_hook(_audit)
     open_hdf5 = h5py.File.__init__
 
     def hdf5_file(file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
@@ -100,7 +90,7 @@ def hear_stream(stream: object) -> None:
 
 
 def pass_on(accesses: Accesses) -> None:
-    for access, path in accesses.heard:
+    for access, path in accesses:
         _worker_logs[-1].add(access, path)
 
 
@@ -112,20 +102,15 @@ def _hear(access: Access, given: object) -> None:
                     log.add(access, path)
 
 
-@functools.cache
-def _add_audit_hook() -> None:
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     """A hook cannot be removed, and is called very often: it must cost next to nothing."""
-
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if not _logs:
-            return
-        if event == "open":
-            _hear(Access.WRITE if arguments[2] & _WRITING else Access.READ, arguments[0])
-        elif event in _EVENTS:
-            access, place = _EVENTS[event]
-            _hear(access, "." if arguments[place] is None else arguments[place])
-
-    sys.addaudithook(hook)
+    if not _logs:
+        return
+    if event == "open":
+        _hear(Access.WRITE if arguments[2] & _WRITING else Access.READ, arguments[0])
+    elif event in _EVENTS:
+        access, place = _EVENTS[event]
+        _hear(access, "." if arguments[place] is None else arguments[place])
 
 
 def _is_importing() -> bool:

@@ -27,15 +27,7 @@ MOST_FILES = 2000  # Of one type, whose contents are read.
 MOST_BYTES = 2 << 30  # The same.
 MOST_BLOCKS = 256  # Of one file. A larger one gives this many, evenly spaced.
 BLOCK = 1 << 20
-_SYSTEM = (
-    "/proc",
-    "/sys",
-    "/etc",
-    "/usr/share",
-    "/usr/lib",
-    "/usr/local/lib",
-    sys.prefix + "/share",
-)
+_SYSTEM = ("/proc", "/sys", "/etc", "/usr/share", "/usr/lib", "/usr/local/lib")
 _CACHES = ("XDG_CACHE_HOME", "KERAS_HOME", "HF_HOME", "MPLCONFIGDIR")
 _DOWNLOADED_DATA = re.compile(r"/(data|competitions)[^/]*/")
 _NO_INPUT = (".py", ".ipynb", "__pycache__")
@@ -86,7 +78,7 @@ class RunFiles:
     def add(self, accesses: Accesses) -> FilesUsed | None:
         """Take in the accesses, and give the record of what is new among them."""
         new = FilesUsed()
-        heard = [(access, self._places.name_of(path), path) for access, path in accesses.heard]
+        heard = [(access, self._places.name_of(path), path) for access, path in accesses]
         for access, name, path in heard:
             if access is Access.WRITE and name not in self._written and self._is_input(path):
                 self._written.add(name)
@@ -160,7 +152,9 @@ class RunFiles:
 
     def _holds_inputs(self, folder: str) -> bool:
         """False for the run's own folder, and for those of libraries, the system and caches."""
-        is_system = _is_within(folder, _SYSTEM) or "/ray/session_" in folder
+        is_system = (
+            _is_within(folder, (*_SYSTEM, sys.prefix + "/share")) or "/ray/session_" in folder
+        )
         if "\0" in folder or is_system or not is_users_file(folder):
             return False
         if self._is_cached(folder) and not _DOWNLOADED_DATA.search(folder + "/"):

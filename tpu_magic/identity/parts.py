@@ -17,7 +17,7 @@ class Kind(StrEnum):
     VARIABLE = "variable"
     WEIGHTS = "weights"  # Of the Keras objects in a variable.
     ENVIRONMENT = "environment"
-    CHOICE = "choice"  # What the code looks up by the text of a parameter's value.
+    PACKAGE = "package"  # One that was installed from a folder or a repository.
     DATA = "data"
     INDEX = "index"  # What the data has beside its values.
     FILE = "file"
@@ -31,15 +31,16 @@ _WORDS = {
     Kind.VARIABLE: "`{}`",
     Kind.WEIGHTS: "the weights of `{}`",
     Kind.ENVIRONMENT: "the environment variable {}",
-    Kind.CHOICE: "`{}`",
+    Kind.PACKAGE: "the package {}",
     Kind.DATA: "the data {}",
     Kind.INDEX: "the index or type of the data {}",
     Kind.FILE: "the file {}",
     Kind.FOLDER: "the list of files in {}",
     Kind.VERSION: "the version of {}",
 }
-VARIABLES = (Kind.VARIABLE, Kind.WEIGHTS, Kind.ENVIRONMENT, Kind.CHOICE)
+VARIABLES = (Kind.VARIABLE, Kind.WEIGHTS, Kind.ENVIRONMENT, Kind.PACKAGE)
 NAMEABLE = (*VARIABLES, Kind.FILE, Kind.FOLDER)  # In `ignore_changes`.
+CODE = (*VARIABLES, Kind.CODE, Kind.VERSION)  # What `ignore_changes=True` covers.
 
 
 class Part(NamedTuple):
@@ -85,37 +86,21 @@ def accepted(part: Part, history: Sequence[Digests]) -> set[str]:
 
 
 def differing(now: Digests, history: Sequence[Digests]) -> list[Part]:
-    found = []
-    for part in {**now, **history[0]}:
-        known = accepted(part, history)
-        # A parameter may gain and lose values.
-        is_one_sided = part.kind is Kind.CHOICE and (part not in now or known == {ABSENT})
-        if part != FRESH and not is_one_sided and now.get(part, ABSENT) not in known:
-            found.append(part)
-    return found
+    compared = (part for part in {**now, **history[0]} if part != FRESH)
+    return [part for part in compared if now.get(part, ABSENT) not in accepted(part, history)]
 
 
-def essential(changed: list[Part], one: Digests, other: Digests) -> list[Part]:
-    """Without what follows from the rest: a variable that edited code has begun to read, say."""
-    kinds = {part.kind for part in changed}
-    if Kind.VERSION in kinds:
+def is_upgrade(changed: Iterable[Part]) -> bool:
+    return any(part.kind is Kind.VERSION for part in changed)
+
+
+def essential(changed: list[Part]) -> list[Part]:
+    """Without what follows from the rest: code from a version, and `config.rate` from `config`."""
+    if is_upgrade(changed):
         comparable = (Kind.VERSION, Kind.DATA, Kind.FILE, Kind.FOLDER, Kind.OPTION)
         return [part for kind in comparable for part in changed if part.kind is kind]
-    edited = [part for part in changed if part in one and part in other]
-    if any(part.kind in (Kind.CODE, Kind.VARIABLE) for part in edited):
-        changed = [part for part in changed if part in edited or part.kind not in VARIABLES]
-    # It is None wherever folds, `x_val` or a stream take its place, whatever the user passed.
-    val_split = Part(Kind.OPTION, VAL_SPLIT)
-    is_replaced = "None" in (one.get(val_split), other.get(val_split))
-    if is_replaced and (Kind.DATA in kinds or Part(Kind.OPTION, FOLDS) in changed):
-        changed = [part for part in changed if part != val_split]
     wholes = [part for part in changed if part.kind is Kind.VARIABLE]
-    return [
-        part
-        for part in changed
-        if not part.is_within(whole.name for whole in wholes if whole != part)
-        and not (part.kind is Kind.INDEX and Part(Kind.DATA, part.name) in changed)
-    ]
+    return [part for part in changed if not part.is_within(w.name for w in wholes if w != part)]
 
 
 def in_words(parts: Iterable[Part]) -> str:

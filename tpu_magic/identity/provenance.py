@@ -1,13 +1,11 @@
 """Telling the user's code and state from a library's."""
 
-import importlib.util
 import inspect
 import sys
 import sysconfig
 from abc import ABC
 from argparse import Namespace
 from collections import ChainMap, UserDict, deque
-from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from types import (
@@ -59,15 +57,6 @@ def is_users_code(value: Any) -> bool:
     return isinstance(value, FunctionType) and is_users(value)
 
 
-def is_users_import(name: str) -> bool:
-    """The same for a module that may not be imported yet."""
-    spec = importlib.util.find_spec(name.partition(".")[0])
-    if spec is None:
-        return False
-    places = [spec.origin] if spec.has_location else spec.submodule_search_locations or []
-    return any(place and is_users_file(place) for place in places)
-
-
 def is_keras(value: Any, kind: str) -> bool:
     """`kind` is a public class, such as "layers.Layer". Keras is not imported to ask."""
     found: Any = sys.modules.get("keras")
@@ -91,13 +80,6 @@ def has_users_state(instance: Any) -> bool:
     return is_own or isinstance(instance, SimpleNamespace | Namespace)
 
 
-def _users_methods(instance: Any) -> Iterator[FunctionType]:
-    for kind in filter(is_users, type(instance).__mro__[:-1]):
-        for member in vars(kind).values():
-            if isinstance(function := getattr(member, "fget", member), FunctionType):
-                yield inspect.unwrap(function)
-
-
 def state_of(instance: Any) -> dict[str, Any]:
     """The attributes that are the user's, and not the bookkeeping of a library's base class."""
     kinds = type(instance).__mro__[:-1]
@@ -110,6 +92,7 @@ def state_of(instance: Any) -> dict[str, Any]:
         return state
     # The fields of a dataclass or of pydantic, and what the user's own methods name.
     named = {name for kind in own for name in inspect.get_annotations(kind)}
-    for method in _users_methods(instance):
-        named |= bytecode.names(method.__code__)
+    for member in (member for kind in own for member in vars(kind).values()):
+        if isinstance(method := getattr(member, "fget", member), FunctionType):
+            named |= bytecode.names(inspect.unwrap(method).__code__)
     return {name: value for name, value in state.items() if name in named}

@@ -45,11 +45,7 @@ def reach(function: Any, extra: Mapping[str, Any] | None = None) -> Reach:
         found.objects.append((name, value))
         for variable in variables_of(value) if is_users_code(value) else ():
             found.variables.append(variable)
-            # `zoo.build()` needs only that member, which is a variable of its own.
-            if not isinstance(variable.value, ModuleType):
-                waiting.append((variable.name, variable.value))
-            elif module := variable.module_handed_on:
-                waiting.append((module.__name__, module))
+            waiting.append((variable.name, variable.value))
         waiting.extend(_parts(name, value))
     return found
 

@@ -4,14 +4,13 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.identity import bytecode
-from tpu_magic.identity.bytecode import Use
 from tpu_magic.identity.digester import ArrayCache, Digester, hash_of
 from tpu_magic.identity.layers import weights_in
 from tpu_magic.identity.objects import details_of
@@ -39,39 +38,24 @@ class Walk:
 
     With `RATE = 0.1` and `def model(...): return helper(RATE)`, `Walk({MODEL: model}).digests` has
     the parts "the model function", "`helper`" and "`RATE`", so that a notice can name what changed.
+    `texts` are those that the code will be given, and may use as names, as in `globals()[text]`.
     """
 
-    def __init__(self, roots: Mapping[Part, Any], places: Places | None = None) -> None:
-        self.values: dict[Part, Any] = {}
+    def __init__(
+        self, roots: Mapping[Part, Any], places: Places | None = None, texts: Iterable[str] = ()
+    ) -> None:
         self.definitions: dict[str, Any] = {}  # The user's classes and functions.
+        self.modules: set[str] = set()  # Those that the code and the values come from.
         self.lists: list[Sequence[Any]] = []  # Whatever could be a list of files.
         self.unseen: list[Part] = []  # Those whose digests could miss a change.
-        self._places = places
+        self._places, self._given_texts = places, list(texts)
         self._arrays: ArrayCache = {}
         self._taken: dict[tuple[str, int], Any] = {}
         self._detailed: dict[tuple[Part, int], Any] = {}
         self._texts: set[str] = set()
-        self._scopes: list[dict[str, Any]] = []  # In which some code looks up names.
-        self._imports_by_name = self._reads_environment = False
+        self._reads_environment = False
         self.digests = self._digests_of(roots)
         del self._arrays, self._taken, self._detailed  # They hold copies, which may be large.
-
-    def named_by(self, text: str) -> list[Variable]:
-        """What the code could reach with `text`, if it has `globals()[text]` or the like."""
-        words = re.findall(r"\b[^\W\d]\w*", text) if self._scopes else []
-        # Each of "build_" and "_net" may be half of a name.
-        starts = tuple(word for word in words if word.endswith("_") and word.strip("_"))
-        ends = tuple(word for word in words if word.startswith("_") and word.strip("_"))
-        found = [
-            Variable(name, scope[name], Use(name), id(scope))
-            for scope in self._scopes
-            for name in sorted(scope)
-            if name[:1] != "_" and (name in words or name.startswith(starts) or name.endswith(ends))
-        ]
-        is_module = self._imports_by_name and re.fullmatch(r"[\w.]+", text)
-        if is_module and (module := users_module(text)):
-            found.append(Variable(text, module, Use(text), id(module)))
-        return found
 
     def _digests_of(self, roots: Mapping[Part, Any]) -> dict[Part, str]:
         waiting = deque(roots.items())
@@ -84,7 +68,6 @@ class Walk:
                 is_table = part.kind is Kind.DATA and not is_stream(value)
                 digester = Digester(None if is_table else self._places, self._arrays)
                 known[part, id(value)] = value, digester.of(value)
-                self.values.setdefault(part, value)
                 self.lists += [[value], *digester.lists]
                 self.unseen += [] if digester.is_whole else [part]
                 waiting += self._behind(part, digester.met, is_table)
@@ -100,16 +83,19 @@ class Walk:
     def _behind(self, part: Part, met: list[Any], is_table: bool) -> Iterator[Found]:
         """What the objects of a part depend on, beyond their digests."""
         for value in met:
-            is_named = isinstance(value, FunctionType) and value.__name__.isidentifier()
-            if (is_named or isinstance(value, type)) and is_users(value):
-                self.definitions.setdefault(value.__name__, value)
+            if isinstance(value, FunctionType | type):
+                self.modules.add(str(value.__module__))
+                if value.__name__.isidentifier() and is_users(value):
+                    self.definitions.setdefault(value.__name__, value)
             if is_users_code(value):
                 yield from self._read_by(value, part)
-            elif isinstance(value, ModuleType) and value.__name__ == "__main__":
-                self._looks_in(vars(value), part)  # As a whole, it would be the whole notebook.
-            elif isinstance(value, ModuleType) and is_users(value):
-                for name in sorted(members_of(value)):
-                    yield from self._of_variable(member_of(value, name))
+            elif isinstance(value, ModuleType):
+                self.modules.add(value.__name__)
+                if value.__name__ == "__main__":  # As a whole, it would be the whole notebook.
+                    self.unseen.append(part)
+                elif is_users(value):
+                    for name in sorted(members_of(value)):
+                        yield from self._of_variable(member_of(value, name))
         new = {(part, id(value)): value for value in met if (part, id(value)) not in self._detailed}
         self._detailed |= new  # The details of an object may lead back to it.
         if details := [detail for value in new.values() for detail in details_of(value)]:
@@ -121,40 +107,35 @@ class Walk:
     def _read_by(self, owner: FunctionType | GeneratorType, part: Part) -> Iterator[Found]:
         code, globals_ = code_and_globals(owner)
         names = bytecode.names(code)
-        variables = [variable for variable in variables_of(owner) if variable.use.is_load]
+        variables = [variable for variable in variables_of(owner) if variable.is_load]
         texts = bytecode.texts(code) + [one.value for one in variables if type(one.value) is str]
         self._texts.update(texts)
         self.lists += ([text] for text in texts)
+        self.modules.update(module for module, _ in bytecode.imports(code))
         self._reads_environment |= bool(names & {"environ", "getenv"})
-        self._imports_by_name |= bool(names & _IMPORTS)
-        if names & (_LOOK_UPS | _IMPORTS):
-            self._looks_in(globals_ if names & _LOOK_UPS else {}, part)
-            variables += [variable for text in texts for variable in self.named_by(text)]
+        texts += self._given_texts
+        notebook = sys.modules["__main__"]
+        if names & _LOOK_UPS:
+            variables += _named_in(globals_, texts)
+        if any(variable.value is notebook for variable in variables):
+            variables += _named_in(vars(notebook), texts)
+        if names & _IMPORTS:
+            modules = filter(None, map(users_module, texts))
+            variables += [Variable(module.__name__, module, id(module)) for module in modules]
+        self.unseen += [part] if names & (_LOOK_UPS | _IMPORTS) else []
         read = (found for variable in variables for found in self._of_variable(variable))
         yield from {(name, id(value)): (name, value) for name, value in read}.values()
 
-    def _looks_in(self, scope: dict[str, Any], part: Part) -> None:
-        self.unseen.append(part)
-        if not any(scope is known for known in self._scopes):
-            self._scopes.append(scope)
-
     def _of_variable(self, variable: Variable) -> Iterator[Found]:
-        name, value = variable.name, variable.value
-        if not isinstance(value, ModuleType):
-            yield Part(Kind.VARIABLE, name), value
-            yield from self._taken_from(variable)
-        elif module := variable.module_handed_on:
-            yield Part(Kind.VARIABLE, name), module
-        elif not is_users(value):  # Of the user's, each member that is used is a variable.
+        """Its value, and any attribute that its digest may lack: `earlier_scan.best_params`."""
+        owner, attribute = variable.value, "".join(variable.path[:1])
+        if isinstance(owner, ModuleType):
             # The code itself says `layers`, which a library may move from one package to another.
-            package, *inner = value.__name__.split(".")
-            yield Part(Kind.VARIABLE, name), sys.modules[package] if inner[-1:] == [name] else value
-        else:
-            yield Part(Kind.VARIABLE, name), value.__name__
-
-    def _taken_from(self, variable: Variable) -> Iterator[Found]:
-        """An attribute that its owner's digest may lack, such as `earlier_scan.best_params`."""
-        owner, attribute = variable.value, "".join(variable.use.path[:1])
+            package, *inner = owner.__name__.split(".")
+            is_named = inner[-1:] == [variable.name] and not is_users(owner)
+            yield Part(Kind.VARIABLE, variable.name), sys.modules[package] if is_named else owner
+            return
+        yield Part(Kind.VARIABLE, variable.name), owner
         # Training sets the likes of `stop.stopped_epoch` and `optimizer.iterations`.
         is_trained = is_keras(owner, "callbacks.Callback") or is_keras(owner, "Optimizer")
         is_own = isinstance(owner, FunctionType) and attribute in vars(owner)
@@ -165,3 +146,16 @@ class Walk:
                     self._taken[name, id(owner)] = getattr(owner, attribute)
                 if not callable(taken := self._taken[name, id(owner)]):
                     yield Part(Kind.VARIABLE, name), taken
+
+
+def _named_in(scope: dict[str, Any], texts: list[str]) -> list[Variable]:
+    """The variables that code could look up with those texts."""
+    words = set(re.findall(r"\b[^\W\d]\w*", " ".join(texts)))
+    # Each of "build_" and "_net" may be half of a name.
+    starts = tuple(word for word in words if word.endswith("_") and word.strip("_"))
+    ends = tuple(word for word in words if word.startswith("_") and word.strip("_"))
+    return [
+        Variable(name, scope[name], id(scope))
+        for name in sorted(scope)
+        if name[:1] != "_" and (name in words or name.startswith(starts) or name.endswith(ends))
+    ]
