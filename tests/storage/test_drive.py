@@ -7,8 +7,9 @@ from support.scans import noticing, quick_scan
 
 from tpu_magic import TpuMagicError
 from tpu_magic.common.process import process_state
-from tpu_magic.storage import drive, experiment_folder, writing
+from tpu_magic.storage import EvaluationRecord, drive, experiment_folder, writing
 from tpu_magic.storage.checkpoints import CheckpointFolder
+from tpu_magic.storage.model_store import ModelStore
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
 
@@ -60,9 +61,11 @@ def trash(mounts, monkeypatch, tmp_path):
 
 def test_removed_models_take_no_room_in_the_trash(trash):
     with writing(quick_scan().path) as writer:
-        names = [writer.write_model(b"a model"), writer.write_model(b"another")]
+        store = ModelStore(writer)
+        for number in range(2):
+            writer.add(store.write(EvaluationRecord(number=number), b"a model", None))
         trash.clear()
-        writer.remove_models(names, keep_models=0)
+        store.remove([0, 1], keep_models=0)
         assert trash == [0, 0]
 
 

@@ -17,6 +17,7 @@ import tpu_magic
 from tpu_magic import TpuMagicError, storage
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.storage import lock
+from tpu_magic.storage.model_store import ModelStore
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 
@@ -28,6 +29,11 @@ def trial(number=9, model=None):
         storage.EvaluationRecord(number=number, metrics={"val_loss": 0.5}, model=model),
         storage.TrialEnd(number=number, evaluations=[[0, 0]]),
     )
+
+
+def written(writer):
+    """The name of a new model's file."""
+    return ModelStore(writer).write(storage.EvaluationRecord(number=9), b"model", None).model
 
 
 @pytest.fixture
@@ -158,7 +164,7 @@ class TestJournal:
         before = snapshot(run)
         monkeypatch.setattr(os, "fsync", full)
         with pytest.raises(TpuMagicError, match="Free some space"), storage.writing(run) as writer:
-            writer.add(*trial(model=writer.write_model(b"model")))
+            writer.add(*trial(model=written(writer)))
         assert snapshot(run) == before
 
     def test_a_record_after_a_failed_write_has_a_line_of_its_own(self, run):
@@ -172,7 +178,7 @@ class TestJournal:
     def test_a_replaced_trial_does_not_overwrite_its_model(self, run):
         before = snapshot(run / "models")
         with storage.writing(run) as writer:
-            writer.add(*trial(number=0, model=writer.write_model(b"model")))
+            writer.add(*trial(number=0, model=written(writer)))
         assert before.items() < snapshot(run / "models").items()
 
     def test_load_names_a_wrong_path(self, tmp_path):
@@ -191,10 +197,11 @@ class TestJournal:
 WRITER = """
 import itertools, pathlib, sys
 from tpu_magic import storage
+from tpu_magic.storage.model_store import ModelStore
 with storage.writing(pathlib.Path(sys.argv[1])) as writer:
     for number in itertools.count(max(writer.run.trials) + 1):
-        history, model = {"loss": [0.5] * 3000}, writer.write_model(b"m" * 50_000)
-        evaluation = storage.EvaluationRecord(number=number, history=history, model=model)
+        evaluation = storage.EvaluationRecord(number=number, history={"loss": [0.5] * 3000})
+        evaluation = ModelStore(writer).write(evaluation, b"m" * 50_000, None)
         writer.add(storage.TrialStart(number, {}, {}), evaluation)
         writer.add(storage.TrialEnd(number=number, evaluations=[[0, 0]]))
         print(number, flush=True)
@@ -245,5 +252,5 @@ class TestWriters:
         with storage.writing(run) as writer:
             next(run.glob("writer-*")).unlink()
             with pytest.raises(TpuMagicError, match="took it over"):
-                writer.add(*trial(model=writer.write_model(b"model")))
+                writer.add(*trial(model=written(writer)))
         assert numbers(run) == [0, 1, 2, 3]

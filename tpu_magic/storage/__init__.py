@@ -1,5 +1,7 @@
 """The run folder: a versioned JSON header, an append-only journal and `.keras` models."""
 
+# ruff: noqa: F401
+
 from tpu_magic.storage.constraints import Constraint
 from tpu_magic.storage.experiment import create_run, experiment_folder, find_run, runs_of
 from tpu_magic.storage.ranking import Ranking
@@ -28,33 +30,3 @@ from tpu_magic.storage.run_folder import (
     writing,
 )
 from tpu_magic.storage.trials import TrialRecord
-
-__all__ = [
-    "FORMAT",
-    "Confirmation",
-    "Constraint",
-    "EvaluationRecord",
-    "FilesUsed",
-    "Header",
-    "ModelsRemoved",
-    "MutatedGlobals",
-    "Place",
-    "Purpose",
-    "Ranking",
-    "Result",
-    "RunWriter",
-    "Sample",
-    "Session",
-    "StoredRun",
-    "TrialEnd",
-    "TrialRecord",
-    "TrialStart",
-    "create_run",
-    "disk_error",
-    "experiment_folder",
-    "find_run",
-    "read_header",
-    "read_run",
-    "runs_of",
-    "writing",
-]

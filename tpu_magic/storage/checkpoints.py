@@ -20,13 +20,14 @@ from typing import Any
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.storage.drive import refuse_unmounted_drive, remove
 from tpu_magic.storage.journal import replace_durably
-from tpu_magic.storage.lock import Writer, WriterLock
+from tpu_magic.storage.lock import WriterLock
 from tpu_magic.storage.values import with_named_floats
 
 FORMAT = 1
 HEADER = "checkpoints.json"
+_ENDS = (None, "finished", "failed", "interrupted")
 _ASIDE = ".partial"
-_TRAINING = Writer("training", "pass another `checkpoints` folder")
+_WAY_OUT = "pass another `checkpoints` folder"
 _MODEL_NAME = re.compile(r"epoch-(\d{4,})\.keras")
 
 
@@ -67,24 +68,29 @@ class CheckpointFolder:
 
     def settings(self) -> dict[str, Any] | None:
         """The settings of the folder's training, or None if none has used it."""
-        header = self._header()
-        return None if header is None else header["settings"]
+        return self._header().get("settings")
 
     def ended(self) -> str | None:
         """How the last training ended: "finished", "failed", "interrupted", or None if not yet."""
-        header = self._header()
-        return None if header is None else header["ended"]
+        return self._header().get("ended")
 
     @contextmanager
     def training(self, settings: Mapping[str, Any] | None = None) -> Iterator[None]:
         """Hold the folder for one training, and mark its end for followers however it ends."""
         refuse_unmounted_drive(self.path.resolve())
-        if self._header() is None and any(self.path.glob("*.keras")):
+        if not self._header() and any(self.path.glob("*.keras")):
             raise TpuMagicError(
                 f"{self.path} holds .keras files that `train` did not write. "
                 "Pass a new or empty folder as `checkpoints`."
             )
-        with self._locked():
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._lock = stack.enter_context(WriterLock(self.path, "training", _WAY_OUT))
+            except OSError as error:
+                raise TpuMagicError(
+                    f"Cannot write to {self.path}: {error.strerror}. Fix that, or {_WAY_OUT}."
+                ) from None
             remove(self.path / _ASIDE)
             header = {"format": FORMAT, "settings": dict(settings or {})}
             self._write_json(HEADER, header | {"ended": None})
@@ -106,44 +112,24 @@ class CheckpointFolder:
         self._write_json(f"epoch-{epoch:04d}.json", {k: float(v) for k, v in logs.items()})
         return Checkpoint(epoch, self._write(f"epoch-{epoch:04d}.keras", model))
 
-    def _header(self) -> dict[str, Any] | None:
-        path = self.path / HEADER
-        if not path.exists():
-            return None
-        header = _read_object(path)
-        if isinstance(header.get("format"), int) and header["format"] > FORMAT:
-            raise TpuMagicError(
-                f"{self.path} has checkpoint format {header['format']}, and this tpu_magic reads "
-                f"up to format {FORMAT}. Upgrade tpu_magic."
-            )
-        if (
-            header.get("format") != FORMAT
-            or not isinstance(header.get("settings"), dict)
-            or header.get("ended", "") not in (None, "finished", "failed", "interrupted")
-        ):
-            raise _damaged(path, "it lacks a valid format, settings or ended entry")
-        return header
+    def _header(self) -> dict[str, Any]:
+        """Empty if no training has used the folder."""
+        if not (path := self.path / HEADER).exists():
+            return {}
+        with _reading(path) as header:
+            match header:
+                case {"format": int(version)} if version > FORMAT:
+                    raise TpuMagicError(
+                        f"{self.path} has checkpoint format {version}, and this tpu_magic reads "
+                        f"up to format {FORMAT}. Upgrade tpu_magic."
+                    )
+                case {"format": 1, "settings": dict(), "ended": ended} if ended in _ENDS:
+                    return header
+            raise ValueError("it lacks a valid format, settings or ended entry")
 
     def _logs(self, epoch: int) -> dict[str, float]:
-        path = self.path / f"epoch-{epoch:04d}.json"
-        try:
-            return {name: float(value) for name, value in _read_object(path).items()}
-        except (TypeError, ValueError) as error:
-            raise _damaged(path, error) from None
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                self._lock = stack.enter_context(WriterLock(self.path, _TRAINING))
-            except OSError as error:
-                raise TpuMagicError(
-                    f"Cannot write to {self.path}: {error.strerror}. "
-                    "Pass another `checkpoints` folder."
-                ) from None
-            stack.callback(setattr, self, "_lock", None)
-            yield
+        with _reading(self.path / f"epoch-{epoch:04d}.json") as logs:
+            return {name: float(value) for name, value in logs.items()}
 
     def _write_json(self, name: str, value: object) -> None:
         self._write(name, json.dumps(with_named_floats(value), indent=1).encode() + b"\n")
@@ -158,17 +144,14 @@ class CheckpointFolder:
         return self.path / name
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+@contextmanager
+def _reading(path: Path) -> Iterator[dict[str, Any]]:
+    """The file's JSON object. An error in the block counts as damage too."""
     try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise _damaged(path, error) from None
-    if not isinstance(value, dict):
-        raise _damaged(path, "it holds no JSON object")
-    return value
-
-
-def _damaged(path: Path, cause: object) -> TpuMagicError:
-    return TpuMagicError(
-        f"Cannot read {path}: {cause}. Restore the file, or use a new `checkpoints` folder."
-    )
+        if not isinstance(content := json.loads(path.read_bytes()), dict):
+            raise ValueError("it holds no JSON object")
+        yield content
+    except (OSError, TypeError, ValueError) as error:
+        raise TpuMagicError(
+            f"Cannot read {path}: {error}. Restore the file, or {_WAY_OUT}."
+        ) from None

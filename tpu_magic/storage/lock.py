@@ -1,9 +1,4 @@
-"""One writer at a time, on disks that have no POSIX locks, hard links or symlinks.
-
-A writer makes an empty file whose name says who it is, and only then looks for others, so two
-can never both think that they are alone. A writer on this machine is alive while its process
-is. One on another machine is alive while it keeps touching its file.
-"""
+"""One writer at a time, on disks that have no POSIX locks, hard links or symlinks."""
 
 import hashlib
 import os
@@ -13,43 +8,37 @@ import secrets
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Self
+
+import psutil
 
 from tpu_magic.common.errors import TpuMagicError
 
 HEARTBEAT_SECONDS = 10
 SILENCE_SECONDS = 60
-_NAME = re.compile(r"writer-(?P<machine>\w+)-(?P<pid>\d+)-(?P<start>\w+)-\w+\.lock")
-
-
-@dataclass(frozen=True)
-class Writer:
-    """The words of a refusal: what writes to the folder, and what else its user can do."""
-
-    noun: str
-    way_out: str
-
-
-_SCAN = Writer("scan", "pass `fresh=True` for a separate run. `tpu_magic.load` reads it meanwhile")
 
 
 class WriterLock:
-    def __init__(self, folder: Path, writer: Writer = _SCAN) -> None:
-        self._writer = writer
-        pid = os.getpid()
-        name = f"writer-{_machine()}-{pid}-{_start_of(pid)}-{secrets.token_hex(4)}.lock"
-        self._path = folder / name
+    """An empty file whose name says who is writing, and which that process keeps touching.
+
+    A writer makes its own and only then looks for others, so two can never both think that they are
+    alone. For a refusal, `noun` says what writes here, and `way_out` what else its user can do.
+    """
+
+    def __init__(self, folder: Path, noun: str, way_out: str) -> None:
+        self._noun, self._way_out = noun, way_out
+        self._path = folder / f"writer-{_machine()}-{os.getpid()}-{secrets.token_hex(4)}.lock"
         self._released = threading.Event()
 
-    def __enter__(self) -> "WriterLock":
+    def __enter__(self) -> Self:
         self._path.touch()
         try:
-            others = [path for path in self._path.parent.glob("writer-*") if path != self._path]
-            for other in others:
-                _refuse_if_alive(other, self._writer)
-                other.unlink(missing_ok=True)
+            for other in set(self._path.parent.glob("writer-*")) - {self._path}:
+                with suppress(FileNotFoundError):
+                    self._refuse_if_alive(other)
+                    other.unlink()
             threading.Thread(target=self._beat, name="tpu_magic writer", daemon=True).start()
         except BaseException:
             self.__exit__()
@@ -64,9 +53,8 @@ class WriterLock:
     def check(self) -> None:
         """Refuse to go on if this process was silent for so long that another took its place."""
         if not self._path.exists():
-            noun = self._writer.noun
             raise TpuMagicError(
-                f"This {noun} no longer holds {self._path.parent}: another {noun} took it over, or "
+                f"This {self._noun} no longer holds {self._path.parent}: another took it over, or "
                 "the folder was moved or unmounted. Run the cell again once the folder is free."
             )
 
@@ -75,23 +63,15 @@ class WriterLock:
             with suppress(OSError):  # `check` reports it, on the writer's own thread.
                 os.utime(self._path)
 
-
-def _refuse_if_alive(path: Path, writer: Writer) -> None:
-    owner = _NAME.fullmatch(path.name)
-    cure = f"or {writer.way_out}."
-    if owner and owner["machine"] == _machine() and os.name == "posix":
-        if _start_of(int(owner["pid"])) == owner["start"]:
+    def _refuse_if_alive(self, other: Path) -> None:
+        """A writer is dead once it falls silent, or on this machine once its process is gone."""
+        patience = SILENCE_SECONDS - max(0.0, time.time() - other.stat().st_mtime)
+        local = re.match(rf"writer-{_machine()}-(\d+)-", other.name)
+        if patience > 0 and (not local or _is_running(int(local[1]))):
+            who = f"process {local[1]}" if local else "on another machine"
             raise TpuMagicError(
-                f"Another {writer.noun} (process {owner['pid']}) is writing to {path.parent}. "
-                f"Stop it or wait for it, {cure}"
-            )
-        return
-    with suppress(FileNotFoundError):
-        silence = max(0.0, time.time() - path.stat().st_mtime)
-        if silence < SILENCE_SECONDS:
-            raise TpuMagicError(
-                f"A {writer.noun} on another machine was writing to {path.parent} {silence:.0f} s "
-                f"ago. If it has died, try again in {SILENCE_SECONDS - silence:.0f} s, {cure}"
+                f"Another {self._noun} ({who}) is writing to {other.parent}. Stop it or wait for "
+                f"it, or {self._way_out}. If it has died, try again in {patience:.0f} s."
             )
 
 
@@ -105,19 +85,7 @@ def _machine() -> str:
     return hashlib.sha256(" ".join(signs).encode()).hexdigest()[:12]
 
 
-def _start_of(pid: int) -> str | None:
-    """What tells a live process from a later one with its id. None if there is none."""
-    if os.path.exists("/proc/self/stat"):
-        try:
-            status = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        except OSError:
-            return None
-        return None if status[0] in "ZX" else status[19]
-    if pid != os.getpid():
-        try:
-            os.kill(pid, 0)
-        except ProcessLookupError:
-            return None
-        except PermissionError:
-            pass
-    return "0"
+def _is_running(pid: int) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    return False

@@ -40,12 +40,12 @@ def _part(words: str) -> str:
 class JournalMigration:
     """Takes a journal's records in their order, as some depend on those before."""
 
-    def __init__(self, header: Json) -> None:
-        identity = header["identity"]
+    def __init__(self, identity: dict[str, str]) -> None:
+        """`identity` is that of the migrated header."""
         self._val_split = 0.0
         with suppress(ValueError):  # It is "None" beside `cv` or `x_val`.
-            self._val_split = float(identity.get("the option val_split", ""))
-        self._is_divided = bool(self._val_split) or "the folds" in identity
+            self._val_split = float(identity.get("option:the option val_split", ""))
+        self._is_divided = bool(self._val_split) or "option:the folds" in identity
         self._folds = 1
 
     def records_of(self, old: Json) -> list[Json]:

@@ -1,6 +1,7 @@
 """The `config.json` of a `.keras` file: its lambdas, and what tells one model from another."""
 
 import base64
+import copy
 import marshal
 from collections.abc import Container, Iterator, Mapping
 from types import CodeType, FunctionType
@@ -64,10 +65,16 @@ def is_stored_as(function: FunctionType, entry: Config) -> bool:
         return False
 
 
-def refer_by_name(entry: Config, name: str) -> None:
-    """Replace a lambda's stored code by a reference to one of the `custom_objects`."""
-    entry.clear()
-    entry.update(module="builtins", class_name="function", config=name, registered_name=name)
+def with_lambdas_by_name(config: Config, names: Container[str]) -> Config:
+    """A copy in which those lambdas refer to `custom_objects`, in place of their stored code."""
+    config = copy.deepcopy(config)
+    for name, entry in lambdas_in(config).items():
+        if name in names:
+            entry.clear()
+            entry.update(
+                module="builtins", class_name="function", config=name, registered_name=name
+            )
+    return config
 
 
 def outline(config: Config) -> list[Any]:

@@ -18,9 +18,9 @@ from tpu_magic.storage.model_freezing import content_of
 from tpu_magic.storage.model_parts import Frozen
 from tpu_magic.upstream.keras_saving import (
     arguments_of,
+    dumping,
+    naming,
     without_importing_tensorflow,
-    wrapping_lambdas,
-    wrapping_names,
 )
 from tpu_magic.upstream.keras_trainer import all_layers
 
@@ -37,25 +37,23 @@ def serialise(model: keras.Model) -> tuple[bytes, Frozen | None, Definitions]:
     only the weights.
     """
     try:
-        with _noting() as (named, lambdas), _completing(model):
+        with _noting(model) as (named, lambdas):
             content, frozen = content_of(model)
     except UNSAVABLE as error:
-        with _by_its_weights(model):
-            content, frozen = content_of(model)
-        reason = " ".join(str(error).split())[:200]
         notify(
-            f"Only the weights are stored of a model that Keras cannot save: {reason}\n"
-            "`best_model()` rebuilds it with your function. To use it anywhere else, give your "
-            "own layers and models a `get_config`."
+            "Only the weights are stored of a model that Keras cannot save: "
+            f"{' '.join(str(error).split())[:200]}\n`best_model()` rebuilds it with your function. "
+            "To use it anywhere else, give your own layers and models a `get_config`."
         )
-        return content, frozen, {}
+        with _by_its_weights(model):
+            return *content_of(model), {}
     return content, frozen, describe(model)[1] if lambdas else named
 
 
 def describe(model: keras.Model) -> tuple[Config, Definitions]:
     """The configuration that `serialise` would store, but for the code of its lambdas."""
     try:
-        with _noting(numbering=True) as (named, lambdas), _completing(model):
+        with _noting(model, numbering=True) as (named, lambdas):
             config = _config_of(model)
     except UNSAVABLE:
         with _by_its_weights(model):
@@ -87,62 +85,47 @@ def _config_of(model: keras.Model) -> Config:
 
 
 @contextmanager
-def _noting(numbering: bool = False) -> Iterator[tuple[Definitions, list[Any]]]:
+def _noting(model: keras.Model, numbering: bool = False) -> Iterator[tuple[Definitions, list[Any]]]:
     """Collect what Keras names or dumps. `numbering` stores each lambda's number as its code."""
     named: Definitions = {}
     lambdas: list[Any] = []
 
-    def noting_names(name_of: Callable[[Any], str]) -> Callable[[Any], str]:
-        def noted(definition: Any) -> str:
-            name = name_of(definition)
-            library = str(getattr(definition, "__module__", "")).partition(".")[0]
-            if library == "keras" or (library, name) == ("talos", "ClassificationMetric"):
-                return name
-            # TensorFlow's functions compute what their namesakes do, and JAX's do not.
-            if not isinstance(definition, type) and library != "tensorflow" and is_taken(name):
-                name = OWN + name
-            while named.setdefault(name, definition) != definition:  # As from a factory.
-                name += "'"
+    def noted_name(name_of: Callable[[Any], str], definition: Any) -> str:
+        name = name_of(definition)
+        library = str(getattr(definition, "__module__", "")).partition(".")[0]
+        if library == "keras" or (library, name) == ("talos", "ClassificationMetric"):
             return name
+        # TensorFlow's functions compute what their namesakes do, and JAX's do not.
+        if not isinstance(definition, type) and library != "tensorflow" and is_taken(name):
+            name = OWN + name
+        while named.setdefault(name, definition) != definition:  # As from a factory.
+            name += "'"
+        return name
 
-        return noted
+    def noted_lambda(dump: Callable[[Any], Any], function: Any) -> Any:
+        code, defaults, closure = dump(function)
+        lambdas.append(function)
+        return len(lambdas) - 1 if numbering else code, _if_plain(defaults), _if_plain(closure)
 
-    def noting_lambdas(dump: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        def noted(function: Any) -> Any:
-            code, defaults, closure = dump(function)
-            lambdas.append(function)
-            return len(lambdas) - 1 if numbering else code, _if_plain(defaults), _if_plain(closure)
-
-        return noted
-
-    with wrapping_names(noting_names), wrapping_lambdas(noting_lambdas), warnings.catch_warnings():
+    with ExitStack() as stack, naming(noted_name), dumping(noted_lambda), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The object being serialized includes a `lambda`")
+        # `describe` also takes an optimizer or a metric, which has no layers.
+        for layer in all_layers(model) if isinstance(model, keras.Layer) else ():
+            if not _is_of_keras(type(layer).get_config) and _is_of_keras(type(layer).from_config):
+                complete = partial(_complete_config, layer, layer.get_config)
+                stack.enter_context(patched(layer, "get_config", complete))
         yield named, lambdas
 
 
-@contextmanager
-def _completing(model: keras.Model) -> Iterator[None]:
+def _complete_config(layer: keras.Layer, get_config: Callable[[], Config]) -> Config:
     """An argument that a user's `get_config` leaves out would come back as its default."""
-
-    def completed(get_config: Callable[[], Config], given: Config) -> Config:
-        return given | get_config()
-
-    with ExitStack() as stack:
-        # `describe` also takes an optimizer or a metric, which has no layers.
-        for layer in all_layers(model) if isinstance(model, keras.Layer) else ():
-            kind = type(layer)
-            if _is_of_keras(kind.get_config) or not _is_of_keras(kind.from_config):
-                continue
-            optional = signature(kind.__init__).parameters
-            given = {
-                name: value
-                for name, value in arguments_of(layer).items()
-                if name in optional and optional[name].default not in (value, Parameter.empty)
-            }
-            stack.enter_context(
-                patched(layer, "get_config", partial(completed, layer.get_config, given))
-            )
-        yield
+    optional = signature(type(layer).__init__).parameters
+    given = {
+        name: value
+        for name, value in arguments_of(layer).items()
+        if name in optional and optional[name].default not in (value, Parameter.empty)
+    }
+    return given | get_config()
 
 
 def _is_of_keras(method: Any) -> bool:

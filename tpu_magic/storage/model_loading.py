@@ -1,6 +1,6 @@
 """A `.keras` file back to a model."""
 
-import copy
+import io
 import json
 import tempfile
 import warnings
@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import h5py
 import keras
 
 from tpu_magic.common.errors import TpuMagicError, first_cause
@@ -19,11 +20,11 @@ from tpu_magic.storage.model_configs import (
     Config,
     classes_in,
     lambdas_in,
-    refer_by_name,
+    with_lambdas_by_name,
 )
 from tpu_magic.storage.model_files import is_taken
 from tpu_magic.storage.model_freezing import adapters_of, freeze_as_noted
-from tpu_magic.storage.model_parts import CONFIG, adapters_in, notes_in, weights_in, write_joined
+from tpu_magic.storage.model_parts import CONFIG, WEIGHTS, adapters_in, notes_in, write_joined
 from tpu_magic.upstream.keras_saving import without_importing_tensorflow
 
 
@@ -53,7 +54,8 @@ class ModelFile:
             with zipfile.ZipFile(self._own) as archive:
                 self.config: Config = dict(json.loads(archive.read(CONFIG)))
                 self._saved_by = str(json.loads(archive.read("metadata.json"))["keras_version"])
-            with weights_in(self._own) as weights:
+                content = archive.read(WEIGHTS)  # Whole, as only that checks every byte.
+            with h5py.File(io.BytesIO(content)) as weights:
                 self._notes = notes_in(weights)
                 adapted = self._notes.get("lora", ())
                 self._adapters = {layer: adapters_in(weights, layer) for layer in adapted}
@@ -67,19 +69,15 @@ class ModelFile:
         if WEIGHTS_ONLY in (self.config.get("config") or ()):
             cure = "Run the scan's cell again: it reuses the trials, and its result can rebuild it."
             raise UnloadableError(self._own, "only its weights could be stored.", cure)
-        config = copy.deepcopy(self.config)
-        for name, entry in lambdas_in(config).items():
-            if name in definitions:
-                refer_by_name(entry, name)
+        config = with_lambdas_by_name(self.config, definitions)
         is_safe = not self.is_trusted or bool(lambdas_in(config))
-        with self._whole(config) as path, self._explaining(), _loading():
+        with self._loading(), self._whole(config) as path:
             for name in filter(is_taken, classes_in(config, compiled=compiled)):
                 if not keras.saving.get_registered_object(name, definitions):
                     raise TypeError(f"Could not locate class {name!r}, which is not Keras's own.")
             if not self._notes and not str(config.get("module")).startswith("keras_hub."):
                 return keras.saving.load_model(path, dict(definitions), compiled, is_safe)
-            with _without_optimizer():
-                model = keras.saving.load_model(path, dict(definitions), False, is_safe)
+            model = keras.saving.load_model(path, dict(definitions), False, is_safe)
             # An optimizer has variables for the weights that train, so it comes after the freezing.
             layers = freeze_as_noted(model, self._notes)
             if compiled and self.config.get("compile_config"):
@@ -89,20 +87,20 @@ class ModelFile:
             return model
 
     def load_weights(self, model: keras.Model) -> None:
-        with self._whole(self.config) as path, self._explaining(), _loading():
+        with self._loading(), self._whole(self.config) as path:
             layers = freeze_as_noted(model, self._notes)
             _load_weights(model, path)
             self._load_adapters(layers)
 
     def compile(self, model: keras.Model, definitions: Mapping[str, Any]) -> None:
         """Give another model this one's loss, metrics and optimizer settings."""
-        config = copy.deepcopy(self.config)
-        for name, entry in lambdas_in(config).items():
-            refer_by_name(entry, name)
+        config = with_lambdas_by_name(self.config, lambdas_in(self.config))
         if not (settings := config.get("compile_config")):
             return
-        with self._explaining(), _loading(), keras.saving.custom_object_scope(definitions):
-            if _is_a_task(type(model)) or settings.get("optimizer") is None:
+        with self._loading(), keras.saving.custom_object_scope(definitions):
+            # Keras would leave a KerasHub task with its default loss, as it has its own `compile`.
+            is_task = str(type(model).compile.__module__).startswith("keras_hub.")
+            if is_task or settings.get("optimizer") is None:
                 model.compile(**keras.saving.deserialize_keras_object(settings))
                 if model.optimizer is not None:
                     model.optimizer.build(model.trainable_variables)
@@ -122,14 +120,21 @@ class ModelFile:
             return
         with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
             path = Path(folder, self.path.name)
-            with self._explaining():
-                write_joined(self._own, self._packs, path, config)
+            write_joined(self._own, self._packs, path, config)
             yield path
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _loading(self) -> Iterator[None]:
+        """The surroundings of each call that makes Keras read the file, with a cure for errors."""
         try:
-            yield
+            with ExitStack() as stack, without_importing_tensorflow(), warnings.catch_warnings():
+                # A model that has not trained has no optimizer variables to fill.
+                warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+                if keras.backend.backend() == "jax":
+                    from tpu_magic.backends.attention import correct_attention
+
+                    stack.enter_context(correct_attention())
+                yield
         except TpuMagicError:
             raise
         except Exception as error:  # Keras, h5py and the user's own layers each have theirs.
@@ -156,30 +161,7 @@ class ModelFile:
         return f"{cure} {versions}" if is_unknown else versions
 
 
-def _is_a_task(kind: type[keras.Model]) -> bool:
-    """Keras would leave it with KerasHub's default loss, because its `compile` is not Keras's."""
-    return str(kind.compile.__module__).startswith("keras_hub.")
-
-
 def _load_weights(model: keras.Model, path: Path) -> None:
     # One that has only a `train_step`, as a VAE does, never counts as built.
-    with patched(model, "built", True), _without_optimizer():
+    with patched(model, "built", True):
         model.load_weights(path)
-
-
-@contextmanager
-def _without_optimizer() -> Iterator[None]:
-    """A model that has not trained has no optimizer variables to fill."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
-        yield
-
-
-def _loading() -> ExitStack:
-    stack = ExitStack()
-    stack.enter_context(without_importing_tensorflow())
-    if keras.backend.backend() == "jax":
-        from tpu_magic.backends.attention import correct_attention
-
-        stack.enter_context(correct_attention())
-    return stack

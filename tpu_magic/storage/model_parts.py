@@ -5,17 +5,16 @@ weights are in `.npz` files, each under the digest of its content. Nothing here 
 user's code.
 """
 
-import hashlib
-import io
 import json
-import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, cast
 
+import h5py
+import ml_dtypes
 import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
@@ -27,121 +26,84 @@ Notes = dict[str, dict[str, Any]]
 Frozen = Mapping[str, np.ndarray]  # By their digests.
 
 
-def pack_name(frozen: Frozen) -> str:
-    return f"frozen-{hashlib.sha256(' '.join(sorted(frozen)).encode()).hexdigest()[:16]}.npz"
-
-
 def write_pack(frozen: Frozen, path: Path) -> None:
     with path.open("wb") as file:
         np.savez(file, **cast(Any, frozen))
 
 
-def digests_in(path: Path) -> frozenset[str] | None:
-    """None if the file is missing, or any byte of it is damaged."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = frozenset(name.removesuffix(".npy") for name in archive.namelist())
-            return None if archive.testzip() else names
-    except Exception:  # zipfile has many for a file that is cut or spoilt.
-        return None
-
-
-@contextmanager
-def weights_in(path: Path) -> Iterator[Any]:
-    """The HDF5 file inside a `.keras` file. It is read whole, as only that checks every byte."""
-    import h5py
-
-    with zipfile.ZipFile(path) as archive, h5py.File(io.BytesIO(archive.read(WEIGHTS))) as weights:
-        yield weights
-
-
-def notes_in(weights: Any) -> Notes:
+def notes_in(weights: h5py.File) -> Notes:
     return dict(json.loads(weights.attrs.get(NOTES, "{}")))
 
 
-def adapters_in(weights: Any, layer: str) -> list[np.ndarray]:
+def adapters_in(weights: h5py.File, layer: str) -> list[np.ndarray]:
     """The two LoRA factors of the layer at that path."""
     return [_read(weights[f"{NOTES}/{layer}/vars/{factor}"]) for factor in "ab"]
 
 
-def write_joined(
-    own: Path, packs: Sequence[Path], target: Path, config: Mapping[str, Any] | None = None
-) -> None:
-    """A whole `.keras` file, in which adapters stay apart. `config` replaces the stored one."""
-    with _rewriting(own, target, config) as weights:
-        _fill(weights, packs)
-
-
 def write_plain(own: Path, packs: Sequence[Path], target: Path) -> None:
     """What `model.save` would have written, which merges each adapter into its kernel."""
-    with _rewriting(own, target, None) as weights:
-        _fill(weights, packs)
-        for layer, lora in notes_in(weights)["lora"].items():
-            if lora["is_quantized"]:
-                raise TpuMagicError(
-                    "Its adapters are on quantized layers. Use `best_model().save`."
-                )
-            place = f"{layer}/vars/0"
-            kernel = _read(weights[place])
-            a, b = (factor.astype(float) for factor in adapters_in(weights, layer))
-            merged = kernel.astype(float) + lora["alpha"] / lora["rank"] * (a @ b)
-            weights[place][...] = merged.astype(kernel.dtype)
-        weights.pop(NOTES, None)
-        del weights.attrs[NOTES]
+    write_joined(own, packs, target, merges=True)
 
 
-@contextmanager
-def _rewriting(source: Path, target: Path, config: Mapping[str, Any] | None) -> Iterator[Any]:
-    """Copy the archive, and let the block change its weights on the way."""
-    import h5py
-
-    with zipfile.ZipFile(source) as old, tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
+def write_joined(
+    own: Path,
+    packs: Sequence[Path],
+    target: Path,
+    config: Mapping[str, Any] | None = None,
+    merges: bool = False,
+) -> None:
+    """A whole `.keras` file, in which adapters may stay apart. `config` replaces the stored one."""
+    with zipfile.ZipFile(own) as old, tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
         path = old.extract(WEIGHTS, folder)
         with h5py.File(path, "r+") as weights:
-            yield weights
+            _fill(weights, packs)
+            if merges:
+                _merge_adapters(weights)
         with zipfile.ZipFile(target, "w") as new:
             new.writestr(CONFIG, old.read(CONFIG) if config is None else json.dumps(config))
             new.write(path, WEIGHTS)
             for name in sorted(set(old.namelist()) - {CONFIG, WEIGHTS}):
-                with old.open(name) as part, new.open(name, "w", force_zip64=True) as copy:
-                    shutil.copyfileobj(part, copy)
+                new.writestr(name, old.read(name))
 
 
-def _fill(weights: Any, packs: Sequence[Path]) -> None:
+def _fill(weights: h5py.File, packs: Sequence[Path]) -> None:
     holes = notes_in(weights).get("shared", {})
-    with ExitStack() as stack:
-        homes: dict[str, tuple[Path, Any]] = {}
-        for path in packs:
-            with _naming(path):
-                pack = stack.enter_context(np.load(stack.enter_context(path.open("rb"))))
-                homes |= dict.fromkeys(pack.files, (path, pack))
-        for place, (digest, dtype) in holes.items():
-            path, pack = homes.get(digest, (packs[0], {}))
-            with _naming(path):
-                array = pack[digest]
-            weights[place] = array.view(_bfloat16()) if dtype == "bfloat16" else array
-            if dtype == "bfloat16":
+    for digest, array in chain.from_iterable(map(_read_pack, packs)):
+        for place, (wanted, dtype) in holes.items():
+            if (
+                wanted == digest and dtype == "bfloat16"
+            ):  # Neither NumPy's files nor HDF5's name it.
+                weights[place] = array.view(ml_dtypes.bfloat16)
                 weights[place].attrs["dtype"] = dtype
+            elif wanted == digest:
+                weights[place] = array
 
 
-def _read(dataset: Any) -> np.ndarray:
-    return np.array(dataset, _bfloat16() if dataset.attrs.get("dtype") == "bfloat16" else None)
+def _merge_adapters(weights: h5py.File) -> None:
+    for layer, lora in notes_in(weights)["lora"].items():
+        if lora["is_quantized"]:
+            raise TpuMagicError("Its adapters are on quantized layers. Use `best_model().save`.")
+        place = f"{layer}/vars/0"
+        kernel = _read(weights[place])
+        a, b = (factor.astype(float) for factor in adapters_in(weights, layer))
+        merged = kernel.astype(float) + lora["alpha"] / lora["rank"] * (a @ b)
+        weights[place][...] = merged.astype(kernel.dtype)
+    weights.pop(NOTES, None)
+    del weights.attrs[NOTES]
 
 
-def _bfloat16() -> Any:
-    """Neither NumPy's files nor HDF5's have a name for it."""
-    import ml_dtypes
-
-    return ml_dtypes.bfloat16
+def _read(dataset: h5py.Dataset) -> np.ndarray:
+    is_bfloat16 = dataset.attrs.get("dtype") == "bfloat16"
+    return np.array(dataset, ml_dtypes.bfloat16 if is_bfloat16 else None)
 
 
-@contextmanager
-def _naming(pack: Path) -> Iterator[None]:
+def _read_pack(path: Path) -> Iterator[tuple[str, np.ndarray]]:
     try:
-        yield
+        with path.open("rb") as file, np.load(file) as pack:
+            yield from pack.items()
     except Exception as error:  # zipfile and NumPy have many for a file that is cut or spoilt.
-        fault = f"damaged ({error})" if pack.exists() else "missing"
+        fault = f"damaged ({error})" if path.exists() else "missing"
         raise TpuMagicError(
-            f"The file {pack}, which holds frozen weights of this model, is {fault}. Restore it, "
+            f"The file {path}, which holds frozen weights of this model, is {fault}. Restore it, "
             "or run the scan's cell again, which trains the trials that need it again."
         ) from error

@@ -1,5 +1,6 @@
 """A run's models/ folder: each frozen weight once, and no file that nothing needs."""
 
+import hashlib
 import re
 import zipfile
 from collections.abc import Collection, Iterable
@@ -7,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from tpu_magic.storage.drive import remove
-from tpu_magic.storage.model_parts import Frozen, pack_name, write_pack, write_plain
-from tpu_magic.storage.records import MODEL_PART, EvaluationRecord
+from tpu_magic.storage.model_parts import Frozen, write_pack, write_plain
+from tpu_magic.storage.records import MODEL_PART, EvaluationRecord, ModelsRemoved
 from tpu_magic.storage.run_folder import MODELS, RunWriter, reporting_disk_errors
 
 _OURS = re.compile(rf"\d+\.keras|{MODEL_PART}|\..*\.partial")
@@ -20,20 +21,21 @@ class ModelStore:
         self._folder = writer.run.path / MODELS
         self._last_frozen: Frozen = {}  # While these live, `content_of` need not fetch them again.
         self.recurring_bytes = 0  # Written, but for the first frozen weights, which others share.
-        self._homes: dict[str, str] | None = None
 
     def write(
         self, record: EvaluationRecord, content: bytes, frozen: Frozen | None
     ) -> EvaluationRecord:
         """The record with its model's files, which are on disk before the journal names them."""
         self.recurring_bytes += len(content)
+        number = self._run.next_model
+        self._run.next_model += 1
         if frozen is None:
-            return replace(record, model=self._writer.write_model(content))
-        self._last_frozen = frozen
-        packs, name = self._write_frozen(frozen), self._writer.new_model_name()
-        own = name.replace(".keras", ".trained.zip")
+            parts, own = [], f"{number}.keras"
+        else:
+            own, self._last_frozen = f"{number}.trained.zip", frozen
+            parts = [own, *self._write_frozen(frozen)]
         self._writer.write_model_file(own, content)
-        return replace(record, model=name, model_parts=[own, *packs])
+        return replace(record, model=f"{number}.keras", model_parts=parts)
 
     def join(self, record: EvaluationRecord) -> None:
         """Write a model that is stored in parts as a plain file too, under its name."""
@@ -45,9 +47,9 @@ class ModelStore:
     def remove(self, trials: Collection[int], keep_models: int) -> None:
         """Remove all models of those trials, and the frozen weights that no other has."""
         records = [each for each in self._kept() if each.number in trials]
-        self._writer.remove_models(sorted({str(each.model) for each in records}), keep_models)
-        if parts := {name for each in records for name in each.model_parts}:
-            self._delete(parts - self._needed())
+        if records:  # It is noted first, so that a missing file is never taken for a lost one.
+            self._writer.add(ModelsRemoved(sorted({str(e.model) for e in records}), keep_models))
+            self._delete(_files_of(records) - _files_of(self._kept()))
 
     def tidy(self, joined: Collection[EvaluationRecord] | None = None) -> None:
         """Remove what a kill left between a file and its record, and what was trained again.
@@ -56,7 +58,7 @@ class ModelStore:
         """
         if not self._folder.is_dir():
             return
-        needed = self._needed()
+        needed = _files_of(self._kept())
         if joined is not None:
             in_parts = {each.model for each in self._kept() if each.model_parts}
             needed -= in_parts - {each.model for each in joined}
@@ -66,19 +68,15 @@ class ModelStore:
 
     def _write_frozen(self, frozen: Frozen) -> list[str]:
         """Write the weights that the run lacks, and return the files that hold them all."""
-        homes = self._homes = self._homes or self._find_homes()
+        packs = sorted(path.name for path in self._folder.glob("frozen-*.npz"))
+        homes = {digest: pack for pack in packs for digest in self._run.frozen_in(pack) or ()}
         if new := {digest: array for digest, array in frozen.items() if digest not in homes}:
             self.recurring_bytes += sum(array.nbytes for array in new.values()) if homes else 0
-            pack = pack_name(new)
+            pack = f"frozen-{hashlib.sha256(' '.join(sorted(new)).encode()).hexdigest()[:16]}.npz"
             self._writer.write_model_file(pack, partial(write_pack, new))
             self._run.packs[pack] = frozenset(new)
             homes.update(dict.fromkeys(new, pack))
         return sorted({homes[digest] for digest in frozen})
-
-    def _find_homes(self) -> dict[str, str]:
-        """For each frozen weight that the run has in a sound file, that file."""
-        packs = sorted({name for each in self._kept() for name in each.model_parts[1:]})
-        return {digest: pack for pack in packs for digest in self._run.frozen_in(pack) or ()}
 
     def _kept(self) -> list[EvaluationRecord]:
         """A trial that runs again keeps its old models until it has finished."""
@@ -86,12 +84,11 @@ class ModelStore:
         counted = (each for trial in run.trials.values() for each in trial.evaluations)
         return list(filter(run.keeps_model, (*counted, *run.evaluations.values())))
 
-    def _needed(self) -> set[str | None]:
-        return {name for each in self._kept() for name in (each.model, *each.model_parts)}
-
     def _delete(self, names: Iterable[str]) -> None:
         with reporting_disk_errors(self._run.path):
             for name in names:
                 remove(self._folder / name)
-                if self._run.packs.pop(name, None):
-                    self._homes = None
+
+
+def _files_of(records: Iterable[EvaluationRecord]) -> set[str]:
+    return {name for each in records for name in (str(each.model), *each.model_parts)}

@@ -20,6 +20,10 @@ EarlyStop = Literal["performance_target", "time_limit", "error"]
 Place = tuple[int, int]  # An evaluation's fold and repeat.
 
 
+class JournalEntry:
+    """A record that is a line of the journal."""
+
+
 @dataclass(frozen=True)
 class Header:
     """What a run is. Written once."""
@@ -36,7 +40,7 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Session:
+class Session(JournalEntry):
     """One call of `scan` on the run. The last one says how the run is shown."""
 
     params: dict[str, Any]
@@ -81,7 +85,7 @@ def _is_interval(stored: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Sample(JournalEntry):
     """The grid points that were drawn for one grid, limit and method."""
 
     drawn_for: str
@@ -89,14 +93,14 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class MutatedGlobals:
-    """Digests of the globals that the trials themselves changed, such as a counter."""
+class MutatedGlobals(JournalEntry):
+    """Further digests that the run accepts, such as a counter's before any trial raised it."""
 
     identity: dict[str, str]
 
 
 @dataclass(frozen=True)
-class FilesUsed:
+class FilesUsed(JournalEntry):
     """Files that evaluations read or wrote, under names that hold on another machine."""
 
     sizes: dict[str, int] = field(default_factory=dict)  # The files that were read.
@@ -162,7 +166,7 @@ def logged_epochs(epochs: Sequence[Mapping[str, float]]) -> dict[str, list[int]]
 
 
 @dataclass(frozen=True)
-class TrialStart:
+class TrialStart(JournalEntry):
     """A trial's number and point. It is stored before anything else of the trial."""
 
     number: int  # Its row in a table may have another.
@@ -171,7 +175,7 @@ class TrialStart:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluationRecord(Result):
+class EvaluationRecord(Result, JournalEntry):
     """A stored evaluation. It replaces any earlier one of its trial, purpose and place."""
 
     number: int  # Its trial's.
@@ -195,7 +199,7 @@ class EvaluationRecord(Result):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrialEnd:
+class TrialEnd(JournalEntry):
     """The end of a trial: which of its evaluations count. It replaces any earlier end."""
 
     number: int
@@ -211,7 +215,7 @@ class TrialEnd:
 
 
 @dataclass(frozen=True)
-class Confirmation:
+class Confirmation(JournalEntry):
     """The finalists of a scan, best first, as the columns of a table.
 
     One that failed or diverged has NaN as its mean, and comes last.
@@ -240,24 +244,13 @@ class Confirmation:
 
 
 @dataclass(frozen=True)
-class ModelsRemoved:
+class ModelsRemoved(JournalEntry):
     """Files in models/ that were deleted on purpose."""
 
     models: list[str]
     keep_models: int
 
 
-JournalEntry = (
-    Session
-    | Sample
-    | MutatedGlobals
-    | FilesUsed
-    | TrialStart
-    | EvaluationRecord
-    | TrialEnd
-    | Confirmation
-    | ModelsRemoved
-)
 KINDS: dict[str, type[JournalEntry]] = {
     "session": Session,
     "sample": Sample,
@@ -284,7 +277,7 @@ def to_json(record: Header | JournalEntry) -> dict[str, Any]:
 def from_json(kind: type[_Record], content: dict[str, Any]) -> _Record:
     """Raises ValueError, naming the field, if `content` is no such record."""
     arguments: dict[str, Any] = {}
-    for spec in fields(kind):
+    for spec in fields(kind):  # type: ignore[arg-type]
         if spec.name not in content:
             if spec.metadata or (spec.default is MISSING and spec.default_factory is MISSING):
                 raise ValueError(f"`{spec.name}` is missing")

@@ -1,17 +1,15 @@
 """Reading one run folder, and writing to it."""
 
 import errno
-import itertools
 import json
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.storage.drive import remove
 from tpu_magic.storage.journal import (
     append_to_journal,
     mend_journal,
@@ -20,7 +18,6 @@ from tpu_magic.storage.journal import (
 )
 from tpu_magic.storage.lock import WriterLock
 from tpu_magic.storage.migration import JournalMigration, migrated_header
-from tpu_magic.storage.model_parts import digests_in
 from tpu_magic.storage.records import (
     FORMAT,
     KINDS,
@@ -45,6 +42,7 @@ from tpu_magic.storage.trials import TrialRecord, sum_up
 HEADER = "run.json"
 JOURNAL = "journal.jsonl"
 MODELS = "models"
+_WAY_OUT = "pass `fresh=True` for a separate run. `tpu_magic.load` reads it meanwhile"
 
 
 @dataclass
@@ -65,8 +63,7 @@ class StoredRun:
     confirmation: Confirmation | None = None  # The last one, which later trials may have outdated.
     removed_models: dict[str, int] = field(default_factory=dict)  # With the `keep_models`.
     sound_bytes: int = 0  # The journal's, when it was read.
-    journal_format: int = FORMAT  # The format of its last lines.
-    model_names: set[str] = field(default_factory=set)  # All that were ever given out.
+    next_model: int = 0  # No record names a file of this number, or of a higher one.
     packs: dict[str, frozenset[str] | None] = field(default_factory=dict)  # For `frozen_in`.
 
     def add(self, entry: JournalEntry) -> None:
@@ -85,7 +82,8 @@ class StoredRun:
                 self.started[entry.number] = entry
             case EvaluationRecord():
                 self.evaluations[entry.number, entry.purpose, entry.place] = entry
-                self.model_names.update(filter(None, [entry.model]))
+                if entry.model:
+                    self.next_model = max(self.next_model, int(Path(entry.model).stem) + 1)
             case TrialEnd():
                 if self.session is None:
                     raise ValueError("a trial comes before any session")
@@ -154,7 +152,11 @@ class StoredRun:
     def frozen_in(self, pack: str) -> frozenset[str] | None:
         """The digests of a file's frozen weights, or None if it is lost. Each is read once."""
         if pack not in self.packs:
-            self.packs[pack] = digests_in(self.path / MODELS / pack)
+            self.packs[pack] = None
+            # zipfile has many errors for a file that is cut or spoilt.
+            with suppress(Exception), zipfile.ZipFile(self.path / MODELS / pack) as archive:
+                if archive.testzip() is None:
+                    self.packs[pack] = frozenset(Path(name).stem for name in archive.namelist())
         return self.packs[pack]
 
     def refit_of(self, trial: TrialRecord) -> EvaluationRecord | None:
@@ -171,20 +173,25 @@ class StoredRun:
 
 
 def read_header(path: Path) -> Header:
-    return _read_header(path)[0]
+    with _reading(path, HEADER):
+        stored = json.loads((path / HEADER).read_bytes())
+        if not isinstance(stored, dict):
+            raise ValueError("it is not a JSON object")
+        is_current = _checked_format(path, stored) == FORMAT
+        return from_json(Header, stored if is_current else migrated_header(stored))
 
 
 def read_run(path: Path) -> StoredRun:
     """Read a run without changing it. A scan may be writing to it."""
-    header, stored = _read_header(path)
-    run = StoredRun(path, header, journal_format=header.format)
-    migration = JournalMigration(stored) if header.format < FORMAT else None
+    run = StoredRun(path, read_header(path))
+    migration = JournalMigration(run.header.identity) if run.header.format < FORMAT else None
     with _reading(path, JOURNAL):
         lines, run.sound_bytes = read_journal(path / JOURNAL)
         for number, line in lines:
             try:
                 if line.keys() == {"format"}:  # The run went on here, under a later release.
-                    run.journal_format, migration = _checked_format(path, line), None
+                    _checked_format(path, line)
+                    migration = None
                     continue
                 for content in migration.records_of(line) if migration else [line]:
                     if (kind := KINDS.get(str(content.get("kind")))) is None:
@@ -193,16 +200,6 @@ def read_run(path: Path) -> StoredRun:
             except ValueError as error:
                 raise ValueError(f"in line {number}, {error}") from None
     return run
-
-
-def _read_header(path: Path) -> tuple[Header, dict[str, Any]]:
-    """The header, and the JSON that it was made from."""
-    with _reading(path, HEADER):
-        stored = json.loads((path / HEADER).read_bytes())
-        if not isinstance(stored, dict):
-            raise ValueError("it is not a JSON object")
-        is_current = _checked_format(path, stored) == FORMAT
-        return from_json(Header, stored if is_current else migrated_header(stored)), stored
 
 
 def _checked_format(path: Path, content: dict[str, Any]) -> int:
@@ -243,20 +240,6 @@ class RunWriter:
         for entry in entries:
             self.run.add(entry)
 
-    def remove_models(self, models: list[str], keep_models: int) -> None:
-        """Note it first, so that a missing file is never taken for a lost one."""
-        if new := [name for name in models if name not in self.run.removed_models]:
-            self.add(ModelsRemoved(new, keep_models))
-        with reporting_disk_errors(self.run.path):
-            for name in models:
-                remove(self.run.path / MODELS / name)
-
-    def write_model(self, content: bytes) -> str:
-        """Return its name. Store the record afterwards, so that none ever names half a file."""
-        name = self.new_model_name()
-        self.write_model_file(name, content)
-        return name
-
     def write_model_file(self, name: str, content: bytes | Callable[[Path], object]) -> None:
         """A file in models/ that is whole if it is there. `content` may write to a given path."""
         self._lock.check()
@@ -265,27 +248,16 @@ class RunWriter:
             folder.mkdir(exist_ok=True)
             replace_durably(folder / name, content, folder / f".{name}.partial")
 
-    def new_model_name(self) -> str:
-        run = self.run
-        names = (f"{number}.keras" for number in itertools.count(len(run.model_names)))
-        # A file may be there after a kill between model and record, or if lines were deleted.
-        free = (
-            name for name in names if name not in run.model_names and name not in run.removed_models
-        )
-        name = next(name for name in free if not (run.path / MODELS / name).exists())
-        run.model_names.add(name)
-        return name
-
 
 @contextmanager
 def writing(path: Path) -> Iterator[RunWriter]:
     """Be the run's only writer for a block."""
     with ExitStack() as stack:
         with reporting_disk_errors(path):
-            lock = stack.enter_context(WriterLock(path))
+            lock = stack.enter_context(WriterLock(path, "scan", _WAY_OUT))
             run = read_run(path)
             mend_journal(path / JOURNAL, run.sound_bytes)
-            if run.journal_format < FORMAT:
+            if run.header.format < FORMAT:
                 append_to_journal(path / JOURNAL, {"format": FORMAT})
         yield RunWriter(run, lock)
 

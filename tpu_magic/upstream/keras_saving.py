@@ -4,7 +4,7 @@ import io
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -30,15 +30,16 @@ LORA_ATTRIBUTES = ("_lora_enabled_layers", "_lora_rank")
 
 # Given a layer, its path in the file and the store of weights. Its block saves the layer.
 Visit = Callable[[Any, str, Any], AbstractContextManager[None]]
-Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
-_cached_once = cache(cache)
+# Called in place of a function, with that function and then its arguments.
+Wrapper = Callable[..., Any]
+_skipped = cache(lambda function, kind: function(kind))
 
 
 def file_content(model: Any) -> bytes:
     """What `model.save` would write. That method takes only a path."""
     content = io.BytesIO()
     # Keras means to cache these, yet builds a new layer, metric and optimizer for each it saves.
-    with without_importing_tensorflow(), _wrapping(_SKIPPED, _cached_once):
+    with without_importing_tensorflow(), _wrapping(_SKIPPED, _skipped):
         _SAVE.get()(model, content)
     return content.getvalue()
 
@@ -46,17 +47,13 @@ def file_content(model: Any) -> bytes:
 def visiting(visit: Visit) -> AbstractContextManager[None]:
     """Surround the saving of each layer, which includes that of the layers inside it."""
 
-    def wrap(save: Callable[..., Any]) -> Callable[..., Any]:
-        def saving(saveable: Any, weights_store: Any, assets_store: Any, **rest: Any) -> Any:
-            is_new = id(saveable) not in rest["visited_saveables"]
-            if not is_new or not isinstance(saveable, import_module("keras").Layer):
-                return save(saveable, weights_store, assets_store, **rest)
-            with visit(saveable, rest["inner_path"], weights_store):
-                return save(saveable, weights_store, assets_store, **rest)
+    def saving(save: Any, saveable: Any, weights_store: Any, assets_store: Any, **rest: Any) -> Any:
+        is_new = id(saveable) not in rest["visited_saveables"]
+        is_due = is_new and isinstance(saveable, import_module("keras").Layer)
+        with visit(saveable, rest["inner_path"], weights_store) if is_due else nullcontext():
+            return save(saveable, weights_store, assets_store, **rest)
 
-        return saving
-
-    return _wrapping(_SAVE_STATE, wrap)
+    return _wrapping(_SAVE_STATE, saving)
 
 
 def layers_by_path(model: Any) -> dict[str, Any]:
@@ -69,7 +66,7 @@ def layers_by_path(model: Any) -> dict[str, Any]:
 
     closed = _STORE.get()(io.BytesIO(), mode="w")
     closed.close()  # Keras writes nothing to it, and still walks the model.
-    with visiting(visit), _wrapping(_SKIPPED, _cached_once):
+    with visiting(visit), _wrapping(_SKIPPED, _skipped):
         _SAVE_STATE.get()(model, closed, None, inner_path="", visited_saveables=set())
     return layers
 
@@ -96,12 +93,12 @@ def arguments_of(layer: Any) -> dict[str, Any]:
     return {} if noted is None else dict(noted.config)
 
 
-def wrapping_names(wrap: Wrap) -> AbstractContextManager[None]:
+def naming(wrap: Wrapper) -> AbstractContextManager[None]:
     """Wrap the function that gives a class or a function its name in a file."""
     return _wrapping(_NAME_OF, wrap)
 
 
-def wrapping_lambdas(wrap: Wrap) -> AbstractContextManager[None]:
+def dumping(wrap: Wrapper) -> AbstractContextManager[None]:
     """Wrap the function that turns a lambda into its code, defaults and closure."""
     return _wrapping(_DUMP, wrap)
 
@@ -116,8 +113,8 @@ def without_importing_tensorflow() -> AbstractContextManager[None]:
     return patched(lazy, _IS_THERE.name, False)
 
 
-def _wrapping(private: PrivateName, wrap: Wrap) -> AbstractContextManager[None]:
+def _wrapping(private: PrivateName, wrap: Wrapper) -> AbstractContextManager[None]:
     function = private.get()
     if function is None:
         return nullcontext()
-    return patched(import_module(private.home), private.name, wrap(function))
+    return patched(import_module(private.home), private.name, partial(wrap, function))
