@@ -8,7 +8,7 @@ import pytest
 from support.fitting import assert_close, classifier, on, outcome, rows_of
 
 from tpu_magic.common.process import process_state
-from tpu_magic.fitting import loops, scoring, single_batches
+from tpu_magic.fitting import loops, scoring
 from tpu_magic.fitting.engine import all_variables
 from tpu_magic.fitting.model_key import model_key
 
@@ -22,13 +22,13 @@ def _nothing_said_or_traced(monkeypatch):
     monkeypatch.setitem(process_state(), "JAX steps", {})
 
 
-@pytest.mark.parametrize(("name", "ours"), (OURS | single_batches.METHODS).items())
+@pytest.mark.parametrize(("name", "ours"), OURS.items())
 def test_the_hook_takes_each_of_keras_s_arguments_with_its_default(name, ours):
     def arguments(function):
         return [
             (each.name, each.default)
             for each in inspect.signature(function).parameters.values()
-            if each.name not in ("self", "original", "scope", "model", "kwargs")
+            if each.name not in ("self", "scope", "model", "kwargs")
             and not each.name.startswith("_")
         ]
 

@@ -1,4 +1,4 @@
-"""The fast path of `predict` on TensorFlow, against plain Keras."""
+"""`predict` on TensorFlow, against plain Keras."""
 
 import keras
 import pytest
@@ -7,31 +7,15 @@ from support.fitting import assert_close, classifier, on, rows_of, seeded
 pytestmark = pytest.mark.tensorflow
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """The number of batches in each call of the loop."""
-    from tpu_magic.fitting.on_tensorflow import predicting
-
-    counts, make = [], predicting._loop
-
-    def counting(*arguments):
-        loop = make(*arguments)
-        return lambda *stacks: counts.append(len(stacks[0])) or loop(*stacks)
-
-    monkeypatch.setattr(predicting, "_loop", counting)
-    return counts
-
-
 @pytest.mark.parametrize("size", [6, 4])  # Three replicas divide only the first.
-def test_many_batches_take_few_calls(replicas, size, calls):
-    x = rows_of(size * 300 + 1)[0]
+def test_batches_of_any_size_give_keras_s_outputs(replicas, size):
+    x = rows_of(size * 3 + 1)[0]
     expected = classifier().predict(x, len(x), verbose=0)
     with on(replicas):
         assert_close(classifier().predict(x, size, verbose=0), expected)
-    assert calls == [256, 43]
 
 
-def test_state_batch_statistics_and_outputs_of_any_length_are_those_of_keras(calls):
+def test_state_batch_statistics_and_outputs_of_any_length_are_those_of_keras():
     class Odd(keras.Model):
         def __init__(self):
             super().__init__()
@@ -51,4 +35,3 @@ def test_state_batch_statistics_and_outputs_of_any_length_are_those_of_keras(cal
     expected = result()
     with on(1):
         assert_close(result(), expected)
-    assert calls == [119]

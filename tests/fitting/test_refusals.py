@@ -9,7 +9,7 @@ import pytest
 from support.fitting import classifier, on, rows_of, runtime_of, steps_taken
 
 from tpu_magic import TpuMagicError
-from tpu_magic.data.inspection import refuse_wrapping
+from tpu_magic.data.device_types import refuse_wrapping
 from tpu_magic.data.table import Table
 from tpu_magic.fitting import safe_fitting
 
@@ -40,7 +40,7 @@ CASES = [
     ),
     ({"x": np.ma.masked_less(X, 0)}, r"`x` has masked values.*filled"),
     ({"x": [[1.0] * 4, [1.0]] * 12}, r"rows of `x` differ in length.*Pad"),
-    ({"y": Y[:20]}, r"`x` has 24 rows, `y` has 20 rows"),
+    ({"y": Y[:20]}, r"`x` has 24 rows and `y` has 20 rows"),
     ({"x": {"u": X, "v": X[:3]}}, r"`x\['v'\]` has 3 rows"),
     ({"sample_weight": WEIGHTS[:2]}, r"`sample_weight` has 2 rows"),
     ({"x": X[:0], "y": Y[:0]}, r"`x` has no rows"),

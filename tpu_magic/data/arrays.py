@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.words import counted
+from tpu_magic.common.words import counted, listed
 from tpu_magic.data.kinds import SHAPELESS_TENSORS
 
 SLAB_BYTES = 1 << 24
@@ -66,6 +66,16 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return None if value is None else function(value)
 
 
+def nested_like(nest: Any, arrays: Iterable[Any]) -> Any:
+    """The inverse of `leaves`: `arrays`, in the places of those of `nest`."""
+    flat = iter(arrays)
+    return map_leaves(lambda _: next(flat), nest)
+
+
+def rows_of(nest: Any) -> int:
+    return int(leaves(nest)[0].shape[0])
+
+
 def count_rows(named: Mapping[str, Any]) -> int:
     """The number of rows that all arrays of the named nests share."""
     lengths = {}
@@ -75,8 +85,11 @@ def count_rows(named: Mapping[str, Any]) -> int:
                 raise TpuMagicError(f"`{name}` is a single value. Pass one row for each sample.")
             lengths[name] = array.shape[0]
     if len(set(lengths.values())) > 1:
-        found = ", ".join(f"`{name}` has {counted(n, 'row')}" for name, n in lengths.items())
-        raise TpuMagicError(f"The lengths differ: {found}. Pass one row of each for each sample.")
+        found = listed([f"`{name}` has {counted(n, 'row')}" for name, n in lengths.items()])
+        raise TpuMagicError(
+            f"The lengths differ: {found}. Pass the same rows in each. A list of arrays means "
+            "several inputs or outputs; `np.stack` makes one array of a list of rows."
+        )
     rows = next(iter(lengths.values()), 0)
     if not rows:
         raise TpuMagicError(f"`{next(iter(named))}` has no rows. Pass at least one.")

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
-from tpu_magic.data.arrays import is_sparse, leaves, map_leaves, named_leaves
+from tpu_magic.data.arrays import count_rows, is_sparse, leaves, map_leaves, named_leaves, rows_of
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.subsets import take_rows
@@ -93,7 +93,7 @@ class ScanData:
 
     @property
     def rows(self) -> int:
-        return int(next(named_leaves(self.x, "x"))[1].shape[0])
+        return rows_of(self.x)
 
     def require_room(self, rows: int) -> None:
         """For a copy of that many rows. Windows and memory maps can be far larger than memory."""
@@ -158,7 +158,9 @@ class Splits:
         self.folds = list(folds)  # Empty where the user has divided the data.
         self._all = [*folds, *fresh]
         self.fresh = range(len(folds), len(self._all))
-        self._taken: LRUCache[int, Arguments] | None = None
+        # `size` is what arrays, frames and sparse matrices have in common.
+        size = 4 * sum(int(part.size) for part in leaves((data.x, data.y))) if self._all else 0
+        self._taken: LRUCache[int, Arguments] = LRUCache(max(1, _COPIED_BYTES // max(1, size)))
 
     def arguments(self, split: int) -> Arguments:
         """x_train, y_train, x_val and y_val."""
@@ -167,8 +169,6 @@ class Splits:
             return self._all_rows
         if not self._all:
             return x, y, self.data.x_val, self.data.y_val
-        if self._taken is None:
-            self._taken = LRUCache(max(1, _COPIED_BYTES // _size_of((x, y))))
         if split not in self._taken:
             fit, score = self._all[split].training, self._all[split].validation
             self._taken[split] = _take(x, fit), _take(y, fit), _take(x, score), _take(y, score)
@@ -248,20 +248,7 @@ def _pair(x: Any, y: Any, suffix: str, multi_input: bool) -> tuple[Any, Any, int
         return x, None, None
     x = _as_tables(x, x_name, multi_input)
     y = None if y is None else _as_tables(y, y_name, several=False)
-    lengths = {
-        name: part.shape[0] for name, part in (*named_leaves(x, x_name), *named_leaves(y, y_name))
-    }
-    (first, rows), *others = lengths.items()
-    for name, length in others:
-        if length != rows:
-            raise TpuMagicError(
-                f"`{first}` has {counted(rows, 'row')} and `{name}` has {length:,}. Pass the same "
-                "rows in each. A list of arrays means several inputs or outputs; `np.stack` makes "
-                "one array of a list of rows."
-            )
-    if rows == 0:
-        raise TpuMagicError(f"`{x_name}` has no rows. Pass at least one.")
-    return x, y, rows
+    return x, y, count_rows({x_name: x, y_name: y})
 
 
 def _as_tables(value: Any, name: str, several: bool) -> Any:
@@ -318,8 +305,3 @@ def _end_to_end(one: Any, other: Any, rows: slice) -> Any:
 
         return sparse.vstack([one[rows], other[rows]], format="csr")
     return np.concatenate([one[rows], other[rows]])
-
-
-def _size_of(nest: Any) -> int:
-    """In bytes, roughly: `size` is what arrays, frames and sparse matrices have in common."""
-    return max(1, 4 * sum(int(part.size) for _, part in named_leaves(nest, "")))

@@ -3,7 +3,6 @@
 import itertools
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from operator import methodcaller
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -11,12 +10,10 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import keras
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import as_arrays, count_rows, leaves, map_leaves, named_leaves
-from tpu_magic.data.device_types import for_device
-from tpu_magic.data.inspection import warn_of_nan
+from tpu_magic.data.arrays import as_arrays, count_rows, leaves, map_leaves
 from tpu_magic.data.kinds import is_tf_dataset, only_describes
 from tpu_magic.data.table import PARTS, Batch, pack
-from tpu_magic.upstream.keras_adapters import PyDatasetReader
+from tpu_magic.upstream.keras_trainer import ADAPTER, BEGIN_EPOCH, END_EPOCH, ITEMS
 
 
 class Stream:
@@ -32,7 +29,7 @@ class Stream:
     def __init__(self, given: Any, name: str) -> None:
         self.given = given
         self.name = name
-        self._labels = [f"{part} in a batch of {name}" for part in PARTS]
+        self.labels = tuple(f"{part} in a batch of {name}" for part in PARTS)
         self._first: Batch | None = None
 
     @property
@@ -57,28 +54,17 @@ class Stream:
             self.bare = not isinstance(item, tuple | list)
         return self._first
 
-    def for_devices(self, batch: Batch) -> Batch:
-        """Some of its rows, with their values checked, in the device's types."""
-        ready = {}
-        for label, nest in zip(self._labels, batch, strict=False):
-            for name, array in named_leaves(nest, label):
-                ready[id(array)] = for_device(array, name)
-                warn_of_nan(ready[id(array)], self.name)
-        return tuple(map_leaves(lambda array: ready[id(array)], batch))
+    def begin_epoch(self) -> None:
+        """Call its hook, and start its workers, if it has those."""
 
-    @contextmanager
-    def epoch(self) -> Iterator[None]:
-        """The block in which it is read, and in which any workers run."""
-        yield
+    def end_epoch(self) -> None:
+        """Stop its workers, and call its hook."""
 
     def skip_epoch(self) -> None:
         """Let an epoch go by unread."""
 
     def read_ahead(self, batches: int) -> None:
         """Let its own threads, if it has any, prepare that many from the next pass on."""
-
-    def rewind(self) -> None:
-        """Prepare for a new pass in the middle of an epoch."""
 
     def _items(self) -> Iterator[Any]:
         return iter(self.given)
@@ -92,7 +78,7 @@ class Stream:
         may_be_text = (keras.config.backend() == "tensorflow", False, False)
         named = {
             label: map_leaves(_own, as_arrays(map_leaves(_readable, part), label, text=text))
-            for label, part, text in zip(self._labels, parts, may_be_text, strict=True)
+            for label, part, text in zip(self.labels, parts, may_be_text, strict=True)
         }
         count_rows(named)
         return pack(*named.values())
@@ -117,23 +103,6 @@ def _own(array: Any) -> Any:
     return array.toarray() if hasattr(array, "toarray") else array.copy()
 
 
-class _Peekable(Iterator[Any]):
-    def __init__(self, iterator: Iterator[Any]) -> None:
-        self._iterator = iterator
-        self._unread: list[Any] = []
-
-    def __next__(self) -> Any:
-        return self._unread.pop() if self._unread else next(self._iterator)
-
-    def peek(self) -> Any:
-        self._unread = self._unread or list(itertools.islice(self._iterator, 1))
-        return next(iter(self._unread), None)
-
-
-# By the iterator's id. A trial that waits for its turn must take no batch from the one that reads.
-_peekables: WeakValueDictionary[int, _Peekable] = WeakValueDictionary()
-
-
 class IteratorStream(Stream):
     """A generator, or anything else that can be read only once."""
 
@@ -141,24 +110,28 @@ class IteratorStream(Stream):
 
     def __init__(self, given: Iterator[Any], name: str) -> None:
         super().__init__(given, name)
-        self._rest = _peekables.setdefault(id(given), _Peekable(given))
+        self._rest = given
 
     def _items(self) -> Iterator[Any]:
         return self._rest
 
     def _first_item(self) -> Any:
-        return self._rest.peek()
+        first = list(itertools.islice(self._rest, 1))
+        self._rest = itertools.chain(first, self._rest)
+        return next(iter(first), None)
 
 
 class PyDatasetStream(Stream):
+    """Keras's own adapter reads it, which has the workers, the shuffling and the epoch hooks."""
+
     def __init__(self, given: keras.utils.PyDataset, name: str, shuffle: bool) -> None:
         super().__init__(given, name)
-        self._reader = PyDatasetReader(given, shuffle)
+        self._adapter = ADAPTER.get()(given, shuffle=shuffle)
         self.endless, self.shuffles = self.length is None, shuffle
 
     @property
     def length(self) -> int | None:  # type: ignore[override]
-        return self._reader.length
+        return self.given.num_batches
 
     @property
     def is_exclusive(self) -> bool:
@@ -166,25 +139,19 @@ class PyDatasetStream(Stream):
         hooks = self.given.on_epoch_begin, self.given.on_epoch_end
         return any(getattr(hook, "__func__", None) not in plain for hook in hooks)
 
-    @contextmanager
-    def epoch(self) -> Iterator[None]:
-        self._reader.begin_epoch()
-        try:
-            yield
-        finally:
-            self._reader.end_epoch()
+    def begin_epoch(self) -> None:
+        BEGIN_EPOCH.of(self._adapter)()
+
+    def end_epoch(self) -> None:
+        END_EPOCH.of(self._adapter)()
 
     def skip_epoch(self) -> None:
         """It may count its epochs, to reshuffle or to follow a schedule."""
         self.given.on_epoch_begin()
         self.given.on_epoch_end()
 
-    def rewind(self) -> None:
-        self._reader.end_epoch()
-        self._reader.begin_epoch()
-
     def _items(self) -> Iterator[Any]:
-        return self._reader.items()
+        return iter(ITEMS.of(self._adapter)())
 
     def _first_item(self) -> Any:
         return None if self.length == 0 else self.given[0]
@@ -252,6 +219,10 @@ class DatasetStream(Stream):
         return super()._arrays(item)
 
 
+# By the iterator's id. A trial that waits for its turn must take no batch from the one that reads.
+_iterators: WeakValueDictionary[int, IteratorStream] = WeakValueDictionary()
+
+
 def open_stream(given: Any, name: str, *, shuffle: bool = False) -> Stream:
     if isinstance(given, keras.utils.PyDataset):
         return PyDatasetStream(given, name, shuffle)
@@ -262,4 +233,6 @@ def open_stream(given: Any, name: str, *, shuffle: bool = False) -> Stream:
             f"`{name}` is a {type(given).__name__}, which holds no batches. If it is a generator "
             "function, call it."
         )
-    return IteratorStream(given, name) if isinstance(given, Iterator) else Stream(given, name)
+    if isinstance(given, Iterator):
+        return _iterators.setdefault(id(given), IteratorStream(given, name))
+    return Stream(given, name)

@@ -3,18 +3,26 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import as_arrays, count_rows, leaves, map_leaves, named_leaves
-from tpu_magic.data.device_types import device_dtype, for_device
+from tpu_magic.common.notices import notify
+from tpu_magic.data.arrays import (
+    as_arrays,
+    count_rows,
+    leaves,
+    map_leaves,
+    named_leaves,
+    nested_like,
+)
+from tpu_magic.data.device_types import device_dtype, for_device, has_nan
 from tpu_magic.data.digest import digest_of
-from tpu_magic.data.inspection import warn_of_nan
-from tpu_magic.data.time_series import folded
 
 Batch = tuple[Any, ...]  # (x,), (x, y) or (x, y, sample_weight), each a nest of arrays.
 PARTS = ("x", "y", "sample_weight")
@@ -37,9 +45,16 @@ class Table:
             for place, (name, value) in enumerate(named.items())
         }
         table = cls(pack(*named.values()), count_rows(named), tuple(named))
-        for name, array in table.named_arrays():
-            warn_of_nan(array, name)
+        table.warn_of_nan()
         return table
+
+    def warn_of_nan(self) -> None:
+        for name, array in self.named_arrays():
+            if has_nan(array):
+                notify(
+                    f"`{name}` contains NaN, which makes the loss NaN unless the model masks it. "
+                    "Fill in or remove those values."
+                )
 
     def named_arrays(self) -> Iterator[tuple[str, Any]]:
         """Each array, with the expression that selects it."""
@@ -53,7 +68,8 @@ class Table:
 
     def take(self, rows: NDArray[np.integer] | slice) -> Batch:
         """A batch of the given rows, in the device's types."""
-        return tuple(map_leaves(lambda array: for_device(array[rows], "data"), self.arrays))
+        taken = (for_device(array[rows], name) for name, array in self.named_arrays())
+        return nested_like(self.arrays, taken)
 
     def split(self, fraction: float) -> tuple["Table", "Table"]:
         """Training and validation rows, cut where Keras's `validation_split` cuts."""
@@ -73,10 +89,34 @@ class Table:
         return digest_of(((layout, array) for array in leaves(self.arrays)), xxhash.xxh3_128)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (map_leaves(folded, self.arrays), self.rows, self.names)
+        return Table, (map_leaves(_folded, self.arrays), self.rows, self.names)
 
 
 def pack(x: Any, y: Any = None, weights: Any = None) -> Batch:
     if weights is not None:
         return x, y, weights
     return (x,) if y is None else (x, y)
+
+
+def _folded(array: Any) -> Any:
+    """For pickling: windows, shaped (windows, length, ...), as the series that they are views of.
+
+    NumPy would write every element, which makes `length` copies of the series.
+    """
+    if not isinstance(array, np.ndarray) or array.ndim < 2 or not array.strides[1]:
+        return array
+    stride, rest = divmod(array.strides[0], array.strides[1])
+    return array if rest or not 0 < stride < array.shape[1] else _Windows(array, stride)
+
+
+@dataclass
+class _Windows:
+    array: NDArray[Any]
+    stride: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        count, length, *step = self.array.shape
+        shape = ((count - 1) * self.stride + length, *step)
+        series = as_strided(self.array, shape, self.array.strides[1:]).copy()
+        strides = (self.stride * series.strides[0], *series.strides)
+        return partial(as_strided, writeable=False), (series, self.array.shape, strides)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided, sliding_window_view
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
@@ -44,35 +44,6 @@ def windows(
     y = steps[length + horizon - 1 :: stride]
     y.flags.writeable = False
     return x, y
-
-
-def folded(array: Any) -> Any:
-    """For pickling: windows, shaped (windows, length, ...), as the series that they are views of.
-
-    NumPy would write every element, which makes `length` copies of the series.
-    """
-    if not isinstance(array, np.ndarray) or array.ndim < 2 or not array.strides[1]:
-        return array
-    stride, rest = divmod(array.strides[0], array.strides[1])
-    if rest or not 0 < stride < array.shape[1]:
-        return array
-    steps = (len(array) - 1) * stride + array.shape[1]
-    series = as_strided(array, (steps, *array.shape[2:]), array.strides[1:], writeable=False)
-    return _Folded(np.ascontiguousarray(series), stride, array.shape)
-
-
-class _Folded:
-    """Pickles as a series, and unpickles as windows over it."""
-
-    def __init__(self, series: NDArray[Any], stride: int, shape: tuple[int, ...]) -> None:
-        self.arguments = (series, stride, shape)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unfold, self.arguments
-
-
-def _unfold(series: NDArray[Any], stride: int, shape: tuple[int, ...]) -> NDArray[Any]:
-    return as_strided(series, shape, (stride * series.strides[0], *series.strides), writeable=False)
 
 
 def _as_steps(series: ArrayLike) -> NDArray[Any]:

@@ -26,7 +26,7 @@ def _build_from_known_output(model: Any, batch: Batch) -> None:
         return
     y_true = keras.KerasTensor(y.shape, keras.backend.standardize_dtype(y.dtype))
     y_pred = keras.KerasTensor((y.shape[0], *output.shape[1:]), output.dtype)
-    metrics, loss = keras_trainer.compiled_metrics(model), keras_trainer.compiled_loss(model)
+    metrics, loss = keras_trainer.COMPILED_METRICS.of(model), keras_trainer.COMPILED_LOSS.of(model)
     if metrics is not None and not metrics.built:
         given = keras_trainer.given_metrics(metrics)
         if given is None or not all(map(_is_plain_mean, keras.tree.flatten(given))):

@@ -13,6 +13,7 @@ from tpu_magic.data.batches import Batches
 from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.streams import Stream, open_stream
 from tpu_magic.data.table import PARTS, Table
+from tpu_magic.fitting.engine import FitScope
 from tpu_magic.fitting.stream_batches import StreamBatches
 from tpu_magic.fitting.table_batches import TableBatches
 from tpu_magic.fitting.tables import read_table, with_class_weights
@@ -33,26 +34,40 @@ class Input:
     prepared: "Prepared | None" = None
 
 
-def as_arguments(validation_data: Any) -> dict[str, Any]:
-    """x, y and the sample weights, untouched, as arguments of `evaluate`."""
+def validation_parts(validation_data: Any) -> tuple[Any, ...]:
+    """x, y and the sample weights, untouched."""
     parts = validation_data if isinstance(validation_data, list | tuple) else (validation_data,)
     if not 1 <= len(parts) <= 3:
         raise TpuMagicError(
             f"`validation_data` has {len(parts)} parts. Pass (x, y) or (x, y, sample_weight)."
         )
-    return dict(zip(PARTS, (*parts, None, None), strict=False))
+    return (*parts, None, None)[:3]
 
 
-def read_input(model: Any, x: Any, y: Any, sample_weight: Any) -> Input:
-    return _read(model, {"x": x, "y": y, "sample_weight": sample_weight}, "x")
+def read_input(scope: FitScope, model: Any, *parts: Any, name: str = "x") -> Input:
+    """Check x, y and the sample weights, or the parts of the argument `name`."""
+    x, names = parts[0], PARTS if name == "x" else [f"{name}[{place}]" for place in range(3)]
+    named = dict(zip(names, parts, strict=False))
+    if not is_stream(x):
+        return Input(read_table(model, named), name)
+    for other, value in list(named.items())[1:]:
+        if value is not None:
+            raise TpuMagicError(
+                f"`{names[0]}` is a stream, so `{other}` must be None. Put it in the batches."
+            )
+    if is_tf_dataset(x):
+        from tpu_magic.data.pipelines import undistributed
+        from tpu_magic.fitting.preprocessing import prepared_rows
 
-
-def read_validation(model: Any, validation_data: Any) -> Input:
-    name = "validation_data"
-    parts = as_arguments(validation_data).values()
-    if not isinstance(validation_data, list | tuple):
-        return _read(model, dict(zip((name, *PARTS[1:]), parts, strict=True)), name)
-    return _read(model, {f"{name}[{place}]": part for place, part in enumerate(parts)}, name)
+        x = undistributed(x, name)
+        if prepared := prepared_rows(model, x):
+            return _prepared_input(model, prepared, name)
+    elif scope.remote:
+        raise TpuMagicError(
+            f"`{name}` is a generator or PyDataset, and a remote TPU node cannot run Python. "
+            "Pass arrays, or a tf.data set that reads from Cloud Storage."
+        )
+    return Input(x, name)
 
 
 def prepared_validation(model: Any, training: Input, validation_data: Any) -> Input | None:
@@ -85,12 +100,11 @@ def training_feed(
     shuffle: bool | str,
     class_weight: Mapping[Any, float] | None,
     is_watched: bool,
-    remote: bool,
 ) -> Batches:
     steps = _step_count("steps_per_epoch", steps)
     if not isinstance(source.data, Table):
         stream = open_stream(source.data, source.name, shuffle=bool(shuffle))
-        _check_stream(stream, "steps_per_epoch", steps, epochs, remote)
+        _check_stream(stream, "steps_per_epoch", steps, epochs)
         return StreamBatches(
             stream, steps, epochs, class_weight=class_weight, continues=True, is_watched=is_watched
         )
@@ -104,7 +118,7 @@ def training_feed(
 
 
 def scoring_feed(
-    source: Input, *, batch_size: Any, steps: Any, passes: int, remote: bool, steps_name: str
+    source: Input, batch_size: Any, steps: Any, passes: int = 1, steps_name: str = "steps"
 ) -> Batches:
     steps = _step_count(steps_name, steps)
     data = source.data
@@ -116,34 +130,8 @@ def scoring_feed(
 
         data, steps = with_all_rows(data, steps, source.name)
     stream = open_stream(data, source.name)
-    _check_stream(stream, steps_name, steps, passes, remote)
+    _check_stream(stream, steps_name, steps, passes)
     return StreamBatches(stream, steps, passes)
-
-
-def single_pass(source: Input, batch_size: Any, steps: Any, remote: bool) -> Batches:
-    """The feed of `evaluate` or `predict`."""
-    return scoring_feed(
-        source, batch_size=batch_size, steps=steps, passes=1, remote=remote, steps_name="steps"
-    )
-
-
-def _read(model: Any, named: dict[str, Any], name: str) -> Input:
-    (x_name, x), *others = named.items()
-    if not is_stream(x):
-        return Input(read_table(model, named), name)
-    for other, value in others:
-        if value is not None:
-            raise TpuMagicError(
-                f"`{x_name}` is a stream, so `{other}` must be None. Put it in the batches."
-            )
-    if is_tf_dataset(x):
-        from tpu_magic.data.pipelines import undistributed
-        from tpu_magic.fitting.preprocessing import prepared_rows
-
-        x = undistributed(x, name)
-        if prepared := prepared_rows(model, x):
-            return _prepared_input(model, prepared, name)
-    return Input(x, name)
 
 
 def _prepared_input(model: Any, prepared: "Prepared", name: str) -> Input:
@@ -151,14 +139,7 @@ def _prepared_input(model: Any, prepared: "Prepared", name: str) -> Input:
     return Input(read_table(model, dict(named)), name, prepared)
 
 
-def _check_stream(
-    stream: Stream, steps_name: str, steps: int | None, passes: int, remote: bool
-) -> None:
-    if remote and not is_tf_dataset(stream.given):
-        raise TpuMagicError(
-            f"`{stream.name}` is a generator or PyDataset, and a remote TPU node cannot run "
-            "Python. Pass arrays, or a tf.data set that reads from Cloud Storage."
-        )
+def _check_stream(stream: Stream, steps_name: str, steps: int | None, passes: int) -> None:
     if stream.endless and not steps:
         raise TpuMagicError(f"`{stream.name}` never ends. Pass `{steps_name}`.")
     if not stream.restartable and not steps and passes > 1:

@@ -12,29 +12,26 @@ import keras
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import wrapped
 from tpu_magic.common.words import counted
-from tpu_magic.fitting import (
-    ignored_decay,
-    layer_metrics,
-    loops,
-    scoring,
-    short_batches,
-    single_batches,
-)
+from tpu_magic.data.table import PARTS
+from tpu_magic.fitting import ignored_decay, layer_metrics, loops, scoring, short_batches
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import FitScope
+from tpu_magic.fitting.tables import read_table, with_class_weights
+from tpu_magic.upstream.keras_trainer import assert_compiled
 
 _METHODS: dict[str, Callable[..., Any]] = {
     "fit": loops.fit,
     "evaluate": scoring.evaluate,
     "predict": scoring.predict,
 }
+_ON_BATCH = {"train_on_batch": "train", "test_on_batch": "test", "predict_on_batch": "predict"}
 _open_scopes: list[FitScope] = []
 
 
 @contextmanager
 def hooked(strategy: Any, remote: bool) -> Iterator[None]:
     with ExitStack() as stack:
-        for name in (*_METHODS, *single_batches.METHODS):
+        for name in (*_METHODS, *_ON_BATCH):
             stack.enter_context(wrapped(keras.Model, name, functools.partial(_method, name)))
         stack.enter_context(short_batches.allowed())
         stack.enter_context(ignored_decay.noted())
@@ -57,7 +54,7 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
 
 
 def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    loop = _METHODS.get(name) or functools.partial(single_batches.METHODS[name], original)
+    loop = _METHODS.get(name) or functools.partial(_on_batch, _ON_BATCH[name], original)
     names = list(inspect.signature(original).parameters)[1:]
 
     @functools.wraps(original)
@@ -67,14 +64,34 @@ def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
             if scope.thread == threading.get_ident():
                 arguments = dict(zip(names, args, strict=False)) | kwargs
                 current_context().observer.on_call(name, model, arguments)
-                if name in single_batches.METHODS:
-                    scope.unshare(model)
                 return loop(scope, model, *args, **kwargs)
         if scopes and name in ("fit", "train_on_batch"):
             _tell_of_threads(scopes[0])
         return original(model, *args, **kwargs)
 
     return method
+
+
+def _on_batch(
+    phase: str, original: Callable[..., Any], scope: FitScope, model: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """`train_on_batch` and its relatives: one batch, of any size, as it is.
+
+    Keras's own methods do the work, because releases differ in whether they reset the metrics. On
+    one device they need no help.
+    """
+    scope.unshare(model)
+    if scope.replicas == 1:
+        return original(model, *args, **kwargs)
+    options = inspect.signature(original).bind(model, *args, **kwargs).arguments
+    del options["self"]
+    batch = read_table(model, {part: options.pop(part, None) for part in PARTS}).take(slice(None))
+    if class_weight := options.pop("class_weight", None):
+        batch = with_class_weights(batch, class_weight)
+    if phase != "predict":
+        assert_compiled(model, f"{phase}_on_batch")
+    method = functools.partial(original, model, **options)
+    return scope.engine_for(model).single_batch(phase, batch, method)
 
 
 def _tell_of_threads(scope: FitScope) -> None:

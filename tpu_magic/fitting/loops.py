@@ -11,6 +11,7 @@ import keras
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.notices import notify, saying_once
 from tpu_magic.data.batches import Batches
+from tpu_magic.data.table import PARTS
 from tpu_magic.fitting import feeds
 from tpu_magic.fitting.callbacks import as_list, callback_list, runs_users_code
 from tpu_magic.fitting.context import RunningFit, current_context
@@ -47,7 +48,7 @@ def fit(
     with ExitStack() as stack:
         stack.enter_context(saying_once())
         engine = scope.engine_for(model)
-        source, held_out = feeds.read_input(model, x, y, sample_weight), None
+        source, held_out = feeds.read_input(scope, model, x, y, sample_weight), None
         if validation_data is None and validation_split:
             rest, held_out = feeds.split_input(source, validation_split)
             source = source if context.trains_on_all else rest
@@ -66,31 +67,29 @@ def fit(
             shuffle=shuffle,
             class_weight=class_weight,
             is_watched=is_watched,
-            remote=scope.remote,
         )
         fed: dict[Phase, Batches] = {"train": stack.enter_context(closing(training))}
         validation_batch_size = validation_batch_size or batch_size
 
-        @cache
-        def validation_feed() -> Batches:
-            scoring = feeds.scoring_feed(
-                held_out or feeds.read_validation(model, validation_data),
-                batch_size=validation_batch_size,
-                steps=validation_steps,
-                passes=_due_count(range(initial_epoch, epochs), validation_freq),
-                remote=scope.remote,
-                steps_name="validation_steps",
-            )
-            return stack.enter_context(closing(scoring))
-
         own, arguments = None, None
         if validation_data is not None:
-            arguments = feeds.as_arguments(validation_data)
+            parts = feeds.validation_parts(validation_data)
+            arguments = dict(zip(PARTS, parts, strict=True))
             arguments |= {"batch_size": validation_batch_size, "steps": validation_steps}
-        if arguments and is_own:
-            own = OwnValidation(model, engine, arguments, validation_feed)
-        elif arguments:
-            fed["test"] = validation_feed()
+            count = _due_count(range(initial_epoch, epochs), validation_freq)
+
+            @cache
+            def validation_feed() -> Batches:
+                rows = held_out or feeds.read_input(scope, model, *parts, name="validation_data")
+                scoring = feeds.scoring_feed(
+                    rows, validation_batch_size, validation_steps, count, "validation_steps"
+                )
+                return stack.enter_context(closing(scoring))
+
+            if is_own:
+                own = OwnValidation(model, engine, arguments, validation_feed)
+            else:
+                fed["test"] = validation_feed()
 
         stack.enter_context(engine.session())
         stack.enter_context(steps_fed_as_in_keras(model, fed))

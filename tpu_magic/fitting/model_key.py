@@ -54,6 +54,9 @@ _GO_BY_PATHS = frozenset({"Muon", "MultiOptimizer", "OptimizerMap", "DTypePolicy
 # Keras wraps these methods for each instance. They only build.
 _WRAPPED = frozenset({"build", "quantize"})
 
+# Copies of Keras's modules as they were when last checked. Comparing is far quicker than checking.
+_checked_modules: list[dict[str, Any]] = []
+
 
 class _Opaque(Exception):
     """The walk met something whose behaviour it cannot know."""
@@ -71,10 +74,9 @@ def model_key(model: Any, variables: Sequence[Any]) -> Hashable | None:
             inform,
         )
         return None
-    if _is_keras_patched():
-        return None
     walk = _Walk(variables)
     try:
+        _check_modules()
         walk.visit(model)
     except Exception:  # Mostly `_Opaque`. Whatever else stops the walk, a trace can tell.
         return None
@@ -230,12 +232,16 @@ def _is_keras_module(value: Any) -> bool:
     return type(value) is types.ModuleType and value.__name__.startswith("keras.")
 
 
-def _is_keras_patched() -> bool:
-    """Whether a function in one of Keras's modules has been replaced with the user's own."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("keras.")]
-    members = (member for module in modules for member in vars(module).values())
+def _check_modules() -> None:
+    """Give up if a function in one of Keras's modules has been replaced with the user's own."""
+    modules = [vars(each) for name, each in sys.modules.copy().items() if name.startswith("keras.")]
+    if modules == _checked_modules:
+        return
+    members = (member for module in modules for member in module.values())
     files = {m.__code__.co_filename for m in members if type(m) is types.FunctionType}
-    return not all(file.startswith(_LIBRARY_CODE) or "-packages" in file for file in files)
+    if not all(file.startswith(_LIBRARY_CODE) or "-packages" in file for file in files):
+        raise _Opaque
+    _checked_modules[:] = map(dict, modules)
 
 
 def _is_patch(name: str, member: Any, files: tuple[str, ...]) -> bool:

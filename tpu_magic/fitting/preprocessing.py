@@ -2,45 +2,34 @@
 
 A task turns its arrays into a tf.data set, and maps `preprocess_samples` over the batches in each
 epoch. Where the traced function reads nothing but its batch, the results are a table like any
-other: it stays on the devices, and trials and folds share it. Imported only for a tf.data set.
+other: it stays on the devices, and trials share it. Imported only for a tf.data set.
 """
 
-import os
-import sys
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import psutil
 import tensorflow as tf
 import xxhash
 from cachetools import LRUCache
 
 from tpu_magic.common.process import process_state
-from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.arrays import leaves
 from tpu_magic.data.digest import digest_of
-from tpu_magic.data.subsets import Origin, origins, take_rows
 from tpu_magic.upstream import tf_pipelines
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.names import is_tested
 from tpu_magic.upstream.tf_graphs import graph_digest, impure_operations
 from tpu_magic.upstream.tf_pipelines import BATCH, MAP, SLICES
 
-_MEMORY = (
-    os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 1 << 33
-)
 # For one table, and for all. Small images can come out 200 times as large.
-MOST_BYTES = _MEMORY // 10
+MOST_BYTES = psutil.virtual_memory().total // 10
 _CACHED_BYTES = 2 * MOST_BYTES
 # Tokenizers keep their vocabulary in such resources, and never change what a word gives.
 _VOCABULARIES = ("LookupTable", "Sentencepiece")
-# Keras's layers that treat each row by itself. MelSpectrogram, for one, clips by the batch's peak.
-_BY_ROW = (
-    *("Pipeline", "Identity", "Rescaling", "Resizing", "CenterCrop", "Normalization"),
-    *("TextVectorization", "StringLookup", "IntegerLookup", "Hashing", "Discretization"),
-)
 
 Parts = tuple[Any, ...]  # x, y and the sample weights, each a nest of arrays or None.
 
@@ -52,41 +41,20 @@ class Preparation:
     key: Hashable  # Equal for functions that give the same results.
     function: Any
     layout: Any
-    is_by_row: bool  # Whether a row's result is the same in any batch.
 
     def rows(self, batched: Any, mapped: Any = None) -> "Prepared | None":
         """The results for a set of batched arrays. `mapped` gives them, if it exists already."""
         if not _is_batched_arrays(batched) or batched.element_spec != self.layout:
             return None
         slices, size = tf_pipelines.input_of(batched), int(tf_pipelines.batch_size(batched))
-        raw = slices.batch(len(slices)).get_single_element()
-        arrays = self._once(
-            raw, size, lambda: self._of_fold(raw, size) or self._computed(raw, size, mapped)
-        )
-        return Prepared(arrays, size, self) if arrays else None
-
-    def _once(self, raw: Any, size: int, compute: Callable[[], Parts | None]) -> Parts | None:
-        tables, key = _tables(), (self.key, _digest(raw), None if self.is_by_row else size)
+        # With the batch size, because a preprocessor may mix the rows of a batch.
+        key = (self.key, _digest(slices.batch(len(slices)).get_single_element()), size)
+        tables = process_state().setdefault("prepared rows", LRUCache(_CACHED_BYTES, _size_of))
         if key not in tables:
-            tables[key] = compute()
-        return tables[key]
-
-    def _computed(self, raw: Any, size: int, mapped: Any = None) -> Parts | None:
-        if mapped is None:
-            batched = tf.data.Dataset.from_tensor_slices(raw).batch(size)
-            mapped = batched.map(self.function, tf.data.AUTOTUNE)
-        return _collected(mapped, len(tf.nest.flatten(raw)[0]), size)
-
-    def _of_fold(self, raw: Any, size: int) -> Parts | None:
-        """Out of the results for all rows, so that the folds share one table on the devices."""
-        found = _source_of(raw) if self.is_by_row else None
-        if found is None:
-            return None
-        source, rows = found
-        with suppress(tf.errors.OpError):  # A row outside this fold is not this call's concern.
-            whole = self._once(source, size, lambda: self._computed(source, size))
-            return whole and map_leaves(lambda array: take_rows(array, rows), whole)
-        return None
+            if mapped is None:
+                mapped = batched.map(self.function, tf.data.AUTOTUNE)
+            tables[key] = _collected(mapped, len(slices), size)
+        return tables[key] and Prepared(tables[key], size, self)
 
 
 class Prepared(NamedTuple):
@@ -135,9 +103,7 @@ def _preparation(model: Any, mapped: Any) -> Preparation | None:
     layout = tf_pipelines.input_of(mapped).element_spec
     captured = [t.ref() if t.dtype == tf.resource else _digest(t) for t in graph.captured_inputs]
     key = (graph_digest(graph), *captured, repr((layout, mapped.element_spec)))
-    has_one_shape = all(spec.shape[1:].is_fully_defined() for spec in specs)
-    is_by_row = is_stock and has_one_shape and all(map(_is_by_row, _layers(model)))
-    return Preparation(key, model.preprocess_samples, layout, is_by_row)
+    return Preparation(key, model.preprocess_samples, layout)
 
 
 def _is_stock(model: Any) -> bool:
@@ -145,48 +111,11 @@ def _is_stock(model: Any) -> bool:
     preprocessor = getattr(model, "preprocessor", None)
     if preprocessor is not None and not isinstance(preprocessor, keras.Layer):
         return False
-    layers = _layers(model)
+    layers = [] if preprocessor is None else all_layers(preprocessor)
     if any(type(layer) is keras.layers.Lambda or "call" in vars(layer) for layer in layers):
         return False
     code = (model.preprocess_samples, *map(type, layers))
     return all(each.__module__.startswith(("keras.", "keras_hub.")) for each in code)
-
-
-def _layers(model: Any) -> list[Any]:
-    preprocessor = getattr(model, "preprocessor", None)
-    return [] if preprocessor is None else all_layers(preprocessor)
-
-
-def _is_by_row(layer: Any) -> bool:
-    """For a layer of the libraries'. KerasHub's keep the rows apart, except those for audio."""
-    if type(layer).__module__.startswith("keras_hub."):
-        return not isinstance(layer, sys.modules["keras_hub"].layers.AudioConverter)
-    return type(layer).__name__ in _BY_ROW
-
-
-def _source_of(raw: Any) -> tuple[Any, Any] | None:
-    """The arrays that all of `raw` was taken from, and the numbers of its rows in them."""
-    tensors = tf.nest.flatten(raw)
-    by_place: dict[Hashable, list[Origin]] = {}
-    for origin in origins(len(tensors[0])):
-        by_place.setdefault(origin.place, []).append(origin)
-    for candidates in by_place.values():
-        sources = [_first_source(candidates, tensor) for tensor in tensors]
-        if all(source is not None for source in sources):
-            return tf.nest.pack_sequence_as(raw, sources), candidates[0].rows
-    return None
-
-
-def _first_source(candidates: list[Origin], tensor: Any) -> Any:
-    """The first source, as a tensor, whose chosen rows are those of `tensor`."""
-    for origin in candidates:
-        if origin.source.shape[1:] != tuple(tensor.shape[1:]):
-            continue
-        with suppress(TypeError, ValueError):  # Text for numbers, or the other way round.
-            source = tf.constant(np.asarray(origin.source), tensor.dtype)
-            if _digest(tf.gather(source, origin.rows)) == _digest(tensor):
-                return source
-    return None
 
 
 def _collected(batches: Any, count: int, size: int) -> Parts | None:
@@ -210,9 +139,6 @@ def _digest(tensors: Any) -> str:
     return digest_of(labelled, xxhash.xxh3_128)
 
 
-def _tables() -> LRUCache[Hashable, Any]:
-    def size(arrays: Any) -> int:
-        # Each entry also holds its key, and so perhaps a vocabulary.
-        return max(sum(array.nbytes for array in leaves(arrays)), _CACHED_BYTES // 128)
-
-    return process_state().setdefault("prepared rows", LRUCache(_CACHED_BYTES, size))
+def _size_of(parts: Parts | None) -> int:
+    # Each entry also holds its key, and so perhaps a vocabulary.
+    return max(sum(array.nbytes for array in leaves(parts)), _CACHED_BYTES // 128)

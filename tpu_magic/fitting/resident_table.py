@@ -6,7 +6,7 @@ it was taken from, so all folds share one table and one program. In place of `x`
 features that are derived from it, and then `x` itself need not fit on the devices.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache as once
@@ -17,7 +17,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tpu_magic.common.process import cache
-from tpu_magic.data.arrays import SLAB_BYTES, is_sparse, leaves, map_leaves, slabs
+from tpu_magic.data.arrays import SLAB_BYTES, is_sparse, leaves, map_leaves, nested_like, slabs
 from tpu_magic.data.batches import Batches, Block
 from tpu_magic.data.device_types import device_dtype
 from tpu_magic.data.digest import digest_of
@@ -144,7 +144,7 @@ class ResidentTable:
         of_x, others = columns[: len(leaves(x))], columns[len(leaves(x)) :]
         key: Hashable = (self._derived_key, _nesting(x), *(column.key for column in of_x))
 
-        arrays = once(lambda: derived.of(_nested(x, [column.read() for column in of_x])))
+        arrays = once(lambda: derived.of(nested_like(x, [column.read() for column in of_x])))
 
         def column(place: int) -> _Column:
             return _Column((key, place), lambda: (made := arrays()) and made[place])
@@ -175,7 +175,9 @@ class ResidentTable:
                 raise
             device_memory.drop_tables()
             return
-        self._entry = device_memory.keep(self.key, _nested(self.like, map(held.get, keys)), size)
+        self._entry = device_memory.keep(
+            self.key, nested_like(self.like, map(held.get, keys)), size
+        )
 
 
 def _from_source(array: Any, digest: str, origin: Origin, may_recall: bool) -> _Column | None:
@@ -191,11 +193,6 @@ def _from_source(array: Any, digest: str, origin: Origin, may_recall: bool) -> _
 
 def _nesting(nest: Any) -> str:
     return repr(map_leaves(lambda _: 0, nest))
-
-
-def _nested(like: Any, arrays: Iterable[Any]) -> Any:
-    flat = iter(arrays)
-    return map_leaves(lambda _: next(flat), like)
 
 
 def _is_dense_numbers(array: Any) -> bool:

@@ -92,9 +92,8 @@ def evaluate(
             # As in Keras, `fit` validates on its own data, whatever a subclass passes on here.
             feed = validation.feed()
         else:
-            source = feeds.read_input(model, x, y, sample_weight)
-            feed = feeds.single_pass(source, batch_size, steps, scope.remote)
-            stack.enter_context(closing(feed))
+            source = feeds.read_input(scope, model, x, y, sample_weight)
+            feed = stack.enter_context(closing(feeds.scoring_feed(source, batch_size, steps)))
         stack.enter_context(steps_fed_as_in_keras(model, {"test": feed}))
         if validation:
             passes = validation.passes_over(feed, callbacks, verbose)
@@ -131,8 +130,7 @@ def predict(
 ) -> Any:
     with saying_once():
         engine = scope.engine_for(model)
-        source = feeds.read_input(model, x, None, None)
-        feed = feeds.single_pass(source, batch_size, steps, scope.remote)
+        feed = feeds.scoring_feed(feeds.read_input(scope, model, x), batch_size, steps)
         with closing(feed), engine.session(), steps_fed_as_in_keras(model, {"predict": feed}):
             engine.prepare_predictions(feed.sample())
             callbacks = callback_list(callbacks, model, verbose, feed.steps)

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,7 @@ import numpy as np
 
 from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import leaves, map_leaves, named_leaves
+from tpu_magic.data.arrays import leaves, map_leaves, named_leaves, nested_like, rows_of
 from tpu_magic.data.batches import Batches, Block, Chunk, Source, steps_in_a_chunk
 from tpu_magic.data.streams import Stream
 from tpu_magic.data.table import Batch, Table
@@ -68,8 +68,8 @@ class StreamBatches(Batches):
         known = min(filter(None, (steps, stream.length)), default=None)
         self.steps = steps if self._continues else known
         most = self._most_steps(stream.peek())
-        self.shapes = [(most, _rows_of(self._sample))]
-        self.capacity = most * _rows_of(self._sample)
+        self.shapes = [(most, rows_of(self._sample))]
+        self.capacity = most * rows_of(self._sample)
         is_large = most * sum(a.nbytes for a in leaves(self._sample)) >= _FEWEST_BYTES_READ_AHEAD
         self._reads_ahead = is_large and not (is_watched and self._continues)
 
@@ -109,11 +109,10 @@ class StreamBatches(Batches):
     def _gathered(self) -> Iterator[Chunk]:
         """A chunk ends where it is full, or where the rows change their shape."""
         held: list[Batch] = []
-        form = _form_of(named_leaves(self._stream.peek(), ""))
+        form = _form_of(self._stream.peek())
         most, size = self.shapes[0]
         for batch in self._pass():
-            named = list(named_leaves(batch, ""))
-            rows, is_alike = len(named[0][1]), _form_of(named) == form
+            rows, is_alike = rows_of(batch), _form_of(batch) == form
             if held and not (is_alike and rows <= size):
                 yield self._chunk(held, most * size)
             # Rows of changing shapes seldom fill a chunk, and padding it would cost in each step.
@@ -140,12 +139,15 @@ class StreamBatches(Batches):
         for size, alike in itertools.groupby(map(len, columns[0])):
             start, rows = rows, rows + size * len(list(alike))
             blocks.append(np.arange(start, rows, dtype=np.int32).reshape(-1, size))
-        joined = map_leaves(lambda _: _joined(columns.pop(0)), held[0])
+        joined = held[0] if len(held) == 1 else nested_like(held[0], map(np.concatenate, columns))
         held.clear()
         return Chunk(Table(self._ready(joined), rows), blocks, capacity)
 
     def _ready(self, batch: Batch) -> Batch:
-        batch = self._stream.for_devices(batch)
+        """With its values checked, in the device's types."""
+        table = Table(batch, rows_of(batch), self._stream.labels)
+        table.warn_of_nan()
+        batch = table.take(slice(None))
         return with_class_weights(batch, self._class_weight) if self._class_weight else batch
 
     def _timed(self, items: Iterator[Item], signal: Callable[[], Any]) -> Iterator[Item]:
@@ -159,36 +161,43 @@ class StreamBatches(Batches):
             yield item
 
     def _pass(self) -> Iterator[Batch]:
-        running = self._next_steps() if self._continues else self._from_start()
+        running = self._epoch()
         self._passes.add(running)
         return running
 
-    def _from_start(self) -> Generator[Batch, None, None]:
-        is_empty = True
-        with self._stream.epoch():
-            for batch in itertools.islice(self._stream.open(), self._asked_steps):
-                is_empty = False
-                yield batch
-        if is_empty:
+    def _epoch(self) -> Generator[Batch, None, None]:
+        # A cursor that is further on was shared with another, who has read on.
+        if not self._continues or self.cursor.position != self.position:
+            self.cursor = _Cursor(self._stream)
+        stream = self.cursor.stream
+        stream.begin_epoch()
+        try:
+            yield from self._next_steps() if self._continues else self._from_start()
+        finally:
+            stream.end_epoch()
+
+    def _from_start(self) -> Iterator[Batch]:
+        batch = None
+        for batch in itertools.islice(self._stream.open(), self._asked_steps):
+            yield batch
+        if batch is None:
             raise self._ran_out()
 
-    def _next_steps(self) -> Generator[Batch, None, None]:
-        if self.cursor.position != self.position:  # Another, who shared it, has read on.
-            self.cursor = _Cursor(self._stream)
-        with self.cursor.stream.epoch():
-            while self.cursor.position < self.position:
-                self._next(is_first=False)
-            for step in range(self._asked_steps or 0):
-                batch = self._next(is_first=step == 0)
-                self.position += 1
-                yield batch
+    def _next_steps(self) -> Iterator[Batch]:
+        while self.cursor.position < self.position:
+            self._next(is_first=False)
+        for step in range(self._asked_steps or 0):
+            batch = self._next(is_first=step == 0)
+            self.position += 1
+            yield batch
 
     def _next(self, is_first: bool) -> Batch:
         cursor, stream = self.cursor, self.cursor.stream
         batch = None if cursor.in_round == stream.length else next(cursor.batches, None)
         if batch is None:
             if cursor.position and not is_first:
-                stream.rewind()
+                stream.end_epoch()
+                stream.begin_epoch()
             cursor.batches, cursor.in_round = stream.open(), 0
             batch = next(cursor.batches, None)
         if batch is None:
@@ -204,14 +213,6 @@ class StreamBatches(Batches):
         )
 
 
-def _rows_of(batch: Batch) -> int:
-    return len(leaves(batch)[0])
-
-
-def _form_of(named: Iterable[tuple[str, Any]]) -> list[Any]:
+def _form_of(batch: Batch) -> list[Any]:
     """Equal for batches whose rows can be in one table."""
-    return [(name, array.shape[1:], array.dtype) for name, array in named]
-
-
-def _joined(arrays: tuple[Any, ...]) -> Any:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+    return [(name, array.shape[1:], array.dtype) for name, array in named_leaves(batch, "")]

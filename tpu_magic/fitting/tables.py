@@ -1,5 +1,6 @@
 """What Keras does to a table before a model sees it."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +8,8 @@ import keras
 import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import dense, leaves, map_leaves
-from tpu_magic.data.device_types import device_dtype
-from tpu_magic.data.inspection import refuse_nan_labels, refuse_wrapping
+from tpu_magic.data.arrays import dense, leaves, nested_like
+from tpu_magic.data.device_types import device_dtype, has_nan, refuse_wrapping
 from tpu_magic.data.table import Batch, Table, pack
 from tpu_magic.upstream.keras_trainer import all_layers
 
@@ -21,15 +21,17 @@ def read_table(model: Any, named: Mapping[str, Any]) -> Table:
         refuse_wrapping(array, name, device_dtype(array.dtype))
     x, y, weights = (*table.arrays, None, None)[:3]
     _refuse_narrow_inputs(model, x, table.names[0])
-    loss = getattr(model, "loss", None)
-    loss_name = getattr(loss, "__name__", loss if isinstance(loss, str) else "")
-    is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
-    if (is_sparse or loss_name == "sparse_categorical_crossentropy") and len(leaves(y)) == 1:
-        refuse_nan_labels(leaves(y)[0], table.names[1])
+    if _has_sparse_loss(model) and len(leaves(y)) == 1 and has_nan(leaves(y)[0]):
+        raise TpuMagicError(
+            f"`{table.names[1]}` contains NaN, which a sparse categorical loss would take for a "
+            "class. Remove those rows, or fill in a number and pass that as its `ignore_class`."
+        )
     if weights is not None and not keras.tree.is_nested(weights) and keras.tree.is_nested(y):
-        shared = weights
-        weights = map_leaves(lambda _: shared, y)
-    return Table(tuple(_lists_as_tuples(pack(x, y, weights))), table.rows, table.names)
+        weights = nested_like(y, itertools.repeat(weights))
+    arrays = pack(x, y, weights)
+    if keras.config.backend() == "tensorflow":  # As Keras does, since tf.data cannot hold lists.
+        arrays = keras.tree.lists_to_tuples(arrays)
+    return Table(arrays, table.rows, table.names)
 
 
 def with_class_weights(batch: Batch, class_weight: Mapping[Any, float]) -> Batch:
@@ -45,6 +47,13 @@ def with_class_weights(batch: Batch, class_weight: Mapping[Any, float]) -> Batch
     classes, places = np.unique(np.round(labels.astype("float64")), return_inverse=True)
     by_class = np.array([class_weight.get(int(c), 1.0) for c in classes], keras.config.floatx())
     return x, y, by_class[places].reshape(labels.shape)
+
+
+def _has_sparse_loss(model: Any) -> bool:
+    loss = getattr(model, "loss", None)
+    if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
+        return True
+    return getattr(loss, "__name__", loss) == "sparse_categorical_crossentropy"
 
 
 def _takes_text(model: Any) -> bool:
@@ -66,8 +75,3 @@ def _refuse_narrow_inputs(model: Any, x: Any, name: str) -> None:
         for array, tensor in zip(arrays, inputs.values(), strict=True):
             if array is not None and "int" in tensor.dtype:
                 refuse_wrapping(array, name, np.dtype(tensor.dtype), "model input")
-
-
-def _lists_as_tuples(nest: Any) -> Any:
-    # What Keras hands to a model on TensorFlow, where tf.data cannot hold lists.
-    return keras.tree.lists_to_tuples(nest) if keras.config.backend() == "tensorflow" else nest

@@ -10,11 +10,17 @@ _IN_ORDER = PrivateName("keras.Model", "_flatten_metrics_in_order")
 _SYMBOLIC_BUILD = PrivateName("keras.Model", "_symbolic_build")
 _LAYERS = PrivateName("keras.Layer", "_flatten_layers")
 
+# Keras's reader of a PyDataset, and its methods.
+ADAPTER = PrivateName("keras.src.trainers.data_adapters.py_dataset_adapter", "PyDatasetAdapter")
+BEGIN_EPOCH = PrivateName("keras.PyDatasetAdapter", "on_epoch_begin")
+END_EPOCH = PrivateName("keras.PyDatasetAdapter", "on_epoch_end")
+ITEMS = PrivateName("keras.PyDatasetAdapter", "_get_iterator")
+
 _QUICK = "building metrics without a trace"
 _FUNCTIONAL = PrivateName("keras.src.models.functional", "Functional", speeds_up=_QUICK)
 _GRAPH = PrivateName("keras.Sequential", "_functional", speeds_up=_QUICK)
-_LOSS = PrivateName("keras.Model", "_compile_loss", speeds_up=_QUICK)
-_METRICS = PrivateName("keras.Model", "_compile_metrics", speeds_up=_QUICK)
+COMPILED_LOSS = PrivateName("keras.Model", "_compile_loss", speeds_up=_QUICK)
+COMPILED_METRICS = PrivateName("keras.Model", "_compile_metrics", speeds_up=_QUICK)
 _GIVEN_METRICS = [
     PrivateName("keras.CompileMetrics", name, speeds_up=_QUICK)
     for name in ("_user_metrics", "_user_weighted_metrics")
@@ -54,15 +60,7 @@ def graph_of(model: Any) -> Any:
     return model if type(model) is _FUNCTIONAL.get() else None
 
 
-def compiled_loss(model: Any) -> Any:
-    return _LOSS.of(model)
-
-
-def compiled_metrics(model: Any) -> Any:
-    return _METRICS.of(model)
-
-
 def given_metrics(metrics: Any) -> list[Any] | None:
-    """The two arguments of `compile` behind `compiled_metrics`. None if they cannot be read."""
+    """The two arguments of `compile` behind `COMPILED_METRICS`. None if they cannot be read."""
     given = [name.of(metrics, if_gone=...) for name in _GIVEN_METRICS]
     return None if any(part is ... for part in given) else given

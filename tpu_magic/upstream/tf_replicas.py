@@ -1,4 +1,4 @@
-"""Where Keras and TensorFlow treat the replicas of a strategy, and TensorFlow's traced graphs."""
+"""Where Keras and TensorFlow treat the replicas of a strategy."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -19,10 +19,6 @@ _OPTIMIZERS = "keras.src.optimizers.base_optimizer"
 _OPTIMIZERS_BACKEND = PrivateName(_OPTIMIZERS, "backend")
 _SUM_OF_GRADIENTS = PrivateName("keras.Optimizer", "_all_reduce_sum_gradients")
 _MEETS = PrivateName("tensorflow.distribute.StrategyExtended", "_use_merge_call")
-
-_SHARING = "sharing graphs between models"
-_CALL = PrivateName("tensorflow.ConcreteFunction", "_call_flat", speeds_up=_SHARING)
-_PACKED = PrivateName("tensorflow.DistributedVariable", "_packed_var", speeds_up=_SHARING)
 
 
 def wrapping(function: PrivateName, wrap: Wrap) -> AbstractContextManager[None]:
@@ -46,14 +42,3 @@ def wrapping_sum_of_gradients(optimizer_class: type, wrap: Wrap) -> AbstractCont
 def replicas_meet(strategy: Any) -> bool:
     """Whether the replicas are threads that meet for each update, as mirrored ones are."""
     return bool(_MEETS.of(strategy.extended)())
-
-
-def call_with_captures(function: Any) -> Callable[[list[Any], list[Any]], Any] | None:
-    """Calls a concrete function with its arguments, and with stand-ins for what it captured."""
-    return _CALL.of(function)
-
-
-def packed_handle(distributed_variable: Any) -> Any:
-    """How a TPU graph sees all copies of a variable. None elsewhere."""
-    packed = _PACKED.of(distributed_variable)
-    return packed.packed_handle if packed else None

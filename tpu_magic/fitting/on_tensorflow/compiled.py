@@ -1,162 +1,162 @@
-"""The fast path on TensorFlow: data held as tensors, and a pass over it as one function call."""
+"""The fast path on TensorFlow: many steps in one graph, which the next equal model runs too."""
 
 import math
 import time
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.notices import inform
 from tpu_magic.common.process import cache, notify_once_per_process
-from tpu_magic.data.arrays import leaves, map_leaves
-from tpu_magic.data.batches import MAX_STEPS_IN_A_CALL, Batches, Block
-from tpu_magic.data.device_types import for_device
+from tpu_magic.data.arrays import leaves, map_leaves, nested_like
+from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.engine import FitScope, Logs, Phase, Progress, all_variables
+from tpu_magic.fitting.engine import Logs, Phase, Progress, all_variables
 from tpu_magic.fitting.model_key import model_key
-from tpu_magic.fitting.on_tensorflow.graphs import Graph, handles, places_among
-from tpu_magic.fitting.on_tensorflow.inputs import nested_like
-from tpu_magic.fitting.on_tensorflow.pass_function import trace_pass
+from tpu_magic.fitting.on_tensorflow.replicas import per_replica, run_step
 from tpu_magic.fitting.on_tensorflow.splitting import Splitting
-from tpu_magic.fitting.resident_table import ResidentTable, Store
-from tpu_magic.upstream.tf_graphs import graph_digest
+from tpu_magic.upstream.tf_graphs import call_with_captures, graph_digest, handles
 
-TABLE_BYTES = 256 << 20  # The tables are tensors on the host, and so copies of the user's arrays.
+Inputs = tuple[Any, Batch]  # A line of row numbers for each step, and the table to read them in.
+
 _MOST_EXACT_GRAPHS = 2  # For a full and a short batch.
 _NUMBERS_OF_A_BASE = 250_000  # Fewer non-trainable numbers may be mere statistics.
 
 
-class _Traced(NamedTuple):
-    specs: Batch
-    size: int | None  # Of its batches. None for any.
-    split: bool
-    graph: Graph
-    captures: list[Any]
+class _Graph(NamedTuple):
+    specs: Inputs
+    function: Any  # A concrete function, perhaps traced from another model.
+    captures: list[Any]  # This model's variables, in place of those that the function captured.
 
-    def takes(self, specs: Batch, size: int, split: bool) -> bool:
-        if self.size not in (size, None) or self.split != split:
-            return False
-        return specs == self.specs or _widened(self.specs, specs) == self.specs
-
-
-@dataclass
-class _Graphs:
-    """A phase's graphs, and the model as it was when the phase was prepared."""
-
-    model_key: Hashable | None
-    handles: list[Any]
-    traced: list[_Traced] = field(default_factory=list)
+    def run(self, *arguments: Any) -> Logs:
+        call = call_with_captures(self.function)
+        return call(list(arguments), self.captures) if call else self.function(*arguments)
 
 
 class TensorFlowPasses:
-    def __init__(self, model: Any, scope: FitScope, splitting: Splitting) -> None:
+    def __init__(self, model: Any, strategy: Any, splitting: Splitting) -> None:
         self.compile_seconds = 0.0
-        self._model = model
-        self._scope = scope
-        self._splitting = splitting
-        self._tables: dict[Phase, ResidentTable] = {}
-        self._graphs: dict[Phase, _Graphs] = {}
+        self._model, self._strategy, self._splitting = model, strategy, splitting
+        self._model_keys: dict[Phase, Hashable | None] = {}
+        # Those in one list differ only in the shapes that they take.
+        self._graphs: dict[Phase, dict[Hashable, list[_Graph]]] = {}
 
     def prepare(self, feeds: dict[Phase, Batches]) -> None:
         if "train" in feeds:
             _point_a_frozen_base_to_jax(self._model)
             self._splitting.explain(feeds["train"].shapes[0][1])
-        variables = all_variables(self._model)
-        key, known = model_key(self._model, variables), handles(variables)
-        for phase, feed in feeds.items():
-            if feed.table and phase not in self._tables:
-                store = Store("tensorflow", TABLE_BYTES, _as_tensor)
-                self._tables[phase] = ResidentTable(feed, store)
-            self._graphs[phase] = _Graphs(key, known)
+        key = model_key(self._model, all_variables(self._model))
+        for phase in feeds:
+            self._model_keys[phase], self._graphs[phase] = key, {}
 
     def reload(self, phase: Phase, feed: Batches) -> None:
-        if table := self._tables.get(phase):
-            table.refresh()
+        """Each pass reads the arrays anew."""
 
     def run(self, phase: Phase, feed: Batches, progress: Progress | None) -> Logs:
         done = 0
-        for data, lines in self._calls(phase, feed):
-            graph, captures = self._graph(phase, data, lines.shape[1])
-            arguments = map(tf.constant, (done == 0, lines))
-            logs = graph([*arguments, *leaves(data)], captures)
-            done += len(lines)
-            if progress:
-                progress(done - 1, logs)
+        for chunk in feed.chunks():
+            table = map_leaves(tf.convert_to_tensor, chunk.table.arrays)
+            for lines in map(tf.constant, chunk.blocks):
+                graph = self._graph(phase, (lines, table))
+                logs = graph.run(tf.constant(done == 0), lines, *leaves(table))
+                done += len(lines)
+                if progress:
+                    progress(done - 1, logs)
         return logs
 
-    def _calls(self, phase: Phase, feed: Batches) -> Iterator[tuple[Batch, Block]]:
-        """Data, and the steps that one call takes over it."""
-        if (table := self._tables.get(phase)) and (data := table.arrays()) is not None:
-            for block in map(table.row_numbers, feed.blocks()):
-                for start in range(0, len(block), MAX_STEPS_IN_A_CALL):
-                    yield data, block[start : start + MAX_STEPS_IN_A_CALL]
-            return
-        for chunk in feed.chunks():
-            data = map_leaves(tf.convert_to_tensor, chunk.table.arrays)
-            yield from ((data, block) for block in chunk.blocks)
-
-    def _graph(self, phase: Phase, data: Batch, size: int) -> tuple[Graph, list[Any]]:
+    def _graph(self, phase: Phase, inputs: Inputs) -> _Graph:
         """As in Keras, shapes that keep changing get one graph that takes them all."""
-        graphs = self._graphs[phase]
-        specs = map_leaves(lambda t: tf.TensorSpec((None, *t.shape[1:]), t.dtype), data)
-        split = self._splitting.splits(size)
-        for known in graphs.traced:
-            if known.takes(specs, size, split):
-                return known.graph, known.captures
+        specs = map_leaves(lambda t: tf.TensorSpec((None, *t.shape[1:]), t.dtype), inputs)
+        split = self._splitting.splits(inputs[0].shape[1])
+        types = repr(map_leaves(lambda spec: (spec.dtype, spec.shape.rank), specs))
+        alike = self._graphs[phase].setdefault((types, split), [])
+        for graph in alike:
+            if graph.specs == specs or _widened(graph.specs, specs) == graph.specs:
+                return graph
+        if len(alike) >= _MOST_EXACT_GRAPHS:
+            specs = reduce(_widened, (graph.specs for graph in alike), specs)
         started = time.perf_counter()
-        is_general = len(graphs.traced) >= _MOST_EXACT_GRAPHS
-        if is_general:
-            for known in graphs.traced:
-                specs = _widened(specs, known.specs) or specs
-        lines = None if is_general else size
         with doing(Activity.COMPILING):
-            found = _Traced(specs, lines, split, *self._find_graph(phase, specs, lines, split))
-        graphs.traced.append(found)
+            alike.append(self._find_or_trace(phase, specs, split))
         self.compile_seconds += time.perf_counter() - started
-        return found.graph, found.captures
+        return alike[-1]
 
-    def _find_graph(
-        self, phase: Phase, specs: Batch, size: int | None, split: bool
-    ) -> tuple[Graph, list[Any]]:
-        strategy, prepared = self._scope.strategy, self._graphs[phase]
-        key = (prepared.model_key, strategy, phase, repr(specs), size, split)
-        by_model_key = cache("TensorFlow graphs by model_key")
-        if prepared.model_key is not None and key in by_model_key:
-            graph, places = by_model_key[key]
-            if graph.can_be_shared:
-                return graph, [prepared.handles[place] for place in places]
+    def _find_or_trace(self, phase: Phase, specs: Inputs, split: bool) -> _Graph:
+        of_model, own = self._model_keys[phase], handles(all_variables(self._model))
+        by_model_key = cache("TensorFlow graphs by model_key") if of_model is not None else {}
+        key = (of_model, self._strategy, phase, repr(specs), split)
+        function, places = by_model_key.get(key, (None, ()))
+        if function is not None and call_with_captures(function):
+            return _Graph(specs, function, [own[place] for place in places])
 
-        function = trace_pass(self._model, strategy, phase, specs, size, split)
-        if not Graph(function).can_be_shared:
-            return Graph(function), []
-        # An equal graph that has run before is already optimised and placed on the devices.
-        graphs = cache("TensorFlow graphs")
-        graph = graphs.setdefault((graph_digest(function), strategy), Graph(function))
+        function = trace_pass(self._model, self._strategy, phase, specs, split)
         captures = function.captured_inputs
-        if prepared.model_key is not None and (places := places_among(captures, prepared.handles)):
-            by_model_key[key] = graph, places
-        return graph, captures
+        if call_with_captures(function):
+            # An equal graph that has run before is already optimised and placed on the devices.
+            graphs = cache("TensorFlow graphs")
+            function = graphs.setdefault((graph_digest(function), self._strategy), function)
+            place_of = {id(handle): place for place, handle in enumerate(own)}
+            if all(id(capture) in place_of for capture in captures):
+                by_model_key[key] = function, [place_of[id(capture)] for capture in captures]
+        return _Graph(specs, function, captures)
 
 
-def _widened(specs: Batch, others: Batch) -> Batch | None:
-    """Specs that fit both. None if they differ in more than their shapes."""
-    if repr(map_leaves(_kind, specs)) != repr(map_leaves(_kind, others)):
-        return None
+def trace_pass(model: Any, strategy: Any, phase: Phase, specs: Inputs, split: bool) -> Any:
+    """The concrete function `(first, lines, *table) -> logs`. `first` resets the metrics."""
+    step = getattr(model, f"{phase}_step")
+    if model.jit_compile:
+        step = tf.function(step, jit_compile=True)
+
+    def one_step(line: Any, table: Batch) -> Any:
+        batch = per_replica(strategy, map_leaves(partial(tf.gather, indices=line), table), split)
+        logs = run_step(model, strategy, split, step, (batch,))
+        return map_leaves(tf.convert_to_tensor, strategy.experimental_local_results(logs)[0])
+
+    def run(first: Any, *flat: Any) -> Any:
+        lines, table = nested_like(specs, flat)
+        run_step(model, strategy, False, partial(_reset_metrics_if, model), (first,))
+        layout: list[Any] = []
+
+        def body(number: Any, _: Any) -> Any:
+            layout[:] = [one_step(tf.gather(lines, number), table)]
+            return number + 1, tf.raw_ops.OptionalFromValue(components=tf.nest.flatten(layout[0]))
+
+        # The last step's logs leave the loop boxed, since their types are unknown before it.
+        empty = tf.raw_ops.OptionalNone()
+        _, boxed = tf.while_loop(
+            lambda number, _: number < tf.shape(lines)[0], body, (0, empty), parallel_iterations=1
+        )
+        results = model.get_metrics_result()
+        return results if set(results) == set(layout[0]) else _unboxed(boxed, layout[0])
+
+    signature = [tf.TensorSpec((), tf.bool), *leaves(specs)]
+    return tf.function(run, autograph=False).get_concrete_function(*signature)
+
+
+def _reset_metrics_if(model: Any, first: Any) -> None:
+    before = [tf.identity(variable.value) for variable in model.metrics_variables]
+    model.reset_metrics()
+    for variable, value in zip(model.metrics_variables, before, strict=True):
+        variable.assign(tf.where(first, variable.value, value))
+
+
+def _unboxed(boxed: Any, layout: Any) -> Any:
+    tensors = tf.nest.flatten(layout)
+    values = tf.raw_ops.OptionalGetValue(
+        optional=boxed,
+        output_types=[tensor.dtype for tensor in tensors],
+        output_shapes=[tensor.shape for tensor in tensors],
+    )
+    return tf.nest.pack_sequence_as(layout, values)
+
+
+def _widened(specs: Inputs, others: Inputs) -> Inputs:
+    """Specs that fit both."""
     pairs = zip(leaves(specs), leaves(others), strict=True)
     return nested_like(specs, (one.most_specific_common_supertype([other]) for one, other in pairs))
-
-
-def _kind(spec: tf.TensorSpec) -> tuple[Any, int]:
-    return spec.dtype, spec.shape.rank
-
-
-def _as_tensor(array: Any) -> Any:
-    # A copy: the user may change the array while the cache still holds the tensor.
-    return tf.convert_to_tensor(np.array(for_device(array, "data")))
 
 
 def _point_a_frozen_base_to_jax(model: Any) -> None:

@@ -2,23 +2,21 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.arrays import leaves, map_leaves, rows_of
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.engine import CompiledPasses, FitScope, Logs, Phase, final_logs, overrides
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
-from tpu_magic.fitting.on_tensorflow.inputs import per_replica
 from tpu_magic.fitting.on_tensorflow.moving import move_to_devices
-from tpu_magic.fitting.on_tensorflow.predicting import FEWEST_STEPS, predictions
-from tpu_magic.fitting.on_tensorflow.replicas import through_run_step
+from tpu_magic.fitting.on_tensorflow.replicas import per_replica, through_run_step
 from tpu_magic.fitting.on_tensorflow.splitting import Splitting
 
 
@@ -27,7 +25,6 @@ class TensorFlowEngine:
 
     def __init__(self, model: Any, scope: FitScope) -> None:
         self._model = model
-        self._scope = scope
         self._strategy = scope.strategy
         self._has_trained = False
         self.steps_per_call = model.steps_per_execution
@@ -39,12 +36,12 @@ class TensorFlowEngine:
     def build(self, batch: Batch) -> None:
         # Keras takes no NumPy text for a symbolic input.
         batch = map_leaves(lambda a: tf.constant(a) if a.dtype.hasobject else a, batch)
-        if not (overrides(self._model, "train_step") or overrides(self._model, "test_step")):
+        try:
             build(self._model, batch)
-            return
-        # Such a model need not be callable. Its first step then creates its variables.
-        with suppress(NotImplementedError, RuntimeError, TypeError, ValueError):
-            build(self._model, batch)
+        except (NotImplementedError, RuntimeError, TypeError, ValueError):
+            # A model with its own step need not be callable. That step then creates its variables.
+            if not (overrides(self._model, "train_step") or overrides(self._model, "test_step")):
+                raise
 
     def obstacle(self, feed: Batches) -> str | None:
         if tf.config.functions_run_eagerly():
@@ -54,10 +51,10 @@ class TensorFlowEngine:
         return None
 
     def compiled(self) -> CompiledPasses:
-        return TensorFlowPasses(self._model, self._scope, self._splitting)
+        return TensorFlowPasses(self._model, self._strategy, self._splitting)
 
     def batches(self, feed: Batches) -> Iterator[Batch]:
-        return (map_leaves(tf.convert_to_tensor, batch) for batch in feed.batches())
+        return feed.batches()
 
     def reset_metrics(self, phase: Phase) -> None:
         self._model.reset_metrics()
@@ -66,7 +63,7 @@ class TensorFlowEngine:
         function = getattr(self._model, f"{phase}_function")
         if phase == "train" and not self._has_trained:
             self._has_trained = True
-            self._splitting.explain(_rows_of(batches[0]))
+            self._splitting.explain(rows_of(batches[0]))
         for batch in batches:
             with self._on_replicas(phase, batch) as placed:
                 logs = function(iter([placed]))
@@ -80,24 +77,18 @@ class TensorFlowEngine:
         if not self._model.built and not overrides(self._model, "predict_step"):
             self._model(map_leaves(tf.convert_to_tensor, batch[0]))
 
-    def compiled_predictions(self, feed: Batches) -> Iterator[Any] | None:
-        if self.obstacle(feed) or not feed.table or (feed.steps or 0) < FEWEST_STEPS:
-            return None
-        return predictions(self._predict_tensors, feed.table, feed.blocks())
+    def compiled_predictions(self, feed: Batches) -> None:
+        return None
 
     def predict(self, batch: Batch) -> Any:
-        outputs = self._predict_tensors(map_leaves(tf.convert_to_tensor, batch))
-        return map_leaves(np.asarray, outputs)
-
-    def _predict_tensors(self, batch: Batch) -> Any:
         with self._on_replicas("predict", batch) as placed:
-            return self._model.predict_function([placed])
+            return map_leaves(np.asarray, self._model.predict_function([placed]))
 
     def single_batch(self, phase: str, batch: Batch, method: Callable[..., Any]) -> Any:
         with self.session():
             if phase != "predict":
                 self.build(batch)
-                with self._on_replicas(phase, map_leaves(tf.convert_to_tensor, batch)) as placed:
+                with self._on_replicas(phase, batch) as placed:
                     return method(*placed)
             self.prepare_predictions(batch)
             self._model.make_predict_function()
@@ -106,17 +97,13 @@ class TensorFlowEngine:
     @contextmanager
     def _on_replicas(self, phase: str, batch: Batch) -> Iterator[Batch]:
         """A block in which to call one of Keras's step functions, and the batch to give it."""
-        split = self._splitting.splits(_rows_of(batch))
+        split = self._splitting.splits(rows_of(batch))
         with through_run_step(self._model, self._strategy, split, has_logs=phase != "predict"):
-            yield per_replica(self._strategy, batch, split)
+            yield per_replica(self._strategy, map_leaves(tf.convert_to_tensor, batch), split)
 
     @cached_property
     def _splitting(self) -> Splitting:
-        return Splitting(self._model, self._scope.replicas)
-
-
-def _rows_of(batch: Batch) -> int:
-    return leaves(batch)[0].shape[0]
+        return Splitting(self._model, self._strategy.num_replicas_in_sync)
 
 
 @contextmanager

@@ -16,6 +16,8 @@ import keras
 import tensorflow as tf
 
 from tpu_magic.common.patching import patched, wrapped
+from tpu_magic.data.arrays import map_leaves
+from tpu_magic.data.table import Batch
 from tpu_magic.fitting.engine import final_logs
 from tpu_magic.upstream import tf_replicas
 from tpu_magic.upstream.keras_trainer import all_layers
@@ -25,6 +27,18 @@ Patch = AbstractContextManager[None]
 _SEED_STRIDE = 1_000_003
 _lock = threading.RLock()  # The patches are the whole process's, so threads take turns.
 _run_in_its_place: ContextVar[Callable[..., Any] | None] = ContextVar("run", default=None)
+
+
+def per_replica(strategy: Any, batch: Batch, split: bool) -> Any:
+    """Each replica's equal share of the rows, or without `split` the batch as it is."""
+
+    def shares_of(tensor: Any) -> Any:
+        shares = tf.split(tensor, strategy.num_replicas_in_sync)
+        return strategy.experimental_distribute_values_from_function(
+            lambda context: shares[context.replica_id_in_sync_group]
+        )
+
+    return map_leaves(shares_of, batch) if split else batch
 
 
 def run_step(
