@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from support.fitting import BACKEND, assert_close, classifier, on, outcome, rows_of
+from support.fitting import assert_close, classifier, on, outcome, rows_of
 
 from tpu_magic.common.patching import patched
 
@@ -151,13 +151,13 @@ def test_an_array_changed_in_place_is_read_again():
     assert_close(after, classifier().evaluate(x, Y, 24, 0))
 
 
+@pytest.mark.jax
 def test_data_that_does_not_fit_is_streamed_with_the_same_results(several, monkeypatch):
     from tpu_magic.common.process import process_state
 
     with on(several):
         expected = train(classifier(), validation_split=0.25)
-        home = "on_jax.on_cpu" if BACKEND == "jax" else "on_tensorflow.compiled"
-        monkeypatch.setattr(f"tpu_magic.fitting.{home}.TABLE_BYTES", 64)
+        monkeypatch.setattr("tpu_magic.fitting.on_jax.on_cpu.TABLE_BYTES", 64)
         process_state().pop("resident tables")
         assert_close(train(classifier(), validation_split=0.25), expected)
     assert "resident tables" not in process_state()

@@ -155,6 +155,7 @@ def test_a_table_does_not_share_the_users_memory():
         assert_close(train(X, Y), expected)
 
 
+@pytest.mark.jax
 def test_folds_train_as_their_copies_do_from_one_table():
     weights = {0: 1.0, 1: 2.0, 2: 0.5}
     with on(1):

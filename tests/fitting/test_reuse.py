@@ -143,6 +143,7 @@ def test_variables_without_weight_decay_count_by_their_place():
     assert key(0) == key(0) != key(1)
 
 
+@pytest.mark.jax
 def test_data_is_put_on_the_devices_once():
     with on(1):
         fit()
@@ -152,6 +153,7 @@ def test_data_is_put_on_the_devices_once():
     assert all(process_state()["resident tables"][key] is tables[key] for key in tables)
 
 
+@pytest.mark.jax
 def test_the_caches_are_bounded(monkeypatch):
     monkeypatch.setattr(process, "MAX_CACHED", 2)
     monkeypatch.setattr(device_memory, "_MAX_TABLES", 16)

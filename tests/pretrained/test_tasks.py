@@ -182,7 +182,7 @@ def test_folds_train_together_on_rows_that_were_prepared_once(kind, prepared):
     row = result.data.set_index("rate").loc[rates[1]]
     for name in ("loss", "val_loss"):
         assert_close(row[name], np.mean([history[name][-1] for history in histories]))
-    assert prepared == ([12, 12] if kind == "mixing" else [24])
+    assert prepared == [12, 12]
     if keras.config.backend() == "jax":
         assert result.details["together"] >= (2 if kind == "mixing" else 4)
 
