@@ -12,7 +12,8 @@ import numpy as np
 
 from tpu_magic.advice.evidence import Evidence, Proposal, of_the_best, value_text
 from tpu_magic.advice.values import category_of, count, extended, fixed, holding, marks, positions
-from tpu_magic.search.dimensions import Dimension, as_python
+from tpu_magic.explorer.labels import plain
+from tpu_magic.search.dimensions import Dimension
 from tpu_magic.storage import TrialRecord
 
 _MOST_CATEGORIES = 30
@@ -147,7 +148,7 @@ def _edge(evidence: Evidence, name: str, effect: _Effect) -> Iterator[Proposal]:
     if not is_better or (there := sum(side * places > 0)) < len(values) / 2:
         return
     allows = partial(_meets_constraints, evidence, name)
-    if wider := extended(dimension, side, as_python(best.params[name]), allows):
+    if wider := extended(dimension, side, plain(best.params[name]), allows):
         which, further = ("top", "higher") if side > 0 else ("bottom", "lower")
         message = (
             f"`{evidence.ranking.metric}` still improves towards the {which} of `{name}`'s range, "

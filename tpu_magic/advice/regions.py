@@ -13,8 +13,8 @@ from tpu_magic.advice.values import category_of, count, cut, holding, roundest, 
 from tpu_magic.common.interval import Interval
 from tpu_magic.common.words import counted
 from tpu_magic.explorer import Finding
-from tpu_magic.explorer.labels import one_line
-from tpu_magic.search.dimensions import Dimension, as_python
+from tpu_magic.explorer.labels import one_line, plain
+from tpu_magic.search.dimensions import Dimension
 from tpu_magic.storage import TrialRecord
 
 _MOST_REGIONS = 3  # For each cause.
@@ -99,7 +99,7 @@ def _region(
 
 def _conditions(name: str, evidence: Evidence, broken: np.ndarray) -> Iterator[_Condition]:
     line = evidence.space[name].numbers
-    values = [as_python(t.params[name]) if line else category_of(t, name) for t in evidence.trials]
+    values = [plain(t.params[name]) if line else category_of(t, name) for t in evidence.trials]
     distinct, codes = np.unique(np.array(values, object), return_inverse=True)
     if len(distinct) < 2:
         return
@@ -138,7 +138,7 @@ def _sharpest(
 def _border(condition: _Condition, evidence: Evidence) -> tuple[float, float]:
     """For a condition with a side: the number at which it starts, and the last one before that."""
     name, side = condition.name, condition.side
-    values = np.array([side * as_python(trial.params[name]) for trial in evidence.trials], object)
+    values = np.array([side * plain(trial.params[name]) for trial in evidence.trials], object)
     limit, nearest = side * values[condition.inside].min(), side * values[~condition.inside].max()
     return roundest(limit, nearest) if count(evidence.space[name]) == math.inf else limit, nearest
 

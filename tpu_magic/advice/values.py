@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from tpu_magic.common.interval import Interval
-from tpu_magic.explorer.labels import is_quantity
-from tpu_magic.search.dimensions import Dimension, as_python
+from tpu_magic.explorer.labels import is_quantity, plain
+from tpu_magic.search.dimensions import Dimension
 from tpu_magic.storage import TrialRecord
 from tpu_magic.storage.naming import label
 
@@ -48,7 +48,7 @@ def positions(dimension: Dimension, values: Sequence[Any]) -> np.ndarray:
 
 
 def holds(dimension: Dimension, trial: TrialRecord, name: str) -> bool:
-    line, value = dimension.numbers, as_python(trial.params[name])
+    line, value = dimension.numbers, plain(trial.params[name])
     if line is None:
         return bool(_places(dimension, trial, name))
     return is_quantity(value) and value in line
@@ -58,7 +58,7 @@ def holding(dimension: Dimension, trial: TrialRecord, name: str) -> Dimension:
     """Add the trial's value. An interval that cannot grow to it becomes a list."""
     if holds(dimension, trial, name):
         return dimension
-    line, value = dimension.numbers, as_python(trial.params[name])
+    line, value = dimension.numbers, plain(trial.params[name])
     if isinstance(line, Interval) and is_quantity(value) and (value > 0 or not line.log):
         wider = _between(dimension, line, min(line.low, value), max(line.high, value))
         if holds(wider, trial, name) and count(wider) <= _MOST_GROWTH * count(dimension):
@@ -118,9 +118,9 @@ def roundest(number: Any, bound: Any) -> Any:
 
 def _places(dimension: Dimension, trial: TrialRecord, name: str) -> list[int]:
     """Where a list has the trial's value. A stored object is known only by its label."""
-    digest, text = category_of(trial, name), label(as_python(trial.params[name]))
+    digest, text = category_of(trial, name), label(plain(trial.params[name]))
     same = [place for place, key in enumerate(dimension.keys) if key.startswith(digest)]
-    return same or [n for n, v in enumerate(dimension.listed or ()) if label(as_python(v)) == text]
+    return same or [n for n, v in enumerate(dimension.listed or ()) if label(plain(v)) == text]
 
 
 def _between(dimension: Dimension, line: Interval, low: Any, high: Any) -> Dimension:

@@ -191,14 +191,12 @@ def failures_of(run: StoredRun, ranking: Ranking) -> dict[int, EvaluationRecord]
     """For each finalist that failed when it ran again, the evaluation that shows why."""
     table = ranking.confirmation
     failed = set(table.numbers) - set(table.ranking) if table else ()
-    unscored = [
-        record
-        for (number, purpose, _), record in run.evaluations.items()
-        if purpose == "confirmation" and number in failed and ranking.score(record) is None
-    ]
-    unscored.sort(key=lambda record: (record.repeat, record.fold), reverse=True)  # The first stays.
-    no_score = f"It gave no finite {ranking.metric!r}."
-    return {record.number: replace(record, error=record.error or no_score) for record in unscored}
+    failures: dict[int, EvaluationRecord] = {}
+    for (number, purpose, _), record in run.evaluations.items():
+        if purpose == "confirmation" and number in failed and ranking.score(record) is None:
+            error = record.error or f"It gave no finite {ranking.metric!r}."
+            failures.setdefault(number, replace(record, error=error))
+    return failures
 
 
 def caveat_of(run: StoredRun, ranking: Ranking) -> str | None:

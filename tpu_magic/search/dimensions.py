@@ -13,10 +13,10 @@ import numpy as np
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.interval import Interval
 from tpu_magic.common.words import counted
-from tpu_magic.explorer.labels import is_quantity
+from tpu_magic.explorer.labels import is_quantity, plain
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.search.limits import MOST_TRIALS
-from tpu_magic.search.talos_adapter import expand_range
+from tpu_magic.upstream.talos_internals import expand_range
 
 # Each listed value is digested and stored. A `range` is not listed, so it may be longer.
 MOST_VALUES = 1_000_000
@@ -67,7 +67,7 @@ class Dimension:
         if isinstance(values, range) and values[_LONGEST_ROW:]:
             low, high = sorted([values[0], values[-1]])
             return Interval(low, high, step=abs(values.step)) if is_quantity(high - low) else None
-        return sorted(set(map(as_python, values))) if all(map(is_quantity, values)) else None
+        return sorted(set(map(plain, values))) if all(map(is_quantity, values)) else None
 
     @cached_property
     def keys(self) -> list[str]:
@@ -142,11 +142,6 @@ def checked_dimension(name: Any, given: Any, as_grid: bool) -> Dimension:
         raise TpuMagicError(f"The parameter {name!r} has a distribution in a list. Drop the [ ].")
     dimension.keys  # noqa: B018 (Digested now, before any trial can change a value.)
     return dimension
-
-
-def as_python(value: Any) -> Any:
-    """A NumPy scalar as a run stores it."""
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def is_distribution(value: Any) -> bool:

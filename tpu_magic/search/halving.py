@@ -9,7 +9,7 @@ the verdicts are reviewed from the stored curves, and a trial that should have g
 
 import bisect
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -38,25 +38,23 @@ class _Arrival(NamedTuple):
 class _Climb:
     """What one trial's first evaluation has done."""
 
-    # The model's number or `_REPORTS`, the step, and the scores.
-    heard: list[tuple[int, int, Mapping[str, float]]] = field(default_factory=list)
+    # The scores by the model's number and the epoch, or by `_REPORTS` and the step.
+    heard: dict[tuple[int, int], Mapping[str, float]] = field(default_factory=dict)
     steps: dict[int, int] = field(default_factory=dict)  # The latest of each model.
-    arrivals: list[_Arrival] = field(default_factory=list)
-    has_ended: bool = False
-    is_certain: bool = True  # Whether all its arrivals so far have their verdicts.
+    waiting: deque[_Arrival] = field(default_factory=deque)  # They have no verdict yet.
+    passed: set[Rung] = field(default_factory=set)
     fell_at: _Arrival | None = None
+    has_ended: bool = False
 
     def arrive(
-        self, model: int, step: int, badness: float, *, judged_from: float, left: bool
+        self, model: int, step: int, badness: float, judged_from: float, left: bool = True
     ) -> None:
         rung, before = 1, self.steps.get(model, 0)
         self.steps[model] = max(step, before)
         while rung <= step:
             if rung > before and math.isfinite(badness):
-                is_judged = rung >= judged_from
-                self.arrivals.append(
-                    _Arrival((model, rung), badness, is_judged, len(self.heard), left)
-                )
+                is_judged, heard = rung >= judged_from, len(self.heard)
+                self.waiting.append(_Arrival((model, rung), badness, is_judged, heard, left))
             rung *= _FACTOR
 
 
@@ -64,8 +62,8 @@ class Halving(Pruner):
     def __init__(self, ranking: Ranking, finalists: int = 1) -> None:
         """At each rung, the best `finalists` go on however few have got there."""
         self._ranking, self._finalists = ranking, finalists
-        self._finished: dict[Rung, list[tuple[float, int]]] = defaultdict(list)  # Best first.
-        self._last_finished = -1
+        # The badness and the number of each trial that got to a rung, best first.
+        self._rungs: dict[Rung, list[tuple[float, int]]] = defaultdict(list)
         self._open: dict[int, _Climb] = {}
 
     def watches(self, place: Place) -> bool:
@@ -73,7 +71,7 @@ class Halving(Pruner):
         return place == (0, 0)
 
     def remember(self, trial: TrialRecord) -> None:
-        self._file(trial.number, self._climb_of(trial.evaluations[0]))
+        self._advance(trial.number, self._climb_of(trial.evaluations[0]))
 
     def start(self, number: int, stored: Result | None) -> None:
         self._open[number] = self._climb_of(stored) if stored else _Climb()
@@ -82,28 +80,21 @@ class Halving(Pruner):
         self, number: int, model: int, epoch: int, logs: Mapping[str, float], left: int
     ) -> bool:
         """Whether to prune. Once a function reports scores of its own, only those are judged."""
-        if model == epoch == 0 and any(each[0] == 0 for each in self._open[number].heard):
-            self._open[number] = _Climb()  # It has started again.
-        climb = self._open[number]
-        climb.heard.append((model, epoch, logs))
-        if self._ranking.metric not in logs:
-            return climb.fell_at is not None
-        judged_from = 1 if epoch + 1 + left < _SHORT_FIT else _FACTOR
-        return self._arrive(
-            climb,
-            model,
-            climb.steps.get(model, 0) + 1,
-            judged_from=math.inf if _REPORTS in climb.steps else judged_from,
-            left=left > 0,
-        )
+        climb, metric = self._open[number], self._ranking.metric
+        is_new = (model, epoch) not in climb.heard  # A trial starts again if its worker dies.
+        climb.heard[model, epoch] = logs
+        if is_new and metric in logs:
+            first = 1 if epoch + 1 + left < _SHORT_FIT else _FACTOR
+            judged_from = math.inf if _REPORTS in climb.steps else first
+            step = climb.steps.get(model, 0) + 1
+            climb.arrive(model, step, self._ranking.sign * logs[metric], judged_from, left > 0)
+        return self._has_fallen(climb)
 
     def after_report(self, number: int, step: int, value: float) -> bool:
-        report = (_REPORTS, step, {self._ranking.metric: value})
-        if self._open[number].heard[:1] == [report]:
-            self._open[number] = _Climb()  # It has started again.
         climb = self._open[number]
-        climb.heard.append(report)
-        return self._arrive(climb, _REPORTS, step, judged_from=_FACTOR, left=True)
+        climb.heard.setdefault((_REPORTS, step), {self._ranking.metric: value})
+        climb.arrive(_REPORTS, step, self._ranking.sign * value, _FACTOR)
+        return self._has_fallen(climb)
 
     def after_fold(self, number: int, evaluations: Sequence[Result]) -> bool:
         """Its first fold may have fallen at its very last epoch."""
@@ -111,105 +102,81 @@ class Halving(Pruner):
 
     def settle(self, number: int, result: Result) -> Result | None:
         climb = self._open[number]
-        if not climb.has_ended:
-            climb.has_ended = True
-            self._judge()
-        if not climb.is_certain:
-            return None
+        climb.has_ended = True
+        self._judge()
         if (fall := climb.fell_at) is None:
-            return result
-        was_spared = (
-            fall.has_work_left or fall.heard < len(climb.heard) or result.status == "pruned"
-        )
-        return self._cut_back(result, climb.heard[: fall.heard]) if was_spared else result
+            return None if climb.waiting else result
+        was_spared = fall.has_work_left or fall.heard < len(climb.heard)
+        if was_spared or result.status == "pruned":
+            return self._cut_back(result, list(climb.heard.items())[: fall.heard])
+        return result
 
     def finish(self, trial: TrialRecord) -> dict[str, Any]:
-        climb = self._open.pop(trial.number)
-        self._file(trial.number, climb)
-        if not climb.steps and self._ranking.metric in trial.metrics:
+        if not self._open.pop(trial.number).steps and self._ranking.metric in trial.metrics:
             notify(unjudged(self._ranking.metric))
         return {}
 
     def overturned(self, trials: Collection[TrialRecord]) -> list[TrialRecord]:
         """The pruned trials that go on when they are judged only against those that may win."""
-        self._finished.clear()
-        self._last_finished, overturned = -1, []
+        for rivals in self._rungs.values():
+            rivals[:] = [each for each in rivals if each[1] in self._open]
+        overturned = []
         for trial in sorted(trials, key=lambda trial: trial.number):
-            was_pruned = self._ranking.could_have_won(trial)
-            if not was_pruned and not self._ranking.can_win(trial):
-                continue
-            first = trial.evaluations[0]
-            climb = self._climb_of(first)
-            for arrival in climb.arrivals:
-                model, step = arrival.rung
-                is_judged = step >= _FACTOR or (was_pruned and arrival is climb.arrivals[-1])
-                counts = (model == _REPORTS) == bool(first.reported)
-                if is_judged and counts and not self._goes_on(trial.number, arrival, []):
-                    climb.fell_at = arrival
-                    break
-            self._file(trial.number, climb)
-            if was_pruned and climb.fell_at is None:
-                overturned.append(trial)
+            was_pruned, first = self._ranking.could_have_won(trial), trial.evaluations[0]
+            if was_pruned or self._ranking.can_win(trial):
+                climb = self._climb_of(first, judged_from=_FACTOR)
+                if was_pruned and climb.waiting:  # A short fit may have fallen at the first rung.
+                    climb.waiting[-1] = climb.waiting[-1]._replace(is_judged=True)
+                self._advance(trial.number, climb)
+                if was_pruned and climb.fell_at is None:
+                    overturned.append(trial)
         return overturned
 
-    def _arrive(self, climb: _Climb, model: int, step: int, **how: Any) -> bool:
-        badness = self._ranking.sign * climb.heard[-1][2][self._ranking.metric]
-        count = len(climb.arrivals)
-        climb.arrive(model, step, badness, **how)
-        if len(climb.arrivals) > count:
+    def _has_fallen(self, climb: _Climb) -> bool:
+        if climb.waiting:
             self._judge()
         return climb.fell_at is not None
 
     def _judge(self) -> None:
         """Go through the open trials in their order, as far as each can be told."""
-        rivals: dict[Rung, list[float]] = defaultdict(list)
-        complete: set[Rung] | None = None  # Rungs that no earlier trial can still reach. None: all.
+        climbing: list[_Climb] = []
         for number, climb in sorted(self._open.items()):
-            climb.is_certain, climb.fell_at, reached = True, None, set()
-            for arrival in climb.arrivals:
-                others = rivals[arrival.rung]
-                if arrival.is_judged and complete is not None and arrival.rung not in complete:
-                    climb.is_certain = False
-                elif arrival.is_judged and not self._goes_on(number, arrival, others):
+            self._advance(number, climb, climbing)
+            if not climb.fell_at and (climb.waiting or not climb.has_ended):
+                climbing.append(climb)
+
+    def _advance(self, number: int, climb: _Climb, climbing: Sequence[_Climb] = ()) -> None:
+        """Give its verdicts, up to a rung that an earlier trial that is `climbing` may reach."""
+        while climb.waiting and not climb.fell_at:
+            arrival = climb.waiting[0]
+            rivals = self._rungs[arrival.rung]
+            if arrival.is_judged:
+                if any(arrival.rung not in earlier.passed for earlier in climbing):
+                    return
+                earlier = [badness for badness, other in rivals if other < number]
+                places = max(self._finalists, (len(earlier) + 1) // _FACTOR)
+                if bisect.bisect_left(earlier, arrival.badness) >= places:
                     climb.fell_at = arrival
-                bisect.insort(others, arrival.badness)
-                reached.add(arrival.rung)
-                if climb.fell_at or not climb.is_certain:
-                    break
-            if not (climb.fell_at or (climb.has_ended and climb.is_certain)):
-                complete = reached if complete is None else complete & reached
+            bisect.insort(rivals, (arrival.badness, number))
+            climb.passed.add(climb.waiting.popleft().rung)
 
-    def _goes_on(self, number: int, arrival: _Arrival, open_rivals: list[float]) -> bool:
-        finished = self._finished[arrival.rung]
-        if number < self._last_finished:
-            finished = [each for each in finished if each[1] < number]
-        better = bisect.bisect_left(finished, (arrival.badness, -1))
-        better += bisect.bisect_left(open_rivals, arrival.badness)
-        return better < max(self._finalists, (len(finished) + len(open_rivals) + 1) // _FACTOR)
-
-    def _file(self, number: int, climb: _Climb) -> None:
-        self._last_finished = max(self._last_finished, number)
-        for arrival in climb.arrivals:
-            if climb.fell_at is None or arrival.heard <= climb.fell_at.heard:
-                bisect.insort(self._finished[arrival.rung], (arrival.badness, number))
-
-    def _climb_of(self, stored: Result) -> _Climb:
-        climb, ranking = _Climb(has_ended=True), self._ranking
-        scores: list[tuple[int, int, float]] = []
+    def _climb_of(self, stored: Result, judged_from: float = math.inf) -> _Climb:
+        climb, metric, sign = _Climb(has_ended=True), self._ranking.metric, self._ranking.sign
         for model, history in enumerate(stored.curves or [stored.history]):
-            scores += [(model, *pair) for pair in enumerate(history.get(ranking.metric, ()), 1)]
-        scores += [(_REPORTS, int(step), value) for step, value in stored.reported]
-        for model, step, value in scores:
-            climb.heard.append((model, step - 1, {}))
-            climb.arrive(model, step, ranking.sign * value, judged_from=math.inf, left=False)
+            for step, value in enumerate(history.get(metric, ()), start=1):
+                climb.arrive(
+                    model, step, sign * value, math.inf if stored.reported else judged_from
+                )
+        for reported, value in stored.reported:
+            climb.arrive(_REPORTS, int(reported), sign * value, judged_from)
         return climb
 
     def _cut_back(
-        self, result: Result, heard: Sequence[tuple[int, int, Mapping[str, float]]]
+        self, result: Result, heard: Sequence[tuple[tuple[int, int], Mapping[str, float]]]
     ) -> Result:
         """Only what was heard up to the rung, so that it is the same however far the trial got."""
         metric = self._ranking.metric
-        epochs = [(model, epoch, logs) for model, epoch, logs in heard if model != _REPORTS]
+        epochs = [(model, epoch, logs) for (model, epoch), logs in heard if model != _REPORTS]
         curves: list[dict[str, list[float]]] = []
         for model, _, logs in epochs:
             curves += [{} for _ in range(model + 1 - len(curves))]
@@ -219,12 +186,12 @@ class Halving(Pruner):
         return Result(
             status="pruned",
             pruned_by="pruner",
-            metrics={**logs, metric: heard[-1][2][metric]},
+            metrics={**logs, metric: heard[-1][1][metric]},
             history=curves[model] if curves else {},
             epochs=epoch + 1,
             logged_epochs=logged_epochs([each for own, _, each in epochs if own == model]),
             curves=curves if curves[1:] else [],
-            reported=[[step, scores[metric]] for kind, step, scores in heard if kind == _REPORTS],
+            reported=[[step, own[metric]] for (kind, step), own in heard if kind == _REPORTS],
             duration=result.duration,
             compile_seconds=result.compile_seconds,
             train_seconds=result.train_seconds,

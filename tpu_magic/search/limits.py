@@ -64,6 +64,10 @@ class Limits:
             )
         return min(count, grid_size)
 
+    def admits(self, params: Mapping[str, Any]) -> bool:
+        """Whether `boolean_limit` allows them."""
+        return self.allows is None or bool(self.allows(dict(params)))
+
     def is_target_met(self, metrics: Mapping[str, float]) -> bool:
         if self.target is None or self.target[0] not in metrics:
             return False

@@ -37,9 +37,6 @@ class Objective:
         is_open = not is_told and any(result.is_unnamed for result in results)
         return replace(self, direction=None) if is_open else self
 
-    def direction_of(self, metric: str) -> str | None:
-        return self.direction if metric == self.metric else infer_direction(metric)
-
     def require_direction(self, option: str) -> None:
         if self.direction is None:
             raise TpuMagicError(
@@ -49,7 +46,7 @@ class Objective:
 
     def lower_is_better(self, option: str, metric: str, said: bool | None) -> bool:
         """For one of Talos's options, which have a direction of their own. None if it gave none."""
-        direction = self.direction_of(metric)
+        direction = self.direction if metric == self.metric else infer_direction(metric)
         if direction is None and said is None:
             raise TpuMagicError(
                 f"{option} must know which way is better for {metric!r}. If lower is, pass "

@@ -4,23 +4,118 @@ import math
 import random
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Sequence
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import optuna
 from optuna import distributions
-from optuna.trial import TrialState
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, TrialState
 
+from tpu_magic.common.interval import Interval
+from tpu_magic.search.dimensions import Dimension, as_distribution
 from tpu_magic.search.limits import MOST_TRIALS, Limits
-from tpu_magic.search.optuna_axes import Axis, axes_of
 from tpu_magic.search.space import Branch, Point, PointKey, Space
-from tpu_magic.search.studies import CONSTRAINTS, new_study
 from tpu_magic.storage import Ranking, TrialRecord
 
 _NEIGHBOURS_TRIED = 300
 _TRIES_OF_EACH_DISTANCE = 20
 _BRANCH = "(branch)"
 _RANDOM_TRIALS = 10  # TPE draws so many before it reads any result.
+_CONSTRAINTS = "constraints"  # The attribute of a trial in which Optuna looks for them.
+_RECENT = 200
+_BEST = 25  # All that TPE ever counts as good.
+
+
+def new_study(ranking: Ranking, *, forgets: bool, **settings: Any) -> optuna.Study:
+    """One that `forgets` shows only the best and the latest trials, and so stays quick."""
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        # Hyperband draws its brackets from the name, so a resumed scan needs the same one.
+        return optuna.create_study(
+            study_name="tpu_magic",
+            direction="minimize" if ranking.direction == "min" else "maximize",
+            storage=_ForgetfulStorage() if forgets else None,
+            **settings,
+        )
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
+class _ForgetfulStorage(optuna.storages.InMemoryStorage):
+    """Samplers and pruners read every trial that a storage lists, at each of their steps."""
+
+    def get_all_trials(
+        self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
+    ) -> list[FrozenTrial]:
+        of_state = partial(super().get_all_trials, study_id, deepcopy)
+        completed, pruned = of_state([TrialState.COMPLETE]), of_state([TrialState.PRUNED])
+        feasible = [t for t in completed if not any(t.system_attrs.get(_CONSTRAINTS) or ())]
+        is_higher_better = self.get_study_directions(study_id) == [StudyDirection.MAXIMIZE]
+        best = sorted(feasible, key=lambda trial: trial.values, reverse=is_higher_better)[:_BEST]
+        shown = {t.number: t for t in (*best, *completed[-_RECENT:], *pruned[-_RECENT:])}
+        trials = [shown[number] for number in sorted(shown)] + of_state([TrialState.RUNNING])
+        return [trial for trial in trials if states is None or trial.state in states]
+
+
+class _Axis:
+    """How a sampler sees a dimension: its distribution, and the label of each value."""
+
+    def __init__(self, name: str, dimension: Dimension, *, is_ordinal: bool) -> None:
+        self.name = name
+        self._labels: list[Any] | None = None  # None where a coordinate is its own label.
+        self.distribution: Any
+        if isinstance(dimension.values, Interval):
+            self.distribution = as_distribution(dimension.values)
+            return
+        self.distribution = distributions.IntDistribution(0, (dimension.size or 1) - 1)
+        if (values := dimension.listed) is None:
+            return
+        is_numeric = all(isinstance(v, Real) and not isinstance(v, bool) for v in values)
+        is_plain = all(v is None or type(v) in (bool, int, float, str) for v in values)
+        if is_ordinal and is_numeric and len(values) > 2:
+            # By rank, so that a good learning rate also speaks for its neighbours.
+            ranking = sorted(range(len(values)), key=values.__getitem__)
+            self._labels = sorted(range(len(values)), key=ranking.__getitem__)
+        else:
+            is_distinct = is_plain and len(set(values)) == len(values)
+            self._labels = values if is_distinct else list(range(len(values)))
+            self.distribution = distributions.CategoricalDistribution(self._labels)
+
+    def label(self, coordinate: Any) -> Any:
+        return coordinate if self._labels is None else self._labels[coordinate]
+
+    def coordinate(self, label: Any) -> Any:
+        return label if self._labels is None else self._labels.index(label)
+
+    def suggest(self, asked: optuna.Trial) -> Any:
+        shape = self.distribution
+        if isinstance(shape, distributions.CategoricalDistribution):
+            return self.coordinate(asked.suggest_categorical(self.name, shape.choices))
+        is_whole = isinstance(shape, distributions.IntDistribution)
+        suggest: Any = asked.suggest_int if is_whole else asked.suggest_float
+        label = suggest(self.name, shape.low, shape.high, step=shape.step, log=shape.log)
+        return self.coordinate(label)
+
+
+def _axes_of(space: Space, *, is_ordinal: bool) -> dict[Branch, dict[str, _Axis]]:
+    """Branches that give a parameter the same values share what is learnt about it."""
+    shared: dict[str, dict[Hashable, _Axis]] = {}
+
+    def axis(name: str, dimension: Dimension) -> _Axis:
+        forms = shared.setdefault(name, {})
+        if dimension.signature not in forms:
+            label = f"{name} ({len(forms) + 1})" if forms else name
+            forms[dimension.signature] = _Axis(label, dimension, is_ordinal=is_ordinal)
+        return forms[dimension.signature]
+
+    return {
+        branch: {name: axis(name, dimension) for name, dimension in branch.dimensions.items()}
+        for branch in space.branches
+    }
 
 
 class OptunaSearch:
@@ -40,17 +135,17 @@ class OptunaSearch:
         self._is_constrained = search == "tpe" and bool(ranking.constraints)
         self._taken = {point.key for point in taken}
         self._asked: dict[PointKey, optuna.Trial | None] = {}
-        self._axes = axes_of(space, is_ordinal=search == "tpe")
+        self._axes = _axes_of(space, is_ordinal=search == "tpe")
         self._branches = distributions.CategoricalDistribution(range(len(space.branches)))
         sampler = self._sampler(seed % 2**32)
         self._study = new_study(ranking, forgets=isinstance(search, str), sampler=sampler)
         count = MOST_TRIALS if limits.is_open_ended(space.size) else limits.count(space.size)
-        self._tried = Counter(each.branch for each in filter(None, map(space.locate, taken)))
+        self._tried = Counter(filter(None, map(space.locate, taken)))
         self._lowest: dict[Branch, float] = {}  # The best trial's badness.
         # Without a sample it is the whole space, whatever was tried outside of it.
         done = self._tried.total() if limits.sample is None else len(taken)
         self.remaining = max(0, count - done)
-        self._early: list[TrialRecord] = []  # Told in any order, and learnt from in their own.
+        self._told: list[TrialRecord] = []  # Told in any order, and learnt from in their own.
 
     @property
     def needs_results(self) -> bool:
@@ -58,13 +153,13 @@ class OptunaSearch:
         return self._search != "random" and not is_early
 
     def ask(self) -> Point | None:
-        if self.remaining == 0:
-            return None
         is_blind = not self.needs_results
         if not is_blind:
-            for trial in sorted(self._early, key=lambda trial: trial.number):
+            for trial in sorted(self._told, key=lambda trial: trial.number):
                 self._learn(trial)
-            self._early.clear()
+            self._told.clear()
+        if self.remaining == 0:
+            return None
         # Seeded for each trial, so that a resumed scan goes on as an unbroken one would.
         chance = random.Random(f"{self._seed} {len(self._taken)}")
         self._study.sampler = self._sampler(chance.getrandbits(32))
@@ -87,15 +182,12 @@ class OptunaSearch:
         self.remaining = max(0, self.remaining - 1)
         self._taken.add(point.key)
         if located := self._space.locate(point):
-            self._tried[located.branch] += 1
+            self._tried[located] += 1
         self._asked[point.key] = asked if is_as_asked else None
         return point
 
     def tell(self, trial: TrialRecord) -> None:
-        if self._search == "tpe" and len(self._taken) <= _RANDOM_TRIALS:
-            self._early.append(trial)
-        elif self._search != "random":
-            self._learn(trial)
+        self._told.append(trial)
 
     def _learn(self, trial: TrialRecord) -> None:
         score = self._ranking.score(trial)
@@ -104,8 +196,8 @@ class OptunaSearch:
         curve = self._curve_of(trial) if trial.status == "pruned" else {}
         point = Point(trial.params, trial.keys)
         if located := self._space.locate(point):
-            lowest = self._lowest.get(located.branch, math.inf)
-            self._lowest[located.branch] = min(lowest, self._ranking.badness(trial))
+            lowest = self._lowest.get(located, math.inf)
+            self._lowest[located] = min(lowest, self._ranking.badness(trial))
         if (asked := self._asked.pop(point.key, None)) is not None:
             for step, value in curve.items():
                 asked.report(value, step)
@@ -113,7 +205,7 @@ class OptunaSearch:
             return
         # From a starting point off the grid, the sampler learns the values that it could draw.
         fitting = (b for b in self._space.branches if b.dimensions.keys() == point.keys.keys())
-        branch = located.branch if located else next(fitting)
+        branch = located or next(fitting)
         axes = self._axes[branch]
         params = {axes[n].name: axes[n].label(at) for n, at in branch.coordinates(point).items()}
         shapes = {axis.name: axis.distribution for axis in axes.values() if axis.name in params}
@@ -129,7 +221,7 @@ class OptunaSearch:
                 params=params,
                 distributions=shapes,
                 intermediate_values=curve,
-                system_attrs={CONSTRAINTS: shortfalls} if self._is_constrained else None,
+                system_attrs={_CONSTRAINTS: shortfalls} if self._is_constrained else None,
             )
         )
 
@@ -172,8 +264,7 @@ class OptunaSearch:
             self.remaining = 0
 
     def _is_free(self, point: Point) -> bool:
-        allows = self._limits.allows
-        return point.key not in self._taken and (allows is None or bool(allows(dict(point.params))))
+        return point.key not in self._taken and self._limits.admits(point.params)
 
     def _free_point_near(
         self, branch: Branch, coordinates: dict[str, Any], asked: Any, chance: random.Random
@@ -181,7 +272,7 @@ class OptunaSearch:
         """Redraw one parameter, then more and more, then the branch; at last, try every point."""
         sampler = optuna.samplers.RandomSampler(chance.getrandbits(32))
 
-        def draw(axis: Axis) -> Any:
+        def draw(axis: _Axis) -> Any:
             label = sampler.sample_independent(self._study, asked, axis.name, axis.distribution)
             return axis.coordinate(label)
 

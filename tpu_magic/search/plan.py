@@ -48,7 +48,10 @@ class ResumePlan:
         inside = {}
         for number, stored in sorted(run.started.items()):
             point = Point(stored.params, stored.keys)
-            if current := unclaimed.pop(point.key, None) or _in_space(point, space, limits):
+            current = space.current(point)  # With this scan's own values for those from disk.
+            if point.key in unclaimed or not (current and limits.admits(current.params)):
+                current = unclaimed.pop(point.key, None)
+            if current:
                 run.use_params(number, current.params)
                 inside[number] = current
             if number in run.trials and current:
@@ -130,10 +133,3 @@ class ResumePlan:
             for each in found
             if each and self._is_final(each) and not run.has_lost_model(each)
         }
-
-
-def _in_space(point: Point, space: Space, limits: Limits) -> Point | None:
-    """The point with this scan's own values for those from disk. None if it lies outside."""
-    if (current := space.current(point)) is None:
-        return None
-    return current if limits.allows is None or limits.allows(dict(current.params)) else None

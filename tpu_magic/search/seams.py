@@ -78,7 +78,7 @@ class Pruner:
         return False
 
     def finish(self, trial: TrialRecord) -> dict[str, Any]:
-        """Its notes on the trial, for the journal."""
+        """Take in how the trial ended."""
         return {}
 
     def overturned(self, trials: Collection[TrialRecord]) -> list[TrialRecord]:

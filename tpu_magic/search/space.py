@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.interval import Interval
@@ -21,6 +21,10 @@ class Point:
 
     params: dict[str, Any]
     keys: dict[str, str]
+
+    @classmethod
+    def of(cls, params: dict[str, Any]) -> "Point":
+        return cls(params, {name: digest_of(value) for name, value in params.items()})
 
     @property
     def key(self) -> PointKey:
@@ -42,11 +46,14 @@ class Branch:
         self.dimensions = {name: checked_dimension(name, v, as_grid) for name, v in params.items()}
         self.size = math.prod(each.size or 0 for each in self.dimensions.values()) or None
 
-    def point(self, coordinates: Mapping[str, Any]) -> Point:
-        """The point at a position in each list and a number in each interval."""
+    def point(self, coordinates: Mapping[str, Any], given: Point | None = None) -> Point:
+        """The point at a position in each list and a number in each interval, or as `given`."""
         params, keys = {}, {}
         for name, dimension in self.dimensions.items():
-            params[name], keys[name] = dimension.at(coordinates[name])
+            if given and name in given.keys:
+                params[name], keys[name] = given.params[name], given.keys[name]
+            else:
+                params[name], keys[name] = dimension.at(coordinates[name])
         return Point(params, keys)
 
     def coordinates(self, point: Point) -> dict[str, Any]:
@@ -57,22 +64,6 @@ class Branch:
             if name in point.keys
         }
         return {name: where for name, where in found.items() if where is not None}
-
-    def point_at(self, index: int) -> Point:
-        """The point at that index in Talos's order, where the last parameter changes fastest."""
-        coordinates = {}
-        for name, dimension in reversed(self.dimensions.items()):
-            index, position = divmod(index, dimension.size or 1)
-            coordinates[name] = dimension.coordinate(position)
-        return self.point(coordinates)
-
-
-class Location(NamedTuple):
-    branch: Branch
-    coordinates: dict[str, Any]
-
-    def point(self) -> Point:
-        return self.branch.point(self.coordinates)
 
 
 class Space:
@@ -108,18 +99,14 @@ class Space:
 
     def distributions(self) -> list[dict[str, Any]]:
         """For the session: each branch's Optuna distributions, as plain lists and dicts."""
-        plain = [
-            {
-                name: without_optuna(values)
-                for name, values in branch.given.items()
-                if is_distribution(values) or isinstance(values, Interval)
-            }
-            for branch in self.branches
-        ]
-        return [
-            {name: vars(v) if isinstance(v, Interval) else v for name, v in branch.items()}
-            for branch in plain
-        ]
+        stored: list[dict[str, Any]] = [{} for _ in self.branches]
+        for own, branch in zip(stored, self.branches, strict=True):
+            for name, given in branch.given.items():
+                if isinstance(values := without_optuna(given), Interval):
+                    own[name] = vars(values)
+                elif is_distribution(given):
+                    own[name] = values
+        return stored
 
     def names_with_numbers(self) -> list[str]:
         listed = self.listed_values()
@@ -130,37 +117,29 @@ class Space:
         signatures = {each and each.signature for each in dimensions}
         return len(signatures) > 1 or any(each and each.size != 1 for each in dimensions)
 
-    def locate(self, point: Point) -> Location | None:
-        """Where a stored trial lies. None if it lies outside."""
+    def locate(self, point: Point) -> Branch | None:
+        """The first branch in which a stored trial lies. None if it lies outside."""
         for branch in self.branches:
-            coordinates = branch.coordinates(point)
-            if len(coordinates) == len(point.keys) == len(branch.dimensions):
-                return Location(branch, coordinates)
+            if len(branch.coordinates(point)) == len(point.keys) == len(branch.dimensions):
+                return branch
         return None
 
     def current(self, point: Point) -> Point | None:
         """A stored trial's point with this space's own values. None if it lies outside."""
-        location = self.locate(point)
-        return location and location.point()
+        branch = self.locate(point)
+        return branch.point(branch.coordinates(point)) if branch else None
 
     def point_at(self, index: int) -> Point:
-        """The point at that index of a grid, with one branch after the other."""
+        """The point at that index in Talos's order, where the last parameter changes fastest."""
         for branch in self.branches:
-            if index < (size := branch.size or 0):
-                return branch.point_at(index)
-            index -= size
-        raise IndexError(index)
-
-    def index_of(self, point: Point) -> int | None:
-        """The reverse of `point_at`. A point that two branches share is the first one's."""
-        if (location := self.locate(point)) is None:
-            return None
-        branch, coordinates = location
-        index = 0
-        for name, dimension in branch.dimensions.items():
-            index = index * (dimension.size or 0) + coordinates[name]
-        earlier = self.branches[: self.branches.index(branch)]
-        return index + sum(each.size or 0 for each in earlier)
+            if index < (branch.size or 0):
+                break
+            index -= branch.size or 0
+        coordinates = {}
+        for name, dimension in reversed(branch.dimensions.items()):
+            index, position = divmod(index, dimension.size or 1)
+            coordinates[name] = dimension.coordinate(position)
+        return branch.point(coordinates)
 
 
 class GrowingSpace(Space):

@@ -8,7 +8,6 @@ from typing import Any
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.interval import Interval
 from tpu_magic.common.words import listed
-from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.search.dimensions import Dimension
 from tpu_magic.search.limits import Limits
 from tpu_magic.search.space import Branch, Point, Space
@@ -35,7 +34,8 @@ def wishes_of(start_with: Any, space: Space) -> list[tuple[Branch, Point]]:
                 f"`start_with` has the point {dict(given)!r:.100}, and a trial's parameters are "
                 f"{names}. Use those names."
             )
-        wishes.append(_in_nearest(branches, given))
+        options = [(branch, _wish(branch, given)) for branch in branches]
+        wishes.append(max(options, key=lambda option: len(option[0].coordinates(option[1]))))
     return wishes
 
 
@@ -43,18 +43,15 @@ def wishes_from(best: Sequence[TrialRecord], space: Space) -> list[tuple[Branch,
     """The same for the best trials of an earlier run, whose parameters may have been others."""
     wishes = []
     for trial in best:
-        options = []
-        for branch in space.branches:
-            inside = branch.coordinates(Point(trial.params, trial.keys))
-            given = {
-                name: branch.dimensions[name].at(inside[name])[0] if name in inside else value
-                for name, value in trial.params.items()
-                if name in inside or (name in branch.dimensions and not isinstance(value, StandIn))
-            }
-            options.append((len(inside), len(given), branch, given))
-        *_, branch, given = max(options, key=lambda option: option[:2])
-        if given:
-            wishes.append(_in_nearest([branch], given))
+        stored = Point(trial.params, trial.keys)
+        branch = max(
+            space.branches,
+            key=lambda each: (len(each.coordinates(stored)), len(each.given.keys() & stored.keys)),
+        )
+        known = {n: v for n, v in trial.params.items() if not isinstance(v, StandIn)}
+        known |= {n: branch.dimensions[n].at(at)[0] for n, at in branch.coordinates(stored).items()}
+        if (wish := _wish(branch, known)).params:
+            wishes.append((branch, wish))
     return wishes
 
 
@@ -75,19 +72,16 @@ def starting_points(
         chance = random.Random(f"{seed} {wish.key}")
         for _ in range(_DRAWS):
             found = earlier or {name: each.draw(chance) for name, each in missing.items()}
-            point = _completed(branch, wish, found)
-            if earlier or not missing or not limits.allows or limits.allows(dict(point.params)):
+            point = branch.point(found, wish)
+            if earlier or not missing or limits.admits(point.params):
                 break
         points[point.key] = point
     return list(points.values())
 
 
-def _in_nearest(branches: Sequence[Branch], given: Mapping[str, Any]) -> tuple[Branch, Point]:
-    def in_branch(branch: Branch) -> tuple[Branch, Point]:
-        params = {name: _as_listed(branch.dimensions[name], v) for name, v in given.items()}
-        return branch, Point(params, {name: digest_of(value) for name, value in params.items()})
-
-    return max(map(in_branch, branches), key=lambda wish: len(wish[0].coordinates(wish[1])))
+def _wish(branch: Branch, given: Mapping[str, Any]) -> Point:
+    dimensions = branch.dimensions
+    return Point.of({n: _as_listed(dimensions[n], v) for n, v in given.items() if n in dimensions})
 
 
 def _as_listed(dimension: Dimension, value: Any) -> Any:
@@ -100,13 +94,3 @@ def _as_listed(dimension: Dimension, value: Any) -> Any:
         return next((v for v in numbers if abs(float(v) - number) <= 1e-12 * abs(number)), value)
     is_whole = not isinstance(dimension.values, Interval) or dimension.values.is_whole
     return int(number) if is_whole and number.is_integer() else number
-
-
-def _completed(branch: Branch, wish: Point, coordinates: Mapping[str, Any]) -> Point:
-    params, keys = {}, {}
-    for name, dimension in branch.dimensions.items():
-        if name in wish.keys:
-            params[name], keys[name] = wish.params[name], wish.keys[name]
-        else:
-            params[name], keys[name] = dimension.at(coordinates[name])
-    return Point(params, keys)
