@@ -1,7 +1,7 @@
-"""The state of one evaluation, and `trial()`, by which its model function reaches it."""
+"""The state of one evaluation, and what its model function sees of it: `params` and `trial()`."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from typing import Any, SupportsFloat
 
 from tpu_magic.common.activity import reporting_to
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.evaluation.curves import Curve, Fit, Logs, as_numbers, has_diverged
+from tpu_magic.evaluation.curves import Curve, Fit, as_numbers, has_diverged
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
 from tpu_magic.evaluation.runner import (
     ActivityChanged,
@@ -22,7 +22,7 @@ from tpu_magic.evaluation.runner import (
     ScoreReported,
     Setup,
 )
-from tpu_magic.evaluation.script import FitRecord, as_heard, as_logs
+from tpu_magic.evaluation.script import FitRecord, Script, as_heard
 
 
 class TrialStopped(Exception):
@@ -42,8 +42,7 @@ class EvaluationContext:
     listener: Listener
     curves: list[Curve] = field(default_factory=list)
     fits: list[Fit] = field(default_factory=list)  # Of all models, in their order.
-    # What it has heard from Keras.
-    calls: list[FitRecord] = field(default_factory=lambda: [FitRecord()])
+    calls: Script = field(default_factory=lambda: [FitRecord()])  # What it heard from Keras.
     last_curve: Curve | None = None  # The curve of the latest `fit`.
     validation: Mapping[str, Any] | None = None  # Its validation data, for `evaluate`.
     is_in_fit: bool = False
@@ -66,36 +65,25 @@ class EvaluationContext:
     def scripted(self) -> FitRecord | None:
         """In a refit, what the winner heard at this point."""
         script = self.evaluation.refit
-        return script.calls[len(self.calls) - 1] if script else None
-
-    def hear_scores(self, logs: dict[str, Any]) -> dict[str, Any]:
-        """What the function's own `evaluate` returns."""
-        scores = self.calls[-1].scores
-        if (scripted := self.scripted) and len(scores) < len(scripted.scores):
-            logs = logs | as_logs(scripted.scores[len(scores)])
-        scores.append(as_heard(logs))
-        return logs
+        return script[len(self.calls) - 1] if script else None
 
     def add_epoch(self, curve: Curve, heard: Mapping[str, Any], left: int = 0) -> None:
         logs = as_numbers(heard)
         self.calls[-1].epochs.append(as_heard(heard))
-        event = EpochEnded(curve.number, curve.epoch_count, logs, left)
         curve.fits[-1].epochs.append(logs)
+        curve.epochs.append(logs)
         curve.kept = logs
         self.has_diverged |= has_diverged(logs)
-        self.is_hopeless |= self.listener(self.evaluation.key, event)
-        raise_lost_interrupt()
-
-    def note_kept(self, kept: Logs | None) -> None:
-        """`kept` are the scores of the weights that the function returned."""
-        for call, fit in zip(self.calls[1:], self.fits, strict=True):
-            call.kept = next((n for n, logs in enumerate(fit.epochs) if logs is kept), None)
+        self._tell(EpochEnded(curve.number, len(curve.epochs) - 1, logs, left))
 
     def add_score(self, step: int, value: float) -> None:
         self.reported.append((step, value))
         if self.is_in_fit:
             self.fits[-1].reported.append((step, value))
-        self.is_hopeless |= self.listener(self.evaluation.key, ScoreReported(step, value))
+        self._tell(ScoreReported(step, value))
+
+    def _tell(self, event: EpochEnded | ScoreReported) -> None:
+        self.is_hopeless |= self.listener(self.evaluation.key, event)
         raise_lost_interrupt()
 
     @contextmanager
@@ -111,6 +99,46 @@ class EvaluationContext:
 _current: ContextVar[EvaluationContext | None] = ContextVar("evaluation", default=None)
 
 
+def _reading_one(method: Callable[..., Any]) -> Callable[..., Any]:
+    def reading(self: "Params", name: Any, *default: Any) -> Any:
+        self.unread.pop(name, None)
+        return method(self, name, *default)
+
+    return reading
+
+
+def _reading_all(method: Callable[..., Any]) -> Callable[..., Any]:
+    def reading(self: "Params") -> Any:
+        self.unread.clear()
+        return method(self)
+
+    return reading
+
+
+class Params(dict[str, Any]):
+    """The `params` of one evaluation, which notes the names that the function reads.
+
+    With an `__iter__` of its own, `**params` and `dict(params)` go through these methods too.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.unread = dict.fromkeys(dict.keys(self))
+
+    __getitem__ = _reading_one(dict.__getitem__)
+    get = _reading_one(dict.get)
+    pop = _reading_one(dict.pop)
+    setdefault = _reading_one(dict.setdefault)
+    __iter__ = _reading_all(dict.__iter__)
+    items = _reading_all(dict.items)
+    values = _reading_all(dict.values)
+    popitem = _reading_all(dict.popitem)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A stored or copied one is a plain dict, which opens without tpu_magic."""
+        return dict, (dict(self),)
+
+
 class Trial:
     """What `trial()` gives.
 
@@ -120,10 +148,8 @@ class Trial:
 
     def __init__(self, context: EvaluationContext | None) -> None:
         self._context = context
-        evaluation = context.evaluation if context else None
-        self.number = evaluation.trial if evaluation else 0
-        self.fold = evaluation.fold if evaluation else 0
-        self.repeat = evaluation.repeat if evaluation else 0
+        self.number = context.evaluation.trial if context else 0
+        self.fold, self.repeat = context.evaluation.place if context else (0, 0)
 
     def __repr__(self) -> str:
         if self._context is None:

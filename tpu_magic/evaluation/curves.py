@@ -36,19 +36,12 @@ class Curve:
     number: int
     shapes: list[tuple[int, ...]]  # Of the model's weights.
     fits: list[Fit] = field(default_factory=list)
+    epochs: list[Logs] = field(default_factory=list)  # Of all those fits.
     kept: Logs = field(default_factory=dict)  # The scores of the weights that the last fit left.
     digests: WeightDigests = field(default_factory=list)  # Of those weights.
     # What its last fit validated on: how many rows, and a hash of some.
     validation_rows: int = 0
     validation_sample: int = 0
-
-    @property
-    def epoch_count(self) -> int:
-        return sum(len(fit.epochs) for fit in self.fits)
-
-    @property
-    def epochs(self) -> list[Logs]:
-        return [logs for fit in self.fits for logs in fit.epochs]
 
     def history(self) -> History:
         return history_of(self.epochs)

@@ -1,22 +1,21 @@
 """Running one evaluation, in the connection's scope. It needs no journal and no shared disk."""
 
 import time
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import replace
 
 import keras
 
 from tpu_magic.backends.seeding import seeded
 from tpu_magic.backends.settings import Settings
-from tpu_magic.common.errors import TpuMagicError, first_cause
+from tpu_magic.common.errors import first_cause
 from tpu_magic.common.hints import hint_for
 from tpu_magic.common.notices import notify, recording
 from tpu_magic.common.patching import patched
 from tpu_magic.data.row_hashes import count_of
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation import scoring
-from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.failures import divergence, outcome_of_error
+from tpu_magic.evaluation.context import EvaluationContext, Params
 from tpu_magic.evaluation.fits import Fits
 from tpu_magic.evaluation.garbage import Garbage
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
@@ -26,9 +25,8 @@ from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.evaluation.isolation.snapshots import own_copy
 from tpu_magic.evaluation.progress.files import ProgressFolder, ProgressStore
 from tpu_magic.evaluation.progress.saving import Progress, SavingBudget
-from tpu_magic.evaluation.read_params import Params
 from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
-from tpu_magic.evaluation.script import Script
+from tpu_magic.evaluation.script import check_refit, stored_script
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.context import FitContext, FitObserver, current_context, fit_context
 from tpu_magic.fitting.reading_clock import ReadingClock
@@ -93,8 +91,10 @@ class Evaluator:
             stack.callback(self.shared_models.restore)
             stack.enter_context(self._settings.applied())
             stack.enter_context(context.entered())
-            fitting = stack.enter_context(_fit_context(setup, evaluation, self._reading))
-            if evaluation.refit and any(call.is_own_fit for call in evaluation.refit.calls):
+            fitting = stack.enter_context(fit_context(fast=setup.fast, reading=self._reading))
+            fitting.is_quiet, fitting.trains_on_all = True, evaluation.refit is not None
+            fitting.heading = "" if evaluation.heading else _name_of(evaluation, setup)
+            if evaluation.refit and any(call.is_own_fit for call in evaluation.refit):
                 stack.enter_context(holding_no_rows_back())
             progress = Progress(context, store, self._budget)
             data = setup.splits.arguments(evaluation.split)
@@ -104,7 +104,7 @@ class Evaluator:
                     fits = Fits(context, data, progress, self.shared_callbacks, observer)
                     outcome, model_bytes = _train(context, data, fits, self._garbage)
             except Exception as error:
-                outcome = outcome_of_error(error, context)
+                outcome = scoring.outcome_of_error(error, context)
                 model_bytes = None if outcome.exception else 0
         # The function may have caught it and returned, with a model that is half trained.
         raise_lost_interrupt()
@@ -128,23 +128,13 @@ def _train(
     model, unread = returned.model, list(params.unread)
     is_keras = isinstance(model, keras.Model)
     size = garbage.size_of(model) * max(len(context.curves), 1) if is_keras else 0
-    if not scoring.settle(returned, context, fits, count_of(data[2])):
-        return divergence(returned.history), size
-    if evaluation.refit and (
-        difference := Script(context.calls).difference_from(evaluation.refit, count_of(data[0]))
-    ):
-        raise TpuMagicError(difference)
-    outcome = Outcome(
-        Result(
-            status="pruned" if context.is_pruned else "completed",
-            pruned_by="pruner" if context.is_pruned else None,
-            metrics=returned.metrics,
-            history=returned.history,
-            is_unnamed=returned.is_unnamed,
-            unread=unread,
-            weight_count=model.count_params() if is_keras and model.built else None,
-        )
-    )
+    result = scoring.result_of(returned, context, fits, count_of(data[2]))
+    if result.status == "diverged":
+        return Outcome(result), size
+    if evaluation.refit:
+        check_refit(context.calls, evaluation.refit, count_of(data[0]))
+    weight_count = model.count_params() if is_keras and model.built else None
+    outcome = Outcome(replace(result, unread=unread, weight_count=weight_count))
     if fits.seen and is_keras:
         outcome.result = replace(outcome.result, **fits.seen.fields_for(model))
         try:
@@ -158,24 +148,12 @@ def _train(
     return outcome, size
 
 
-def _fit_context(
-    setup: Setup, evaluation: Evaluation, reading: ReadingClock
-) -> AbstractContextManager[FitContext]:
-    return fit_context(
-        fast=setup.fast,
-        reading=reading,
-        is_quiet=True,
-        heading="" if evaluation.heading else _name_of(evaluation, setup),
-        trains_on_all=evaluation.refit is not None,
-    )
-
-
 def _name_of(evaluation: Evaluation, setup: Setup) -> str:
-    parts = [f"{'Trial' if evaluation.refit is None else 'Refit of trial'} {evaluation.trial}"]
-    if evaluation.refit is None:
-        parts += [f"fold {evaluation.fold}"] * (len(setup.splits.folds) > 1)
-        parts += [f"repeat {evaluation.repeat}"] * (evaluation.repeat > 0)
-    return f"{', '.join(parts)}:"
+    if evaluation.refit:
+        return f"Refit of trial {evaluation.trial}:"
+    fold = f", fold {evaluation.fold}" if len(setup.splits.folds) > 1 else ""
+    repeat = f", repeat {evaluation.repeat}" if evaluation.repeat else ""
+    return f"Trial {evaluation.trial}{fold}{repeat}:"
 
 
 def _completed(
@@ -186,7 +164,7 @@ def _completed(
     is_told_by_history = len(curves) == 1 and curves[0].items() <= result.history.items()
     epochs = max(map(len, result.history.values()), default=0)
     if context.last_curve and (is_told_by_history or not result.history):
-        epochs = context.last_curve.epoch_count
+        epochs = len(context.last_curve.epochs)
     logged = {
         name: own
         for curve, history in zip(context.curves, curves, strict=True)
@@ -197,7 +175,7 @@ def _completed(
     can_win = result.status == "completed" and len(context.calls) > 1
     return replace(
         result,
-        calls=Script(context.calls).stored_with(result) if can_win else [],
+        calls=stored_script(context.calls, result) if can_win else [],
         curves=[] if is_told_by_history else curves,
         reported=[[step, value] for step, value in context.reported],
         duration=seconds + context.resumed_seconds,

@@ -13,16 +13,15 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform
 from tpu_magic.common.patching import patched
 from tpu_magic.data.splits import Arguments
-from tpu_magic.evaluation.best_epoch import BestEpoch
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.curves import Curve
+from tpu_magic.evaluation.curves import Curve, as_numbers, has_diverged
 from tpu_magic.evaluation.held_out import HeldOut
 from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
 from tpu_magic.evaluation.progress.resumer import Resumer
 from tpu_magic.evaluation.progress.saving import Progress
-from tpu_magic.evaluation.script import UNLIKE_THE_WINNER
+from tpu_magic.evaluation.script import UNLIKE_THE_WINNER, as_heard, as_logs
 from tpu_magic.evaluation.seen_rows import SeenRows
-from tpu_magic.evaluation.watcher import Prompter, Watcher
+from tpu_magic.evaluation.watcher import BestEpoch, Watcher
 from tpu_magic.fitting import ignored_decay
 from tpu_magic.fitting.context import FitObserver, RunningFit
 from tpu_magic.identity.file_access import hear_stream
@@ -52,12 +51,8 @@ class Fits(FitObserver):
         self._callbacks_met: set[int] = set()
 
     def curve_of(self, model: object) -> Curve | None:
-        """The curve of `model`, or of the model that was fitted last."""
-        own = self._curves.get(model) if isinstance(model, keras.Model) else None
-        return own or self._context.last_curve
-
-    def has_fitted(self, model: object) -> bool:
-        return isinstance(model, keras.Model) and model in self._curves
+        """None unless the function has fitted that very model."""
+        return self._curves.get(model) if isinstance(model, keras.Model) else None
 
     def on_call(self, method: str, model: keras.Model, arguments: Mapping[str, Any]) -> None:
         if method in ("fit", "train_on_batch"):
@@ -72,7 +67,11 @@ class Fits(FitObserver):
                 self.seen.note(method, model, arguments)
 
     def on_scores(self, logs: dict[str, Any]) -> dict[str, Any]:
-        return self._context.hear_scores(logs)
+        scores = self._context.calls[-1].scores
+        if (scripted := self._context.scripted) and len(scores) < len(scripted.scores):
+            logs = logs | as_logs(scripted.scores[len(scores)])
+        scores.append(as_heard(logs))
+        return logs
 
     @contextmanager
     def running(self, fit: RunningFit) -> Iterator[list[Callback]]:
@@ -90,10 +89,13 @@ class Fits(FitObserver):
         context, model, given = self._context, call.model, call.callbacks
         context.stop_if_over()
         script = context.evaluation.refit
-        if script and len(context.calls) == len(script.calls):
+        if script and len(context.calls) == len(script):
             raise TpuMagicError(UNLIKE_THE_WINNER)
         for callback in given:
-            self._meet(callback)
+            # An id comes back only for a new callback, which has nothing to forget.
+            if id(callback) not in self._callbacks_met:
+                self._callbacks_met.add(id(callback))
+                self._shared.make_forget(callback)
         watcher = Watcher(context, self._curve(model), self._best_epoch(model), call)
         # Keras would add its own last, too late for the resumer to fill it in.
         has_history = any(isinstance(one, History) for one in given)
@@ -103,12 +105,6 @@ class Fits(FitObserver):
             prompter = Prompter(context)
             given = [prompter, *(each for own in given for each in (own, prompter))]
         return [*given, watcher, *history, resumer]
-
-    def _meet(self, callback: Callback) -> None:
-        # An id comes back only for a new callback, which has nothing to forget.
-        if id(callback) not in self._callbacks_met:
-            self._callbacks_met.add(id(callback))
-            self._shared.make_forget(callback)
 
     def _curve(self, model: keras.Model) -> Curve:
         if model not in self._curves:
@@ -124,6 +120,29 @@ class Fits(FitObserver):
         best = self._best.setdefault(model, BestEpoch(setup.metric, setup.direction))
         best.begin_fit(model)
         return best
+
+
+class Prompter(Callback):
+    """In a refit it runs around each callback of the user's, and puts the winner's logs in."""
+
+    def __init__(self, context: EvaluationContext) -> None:
+        super().__init__()
+        self._context = context
+
+    def on_test_end(self, logs: dict[str, Any]) -> None:
+        heard = self._heard(len(self._context.calls[-1].epochs))
+        logs.update({name: heard[f"val_{name}"] for name in logs if f"val_{name}" in heard})
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+        if not has_diverged(as_numbers(logs)):  # That must not be covered up.
+            logs.update(self._heard(len(self._context.calls[-1].epochs)))
+
+    def on_train_end(self, logs: dict[str, Any]) -> None:
+        logs.update(self._heard(len(self._context.calls[-1].epochs) - 1))
+
+    def _heard(self, epoch: int) -> dict[str, Any]:
+        epochs = scripted.epochs if (scripted := self._context.scripted) else []
+        return as_logs(epochs[epoch]) if 0 <= epoch < len(epochs) else {}
 
 
 def _without_backups(callbacks: list[Callback]) -> list[Callback]:

@@ -1,16 +1,23 @@
-"""From what a model function returned to the metrics and the history of its row."""
+"""From what a model function returned or raised to its evaluation's result."""
 
+import errno
 import math
+import os
+import re
+import sys
+import traceback
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import keras
 
 from tpu_magic.common.errors import TpuMagicError, UnsoundScan
+from tpu_magic.common.hints import hint_for
 from tpu_magic.common.notices import notify
-from tpu_magic.evaluation.context import EvaluationContext
+from tpu_magic.evaluation.context import EvaluationContext, TrialStopped
 from tpu_magic.evaluation.curves import (
     Curve,
     History,
@@ -22,12 +29,15 @@ from tpu_magic.evaluation.curves import (
     validated,
 )
 from tpu_magic.evaluation.fits import Fits
+from tpu_magic.evaluation.runner import Outcome
 from tpu_magic.search.result_tables import OWN_COLUMNS
 from tpu_magic.search.talos_adapter import unpack_return
+from tpu_magic.storage import Result
 
 # The entries of a returned dict that Talos takes for something other than a metric.
 _HISTORY_KEYS = ("history", "_history")
 _PREDICTION_KEYS = ("predictions", "_preds")
+_LONGEST_CHAIN = 20  # Of exceptions that caused each other.
 
 
 @dataclass
@@ -75,22 +85,79 @@ class Returned:
         return logged
 
 
-def settle(returned: Returned, context: EvaluationContext, fits: Fits, held_out: int) -> bool:
-    """Make Keras's scores the returned model's, on the held-out rows. False if it diverged."""
+def result_of(returned: Returned, context: EvaluationContext, fits: Fits, held_out: int) -> Result:
+    """Makes Keras's scores those of the returned model, on the `held_out` rows of the scan."""
     model, metric = returned.model, context.setup.metric
-    curve = fits.curve_of(model)
+    curve = fits.curve_of(model) or context.last_curve
     logged = returned.continue_history(curve) if curve else []
     if context.has_diverged or has_diverged(returned.metrics):
-        return False
+        return _diverged(returned.history)
     if curve and curve.epochs:
-        kept = _scores_of_weights(model, curve, context, is_fitted=fits.has_fitted(model))
-        context.note_kept(kept)
+        kept = _scores_of_weights(model, curve, context, is_fitted=bool(fits.curve_of(model)))
+        for call, fit in zip(context.calls[1:], context.fits, strict=True):
+            call.kept = next((n for n, logs in enumerate(fit.epochs) if logs is kept), None)
         if not context.evaluation.refit:  # Its scores are not kept.
             _check_ranking(context, curve, returned, held_out)
             _describe(returned, logged, kept, metric)
             if curve is context.last_curve:
                 returned.metrics = fits.held_out.honest(returned.metrics, logged, metric, model)
-    return True
+    return Result(
+        status="pruned" if context.is_pruned else "completed",
+        pruned_by="pruner" if context.is_pruned else None,
+        metrics=returned.metrics,
+        history=returned.history,
+        is_unnamed=returned.is_unnamed,
+    )
+
+
+def outcome_of_error(error: Exception, context: EvaluationContext) -> Outcome:
+    curve = context.last_curve
+    history, metrics = (curve.history(), dict(curve.kept)) if curve else ({}, {})
+    if context.has_diverged:  # Code after `fit` often chokes on NaN predictions.
+        return Outcome(_diverged(history))
+    if context.reported:
+        metrics.setdefault(context.setup.metric, context.reported[-1][1])
+    pruned = Result(status="pruned", pruned_by="pruner", metrics=metrics, history=history)
+    if isinstance(error, TrialStopped):
+        return Outcome(pruned)
+    if (optuna := sys.modules.get("optuna")) and isinstance(error, optuna.TrialPruned):
+        reason = f"The model function pruned it. {error}".strip()
+        return Outcome(replace(pruned, pruned_by="function", error=reason))
+    summary = "\n".join(filter(None, [f"{type(error).__name__}: {error}", hint_for(error)]))
+    result = Result(status="failed", history=history, error=summary, traceback=_traceback(error))
+    return Outcome(result, exception=_released(error))
+
+
+def _diverged(history: History) -> Result:
+    # No metrics: a finite accuracy beside a NaN loss could win in Talos's own commands.
+    return Result(status="diverged", history=history, error="The loss became NaN or infinite.")
+
+
+def _traceback(error: Exception) -> str:
+    """From the model function on."""
+    frames, ours = error.__traceback__, Path(__file__).parent
+    while frames and frames.tb_next and Path(frames.tb_frame.f_code.co_filename).parent == ours:
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _released(error: Exception) -> Exception:
+    """The error without its frames' variables, or a full disk's error if that was its cause."""
+    found = error
+    link: BaseException | None = error
+    for _ in range(_LONGEST_CHAIN):
+        if link is None:
+            break
+        # The frames hold the model, and after an out-of-memory error the next trial needs its room.
+        traceback.clear_frames(link.__traceback__)
+        # HDF5 fails again as it closes the file, with a RuntimeError that only quotes the number.
+        quoted = re.search(r"\berrno = (\d+)", str(link))
+        number = int(quoted[1]) if quoted else getattr(link, "errno", None)
+        if number in (errno.ENOSPC, errno.EDQUOT):
+            found = OSError(number, os.strerror(number))
+            found.__cause__ = error
+        link = link.__cause__ or link.__context__
+    return found
 
 
 def _scores_of_weights(
@@ -163,11 +230,11 @@ def _is_number(value: Any) -> bool:
 def _with_single_numbers(holder: Any) -> Any:
     """A history in which a metric with a value for each class has become several."""
     history = getattr(holder, "history", holder)
-    if not isinstance(history, dict) or not any(map(_has_arrays, history.values())):
+    if not isinstance(history, dict):
         return holder
     flat: dict[str, Any] = {}
     for name, series in history.items():
-        if _has_arrays(series):
+        if isinstance(series, list) and any(map(_is_array, series)):
             flat |= history_of([as_numbers({name: value}, history) for value in series])
         else:
             flat[name] = series
@@ -186,10 +253,6 @@ def _without_arrays(returned: Mapping[Any, Any]) -> dict[Any, Any]:
         else:
             flat[name] = value
     return flat
-
-
-def _has_arrays(series: Any) -> bool:
-    return isinstance(series, list) and any(map(_is_array, series))
 
 
 def _is_array(value: Any) -> bool:

@@ -5,14 +5,20 @@ callback and each loop of the function decides as it did then, whatever its kind
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.storage import Result
 
 Heard = dict[str, Any]  # Logs, in which a score for each class is a list.
+UNLIKE_THE_WINNER = (
+    "The refit did not train as the winner did, so the function decides by something other than "
+    "Keras's scores. Decide by `evaluate`, or by a score that a callback puts in the epoch's logs."
+)
 
 
 @dataclass
@@ -27,73 +33,60 @@ class FitRecord:
     is_own_fit: bool = False  # Whether the model's class has a `fit` of its own.
 
 
-@dataclass(frozen=True)
-class Script:
-    calls: list[FitRecord]
-
-    @classmethod
-    def of(cls, result: Result) -> "Script":
-        """The commonest script, one `fit` that `history` tells, is stored without its epochs."""
-        calls = result.calls or [{}]
-        told = {"epochs": _epochs_in(result)}
-        whole = (call | told if call.get("epochs", ()) is None else call for call in calls)
-        return cls([FitRecord(**call) for call in whole])
-
-    def stored_with(self, result: Result) -> list[dict[str, Any]]:
-        """The value for `result.calls`."""
-        told = _epochs_in(result)
-        calls = [{name: it for name, it in vars(call).items() if it} for call in self.calls]
-        for stored, call in zip(calls, self.calls, strict=True):
-            stored |= {"epochs": None} if told and call.epochs == told else {}
-            stored |= {"kept": 0} if call.kept == 0 else {}
-        return calls
-
-    @property
-    def length(self) -> int:
-        """The epochs up to the weights that were kept."""
-        done = 0
-        for call in self.calls:
-            if call.kept is not None:
-                return done + call.kept + 1
-            done += len(call.epochs)
-        return done
-
-    def difference_from(self, winner: "Script", rows: int) -> str | None:
-        """Why this refit, which was given that many rows, is not the winner on all of them."""
-        pairs = list(zip(self.calls[1:], winner.calls[1:], strict=False))
-        has_kept = all(any(c.kept is not None for c in each.calls) for each in (self, winner))
-        if len(self.calls) != len(winner.calls) or (has_kept and self.length != winner.length):
-            return UNLIKE_THE_WINNER
-        if pairs and all(
-            0 < own.rows < rows and (own.rows, own.sample) == (other.rows, other.sample)
-            for own, other in pairs
-        ):
-            return (
-                f"The refit was given {rows:,} rows, and trained on the same {pairs[-1][0].rows:,} "
-                "as the search. Pass the function's own `x_train` and `y_train` to `fit`."
-            )
-        return None
+Script = list[FitRecord]
 
 
-UNLIKE_THE_WINNER = (
-    "The refit did not train as the winner did, so the function decides by something other than "
-    "Keras's scores. Decide by `evaluate`, or by a score that a callback puts in the epoch's logs."
-)
+def script_of(result: Result) -> Script:
+    """The commonest script, one `fit` that `history` tells, is stored without its epochs."""
+    told = {"epochs": _epochs_in(result)}
+    whole = (call | told if call.get("epochs", ()) is None else call for call in result.calls)
+    return [FitRecord(**call) for call in whole] or [FitRecord()]
+
+
+def stored_script(script: Script, result: Result) -> list[dict[str, Any]]:
+    """The value for `result.calls`."""
+    told, blank, calls = _epochs_in(result), vars(FitRecord()), []
+    for call in script:
+        stored = {name: it for name, it in vars(call).items() if it != blank[name]}
+        calls.append(stored | {"epochs": None} if told and call.epochs == told else stored)
+    return calls
 
 
 def median_script(evaluations: Sequence[Result]) -> Script:
-    scripts = sorted(map(Script.of, evaluations), key=lambda script: script.length)
-    return scripts[len(scripts) // 2]
+    return sorted(map(script_of, evaluations), key=_length)[len(evaluations) // 2]
+
+
+def check_refit(refit: Script, winner: Script, rows: int) -> None:
+    """Refuse a refit that was given that many rows, and is not the winner on all of them."""
+    has_kept = all(any(call.kept is not None for call in each) for each in (refit, winner))
+    if len(refit) != len(winner) or (has_kept and _length(refit) != _length(winner)):
+        raise TpuMagicError(UNLIKE_THE_WINNER)
+    if refit[1:] and all(
+        0 < own.rows < rows and (own.rows, own.sample) == (other.rows, other.sample)
+        for own, other in zip(refit[1:], winner[1:], strict=True)
+    ):
+        raise TpuMagicError(
+            f"The refit was given {rows:,} rows, and trained on the same {refit[-1].rows:,} "
+            "as the search. Pass the function's own `x_train` and `y_train` to `fit`."
+        )
+
+
+def _length(script: Script) -> int:
+    """The epochs up to the weights that were kept."""
+    done = 0
+    for call in script:
+        if call.kept is not None:
+            return done + call.kept + 1
+        done += len(call.epochs)
+    return done
 
 
 def as_heard(logs: Mapping[str, Any]) -> Heard:
     """Without what is no number, such as a callback's figure."""
     heard = {}
     for name, value in logs.items():
-        try:
+        with suppress(TypeError, ValueError):
             heard[name] = value if type(value) is float else np.asarray(value, float).tolist()
-        except (TypeError, ValueError):
-            continue
     return heard
 
 

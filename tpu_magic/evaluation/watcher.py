@@ -1,16 +1,19 @@
 """The callback that an evaluation adds to each `fit`: it reports, stops, and knows what is kept."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import keras
+import numpy as np
 
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.row_hashes import count_of, sample_hash
-from tpu_magic.evaluation.best_epoch import BestEpoch
+from tpu_magic.data.weights import copy_on_device, is_immutable, is_large, on_host, weight_digest
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.curves import Curve, Fit, as_numbers, digests_of, has_diverged
-from tpu_magic.evaluation.script import FitRecord, as_logs
+from tpu_magic.evaluation.curves import Curve, Fit, Logs, as_numbers, digests_of
+from tpu_magic.evaluation.script import FitRecord
 from tpu_magic.fitting.context import RunningFit
 from tpu_magic.fitting.engine import overrides
 
@@ -24,15 +27,12 @@ _SAVE_NO_WEIGHTS = (
     keras.callbacks.ProgbarLogger,
     keras.callbacks.TensorBoard,
 )
+_frozen_copies: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()  # By digest.
 
 
 class Watcher(keras.callbacks.Callback):
     def __init__(
-        self,
-        context: EvaluationContext,
-        curve: Curve,
-        best: BestEpoch | None,
-        call: RunningFit,
+        self, context: EvaluationContext, curve: Curve, best: "BestEpoch | None", call: RunningFit
     ) -> None:
         super().__init__()
         self._context, self._curve, self._best, self._call = context, curve, best, call
@@ -42,13 +42,9 @@ class Watcher(keras.callbacks.Callback):
         curve.fits.append(self._fit)
         context.fits.append(self._fit)
         trained, scored = (_arrays_of(call.feeds.get(phase)) for phase in ("train", "test"))
-        context.calls.append(
-            FitRecord(
-                rows=count_of(trained),
-                sample=sample_hash(trained),
-                is_own_fit=overrides(call.model, "fit"),
-            )
-        )
+        record = FitRecord(rows=count_of(trained), sample=sample_hash(trained))
+        record.is_own_fit = overrides(call.model, "fit")
+        context.calls.append(record)
         curve.validation_rows, curve.validation_sample = count_of(scored), sample_hash(scored)
         context.last_curve, context.validation = curve, call.validation
 
@@ -77,10 +73,10 @@ class Watcher(keras.callbacks.Callback):
         if fit.epochs:
             number = self._restored_epoch()
             curve.kept, curve.digests = fit.epochs[number], fit.digests.get(number, [])
-        best = self._best.put_in(model) if self._best else {}
+        if self._best and self._best.logs:
+            self._best.put_in(model)
+            curve.kept, curve.digests = self._best.logs, []
         digests, is_scored = digests_of(model), True
-        if best:
-            curve.kept, curve.digests = best, []
         if self._may_be_saved:  # A callback of the user's own may have put in any weights.
             scores = curve.scores_of(digests)
             curve.kept, is_scored = scores or curve.kept, bool(scores)
@@ -99,7 +95,7 @@ class Watcher(keras.callbacks.Callback):
             "reported": self._fit.reported,
             "scores": self._context.calls[-1].scores,
             "is_hopeless": self._context.is_hopeless,
-            "best": self._best and self._best.state(),
+            "best": self._best and {"logs": self._best.logs, "weights": self._best.values},
         }
 
     def restore(self, state: Mapping[str, Any], epochs: Sequence[Mapping[str, Any]]) -> None:
@@ -112,7 +108,7 @@ class Watcher(keras.callbacks.Callback):
             self._context.add_score(step, value)
         self._context.is_hopeless = state["is_hopeless"]
         if self._best:
-            self._best.restore(state["best"])
+            self._best.logs, self._best.values = state["best"]["logs"], state["best"]["weights"]
 
     def _restored_epoch(self) -> int:
         """The number in this fit of the epoch that `EarlyStopping` went back to, or of the last."""
@@ -125,27 +121,49 @@ class Watcher(keras.callbacks.Callback):
         return found
 
 
-class Prompter(keras.callbacks.Callback):
-    """In a refit it runs around each callback of the user's, and puts the winner's logs in."""
+class BestEpoch:
+    """`keep="best"`: the weights of a model's best epoch, over all of its fits."""
 
-    def __init__(self, context: EvaluationContext) -> None:
-        super().__init__()
-        self._context = context
+    def __init__(self, metric: str, direction: str) -> None:
+        self._metric, self._sign = metric, 1 if direction == "min" else -1
+        self.logs: Logs = {}  # Empty until an epoch has the metric.
+        self.values: list[np.ndarray] = []
+        self._displaced: list[np.ndarray] = []  # The last fit's, while the best take their place.
 
-    def on_test_end(self, logs: dict[str, Any]) -> None:
-        heard = self._heard(len(self._context.calls[-1].epochs))
-        logs.update({name: heard[f"val_{name}"] for name in logs if f"val_{name}" in heard})
+    def begin_fit(self, model: keras.Model) -> None:
+        """Let a further fit go on from where Keras would, unless the function set weights."""
+        displaced, self._displaced = self._displaced, []
+        if [tuple(one.shape) for one in model.weights] != [one.shape for one in self.values]:
+            self.logs, self.values = {}, []  # The model has grown, so they no longer fit.
+        elif displaced and all(map(np.array_equal, self.values, map(_copy, model.weights))):
+            _swap_in(model, displaced)
 
-    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
-        if not has_diverged(as_numbers(logs)):  # That must not be covered up.
-            logs.update(self._heard(len(self._context.calls[-1].epochs)))
+    def consider(self, model: keras.Model, logs: Logs) -> None:
+        best = self._sign * self.logs[self._metric] if self.logs else math.inf
+        if self._sign * logs.get(self._metric, math.nan) < best:
+            self.logs, self.values = logs, list(map(_copy, model.weights))
 
-    def on_train_end(self, logs: dict[str, Any]) -> None:
-        logs.update(self._heard(len(self._context.calls[-1].epochs) - 1))
+    def put_in(self, model: keras.Model) -> None:
+        self._displaced = _swap_in(model, self.values)
 
-    def _heard(self, epoch: int) -> dict[str, Any]:
-        epochs = scripted.epochs if (scripted := self._context.scripted) else []
-        return as_logs(epochs[epoch]) if 0 <= epoch < len(epochs) else {}
+
+def _swap_in(model: keras.Model, values: list[np.ndarray]) -> list[np.ndarray]:
+    """Give the model's weights these values, and return those that they had."""
+    before = list(map(_copy, model.weights))
+    for weight, old, new in zip(model.weights, before, values, strict=False):
+        if new is not old:  # A frozen weight keeps its array, which other trials may share.
+            weight.assign(new)
+    return before
+
+
+def _copy(weight: keras.Variable) -> np.ndarray:
+    """A weight's value on the host. A frozen base is copied once, for all epochs and trials."""
+    if weight.trainable or not is_large(weight) or not is_immutable(weight.value):
+        return np.array(on_host(weight))
+    digest = weight_digest(weight)
+    if (copy := _frozen_copies.get(digest)) is None:
+        copy = _frozen_copies[digest] = on_host(copy_on_device(weight.value))
+    return copy
 
 
 def _arrays_of(feed: Batches | None) -> Any:
