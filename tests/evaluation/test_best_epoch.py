@@ -1,4 +1,4 @@
-"""`keep="best"` on a large frozen base: nothing of it is copied, and every weight comes back."""
+"""`keep="best"` on a large frozen base: it is copied only once, and every weight comes back."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -9,7 +9,7 @@ import pytest
 from support.scans import X, Y, linear_model, noticing
 
 from tpu_magic.data import weights
-from tpu_magic.evaluation import best_epoch
+from tpu_magic.evaluation import watcher
 
 pytestmark = pytest.mark.usefixtures("runtime")
 OPTIONS = {"x_val": X[:13], "y_val": Y[:13], "seed": 0, "keep": "best"}
@@ -33,18 +33,18 @@ def fit(model, epochs, *callbacks):
 def kernels_read():
     """How often the large kernel is copied to the host, and how often it is digested."""
     with (
-        mock.patch.object(best_epoch, "np", wraps=np) as copying,
+        mock.patch.object(watcher, "on_host", wraps=watcher.on_host) as copying,
         mock.patch.object(weights, "_digest", wraps=weights._digest) as digesting,
     ):
         yield lambda: [
             sum(call.args[0].shape == KERNEL for call in spy.call_args_list)
-            for spy in (copying.array, digesting)
+            for spy in (copying, digesting)
         ]
 
 
 @pytest.mark.jax
 @pytest.mark.parametrize("trials", [1, 3])
-def test_the_base_is_never_copied_and_is_read_once_a_trial(trials):
+def test_the_base_is_copied_once_and_read_once_a_trial(trials):
     def model(x_train, y_train, x_val, y_val, params):
         net = on_a_base(params["rate"])
         return fit(net, 6, keras.callbacks.LambdaCallback()), net
@@ -53,7 +53,8 @@ def test_the_base_is_never_copied_and_is_read_once_a_trial(trials):
     with kernels_read() as counts:
         result, _ = noticing(model, rates, together=trials, save_weights=False, **OPTIONS)
         copies, digests = counts()
-    assert (result.details["together"], copies) == (trials, 0)
+    assert result.details["together"] == trials
+    assert copies <= 1  # An earlier scan's may still be there.
     assert digests < 2 * trials  # One that was borrowed in a group comes back as a new array.
 
 
@@ -111,7 +112,7 @@ def test_a_frozen_weight_that_changes_after_the_best_epoch_is_put_back(train, fa
 
 @pytest.mark.jax
 @pytest.mark.once
-def test_a_best_epoch_whose_base_is_gone_is_given_up_with_a_notice():
+def test_the_best_epoch_outlives_a_step_that_deletes_its_base():
     def model(*call):
         fit(net := on_a_base(0.3), 3)
         net.predict_on_batch(X[:12])
@@ -120,5 +121,6 @@ def test_a_best_epoch_whose_base_is_gone_is_given_up_with_a_notice():
         return fit(net, 1), net
 
     result, said = noticing(model, {"a": [1]}, **OPTIONS)
-    assert result.data["val_loss"][0] == result.round_history[0]["val_loss"][3]
-    assert "chooses among the epochs after that" in said
+    assert (result.data["val_loss"][0], said) == (result.round_history[0]["val_loss"][2], "")
+    kernel = result.best_model().get_weights()[2]
+    np.testing.assert_array_equal(kernel, on_a_base().get_weights()[2])

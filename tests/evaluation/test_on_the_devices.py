@@ -20,6 +20,7 @@ def one_epoch(x_train, y_train, x_val, y_val, params):
     return model.fit(x_train, y_train, 24, verbose=0, validation_data=(x_val, y_val)), model
 
 
+@pytest.mark.jax
 def test_folds_share_one_table_and_their_programs():
     device_memory.drop_tables()
     process_state().pop("JAX programs", None)
@@ -31,12 +32,12 @@ def test_folds_share_one_table_and_their_programs():
     )
     assert list(scan.folds["status"]) == ["completed"] * 3
     shapes = sorted(tuple(array.shape) for array in device_memory.shared_arrays().values())
-    rows = 64 if keras.config.backend() == "jax" else 40  # JAX pads a small table.
-    assert shapes == [(rows, 1), (rows, 3)]
-    if keras.config.backend() == "jax":  # Training, with its short batches, and validation.
-        assert len(process_state()["JAX programs"]) == 2
+    assert shapes == [(64, 1), (64, 3)]  # A small table is padded.
+    # Training, with its short batches, and validation.
+    assert len(process_state()["JAX programs"]) == 2
 
 
+@pytest.mark.jax
 def test_a_trial_that_runs_out_of_memory_streams_before_it_fails():
     def hungry(x_train, y_train, x_val, y_val, params):
         trained = one_epoch(x_train, y_train, x_val, y_val, params)

@@ -11,7 +11,6 @@ from support.scans import Calls, linear_model, noticing, quick_scan
 
 import tpu_magic
 from tpu_magic import TpuMagicError
-from tpu_magic.magics import flags
 from tpu_magic.search.result_tables import front_of
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("runtime")]
@@ -79,8 +78,8 @@ def test_any_numeric_column_can_be_constrained(constraint, winner):
     assert quick_scan(cv=2, constraints=[constraint]).best_params["a"] == winner
 
 
-def test_the_flag_takes_several():
-    parsed = flags.parse("--constraints 'a > 1, b < 20'", flags.TPU_SCAN, "%%tpu_scan")
+def test_several_constraints_all_hold():
+    parsed = {"constraints": ["a > 1", " b < 20"]}
     assert quick_scan(**parsed).best_params == {"a": 2, "b": 10}
 
 

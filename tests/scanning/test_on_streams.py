@@ -155,7 +155,7 @@ def test_a_frozen_base_runs_once_for_all_trials_on_a_stream(monkeypatch):
 
     images = np.random.default_rng(0).normal(size=(28, 8, 8, 4)).astype("float32")
     batches, rows, compute = in_batches((images, Y[:28]), 8), [], Features.of
-    monkeypatch.setattr(Features, "of", lambda own, x, c: rows.append(len(x)) or compute(own, x, c))
+    monkeypatch.setattr(Features, "of", lambda f, x, *c: rows.append(len(x)) or compute(f, x, *c))
     found = scan(6)
     assert found.details["together"] > 1
     assert 0 < sum(rows) <= 2 * (28 + 8)  # For each scale: both epochs read the same rows.

@@ -1,94 +1,69 @@
-"""`scan` and its arguments."""
+"""`scan`: from its checked options to its result."""
 
+import gc
 import inspect
-import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from datetime import datetime, timedelta
-from typing import Any
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import wraps
+from typing import Any, ParamSpec
 
 from tpu_magic import storage
-from tpu_magic.common.arguments import refuse_unknown, require_one_of
-from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import saying_once
+from tpu_magic.backends import choose_backend
+from tpu_magic.common.arguments import refusing_unknown_options
+from tpu_magic.common.notices import inform, notify, saying_once
 from tpu_magic.common.scan_flags import takes_flags
 from tpu_magic.common.spellings import REPLACED_OPTIONS
-from tpu_magic.data.splits import ScanData
-from tpu_magic.scanning.options import (
-    Options,
-    checked_seed,
-    checked_width,
-    optional_count,
-    require_switches,
-    saves_models,
-)
-from tpu_magic.scanning.result import ScanResult
-from tpu_magic.scanning.session import run_scan
-from tpu_magic.search.folds import Folds
-from tpu_magic.search.limits import Limits
-from tpu_magic.search.objective import Objective
-from tpu_magic.search.seams import Sampler
-from tpu_magic.search.space import Branch, Point, Space
-from tpu_magic.search.starting_points import wishes_from, wishes_of
-from tpu_magic.search.talos_adapter import Reduction, unpack_space
+from tpu_magic.common.words import counted
+from tpu_magic.connection import connect, describe_devices
+from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.splits import Splits, shape_of
+from tpu_magic.evaluation.interrupts import keeping_interrupts
+from tpu_magic.evaluation.runner import Setup
+from tpu_magic.identity import parts, resuming
+from tpu_magic.identity.identity import Identity
+from tpu_magic.identity.recording import Recorder
+from tpu_magic.scanning.keeping import spared_by
+from tpu_magic.scanning.options import Options
+from tpu_magic.scanning.result.live import LiveParts
+from tpu_magic.scanning.result.scan_result import ScanResult
+from tpu_magic.scanning.result.talos_interface import write_talos_files
+from tpu_magic.scanning.searching import Search
+from tpu_magic.scanning.trial_loop import PROGRESS, Loop
+from tpu_magic.scanning.view import SessionView, conclude
+from tpu_magic.scanning.winner import confirm, refit
+from tpu_magic.search.confirmation import caveat_of, ranking_of
+from tpu_magic.search.plan import ResumePlan
+from tpu_magic.storage import RunWriter, Session, StoredRun
+from tpu_magic.storage.drive import remove
+from tpu_magic.storage.naming import label
 
-_MOST_REPEATS = 1000
-_POINTS_OF_AN_EARLIER_RESULT = 5
+P = ParamSpec("P")
+_FEWER_FULL_COLLECTIONS = 20
+
+
+def _taking_the_arguments_of(
+    options: Callable[P, Options],
+) -> Callable[[Callable[[Options], ScanResult]], Callable[P, ScanResult]]:
+    """So that each argument, with its type and its default, is written only once."""
+
+    def decorate(function: Callable[[Options], ScanResult]) -> Callable[P, ScanResult]:
+        def public(*args: P.args, **kwargs: P.kwargs) -> ScanResult:
+            with saying_once():
+                return function(options(*args, **kwargs))
+
+        signature = inspect.signature(options).replace(return_annotation=ScanResult)
+        vars(public)["__signature__"] = signature
+        return wraps(function)(public)
+
+    return decorate
 
 
 @takes_flags
-def scan(
-    x: Any,
-    y: Any,
-    params: Any,
-    model: Callable[..., Any],
-    experiment_name: str,
-    *,
-    x_val: Any = None,
-    y_val: Any = None,
-    val_split: float = 0.3,
-    multi_input: bool = False,
-    random_method: str = "uniform_mersenne",
-    seed: int | None = None,
-    performance_target: Sequence[Any] | None = None,
-    fraction_limit: float | None = None,
-    round_limit: int | None = None,
-    time_limit: str | timedelta | datetime | None = None,
-    boolean_limit: Callable[[dict[str, Any]], bool] | None = None,
-    reduction_method: str | Callable[[Any], Any] | None = None,
-    reduction_interval: int = 50,
-    reduction_window: int = 20,
-    reduction_threshold: float = 0.2,
-    reduction_metric: str = "val_acc",
-    minimize_loss: bool = False,
-    disable_progress_bar: bool = False,
-    print_params: bool = False,
-    clear_session: bool = True,
-    save_weights: bool = True,
-    save_models: bool = False,
-    metric: str | None = None,
-    direction: str | None = None,
-    directory: str | os.PathLike[str] = ".",
-    keep: str = "last",
-    retry: bool = False,
-    fresh: bool = False,
-    search: Any = "grid",
-    prune: Any = None,
-    fast: bool = True,
-    workers: int | None = None,
-    cluster: str | None = None,
-    ignore_changes: Collection[str] | bool = (),
-    cv: Any = None,
-    groups: Any = None,
-    repeats: int = 1,
-    confirm: int | None = None,
-    together: int | str = "auto",
-    start_with: Sequence[Mapping[str, Any]] | ScanResult | None = None,
-    keep_models: int | None = None,
-    refit: bool | None = None,
-    constraints: Sequence[str] = (),
-    **unknown: Any,
-) -> ScanResult:
+@refusing_unknown_options(REPLACED_OPTIONS)
+@_taking_the_arguments_of(Options)
+def scan(options: Options) -> ScanResult:
     """Call `model(x_train, y_train, x_val, y_val, params)` for each trial, on every device.
 
     Each finished trial is stored in `directory/experiment_name`, and calling `scan` again runs
@@ -114,91 +89,187 @@ def scan(
         None does so only if the winner's folds cannot be averaged.
     constraints: conditions on columns of `data` that a winner meets, as "val_recall >= 0.9".
     """
-    refuse_unknown("scan", unknown, list(inspect.signature(scan).parameters)[:-1], REPLACED_OPTIONS)
-    with saying_once():
-        _check_model(model)
-        require_one_of("keep", keep, ("last", "best"))
-        require_switches(
-            refit=False if refit is None else refit,
-            retry=retry,
-            fresh=fresh,
-            fast=fast,
-            minimize_loss=minimize_loss,
-        )
-        experiment = storage.experiment_folder(directory, experiment_name)
-        params, points, own_time_limit = unpack_space(params)
-        limits = Limits.asked(
-            fraction=fraction_limit,
-            rounds=round_limit,
-            method=random_method,
-            boolean=boolean_limit,
-            time=own_time_limit if time_limit is None else time_limit,
-            target=performance_target,
-        )
-        if isinstance(search, Sampler):  # Its adapter has checked them.
-            space, data = params, x
-        else:
-            space = Space(params, as_grid=search == "grid")
-            data = ScanData.given(
-                x, y, x_val, y_val, val_split, multi_input, groups=groups, has_folds=cv is not None
-            )
-        options = Options(
-            model=model,
-            experiment=experiment,
-            experiment_name=experiment_name,
-            fresh=fresh,
-            ignore_changes=ignore_changes,
-            seed=checked_seed(seed),
-            data=data,
-            folds=Folds(cv, data),
-            repeats=optional_count("repeats", repeats, _MOST_REPEATS) or 1,
-            space=space,
-            points=points,
-            start_with=_wishes(start_with, space),
-            search=search,
-            prune=prune,
-            limits=limits,
-            reduction=Reduction(
-                reduction_method,
-                reduction_interval,
-                reduction_window,
-                reduction_threshold,
-                reduction_metric,
-                minimize_loss,
-            ),
-            objective=Objective.asked(metric, direction, constraints),
-            confirm=optional_count("confirm", confirm) or 0,
-            refit=None if refit is None else bool(refit),
-            retry=retry,
-            keep=keep,
-            fast=fast,
-            together=checked_width(together),
-            clear_session=clear_session,
-            workers=workers,
-            cluster=cluster,
-            save_models=saves_models(save_weights, save_models),
-            keep_models=optional_count("keep_models", keep_models),
-            print_params=print_params,
-            show=not disable_progress_bar,
-        )
-        return run_scan(options)
+    backend, settings = choose_backend(), _settings(options)
+    # With workers the devices are theirs, so this process stays unconnected.
+    device = "Ray workers" if options.has_workers else describe_devices(connect())
+    choices = options.space.listed_values()
+    identity = Identity(
+        options.model, options.data, settings, options.ignore_changes, params=choices
+    )
+    source = options.sampler.source if options.sampler else options.model
+    path = resuming.choose_run(
+        options.experiment, options.experiment_name, identity, options.seed, options.fresh, source
+    )
+    with storage.writing(path) as writer, _seldom_collected():
+        return _scan(options, writer, identity, device, backend)
 
 
-def _wishes(start_with: Any, space: Space) -> list[tuple[Branch, Point]]:
-    if isinstance(start_with, ScanResult):
-        ranking = start_with._contenders()  # noqa: SLF001 (Our own, and kept from users.)
-        return wishes_from(ranking[:_POINTS_OF_AN_EARLIER_RESULT], space)
-    return [] if start_with is None else wishes_of(start_with, space)
+def _scan(
+    options: Options, writer: RunWriter, identity: Identity, device: str, backend: str
+) -> ScanResult:
+    run = writer.run
+    run.name_bare_numbers(options.objective.metric)
+    options.objective = options.objective.given(run.evaluations.values())
+    splits = options.folds.splits(run.header.seed, confirms=bool(options.finalists))
+    plan = options.plan(run, folds=max(1, len(splits.folds)))
+    searcher = options.searcher(writer, plan.points, splits)
+    if plan.reused:
+        identity.say_blind_spots()
+        if (plan.pending or searcher.remaining) and not options.has_workers:
+            resuming.say_if_device_differs(run, device)
+    planned = len(plan.points) + (0 if options.is_open_ended else searcher.remaining)
+    session = _session(options, run, plan, planned, device, backend, identity.ignored)
+    setup = _setup(options, plan, splits)
+    view = SessionView(writer, session, plan.rows(searcher.remaining), plan.reused)
+    deadline, shown_plan = options.limits.deadline, None if options.is_open_ended else planned
+    view.explorer.update_heading(deadline=deadline, planned=shown_plan)
+    with (
+        Recorder(identity, writer, has_workers=options.has_workers) as recorder,
+        Loop(options, setup, writer, recorder, view) as loop,
+    ):
+        search = Search(options, plan, searcher, loop)
+        _say_what_is_reused(options, run, plan, search.unrun)
+        try:
+            with view.showing(live=not options.disable_progress_bar), keeping_interrupts():
+                search.run()
+                _conclude(options, search, loop)
+        finally:
+            write_talos_files(run, view.session)
+    x, y = (None, None) if is_stream(options.data.x) else (options.data.x, options.data.y)
+    live = LiveParts(x, y, identity.definitions, loop.keeper.custom_objects, splits, options.model)
+    return ScanResult(run, view.session, run.shown_trials(), view.final_explorer(), live)
 
 
-def _check_model(model: Any) -> None:
+def _conclude(options: Options, search: Search, loop: Loop) -> None:
+    run, view = loop.run, loop.view
+    contenders = options.objective.ranking.contenders(search.trials.values())
+    if finalists := contenders[: options.finalists]:
+        confirm(loop, finalists)
+    search.restore_models()
+    ranking = ranking_of(run)
+    if options.refit is not False and (winners := ranking.contenders(search.trials.values())):
+        refit(loop, winners[0])
+    if runner := loop.runner:
+        details = view.session.details
+        view.update(details=details | {"together": max(runner.together, details["together"])})
+        has_trained = any(trial.train_seconds for trial in search.trials.values())
+        could_gain = has_trained and options.fast and view.session.backend == "jax"
+        if note := (search.note if could_gain else "") or runner.note:
+            view.remark(note)
+    if not search.unrun and not loop.budget.has_passed():
+        remove(run.path / PROGRESS)  # What is left belongs to trials that are no longer wanted.
+    if not finalists and (caveat := caveat_of(run, ranking)):
+        view.say_unless_shown(caveat)
+    conclude(view.explorer, run, view.session, run.shown_trials())
+    loop.keeper.conclude(ranking)
+
+
+@contextmanager
+def _seldom_collected() -> Iterator[None]:
+    """Tracing makes so many objects that Python would collect every few trials."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, old * _FEWER_FULL_COLLECTIONS)
     try:
-        if hasattr(model, "fit") and hasattr(model, "layers"):
-            raise TypeError("it is a model, and each trial needs its own")
-        with suppress(ValueError):  # Some callables have no signature to check.
-            inspect.signature(model).bind(*range(5))
-    except TypeError as error:
-        raise TpuMagicError(
-            f"`model` cannot be scanned: {error}. Pass a function of "
-            "`(x_train, y_train, x_val, y_val, params)` that returns `history, model`."
-        ) from None
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
+def _setup(options: Options, plan: ResumePlan, splits: Splits) -> Setup:
+    return Setup(
+        model=options.model,
+        splits=splits,
+        metric=options.objective.metric,
+        direction=options.objective.direction or "min",  # An option that reads it has required it.
+        keep=options.keep,
+        is_keep_asked=options.sampler is None,
+        fast=options.fast,
+        together=options.width,
+        clear_session=options.clear_session,
+        # Optuna's pruners judge a trial with folds only between them.
+        prunes=options.prune == "halving" or (options.prune is not None and len(plan.places) == 1),
+        choices=options.space.listed_values(),
+    )
+
+
+def _settings(options: Options) -> dict[str, Any]:
+    """The options that change what a trial gives, under their names for the user."""
+    objective, keras = options.objective, sys.modules.get("keras")
+    kept_epoch = (objective.metric, objective.direction) if options.keep == "best" else "last"
+    # The first dict's alone, so that adding another to a list keeps the run.
+    names = {"the parameters' names": sorted(options.space.branches[0].dimensions)}
+    settings = {
+        **(options.sampler.settings if options.sampler else names),
+        "the seed": options.seed,
+        parts.VAL_SPLIT: options.data.val_split,
+        "the epoch to keep": kept_epoch,
+        "the saving of models": options.save_models,
+        "the dtype policy": "float32" if keras is None else keras.config.dtype_policy().name,
+    }
+    return settings | ({parts.FOLDS: options.folds.digest} if options.folds.digest else {})
+
+
+def _session(
+    options: Options,
+    run: StoredRun,
+    plan: ResumePlan,
+    planned: int,
+    device: str,
+    backend: str,
+    ignored: list[str],
+) -> Session:
+    space, objective = options.space, options.objective
+    details = {
+        "reused": len(plan.reused),
+        "search": options.sampler.name if options.sampler else options.search,
+        "prune": options.prune,
+        "random_method": options.limits.random_method,
+        **vars(options.reduction),
+    }
+    plain = (type(None), str, int, float)
+    details = {k: v if isinstance(v, plain) else label(v) for k, v in details.items()}
+    details |= {"x_shape": shape_of(options.data.x), "y_shape": shape_of(options.data.y)}
+    if is_stream(options.data.x_val):
+        details["x_val_is_stream"] = True
+    earlier = run.session.details if run.session and plan.reused else {}
+    session = Session(
+        params=space.given,
+        metric=objective.metric,
+        direction=objective.direction,
+        device=device,
+        backend=backend,
+        grid_size=space.size,
+        planned=planned,
+        details=details | {"together": earlier.get("together", 1)},
+        left_out=plan.left_out,
+        branches=[branch.given for branch in space.branches] if space.is_list else [],
+        ignored=ignored,
+        distributions=space.distributions(),
+        constraints=list(map(str, objective.constraints)),
+        confirm=options.finalists,
+        keep_models=options.keep_models,
+    )
+    return replace(session, spared=spared_by(session, run))
+
+
+def _say_what_is_reused(options: Options, run: StoredRun, plan: ResumePlan, unrun: int) -> None:
+    if reused := len(plan.reused):
+        left = "more" if options.is_open_ended else f"{unrun:,} left"
+        is_held_back = not unrun and options.limits.sample and reused != options.space.size
+        more = "Raise the limit for more, or pass" if is_held_back else "Pass"
+        inform(
+            f"Reusing {counted(reused, 'finished trial')} from {run.path}, with {left} to run. "
+            f"{more} `fresh=True` to start over."
+        )
+    if kept := sum(len(pending.evaluations) for pending in plan.pending):
+        inform(f"Reusing {counted(kept, 'finished evaluation')} of the trials still to run.")
+    if plan.lost_models:
+        notify(
+            f"{counted(plan.lost_models, 'stored trial')} will be trained again, because a "
+            f"model's file in {run.path} is missing or damaged. To save room, pass `keep_models`."
+        )
+    if plan.left_out:
+        inform(
+            f"The result leaves out {counted(len(plan.left_out), 'stored trial')} that "
+            "the parameters no longer include. Nothing is deleted."
+        )

@@ -13,6 +13,10 @@ from tpu_magic.storage import EvaluationRecord, Ranking, RunWriter, Session, Sto
 from tpu_magic.storage.model_store import ModelStore
 
 
+def has_models(run: StoredRun, trial: TrialRecord) -> bool:
+    return all(map(run.keeps_model, trial.evaluations))
+
+
 def spared_by(session: Session, run: StoredRun) -> list[int]:
     """The trials that earlier rankings kept. Only a lower `keep_models` removes their models."""
     before = run.session
@@ -24,7 +28,7 @@ def spared_by(session: Session, run: StoredRun) -> list[int]:
         return before.spared
     ranking = ranking_of(run)
     ranked = ranking.order(filter(ranking.ranks, run.shown_trials()))
-    kept = [trial.number for trial in ranked if all(map(run.keeps_model, trial.evaluations))]
+    kept = [trial.number for trial in ranked if has_models(run, trial)]
     return sorted({*before.spared, *kept[:keep]})
 
 
@@ -97,7 +101,7 @@ class ModelKeeper:
         for trial in ranking.order(holders):
             # Only a better trial that has all of its own models takes another's away.
             if whole < keep:
-                whole += all(map(run.keeps_model, trial.evaluations))
+                whole += has_models(run, trial)
             elif trial.number not in spared:
                 doomed.add(self._holders.pop(trial.number).number)
         if doomed and self._keep:

@@ -1,19 +1,21 @@
-"""`scan`'s options, checked before anything is connected, written or trained."""
+"""`scan`'s arguments, checked before anything is connected, written or trained."""
 
+import inspect
+import os
 import random
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, fields
+from datetime import datetime, timedelta
 from importlib import import_module
 from numbers import Integral
-from pathlib import Path
 from typing import Any, Literal
-
-import numpy as np
 
 from tpu_magic.common.arguments import positive_integer, require_one_of
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.data.splits import ScanData, Splits
+from tpu_magic.scanning.result.scan_result import ScanResult, require_switch
 from tpu_magic.search import grid_search
 from tpu_magic.search.folds import Folds
 from tpu_magic.search.grid_search import GridSearch
@@ -23,61 +25,135 @@ from tpu_magic.search.objective import Objective
 from tpu_magic.search.plan import ResumePlan
 from tpu_magic.search.seams import Pruner, Sampler, Searcher
 from tpu_magic.search.space import Branch, Point, Space
-from tpu_magic.search.starting_points import starting_points
-from tpu_magic.search.talos_adapter import Reduction
-from tpu_magic.storage import RunWriter, StoredRun
+from tpu_magic.search.starting_points import starting_points, wishes_from, wishes_of
+from tpu_magic.search.talos_adapter import Reduction, unpack_space
+from tpu_magic.storage import RunWriter, StoredRun, experiment_folder
+
+_MOST_REPEATS = 1000
+_POINTS_OF_AN_EARLIER_RESULT = 5
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(eq=False, repr=False)
 class Options:
-    """`scan`'s checked arguments, under their own names unless several have become one object."""
+    """The arguments of `scan`, which documents them, and the objects that they add up to."""
 
+    x: Any
+    y: Any
+    params: Any
     model: Callable[..., Any]
-    experiment: Path
     experiment_name: str
-    fresh: bool
-    ignore_changes: Any
-    seed: int | None
-
-    data: ScanData
-    folds: Folds
-    repeats: int
-
-    space: Space
-    points: list[dict[str, Any]] | None  # The points that a Talos `ParamSpace` has chosen already.
-    start_with: Sequence[tuple[Branch, Point]]
-    search: Any
-    prune: Any
-    limits: Limits
-    reduction: Reduction
-    objective: Objective
-    confirm: int  # How many finalists, which may be none.
-    refit: bool | None  # None: only if the winner's folds cannot be averaged.
-    retry: bool
-
-    keep: str
-    fast: bool
-    together: int | Literal["auto"]
-    clear_session: bool
-    workers: int | None
-    cluster: str | None
-
-    save_models: bool
-    keep_models: int | None
-    print_params: bool
-    show: bool
+    _: KW_ONLY
+    x_val: Any = None
+    y_val: Any = None
+    val_split: float = 0.3
+    multi_input: bool = False
+    random_method: str = "uniform_mersenne"
+    seed: int | None = None
+    performance_target: Sequence[Any] | None = None
+    fraction_limit: float | None = None
+    round_limit: int | None = None
+    time_limit: str | timedelta | datetime | None = None
+    boolean_limit: Callable[[dict[str, Any]], bool] | None = None
+    reduction_method: str | Callable[[Any], Any] | None = None
+    reduction_interval: int = 50
+    reduction_window: int = 20
+    reduction_threshold: float = 0.2
+    reduction_metric: str = "val_acc"
+    minimize_loss: bool = False
+    disable_progress_bar: bool = False
+    print_params: bool = False
+    clear_session: bool = True
+    save_weights: bool = True
+    save_models: bool = False
+    metric: str | None = None
+    direction: str | None = None
+    directory: str | os.PathLike[str] = "."
+    keep: str = "last"
+    retry: bool = False
+    fresh: bool = False
+    search: Any = "grid"
+    prune: Any = None
+    fast: bool = True
+    workers: int | None = None
+    cluster: str | None = None
+    ignore_changes: Collection[str] | bool = ()
+    cv: Any = None
+    groups: Any = None
+    repeats: int = 1
+    confirm: int | None = None
+    together: int | str = "auto"
+    start_with: Sequence[Mapping[str, Any]] | ScanResult | None = None
+    keep_models: int | None = None
+    refit: bool | None = None
+    constraints: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        self._check_plain_values()
+        self.experiment = experiment_folder(self.directory, self.experiment_name)
+        # A Talos `ParamSpace` has chosen its points already.
+        params, self.points, own_time_limit = unpack_space(self.params)
+        self.limits = Limits.asked(
+            fraction=self.fraction_limit,
+            rounds=self.round_limit,
+            method=self.random_method,
+            boolean=self.boolean_limit,
+            time=own_time_limit if self.time_limit is None else self.time_limit,
+            target=self.performance_target,
+        )
+        self.sampler = self.search if isinstance(self.search, Sampler) else None
+        # A sampler's adapter has made both, and checked them.
+        self.space: Space = params if self.sampler else Space(params, as_grid=self.search == "grid")
+        self.data: ScanData = self.x if self.sampler else self._checked_data()
+        self.folds = Folds(self.cv, self.data)
+        self.wishes = self._wishes()
+        self.reduction = Reduction(*(getattr(self, each.name) for each in fields(Reduction)))
+        # It loses its direction if the function turns out to return a bare number.
+        self.objective = Objective.asked(self.metric, self.direction, self.constraints)
+        self.has_workers = self.workers is not None or self.cluster is not None
         if self.refit:
             self.data.joined(rows=slice(1))
-        self.check_directions(self.objective)
+        self.check_directions()
+        self._check_search()
+
+    def _check_plain_values(self) -> None:
+        _check_model(self.model)
+        require_one_of("keep", self.keep, ("last", "best"))
+        for option in ("retry", "fresh", "fast", "minimize_loss"):
+            require_switch(option, getattr(self, option))
+        if self.refit is not None:
+            self.refit = require_switch("refit", self.refit)
+        self.seed, self.width = _checked_seed(self.seed), _checked_width(self.together)
+        self.repeats = _optional_count("repeats", self.repeats, _MOST_REPEATS) or 1
+        self.finalists = _optional_count("confirm", self.confirm) or 0
+        self.keep_models = _optional_count("keep_models", self.keep_models)
+        for option in ("save_weights", "save_models"):
+            if isinstance(value := getattr(self, option), str) and value:
+                notify(
+                    f"`{option}={value!r}` counts as True, so every trial's model is saved. To "
+                    "keep only the best, pass `keep_models=1`."
+                )
+        self.save_models = bool(self.save_weights or self.save_models)
+
+    def _checked_data(self) -> ScanData:
+        given = self.x, self.y, self.x_val, self.y_val, self.val_split, self.multi_input
+        return ScanData.given(*given, groups=self.groups, has_folds=self.cv is not None)
+
+    def _wishes(self) -> list[tuple[Branch, Point]]:
+        if isinstance(self.start_with, ScanResult):
+            best = self.start_with._contenders()  # noqa: SLF001 (Our own, and kept from users.)
+            return wishes_from(best[:_POINTS_OF_AN_EARLIER_RESULT], self.space)
+        return [] if self.start_with is None else wishes_of(self.start_with, self.space)
+
+    def _check_search(self) -> None:
         limits, size = self.limits, self.space.size
+        self.is_open_ended = False  # Whether only the clock ends the search.
         if self.search != "grid" and not self.sampler:
             names = ("grid", "random", "tpe")
             _require_optuna("search", self.search, "sample_independent", names, "sampler")
+            self.is_open_ended = limits.is_open_ended(size)
             if not self.is_open_ended and limits.count(size) > MOST_TRIALS:
                 raise too_many_trials(limits.count(size))
-            if self.reduction.reduction_method is not None or self.points is not None:
+            if self.reduction_method is not None or self.points is not None:
                 what = "`reduction_method`" if self.points is None else "A `ParamSpace`"
                 raise TpuMagicError(f"{what} works only on a grid. Remove it, or remove `search`.")
         elif self.points is None and not self.sampler:
@@ -85,20 +161,6 @@ class Options:
         if self.prune not in (None, "halving"):
             names = ("halving", "median", "hyperband")
             _require_optuna("prune", self.prune, "prune", names, "pruner")
-
-    @property
-    def sampler(self) -> Sampler | None:
-        return self.search if isinstance(self.search, Sampler) else None
-
-    @property
-    def has_workers(self) -> bool:
-        return self.workers is not None or self.cluster is not None
-
-    @property
-    def is_open_ended(self) -> bool:
-        """Whether only the clock ends the search."""
-        is_optuna = self.search != "grid" and not self.sampler
-        return is_optuna and self.limits.is_open_ended(self.space.size)
 
     @property
     def steering(self) -> str | None:
@@ -109,7 +171,8 @@ class Options:
             return "`prune`"
         return None if self.search in ("grid", "random") else "`search`"
 
-    def check_directions(self, objective: Objective) -> None:
+    def check_directions(self) -> None:
+        objective = self.objective
         if self.steering:
             objective.require_direction(self.steering)
         self.reduction.following(objective)
@@ -134,7 +197,7 @@ class Options:
     def plan(self, run: StoredRun, folds: int) -> ResumePlan:
         places = [(fold, repeat) for repeat in range(self.repeats) for fold in range(folds)]
         stored = [Point(t.params, t.keys) for _, t in sorted(run.started.items())]
-        starts = starting_points(self.start_with, stored, self.limits, run.header.seed)
+        starts = starting_points(self.wishes, stored, self.limits, run.header.seed)
         return ResumePlan(
             run,
             self.space,
@@ -167,7 +230,7 @@ class Options:
         return GridSearch(space, plan, taken, reduction, writer, is_sample=is_sample)
 
     def pruner(self, *, has_folds: bool) -> Pruner:
-        ranking, finalists = self.objective.ranking, max(1, self.confirm)
+        ranking, finalists = self.objective.ranking, max(1, self.finalists)
         if self.prune is None:
             return Pruner()
         if self.prune == "halving":
@@ -189,14 +252,20 @@ def _require_optuna(option: str, value: Any, method: str, names: Sequence[str], 
         ) from None
 
 
-def require_switches(**switches: Any) -> None:
-    """The text "False" is true to Python."""
-    for option, value in switches.items():
-        if not isinstance(value, Integral | np.bool_):
-            raise TpuMagicError(f"`{option}` is {value!r}. Pass True or False.")
+def _check_model(model: Any) -> None:
+    try:
+        if hasattr(model, "fit") and hasattr(model, "layers"):
+            raise TypeError("it is a model, and each trial needs its own")
+        with suppress(ValueError):  # Some callables have no signature to check.
+            inspect.signature(model).bind(*range(5))
+    except TypeError as error:
+        raise TpuMagicError(
+            f"`model` cannot be scanned: {error}. Pass a function of "
+            "`(x_train, y_train, x_val, y_val, params)` that returns `history, model`."
+        ) from None
 
 
-def checked_seed(seed: Any) -> int | None:
+def _checked_seed(seed: Any) -> int | None:
     if seed is None:
         return None
     if not isinstance(seed, Integral) or int(seed) < 0:
@@ -204,7 +273,7 @@ def checked_seed(seed: Any) -> int | None:
     return int(seed)
 
 
-def optional_count(option: str, value: Any, most: int | None = None) -> int | None:
+def _optional_count(option: str, value: Any, most: int | None = None) -> int | None:
     if value is None:
         return None
     count = positive_integer(option, value)
@@ -213,7 +282,7 @@ def optional_count(option: str, value: Any, most: int | None = None) -> int | No
     return count
 
 
-def checked_width(together: Any) -> int | Literal["auto"]:
+def _checked_width(together: Any) -> int | Literal["auto"]:
     if isinstance(together, str) and together == "auto":
         return "auto"
     try:
@@ -222,13 +291,3 @@ def checked_width(together: Any) -> int | Literal["auto"]:
         raise TpuMagicError(
             f"`together` is {together!r}. Pass 'auto', a width such as 8, or 1 to turn it off."
         ) from None
-
-
-def saves_models(save_weights: Any, save_models: Any) -> bool:
-    for option, value in {"save_weights": save_weights, "save_models": save_models}.items():
-        if isinstance(value, str) and value:
-            notify(
-                f"`{option}={value!r}` counts as True, so every trial's model is saved. To keep "
-                "only the best, pass `keep_models=1`."
-            )
-    return bool(save_weights or save_models)

@@ -1,24 +1,31 @@
 """The search: ask for a point, run its evaluations, store the trial, and tell the searcher."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
 from tpu_magic.common.notices import inform, notify
-from tpu_magic.common.words import counted
-from tpu_magic.scanning.checks import ResultChecks
+from tpu_magic.common.words import counted, listed
 from tpu_magic.scanning.options import Options
-from tpu_magic.scanning.stopping import EarlyFailures
+from tpu_magic.scanning.stopping import EarlyFailures, check_against_results
 from tpu_magic.scanning.trial_loop import NO_PRUNER, Future, Job, Loop
-from tpu_magic.scanning.view import heading_of, row_of
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.search.copies import SAME_RESULT, repeats_are_copies
 from tpu_magic.search.plan import Pending, ResumePlan
 from tpu_magic.search.seams import Searcher
 from tpu_magic.search.space import GrowingSpace
-from tpu_magic.storage import EvaluationRecord, Place, Ranking, TrialEnd, TrialRecord, TrialStart
+from tpu_magic.storage import (
+    EvaluationRecord,
+    Place,
+    Ranking,
+    Result,
+    TrialEnd,
+    TrialRecord,
+    TrialStart,
+)
+from tpu_magic.storage.unread import never_read
 
 
 class Search:
@@ -28,10 +35,9 @@ class Search:
         self._options, self._plan, self._searcher, self._loop = options, plan, searcher, loop
         self._has_folds = len(plan.places) > 1  # Or repeats.
         self._pruner = options.pruner(has_folds=self._has_folds)
-        self._checks = ResultChecks(options, loop.view, has_folds=self._has_folds)
+        self._view, self._is_checked = loop.view, False
         is_patient = options.sampler is not None and options.sampler.expects_failures
         self._failures = EarlyFailures(options.space, any_worked=is_patient or bool(plan.reused))
-        self.rows = plan.rows(searcher.remaining)  # By the trials' numbers.
         self.trials = {trial.number: trial for trial in plan.known}  # The finished ones.
         self._pending, self._running = deque(plan.pending), set[int]()
         self._numbers = plan.free_numbers()
@@ -43,8 +49,8 @@ class Search:
         self._take_in_stored()
 
     @property
-    def ranking(self) -> Ranking:
-        return self._checks.objective.ranking
+    def _ranking(self) -> Ranking:
+        return self._options.objective.ranking
 
     @property
     def unrun(self) -> int:
@@ -64,10 +70,14 @@ class Search:
         self._failures.give_up()
         while self._review_verdicts():
             self._loop.work_through(self._jobs())
-        self._checks.name_unread(self.trials.values(), is_final=True)
+        if unread := sorted(filter(self._options.space.varies, never_read(self.trials.values()))):
+            notify(
+                f"No trial has read {listed([f'`{name}`' for name in unread])} from its `params`, "
+                "so the values make no difference. Use them in the model function, or remove them."
+            )
         for pending in self._pending:  # Their turn did not come, so their old rows stand.
             if pending.number in self.trials:
-                self._show(self.trials[pending.number])
+                self._view.show_trial(self.trials[pending.number])
         self._update_plan()
         if self.unrun and not self._options.is_open_ended:
             self._say_why_it_stopped()
@@ -81,7 +91,7 @@ class Search:
     def restore_models(self) -> None:
         """Train the best trials again if their models are gone, as after another ranking."""
         run, options, restored = self._loop.run, self._options, set[int]()
-        count = options.keep_models or max(1, options.confirm)
+        count = options.keep_models or max(1, options.finalists)
         while not self._loop.budget.has_passed():  # On other devices, the scores may move.
             lacking = [
                 self._plan.again(trial)
@@ -95,7 +105,7 @@ class Search:
             self._loop.work_through(map(self._run_trial, lacking))
             for each in lacking:
                 if error := self.trials[each.number].error:
-                    row = self.rows[each.number]
+                    row = self._view.rows[each.number]
                     notify(f"Trial {row} did not complete this time, and cannot win: {error}")
 
     def _jobs(self) -> Iterator[Job | None]:
@@ -123,9 +133,9 @@ class Search:
         """
         loop, options, places = self._loop, self._options, self._plan.places
         number, params = pending.number, pending.point.params
-        row = self.rows.setdefault(number, len(self.rows))
+        row = self._view.rows.setdefault(number, len(self._view.rows))
         pruner = self._pruner if pending.may_be_pruned else NO_PRUNER
-        submit = partial(loop.submit, TrialStart(number, params, pending.point.keys), row, "search")
+        submit = partial(loop.submit, TrialStart(number, params, pending.point.keys), "search")
         self._running.add(number)
         pruner.start(number, pending.evaluations.get((0, 0)))
         loop.view.explorer.trial_started(row, params)
@@ -134,17 +144,11 @@ class Search:
         counted: list[EvaluationRecord] = []
         is_pruned = has_copies = False
         for place in places:
-            self._checks.check(counted[-1:])
+            self._check(counted[-1:])
             for wanted in places[: self._probes] if len(counted) < self._probes else places:
                 if wanted not in pending.evaluations and wanted not in futures:
                     heading = str(params) if options.print_params and not futures else ""
-                    futures[wanted] = submit(
-                        wanted,
-                        split=wanted[0],
-                        save_model=options.save_models,
-                        pruner=pruner,
-                        heading=heading,
-                    )
+                    futures[wanted] = submit(wanted, wanted[0], pruner=pruner, heading=heading)
             counted.append(pending.evaluations.get(place) or (yield from futures[place].wait()))
             if counted[-1].status != "completed":
                 break
@@ -166,19 +170,19 @@ class Search:
             notes = pruner.finish(loop.run.trial_of(finished))
         else:
             notes = self.trials[number].pruner_notes
-        trial = self.trials[number] = loop.store_trial(replace(finished, pruner_notes=notes))
+        loop.writer.add(replace(finished, pruner_notes=notes))
+        trial = self.trials[number] = loop.run.trials[number]
         self._running.remove(number)
 
-        self._show(trial)
+        self._view.show_trial(trial)
         if has_copies:
             notify(f"{SAME_RESULT} Such a trial's remaining `repeats` are left out.")
             self._probes = self._probes or len(counted)
         self._failures.note(row, trial, exception)
-        self._checks.check([trial])
-        self._checks.name_unread(self.trials.values(), is_final=False)
+        self._check([trial])
         self._tell(trial)
         self._update_plan()
-        loop.keeper.add([trial], self.ranking)
+        loop.keeper.add([trial], self._ranking)
         left = len(self._running) + (1 if options.is_open_ended else self.unrun)
         loop.keeper.check_room(left, len(places))
 
@@ -186,19 +190,19 @@ class Search:
         """Under a `time_limit`, a review at the end of the search might come too late."""
         yield from self._run_trial(pending)
         trial = self.trials[pending.number]
-        is_out = trial.status != "pruned" and not self.ranking.can_win(trial)
+        is_out = trial.status != "pruned" and not self._ranking.can_win(trial)
         if is_out and self._options.limits.deadline is not None:
             self._review_verdicts()
 
     def _tell(self, trial: TrialRecord) -> None:
         self._searcher.tell(trial)
-        if trial.status == "completed" and not self.ranking.broken(trial):
+        if trial.status == "completed" and not self._ranking.broken(trial):
             self._loop.budget.add_candidate()
             self._is_target_met |= self._options.limits.is_target_met(trial.metrics)
 
     def _take_in_stored(self) -> None:
         plan = self._plan
-        self._checks.check(plan.known)
+        self._check(plan.known)
         for trial in plan.reused:
             self._tell(trial)
         judged_anew = {pending.number for pending in plan.pending if pending.may_be_pruned}
@@ -208,7 +212,7 @@ class Search:
         if self._options.limits.deadline is not None:
             self._review_verdicts()
         self._update_plan()
-        self._loop.keeper.add(plan.reused, self.ranking)
+        self._loop.keeper.add(plan.reused, self._ranking)
 
     def _review_verdicts(self) -> bool:
         """Have the trials finish that should not have been pruned. Whether there are any."""
@@ -232,29 +236,27 @@ class Search:
             or self._loop.budget.has_room(len(self._plan.places), searching=True)
         )
 
-    def _show(self, trial: TrialRecord) -> None:
-        self._loop.view.explorer.trial_finished(row_of(self.rows[trial.number], trial))
+    def _check(self, results: Sequence[Result]) -> None:
+        """The options against the first results, and again if a bare number hides the direction."""
+        options = self._options
+        completed = [result for result in results if result.status == "completed"]
+        objective = options.objective.given(completed)
+        if objective != options.objective:
+            options.objective, self._is_checked = objective, False
+            self._view.update(direction=objective.direction)
+        if completed and not self._is_checked:
+            self._is_checked = True
+            check_against_results(options, completed, self._has_folds)
 
     def _update_plan(self) -> None:
-        self._show_new_names()
+        if isinstance(self._options.space, GrowingSpace):
+            self._view.follow(self._options.space)
         if not self._options.is_open_ended:
-            self._loop.view.update(planned=self._points + self._searcher.remaining)
+            self._view.update(planned=self._points + self._searcher.remaining)
         elif self._is_over():
-            self._loop.view.update(planned=self._points)
+            self._view.update(planned=self._points)
         else:
-            self._loop.view.update()
-
-    def _show_new_names(self) -> None:
-        view, space = self._loop.view, self._options.space
-        if isinstance(space, GrowingSpace) and view.session.params is not space.given:
-            view.session = replace(
-                view.session,
-                params=space.given,
-                distributions=space.distributions(),
-                grid_size=space.size,
-            )
-            shown = heading_of(self._loop.run, view.session)
-            view.explorer.update_heading(space=shown.space, grid_size=shown.grid_size)
+            self._view.update()
 
     def _say_why_it_stopped(self) -> None:
         if self._is_target_met:
@@ -262,8 +264,8 @@ class Search:
         elif self._loop.budget.has_passed():
             cause = "The `time_limit` has passed"
         else:
-            cause = f"The time left is for `{'confirm' if self._options.confirm else 'refit'}`"
-        self._loop.view.remark(
+            cause = f"The time left is for `{'confirm' if self._options.finalists else 'refit'}`"
+        self._view.remark(
             f"{cause}, with {counted(self.unrun, 'trial')} not run.",
             stopped_by="performance_target" if self._is_target_met else "time_limit",
         )

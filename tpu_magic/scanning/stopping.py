@@ -1,4 +1,4 @@
-"""When a scan ends before its last trial: out of time, or with nothing but failures."""
+"""When a scan ends before its last trial: out of time, after failures, or for an option."""
 
 import time
 from collections import Counter
@@ -8,9 +8,12 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.words import listed
 from tpu_magic.scanning.forecast import EVALUATIONS_IN_A_REFIT
+from tpu_magic.scanning.options import Options
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
+from tpu_magic.search.objective import require_metric, why_unranked
+from tpu_magic.search.result_tables import metric_names, numeric_columns
 from tpu_magic.search.space import Space
-from tpu_magic.storage import TrialRecord
+from tpu_magic.storage import Result, TrialRecord
 from tpu_magic.storage.naming import label
 
 _FAILURES_BEFORE_GIVING_UP = 3
@@ -23,7 +26,7 @@ class TimeBudget:
     """The search leaves time for the confirmation and the refit, but at most half of all."""
 
     def __init__(self, deadline: float | None, finalists: int, *, refits: bool = False) -> None:
-        self._deadline, self.finalists, self.refits = deadline, finalists, refits
+        self._deadline, self._finalists, self._refits = deadline, finalists, refits
         self._half = 0.0 if deadline is None else max(0.0, deadline - time.time()) / 2
         self._candidates = 0
         # Evaluations that started before any had ended are cold: they paid for compiling.
@@ -77,10 +80,9 @@ class TimeBudget:
     def _seconds_left(self, searching: bool) -> float:
         if self._deadline is None:
             return float("inf")
-        finalists = (
-            min(self.finalists, self._candidates) if searching and self._candidates > 1 else 0
-        )
-        evaluations = finalists * CONFIRMING_EVALUATIONS + self.refits * EVALUATIONS_IN_A_REFIT
+        confirms = searching and self._candidates > 1
+        finalists = min(self._finalists, self._candidates) if confirms else 0
+        evaluations = finalists * CONFIRMING_EVALUATIONS + self._refits * EVALUATIONS_IN_A_REFIT
         needed = evaluations * self._seconds_each()
         return self._deadline - min(self._half, needed) - time.time()
 
@@ -123,3 +125,38 @@ class EarlyFailures:
             for name, key in failed[0].keys.items()
             if self._space.varies(name) and all(trial.keys.get(name) == key for trial in failed)
         ]
+
+
+def check_against_results(options: Options, completed: Sequence[Result], has_folds: bool) -> None:
+    """Refuse an option at the first evaluation that shows it to be wrong, and not hours later."""
+    reported = metric_names(completed)
+    objective, reduction, target = options.objective, options.reduction, options.limits.target
+    if objective.is_metric_given or options.steering:
+        require_metric("metric", objective.metric, reported)
+    if reduction.reads_metric:
+        require_metric("reduction_metric", reduction.reduction_metric, reported)
+    if target:
+        require_metric("performance_target", target[0], reported)
+    columns = numeric_columns(reported, options.space.names_with_numbers(), has_spreads=has_folds)
+    for constraint in objective.constraints:
+        require_metric("constraints", constraint.column, columns)
+    options.check_directions()
+    _check_bare_number(options, completed[0])
+    if cause := why_unranked(completed, objective.ranking):
+        notify(cause)
+
+
+def _check_bare_number(options: Options, result: Result) -> None:
+    """A bare number is stored as 'val_loss', which in the epochs of `fit` is a real loss."""
+    objective = options.objective
+    is_misnamed = (
+        result.is_unnamed and not objective.is_metric_given and objective.direction == "max"
+    )
+    reads_epochs = options.keep == "best" or (options.prune is not None and not result.reported)
+    is_logged = any(objective.metric in curve for curve in (result.history, *result.curves))
+    if is_misnamed and reads_epochs and is_logged:
+        raise TpuMagicError(
+            f"With `direction='max'`, {options.steering} would favour the epochs with the highest "
+            "'val_loss'. Name the number that the model function returns as `fit` logs it, as in "
+            "`metric='val_accuracy'`."
+        )

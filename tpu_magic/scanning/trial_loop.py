@@ -1,4 +1,4 @@
-"""The one loop: it runs the evaluations that jobs ask for, and alone writes results to the journal.
+"""The one loop: it runs the evaluations that jobs ask for, and stores each as it ends.
 
 A job is a generator, such as a trial's `Search._run_trial`. It submits evaluations, and pauses in
 `Future.wait` until one is stored. So it reads from top to bottom, while many are under way.
@@ -7,41 +7,40 @@ A job is a generator, such as a trial's `Search._run_trial`. It submits evaluati
 import errno
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tpu_magic.common.activity import Activity, reporting_to
 from tpu_magic.common.errors import UnsoundScan
 from tpu_magic.common.notices import say_again
+from tpu_magic.connection import connect
 from tpu_magic.evaluation.runner import (
     ActivityChanged,
     EpochEnded,
     Evaluation,
     Event,
-    Listener,
     Outcome,
     Runner,
+    Setup,
 )
 from tpu_magic.evaluation.script import Script
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.identity.recording import Recorder
 from tpu_magic.scanning.forecast import Forecast
 from tpu_magic.scanning.keeping import ModelKeeper
+from tpu_magic.scanning.options import Options
 from tpu_magic.scanning.stopping import TimeBudget
 from tpu_magic.scanning.view import SessionView
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.search.seams import Pruner
 from tpu_magic.search.space import Point
 from tpu_magic.storage import (
-    Confirmation,
     EvaluationRecord,
     Place,
     Purpose,
     RunWriter,
-    TrialEnd,
-    TrialRecord,
     TrialStart,
     disk_error,
 )
@@ -51,6 +50,7 @@ from tpu_magic.storage.drive import remove
 _LONG_SECONDS = 10
 _FOLDER_MARKS = {"search": "", "confirmation": "confirm-", "refit": "refit-"}
 NO_PRUNER = Pruner()
+PROGRESS = "progress"  # The run's folder for the states of unfinished evaluations.
 
 Job = Iterator["Future"]
 
@@ -81,30 +81,31 @@ class Loop(ExitStack):
     The smallest job runs one evaluation:
 
         def job():
-            record = yield from loop.submit(trial, row, "search", (0, 0), split=0).wait()
+            record = yield from loop.submit(trial, "search", (0, 0), split=0).wait()
 
         loop.work_through(iter([job()]))
     """
 
     def __init__(
         self,
+        options: Options,
+        setup: Setup,
         writer: RunWriter,
         recorder: Recorder,
         view: SessionView,
-        keeper: ModelKeeper,
-        budget: TimeBudget,
-        open_runner: Callable[[Listener], AbstractContextManager[Runner]],
     ) -> None:
         super().__init__()
-        self.run, self.view, self.keeper, self.budget = writer.run, view, keeper, budget
+        self.options, self.setup, self.writer, self.view = options, setup, writer, view
+        self.run, self._recorder = writer.run, recorder
+        self.keeper = ModelKeeper(writer, view.session)
+        finalists, refits = options.finalists, options.refit is True
+        self.budget = TimeBudget(options.limits.deadline, finalists, refits=refits)
+        self.forecast = Forecast(finalists * CONFIRMING_EVALUATIONS, refits=refits)
         self.runner: Runner | None = None
-        self.forecast = Forecast(budget.finalists * CONFIRMING_EVALUATIONS, refits=budget.refits)
-        self._writer, self._recorder, self._open_runner = writer, recorder, open_runner
-        self._progress = writer.run.path / "progress"
         self._queue: deque[Future] = deque()
         self._in_flight: dict[int, Future] = {}  # By their keys, until they are stored.
         self._submitted, self._trials = 0, set[int]()  # How many evaluations, and for which trials.
-        self.callback(_remove_if_empty, self._progress)
+        self.callback(_remove_if_empty, self.run.path / PROGRESS)
 
     def work_through(self, jobs: Iterator[Job | None]) -> None:
         """Take a job whenever the runner has room. None is for "not until one in flight ends"."""
@@ -132,12 +133,10 @@ class Loop(ExitStack):
     def submit(
         self,
         trial: TrialStart,
-        row: int,
         purpose: Purpose,
         place: Place,
         split: int,
         *,
-        save_model: bool = False,
         pruner: Pruner = NO_PRUNER,
         refit: Script | None = None,
         heading: str = "",
@@ -147,7 +146,7 @@ class Loop(ExitStack):
         name = f"{trial.number}-{_FOLDER_MARKS[purpose]}{fold}-{repeat}-{digest_of(point.key)[:6]}"
         evaluation = Evaluation(
             key=self._submitted,
-            trial=row,
+            trial=self.view.rows[trial.number],
             purpose=purpose,
             fold=fold,
             repeat=repeat,
@@ -155,17 +154,16 @@ class Loop(ExitStack):
             params=trial.params,
             seed=point.seed(self.run.header.seed, purpose, place),
             refit=refit,
-            save_model=save_model,
+            save_model=purpose == "refit" or (purpose == "search" and self.options.save_models),
             heading=heading,
             folder=self.run.path / "trials" / name,
-            progress_folder=self._progress / name,
+            progress_folder=self.run.path / PROGRESS / name,
         )
         self._submitted += 1
         self._trials.add(trial.number)
-        self._queue.append(
-            Future(trial, evaluation, pruner if pruner.watches(place) else NO_PRUNER)
-        )
-        return self._queue[-1]
+        future = Future(trial, evaluation, pruner if pruner.watches(place) else NO_PRUNER)
+        self._queue.append(future)
+        return future
 
     def cancel(self, futures: Iterable[Future]) -> Job:
         """Drop the queued ones, and wait for any that run."""
@@ -175,29 +173,29 @@ class Loop(ExitStack):
             if future.started_at is not None:
                 yield from future.wait()
 
-    def store_trial(self, finished: TrialEnd) -> TrialRecord:
-        self._writer.add(finished)
-        return self.run.trials[finished.number]
+    def _open_runner(self) -> Runner:
+        options = self.options
+        if options.has_workers:
+            from tpu_magic.evaluation.parallel import start_workers
 
-    def store_confirmation(self, confirmation: Confirmation) -> None:
-        self._writer.add(confirmation)
+            workers = start_workers(self.setup, self._hear, options.workers, options.cluster)
+            runner = self.enter_context(workers)
+            self.view.update(device=runner.device)
+            return runner
+        from tpu_magic.evaluation.together import open_together
 
-    def forget_progress(self) -> None:
-        """With nothing left to run, what remains belongs to trials that are no longer wanted."""
-        remove(self._progress)
+        self.enter_context(connect().scope())
+        return self.enter_context(open_together(self.setup, self._hear, self.view.session.device))
 
     def _start(self, future: Future) -> None:
-        if self.runner is None:
-            self.runner = self.enter_context(self._open_runner(self._hear))
-        future.started_at = time.monotonic()
-        self._in_flight[future.evaluation.key] = future
-        self.budget.note_start(future.evaluation.key)
-        with (
-            self.forecast.starting(future.evaluation.key, future.evaluation.purpose),
-            reporting_to(self._note_activity),
-        ):
+        self.runner = self.runner or self._open_runner()
+        key, future.started_at = future.evaluation.key, time.monotonic()
+        self._in_flight[key] = future
+        self.budget.note_start(key)
+        with self.forecast.starting(key, future.evaluation.purpose):
             self._show_progress()
-            self.runner.submit(future.evaluation)
+            with reporting_to(self._note_activity):
+                self.runner.submit(future.evaluation)
 
     def _note_activity(self, activity: Activity) -> None:
         self.forecast.note_activity(activity)
@@ -219,7 +217,7 @@ class Loop(ExitStack):
         number, row, place = future.trial.number, future.evaluation.trial, future.evaluation.place
         is_long = future.started_at and time.monotonic() - future.started_at > _LONG_SECONDS
         if is_long and number not in self.run.started:
-            self._writer.add(future.trial)
+            self.writer.add(future.trial)
         if not isinstance(event, EpochEnded):
             return future.pruner.after_report(number, event.step, event.value)
         if event.epoch == 0 and future.has_epochs:  # Another model, or another attempt.
@@ -258,7 +256,7 @@ class Loop(ExitStack):
         )
         self._recorder.save()
         record = self.keeper.store(record, outcome)
-        self._writer.add(*([] if trial.number in self.run.started else [trial]), record)
+        self.writer.add(*([] if trial.number in self.run.started else [trial]), record)
         del self._in_flight[evaluation.key]
         remove(evaluation.progress_folder)
         for notice in record.notices:  # It may have run where nobody heard them.

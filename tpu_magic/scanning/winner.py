@@ -1,34 +1,27 @@
 """After the search: confirming the best trials, and training the winner on all rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted
-from tpu_magic.data.splits import ALL_ROWS, Splits
+from tpu_magic.data.splits import ALL_ROWS
 from tpu_magic.evaluation.averaging import obstacle_to_average
 from tpu_magic.evaluation.script import median_script
 from tpu_magic.scanning.trial_loop import Job, Loop
 from tpu_magic.search.confirmation import Rounds
 from tpu_magic.search.copies import SAME_RESULT
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
-from tpu_magic.storage import Ranking, TrialRecord
+from tpu_magic.storage import TrialRecord
 
 
-def confirm(
-    loop: Loop,
-    finalists: Sequence[TrialRecord],
-    rows: Mapping[int, int],
-    ranking: Ranking,
-    splits: Splits,
-    *,
-    retry: bool,
-) -> None:
+def confirm(loop: Loop, finalists: Sequence[TrialRecord]) -> None:
     """Run the finalists again, on seeds and splits that did not select them.
 
     A round runs every finalist on one split with one seed. The clock may end it between two.
     """
-    budget, fresh = loop.budget, splits.fresh or [0] * CONFIRMING_EVALUATIONS
-    rounds = Rounds(loop.run, finalists, ranking, *splits.likeness(fresh), retry=retry)
+    budget, splits, ranking = loop.budget, loop.setup.splits, loop.options.objective.ranking
+    fresh = splits.fresh or [0] * CONFIRMING_EVALUATIONS
+    rounds = Rounds(loop.run, finalists, ranking, *splits.likeness(fresh), retry=loop.options.retry)
     total = len(finalists) * len(fresh)
     loop.forecast.confirmations = total - rounds.evaluations
 
@@ -39,8 +32,7 @@ def confirm(
     def evaluate(number: int, round_: int) -> Job:
         show_progress()
         trial, place = loop.run.started[number], rounds.place(round_)
-        future = loop.submit(trial, rows[number], "confirmation", place, fresh[round_])
-        record = yield from future.wait()
+        record = yield from loop.submit(trial, "confirmation", place, fresh[round_]).wait()
         rounds.add(record)
         if record.status == "failed":
             notify(f"A finalist failed when it ran again, and cannot win: {record.error}")
@@ -73,7 +65,7 @@ def confirm(
             "Run the cell again to confirm it."
         )
         return
-    loop.store_confirmation(confirmation)
+    loop.writer.add(confirmation)
     if rounds.are_copies():
         notify(f"{SAME_RESULT} So `confirm` has stopped early.")
     elif rounds.finished < len(fresh):
@@ -83,9 +75,9 @@ def confirm(
         )
 
 
-def refit(loop: Loop, winner: TrialRecord, row: int, *, asked: bool) -> None:
-    """Unless it was `asked` for, it is only for a winner whose models cannot be averaged."""
-    run, stored = loop.run, loop.run.refit_of(winner)
+def refit(loop: Loop, winner: TrialRecord) -> None:
+    """Unless it was asked for, it is only for a winner whose models cannot be averaged."""
+    run, stored, asked = loop.run, loop.run.refit_of(winner), loop.options.refit
     obstacle = None if asked else obstacle_to_average(winner.evaluations)
     is_wanted = asked or (obstacle and all(each.model for each in winner.evaluations))
     if not is_wanted or (stored and run.keeps_model(stored) and not run.has_lost_model(stored)):
@@ -100,7 +92,7 @@ def refit(loop: Loop, winner: TrialRecord, row: int, *, asked: bool) -> None:
         )
     loop.view.explorer.update_heading(phase="refitting the winner on all rows")
     trial, script = run.started[winner.number], median_script(winner.evaluations)
-    future = loop.submit(trial, row, "refit", (0, 0), ALL_ROWS, save_model=True, refit=script)
+    future = loop.submit(trial, "refit", (0, 0), ALL_ROWS, refit=script)
     try:
         loop.work_through(iter([future.wait()]))
     finally:
@@ -108,6 +100,6 @@ def refit(loop: Loop, winner: TrialRecord, row: int, *, asked: bool) -> None:
     if (record := future.record) and record.status != "completed":
         notify(
             "The refit failed, so `best_model()` refuses. The scan's results stand, and "
-            f"`load_model({row})` gives the search's model. "
+            f"`load_model({future.evaluation.trial})` gives the search's model. "
             f"{record.error}\n{record.traceback or ''}".strip()
         )

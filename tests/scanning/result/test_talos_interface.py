@@ -137,6 +137,25 @@ def test_recover_best_model_trains_with_the_true_parameters():
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("options", [{"constraints": ["a >= 2"]}, {"confirm": 2}], ids=list)
+def test_the_readers_of_the_csv_find_the_rankings_winner(options):
+    def lucky_once(*call):
+        seen.append(a := call[4]["a"])
+        is_confirming = "confirm" in tpu_magic.trial().folder.name
+        return {"val_loss": [-a + np.random.rand() / 10 if is_confirming else a]}, linear_model()
+
+    seen = []
+    result = quick_scan(lucky_once, {"a": [3, 1, 2]}, save_weights=False, **options)
+    assert (result.best_params, result.data["val_loss"].tolist()) == ({"a": 2}, [3, 1, 2])
+    log = result.run_dir / "results.csv"
+    stored = talos.Reporting(str(log))
+    assert stored.best_params("val_loss", [], n=1, ascending=True).tolist() == [[2, 0]]
+    np.testing.assert_array_equal(stored.data["passed_over__val_loss"], [np.nan, 1, np.nan])
+    recover_best_model(X, Y, X, Y, log, lucky_once, "val_loss", n_models=1, task="continuous")
+    assert seen[-1] == 2
+
+
+@pytest.mark.once
 def test_no_text_in_the_csv_becomes_a_formula():
     texts = ["=1+1", "+1", "-1+1", "@SUM(A1)", "\t=1", " =1", Path("=2"), 'a;=1,"\n=1', -1.5, None]
     result = quick_scan(params={"=name": texts})

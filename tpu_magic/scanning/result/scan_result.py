@@ -8,6 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from tpu_magic.common.arguments import positive_integer
@@ -171,8 +172,7 @@ class ScanResult(TalosInterface):
         `trial` is a row of `data`, and by default the best. Repeats are averaged, and a row that
         no fold validated on is NaN.
         """
-        splits = self._live.splits
-        if splits is None:
+        if (splits := self._live.splits) is None:
             raise TpuMagicError(
                 "`out_of_fold` needs the scan's data, which a run does not store. Run the scan's "
                 "cell again: it reuses every trial, and its result has the data."
@@ -182,7 +182,12 @@ class ScanResult(TalosInterface):
                 "This scan did not divide `x`, so every row was trained on. Scan with `cv=5`, on "
                 "arrays and without `x_val`."
             )
-        record = self._contenders()[0] if trial is None else self._completed(trial)
+        record = self._contenders()[0] if trial is None else self._row(trial)
+        if record.status != "completed":
+            raise TpuMagicError(
+                f"Trial {trial} has the status {record.status!r}, so it lacks finished models. "
+                "Pass one that is 'completed'."
+            )
         models = self._models  # Picks the backend.
         from tpu_magic.scanning.result.out_of_fold import predict_out_of_fold
 
@@ -191,12 +196,9 @@ class ScanResult(TalosInterface):
     @property
     def selection(self) -> pd.DataFrame:
         """The rows of `data` that are selected in the explorer, or all if nothing is selected."""
-        positions = self._explorer.selected()
-        return (
-            self.data.copy()
-            if positions is None
-            else self.data.loc[self.data.index.isin(positions)]
-        )
+        if (positions := self._explorer.selected()) is None:
+            return self.data.copy()
+        return self.data.loc[self.data.index.isin(positions)]
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the explorer as one file that needs no kernel and no network."""
@@ -217,10 +219,9 @@ class ScanResult(TalosInterface):
                 f"The direction of {metric!r} is unknown. Pass `direction=` to `scan`, or to "
                 "`best_model` pass `asc=True` if lower is better and `asc=False` if higher is."
             )
-        is_own = (metric, direction) == (self._ranking.metric, self._ranking.direction)
-        ranking = (
-            self._ranking if is_own else Ranking(metric, direction, None, self._ranking.constraints)
-        )
+        ranking = self._ranking
+        if (metric, direction) != (ranking.metric, ranking.direction):
+            ranking = Ranking(metric, direction, None, ranking.constraints)
         originals = {trial.number: trial for trial in self._trials}
         if contenders := [originals[trial.number] for trial in ranking.contenders(scored)]:
             return contenders
@@ -229,11 +230,6 @@ class ScanResult(TalosInterface):
             or f"No trial in {self.path} has completed with a finite {metric!r}. "
             "See the `status` and `error` columns of `data`."
         )
-
-    def _contenders_for_talos(self, metric: str, asc: bool) -> list[TrialRecord]:
-        """`asc=False` is its default, also for a loss, and so counts only if nothing else can."""
-        is_said = asc or (metric != self.metric and infer_direction(metric) is None)
-        return self._contenders(metric, asc if is_said else None)
 
     def _scored_by(self, name: str) -> Sequence[TrialRecord]:
         """The trials, with a column of `data` as their metric if they have none of that name."""
@@ -261,17 +257,15 @@ class ScanResult(TalosInterface):
             )
         return self._trials[int(row)]
 
-    def _completed(self, row: Any) -> TrialRecord:
-        trial = self._row(row)
-        if trial.status != "completed":
-            raise TpuMagicError(
-                f"Trial {row} has the status {trial.status!r}, so it lacks finished models. Pass "
-                "one that is 'completed'."
-            )
-        return trial
-
     def _ipython_display_(self) -> None:
         self._explorer.show()
 
     def __repr__(self) -> str:
         return self._explorer.mimebundle()["text/plain"]
+
+
+def require_switch(option: str, value: Any) -> bool:
+    """The text "False" is true to Python."""
+    if not isinstance(value, Integral | np.bool_):
+        raise TpuMagicError(f"`{option}` is {value!r}. Pass True or False.")
+    return bool(value)
