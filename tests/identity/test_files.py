@@ -12,7 +12,7 @@ from support.ray_env import loopback_only
 from support.scans import noticing, quick_scan, regression
 
 import tpu_magic
-from tpu_magic.identity import file_access, files
+from tpu_magic.identity import file_access
 
 pytestmark = [pytest.mark.usefixtures("runtime")]
 START = """
@@ -113,7 +113,7 @@ def killed():
 
 
 def test_beyond_the_bound_only_sizes_count(monkeypatch):
-    monkeypatch.setattr(files, "MOST_FILES", 3)
+    monkeypatch.setattr(file_access, "MOST_FILES", 3)
     paths = np.array([f"{number}.png" for number in range(39)] + ["labels.csv"])
     for path in paths:
         write(path, "1")

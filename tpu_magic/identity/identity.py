@@ -19,11 +19,10 @@ from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.splits import ScanData
 from tpu_magic.identity import parts
 from tpu_magic.identity.digester import Digester, hash_of
-from tpu_magic.identity.fingerprint import key_from, walk_of
+from tpu_magic.identity.fingerprint import Walk, key_from, walk_of
 from tpu_magic.identity.parts import Digests, Kind, Part, in_words
 from tpu_magic.identity.places import Places, files_among
 from tpu_magic.identity.provenance import PLAIN
-from tpu_magic.identity.walk import Walk
 from tpu_magic.storage import StoredRun
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -6,7 +6,7 @@ import random
 import warnings
 from argparse import Namespace
 from collections import UserDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import xxhash
 
+from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_tf_dataset
-from tpu_magic.identity import datasets, layers
 from tpu_magic.identity.provenance import PLAIN, has_users_state, is_keras, is_users, state_of
 from tpu_magic.identity.variables import enclosed_by
 from tpu_magic.upstream import grain_steps, tf_pipelines
@@ -37,6 +38,8 @@ _HARMLESS = (
 _GENERATORS = (random.Random, np.random.RandomState)
 # Each evaluation seeds these anew.
 _PROCESS_GENERATORS = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
+_GRAPH = ("layers", "input_layers", "output_layers", "build_input_shape")
+_SERIALISATION = ("name", "module", "registered_name", "shared_object_id", "build_config")
 
 
 class Summary(NamedTuple):
@@ -53,11 +56,11 @@ def summary_of(value: Any) -> Summary:
     if isinstance(value, SimpleNamespace | Namespace):
         return Summary("namespace", [vars(value)])
     if is_tf_dataset(value):
-        return Summary("dataset", [datasets.description_of(value)])
+        return Summary("dataset", [pipeline_of(value)])
     if grain_steps.is_step(value):
         return Summary("grain", [kind, grain_steps.arguments(value)])
     if is_keras(value, "layers.Layer"):
-        structure, is_whole = layers.structure_of(value, _made_from(value))
+        structure, is_whole = _structure_of(value, _made_from(value))
         return Summary("object", [kind, structure], is_whole)
     if has_users_state(value):
         return Summary("object", [kind, _made_from(value)])
@@ -160,12 +163,12 @@ def _arguments_of(instance: Any) -> dict[str, Any]:
             for name, parameter in inspect.signature(constructor).parameters.items():
                 defaults.setdefault(name, parameter.default)
     attributes = getattr(instance, "__dict__", {})
-    config = layers.config_of(instance)
+    config = _config_of(instance)
     if config is None:
         config = {name: value for name, value in attributes.items() if name in defaults}
     return {
         # A configuration has only the name of a function, and the attribute has its code.
-        name: own if callable(own := attributes.get(name)) else layers.plain_config(config[name])
+        name: own if callable(own := attributes.get(name)) else _plain_config(config[name])
         for name in (*defaults, *sorted(config))
         if name in config and name != "name" and not _is_default(config[name], defaults.get(name))
     }
@@ -221,3 +224,139 @@ def _is_default(value: Any, default: Any) -> bool:
 
 def _without(values: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in names}
+
+
+def _structure_of(layer: Any, arguments: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """A layer's arguments, flags, inner layers and wiring, and whether all could be seen."""
+    is_graph = is_keras(layer, "Function")
+    is_container = is_graph or is_keras(layer, "Sequential")
+    replaced = ("trainable", "dtype", *(_GRAPH if is_container else ()))
+    structure = {name: value for name, value in arguments.items() if name not in replaced}
+    if (layer.trainable, layer.dtype_policy.name) != (True, "float32"):
+        structure |= {"trainable": layer.trainable, "dtype": layer.dtype_policy.name}
+    if is_container:
+        structure["layers"] = layer.layers
+    if is_container and layer.weights:  # Without any, it may have been built only to be looked at.
+        structure["inputs"] = [tuple(one.shape[1:]) for one in getattr(layer, "inputs", None) or ()]
+    if getattr(layer, "compiled", False):
+        metrics = _plain_config((layer.get_compile_config() or {}).get("metrics"))
+        structure["compiled"] = [layer.optimizer, layer.loss, metrics]
+    config = _config_of(layer)
+    if is_graph and config is not None and "input_layers" in config:
+        structure["wiring"] = _wiring(layer, config)
+    is_seen = config is not None or (not is_graph and (is_container or has_users_state(layer)))
+    return structure, is_seen
+
+
+def weights_in(objects: Iterable[Any]) -> list[str]:
+    """A digest of each weight and vocabulary among them. Only one is on the host at a time."""
+    weights, found = {}, []
+    for value in objects:
+        if is_keras(value, "Variable"):
+            weights[id(value)] = value
+        elif is_keras(value, "layers.Layer"):
+            weights |= {id(weight): weight for weight in value.weights}
+            with suppress(Exception):  # Most layers have none, and others have none yet.
+                found.append(
+                    _array_digest("vocabulary", np.array(list(value.get_vocabulary()), str))
+                )
+    for weight in weights.values():
+        with suppress(Exception):  # On JAX, an interrupted `fit` leaves it without a value.
+            label = f"{tuple(weight.shape)} {weight.dtype} {weight.trainable}"
+            found.append(_array_digest(label, np.asarray(weight.numpy())))
+    return found
+
+
+def _config_of(instance: Any) -> dict[str, Any] | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of lambdas, which nobody is saving.
+            return dict(instance.get_config())
+    except Exception:  # It has none, or it is the user's own and may raise anything.
+        return None
+
+
+def _plain_config(config: Any) -> Any:
+    """Without the names that Keras numbers anew in each kernel, and without its bookkeeping."""
+    if type(config) in (list, tuple):
+        return [_plain_config(item) for item in config]
+    if not isinstance(config, dict) or "class_name" not in config:
+        return config
+    if config["class_name"] == "__lambda__":  # Its bytes hold the name of the cell's file.
+        return "lambda"
+    inner = config.get("config")
+    if isinstance(inner, dict):
+        settings = sorted(item for item in inner.items() if item[0] not in _SERIALISATION)
+        inner = {name: _plain_config(value) for name, value in settings if value is not None}
+    return [config["class_name"], inner]
+
+
+def _array_digest(label: str, array: np.ndarray) -> str:
+    return digest_of([(label, array)], xxhash.xxh3_128)
+
+
+def _wiring(model: Any, config: dict[str, Any]) -> list[Any]:
+    """Who feeds whom, by position, because the names differ from one kernel to the next."""
+    positions = {entry["name"]: position for position, entry in enumerate(config["layers"])}
+    layers = {layer.name: layer for layer in model.layers}
+
+    def by_position(value: Any) -> Any:
+        if isinstance(value, dict):
+            if value.get("class_name") == "__keras_tensor__":
+                return by_position(value["config"]["keras_history"])
+            return {key: by_position(item) for key, item in value.items() if item is not None}
+        if isinstance(value, list | tuple):
+            return [by_position(item) for item in value]
+        return positions.get(value, value) if isinstance(value, str) else value
+
+    calls = [by_position(_calls(entry, layers.get(entry["name"]))) for entry in config["layers"]]
+    # Such as the `+` of a skip connection, which is no layer.
+    operations = [_plain_config(entry) for entry in config["layers"] if entry["name"] not in layers]
+    return [calls, operations, by_position([config["input_layers"], config["output_layers"]])]
+
+
+def _calls(entry: dict[str, Any], layer: Any) -> list[Any]:
+    """Without the defaults of `call`, which only some releases of Keras record."""
+    parameters = {} if layer is None else inspect.signature(layer.call).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    return [
+        [call["args"], {k: v for k, v in call["kwargs"].items() if v is not defaults.get(k)}]
+        for call in entry["inbound_nodes"]
+    ]
+
+
+def pipeline_of(dataset: Any) -> list[Any]:
+    """A tf.data set's length, source and steps: lists of values, tensors and the user's code."""
+    is_whole = hasattr(dataset, "cardinality")  # One that is spread over replicas has none.
+    length = int(dataset.cardinality()) if is_whole else None
+    return [length, repr(dataset.element_spec), _pipeline_step(dataset, is_listing=False)]
+
+
+def _pipeline_step(step: Any, is_listing: bool) -> Any:
+    # Keras's `*_dataset_from_directory` shuffle the list of files, anew unless they are seeded.
+    files = sorted(map(str, getattr(step, "file_paths", ())))
+    is_listing = is_listing or bool(files)
+    arguments = tf_pipelines.arguments(step)
+    arguments.pop("file_paths", None)
+    if name := tf_pipelines.name_of(step):
+        seed = None if is_listing else tf_pipelines.given_seed(step)
+        values = ([key, _step_argument(value, is_listing)] for key, value in arguments.items())
+        found = [name, seed, [pair for pair in values if pair[1] is not None]]
+    else:
+        found = _pipeline_step(next(filter(is_tf_dataset, arguments.values())), is_listing)
+    return [files, getattr(step, "class_names", None), found] if files else found
+
+
+def _step_argument(value: Any, is_listing: bool) -> Any:
+    """None for TensorFlow's own bookkeeping."""
+    if is_tf_dataset(value):
+        return _pipeline_step(value, is_listing)
+    if isinstance(value, list | tuple):
+        items = [_step_argument(item, is_listing) for item in value]
+        return items if any(item is not None for item in items) else None
+    if isinstance(value, dict):
+        return _step_argument(sorted(value.items(), key=lambda pair: str(pair[0])), is_listing)
+    if hasattr(value, "numpy"):
+        if value.dtype.name in ("variant", "resource"):
+            return None
+        return np.sort(value, axis=0) if is_listing and len(value.shape) else value
+    return value if isinstance(value, (*PLAIN, np.ndarray)) or callable(value) else None

@@ -1,17 +1,11 @@
-"""Storing what only running shows: the files that evaluations read, and the values they change.
-
-A run accepts each digest that a part had at the start or the end of one of its scans. So a counter
-that the trials raise starts no new run, in this kernel or after a restart. A kill needs no end,
-because the values die with the kernel.
-"""
+"""Storing what only running shows: the files that evaluations read, and the values they change."""
 
 from contextlib import ExitStack, suppress
 from typing import Self
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.identity import file_access, parts
-from tpu_magic.identity.file_access import Access, Accesses
-from tpu_magic.identity.files import RunFiles
+from tpu_magic.identity.file_access import Access, Accesses, RunFiles
 from tpu_magic.identity.fingerprint import key_from, origins, walk_of
 from tpu_magic.identity.identity import Identity, history_of, left_by_trials, versions
 from tpu_magic.identity.parts import ABSENT, Digests
@@ -19,7 +13,11 @@ from tpu_magic.storage import MutatedGlobals, RunWriter
 
 
 class Recorder(ExitStack):
-    """A context for the whole of a scan. It writes, so only the loop's thread may call it."""
+    """A context for the whole of a scan. It writes, so only the loop's thread may call it.
+
+    It stores the files that evaluations read. It also has the run accept what trials leave in the
+    variables, so that a counter which they raise starts no new run, here or after a restart.
+    """
 
     def __init__(self, identity: Identity, writer: RunWriter, *, has_workers: bool) -> None:
         super().__init__()
@@ -35,9 +33,8 @@ class Recorder(ExitStack):
     def __enter__(self) -> Self:
         identity = self.identity
         if self._takes_over:
-            self._accept(
-                dict.fromkeys(identity.let_through, ABSENT) | identity.digests | versions()
-            )
+            gone = dict.fromkeys(identity.let_through, ABSENT)
+            self._accept(gone | identity.digests | versions())
         self._accept(identity.aliases)
         self._save_files(Accesses((Access.READ, path) for path in identity.files))
         self._log = self.enter_context(file_access.listening(to_workers=self._has_workers))

@@ -12,7 +12,7 @@ from tpu_magic import storage
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify
 from tpu_magic.identity import parts
-from tpu_magic.identity.files import RunFiles
+from tpu_magic.identity.file_access import RunFiles
 from tpu_magic.identity.identity import PYTHON, Identity, history_of
 from tpu_magic.identity.parts import Kind
 from tpu_magic.identity.places import Places

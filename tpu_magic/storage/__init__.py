@@ -3,7 +3,6 @@
 # ruff: noqa: F401
 
 from tpu_magic.storage.constraints import Constraint
-from tpu_magic.storage.experiment import create_run, experiment_folder, find_run, runs_of
 from tpu_magic.storage.ranking import Ranking
 from tpu_magic.storage.records import (
     FORMAT,
@@ -24,9 +23,13 @@ from tpu_magic.storage.records import (
 from tpu_magic.storage.run_folder import (
     RunWriter,
     StoredRun,
+    create_run,
     disk_error,
+    experiment_folder,
+    find_run,
     read_header,
     read_run,
+    runs_of,
     writing,
 )
 from tpu_magic.storage.trials import TrialRecord

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from inspect import Parameter, signature
 from typing import Any
@@ -16,12 +16,7 @@ from tpu_magic.common.patching import patched
 from tpu_magic.storage.model_configs import OWN, WEIGHTS_ONLY, Config, lambdas_in, parts_of
 from tpu_magic.storage.model_freezing import content_of
 from tpu_magic.storage.model_parts import Frozen
-from tpu_magic.upstream.keras_saving import (
-    arguments_of,
-    dumping,
-    naming,
-    without_importing_tensorflow,
-)
+from tpu_magic.upstream import keras_saving
 from tpu_magic.upstream.keras_trainer import all_layers
 
 Definitions = dict[str, Any]  # Classes, functions and lambdas that are not Keras's own, by name.
@@ -80,7 +75,7 @@ def is_taken(name: str) -> bool:
 
 
 def _config_of(model: keras.Model) -> Config:
-    with without_importing_tensorflow():
+    with keras_saving.without_importing_tensorflow():
         return dict(json.loads(json.dumps(keras.saving.serialize_keras_object(model))))
 
 
@@ -107,7 +102,7 @@ def _noting(model: keras.Model, numbering: bool = False) -> Iterator[tuple[Defin
         lambdas.append(function)
         return len(lambdas) - 1 if numbering else code, _if_plain(defaults), _if_plain(closure)
 
-    with ExitStack() as stack, naming(noted_name), dumping(noted_lambda), warnings.catch_warnings():
+    with keras_saving.dumping(noted_name, noted_lambda) as stack, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The object being serialized includes a `lambda`")
         # `describe` also takes an optimizer or a metric, which has no layers.
         for layer in all_layers(model) if isinstance(model, keras.Layer) else ():
@@ -122,7 +117,7 @@ def _complete_config(layer: keras.Layer, get_config: Callable[[], Config]) -> Co
     optional = signature(type(layer).__init__).parameters
     given = {
         name: value
-        for name, value in arguments_of(layer).items()
+        for name, value in keras_saving.arguments_of(layer).items()
         if name in optional and optional[name].default not in (value, Parameter.empty)
     }
     return given | get_config()

@@ -1,9 +1,4 @@
-"""What is frozen in a model, which Keras's own file forgets or stores again for each trial.
-
-That is the `trainable` flags, which a KerasHub backbone loses; the LoRA adapters, which Keras
-merges into their kernels; and the frozen weights themselves. Keras still walks the model and asks
-each layer for its weights, so the notes name layers by their paths in its file.
-"""
+"""What is frozen in a model, which Keras's own file forgets or stores again for each trial."""
 
 import json
 import math
@@ -33,7 +28,7 @@ def content_of(model: keras.Model) -> tuple[bytes, Frozen | None]:
     weights = model.weights
     frozen_bytes = sum(_size(weight) for weight in weights if not weight.trainable)
     has_adapters = any(weight.name.startswith("lora_") for weight in weights)
-    noting = _Noting(in_parts=has_adapters or frozen_bytes >= _WORTH_SHARING_BYTES)
+    noting = _FrozenNotes(in_parts=has_adapters or frozen_bytes >= _WORTH_SHARING_BYTES)
     with keras_saving.visiting(noting.visit):
         return keras_saving.file_content(model), noting.frozen
 
@@ -60,8 +55,13 @@ def adapters_of(layer: Any) -> list[keras.Variable]:
     return [getattr(layer, name) for name in names if hasattr(layer, name)]
 
 
-class _Noting:
-    """Follows Keras through one model."""
+class _FrozenNotes:
+    """Follows Keras through one model, and notes what is frozen in it.
+
+    Keras's own file loses a KerasHub backbone's `trainable` flags, merges LoRA adapters into their
+    kernels, and stores frozen weights again for each trial. Keras still asks each layer for its
+    weights, so the notes name layers by their paths in its file.
+    """
 
     def __init__(self, in_parts: bool) -> None:
         self.frozen: dict[str, np.ndarray] | None = {} if in_parts else None

@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -93,14 +93,12 @@ def arguments_of(layer: Any) -> dict[str, Any]:
     return {} if noted is None else dict(noted.config)
 
 
-def naming(wrap: Wrapper) -> AbstractContextManager[None]:
-    """Wrap the function that gives a class or a function its name in a file."""
-    return _wrapping(_NAME_OF, wrap)
-
-
-def dumping(wrap: Wrapper) -> AbstractContextManager[None]:
-    """Wrap the function that turns a lambda into its code, defaults and closure."""
-    return _wrapping(_DUMP, wrap)
+def dumping(of_names: Wrapper, of_lambdas: Wrapper) -> ExitStack:
+    """Wrap how Keras names a class or function, and gets a lambda's code, defaults and closure."""
+    with ExitStack() as stack:
+        stack.enter_context(_wrapping(_NAME_OF, of_names))
+        stack.enter_context(_wrapping(_DUMP, of_lambdas))
+        return stack.pop_all()
 
 
 def without_importing_tensorflow() -> AbstractContextManager[None]:
