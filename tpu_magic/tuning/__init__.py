@@ -1,7 +1,7 @@
 """A KerasTuner's `search` as one scan. Importing this imports KerasTuner, which is optional.
 
 The call becomes the arguments of `scan` (entry.py), and the hypermodel its model function
-(model_function.py). A new oracle like the tuner's (oracles.py) chooses the trials (searcher.py).
+(model_function.py). A new oracle like the tuner's chooses the trials (searcher.py).
 The run is the truth: each search writes the tuner's own files anew from it (project.py).
 """
 

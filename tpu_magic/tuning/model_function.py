@@ -1,23 +1,104 @@
-"""A hypermodel's `build` and `fit`, as the model function of a scan."""
+"""A hypermodel's `build` and `fit` as a scan's model function, and the rows as its data."""
 
 import copy
+import inspect
 import math
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
-from keras_tuner import HyperParameters, Objective, errors
+import numpy as np
+from keras_tuner import HyperModel, HyperParameters, Objective, errors
 
-from tpu_magic.common.errors import UnsoundScan
+from tpu_magic.common.errors import TpuMagicError, UnsoundScan
+from tpu_magic.data.arrays import leaves
+from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.splits import ScanData
 from tpu_magic.evaluation.context import trial
 from tpu_magic.storage import Ranking, StoredRun
-from tpu_magic.tuning.arguments import Call
 from tpu_magic.tuning.project import write_weights
 from tpu_magic.upstream import tuner_internals
+
+
+class Call(NamedTuple):
+    """A call of `search` without its rows, which each evaluation fills in from its own split.
+
+    `search(x, y, epochs=3)` is `Call({"epochs": 3}, [0, 1])`.
+    """
+
+    others: dict[int | str, Any]  # By their positions or keywords.
+    places: list[int | str]  # Where x, y and the weights go, as far as they were given.
+    is_validation_weighted: bool = False
+
+    def with_rows(self, x: Any, y: Any, x_val: Any, y_val: Any) -> tuple[list[Any], dict[str, Any]]:
+        rows = (x, *y) if "sample_weight" in self.places else (x, y)
+        given = self.others | dict(zip(self.places, rows, strict=False))
+        if is_stream(x_val):
+            given["validation_data"] = x_val
+        elif x_val is not None:
+            targets = y_val if self.is_validation_weighted else [y_val]
+            given["validation_data"] = (x_val, *targets)
+        kwargs = {name: value for name, value in given.items() if isinstance(name, str)}
+        return [given[place] for place in range(len(given) - len(kwargs))], kwargs
+
+
+def parted(
+    hypermodel: HyperModel, args: tuple[Any, ...], kwargs: dict[str, Any], flags: Mapping[str, Any]
+) -> tuple[ScanData, Call]:
+    """The arguments of `search`, parted into the scan's data and the rest.
+
+    Without `--cv`, `validation_split` is left to Keras, which holds out the last rows.
+    """
+    if (own_fit := _own_fit(hypermodel)) is None:
+        names = list(inspect.signature(keras.Model.fit).parameters)[3:]
+        args, kwargs = args[:2], dict(zip(names, args[2:], strict=False)) | kwargs
+        kwargs.pop("verbose", None)  # The explorer shows the epochs.
+    given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
+    places: list[int | str] = [0 if args else "x", 1 if args[1:] else "y"]
+    x, y = map(given.get, places)
+    if own_fit and not (is_stream(x) and not callable(x)) and not _are_arrays(x):
+        if flags.get("cv") or flags.get("refit"):
+            raise TpuMagicError(
+                "`--cv` and `--refit` need the rows, and `search` is given none that it knows. "
+                "Pass them as `search(x, y)`, and take them in the hypermodel's `fit`."
+            )
+        return ScanData(np.zeros(1), None, None, None, None), Call(given, [])
+    if y is None or (own_fit and (is_stream(x) or not _are_arrays(y))):
+        y, places = None, places[:1]
+    elif given.get("sample_weight") is not None:  # With y, they are split alike.
+        y, places = (y, given["sample_weight"]), [*places, "sample_weight"]
+
+    x_val, y_val, weights = given.pop("validation_data", None), None, None
+    if isinstance(x_val, list | tuple):
+        x_val, y_val, weights = keras.utils.unpack_x_y_sample_weight(x_val)
+        y_val = y_val if weights is None else (y_val, weights)
+    if has_folds := "cv" in flags:
+        if x_val is not None:
+            raise TpuMagicError(
+                "`--cv` and `validation_data` both say what to validate on. Remove one of them."
+            )
+        weights = given.get("sample_weight") if "sample_weight" in places else None
+        given.pop("validation_split", None)
+    others = {place: value for place, value in given.items() if place not in places}
+    call = Call(others, places, is_validation_weighted=weights is not None)
+    if is_stream(x) and x_val is None and not has_folds:
+        return ScanData(x, y, None, None, None), call
+    # As with folds, nothing is split off.
+    return ScanData.given(x, y, x_val, y_val, None, False, has_folds=x_val is None), call
+
+
+def _own_fit(hypermodel: HyperModel) -> Callable[..., Any] | None:
+    """None where it only calls `model.fit`."""
+    return None if type(hypermodel).fit is HyperModel.fit else hypermodel.fit
+
+
+def _are_arrays(value: Any) -> bool:
+    parts = leaves(value)
+    return bool(parts) and all(len(getattr(part, "shape", ())) > 0 for part in parts)
 
 
 class Parents:
@@ -65,7 +146,7 @@ def model_function(tuner: Any, call: Call, space: HyperParameters, parents: Pare
     return partial(
         _train,
         build=tuner.hypermodel.build,
-        fit=call.own_fit,
+        fit=_own_fit(tuner.hypermodel),
         call=tuple(call),
         objective=tuner.oracle.objective,
         space=space.get_config(),

@@ -1,16 +1,22 @@
-"""The tuner's own folder, written so that KerasTuner alone can open it and name the winner."""
+"""The tuner's own state: its oracle as it was before any trial, and its folder.
 
+The folder is written so that KerasTuner alone can open it and name the winner.
+"""
+
+import inspect
 import json
 import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import wraps
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from keras_tuner import HyperParameters, Oracle, Tuner
+from keras_tuner import HyperModel, HyperParameters, Oracle, Tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
 from tpu_magic.common.errors import TpuMagicError
@@ -21,6 +27,21 @@ from tpu_magic.storage.journal import replace_durably
 from tpu_magic.storage.model_parts import CONFIG, WEIGHTS, write_plain
 from tpu_magic.storage.run_folder import MODELS, reporting_disk_errors
 from tpu_magic.upstream import tuner_internals
+
+_as_written: WeakKeyDictionary[Oracle, dict[str, Any]] = WeakKeyDictionary()
+
+
+def noting_arguments(constructor: Callable[..., None]) -> Callable[..., None]:
+    """A tuner that reloads its project replaces them by the stored ones, and so loses an edit."""
+
+    @wraps(constructor)
+    def construct(oracle: Oracle, *args: Any, **kwargs: Any) -> None:
+        constructor(oracle, *args, **kwargs)
+        noted = _as_written[oracle] = _arguments_of(oracle)
+        if not inspect.signature(constructor).bind(oracle, *args, **kwargs).arguments.get("seed"):
+            del noted["seed"]  # It is a random one, and the project's own must stay.
+
+    return construct
 
 
 class Project:
@@ -40,8 +61,7 @@ class Project:
         self.experiment = self._folder.resolve().with_name(f"{self._folder.resolve().name}-scan")
         self.is_new = not self._path.exists()
         note = {} if self.is_new else json.loads(self._path.read_bytes())
-        # The `hyperparameters` that the tuner was given.
-        self.given = HyperParameters.from_config(note["given"]) if note else None
+        self._given = note.get("given")  # The `hyperparameters` that the tuner was given.
         self._trials = note.get("trials", 0)
         if len(self._trial_files()) > self._trials:
             raise TpuMagicError(
@@ -49,9 +69,24 @@ class Project:
                 "replace. Give the tuner another `project_name`, or `overwrite=True`."
             )
 
-    def claim(self, given: HyperParameters) -> None:
+    def new_oracle(self) -> Oracle:
+        """One like the tuner's, with no trials and only the hyperparameters that it was given."""
+        old = self._tuner.oracle
+        arguments = _arguments_of(old)
+        if self._given:
+            arguments["hyperparameters"] = HyperParameters.from_config(self._given)
+        arguments |= _as_written.get(old, {})
+        # The scan has its own rules for failures.
+        arguments |= {"max_trials": old.max_trials, "max_consecutive_failed_trials": None}
+        arguments = {name: arguments[name] for name in inspect.signature(type(old)).parameters}
+        given = _without_declared(type(old), arguments, self._tuner.hypermodel)
+        self._given = given.get_config()
+        oracle = type(old)(**arguments | {"hyperparameters": given.copy()})
+        oracle.verbose = 0  # Its display would clear the cell.
+        return oracle
+
+    def claim(self) -> None:
         """From here on, a new tuner gets this one's seed, and so goes on with its run."""
-        self.given = given
         with reporting_disk_errors(self._folder):
             if self.is_new:
                 self._tuner.save()
@@ -87,8 +122,31 @@ class Project:
         return list(self._folder.glob("trial_*/trial.json"))
 
     def _write_note(self) -> None:
-        note = {"given": self.given and self.given.get_config(), "trials": self._trials}
+        note = {"given": self._given, "trials": self._trials}
         replace_durably(self._path, json.dumps(note).encode(), self._path.with_suffix(".partial"))
+
+
+def _arguments_of(oracle: Oracle) -> dict[str, Any]:
+    names = inspect.signature(type(oracle)).parameters
+    return {name: getattr(oracle, name) for name in names} | {"hyperparameters": oracle.get_space()}
+
+
+def _without_declared(
+    kind: type[Oracle], arguments: dict[str, Any], hypermodel: HyperModel
+) -> HyperParameters:
+    """A tuner adds the hypermodel's names to those it was given. They must not outlive an edit."""
+    known = arguments["hyperparameters"].get_config()
+    if known["space"]:
+        only_values = HyperParameters.from_config(known | {"space": []})
+        probe = kind(**arguments | {"hyperparameters": only_values})
+        with suppress(Exception):  # It may depend on a name that was given.
+            tuner_internals.explore_space(probe, hypermodel)
+        declared = probe.get_space().get_config()["space"]
+        while known["space"] and known["space"][-1] in declared:
+            known["space"].pop()
+    names = {entry["config"]["name"] for entry in known["space"]}
+    known["values"] = {name: value for name, value in known["values"].items() if name in names}
+    return HyperParameters.from_config(known)
 
 
 def write_weights(run: StoredRun, record: EvaluationRecord, target: Path) -> Any:
