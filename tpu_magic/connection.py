@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpu_magic.backends import Hardware, choose_backend, load_backend, obstacles
-from tpu_magic.backends.detection import Tpu, find_tpu
+from tpu_magic.backends import choice, choose_backend, load_backend
+from tpu_magic.backends.detection import Tpu, chip_holder, find_tpu
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.hints import hinting
 from tpu_magic.common.notices import inform, notify, saying_once
@@ -62,11 +62,12 @@ def connect(*, emulate: int | None = None) -> Runtime:
                 f"`emulate` is {emulate}, and the limit is {MAX_EMULATED_DEVICES} devices. Pass "
                 "the number that your TPU has: 1 on Colab, and 8 on Kaggle."
             )
-    runtime = current_runtime() or _open(emulate)
+    runtime = current_runtime() or (_open(find_tpu()) if emulate is None else _emulating(emulate))
     if emulate is not None and (runtime.kind, runtime.replicas) != ("cpu", emulate):
         raise TpuMagicError(
-            f"This kernel already runs on {describe_devices(runtime)}, so it cannot emulate "
-            f"{emulate}. Restart the kernel, and run `%tpu --emulate {emulate}` first."
+            f"This kernel has already started with {describe_devices(runtime)}, so it cannot "
+            f"emulate {emulate}. Restart the kernel, and run `%tpu --emulate {emulate}` before "
+            "anything builds a model or a tensor."
         )
     process_state()["runtime"] = runtime
     return runtime
@@ -85,53 +86,58 @@ def describe_devices(runtime: Runtime) -> str:
     return counted(runtime.replicas, f"{kind} device")
 
 
-def _open(emulate: int | None) -> Runtime:
+def _emulating(count: int) -> Runtime:
     name = choose_backend()
-    if emulate is None:
-        return _open_real(name, find_tpu())
     backend = load_backend(name)
-    if adopted := backend.adopt():
-        return _runtime(name, adopted)
-    return _runtime(name, backend.emulate(emulate), emulated=True)
+    adopted = backend.adopt()
+    kind, strategy, remote = adopted or backend.emulate(count)
+    return Runtime(kind, name, strategy.num_replicas_in_sync, strategy, remote, not adopted)
 
 
-def _open_real(name: str, tpu: Tpu | None) -> Runtime:
-    obstacle = obstacles.software_obstacle(tpu, name) if tpu else None
-    usable = None if obstacle else tpu
-    mismatch = None
-    if usable:
-        obstacles.refuse_unavailable(usable)
-        if (
-            name == "tensorflow"
-            and not usable.address
-            and (mismatch := obstacles.libtpu_mismatch())
-        ):
+def _open(tpu: Tpu | None) -> Runtime:
+    name = choose_backend()
+    obstacle = choice.software_obstacle(tpu, name) if tpu else None
+    problems = []
+    if tpu and not obstacle:
+        _refuse_unavailable(tpu)
+        if name == "tensorflow" and not tpu.address and (mismatch := choice.libtpu_mismatch()):
             notify(mismatch)  # Before the import, which a wrong libtpu can crash.
+            problems.append(mismatch)
 
     backend = load_backend(name)
     adopted = backend.adopt()
     try:
-        devices = adopted or backend.attach(usable)
+        kind, strategy, remote = adopted or backend.attach(None if obstacle else tpu)
     except Exception as error:
         if tpu is None:
             raise
-        cure = obstacle or mismatch or "Run the cell again, or restart the runtime if that fails."
+        retry = "Run the cell again, or restart the runtime if that fails."
+        cure = obstacle or "".join(problems) or retry
         raise TpuMagicError(f"Could not connect to the {tpu}: {error}\n{cure}") from error
 
-    unused = None
-    if tpu and devices.kind != "tpu":
-        unused = obstacle or obstacles.passed_over(tpu, name, by_user=adopted is not None)
-        notify(unused)
-    runtime = _runtime(name, devices, problems=tuple(filter(None, [mismatch, unused])))
-    if tpu is None and devices.kind != "tpu":
+    if tpu and kind != "tpu":
+        cause = f"{name} started without it. Check that libtpu is the version it needs"
+        if adopted:
+            cause = "your own strategy, which was adopted, does not use it. Delete that code"
+        cause = obstacle or f"{cause}, and restart the kernel."
+        problems.append(f"A {tpu} is attached but unused: {cause}")
+        notify(problems[-1])
+    replicas = strategy.num_replicas_in_sync
+    runtime = Runtime(kind, name, replicas, strategy, remote, _problems=tuple(problems))
+    if tpu is None and kind != "tpu":
         inform(f"No TPU was found, so Keras runs on {describe_devices(runtime)}.")
     return runtime
 
 
-def _runtime(
-    backend: str, devices: Hardware, *, emulated: bool = False, problems: tuple[str, ...] = ()
-) -> Runtime:
-    kind, strategy, remote = devices
-    return Runtime(
-        kind, backend, strategy.num_replicas_in_sync, strategy, remote, emulated, problems
-    )
+def _refuse_unavailable(tpu: Tpu) -> None:
+    """Raise where asking for the chip would hang or fail, and the CPU is not what was meant."""
+    if tpu.hosts > 1:
+        raise TpuMagicError(
+            f"This machine is one of {tpu.hosts} hosts of a TPU pod, and multi-host pods are not "
+            "supported. Use a single-host TPU, such as v5e-8."
+        )
+    if not tpu.address and (holder := chip_holder()):
+        raise TpuMagicError(
+            f"Another process (pid {holder}) holds the {tpu}, and only one can. Stop it, or shut "
+            "down its notebook, and run this cell again."
+        )

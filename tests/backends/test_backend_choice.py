@@ -4,8 +4,8 @@ import pytest
 from support.machines import V5E
 
 from tpu_magic.backends import choose_backend, load_backend
+from tpu_magic.backends.choice import libtpu_mismatch, software_obstacle
 from tpu_magic.backends.detection import find_tpu
-from tpu_magic.backends.obstacles import libtpu_mismatch, software_obstacle
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import recording
 

@@ -26,7 +26,9 @@ def test_connecting_again_is_free(runtime):
 
 
 def test_asking_for_something_else_says_to_restart(runtime):
-    with pytest.raises(TpuMagicError, match=r"already runs on \d emulated CPU devices.*Restart"):
+    with pytest.raises(
+        TpuMagicError, match=r"already started with \d emulated CPU devices.*Restart"
+    ):
         connect(emulate=2)
     assert connect() is runtime
 

@@ -7,10 +7,15 @@ import warnings
 
 import pytest
 
-from tpu_magic.cluster.output import OutputReplayer, OutputSettings, capturing_output
+from tpu_magic.cluster.output import OutputSettings, capturing_output
 from tpu_magic.common.notices import notify
 
 pytestmark = pytest.mark.once
+
+
+def show(items):
+    for item in items:
+        item()
 
 
 def said_by(*jobs):
@@ -29,7 +34,7 @@ def test_each_stream_is_repeated_and_a_handler_of_the_first_job_serves_the_next(
         lambda: handlers[0].handle(logging.makeLogRecord({"msg": "later"})),
     )
     assert capsys.readouterr() == ("", "")
-    OutputReplayer().replay(said)
+    show(said)
     assert capsys.readouterr() == ("out\n", "later\n")
 
 
@@ -42,11 +47,11 @@ def test_warnings_meet_the_callers_filters_and_show_once_for_all_workers():
         warnings.warn("unwanted", FutureWarning, stacklevel=1)
         notify("ours, which the result carries")
 
-    workers, replayer = [said_by(job), said_by(job)], OutputReplayer()
+    workers = [said_by(job), said_by(job)]
     with warnings.catch_warnings(record=True, action="default") as caught:
         warnings.filterwarnings("ignore", category=FutureWarning, module=__name__)
         for said in workers:
-            replayer.replay(said)
+            show(said)
     assert [(str(w.message), w.category, w.filename) for w in caught] == [("wanted", Own, __file__)]
 
 
@@ -69,7 +74,7 @@ def test_logs_reach_the_callers_handlers_at_its_levels(caplog):
         except ValueError:
             logger.exception("failed")
     assert not caplog.records
-    OutputReplayer().replay(pickle.loads(pickle.dumps(captured.take())))
+    show(pickle.loads(pickle.dumps(captured.take())))
     assert [(r.name, r.levelname) for r in caplog.records] == [
         ("a.notebook", "INFO"),
         ("a.notebook", "ERROR"),

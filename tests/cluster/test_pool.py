@@ -14,8 +14,9 @@ from support.ray_env import loopback_only, running, wait_until
 
 from tpu_magic import TpuMagicError
 from tpu_magic.cluster import pool as pool_module
-from tpu_magic.cluster.pool import JobLost, start_pool
+from tpu_magic.cluster.pool import start_pool
 from tpu_magic.cluster.session import ray_session
+from tpu_magic.cluster.workers import Died
 
 pytestmark = [
     pytest.mark.slow,
@@ -25,9 +26,9 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module", autouse=True)
-def ray():
-    with loopback_only(), ray_session(None, 2) as ray:
-        yield ray
+def _ray():
+    with loopback_only(), ray_session(None, 2):
+        yield
 
 
 def pool_of(workers, shared=None, prepare=lambda: None):
@@ -89,7 +90,7 @@ def test_a_dead_worker_is_replaced_and_a_job_that_kills_each_is_given_up():
 
         retries = []
         result = run(pool, lambda shared, line: os.kill(os.getpid(), signal.SIGKILL), retries)
-        assert (type(result), retries) == (JobLost, [0, 0])
+        assert (type(result), retries) == (Died, [0, 0])
         assert run(pool, lambda shared, line: "next") == "next"
 
 

@@ -1,19 +1,21 @@
 """What parallel trials and `train` share: Ray's start, placement, and sending a function."""
 
 import functools
+import importlib
 import socket
 import sys
 import threading
 
 import numpy as np
 import pytest
+import ray
 from support.ray_env import loopback_only
 
 from tpu_magic import TpuMagicError
 from tpu_magic.backends.detection import Tpu
 from tpu_magic.cluster import session
 from tpu_magic.cluster.pickling import pack_function
-from tpu_magic.cluster.placement import WorkerPlace, actor_options, plan_places
+from tpu_magic.cluster.workers import WorkerPlace, plan_places
 from tpu_magic.training.worker_group import place_members
 
 pytestmark = pytest.mark.once
@@ -31,8 +33,9 @@ def refusal(address):
 
 def test_missing_ray_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delitem(sys.modules, "tpu_magic.cluster")
     with pytest.raises(TpuMagicError, match=r"pip install 'tpu_magic\[ray\]'"):
-        session.import_ray()
+        importlib.import_module("tpu_magic.cluster")
 
 
 def test_local_workers_do_not_fight_over_the_tpu(monkeypatch):
@@ -40,7 +43,7 @@ def test_local_workers_do_not_fight_over_the_tpu(monkeypatch):
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     assert "local workers would fight over it" in refusal(None)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    session.refuse_sharing_the_tpu()
+    session.ray_session(None, 2)  # Nothing starts before the block.
 
 
 def test_a_wrong_address_is_refused_at_once():
@@ -51,24 +54,29 @@ def test_a_wrong_address_is_refused_at_once():
     assert "`cluster` is 6379" in refusal(6379)
 
 
-def test_workers_go_to_the_nodes_with_the_best_devices_and_share_them():
+def test_workers_go_to_the_nodes_with_the_best_devices_and_share_them(monkeypatch):
+    def plan(nodes, workers):
+        listed = [{"NodeID": name, "Resources": has, "Alive": True} for name, has in nodes.items()]
+        monkeypatch.setattr(ray, "nodes", lambda: listed)
+        return plan_places(workers)
+
     nodes = {"head": {"CPU": 8}, "a": {"CPU": 2, "TPU": 8}, "b": {"GPU": 4}, "c": {"TPU": 1}}
-    assert plan_places(nodes, 2) == [WorkerPlace("a", "TPU", 8), WorkerPlace("c", "TPU", 1)]
-    assert [place.amount for place in plan_places(nodes, 4)] == [2, 1, 2, 2]
-    assert [place.amount for place in plan_places({"a": nodes["a"]}, 2)] == [2, 2]
-    assert [place.amount for place in plan_places({"a": nodes["a"]}, 5)] == [1] * 5
-    assert plan_places({"b": nodes["b"]}, 2) == [WorkerPlace("b", "GPU", 2)] * 2
-    cpus = plan_places({"a": {"CPU": 2}, "b": {"CPU": 2}, "head": {}}, 3)
+    assert plan(nodes, 2) == [WorkerPlace("a", "TPU", 8), WorkerPlace("c", "TPU", 1)]
+    assert [place.amount for place in plan(nodes, 4)] == [2, 1, 2, 2]
+    assert [place.amount for place in plan({"a": nodes["a"]}, 2)] == [2, 2]
+    assert [place.amount for place in plan({"a": nodes["a"]}, 5)] == [1] * 5
+    assert plan({"b": nodes["b"]}, 2) == [WorkerPlace("b", "GPU", 2)] * 2
+    cpus = plan({"a": {"CPU": 2}, "b": {"CPU": 2}, "head": {}}, 3)
     assert cpus == [WorkerPlace(node, "CPU", 1) for node in "aba"]
     with pytest.raises(TpuMagicError, match="9 TPUs for 10 workers"):
-        plan_places(nodes, 10)
+        plan(nodes, 10)
 
 
 def test_a_worker_asks_for_its_accelerator_and_a_cpu_worker_sees_none():
     node = "a" * 56
-    assert actor_options(WorkerPlace(node, "TPU", 4), "jax")["resources"] == {"TPU": 4}
-    assert actor_options(WorkerPlace(node, "GPU", 2), "jax")["num_gpus"] == 2
-    variables = actor_options(WorkerPlace(node, "CPU", 1), "jax")["runtime_env"]["env_vars"]
+    assert WorkerPlace(node, "TPU", 4).actor_options("jax")["resources"] == {"TPU": 4}
+    assert WorkerPlace(node, "GPU", 2).actor_options("jax")["num_gpus"] == 2
+    variables = WorkerPlace(node, "CPU", 1).actor_options("jax")["runtime_env"]["env_vars"]
     assert variables == {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
@@ -77,6 +85,13 @@ def test_one_model_on_tpus_needs_jax_and_a_host_for_each_worker():
         place_members([WorkerPlace("a", "TPU", 4), WorkerPlace("b", "TPU", 4)], "tensorflow", 0)
     with pytest.raises(TpuMagicError, match="a TPU host each"):
         place_members([WorkerPlace("a", "TPU", 2)] * 2, "jax", 0)
+
+
+def test_workers_that_step_together_need_as_many_devices_each():
+    uneven = [WorkerPlace("a", "GPU", 4), WorkerPlace("b", "GPU", 2)]
+    with pytest.raises(TpuMagicError, match=r"\[4, 2\] devices.*the same number"):
+        place_members(uneven, "tensorflow", 0)
+    assert len(place_members(uneven, "tensorflow", 1)) == 4
 
 
 def cell(source, **variables):

@@ -131,7 +131,7 @@ def test_a_record_that_was_torn_or_edited_is_continued(change):
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("text", "message"), [("junk\n", "Line 1 .* is damaged"), ('{"format": 2}\n', "Upgrade")]
+    ("text", "message"), [("junk\n", "line 1 .*delete that line"), ('{"format": 2}\n', "Upgrade")]
 )
 def test_a_record_that_cannot_be_understood_is_refused(text, message):
     (record,) = Path(shutil.copytree(FORMAT_1, "run")).glob("followed/*")

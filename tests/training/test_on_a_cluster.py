@@ -8,10 +8,10 @@ import pytest
 from support.ray_env import actors, killing, loopback_only, ray_cluster, wait_until
 
 from tpu_magic import TpuMagicError, TpuMagicWarning, train
-from tpu_magic.cluster import session
+from tpu_magic.cluster import workers
 from tpu_magic.cluster.session import ray_session
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training.rows import epoch_batches
+from tpu_magic.training.job import epoch_batches
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]
 
@@ -29,7 +29,7 @@ def cluster():
 @pytest.fixture(autouse=True)
 def _no_worker_left():
     yield
-    wait_until(lambda: not actors("TrainWorker"), "the workers to end", seconds=10)
+    wait_until(lambda: not actors("Worker "), "the workers to end", seconds=10)
 
 
 def test_a_killed_worker_stops_training_and_the_checkpoint_is_that_of_one_process(cluster):
@@ -41,7 +41,7 @@ def test_a_killed_worker_stops_training_and_the_checkpoint_is_that_of_one_proces
     options = {"batch_size": 6, "cluster": cluster, "checkpoints": "kept", "seed": 2}
     options["validation_data"] = X[:3], Y[:3]  # Fewer rows than a batch, and than devices.
     with (
-        killing("TrainWorker", after_epoch=1),
+        killing("Worker ", after_epoch=1),
         pytest.raises(TpuMagicError, match=r"Worker \d died.* is kept up to epoch"),
     ):
         train(build, X, Y, epochs=1000, **options)
@@ -66,7 +66,7 @@ def test_an_error_in_build_is_reported_with_its_line(cluster):
 
 
 def test_nodes_with_another_keras_are_refused(cluster, monkeypatch):
-    monkeypatch.setattr(session, "installed", SimpleNamespace(version=lambda _: "3.0.1"))
+    monkeypatch.setattr(workers, "installed", SimpleNamespace(version=lambda _: "3.0.1"))
     message = f"has Keras {keras.__version__} and this process has Keras 3.0.1"
     with pytest.raises(TpuMagicError, match=message):
         train(lambda: None, X, Y, epochs=1, batch_size=8, cluster=cluster)

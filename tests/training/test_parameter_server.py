@@ -80,7 +80,7 @@ def survived(folder):
     with (
         loopback_only(),
         no_process_left(),
-        killing("TrainWorker", after_epoch=1),
+        killing("Worker ", after_epoch=1),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
@@ -96,7 +96,7 @@ def first_epoch(survived, folder):
 
 @pytest.mark.parametrize("feature", ["loss scaling", "gradient accumulation"])
 def test_optimizers_that_keep_a_tally_are_refused(feature):
-    from tpu_magic.training.parameter_server import _refuse_shared_tallies
+    from tpu_magic.training.on_tensorflow import _refuse_shared_tallies
 
     optimizer = keras.optimizers.SGD(gradient_accumulation_steps=2)
     if feature == "loss scaling":
@@ -138,7 +138,7 @@ def test_a_killed_server_is_a_clear_error_and_the_checkpoints_are_kept(survived,
     with (
         loopback_only(),
         no_process_left(),
-        killing("TrainPs", after_epoch=4),
+        killing("Parameter server", after_epoch=4),
         pytest.warns(UserWarning, match="goes on with epoch 4"),
         pytest.raises(TpuMagicError, match=r"Parameter server 0 died.* is kept up to epoch"),
     ):

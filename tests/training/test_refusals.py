@@ -1,7 +1,6 @@
 """Calls that `train` turns down, or answers, without starting a process."""
 
 import threading
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import keras
@@ -11,8 +10,7 @@ import pytest
 from tpu_magic import TpuMagicError, TpuMagicWarning, train
 from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training import member, models, run
-from tpu_magic.training.job import Rank
+from tpu_magic.training import member, models, worker_group
 from tpu_magic.training.resuming import stored_digest
 
 X = np.random.default_rng(0).normal(size=(12, 3))
@@ -21,7 +19,7 @@ Y = X.sum(axis=1)
 
 @pytest.fixture(autouse=True)
 def _no_ray(monkeypatch):
-    monkeypatch.setattr(run, "ray_session", lambda *_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(worker_group, "ray_session", lambda *_: pytest.fail("Ray was started"))
 
 
 def builder(units=4, activation="relu", optimizer="Adam", rate=0.01):
@@ -177,8 +175,6 @@ def in_this_process(monkeypatch):
     trained = []
 
     class Stepper:
-        replicas = 1
-
         def start(self, build, job):
             trained.append(build())
             return trained[-1]
@@ -186,20 +182,10 @@ def in_this_process(monkeypatch):
         def run_epoch(self, epoch):
             return {"loss": trained[-1].fit(X, Y, verbose=0).history["loss"][0]}
 
-    class Group:
-        def __init__(self, ray, backend, *_):
-            self.member = member.Member(backend)
-            self.prepare, self.run_epoch = self.member.prepare, self.member.run_epoch
-            self.state = self.member.state
+    def reports(job, backend, *_):
+        return member.train_model(Stepper(), job, backend, leads=True)
 
-        @contextmanager
-        def started(self):
-            with self.member._until_exit:
-                yield self.member.join(Rank("worker", 0, {}, "CPU"))
-
-    monkeypatch.setattr(member, "_stepper_for", lambda *_: Stepper())
-    monkeypatch.setattr(run, "ray_session", lambda *_: nullcontext())
-    monkeypatch.setattr(run, "WorkerGroup", Group)
+    monkeypatch.setattr(worker_group, "_reports", reports)
     return trained
 
 

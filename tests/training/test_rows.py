@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_magic import TpuMagicWarning, windows
-from tpu_magic.training.follower_scoring import fingerprint, read_data
+from tpu_magic.training.follower import data_digest, read_data
+from tpu_magic.training.job import epoch_batches
 from tpu_magic.training.resuming import stored_digest
-from tpu_magic.training.rows import epoch_batches, read_rows
+from tpu_magic.training.run import read_rows
 
 pytestmark = pytest.mark.once
 
@@ -90,7 +91,7 @@ def test_the_digest_follows_values_and_not_layout():
 def test_stored_digests_keep_the_values_of_the_first_release():
     x = {"b": np.arange(12, dtype=">f4").reshape(6, 2), "a": scipy.sparse.csr_matrix(np.eye(6))}
     assert stored_digest(table({"x": x, "y": np.arange(6)})).startswith("381e83b015bcc13f")
-    assert fingerprint(read_data(x, np.arange(6))) == "28b3f2a1d13a6154"
+    assert data_digest(read_data(x, np.arange(6))) == "28b3f2a1d13a6154"
 
 
 def test_nan_is_warned_of_as_in_fit():

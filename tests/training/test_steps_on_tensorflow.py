@@ -9,8 +9,8 @@ from support.fitting import Least, assert_close, runtime_of, seeded
 from tpu_magic import TpuMagicWarning
 from tpu_magic.data.table import Table
 from tpu_magic.training import models
-from tpu_magic.training.job import TrainingJob
-from tpu_magic.training.rows import epoch_batches
+from tpu_magic.training.job import TrainingJob, epoch_batches
+from tpu_magic.training.resuming import Start
 
 pytestmark = pytest.mark.tensorflow
 
@@ -49,7 +49,7 @@ def test_weights_and_metrics_are_those_of_one_process(runtime, loss, own_metrics
     build = builder(loss, own_metrics)
     stepper = object.__new__(TensorFlowStepper)
     stepper._strategy = runtime_of(2).strategy
-    job = TrainingJob(b"", ROWS, None, 6, 0, 0, False, None, None)
+    job = TrainingJob(b"", ROWS, None, 6, Start(0, 0), 2, False, None)
     model = stepper.start(lambda: models.build_model(build, ROWS), job)
     alone = build()
     for epoch in (1, 2):
@@ -61,7 +61,7 @@ def test_weights_and_metrics_are_those_of_one_process(runtime, loss, own_metrics
 
 
 def test_a_parameter_server_adds_up_only_the_metrics_that_are_sums():
-    from tpu_magic.training.parameter_server import _sums_among_metrics
+    from tpu_magic.training.on_tensorflow import _sums_among_metrics
 
     def build():
         return models.build_model(builder("mse"), ROWS)

@@ -84,7 +84,7 @@ options = dict(batch_size=256, validation_data=validation, checkpoints="checkpoi
 
 # Plain Keras in one process, on the same rows in the same order.
 ONE_PROCESS = """
-from tpu_magic.training.rows import epoch_batches
+from tpu_magic.training.job import epoch_batches
 
 MaskCounter.counts_rows = False  # Plain Keras on JAX cannot.
 keras.utils.clear_session()

@@ -8,7 +8,7 @@ from tpu_magic.backends.choice import choose_backend
 from tpu_magic.backends.detection import Tpu
 from tpu_magic.common.errors import TpuMagicError
 
-__all__ = ["Backend", "Hardware", "choose_backend", "load_backend", "too_late_to_emulate"]
+__all__ = ["Backend", "Hardware", "choose_backend", "load_backend"]
 
 
 class Hardware(NamedTuple):
@@ -24,7 +24,7 @@ class Backend(Protocol):
         """The devices of a strategy that the user has made already."""
 
     def emulate(self, count: int) -> Hardware:
-        """`count` virtual CPU devices."""
+        """`count` virtual CPU devices, or fewer if the framework has already started."""
 
     def attach(self, tpu: Tpu | None) -> Hardware:
         """The TPU, if one is given, else the GPUs, else the CPU."""
@@ -32,13 +32,8 @@ class Backend(Protocol):
     def scope(self, strategy: Any) -> AbstractContextManager[object]:
         """Distribute a block by `strategy`, also after `clear_session()`."""
 
-
-def too_late_to_emulate(framework: str, count: int) -> TpuMagicError:
-    return TpuMagicError(
-        f"Cannot emulate {count} devices, because {framework} has already started with fewer. "
-        f"Restart the kernel, and run `%tpu --emulate {count}` before anything builds a model or "
-        "a tensor."
-    )
+    def on_cpu(self) -> AbstractContextManager[object]:
+        """Keep a block off the accelerators, except in a scope, whose devices are ours."""
 
 
 def load_backend(name: str) -> Backend:

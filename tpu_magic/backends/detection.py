@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -10,9 +11,9 @@ PROCESSES = Path("/proc")
 
 # Google's network cards and disks have this vendor too, so the device must be known as well.
 _GOOGLE = "0x1ae0"
+# By the device. v2 and v3 are one device, and differ in their subsystem.
 _GENERATIONS = {"0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e", "0x0076": "7x"}
-_V2_OR_V3 = "0x0027"
-_SUBSYSTEMS = {"0x004e": "v2", "0x004f": "v3"}
+_GENERATIONS |= {"0x0027 0x004e": "v2", "0x0027 0x004f": "v3"}
 _ACCELERATOR_TYPE = re.compile(r"(v[2-6](?:e|p|litepod)?|tpu7x)-\d+")
 _TYPE_ALIASES = {"v5litepod": "v5e", "tpu7x": "7x"}
 _CHIP_FILE = re.compile(r"/dev/(accel\d+|vfio/\d+)")
@@ -48,26 +49,18 @@ def chip_holder() -> int | None:
 
     Only links are read. Opening libtpu's lock file, and closing it, would drop our own lock.
     """
-    holders = [
-        int(process.name)
-        for process in _entries(PROCESSES)
-        if process.name.isdigit() and any(map(_leads_to_chip, _entries(process / "fd")))
-    ]
+    links = filter(_leads_to_chip, glob(f"{PROCESSES}/[0-9]*/fd/*"))
+    holders = [int(Path(link).parents[1].name) for link in links]
     # A forked child of ours inherits the open chip.
     return min(holders) if holders and os.getpid() not in holders else None
 
 
 def _generation_on_bus() -> str | None:
-    for slot in _entries(PCI_DEVICES):
-        if _read(slot / "vendor") != _GOOGLE:
-            continue
-        device = _read(slot / "device")
-        if device == _V2_OR_V3:
-            generation = _SUBSYSTEMS.get(_read(slot / "subsystem_device"))
-        else:
-            generation = _GENERATIONS.get(device)
-        if generation:
-            return generation
+    for slot in sorted(PCI_DEVICES.glob("*")):
+        if _read(slot / "vendor") == _GOOGLE:
+            device, subsystem = _read(slot / "device"), _read(slot / "subsystem_device")
+            if generation := _GENERATIONS.get(device) or _GENERATIONS.get(f"{device} {subsystem}"):
+                return generation
     return None
 
 
@@ -88,7 +81,7 @@ def _platform() -> str:
     return "Cloud TPU VM"
 
 
-def _leads_to_chip(link: Path) -> bool:
+def _leads_to_chip(link: str) -> bool:
     try:
         file = os.readlink(link)
     except OSError:
@@ -98,13 +91,6 @@ def _leads_to_chip(link: Path) -> bool:
         # is, so there a clash is left for libtpu to report.
         return file in [f"/dev/accel{chip.strip()}" for chip in visible.split(",")]
     return _CHIP_FILE.fullmatch(file) is not None
-
-
-def _entries(folder: Path) -> list[Path]:
-    try:
-        return sorted(folder.iterdir())
-    except OSError:
-        return []
 
 
 def _read(file: Path) -> str:

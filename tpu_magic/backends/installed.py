@@ -24,10 +24,6 @@ def version(*distributions: str) -> str | None:
     return None
 
 
-def has_tpu_tensorflow() -> bool:
-    return version("tensorflow-tpu") is not None
-
-
 def libtpu_path() -> Path | None:
     spec = find_spec("libtpu")
     folders = spec.submodule_search_locations if spec else None

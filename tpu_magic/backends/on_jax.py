@@ -8,11 +8,13 @@ import jax
 import jax.extend.backend
 import keras
 
-from tpu_magic.backends import Hardware, too_late_to_emulate
+from tpu_magic.backends import Hardware
 from tpu_magic.backends.attention import correct_attention
-from tpu_magic.backends.detection import Tpu
+from tpu_magic.backends.detection import Tpu, find_tpu
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.notices import notify
 from tpu_magic.upstream.keras_state import surviving_clear_session
+from tpu_magic.upstream.train_internals import jax_has_opened_devices
 
 
 class JaxStrategy:
@@ -68,10 +70,7 @@ def emulate(count: int) -> Hardware:
     with suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", count)
         jax.config.update("jax_platforms", "cpu")  # A rehearsal leaves the chip to others.
-    devices = jax.devices("cpu")
-    if len(devices) < count:
-        raise too_late_to_emulate("JAX", count)
-    return _spanning(devices[:count])
+    return _spanning(jax.devices("cpu")[:count])
 
 
 def attach(tpu: Tpu | None) -> Hardware:
@@ -86,6 +85,20 @@ def attach(tpu: Tpu | None) -> Hardware:
 
 def scope(strategy: JaxStrategy) -> AbstractContextManager[object]:
     return strategy.scope()
+
+
+@contextmanager
+def on_cpu() -> Iterator[None]:
+    if keras.distribution.distribution() is not None:
+        yield
+        return
+    # JAX opens every platform at its first operation, whichever device that is for.
+    if not jax_has_opened_devices() and jax.config.jax_platforms != "cpu":
+        jax.config.update("jax_platforms", "cpu")
+        if tpu := find_tpu():
+            notify(f"This process leaves the {tpu} to the trainer, and stays on the CPU for good.")
+    with jax.default_device(jax.devices("cpu")[0]), correct_attention():
+        yield
 
 
 def _spanning(devices: Sequence[Any]) -> Hardware:

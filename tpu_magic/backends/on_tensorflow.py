@@ -3,18 +3,17 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import tensorflow as tf
 
-from tpu_magic.backends import Hardware, too_late_to_emulate
+from tpu_magic.backends import Hardware
 from tpu_magic.backends.detection import Tpu
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import patched
 from tpu_magic.common.process import process_state
 from tpu_magic.upstream.keras_state import surviving_clear_session
-from tpu_magic.upstream.tensorflow_scopes import explaining_mixed_strategies
 
 
 def adopt() -> Hardware | None:
@@ -33,10 +32,7 @@ def emulate(count: int) -> Hardware:
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * count
         )
-    devices = tf.config.list_logical_devices("CPU")
-    if len(devices) < count:
-        raise too_late_to_emulate("TensorFlow", count)
-    return _spanning("cpu", devices[:count])
+    return _spanning("cpu", tf.config.list_logical_devices("CPU")[:count])
 
 
 def attach(tpu: Tpu | None) -> Hardware:
@@ -50,31 +46,33 @@ def attach(tpu: Tpu | None) -> Hardware:
 
 @contextmanager
 def scope(strategy: Any) -> Iterator[None]:
-    if tf.distribute.has_strategy() and tf.distribute.get_strategy() is not strategy:
-        raise _second_strategy()
-    with (
-        explaining_mixed_strategies(_second_strategy),
-        # `clear_session()` calls this, and the graph that it discards holds the open scopes.
-        patched(tf.compat.v1, "reset_default_graph", lambda: None),
-        surviving_clear_session(),
-        _without_reduction_logs(),
-        strategy.scope(),
-    ):
-        yield
-
-
-@contextmanager
-def _without_reduction_logs() -> Iterator[None]:
-    """A notebook would show several "Reduce to ..." lines for each model, above the results."""
-
-    def worth_showing(record: logging.LogRecord) -> bool:
+    def is_worth_showing(record: logging.LogRecord) -> bool:
+        """A notebook would show several "Reduce to ..." lines for each model."""
         return record.levelno > logging.INFO or not str(record.msg).startswith("Reduce to ")
 
-    tf.get_logger().addFilter(worth_showing)
+    tf.get_logger().addFilter(is_worth_showing)
     try:
-        yield
+        with (
+            # `clear_session()` calls this, and the graph that it discards holds the open scopes.
+            patched(tf.compat.v1, "reset_default_graph", lambda: None),
+            surviving_clear_session(),
+            strategy.scope(),
+        ):
+            yield
+    except RuntimeError as error:
+        if not str(error).startswith(("Mixing different tf.", "Must not nest tf.distribute")):
+            raise
+        raise TpuMagicError(
+            "A second, different tf.distribute strategy is in use, and TensorFlow cannot mix two. "
+            "This kernel already has one, `tpu_magic.connect().strategy`. Delete the code that "
+            "makes the other, and build and compile the model again under `%%tpu`."
+        ) from error
     finally:
-        tf.get_logger().removeFilter(worth_showing)
+        tf.get_logger().removeFilter(is_worth_showing)
+
+
+def on_cpu() -> AbstractContextManager[object]:
+    return nullcontext() if tf.distribute.has_strategy() else tf.device("/CPU:0")
 
 
 def _initialised_resolver(tpu: Tpu) -> Any:
@@ -113,11 +111,3 @@ def _in_notebook() -> Any:
         if issubclass(type(value), tf.distribute.Strategy) and value is not default:
             return value
     return None
-
-
-def _second_strategy() -> TpuMagicError:
-    return TpuMagicError(
-        "A second, different tf.distribute strategy is in use, and TensorFlow cannot mix two. "
-        "This kernel already has one, `tpu_magic.connect().strategy`. Delete the code that "
-        "makes the other, and build and compile the model again under `%%tpu`."
-    )

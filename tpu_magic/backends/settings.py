@@ -1,8 +1,9 @@
 """The global settings of Keras and its backend, as a value that can reach a trial or a worker."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -10,7 +11,7 @@ import keras
 from tpu_magic.upstream.keras_state import set_thread_settings, thread_settings
 
 # Each has a getter and a `set_` function in keras.config, where the release has it at all.
-_OF_PROCESS = (
+_OF_KERAS = (
     "floatx",
     "epsilon",
     "image_data_format",
@@ -33,19 +34,17 @@ class Settings:
 
     of_process: dict[str, Any]
     of_thread: dict[str, Any]
-    of_backend: dict[str, Any]
 
     @classmethod
     def current(cls) -> "Settings":
-        return cls(_process_settings(), thread_settings(), _backend_settings())
+        return cls({name: get() for name, (get, _) in _accessors().items()}, thread_settings())
 
     def apply(self) -> None:
         """Make these the settings of this process and thread."""
-        for name, value in _changed(self.of_process, _process_settings()):
-            getattr(keras.config, f"set_{name}")(value)
+        for name, (get, put) in _accessors().items():
+            if get() != self.of_process[name]:
+                put(self.of_process[name])
         set_thread_settings(self.of_thread)
-        for name, value in _changed(self.of_backend, _backend_settings()):
-            _set_in_backend(name, value)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -59,32 +58,21 @@ class Settings:
             keras.distribution.set_distribution(distribution)
 
 
-def _changed(wanted: dict[str, Any], now: dict[str, Any]) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in wanted.items() if now.get(name, value) != value]
-
-
-def _process_settings() -> dict[str, Any]:
-    return {
-        name: getattr(keras.config, name)() for name in _OF_PROCESS if name in vars(keras.config)
-    }
-
-
-def _backend_settings() -> dict[str, Any]:
+@cache
+def _accessors() -> dict[str, tuple[Callable[[], Any], Callable[[Any], None]]]:
+    """The getter and the setter of each setting that belongs to the process."""
+    config = vars(keras.config)
+    found = {name: (config[name], config[f"set_{name}"]) for name in _OF_KERAS if name in config}
     if keras.config.backend() == "jax":
         import jax
 
-        return {name: getattr(jax.config, name) for name in _OF_JAX}
-    import tensorflow as tf
-
-    return {"tensor_float_32": tf.config.experimental.tensor_float_32_execution_enabled()}
-
-
-def _set_in_backend(name: str, value: Any) -> None:
-    if keras.config.backend() == "jax":
-        import jax
-
-        jax.config.update(name, value)
+        for name in _OF_JAX:
+            found[name] = partial(getattr, jax.config, name), partial(jax.config.update, name)
     else:
         import tensorflow as tf
 
-        tf.config.experimental.enable_tensor_float_32_execution(value)
+        found["tensor_float_32"] = (
+            tf.config.experimental.tensor_float_32_execution_enabled,
+            tf.config.experimental.enable_tensor_float_32_execution,
+        )
+    return found

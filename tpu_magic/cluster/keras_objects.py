@@ -10,7 +10,7 @@ import pickle
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -21,8 +21,9 @@ from tpu_magic.storage.model_files import describe, serialise
 from tpu_magic.storage.model_loading import ModelFile
 from tpu_magic.storage.model_parts import Frozen, write_pack
 from tpu_magic.upstream.keras_trainer import all_layers
-from tpu_magic.upstream.train_internals import operation_behind, seed_generators
+from tpu_magic.upstream.train_internals import is_input, seed_generators
 
+STATEFUL = (keras.Layer, keras.Optimizer, keras.Variable)
 _ATTRIBUTES = (bool, int, float, str, np.ndarray, np.generic, keras.initializers.Initializer)
 
 
@@ -34,16 +35,15 @@ def reduce(value: Any) -> Any:
         state = [variable.numpy() for variable in value.variables]
         return _with_state, (value.__reduce__(), describe(value)[1], state)
     if isinstance(value, keras.Layer):
-        return _rebuilt, (_SavedLayer.of(value),)
+        return _rebuilt, (value.name, *_saved(value))
     if isinstance(value, keras.callbacks.Callback) and type(value) is not keras.callbacks.History:
-        return _without_last_model(value).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    if keras.backend.is_keras_tensor(value) and not _is_input(value):
+        # It keeps the model that it last saw, until the next `fit` gives it another.
+        callback = copy.copy(value)
+        keras.callbacks.Callback.set_model(callback, None)
+        return callback.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    if keras.backend.is_keras_tensor(value) and not is_input(value):
         raise pickle.PicklingError("it is a symbolic tensor, which its layers do not follow")
     return NotImplemented
-
-
-def has_state(value: Any) -> bool:
-    return isinstance(value, keras.Layer | keras.Optimizer | keras.Variable)
 
 
 def refuse_sharing(objects: Iterable[Any], names: Mapping[int, str]) -> None:
@@ -80,18 +80,51 @@ def _with_state(pickled: Any, definitions: dict[str, Any], state: list[Any]) -> 
     return value
 
 
-def _is_input(tensor: Any) -> bool:
-    return isinstance(operation_behind(tensor), keras.layers.InputLayer | None)
+def _saved(value: keras.Layer) -> tuple[Any, ...]:
+    """Its file, and what the file lacks, in the order of `_rebuilt`'s arguments."""
+    if WEIGHTS_ONLY in describe(value)[0]["config"]:
+        raise pickle.PicklingError("Keras cannot save it, for want of a `get_config`")
+    attributes = list(map(_attributes, all_layers(value)))
+    optimizer = getattr(value, "optimizer", None)
+    # Loading would tie an unused optimizer to the weights that are trainable now.
+    if isinstance(optimizer, keras.Optimizer) and not optimizer.built:
+        attributes[0]["optimizer"] = optimizer
+    seeds = [generator.state.numpy() for generator in seed_generators(value)]
+    return serialise(value), _outline(value), attributes, seeds
 
 
-def _without_last_model(callback: Any) -> Any:
-    """A callback keeps the model that it last saw, until the next `fit` gives it another."""
-    callback = copy.copy(callback)
-    keras.callbacks.Callback.set_model(callback, None)
-    return callback
+def _rebuilt(
+    name: str, file: tuple[Any, ...], outline: list[Any], attributes: list[Any], seeds: list[Any]
+) -> keras.Layer:
+    try:
+        value = _load(*file)
+        if _outline(value) != outline:
+            raise ValueError("saved and loaded again, it has other layers or weights")
+        for layer, own in zip(all_layers(value), attributes, strict=True):
+            vars(layer).update(own)
+        for generator, seed in zip(seed_generators(value), seeds, strict=True):
+            generator.state.assign(seed)
+    except Exception as error:  # Keras, h5py and the user's own layers each have theirs.
+        raise TpuMagicError(
+            f"A worker cannot rebuild `{name}`, which the function captures. Create it inside "
+            f"the function. The cause: {first_cause(error)}"
+        ) from error
+    return value
 
 
-def _attributes(layer: Any) -> dict[str, Any]:
+def _load(content: bytes, frozen: Frozen | None, definitions: dict[str, Any]) -> keras.Layer:
+    with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
+        path, parts = Path(folder, "whole.keras"), []
+        if frozen is None:
+            path.write_bytes(content)
+        else:
+            parts = [Path(folder, "own"), Path(folder, "frozen")]
+            parts[0].write_bytes(content)
+            write_pack(frozen, parts[1])
+        return ModelFile(path, parts, trusted=True).load(definitions)
+
+
+def _attributes(layer: keras.Layer) -> dict[str, Any]:
     """What may have been drawn in its constructor or set since, and so is not in its file."""
     return {
         name: value
@@ -101,64 +134,8 @@ def _attributes(layer: Any) -> dict[str, Any]:
     }
 
 
-def _outline(layer: Any) -> list[Any]:
-    return [type(layer).__name__, *(tuple(weight.shape) for weight in layer.weights)]
-
-
-class _SavedLayer(NamedTuple):
-    name: str
-    file: bytes
-    frozen: Frozen | None
-    definitions: dict[str, Any]
-    outlines: list[list[Any]]  # For each layer, as are the attributes.
-    attributes: list[dict[str, Any]]
-    seeds: list[Any]
-    unused_optimizer: Any  # Loading would tie it to the weights that are trainable now.
-
-    @classmethod
-    def of(cls, value: Any) -> "_SavedLayer":
-        if WEIGHTS_ONLY in describe(value)[0]["config"]:
-            raise pickle.PicklingError("Keras cannot save it, for want of a `get_config`")
-        layers = all_layers(value)
-        seeds = [generator.state.numpy() for generator in seed_generators(value)]
-        optimizer = getattr(value, "optimizer", None)
-        unused = (
-            optimizer if isinstance(optimizer, keras.Optimizer) and not optimizer.built else None
-        )
-        outlines, attributes = list(map(_outline, layers)), list(map(_attributes, layers))
-        return cls(value.name, *serialise(value), outlines, attributes, seeds, unused)
-
-    def load(self) -> Any:
-        with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
-            path, parts = Path(folder, "whole.keras"), []
-            if self.frozen is None:
-                path.write_bytes(self.file)
-            else:
-                parts = [Path(folder, "own"), Path(folder, "frozen")]
-                parts[0].write_bytes(self.file)
-                write_pack(self.frozen, parts[1])
-            return ModelFile(path, parts, trusted=True).load(self.definitions)
-
-
-def _rebuilt(saved: _SavedLayer) -> Any:
-    try:
-        value = saved.load()
-        _restore(value, saved)
-    except Exception as error:  # Keras, h5py and the user's own layers each have theirs.
-        raise TpuMagicError(
-            f"A worker cannot rebuild `{saved.name}`, which the function captures. Create it "
-            f"inside the function. The cause: {first_cause(error)}"
-        ) from error
-    return value
-
-
-def _restore(value: Any, saved: _SavedLayer) -> None:
-    layers = all_layers(value)
-    if list(map(_outline, layers)) != saved.outlines:
-        raise ValueError("saved and loaded again, it has other layers or weights")
-    for layer, attributes in zip(layers, saved.attributes, strict=True):
-        vars(layer).update(attributes)
-    for generator, seed in zip(seed_generators(value), saved.seeds, strict=True):
-        generator.state.assign(seed)
-    if saved.unused_optimizer is not None:
-        value.optimizer = saved.unused_optimizer
+def _outline(value: keras.Layer) -> list[Any]:
+    return [
+        [type(layer).__name__, *(tuple(weight.shape) for weight in layer.weights)]
+        for layer in all_layers(value)
+    ]

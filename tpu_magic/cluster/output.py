@@ -1,41 +1,22 @@
-"""What the user's code prints, warns of and logs on a worker, captured for the caller to replay."""
+"""What the user's code prints, warns of and logs on a worker, captured for the caller to show."""
 
 import io
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tpu_magic.cluster import unpickling
 from tpu_magic.common.errors import TpuMagicWarning
 from tpu_magic.common.patching import patched
 
-
-@dataclass(frozen=True)
-class _Printed:
-    stream: str  # Its name in `sys`.
-    text: str
-
-
-@dataclass(frozen=True)
-class _Warned:
-    text: str
-    category: bytes | None
-    filename: str
-    line: int
-    module: str
-
-
-@dataclass(frozen=True)
-class _Logged:
-    logger: str  # The logger whose handlers it reached.
-    record: dict[str, Any]
-
-
-OutputItem = _Printed | _Warned | _Logged
+OutputItem = Callable[[], None]  # Shows a piece of output in the process that calls it.
+# Python's memory of the warnings shown, by file, so that all workers count as one process.
+_shown: dict[str, dict[Any, Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -61,73 +42,46 @@ class OutputSettings:
         return cls(loggers, [unpickling.pack(f) for f in warnings.filters if is_strict])
 
 
-@dataclass
-class CapturedOutput:
-    items: list[OutputItem] = field(default_factory=list)
-
+class CapturedOutput(list[OutputItem]):
     def take(self) -> list[OutputItem]:
         """The output since the last call."""
-        items, self.items = self.items, []
+        items = self[:]
+        del self[: len(items)]
         return items
 
 
 @contextmanager
-def capturing_output(output_settings: OutputSettings) -> Iterator[CapturedOutput]:
+def capturing_output(settings: OutputSettings) -> Iterator[CapturedOutput]:
     """Capture all of a worker's jobs at once, since a handler keeps the stream that it found."""
     captured = CapturedOutput()
 
     def note_warning(message: Any, category: type, filename: str, line: int, *_: Any) -> None:
-        category_there = unpickling.pack(category)
-        warned = _Warned(str(message), category_there, filename, line, _module_in(filename))
-        captured.items.append(warned)
+        place = filename, line, _module_in(filename)
+        captured.append(partial(_warn, str(message), unpickling.pack(category), *place))
 
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(_CapturingStream("stdout", captured)))
         stack.enter_context(redirect_stderr(_CapturingStream("stderr", captured)))
         stack.enter_context(warnings.catch_warnings(action="default"))
         warnings.showwarning = note_warning  # type: ignore[assignment]
-        warnings.filters[:0] = filter(None, map(unpickling.unpack, output_settings.filters))  # type: ignore[index]
+        warnings.filters[:0] = filter(None, map(unpickling.unpack, settings.filters))  # type: ignore[index]
         # Our own notices are recorded, and the caller says each once, for all workers.
         warnings.simplefilter("ignore", TpuMagicWarning)
-        for name, (level, propagates, has_handlers) in output_settings.loggers.items():
+        for name, (level, propagates, has_handlers) in settings.loggers.items():
             logger = logging.getLogger(name)
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(level)
             stack.enter_context(patched(logger, "propagate", propagates))
             if has_handlers:
-                stack.enter_context(
-                    patched(logger, "handlers", [_CapturingHandler(name, captured)])
-                )
+                handlers = [_CapturingHandler(name, captured)]
+                stack.enter_context(patched(logger, "handlers", handlers))
         yield captured
 
 
 class OutputReplayer:
-    """Shows workers' output in the caller. A warning shows as often as it would in one process."""
-
-    def __init__(self) -> None:
-        self._shown: dict[str, dict[Any, Any]] = {}
-
     def replay(self, items: list[OutputItem]) -> None:
-        for item in items:
-            match item:
-                case _Printed(stream, text):
-                    getattr(sys, stream).write(text)
-                case _Warned():
-                    self._warn(item)
-                case _Logged(logger, fields):
-                    record = logging.makeLogRecord(fields)
-                    for handler in logging.getLogger(logger).handlers:
-                        if record.levelno >= handler.level:
-                            handler.handle(record)
-
-    def _warn(self, warned: _Warned) -> None:
-        category = unpickling.unpack(warned.category) or UserWarning
-        warning = warned.text, category, warned.filename, warned.line
-        try:
-            shown = self._shown.setdefault(warned.filename, {})
-            warnings.warn_explicit(*warning, warned.module, shown)
-        except Exception:  # It is too late to fail the code, whose result must not be lost.
-            warnings.showwarning(*warning)
+        for show in items:
+            show()
 
 
 class _CapturingStream(io.TextIOBase):
@@ -137,7 +91,7 @@ class _CapturingStream(io.TextIOBase):
         self._name, self._captured = name, captured
 
     def write(self, text: str) -> int:
-        self._captured.items.append(_Printed(self._name, text))
+        self._captured.append(partial(_write, self._name, text))
         return len(text)
 
 
@@ -157,7 +111,25 @@ class _CapturingHandler(logging.Handler):
             for name, value in vars(record).items()
         }
         fields |= {"msg": record.message, "args": None, "exc_info": None}
-        self._captured.items.append(_Logged(self._logger, fields))
+        self._captured.append(partial(_log, self._logger, logging.makeLogRecord(fields)))
+
+
+def _write(stream: str, text: str) -> None:
+    getattr(sys, stream).write(text)
+
+
+def _log(logger: str, record: logging.LogRecord) -> None:
+    for handler in logging.getLogger(logger).handlers:
+        if record.levelno >= handler.level:
+            handler.handle(record)
+
+
+def _warn(text: str, category: bytes | None, filename: str, line: int, module: str) -> None:
+    warning = text, unpickling.unpack(category) or UserWarning, filename, line
+    try:
+        warnings.warn_explicit(*warning, module, _shown.setdefault(filename, {}))
+    except Exception:  # It is too late to fail the code, whose result must not be lost.
+        warnings.showwarning(*warning)
 
 
 def _module_in(filename: str) -> str:

@@ -1,23 +1,36 @@
-"""Sending a user's function to workers, and naming the variable that keeps it from going."""
+"""Sending a user's function to workers, and naming the variable that keeps it from going.
+
+The user's own modules arrive as they are in this process, whatever their files say by now.
+Cloudpickle's way alone would leave a worker with three versions of a module: its copy, its
+functions' globals, and the file that an `import` in a function finds. So a worker imports the
+module, and all that arrives goes into it.
+"""
 
 import functools
 import io
 import pickle
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.machinery import ExtensionFileLoader
 from types import FunctionType, ModuleType
 from typing import Any
 
-from tpu_magic.cluster import own_modules
-from tpu_magic.cluster.session import import_ray
+from ray import cloudpickle
+
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.connection import Runtime, current_runtime
+from tpu_magic.identity import bytecode
+from tpu_magic.identity.provenance import is_users, members_of
 from tpu_magic.identity.reach import reach
-from tpu_magic.upstream.ray_pickling import set_globals_to_send
+from tpu_magic.identity.variables import users_module
+from tpu_magic.upstream.ray_internals import set_globals_to_send
 
 LIMIT_BYTES = 100_000_000
+_CachedFunction = type(functools.cache(int))
+# The names in code that can read any global of its module.
+_DYNAMIC_READS = ({"globals"}, {"eval"}, {"modules", "__name__"})
 
 
 @dataclass(frozen=True)
@@ -61,42 +74,56 @@ def pack_function(
 
     `data` arrives with read-only arrays, except for those that the function or `values` hold.
     """
-    import_ray()
-    _refuse_obstacle(function, f"`{argument}`")
-    rehearsal = _pickler()(_ByteCounter())
-    rehearsal.dump((function, values, data))
+    rehearsal = _Rehearsal()
+    if obstacle := rehearsal.obstacle_to(function):
+        cause = _blame(function, rehearsal.whole) or f"With all that it captures, it {obstacle}"
+        raise TpuMagicError(f"`{argument}` cannot be sent to workers. {cause}")
+    rehearsal.follow((values, data))
     registered, settings = _keras_globals(rehearsal.imported)
-    rehearsal.dump((registered, settings))
-    for module in rehearsal.used:  # The list grows on the way.
-        _refuse_obstacle(module, f"The module `{module.__name__}`, which `{argument}` uses,")
-        rehearsal.dump(module)
-    if rehearsal.keras_objects:
+    rehearsal.follow((registered, settings))
+    if rehearsal.stateful:
         from tpu_magic.cluster.keras_objects import refuse_sharing
 
-        refuse_sharing(rehearsal.keras_objects, {id(v): n for n, v in reach(function).objects})
+        refuse_sharing(rehearsal.stateful, {id(v): n for n, v in reach(function).objects})
 
     file, is_data = io.BytesIO(), False
     buffers: list[pickle.PickleBuffer] = []
-    pickler = _pickler()(file, lambda buffer: buffers.append(buffer) if is_data else True)
-    scopes = list(map(own_modules.GlobalsOf, rehearsal.imported))
-    for module, scope in zip(rehearsal.imported, scopes, strict=True):
-        set_globals_to_send(pickler, module, scope)
+    pickler = _Pickler(file, lambda buffer: buffers.append(buffer) if is_data else True)
+    scopes = list(map(_GlobalsOf, rehearsal.imported))
+    for scope in scopes:
+        set_globals_to_send(pickler, scope.module, scope)
     # In this order, since rebuilding a model runs the user's code, under Keras's settings.
     pickler.dump((scopes, registered, settings))
-    pickler.dump((rehearsal.used, function, values))
+    pickler.dump((rehearsal.whole, function, values))
     is_data = True
     pickler.dump(data)
     return PackedFunction(file.getvalue(), buffers)
 
 
 def refuse_unpicklable(value: object, subject: str, cure: str) -> None:
-    pickler = _pickler()(_ByteCounter())
     try:
-        pickler.dump(value)
+        _Rehearsal().follow(value)
     except Exception as error:  # Whatever some class's __reduce__ chooses to raise.
         raise TpuMagicError(
             f"{subject} cannot be sent to workers, because it cannot be pickled ({error}). {cure}"
         ) from error
+
+
+def _blame(function: Callable[..., Any], modules: list[ModuleType]) -> str | None:
+    """The innermost variable that keeps `function` from going, if a single one does."""
+    suspects = reach(function).objects[:0:-1]
+    for module in reversed(modules):
+        suspects += [(f"{module.__name__}.{n}", v) for n, v in members_of(module).items()]
+    # Plain values first: code may be at fault only for referring back to its holder.
+    suspects.sort(key=lambda pair: callable(pair[1]) or isinstance(pair[1], ModuleType))
+    hint = (
+        " A module of yours travels whole, unless `from MODULE import NAME`, outside the "
+        "function, takes only what is needed."
+    )
+    for name, value in suspects:
+        if obstacle := _Rehearsal().obstacle_to(value):
+            return f"It captures `{name}`, which {obstacle}{hint if modules else ''}"
+    return None
 
 
 def _keras_globals(imported: Iterable[ModuleType]) -> tuple[dict[str, Any], object]:
@@ -118,72 +145,58 @@ def _keras_globals(imported: Iterable[ModuleType]) -> tuple[dict[str, Any], obje
     return registered, settings
 
 
-def _home_of(value: Any) -> ModuleType | None:
-    """The module whose import defines a function or class. None for a notebook's or a local one."""
-    if "<" in getattr(value, "__qualname__", "<an instance>") or value.__module__ == "__main__":
-        return None
-    return sys.modules.get(value.__module__)
+class _Pickler(cloudpickle.CloudPickler):
+    """Cloudpickle's, with rules for the connection, the user's modules and Keras's objects."""
 
+    def __init__(self, file: Any, buffer_callback: Any = None) -> None:
+        super().__init__(file, 5, buffer_callback)
+        self.imported: dict[ModuleType, None] = {}  # The user's modules that a worker imports.
+        self.whole: list[ModuleType] = []  # Those of them that travel with all their variables.
+        self.stateful: list[Any] = []  # Keras's layers, optimizers and variables.
 
-@functools.cache
-def _pickler() -> Any:
-    class Pickler(import_ray().cloudpickle.CloudPickler):  # type: ignore[misc]
-        """Cloudpickle's, with rules for the connection, the user's modules and Keras's objects."""
-
-        def __init__(self, file: Any, buffer_callback: Any = None) -> None:
-            super().__init__(file, 5, buffer_callback)
-            self.imported: dict[ModuleType, None] = {}  # The user's modules that a worker imports.
-            self.used: list[ModuleType] = []  # The user's modules that travel whole.
-            self.keras_objects: list[Any] = []
-
-        def reducer_override(self, value: Any) -> Any:
-            if (runtime := current_runtime()) is not None:  # A worker has devices of its own.
-                if value is runtime:
-                    return _workers_runtime, ()
-                if value is runtime.strategy:
-                    return getattr, (runtime, "strategy")
-            if own_modules.is_own_module(value):
-                self.imported[value] = None
-                self._use([value])
-                return own_modules.reduce_module(value)
-            if isinstance(value, type | FunctionType | own_modules.CachedFunction):
-                return self._reduce_code(value)
-            if "keras" in sys.modules:
-                from tpu_magic.cluster import keras_objects
-
-                if keras_objects.has_state(value):
-                    self.keras_objects.append(value)
-                return keras_objects.reduce(value)
+    def reducer_override(self, value: Any) -> Any:
+        if (runtime := current_runtime()) is not None:  # A worker has devices of its own.
+            if value is runtime:
+                return _workers_runtime, ()
+            if value is runtime.strategy:
+                return getattr, (runtime, "strategy")
+        if _is_own_module(value):
+            self._send_whole(value)
+            return import_module, (value.__name__,), members_of(value)
+        if isinstance(value, type | FunctionType | _CachedFunction):
+            return self._reduce_code(value)
+        if "keras" not in sys.modules:
             return NotImplemented
+        from tpu_magic.cluster import keras_objects
 
-        def _reduce_code(self, value: Any) -> Any:
-            home = _home_of(value)
-            is_own = home is not None and own_modules.is_own_module(home)
-            if isinstance(value, own_modules.CachedFunction):
-                is_a_librarys = home is not None and not is_own
-                return NotImplemented if is_a_librarys else own_modules.reduce_cached(value)
-            if home is not None and is_own:
-                self.imported[home] = None
-                reduced = own_modules.reduce_by_value(self, value, home)
-            else:
-                reduced = super().reducer_override(value)
-            if isinstance(value, FunctionType) and reduced is not NotImplemented:
-                self._use(own_modules.modules_used_by(value))
-            return reduced
+        if isinstance(value, keras_objects.STATEFUL):
+            self.stateful.append(value)
+        return keras_objects.reduce(value)
 
-        def _use(self, modules: list[ModuleType]) -> None:
-            self.used.extend(module for module in modules if module not in self.used)
+    def _reduce_code(self, value: Any) -> Any:
+        """The user's functions and classes travel by value, from a module as from a notebook."""
+        if isinstance(value, FunctionType) and is_users(value):
+            for module in _modules_used_by(value):
+                self._send_whole(module)
+        home = _home_of(value)
+        if home is not None and not _is_own_module(home):
+            return super().reducer_override(value)
+        if isinstance(value, _CachedFunction):  # Python would pickle it by name.
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if home is not None:
+            self.imported[home] = None
+        if home is None or home.__name__ in cloudpickle.list_registry_pickle_by_value():
+            return super().reducer_override(value)
+        cloudpickle.register_pickle_by_value(home)
+        try:
+            return super().reducer_override(value)
+        finally:  # The registry also rules the user's own calls of Ray.
+            cloudpickle.unregister_pickle_by_value(home)
 
-    return Pickler
-
-
-def _workers_runtime() -> Runtime:
-    if (runtime := current_runtime()) is None:
-        raise TpuMagicError(
-            "The function uses the notebook's `strategy`, which these workers do not have. "
-            "Remove it: they place the model on their devices themselves."
-        )
-    return runtime
+    def _send_whole(self, module: ModuleType) -> None:
+        self.imported[module] = None
+        if module not in self.whole:
+            self.whole.append(module)
 
 
 class _ByteCounter:
@@ -195,42 +208,88 @@ class _ByteCounter:
         self.size += memoryview(data).nbytes
 
 
-def _obstacle(value: object) -> str | None:
-    """Why `value` cannot be sent, or None if it can."""
-    counter = _ByteCounter()
-    pickler = _pickler()(counter)
-    try:
-        pickler.dump(value)
-    except Exception as error:  # Whatever some class's __reduce__ chooses to raise.
-        return (
-            f"cannot be pickled ({error}). Create it inside the function, so that each worker "
-            "makes its own."
-        )
-    if counter.size > LIMIT_BYTES:
-        return (
-            f"takes {counter.size / 1e6:,.0f} MB; the limit is {LIMIT_BYTES / 1e6:.0f} MB. Pass "
-            "data as `x` and `y`, which are sent once, or load it inside the function."
-        )
-    return None
+class _Rehearsal(_Pickler):
+    """Pickles to nowhere, to learn what a value needs and whether it can go."""
+
+    def __init__(self) -> None:
+        self._counter = _ByteCounter()
+        super().__init__(self._counter)
+
+    def follow(self, value: object) -> None:
+        self.dump(value)
+        for module in self.whole:  # The list grows on the way.
+            self.dump(module)
+
+    def obstacle_to(self, value: object) -> str | None:
+        """Why `value` cannot be sent, or None if it can."""
+        try:
+            self.follow(value)
+        except Exception as error:  # Whatever some class's __reduce__ chooses to raise.
+            return (
+                f"cannot be pickled ({error}). Create it inside the function, so that each worker "
+                "makes its own."
+            )
+        if (size := self._counter.size) > LIMIT_BYTES:
+            return (
+                f"takes {size / 1e6:,.0f} MB; the limit is {LIMIT_BYTES / 1e6:.0f} MB. Pass data "
+                "as `x` and `y`, which are sent once, or load it inside the function."
+            )
+        return None
 
 
-def _refuse_obstacle(holder: object, subject: str) -> None:
-    """Refuse what cannot be sent, and name the innermost variable that is the cause."""
-    if (obstacle := _obstacle(holder)) is None:
-        return
-    rehearsal = _pickler()(_ByteCounter())
-    with suppress(Exception):
-        rehearsal.dump(holder)
-    suspects = reach(holder).objects[:0:-1] if callable(holder) else []
-    for module in reversed(rehearsal.used):
-        suspects += [(f"{module.__name__}.{n}", v) for n, v in own_modules.members(module).items()]
-    # Plain values first: code may be at fault only for referring back to its holder.
-    suspects.sort(key=lambda pair: callable(pair[1]) or isinstance(pair[1], ModuleType))
-    found = (f"It captures `{name}`, which {why}" for name, v in suspects if (why := _obstacle(v)))
-    cause = next(found, f"With all that it captures, it {obstacle}")
-    if rehearsal.used:
-        cause += (
-            " A module of yours travels whole, unless `from MODULE import NAME`, outside the "
-            "function, takes only what is needed."
+def _is_own_module(value: object) -> bool:
+    """Whether it is a module of Python code that the user has imported, and not installed."""
+    return (
+        isinstance(value, ModuleType)
+        and value.__name__ != "__main__"
+        and sys.modules.get(value.__name__) is value
+        and not isinstance(value.__loader__, ExtensionFileLoader)
+        and is_users(value)
+    )
+
+
+def _home_of(value: Any) -> ModuleType | None:
+    """The module whose import defines a function or class. None for a notebook's or a local one."""
+    if "<" in getattr(value, "__qualname__", "<an instance>") or value.__module__ == "__main__":
+        return None
+    return sys.modules.get(value.__module__)
+
+
+def _modules_used_by(function: FunctionType) -> list[ModuleType]:
+    """The user's modules that it reaches only as it runs, and so does not capture."""
+    code, scope = function.__code__, function.__globals__
+    found = []
+    for name, member in bytecode.imports(code):
+        found.append(module := users_module(name, scope.get("__package__")))
+        if module and member and not hasattr(module, member):
+            found.append(users_module(f"{module.__name__}.{member}"))
+    if any(names <= bytecode.names(code) for names in _DYNAMIC_READS):
+        found.append(sys.modules.get(scope.get("__name__", "")))
+    return [module for module in found if module and _is_own_module(module)]
+
+
+@dataclass
+class _GlobalsOf:
+    """A placeholder that is unpickled as the dict of a module's globals."""
+
+    module: ModuleType
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _globals_of, (self.module.__name__,)
+
+
+def _globals_of(name: str) -> dict[str, Any]:
+    return vars(import_module(name))
+
+
+def _cached(function: FunctionType, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
+
+
+def _workers_runtime() -> Runtime:
+    if (runtime := current_runtime()) is None:
+        raise TpuMagicError(
+            "The function uses the notebook's `strategy`, which these workers do not have. "
+            "Remove it: they place the model on their devices themselves."
         )
-    raise TpuMagicError(f"{subject} cannot be sent to workers. {cause}")
+    return runtime

@@ -1,54 +1,47 @@
-"""A pool of long-lived Ray workers that runs jobs, and runs one again if its worker dies."""
+"""A pool of long-lived workers that runs jobs, and runs one again if its worker dies."""
 
+import pickle
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from tpu_magic.cluster.placement import actor_options, live_nodes, plan_places
-from tpu_magic.cluster.pool_worker import (
-    Broken,
-    Done,
+import ray
+
+from tpu_magic.cluster.session import ray_session
+from tpu_magic.cluster.workers import (
+    START_SECONDS,
+    Channel,
+    Died,
+    Failed,
     Message,
-    PoolWorker,
-    Ready,
-    WorkerEvent,
-    WorkerProgram,
+    Workers,
+    plan_places,
 )
-from tpu_magic.cluster.session import START_SECONDS, end_actors, ray_session
 from tpu_magic.common.errors import TpuMagicError
 
 # A job that takes its worker down this often is the cause, not a victim.
 ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class JobLost:
-    """The result of a job whose worker died in each attempt."""
-
-    cause: str
+JobLost = Died
+# Entered once in each worker, with what all jobs share. It yields its `startup_info` for the pool,
+# and the function that runs a job.
+WorkerProgram = Callable[[Any], AbstractContextManager[tuple[Any, Callable[[Any, Channel], Any]]]]
 
 
 @dataclass
-class _PoolJob:
+class _Job:
     key: int
     packed: bytes
     deaths: int = 0
 
 
-@dataclass
-class _Worker:
-    """One worker, as the pool sees it."""
+@dataclass(frozen=True)
+class _Free:
+    """A worker's request for a job."""
 
-    options: dict[str, Any]
-    actor: Any
-    call: Any  # The `exchange` in flight. An idle worker has none.
-    failed_starts: int = 0
-    ready: bool = False
-    job: _PoolJob | None = None
+    result: Any  # Of its last job, or else its `startup_info`.
 
 
 @contextmanager
@@ -56,14 +49,10 @@ def start_pool(
     program: WorkerProgram, shared: Any, *, workers: int | None, cluster: str | None, backend: str
 ) -> Iterator["Pool"]:
     """Yield a pool as soon as one worker is ready. Without `workers`, each node gets one."""
-    with ray_session(cluster, workers or 1) as ray:
-        options = [actor_options(place, backend) for place in plan_places(live_nodes(ray), workers)]
-        pool = Pool(ray, program, shared)
-        try:
-            pool.start(options)
-            yield pool
-        finally:
-            pool.close()
+    with ray_session(cluster, workers or 1):
+        places = {f"Worker {index}": place for index, place in enumerate(plan_places(workers))}
+        with closing(Workers(places, backend)) as processes:
+            yield Pool(processes, program, shared)
 
 
 class Pool:
@@ -72,116 +61,94 @@ class Pool:
     Everything happens on the caller's thread, inside `submit` and `wait`.
     """
 
-    def __init__(self, ray: Any, program: WorkerProgram, shared: Any) -> None:
-        self._ray = ray
-        self._actor_class = ray.remote(PoolWorker)
-        # In the object store, so that it goes to each node once, for later workers too.
-        self._arguments = program, partial(ray.get, ray.put(shared))
-        self._slots: list[_Worker] = []
-        self._waiting: deque[_PoolJob] = deque()
-        self._news: deque[tuple[int, Any]] = deque()
-        self._last_had_worker = time.monotonic()
+    def __init__(self, workers: Workers, program: WorkerProgram, shared: Any) -> None:
+        self.size = len(workers.places)
         self.startup_info: Any = None
-
-    @property
-    def size(self) -> int:
-        return len(self._slots)
-
-    def start(self, options: list[dict[str, Any]]) -> None:
-        for one in options:
-            self._slots.append(self._launch(one))
-        while not any(slot.ready for slot in self._slots):
+        self._workers = workers
+        # In the object store, so that it goes to each node once, for later workers too.
+        self._program = _run_jobs, program, ray.put(shared)
+        self._free: deque[str] = deque()
+        self._waiting: deque[_Job] = deque()
+        self._running: dict[str, _Job] = {}
+        self._results: deque[tuple[int, Any]] = deque()
+        self._failed_starts: Counter[str] = Counter()
+        self._last_had_worker = time.monotonic()
+        for name in workers.places:
+            workers.start(name, *self._program)
+        while not self._free:
             self._step(lambda key, content: None, lambda key: None)
 
     def submit(self, key: int, job: Any) -> None:
-        self._waiting.append(_PoolJob(key, self._ray.cloudpickle.dumps(job)))
+        self._waiting.append(_Job(key, ray.cloudpickle.dumps(job)))
         self._hand_out()
 
     def wait(
         self, on_message: Callable[[int, Any], Any], on_retry: Callable[[int], None]
     ) -> tuple[int, Any]:
-        """Block until a job ends, and return its key and its result, or `JobLost`.
+        """Block until a job ends. Return its key and its result, or `Died` if no attempt lived.
 
         `on_message` gets what jobs tell or ask meanwhile, and returns the answer. `on_retry`
         hears of each job that is about to run again.
         """
-        while not self._news:
+        while not self._results:
             self._step(on_message, on_retry)
-        return self._news.popleft()
-
-    def close(self) -> None:
-        end_actors(self._ray, [slot.actor for slot in self._slots])
-
-    def _launch(self, options: dict[str, Any], failed_starts: int = 0) -> _Worker:
-        actor = self._actor_class.options(**options).remote(*self._arguments)
-        return _Worker(options, actor, actor.exchange.remote(), failed_starts)
+        return self._results.popleft()
 
     def _hand_out(self) -> None:
-        # Only to ready workers, so that no job waits for one that the cluster has no room for.
-        for slot in self._slots:
-            if self._waiting and slot.ready and slot.job is None:
-                slot.job = self._waiting.popleft()
-                slot.call = slot.actor.exchange.remote(slot.job.packed)
+        # Only to workers that have started, so that no job waits for one that finds no room.
+        while self._waiting and self._free:
+            name = self._free.popleft()
+            self._running[name] = self._waiting.popleft()
+            self._workers.resume(name, self._running[name].packed)
 
     def _step(self, on_message: Callable[[int, Any], Any], on_retry: Callable[[int], None]) -> None:
-        calls = [slot.call for slot in self._slots if slot.call is not None]
-        # With a time limit, because Python sees an interrupt only between calls.
-        self._ray.wait(calls, timeout=0.5)
-        # All that have news, so that a talkative worker cannot starve the others.
-        answered, _ = self._ray.wait(calls, num_returns=len(calls), timeout=0)
-        for index, slot in enumerate(self._slots):
-            if slot.call is None or slot.call not in answered:
-                continue
-            try:
-                events = self._ray.get(slot.call)
-            except self._ray.exceptions.RayError as error:
-                self._slots[index] = self._replace(slot, str(error), on_retry)
-            else:
-                self._receive(slot, events, on_message)
-        self._hand_out()
-        self._refuse_to_wait_for_ever()
-
-    def _receive(
-        self, slot: _Worker, events: list[WorkerEvent], on_message: Callable[[int, Any], Any]
-    ) -> None:
-        answers = []
-        for event in events:
-            match event, slot.job:
-                case Broken(cause), _:
-                    raise TpuMagicError(f"A worker cannot go on. {cause}")
-                case Ready(startup_info), _:
-                    slot.ready, self.startup_info = True, startup_info
-                case Message(content, awaits_answer), _PoolJob(key):
-                    answer = on_message(key, content)
+        for name, event in self._workers.news():
+            match event:
+                case Message(_Free(result)):
+                    self._free.append(name)
+                    if name in self._running:
+                        self._results.append((self._running.pop(name).key, result))
+                    else:
+                        self.startup_info, self._failed_starts[name] = result, 0
+                case Message(content, awaits_answer):
+                    answer = on_message(self._running[name].key, content)
                     if awaits_answer:
-                        answers.append(answer)
-                case Done(result), _PoolJob(key):
-                    self._news.append((key, result))
-                    slot.job = None
-        slot.call = slot.actor.exchange.remote(*answers) if slot.job else None
-
-    def _replace(self, slot: _Worker, cause: str, on_retry: Callable[[int], None]) -> _Worker:
-        self._ray.kill(slot.actor)  # It may only be out of reach, and come back.
-        failed_starts = 0 if slot.ready else slot.failed_starts + 1
-        if failed_starts == ATTEMPTS:
-            raise TpuMagicError(
-                f"A worker died {ATTEMPTS} times while starting. Check that its node has the "
-                f"memory and the packages, or pass fewer `workers`. Ray said: {cause}"
-            )
-        if job := slot.job:
-            job.deaths += 1
-            if job.deaths == ATTEMPTS:
-                self._news.append((job.key, JobLost(cause)))
-            else:
-                self._waiting.appendleft(job)
-                on_retry(job.key)
-        return self._launch(slot.options, failed_starts)
-
-    def _refuse_to_wait_for_ever(self) -> None:
-        if any(slot.ready for slot in self._slots):
+                        self._workers.resume(name, answer)
+                case Failed():
+                    raise event.error()
+                case Died():
+                    self._replace(name, event, on_retry)
+        self._hand_out()
+        if self._free or self._running:
             self._last_had_worker = time.monotonic()
         elif time.monotonic() - self._last_had_worker > START_SECONDS:
             raise TpuMagicError(
                 f"No worker has started in {START_SECONDS} seconds. Other jobs may hold the "
                 "cluster's devices, or its nodes are gone: look at `ray status`."
             )
+
+    def _replace(self, name: str, death: Died, on_retry: Callable[[int], None]) -> None:
+        if job := self._running.pop(name, None):
+            self._last_had_worker = time.monotonic()
+            job.deaths += 1
+            if job.deaths == ATTEMPTS:
+                self._results.append((job.key, death))
+            else:
+                self._waiting.appendleft(job)
+                on_retry(job.key)
+        else:
+            self._failed_starts[name] += 1
+            if self._failed_starts[name] == ATTEMPTS:
+                raise TpuMagicError(
+                    f"A worker died {ATTEMPTS} times while starting. Check that its node has the "
+                    f"memory and the packages, or pass fewer `workers`. Ray said: {death.cause}"
+                )
+        self._workers.start(name, *self._program)
+
+
+def _run_jobs(channel: Channel, program: WorkerProgram, shared: Any) -> None:
+    """A worker's whole life, on one thread, because Keras's state is thread-local."""
+    with program(shared) as (result, run):
+        while True:
+            job = pickle.loads(channel.ask(_Free(result)))
+            result = run(job, channel)

@@ -6,9 +6,10 @@ import pickle
 import re
 from typing import Any
 
-from tpu_magic.cluster.session import import_ray
+from ray import cloudpickle
+
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.upstream.ray_pickling import classes_sent_by_value, fills_a_class
+from tpu_magic.upstream.ray_internals import FILL_CLASS, SENT_CLASSES
 
 _FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.+)", line (\d+), in .+\n(?!    )', re.MULTILINE)
 
@@ -20,7 +21,7 @@ class WorkerTraceback(Exception):
 def pack(value: object) -> bytes | None:
     """The pickled value, or None if that fails: the result that it belongs to must still arrive."""
     try:
-        return import_ray().cloudpickle.dumps(value)
+        return cloudpickle.dumps(value)
     except Exception:  # Whatever some class's __reduce__ chooses to raise.
         return None
 
@@ -54,10 +55,10 @@ class _KeepingOurClasses(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        if not fills_a_class(found):
+        if found is not FILL_CLASS.get():
             return found
         return lambda cls, state: cls if cls in self._ours else found(cls, state)
 
     def load(self) -> Any:
-        self._ours = classes_sent_by_value()
+        self._ours = set(SENT_CLASSES.get())
         return super().load()

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from tpu_magic.cluster.output import OutputItem, OutputSettings
 from tpu_magic.cluster.pickling import PackedFunction
 from tpu_magic.data.table import Table
+from tpu_magic.training.resuming import Logs, Start
 
-Logs = dict[str, float]
 State = list[NDArray[Any]]  # The model's weights, then its optimizer's variables.
 
 
@@ -23,11 +23,19 @@ class TrainingJob:
     training: Table
     validation: Table | None
     batch_size: int  # Over all workers.
-    seed: int
-    build_seed: int  # No checkpoint holds what `build` draws beside weights.
+    start: Start
+    epochs: int  # Those of `start` included.
     saves: bool  # Whether each epoch comes back as a .keras file.
-    resumes_from: bytes | None  # The .keras file of the last finished epoch.
     output_settings: OutputSettings
+
+    def batches(self, epoch: int) -> list[NDArray[np.int32]]:
+        return epoch_batches(self.training.rows, self.batch_size, self.start.seed, epoch)
+
+
+def epoch_batches(rows: int, batch_size: int, seed: int, epoch: int) -> list[NDArray[np.int32]]:
+    """The row numbers of each step. They do not depend on the workers."""
+    order = np.random.default_rng([seed, epoch]).permutation(np.arange(rows, dtype=np.int32))
+    return np.split(order, range(batch_size, rows, batch_size))
 
 
 @dataclass(frozen=True)
@@ -40,36 +48,27 @@ class Rank:
     device: str  # What the workers compute on: "CPU", "GPU" or "TPU".
 
     @property
-    def leads(self) -> bool:
-        """Whether this is the one process that validates and saves."""
-        return self.index == 0 and self.role == ("chief" if "chief" in self.addresses else "worker")
+    def trains(self) -> bool:
+        """Whether it runs the loop. With a parameter server, that is the chief alone."""
+        return self.role == "chief" or "chief" not in self.addresses
 
 
 @dataclass(frozen=True)
-class WorkerOutput:
+class Report:
+    """What a process that trains says when it has built the model, and after each epoch."""
+
     notices: list[str]
-    items: list[OutputItem]
-
-
-@dataclass(frozen=True)
-class EpochResult:
-    logs: Logs
-    checkpoint: bytes | None
-    output: WorkerOutput
+    output: list[OutputItem]
+    logs: Logs | None = None
+    checkpoint: bytes | None = None
+    state: State | None = None  # After the last epoch.
 
 
 class Stepper(Protocol):
     """Takes training steps together with the other processes of the group."""
-
-    replicas: int  # In this process.
 
     def start(self, build: Callable[[], Any], job: TrainingJob) -> Any:
         """Call `build` so that its model is distributed, and return that model."""
 
     def run_epoch(self, epoch: int) -> Logs:
         """Take every step of an epoch, and leave the result in the model's variables."""
-
-
-def derived_seed(*keys: int) -> int:
-    """A seed for Keras, small enough to leave room in 31 bits for an offset."""
-    return int(np.random.default_rng(keys).integers(2**30))

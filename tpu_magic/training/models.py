@@ -15,8 +15,8 @@ import numpy as np
 from tpu_magic.backends.seeding import set_seed
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.data.table import Table
-from tpu_magic.training.job import Logs, State, derived_seed
-from tpu_magic.training.resuming import NEW_FOLDER
+from tpu_magic.training.job import State
+from tpu_magic.training.resuming import NEW_FOLDER, Logs
 from tpu_magic.upstream import train_internals
 from tpu_magic.upstream.keras_saving import file_content
 from tpu_magic.upstream.keras_trainer import all_layers, build_symbolically
@@ -111,7 +111,9 @@ def begin_epoch(model: Any, seed: int, epoch: int) -> None:
     """Reset the metrics, and reseed dropout, whose state no checkpoint holds."""
     model.reset_metrics()
     for place, generator in enumerate(train_internals.seed_generators(model)):
-        generator.state.assign([derived_seed(seed, epoch, place, 1), 0])
+        draw = np.random.default_rng((seed, epoch, place, 1))
+        # Small enough to leave room in 31 bits for an offset.
+        generator.state.assign([int(draw.integers(2**30)), 0])
 
 
 def epoch_logs(model: Any, last_step: dict[str, Any]) -> Logs:
@@ -132,27 +134,15 @@ def _scalars(logs: dict[str, Any], prefix: str = "") -> Logs:
     return flat
 
 
-class _OrderedBatches(keras.utils.PyDataset):
-    """Batches cut on demand, because Keras would first copy an array of windows whole."""
-
-    def __init__(self, rows: Table, batch_size: int) -> None:
-        super().__init__()
-        self._rows, self._batch_size = rows, batch_size
-
-    def __len__(self) -> int:
-        return -(-self._rows.rows // self._batch_size)
-
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        start = index * self._batch_size
-        batch = self._rows.take(slice(start, start + self._batch_size))
-        return keras.tree.lists_to_tuples(batch)
-
-
 def validate(model: Any, rows: Table, batch_size: int) -> Logs:
-    # A dataset would wrap inputs without targets in a tuple.
-    data = _OrderedBatches(rows, batch_size) if len(rows.arrays) > 1 else rows.take(slice(None))[0]
+    # Batches are cut on demand, because Keras would first copy an array of windows whole.
+    starts = range(0, rows.rows, batch_size)
+    steps = len(starts)
+    data: Any = (batch_of(rows, slice(start, start + batch_size)) for start in starts)
+    if len(rows.arrays) == 1:  # A stream would wrap inputs without targets in a tuple.
+        data = rows.take(slice(None))[0]
     try:
-        logs = model.evaluate(data, batch_size=batch_size, verbose=0, return_dict=True)
+        logs = model.evaluate(data, batch_size=batch_size, steps=steps, verbose=0, return_dict=True)
     except Exception as error:  # Each backend has its own errors for a wrong shape or type.
         raise TpuMagicError(
             "The model cannot be evaluated on `validation_data`. Pass it in the form of `x` and "

@@ -14,14 +14,14 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpu_magic.backends.attention import correct_attention
-from tpu_magic.cluster.session import START_SECONDS
+from tpu_magic.cluster.workers import START_SECONDS
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import wrapped
 from tpu_magic.fitting import layer_metrics
 from tpu_magic.fitting.engine import all_variables
-from tpu_magic.training.job import Logs, Rank, TrainingJob
+from tpu_magic.training.job import Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
-from tpu_magic.training.rows import epoch_batches
+from tpu_magic.training.resuming import Logs
 from tpu_magic.upstream.train_internals import gloo_listening_on
 
 
@@ -50,7 +50,6 @@ class JaxStepper:
         mesh = Mesh(np.array(devices), "batch")
         self._whole = NamedSharding(mesh, PartitionSpec())
         self._split = NamedSharding(mesh, PartitionSpec("batch"))
-        self.replicas = jax.local_device_count()
         self._until_exit = ExitStack()
 
     def start(self, build: Callable[[], Any], job: TrainingJob) -> Any:
@@ -72,16 +71,16 @@ class JaxStepper:
         return model
 
     def run_epoch(self, epoch: int) -> Logs:
-        model, job = self._model, self._job
+        model = self._model
         groups = (
             model.trainable_variables,
             model.non_trainable_variables,
             model.optimizer.variables,
             model.metrics_variables,
         )
-        state = tuple([_spread(self._whole, np.array(v.value)) for v in group] for group in groups)
+        state = _spread(self._whole, tuple([np.array(v.value) for v in group] for group in groups))
         logs = None
-        for rows in epoch_batches(job.training.rows, job.batch_size, job.seed, epoch):
+        for rows in self._job.batches(epoch):
             earlier = logs
             logs, state = self._step(state, self._placed(rows))
             # Stay one step ahead. On a CPU, a step that finds XLA's queue full blocks a thread
@@ -96,7 +95,7 @@ class JaxStepper:
         sharding = self._whole
         if len(rows) % jax.device_count() == 0:
             sharding, rows = self._split, np.split(rows, jax.process_count())[jax.process_index()]
-        return jax.tree.map(lambda a: _spread(sharding, a), batch_of(self._job.training, rows))
+        return _spread(sharding, batch_of(self._job.training, rows))
 
 
 def train_step(model: Any, state: Any, batch: Any) -> Any:
@@ -119,5 +118,5 @@ def train_step(model: Any, state: Any, batch: Any) -> Any:
         return model.train_step(state, batch)
 
 
-def _spread(sharding: NamedSharding, local: np.ndarray) -> jax.Array:
-    return jax.make_array_from_process_local_data(sharding, local)
+def _spread(sharding: NamedSharding, local: Any) -> Any:
+    return jax.tree.map(lambda part: jax.make_array_from_process_local_data(sharding, part), local)

@@ -14,8 +14,8 @@ from tpu_magic.data.digest import digest_of
 from tpu_magic.data.table import Table
 from tpu_magic.identity import fingerprint
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training.job import Logs
 
+Logs = dict[str, float]
 NEW_FOLDER = (
     "Undo the change to go on, or pass a new `checkpoints` folder. To start there from these "
     "weights, call `model.load_weights` on a checkpoint in `build`, before `compile`."
@@ -39,36 +39,35 @@ class Start:
     checkpoint: bytes | None = None  # The .keras file of the last epoch in `history`.
 
 
-def settings_of(
-    build: Callable[[], Any], training: Table, validation: Table | None, batch_size: int
-) -> dict[str, Any]:
-    """What makes two calls one training, beside the seed."""
-    return {
-        "data": stored_digest(training),
-        "validation": None if validation is None else stored_digest(validation),
-        "build": fingerprint.digest_of(build),
-        "batch_size": batch_size,
-    }
-
-
 def stored_digest(table: Table) -> str:
     """A digest that checkpoint folders hold, so it must never change for the same data."""
     return digest_of((f"{array.shape}{array.dtype}", array) for array in leaves(table.arrays))
 
 
-def first_start(seed: int | None) -> Start:
-    seed = secrets.randbelow(2**31) if seed is None else seed
-    return Start(seed, seed)
-
-
 @contextmanager
 def resuming(
-    folder: CheckpointFolder, settings: dict[str, Any], seed: int | None, epochs: int
+    folder: CheckpointFolder | None,
+    build: Callable[[], Any],
+    training: Table,
+    validation: Table | None,
+    batch_size: int,
+    seed: int | None,
+    epochs: int,
 ) -> Iterator[Start]:
-    """Hold the folder for a training with these settings, and yield where it begins."""
-    stored = (folder.latest() and folder.settings()) or {}
-    seed = first_start(stored.get("seed") if seed is None else seed).seed
-    settings = settings | {"seed": seed}
+    """Hold the folder, if there is one, for this training, and yield where it begins."""
+    stored = (folder and folder.latest() and folder.settings()) or {}
+    if seed is None:
+        seed = int(stored.get("seed", secrets.randbelow(2**31)))
+    if folder is None:
+        yield Start(seed, seed)
+        return
+    settings = {
+        "data": stored_digest(training),
+        "validation": None if validation is None else stored_digest(validation),
+        "build": fingerprint.digest_of(build),
+        "batch_size": batch_size,
+        "seed": seed,
+    }
     if changes := [_IN_WORDS[k] for k, value in settings.items() if stored.get(k, value) != value]:
         raise TpuMagicError(
             f"The model in {folder.path} was trained with {listed(changes)}. {NEW_FOLDER}"

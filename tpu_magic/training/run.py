@@ -1,25 +1,22 @@
-"""`train`: checking the call, going on from a checkpoint, and collecting the epochs."""
+"""`train`: checking the call, going on from a checkpoint, and returning the model."""
 
 import inspect
 import os
-import time
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from tpu_magic.backends import choose_backend, load_backend
-from tpu_magic.cluster.output import OutputSettings
-from tpu_magic.cluster.pickling import pack_function
-from tpu_magic.cluster.session import ray_session
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import saying_once
+from tpu_magic.data.inspection import refuse_wrapping
+from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training.job import Logs, TrainingJob
-from tpu_magic.training.resuming import first_start, resuming, settings_of
-from tpu_magic.training.rows import read_rows, validation_rows
-from tpu_magic.training.worker_group import ProcessLostError, WorkerGroup
+from tpu_magic.training.resuming import resuming
 
 _WEIGHTS_CURE = (
     "Put the weights into the loss that `build` compiles, as a further column of `y` if they are "
@@ -58,6 +55,12 @@ def train(
     Every epoch is written to the folder `checkpoints`, and the same call goes on from the last.
     `seed` fixes the initial weights, the shuffling and dropout.
     """
+    # Only a call needs Ray.
+    from tpu_magic.cluster.output import OutputSettings
+    from tpu_magic.cluster.pickling import pack_function
+    from tpu_magic.training.job import TrainingJob
+    from tpu_magic.training.worker_group import train_on_workers
+
     backend = choose_backend()
     epochs = positive_integer("epochs", epochs)
     batch_size = positive_integer("batch_size", batch_size)
@@ -66,38 +69,21 @@ def train(
     seed = None if seed is None else _count("seed", seed)
     _check_call(build, x, backend, servers)
     training = read_rows({"x": x, "y": y}, backend)
-    validation = validation_rows(validation_data, backend)
+    validation = _validation_rows(validation_data, backend)
     folder = None if checkpoints is None else CheckpointFolder(checkpoints)
     packed = pack_function(build, "build")
 
-    starting = (
-        nullcontext(first_start(seed))
-        if folder is None
-        else resuming(folder, settings_of(build, training, validation, batch_size), seed, epochs)
-    )
-    with saying_once(), starting as start:
-        state, history = None, list(start.history)
+    with (
+        saying_once(),
+        resuming(folder, build, training, validation, batch_size, seed, epochs) as start,
+    ):
+        history, state = start.history, None
         if len(history) < epochs:
+            saves, output = folder is not None, OutputSettings.current()
             job = TrainingJob(
-                build=packed,
-                training=training,
-                validation=validation,
-                batch_size=batch_size,
-                seed=start.seed,
-                build_seed=start.build_seed,
-                saves=folder is not None,
-                resumes_from=start.checkpoint,
-                output_settings=OutputSettings.current(),
+                packed, training, validation, batch_size, start, epochs, saves, output
             )
-            with ray_session(cluster, workers) as ray:
-                group = WorkerGroup(ray, backend, workers, servers)
-                try:
-                    with group.started():
-                        group.prepare(job)
-                        history += _run_epochs(group, len(history), epochs, folder)
-                        state = group.state()
-                except ProcessLostError as error:
-                    raise TpuMagicError(f"{error} {_what_is_kept(folder)}") from error.__cause__
+            history, state = train_on_workers(job, folder, backend, workers, servers, cluster)
 
         # Only now: a model in this process would take an accelerator that the workers need.
         from tpu_magic.backends.seeding import seeded
@@ -113,25 +99,31 @@ def train(
     return models.attach_history(model, history, -(-training.rows // batch_size)), model
 
 
-def _run_epochs(
-    group: WorkerGroup, done: int, epochs: int, folder: CheckpointFolder | None
-) -> Iterator[Logs]:
-    for epoch in range(done + 1, epochs + 1):
-        began = time.monotonic()
-        result = group.run_epoch(epoch)
-        if folder is not None and result.checkpoint is not None:
-            folder.save(epoch, result.checkpoint, result.logs)
-        metrics = "".join(f" - {name}: {value:.4g}" for name, value in result.logs.items())
-        print(f"Epoch {epoch}/{epochs} - {time.monotonic() - began:.1f}s{metrics}", flush=True)
-        yield result.logs
+def read_rows(named: dict[str, Any], backend: str) -> Table:
+    """x, y and the sample weights, in that order, under the names of their arguments."""
+    for name, value in named.items():
+        if is_stream(value):
+            raise TpuMagicError(
+                f"`{name}` is a {type(value).__name__}, and `train` shares out rows by their "
+                "number. Pass arrays, or lists or dicts of arrays."
+            )
+    table = Table.read(named)
+    if backend == "jax":  # Now, and not when a worker reaches the row.
+        for name, array in table.named_arrays():
+            refuse_wrapping(array, name, np.dtype("uint32" if array.dtype.kind == "u" else "int32"))
+    return table
 
 
-def _what_is_kept(folder: CheckpointFolder | None) -> str:
-    if folder is None:
-        return "Pass `checkpoints=` to be able to go on from the last finished epoch."
-    if latest := folder.latest():
-        return f"{folder.path} is kept up to epoch {latest.epoch}: call `train` again to go on."
-    return "No epoch had finished: call `train` again."
+def _validation_rows(data: Any, backend: str) -> Table | None:
+    if data is None:
+        return None
+    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
+        raise TpuMagicError(
+            "`validation_data` must be `(x, y)` or `(x, y, sample_weight)`, each holding arrays."
+        )
+    if len(data) == 3 and data[1] is None:
+        raise TpuMagicError("`validation_data` has sample weights and no targets. Pass both.")
+    return read_rows({f"validation_data[{i}]": part for i, part in enumerate(data)}, backend)
 
 
 def _check_call(build: Any, x: Any, backend: str, servers: int) -> None:

@@ -1,140 +1,147 @@
-"""Starting, watching and ending the processes of a training, from the caller's process."""
+"""Leading the processes of a training through their rounds, from the caller's process."""
 
+import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable
+from contextlib import closing
 from typing import Any
 
-from tpu_magic.cluster.output import OutputReplayer
-from tpu_magic.cluster.placement import WorkerPlace, actor_options, live_nodes, plan_places
-from tpu_magic.cluster.session import START_SECONDS, end_actors
+import ray
+
+from tpu_magic.cluster.session import ray_session
+from tpu_magic.cluster.workers import (
+    START_SECONDS,
+    Died,
+    Failed,
+    Message,
+    WorkerPlace,
+    Workers,
+    plan_places,
+)
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify, say_again
 from tpu_magic.common.words import counted
-from tpu_magic.training.job import EpochResult, Rank, State, TrainingJob, WorkerOutput
-from tpu_magic.training.member import Member
+from tpu_magic.storage.checkpoints import CheckpointFolder
+from tpu_magic.training.job import Rank, Report, State, TrainingJob
+from tpu_magic.training.member import take_part
+from tpu_magic.training.resuming import Logs
 
-_Name = tuple[str, int]  # Role and index.
-_TITLES = {"worker": "Worker {}", "ps": "Parameter server {}", "chief": "The chief"}
+_NAMES = {"worker": "Worker {}", "ps": "Parameter server {}", "chief": "The chief"}
 # How long Ray may take to report a death that a surviving process has already tripped over.
 _NEWS_SECONDS = 3
 
 
-class WorkerGroup:
-    def __init__(self, ray: Any, backend: str, workers: int, servers: int) -> None:
-        self._ray, self._backend = ray, backend
-        self._places = place_members(plan_places(live_nodes(ray), workers), backend, servers)
-        self._members: dict[_Name, Any] = {}
-        # The processes that run the loop. With a parameter server, that is the chief alone.
-        self._trainers = [("chief", 0)] if servers else list(self._places)
-        self._serving: dict[Any, _Name] = {}  # Calls that return only when their process dies.
-        self._training = False
-        self._replayer = OutputReplayer()
+class _ProcessLostError(Exception):
+    """A death that ends the training."""
 
-    @contextmanager
-    def started(self) -> Iterator[None]:
-        """Start and connect the processes, and end them all after the block."""
-        try:
-            self._start()
-            yield
-        finally:
-            end_actors(self._ray, list(self._members.values()))
 
-    def prepare(self, job: TrainingJob) -> None:
-        shared = self._ray.put(job)  # One copy of the data for each node.
-        self._repeat(self._ask("prepare", shared)[0])
-        self._training = True
+def train_on_workers(
+    job: TrainingJob,
+    folder: CheckpointFolder | None,
+    backend: str,
+    workers: int,
+    servers: int,
+    cluster: str | None,
+) -> tuple[list[Logs], State | None]:
+    """Run, show and save the epochs that are left. Return all logs, and the model's last state."""
+    history, began = list(job.start.history), time.monotonic()
+    try:
+        with closing(_reports(job, backend, workers, servers, cluster)) as reports:
+            for report in reports:
+                for show in report.output:
+                    show()
+                for notice in report.notices:
+                    say_again(notice)
+                if report.logs is not None:
+                    history.append(report.logs)
+                    if folder is not None and report.checkpoint is not None:
+                        folder.save(len(history), report.checkpoint, report.logs)
+                    metrics = "".join(f" - {name}: {log:.4g}" for name, log in report.logs.items())
+                    seconds = time.monotonic() - began
+                    print(
+                        f"Epoch {len(history)}/{job.epochs} - {seconds:.1f}s{metrics}", flush=True
+                    )
+                began = time.monotonic()
+    except _ProcessLostError as error:
+        cure = "Pass `checkpoints=` to be able to go on from the last finished epoch."
+        if folder is not None:
+            cure = f"{folder.path} is kept up to epoch {len(history)}: call `train` again to go on."
+        raise TpuMagicError(f"{error} {cure}") from error.__cause__
+    return history, report.state
 
-    def run_epoch(self, epoch: int) -> EpochResult:
-        result = self._ask("run_epoch", epoch)[0]
-        self._repeat(result.output)
-        return result
 
-    def state(self) -> State:
-        leader = self._trainers[0]
-        return self._gather({self._members[leader].state.remote(): leader})[0]
+def _reports(
+    job: TrainingJob, backend: str, workers: int, servers: int, cluster: str | None
+) -> Generator[Report, None, None]:
+    """Yield each report of the leader. The others run the same code, and would say the same."""
+    with ray_session(cluster, workers):
+        members = place_members(plan_places(workers), backend, servers)
+        names = {member: _NAMES[member[0]].format(member[1]) for member in members}
+        places = {names[member]: place for member, place in members.items()}
+        with closing(Workers(places, backend)) as group:
+            for name in places:
+                group.start(name, take_part, backend)
+            addresses: dict[str, list[str]] = {}
+            for (role, _), address in zip(members, _gather(group, places), strict=True):
+                addresses.setdefault(role, []).append(address)
 
-    def _repeat(self, output: WorkerOutput) -> None:
-        """Show the leader's output. The others run the same code, and would say the same."""
-        self._replayer.replay(output.items)
-        for notice in output.notices:
-            say_again(notice)
+            device = members["worker", 0].kind
+            ranks = {name: Rank(*member, addresses, device) for member, name in names.items()}
+            for name, rank in ranks.items():
+                group.resume(name, rank)
+            trainers = [name for name, rank in ranks.items() if rank.trains]
+            _gather(group, trainers)
 
-    def _start(self) -> None:
-        for (role, index), place in self._places.items():
-            # The class's name is what `ps` and Ray's dashboard show.
-            actor = self._ray.remote(type(f"Train{role.title()}", (Member,), {}))
-            options = actor_options(place, self._backend)
-            self._members[role, index] = actor.options(**options).remote(self._backend)
-        calls = {member.address.remote(): name for name, member in self._members.items()}
-        addresses: dict[str, list[str]] = {}
-        for (role, _), address in zip(self._members, self._gather(calls, True), strict=True):
-            addresses.setdefault(role, []).append(address)
+            shared = ray.put(job)  # One copy of the data for each node.
+            for name in trainers:
+                group.resume(name, shared)
+            yield _gather(group, trainers, math.inf)[0]
 
-        calls = {}
-        for name, member in self._members.items():
-            rank = Rank(*name, addresses, self._places["worker", 0].kind)
-            if name in self._trainers:
-                calls[member.join.remote(rank)] = name
-            else:
-                self._serving[member.serve.remote(rank)] = name
-        replicas = self._gather(calls, True)
-        if len(set(replicas)) > 1:
+            spare = {n for n, rank in ranks.items() if rank.role == "worker" and not rank.trains}
+            for _ in range(len(job.start.history), job.epochs):
+                for name in trainers:
+                    group.resume(name, None)
+                yield _gather(group, trainers, math.inf, spare)[0]
+
+
+def _gather(
+    group: Workers,
+    names: Iterable[str],
+    seconds: float = START_SECONDS,
+    spare: set[str] | None = None,
+) -> list[Any]:
+    """The next question of each, in order. All but one of the `spare` workers may die."""
+    said: dict[str, Any] = {}
+    failure, deadline = None, time.monotonic() + seconds
+    while said.keys() != set(names):
+        if time.monotonic() > deadline:
+            if failure is not None:
+                raise failure.error()
             raise TpuMagicError(
-                f"The workers have {replicas} devices, and each needs the same number. Use nodes "
-                "of one kind, or one worker for each device."
+                f"The workers did not start and meet within {seconds} seconds. Check with `ray "
+                "status` that the cluster has free resources, and that its nodes can reach each "
+                "other on any port."
             )
-
-    def _ask(self, method: str, *arguments: Any) -> list[Any]:
-        return self._gather(
-            {getattr(self._members[n], method).remote(*arguments): n for n in self._trainers}
-        )
-
-    def _gather(self, calls: dict[Any, _Name], starting: bool = False) -> list[Any]:
-        """The results in order. The first failure ends the wait: the others would wait for ever."""
-        deadline = time.monotonic() + START_SECONDS
-        results: dict[Any, Any] = {}
-        while pending := [call for call in calls if call not in results]:
-            # Short waits, so that an interrupt is felt at once.
-            for call in self._ray.wait([*self._serving, *pending], timeout=0.5)[0]:
-                try:
-                    results[call] = self._ray.get(call)
-                except self._ray.exceptions.RayError as error:
-                    if call in calls:
-                        raise self._explain(calls[call], error) from error
-                    self._lose(self._serving.pop(call), error)
-            if starting and time.monotonic() > deadline:
-                raise TpuMagicError(
-                    f"The workers did not start and meet within {START_SECONDS} seconds. Check "
-                    "with `ray status` that the cluster has free resources, and that its nodes "
-                    "can reach each other on any port."
-                )
-        return [results[call] for call in calls]
-
-    def _lose(self, name: _Name, error: Exception) -> None:
-        left = sum(role == "worker" for role, _ in self._serving.values())
-        if name[0] == "ps" or not left or not self._training:
-            raise _failure(name, error) from error
-        notify(f"{_title(name)} died. Training goes on with {counted(left, 'worker')}.")
-
-    def _explain(self, name: _Name, error: Exception) -> TpuMagicError:
-        """Blame a process that died, if there is one, and not the one that noticed."""
-        cause = getattr(error, "cause", None)
-        if cause is not None and not isinstance(cause, TpuMagicError):
-            others = {call: n for call, n in self._serving.items() if n[0] == "ps"}
-            others |= {self._members[n].__ray_ready__.remote(): n for n in self._trainers}
-            ended, _ = self._ray.wait([*others], num_returns=len(others), timeout=_NEWS_SECONDS)
-            for call in ended:
-                try:
-                    self._ray.get(call)
-                except self._ray.exceptions.RayError as death:
-                    return _failure(others[call], death)
-        return _failure(name, error)
+        for name, event in group.news():
+            match event:
+                case Message(content):
+                    said[name] = content
+                case Failed() if failure is None:  # Blame a process that died, if there is one.
+                    failure, deadline = event, time.monotonic() + _NEWS_SECONDS
+                case Died() if spare and name in spare and len(spare) > 1:
+                    spare.remove(name)
+                    notify(f"{name} died. Training goes on with {counted(len(spare), 'worker')}.")
+                case Died(cause):
+                    raise _ProcessLostError(
+                        f"{name} died: it was killed, ran out of memory or lost its node."
+                    ) from RuntimeError(cause)
+    return [said[name] for name in names]
 
 
 def place_members(
     workers: list[WorkerPlace], backend: str, servers: int
-) -> dict[_Name, WorkerPlace]:
+) -> dict[tuple[str, int], WorkerPlace]:
+    """Each process's place, by its role and index."""
     if workers[0].kind == "TPU":
         if backend == "tensorflow":
             raise TpuMagicError(
@@ -145,28 +152,14 @@ def place_members(
                 "Workers that train one model need a TPU host each. Pass as many `workers` as "
                 "the slice has hosts."
             )
+    if not servers and len(set(devices := [place.amount for place in workers])) > 1:
+        raise TpuMagicError(
+            f"The workers have {devices} devices, and each needs the same number. Use nodes of "
+            "one kind, or one worker for each device."
+        )
     places = {("worker", index): place for index, place in enumerate(workers)}
     for index in range(servers):
         places["ps", index] = WorkerPlace(workers[index % len(workers)].node, "CPU", 0)
     if servers:
         places["chief", 0] = WorkerPlace(workers[0].node, "CPU", 0)
     return places
-
-
-def _title(name: _Name) -> str:
-    return _TITLES[name[0]].format(name[1])
-
-
-def _failure(name: _Name, error: Exception) -> TpuMagicError:
-    cause = getattr(error, "cause", None)
-    if isinstance(cause, TpuMagicError):
-        return TpuMagicError(str(cause))
-    if isinstance(cause, BaseException):
-        return TpuMagicError(f"{_title(name)} failed with {type(cause).__name__}: {cause}")
-    return ProcessLostError(
-        f"{_title(name)} died: it was killed, ran out of memory or lost its node."
-    )
-
-
-class ProcessLostError(TpuMagicError):
-    """A death that ends the training. The caller adds what was kept."""

@@ -1,6 +1,7 @@
 """What workers and followers need of Keras and JAX to run models in processes of their own."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -26,13 +27,16 @@ def reset_automatic_names() -> None:
 
 
 def custom_objects_in_scope() -> dict[str, Any]:
+    """The objects of the open `custom_object_scope`. Importing Keras to ask could take the chip."""
+    if "keras" not in sys.modules:
+        return {}
     return dict(thread_settings()["custom_objects_scope_dict"] or {})
 
 
-def operation_behind(tensor: Any) -> Any:
-    """What made a symbolic tensor. None for one that was made by hand."""
+def is_input(tensor: Any) -> bool:
+    """Whether a symbolic tensor was made by hand or by `keras.Input`, and not by a layer."""
     history = getattr(tensor, _HISTORY.name, None)
-    return history and history.operation
+    return history is None or type(history.operation).__name__ == "InputLayer"
 
 
 def seed_generators(model: Any) -> list[Any]:
