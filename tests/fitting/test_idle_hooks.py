@@ -1,6 +1,5 @@
 """Only a hook that does something makes `fit` go a batch at a time."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -46,7 +45,6 @@ class Inheriting(Forwarding):
     [
         (Empty(), False),
         (Forwarding(Empty()), False),
-        (Inheriting(Empty()), sys.version_info < (3, 12)),
         (keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None), False),
         (keras.callbacks.LambdaCallback(on_train_batch_end=print), True),
         (Counting(), True),

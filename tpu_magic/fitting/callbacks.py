@@ -28,7 +28,7 @@ def callback_list(
     callbacks: Any,
     model: Any,
     verbose: Any,
-    steps: int | None,
+    steps: int | None = None,
     epochs: int = 1,
     add_history: bool = False,
 ) -> Any:

@@ -26,19 +26,12 @@ def does_nothing(hook: Any, forwards: int = 0) -> bool:
 
 
 def _callee(hook: Any, steps: Sequence[dis.Instruction]) -> tuple[Any, Sequence[dis.Instruction]]:
-    """The `self.a.on_b` or `super().on_b` that a method starts with, and the steps after it."""
-    if not hasattr(hook, "__self__"):
-        return None, ()
-    owner, code = hook.__self__, hook.__code__
-    if [step.argval for step in steps[:2]] == ["super", "__class__"]:
-        if steps[3].opname != "LOAD_SUPER_ATTR":
-            return None, ()
-        defining_class = hook.__closure__[code.co_freevars.index("__class__")].cell_contents
-        return getattr(super(defining_class, owner), steps[3].argval, None), steps[4:]
+    """The `self.a.on_b` that a method starts with, and the steps after it."""
+    owner = getattr(hook, "__self__", None)
     path = [step.argval for step in takewhile(lambda step: step.opname in _ATTRIBUTES, steps[1:])]
     starts_at_self = steps[0].opname.startswith("LOAD_FAST") and steps[0].arg == 0
     # Any other name may be a variable that gets another function during the fit.
-    if not (starts_at_self and path and path[-1].startswith("on_")):
+    if owner is None or not (starts_at_self and path and path[-1].startswith("on_")):
         return None, ()
     for name in path:
         owner = getattr(owner, name, None)

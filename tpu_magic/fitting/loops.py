@@ -15,9 +15,9 @@ from tpu_magic.data.table import PARTS
 from tpu_magic.fitting import feeds
 from tpu_magic.fitting.callbacks import as_list, callback_list, runs_users_code
 from tpu_magic.fitting.context import RunningFit, current_context
-from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Phase, overrides
+from tpu_magic.fitting.engine import FitScope, Logs, Phase, overrides
 from tpu_magic.fitting.passes import Passes, plain, steps_fed_as_in_keras
-from tpu_magic.fitting.scoring import OwnValidation, score
+from tpu_magic.fitting.scoring import Validation
 from tpu_magic.upstream.keras_trainer import assert_compiled, restored_epoch
 
 
@@ -71,7 +71,7 @@ def fit(
         fed: dict[Phase, Batches] = {"train": stack.enter_context(closing(training))}
         validation_batch_size = validation_batch_size or batch_size
 
-        own, arguments = None, None
+        validation, arguments = None, None
         if validation_data is not None:
             parts = feeds.validation_parts(validation_data)
             arguments = dict(zip(PARTS, parts, strict=True))
@@ -86,15 +86,13 @@ def fit(
                 )
                 return stack.enter_context(closing(scoring))
 
-            if is_own:
-                own = OwnValidation(model, engine, arguments, validation_feed)
-            else:
-                fed["test"] = validation_feed()
+            validation = Validation(model, arguments, validation_feed, is_own)
+            fed |= validation.feeds
 
         stack.enter_context(engine.session())
         stack.enter_context(steps_fed_as_in_keras(model, fed))
         engine.build(training.sample())
-        unseen = partial(_validate_unseen, model, engine, own or fed.get("test"))
+        unseen = partial(validation.run_unseen, engine) if validation else dict
         running = RunningFit(model, as_list(callbacks), unseen, fed, arguments)
         observed = stack.enter_context(context.observer.running(running))
         if observed is not running.callbacks:  # A `CallbackList` of the user's otherwise stays.
@@ -105,19 +103,14 @@ def fit(
         passes = Passes(model, engine, fed, callbacks, is_watched=is_own)
 
         def validate(epoch: int) -> Logs:
-            if validation_data is None or not _is_due(epoch, validation_freq):
-                return {}
-            return own.run(callbacks) if own else score(model, passes)
+            return validation.run(passes) if validation and _is_due(epoch, validation_freq) else {}
 
         try:
             _train(model, passes, training, validate, initial_epoch, epochs)
         finally:
-            ran = [passes, own.passes] if own and own.passes else [passes]
-            compiling = sum(each.compile_seconds for each in ran)
-            context.compile_seconds += compiling
-            context.train_seconds += time.perf_counter() - started - compiling
-            reasons = (reason for each in ran for reason in each.ordinary_reasons.values())
-            context.ordinary_reason = context.ordinary_reason or next(reasons, None)
+            context.compile_seconds += passes.compile_seconds
+            context.train_seconds += time.perf_counter() - started - passes.compile_seconds
+            context.ordinary_reason = context.ordinary_reason or passes.ordinary_reason
     return model.history
 
 
@@ -146,7 +139,7 @@ def _train(
                 model.reset_metrics()
             callbacks.on_epoch_begin(epoch)
             trained = passes.run("train")
-            scores = _as_validation(validate(epoch))
+            scores = validate(epoch)
             logs = plain(trained) | scores
             passes.check_loss(logs)
             passes.explain_slowness()
@@ -157,19 +150,6 @@ def _train(
         if isinstance(model.optimizer, keras.optimizers.Optimizer) and epochs > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
     callbacks.on_train_end(logs=logs)
-
-
-def _validate_unseen(model: Any, engine: FitEngine, feed: OwnValidation | Batches | None) -> Logs:
-    if isinstance(feed, OwnValidation):
-        return _as_validation(feed.run(callback_list(None, model, 0, None)))
-    if feed is None or not feed.can_start_again:
-        return {}
-    passes = Passes(model, engine, {"test": feed}, callback_list(None, model, 0, feed.steps))
-    return _as_validation(score(model, passes))
-
-
-def _as_validation(logs: Logs) -> Logs:
-    return {f"val_{name}": value for name, value in logs.items()}
 
 
 def _is_due(epoch: int, frequency: Any) -> bool:

@@ -46,13 +46,12 @@ _UNREAD = frozenset(
         # A layer's calls in any model. The model's own list of nodes has its wiring.
         *("_inbound_nodes", "_outbound_nodes", "_keras_history"),
         *("_distribute_strategy", "_distribution_strategy", "_layout"),  # The caller keys on them.
+        *("build", "quantize"),  # Keras wraps these methods for each instance. They only build.
     }
 )
 # Paths repeat the names of layers, and only these few classes of Keras's go by them.
 _PATHS = frozenset({"_path", "_parent_path"})
 _GO_BY_PATHS = frozenset({"Muon", "MultiOptimizer", "OptimizerMap", "DTypePolicyMap"})
-# Keras wraps these methods for each instance. They only build.
-_WRAPPED = frozenset({"build", "quantize"})
 
 # Copies of Keras's modules as they were when last checked. Comparing is far quicker than checking.
 _checked_modules: list[dict[str, Any]] = []
@@ -197,7 +196,7 @@ class _Walk:
             # An optimizer names its variables after the paths of the model's.
             if name in _PATHS or (is_variable and name == "_name"):
                 self._paths.append(attribute)
-            elif name not in _UNREAD and name not in _WRAPPED and not name.startswith("_self_"):
+            elif name not in _UNREAD and not name.startswith("_self_"):
                 emit((name,))  # Not to be taken for the name of a layer.
                 self.visit(attribute)
         emit(("end",))

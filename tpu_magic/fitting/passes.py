@@ -39,11 +39,11 @@ class Passes:
     ) -> None:
         self._model = model
         self._engine = engine
-        self._feeds = feeds
+        self._feeds = dict(feeds)
         self.callbacks = callbacks
         # Whether the user's code runs between passes, where it may change anything.
-        self.is_watched = is_watched or any(map(runs_users_code, callbacks.callbacks))
-        self.ordinary_reasons: dict[Phase, str] = {}
+        self._is_watched = is_watched or any(map(runs_users_code, callbacks.callbacks))
+        self._ordinary_reasons: dict[Phase, str] = {}
         self._failure = ""  # The notice that is due if Keras can run what we could not trace.
         self._first_steps: dict[Phase, float] = {}
         self._compiled = engine.compiled()
@@ -55,55 +55,77 @@ class Passes:
         # Keras compiles inside its first step, which is the closest measure of that.
         return self._compiled.compile_seconds + sum(self._first_steps.values())
 
+    @property
+    def ordinary_reason(self) -> str | None:
+        """Why a pass went a batch at a time, if one did."""
+        return next(iter(self._ordinary_reasons.values()), None)
+
     def run(self, phase: Phase) -> Logs:
         """The logs of the pass, perhaps still on the device."""
         feed = self._feeds[phase]
-        if self.is_watched and phase in self._functions and phase not in self.ordinary_reasons:
+        if self._is_watched and phase in self._functions and phase not in self._ordinary_reasons:
             self._compiled.reload(phase, feed)
         function = getattr(self._model, f"{phase}_function")
         if phase not in self._functions or function is not self._functions[phase]:
             self._functions[phase] = function
             self._choose_path(phase)
         # Told to stop before a pass, Keras still takes its first step.
-        if phase in self.ordinary_reasons or getattr(self._model, _STOP_FLAGS[phase]):
+        if phase in self._ordinary_reasons or getattr(self._model, _STOP_FLAGS[phase]):
             return self._step_by_step(phase)
         return self._compiled.run(phase, feed, self._progress(phase))
 
     def check_loss(self, logs: Logs) -> None:
         """After a fast pass. The loss is a running mean, so one bad batch still shows in it."""
-        if "train" not in self.ordinary_reasons:
+        if "train" not in self._ordinary_reasons:
             for callback in self.callbacks.callbacks:
                 if type(callback) is keras.callbacks.TerminateOnNaN:
                     callback.on_batch_end((self._feeds["train"].steps or 1) - 1, logs)
 
     def explain_slowness(self) -> None:
-        reason = next(iter(self.ordinary_reasons.values()), None)
+        reason = self.ordinary_reason
         if reason and current_context().fast and not self._failure:  # That has its own notice.
             inform(f"`fit` goes a batch at a time, which is slower, because {reason}.")
 
-    def take(self, phase: Phase, feed: Batches) -> bool:
-        """Go on with `feed`, if what was prepared for the phase serves for it too."""
-        known = self._feeds[phase]
-        if known.table or feed.table:
-            return known is feed or known.digest() == feed.digest()
-        self._feeds[phase] = feed
-        return True
+    @contextmanager
+    def evaluating(self, feed: Batches, callbacks: Any) -> Iterator[None]:
+        """Validate with what a model's own `evaluate` has passed on, in this block.
+
+        The step is traced once, as in Keras, unless a table has other rows than the last time.
+        """
+        known = self._feeds.get("test", feed)
+        has_table = known.table or feed.table
+        serves = not has_table or known is feed or known.digest() == feed.digest()
+        self._feeds["test"] = known if has_table and serves else feed
+        if not serves or batch_callback(callbacks.callbacks, "test"):
+            self._functions.pop("test", None)
+        with patched(self, "callbacks", callbacks):
+            yield
+
+    def score(self) -> Logs:
+        """A pass of `evaluate` or of a validation, with its callbacks."""
+        self._model.make_test_function()
+        if getattr(self._model, "stop_evaluating", True):  # Setting a model's attribute is slow.
+            self._model.stop_evaluating = False
+        self.callbacks.on_test_begin()
+        logs = plain(self.run("test"))
+        self.callbacks.on_test_end(logs)
+        return logs
 
     def _choose_path(self, phase: Phase) -> None:
-        if reason := self.ordinary_reasons.get(phase) or self._ordinary_reason(phase):
-            self.ordinary_reasons[phase] = reason
+        if reason := self._ordinary_reasons.get(phase) or self._obstacle(phase):
+            self._ordinary_reasons[phase] = reason
         elif phase in self._traced_early:
             self._traced_early.remove(phase)
         else:
-            if not self.is_watched and len(self._functions) == 1:
+            if not self._is_watched and len(self._functions) == 1:
                 others = self._feeds.keys() - {phase}
-                self._traced_early = {p for p in others if not self._ordinary_reason(p)}
+                self._traced_early = {p for p in others if not self._obstacle(p)}
             try:
                 self._compiled.prepare({p: self._feeds[p] for p in (phase, *self._traced_early)})
             except Untraceable as failure:
                 self._failure = untraceable_notice(failure)
                 for each in (phase, *self._traced_early):
-                    self.ordinary_reasons[each] = "their steps could not be traced"
+                    self._ordinary_reasons[each] = "their steps could not be traced"
 
     def _step_by_step(self, phase: Phase) -> Logs:
         model, engine = self._model, self._engine
@@ -134,7 +156,7 @@ class Passes:
         update = getattr(bar, f"on_{phase}_batch_end")
         return lambda step, logs: update(step, plain(logs))
 
-    def _ordinary_reason(self, phase: Phase) -> str | None:
+    def _obstacle(self, phase: Phase) -> str | None:
         reason = why_step_by_step(self._model, phase, self.callbacks.callbacks)
         return reason or self._engine.obstacle(self._feeds[phase])
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -15,58 +16,53 @@ from tpu_magic.data.batches import Batches
 from tpu_magic.fitting import feeds
 from tpu_magic.fitting.callbacks import callback_list, progress_bar
 from tpu_magic.fitting.context import current_context
-from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Untraceable
+from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Phase, Untraceable
 from tpu_magic.fitting.passes import (
     Passes,
-    plain,
     steps_fed_as_in_keras,
     untraceable_notice,
     why_step_by_step,
 )
 from tpu_magic.upstream.keras_trainer import assert_compiled, in_metrics_order
 
-_validating: ContextVar["OwnValidation | None"] = ContextVar("validating", default=None)
 
+@dataclass
+class Validation:
+    """The validation of a `fit`.
 
-class OwnValidation:
-    """The validation of a `fit` through the model's own `evaluate`, which may prepare the rows.
-
-    So it gets them as the user gave them, and `feed` reads them only if it passes them on.
+    A model's own `evaluate` may prepare the rows. So it gets `arguments` as the user gave them,
+    and `feed` reads them only if it passes them on.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        engine: FitEngine,
-        arguments: dict[str, Any],
-        feed: Callable[[], Batches],
-    ) -> None:
-        self.model, self.feed = model, feed
-        self.passes: Passes | None = None
-        self._engine, self._arguments = engine, arguments
-        self._callbacks: Any = None
+    model: keras.Model
+    arguments: dict[str, Any]
+    feed: Callable[[], Batches]
+    is_own: bool
 
-    def run(self, callbacks: Any) -> Logs:
-        token = _validating.set(self)
+    @property
+    def feeds(self) -> dict[Phase, Batches]:
+        return {} if self.is_own else {"test": self.feed()}
+
+    def run(self, passes: Passes) -> Logs:
+        logs = self._own_evaluate(passes) if self.is_own else passes.score()
+        return {f"val_{name}": value for name, value in logs.items()}
+
+    def run_unseen(self, engine: FitEngine) -> Logs:
+        """One more pass, of which no callback hears."""
+        if not all(feed.can_start_again for feed in self.feeds.values()):
+            return {}
+        return self.run(Passes(self.model, engine, self.feeds, callback_list(None, self.model, 0)))
+
+    def _own_evaluate(self, passes: Passes) -> Logs:
+        token = _validating.set((self, passes))
         try:
-            return self.model.evaluate(
-                **self._arguments,
-                callbacks=callbacks,
-                return_dict=True,
-                _use_cached_eval_dataset=True,
-            )
+            options = {"return_dict": True, "_use_cached_eval_dataset": True}
+            return self.model.evaluate(**self.arguments, callbacks=passes.callbacks, **options)
         finally:
             _validating.reset(token)
 
-    def passes_over(self, feed: Batches, callbacks: Any, verbose: Any) -> Passes:
-        """The last epoch's where they can serve, so that the step is traced once, as in Keras."""
-        if not (self.passes and callbacks is self._callbacks and self.passes.take("test", feed)):
-            self._callbacks = callbacks
-            callbacks = callback_list(callbacks, self.model, verbose, feed.steps)
-            self.passes = Passes(
-                self.model, self._engine, {"test": feed}, callbacks, is_watched=True
-            )
-        return self.passes
+
+_validating: ContextVar[tuple[Validation, Passes] | None] = ContextVar("validating", default=None)
 
 
 def evaluate(
@@ -85,9 +81,9 @@ def evaluate(
     assert_compiled(model, "evaluate")
     with ExitStack() as stack:
         stack.enter_context(saying_once())
-        validation = _validating.get()
+        validation, passes = _validating.get() or (None, None)
         if validation and validation.model is not model:
-            validation = None
+            validation = passes = None
         if validation and _use_cached_eval_dataset:
             # As in Keras, `fit` validates on its own data, whatever a subclass passes on here.
             feed = validation.feed()
@@ -95,28 +91,19 @@ def evaluate(
             source = feeds.read_input(scope, model, x, y, sample_weight)
             feed = stack.enter_context(closing(feeds.scoring_feed(source, batch_size, steps)))
         stack.enter_context(steps_fed_as_in_keras(model, {"test": feed}))
-        if validation:
-            passes = validation.passes_over(feed, callbacks, verbose)
+        if passes:
+            callbacks = callback_list(callbacks, model, verbose, feed.steps)
+            stack.enter_context(passes.evaluating(feed, callbacks))
         else:
             engine = scope.engine_for(model)
             stack.enter_context(engine.session())
             engine.build(feed.sample())
             callbacks = callback_list(callbacks, model, verbose, feed.steps)
             passes = Passes(model, engine, {"test": feed}, callbacks)
-        logs = score(model, passes)
+        logs = passes.score()
     if not validation:
         logs = current_context().observer.on_scores(logs)
     return logs if return_dict else in_metrics_order(model, logs)
-
-
-def score(model: Any, passes: Passes) -> Logs:
-    model.make_test_function()
-    if getattr(model, "stop_evaluating", True):  # Setting an attribute of a model is slow.
-        model.stop_evaluating = False
-    passes.callbacks.on_test_begin()
-    logs = plain(passes.run("test"))
-    passes.callbacks.on_test_end(logs)
-    return logs
 
 
 def predict(

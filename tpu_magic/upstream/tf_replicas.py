@@ -15,16 +15,17 @@ LOSS_SCALING = PrivateName(_LOSS, "scale_loss_for_distribution")
 LOSS_UNSCALING = PrivateName(_LOSS, "unscale_loss_for_distribution")
 LOSS_REDUCTION = PrivateName(_LOSS, "reduce_values")
 LOSS_MASKING = PrivateName(_LOSS, "apply_mask")
+SUM_OF_GRADIENTS = PrivateName("keras.Optimizer", "_all_reduce_sum_gradients")
 _OPTIMIZERS = "keras.src.optimizers.base_optimizer"
 _OPTIMIZERS_BACKEND = PrivateName(_OPTIMIZERS, "backend")
-_SUM_OF_GRADIENTS = PrivateName("keras.Optimizer", "_all_reduce_sum_gradients")
 _MEETS = PrivateName("tensorflow.distribute.StrategyExtended", "_use_merge_call")
 
 
-def wrapping(function: PrivateName, wrap: Wrap) -> AbstractContextManager[None]:
-    """Wrap one of the loss functions above for a block."""
-    function.get()
-    return wrapped(import_module(function.home), function.name, wrap)
+def wrapping(function: PrivateName, wrap: Wrap, owner: Any = None) -> AbstractContextManager[None]:
+    """Wrap one of the functions above for a block. A method needs its class as `owner`."""
+    owner = owner or import_module(function.home)
+    function.of(owner)
+    return wrapped(owner, function.name, wrap)
 
 
 def wrapping_optimizers_ops(wrap: Wrap) -> AbstractContextManager[None]:
@@ -32,11 +33,6 @@ def wrapping_optimizers_ops(wrap: Wrap) -> AbstractContextManager[None]:
     _OPTIMIZERS_BACKEND.get()
     module = import_module(_OPTIMIZERS)
     return wrapped(module, "ops" if hasattr(module, "ops") else _OPTIMIZERS_BACKEND.name, wrap)
-
-
-def wrapping_sum_of_gradients(optimizer_class: type, wrap: Wrap) -> AbstractContextManager[None]:
-    _SUM_OF_GRADIENTS.of(optimizer_class)
-    return wrapped(optimizer_class, _SUM_OF_GRADIENTS.name, wrap)
 
 
 def replicas_meet(strategy: Any) -> bool:

@@ -152,7 +152,7 @@ def _weighing_gradients(weight: Callable[[], Any]) -> Iterator[Patch]:
     yield wrapped(keras.Optimizer, "apply", summing_first)
     # So that an overflow on any replica makes all of them skip the step.
     yield wrapped(keras.optimizers.LossScaleOptimizer, "apply", summing_first)
-    yield tf_replicas.wrapping_sum_of_gradients(keras.Optimizer, _without_summing)
+    yield tf_replicas.wrapping(tf_replicas.SUM_OF_GRADIENTS, _without_summing, keras.Optimizer)
 
 
 def _without_summing(_: Any) -> Any:
