@@ -17,9 +17,8 @@ from numpy.typing import NDArray
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.arrays import as_arrays, is_sparse, slabs
 from tpu_magic.data.columns import Columns, rises
-from tpu_magic.data.device_types import device_dtype, for_device
+from tpu_magic.data.device_types import device_dtype, for_device, refuse_wrapping
 from tpu_magic.data.digest import digest_of
-from tpu_magic.data.inspection import refuse_wrapping
 
 _COMPARED_ROWS = 128
 
