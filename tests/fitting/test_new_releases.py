@@ -8,12 +8,12 @@ import pytest
 from support.fitting import assert_close, classifier, on, outcome, rows_of
 
 from tpu_magic.common.process import process_state
-from tpu_magic.fitting import loops, scoring
+from tpu_magic.fitting import loops
 from tpu_magic.fitting.engine import all_variables
 from tpu_magic.fitting.model_key import model_key
 
 X, Y, _ = rows_of(48)
-OURS = {"fit": loops.fit, "evaluate": scoring.evaluate, "predict": scoring.predict}
+OURS = {"fit": loops.fit, "evaluate": loops.evaluate, "predict": loops.predict}
 
 
 @pytest.fixture(autouse=True)

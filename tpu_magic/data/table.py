@@ -16,6 +16,7 @@ from tpu_magic.common.notices import notify
 from tpu_magic.data.arrays import (
     as_arrays,
     count_rows,
+    dense,
     leaves,
     map_leaves,
     named_leaves,
@@ -96,6 +97,23 @@ def pack(x: Any, y: Any = None, weights: Any = None) -> Batch:
     if weights is not None:
         return x, y, weights
     return (x,) if y is None else (x, y)
+
+
+def with_class_weights(batch: Batch, class_weight: Mapping[Any, float]) -> Batch:
+    """`batch` with each row weighted by its class, which is read from y as Keras reads it."""
+    x, y, weights = (*batch, None, None)[:3]
+    if weights is not None:
+        raise TpuMagicError("Both `class_weight` and sample weights are given. Pass one of them.")
+    if len(leaves(y)) != 1:
+        raise TpuMagicError("`class_weight` needs exactly one target. Pass `sample_weight`.")
+    labels = dense(leaves(y)[0])
+    if labels.ndim > 1:
+        labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(axis=-1)
+    classes, places = np.unique(np.round(labels.astype("float64")), return_inverse=True)
+    by_class = np.array(
+        [class_weight.get(int(c), 1.0) for c in classes], device_dtype(np.dtype(float))
+    )
+    return x, y, by_class[places].reshape(labels.shape)
 
 
 def _folded(array: Any) -> Any:

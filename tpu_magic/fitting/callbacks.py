@@ -1,12 +1,14 @@
 """The callbacks of a call, and what they may do."""
 
-from collections.abc import Iterable
+import dis
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
+from types import FunctionType
 from typing import Any
 
 import keras
 
 from tpu_magic.fitting.context import current_context
-from tpu_magic.fitting.idle_hooks import does_nothing
 from tpu_magic.upstream.keras_training import profiles_batches
 
 _BATCH_HOOKS = {
@@ -16,6 +18,11 @@ _BATCH_HOOKS = {
 }
 _SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
 _CALLING_FUNCTIONS = (keras.callbacks.LambdaCallback, keras.callbacks.LearningRateScheduler)
+
+_PADDING = {"RESUME", "NOP", "PUSH_NULL", "PRECALL", "KW_NAMES", "COPY_FREE_VARS", "POP_TOP"}
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_PLAIN = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "RETURN_VALUE", "RETURN_CONST")
+_MOST_FORWARDS = 4
 
 
 def as_list(callbacks: Any) -> list[Any]:
@@ -64,7 +71,7 @@ def batch_callback(callbacks: Iterable[Any], phase: str) -> Any:
         for hook in _BATCH_HOOKS[phase]:
             method = getattr(callback, hook)
             function = getattr(method, "__func__", None)
-            if not (any(function is getattr(kind, hook) for kind in idle) or does_nothing(method)):
+            if not (any(function is getattr(kind, hook) for kind in idle) or _does_nothing(method)):
                 return callback
     return None
 
@@ -89,3 +96,32 @@ def runs_users_code(callback: Any) -> bool:
         or isinstance(callback, _CALLING_FUNCTIONS)
         or any(name.startswith("on_") for name in vars(callback))
     )
+
+
+def _does_nothing(hook: Any, forwards: int = 0) -> bool:
+    """Whether its body is empty, or only calls a hook that does nothing, as KerasTuner's do.
+
+    That is told from its bytecode, because source text may be out of date.
+    """
+    function = getattr(hook, "__func__", hook)
+    if not isinstance(function, FunctionType) or forwards > _MOST_FORWARDS:
+        return False
+    steps = [step for step in dis.get_instructions(function) if step.opname not in _PADDING]
+    if all(step.opname.startswith(_PLAIN) for step in steps):
+        return True
+    callee, rest = _callee(hook, steps)
+    work = [step.opname for step in rest if not step.opname.startswith(_PLAIN + _ATTRIBUTES)]
+    return work in (["CALL"], ["CALL_KW"]) and _does_nothing(callee, forwards + 1)
+
+
+def _callee(hook: Any, steps: Sequence[dis.Instruction]) -> tuple[Any, Sequence[dis.Instruction]]:
+    """The `self.a.on_b` that a method starts with, and the steps after it."""
+    owner = getattr(hook, "__self__", None)
+    path = [step.argval for step in takewhile(lambda step: step.opname in _ATTRIBUTES, steps[1:])]
+    starts_at_self = steps[0].opname.startswith("LOAD_FAST") and steps[0].arg == 0
+    # Any other name may be a variable that gets another function during the fit.
+    if owner is None or not (starts_at_self and path and path[-1].startswith("on_")):
+        return None, ()
+    for name in path:
+        owner = getattr(owner, name, None)
+    return owner, steps[1 + len(path) :]

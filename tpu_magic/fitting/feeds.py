@@ -1,22 +1,26 @@
 """From the data arguments of `fit`, `evaluate` and `predict` to feeds, before any work starts."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import keras
+import numpy as np
 
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
+from tpu_magic.data.arrays import leaves, nested_like
 from tpu_magic.data.batches import Batches
+from tpu_magic.data.device_types import device_dtype, has_nan, refuse_wrapping
 from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.streams import Stream, open_stream
-from tpu_magic.data.table import PARTS, Table
+from tpu_magic.data.table import PARTS, Table, pack, with_class_weights
 from tpu_magic.fitting.engine import FitScope
 from tpu_magic.fitting.stream_batches import StreamBatches
 from tpu_magic.fitting.table_batches import TableBatches
-from tpu_magic.fitting.tables import read_table, with_class_weights
+from tpu_magic.upstream.keras_trainer import all_layers
 
 if TYPE_CHECKING:  # It imports TensorFlow.
     from tpu_magic.fitting.preprocessing import Prepared
@@ -163,3 +167,51 @@ def _step_count(name: str, steps: Any) -> int | None:
         notify(f"keras.config.max_steps_per_epoch limits `{name}` to {limit}.")
         return int(limit)
     return count
+
+
+def read_table(model: Any, named: Mapping[str, Any]) -> Table:
+    """Check x, y and the sample weights, given in that order under their arguments' names."""
+    table = Table.read(named, text=_takes_text(model))
+    for name, array in table.named_arrays():
+        refuse_wrapping(array, name, device_dtype(array.dtype))
+    x, y, weights = (*table.arrays, None, None)[:3]
+    _refuse_narrow_inputs(model, x, table.names[0])
+    if _has_sparse_loss(model) and len(leaves(y)) == 1 and has_nan(leaves(y)[0]):
+        raise TpuMagicError(
+            f"`{table.names[1]}` contains NaN, which a sparse categorical loss would take for a "
+            "class. Remove those rows, or fill in a number and pass that as its `ignore_class`."
+        )
+    if weights is not None and not keras.tree.is_nested(weights) and keras.tree.is_nested(y):
+        weights = nested_like(y, itertools.repeat(weights))
+    arrays = pack(x, y, weights)
+    if keras.config.backend() == "tensorflow":  # As Keras does, since tf.data cannot hold lists.
+        arrays = keras.tree.lists_to_tuples(arrays)
+    return Table(arrays, table.rows, table.names)
+
+
+def _has_sparse_loss(model: Any) -> bool:
+    loss = getattr(model, "loss", None)
+    if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
+        return True
+    return getattr(loss, "__name__", loss) == "sparse_categorical_crossentropy"
+
+
+def _takes_text(model: Any) -> bool:
+    if keras.config.backend() != "tensorflow":
+        return False
+    if any(tensor.dtype == "string" for tensor in getattr(model, "inputs", None) or ()):
+        return True
+    kinds = keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.Hashing
+    return any(isinstance(layer, kinds) for layer in all_layers(model))
+
+
+def _refuse_narrow_inputs(model: Any, x: Any, name: str) -> None:
+    """A graph model casts `x` to the types of its `keras.Input`s, without a look at the values."""
+    inputs = {tensor.name: tensor for tensor in getattr(model, "inputs", None) or ()}
+    if isinstance(x, Mapping) and inputs.keys() <= x.keys():
+        x = [x[key] for key in inputs]
+    arrays = keras.tree.flatten(x)
+    if len(arrays) == len(inputs):
+        for array, tensor in zip(arrays, inputs.values(), strict=True):
+            if array is not None and "int" in tensor.dtype:
+                refuse_wrapping(array, name, np.dtype(tensor.dtype), "model input")

@@ -12,17 +12,17 @@ import keras
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import wrapped
 from tpu_magic.common.words import counted
-from tpu_magic.data.table import PARTS
-from tpu_magic.fitting import ignored_decay, layer_metrics, loops, scoring, short_batches
+from tpu_magic.data.table import PARTS, with_class_weights
+from tpu_magic.fitting import ignored_decay, layer_metrics, loops, short_batches
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import FitScope
-from tpu_magic.fitting.tables import read_table, with_class_weights
+from tpu_magic.fitting.feeds import read_table
 from tpu_magic.upstream.keras_trainer import assert_compiled
 
 _METHODS: dict[str, Callable[..., Any]] = {
     "fit": loops.fit,
-    "evaluate": scoring.evaluate,
-    "predict": scoring.predict,
+    "evaluate": loops.evaluate,
+    "predict": loops.predict,
 }
 _ON_BATCH = {"train_on_batch": "train", "test_on_batch": "test", "predict_on_batch": "predict"}
 _open_scopes: list[FitScope] = []

@@ -16,9 +16,8 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.arrays import leaves, map_leaves, named_leaves, nested_like, rows_of
 from tpu_magic.data.batches import Batches, Block, Chunk, Source, steps_in_a_chunk
 from tpu_magic.data.streams import Stream
-from tpu_magic.data.table import Batch, Table
+from tpu_magic.data.table import Batch, Table, with_class_weights
 from tpu_magic.fitting.context import current_context
-from tpu_magic.fitting.tables import with_class_weights
 
 Item = TypeVar("Item")
 

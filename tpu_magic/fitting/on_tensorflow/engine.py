@@ -1,11 +1,13 @@
 """The ordinary path on TensorFlow: Keras's own step functions."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -13,11 +15,19 @@ from tpu_magic.data.arrays import leaves, map_leaves, rows_of
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.building import build
-from tpu_magic.fitting.engine import CompiledPasses, FitScope, Logs, Phase, final_logs, overrides
+from tpu_magic.fitting.engine import (
+    CompiledPasses,
+    FitScope,
+    Logs,
+    Phase,
+    all_variables,
+    final_logs,
+    overrides,
+)
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
-from tpu_magic.fitting.on_tensorflow.moving import move_to_devices
 from tpu_magic.fitting.on_tensorflow.replicas import per_replica, through_run_step
 from tpu_magic.fitting.on_tensorflow.splitting import Splitting
+from tpu_magic.upstream import keras_placement
 
 
 class TensorFlowEngine:
@@ -28,7 +38,7 @@ class TensorFlowEngine:
         self._strategy = scope.strategy
         self._has_trained = False
         self.steps_per_call = model.steps_per_execution
-        move_to_devices(model, self._strategy)
+        _move_to_devices(model, self._strategy)
 
     def session(self) -> AbstractContextManager[None]:
         return _without_retracing_logs()
@@ -119,3 +129,57 @@ def _without_retracing_logs() -> Iterator[None]:
         yield
     finally:
         tf.get_logger().removeFilter(worth_showing)
+
+
+def _move_to_devices(model: Any, strategy: Any) -> None:
+    """Adopt what was made outside the scope: each replica gets a copy of its variables."""
+    outsiders = {
+        id(variable): variable
+        for variable in all_variables(model)
+        if not strategy.extended.variable_created_in_scope(variable.value)
+    }
+    if outsiders:
+        moves = [(variable.value, _moved(variable)) for variable in outsiders.values()]
+        # Other models may share the variables, and their graphs would read the old ones.
+        for other in [item for item in gc.get_objects() if issubclass(type(item), keras.Model)]:
+            variables = getattr(other, "variables", ())  # Its `__init__` may have failed.
+            if other is model or any(id(variable) in outsiders for variable in variables):
+                _forget_graphs(other)
+                _rename_variables(other, moves)
+        for optimizer in _optimizers(model):
+            keras_placement.set_optimizer_strategy(optimizer, strategy)
+    if model.distribute_strategy is not strategy or outsiders:
+        keras_placement.set_model_strategy(model, strategy)
+        _forget_graphs(model)
+
+
+def _moved(variable: Any) -> Any:
+    old = variable.value
+    value = tf.convert_to_tensor(old.numpy(), old.dtype)
+    new = tf.Variable(
+        value,
+        trainable=old.trainable,
+        name=variable.name,
+        synchronization=old.synchronization,
+        aggregation=old.aggregation,
+    )
+    new.assign(value)  # A variable that is read as a sum over the replicas shares the value out.
+    keras_placement.set_storage(variable, new)
+    return new
+
+
+def _forget_graphs(model: Any) -> None:
+    model.train_function = model.test_function = model.predict_function = None
+
+
+def _rename_variables(model: Any, moves: list[tuple[Any, Any]]) -> None:
+    for optimizer in _optimizers(model):
+        if optimizer.built:
+            key = partial(keras_placement.optimizer_key, optimizer)
+            keras_placement.rename_keys(optimizer, {key(old): key(new) for old, new in moves})
+
+
+def _optimizers(model: Any) -> list[Any]:
+    """Also those of a GAN, and the one inside a LossScaleOptimizer."""
+    own = [value for value in vars(model).values() if isinstance(value, keras.Optimizer)]
+    return own + [each.inner_optimizer for each in own if hasattr(each, "inner_optimizer")]
