@@ -9,13 +9,13 @@ from tpu_magic.fitting.context import current_context
 from tpu_magic.upstream import keras_trainer
 
 
-def build(model: Any, batch: Batch) -> None:
+def build(model: keras.Model, batch: Batch) -> None:
     if current_context().fast:
         _build_from_known_output(model, batch)
     keras_trainer.build_symbolically(model, batch)
 
 
-def _build_from_known_output(model: Any, batch: Batch) -> None:
+def _build_from_known_output(model: keras.Model, batch: Batch) -> None:
     """Keras traces the model, its loss and its metrics to learn a shape that a graph model knows.
 
     Those traces take as long as the training of a small trial.
@@ -36,7 +36,7 @@ def _build_from_known_output(model: Any, batch: Batch) -> None:
         loss.build(y_true, y_pred)
 
 
-def _only_output(model: Any) -> Any:
+def _only_output(model: keras.Model) -> Any:
     """The symbolic output of a model that is nothing but a graph, if it has one of known shape."""
     graph = keras_trainer.graph_of(model)
     if graph is None or vars(model).keys() & {"call", "compute_loss", "compute_metrics"}:

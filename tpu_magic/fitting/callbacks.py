@@ -33,7 +33,7 @@ def as_list(callbacks: Any) -> list[Any]:
 
 def callback_list(
     callbacks: Any,
-    model: Any,
+    model: keras.Model,
     verbose: Any,
     steps: int | None = None,
     epochs: int = 1,

@@ -34,7 +34,7 @@ class FitScope:
     thread: int = field(default_factory=threading.get_ident)
     told_of_threads: bool = False
 
-    def engine_for(self, model: Any) -> "FitEngine":
+    def engine_for(self, model: keras.Model) -> "FitEngine":
         return self.engine_type(model, self)
 
     @property
@@ -95,13 +95,13 @@ class FitEngine(Protocol):
         """What `method`, Keras's own `{phase}_on_batch`, gives. It needs no session."""
 
 
-def final_logs(model: Any, logs: Logs) -> Logs:
+def final_logs(model: keras.Model, logs: Logs) -> Logs:
     """The model's metrics, unless its own step logs something else: then the last step's logs."""
     results = model.get_metrics_result()
     return results if isinstance(logs, dict) and logs.keys() == results.keys() else logs
 
 
-def all_variables(model: Any) -> list[Any]:
+def all_variables(model: keras.Model) -> list[Any]:
     """Those of the model, its optimizer and its metrics, in the order of a training step's."""
     optimizer = getattr(model, "optimizer", None)
     return [
@@ -112,5 +112,5 @@ def all_variables(model: Any) -> list[Any]:
     ]
 
 
-def overrides(model: Any, method: str) -> bool:
+def overrides(model: keras.Model, method: str) -> bool:
     return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)

@@ -48,7 +48,7 @@ def validation_parts(validation_data: Any) -> tuple[Any, ...]:
     return (*parts, None, None)[:3]
 
 
-def read_input(scope: FitScope, model: Any, *parts: Any, name: str = "x") -> Input:
+def read_input(scope: FitScope, model: keras.Model, *parts: Any, name: str = "x") -> Input:
     """Check x, y and the sample weights, or the parts of the argument `name`."""
     x, names = parts[0], PARTS if name == "x" else [f"{name}[{place}]" for place in range(3)]
     named = dict(zip(names, parts, strict=False))
@@ -74,7 +74,7 @@ def read_input(scope: FitScope, model: Any, *parts: Any, name: str = "x") -> Inp
     return Input(x, name)
 
 
-def prepared_validation(model: Any, training: Input, validation_data: Any) -> Input | None:
+def prepared_validation(model: keras.Model, training: Input, validation_data: Any) -> Input | None:
     """The rows that the model's own `evaluate` would score, where that is known without it."""
     if training.prepared is None or not is_tf_dataset(validation_data):
         return None
@@ -138,7 +138,7 @@ def scoring_feed(
     return StreamBatches(stream, steps, passes)
 
 
-def _prepared_input(model: Any, prepared: "Prepared", name: str) -> Input:
+def _prepared_input(model: keras.Model, prepared: "Prepared", name: str) -> Input:
     named = zip((f"prepared {part} of {name}" for part in PARTS), prepared.parts, strict=True)
     return Input(read_table(model, dict(named)), name, prepared)
 
@@ -169,7 +169,7 @@ def _step_count(name: str, steps: Any) -> int | None:
     return count
 
 
-def read_table(model: Any, named: Mapping[str, Any]) -> Table:
+def read_table(model: keras.Model, named: Mapping[str, Any]) -> Table:
     """Check x, y and the sample weights, given in that order under their arguments' names."""
     table = Table.read(named, text=_takes_text(model))
     for name, array in table.named_arrays():
@@ -189,14 +189,14 @@ def read_table(model: Any, named: Mapping[str, Any]) -> Table:
     return Table(arrays, table.rows, table.names)
 
 
-def _has_sparse_loss(model: Any) -> bool:
+def _has_sparse_loss(model: keras.Model) -> bool:
     loss = getattr(model, "loss", None)
     if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
         return True
     return getattr(loss, "__name__", loss) == "sparse_categorical_crossentropy"
 
 
-def _takes_text(model: Any) -> bool:
+def _takes_text(model: keras.Model) -> bool:
     if keras.config.backend() != "tensorflow":
         return False
     if any(tensor.dtype == "string" for tensor in getattr(model, "inputs", None) or ()):
@@ -205,7 +205,7 @@ def _takes_text(model: Any) -> bool:
     return any(isinstance(layer, kinds) for layer in all_layers(model))
 
 
-def _refuse_narrow_inputs(model: Any, x: Any, name: str) -> None:
+def _refuse_narrow_inputs(model: keras.Model, x: Any, name: str) -> None:
     """A graph model casts `x` to the types of its `keras.Input`s, without a look at the values."""
     inputs = {tensor.name: tensor for tensor in getattr(model, "inputs", None) or ()}
     if isinstance(x, Mapping) and inputs.keys() <= x.keys():

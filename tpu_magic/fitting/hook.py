@@ -58,7 +58,7 @@ def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     names = list(inspect.signature(original).parameters)[1:]
 
     @functools.wraps(original)
-    def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def method(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         scopes = _open_scopes[::-1]
         for scope in scopes:
             if scope.thread == threading.get_ident():
@@ -73,7 +73,12 @@ def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _on_batch(
-    phase: str, original: Callable[..., Any], scope: FitScope, model: Any, *args: Any, **kwargs: Any
+    phase: str,
+    original: Callable[..., Any],
+    scope: FitScope,
+    model: keras.Model,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """`train_on_batch` and its relatives: one batch, of any size, as it is.
 

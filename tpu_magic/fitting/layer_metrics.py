@@ -24,7 +24,7 @@ def kept() -> AbstractContextManager[None]:
 
 def _keeping(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
-    def forward_pass(model: Any, *arguments: Any, **options: Any) -> Any:
+    def forward_pass(model: keras.Model, *arguments: Any, **options: Any) -> Any:
         if len(arguments) < 3 or not _has_own_metrics(model):
             return original(model, *arguments, **options)
         variables, values, call = model.metrics_variables, list(arguments[2]), model.call
@@ -44,6 +44,6 @@ def _keeping(original: Callable[..., Any]) -> Callable[..., Any]:
     return forward_pass
 
 
-def _has_own_metrics(model: Any) -> bool:
+def _has_own_metrics(model: keras.Model) -> bool:
     """As a layer, a model lists the metrics in its attributes, and not those of `compile`."""
     return bool(keras.Layer.metrics.fget(model))

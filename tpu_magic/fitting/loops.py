@@ -33,7 +33,7 @@ from tpu_magic.upstream.keras_trainer import assert_compiled, in_metrics_order, 
 
 def fit(
     scope: FitScope,
-    model: Any,
+    model: keras.Model,
     x: Any = None,
     y: Any = None,
     batch_size: Any = None,
@@ -125,7 +125,7 @@ def fit(
 
 
 def _train(
-    model: Any,
+    model: keras.Model,
     passes: Passes,
     training: Batches,
     validate: Callable[[int], Logs],
@@ -226,7 +226,7 @@ _validating: ContextVar[tuple[Validation, Passes] | None] = ContextVar("validati
 
 def evaluate(
     scope: FitScope,
-    model: Any,
+    model: keras.Model,
     x: Any = None,
     y: Any = None,
     batch_size: Any = None,
@@ -267,7 +267,7 @@ def evaluate(
 
 def predict(
     scope: FitScope,
-    model: Any,
+    model: keras.Model,
     x: Any,
     batch_size: Any = None,
     verbose: Any = "auto",
@@ -288,7 +288,7 @@ def predict(
     return _joined(outputs)
 
 
-def _outputs(model: Any, engine: FitEngine, feed: Batches, callbacks: Any) -> list[Any]:
+def _outputs(model: keras.Model, engine: FitEngine, feed: Batches, callbacks: Any) -> list[Any]:
     """From the fast path, which computes ahead, unless that could be told from Keras's way."""
     is_exact = not (
         model.stop_predicting or why_step_by_step(model, "predict", callbacks.callbacks)
@@ -312,7 +312,7 @@ def _outputs(model: Any, engine: FitEngine, feed: Batches, callbacks: Any) -> li
 
 
 def _predict_step_by_step(
-    model: Any, engine: FitEngine, feed: Batches, callbacks: Any
+    model: keras.Model, engine: FitEngine, feed: Batches, callbacks: Any
 ) -> list[Any]:
     outputs = []
     batches = feed.batches()

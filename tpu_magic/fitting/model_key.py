@@ -61,7 +61,7 @@ class _Opaque(Exception):
     """The walk met something whose behaviour it cannot know."""
 
 
-def model_key(model: Any, variables: Sequence[Any]) -> Hashable | None:
+def model_key(model: keras.Model, variables: Sequence[Any]) -> Hashable | None:
     """Equal for models that trace alike; None if only a trace can tell.
 
     `variables` are all of those that the step takes as inputs, in the step's order.

@@ -30,7 +30,7 @@ class Passes:
 
     def __init__(
         self,
-        model: Any,
+        model: keras.Model,
         engine: FitEngine,
         feeds: dict[Phase, Batches],
         callbacks: Any,
@@ -161,7 +161,7 @@ class Passes:
         return reason or self._engine.obstacle(self._feeds[phase])
 
 
-def why_step_by_step(model: Any, phase: str, callbacks: list[Any]) -> str | None:
+def why_step_by_step(model: keras.Model, phase: str, callbacks: list[Any]) -> str | None:
     """Why the fast path cannot be exact on any backend, if so."""
     if not current_context().fast:
         return "fast=False"
@@ -188,7 +188,7 @@ def untraceable_notice(failure: Untraceable) -> str:
 
 
 @contextmanager
-def steps_fed_as_in_keras(model: Any, feeds: dict[Any, Batches]) -> Iterator[None]:
+def steps_fed_as_in_keras(model: keras.Model, feeds: dict[Any, Batches]) -> Iterator[None]:
     """Our batches are always tuples. Give a model's own step `x` alone where Keras would."""
 
     def unwrapping(step: Callable[..., Any]) -> Callable[..., Any]:

@@ -63,7 +63,7 @@ class Prepared(NamedTuple):
     preparation: Preparation
 
 
-def prepared_rows(model: Any, dataset: Any) -> Prepared | None:
+def prepared_rows(model: keras.Model, dataset: Any) -> Prepared | None:
     """What the dataset gives in each epoch. None if it must be read as a stream."""
     if not hasattr(model, "preprocess_samples") or tf_pipelines.name_of(dataset) is not None:
         return None
@@ -76,7 +76,7 @@ def prepared_rows(model: Any, dataset: Any) -> Prepared | None:
     return preparation.rows(batched, dataset) if preparation else None
 
 
-def evaluates_as_it_fits(model: Any) -> bool:
+def evaluates_as_it_fits(model: keras.Model) -> bool:
     """Whether its own `evaluate` only maps `preprocess_samples` over the rows, as KerasHub's."""
     return model.evaluate.__module__.startswith("keras_hub.") and is_tested("keras_hub")
 
@@ -92,7 +92,7 @@ def _is_dense(dataset: Any) -> bool:
     return all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(dataset.element_spec))
 
 
-def _preparation(model: Any, mapped: Any) -> Preparation | None:
+def _preparation(model: keras.Model, mapped: Any) -> Preparation | None:
     """None if it draws random numbers, calls Python, or reads a variable or a file."""
     graph, is_stock = tf_pipelines.mapped_graph(mapped), _is_stock(model)
     if not all(is_stock and kind.startswith(_VOCABULARIES) for kind in impure_operations(graph)):
@@ -106,7 +106,7 @@ def _preparation(model: Any, mapped: Any) -> Preparation | None:
     return Preparation(key, model.preprocess_samples, layout)
 
 
-def _is_stock(model: Any) -> bool:
+def _is_stock(model: keras.Model) -> bool:
     """Whether only the libraries' own code prepares the rows."""
     preprocessor = getattr(model, "preprocessor", None)
     if preprocessor is not None and not isinstance(preprocessor, keras.Layer):

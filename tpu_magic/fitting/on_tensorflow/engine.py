@@ -33,7 +33,7 @@ from tpu_magic.upstream import keras_placement
 class TensorFlowEngine:
     """The replicas split a batch where that is exact. Otherwise each computes all of it."""
 
-    def __init__(self, model: Any, scope: FitScope) -> None:
+    def __init__(self, model: keras.Model, scope: FitScope) -> None:
         self._model = model
         self._strategy = scope.strategy
         self._has_trained = False
@@ -131,7 +131,7 @@ def _without_retracing_logs() -> Iterator[None]:
         tf.get_logger().removeFilter(worth_showing)
 
 
-def _move_to_devices(model: Any, strategy: Any) -> None:
+def _move_to_devices(model: keras.Model, strategy: Any) -> None:
     """Adopt what was made outside the scope: each replica gets a copy of its variables."""
     outsiders = {
         id(variable): variable
@@ -168,18 +168,18 @@ def _moved(variable: Any) -> Any:
     return new
 
 
-def _forget_graphs(model: Any) -> None:
+def _forget_graphs(model: keras.Model) -> None:
     model.train_function = model.test_function = model.predict_function = None
 
 
-def _rename_variables(model: Any, moves: list[tuple[Any, Any]]) -> None:
+def _rename_variables(model: keras.Model, moves: list[tuple[Any, Any]]) -> None:
     for optimizer in _optimizers(model):
         if optimizer.built:
             key = partial(keras_placement.optimizer_key, optimizer)
             keras_placement.rename_keys(optimizer, {key(old): key(new) for old, new in moves})
 
 
-def _optimizers(model: Any) -> list[Any]:
+def _optimizers(model: keras.Model) -> list[Any]:
     """Also those of a GAN, and the one inside a LossScaleOptimizer."""
     own = [value for value in vars(model).values() if isinstance(value, keras.Optimizer)]
     return own + [each.inner_optimizer for each in own if hasattr(each, "inner_optimizer")]

@@ -42,7 +42,7 @@ def per_replica(strategy: Any, batch: Batch, split: bool) -> Any:
 
 
 def run_step(
-    model: Any, strategy: Any, split: bool, step: Callable[..., Any], args: tuple[Any, ...]
+    model: keras.Model, strategy: Any, split: bool, step: Callable[..., Any], args: tuple[Any, ...]
 ) -> Any:
     """`strategy.run`, for one step of the model. Of a whole batch there is only one result."""
     run, count = partial(type(strategy).run, strategy), strategy.num_replicas_in_sync
@@ -59,7 +59,9 @@ def run_step(
 
 
 @contextmanager
-def through_run_step(model: Any, strategy: Any, split: bool, *, has_logs: bool) -> Iterator[None]:
+def through_run_step(
+    model: keras.Model, strategy: Any, split: bool, *, has_logs: bool
+) -> Iterator[None]:
     """A block in which Keras's own step functions call `run_step` in place of `strategy.run`."""
 
     def run(step: Callable[..., Any], args: tuple[Any, ...] = ()) -> Any:
@@ -78,7 +80,7 @@ def through_run_step(model: Any, strategy: Any, split: bool, *, has_logs: bool) 
         _run_in_its_place.reset(token)
 
 
-def _alone(model: Any, step: Callable[..., Any], *args: Any) -> Any:
+def _alone(model: keras.Model, step: Callable[..., Any], *args: Any) -> Any:
     """A metric reads as the sum of its replicas. Each gets that sum, and the first keeps it."""
     context = tf.distribute.get_replica_context()
     for variable in _summed(model.metrics_variables):
@@ -104,7 +106,7 @@ def _only_on_first(value: Any) -> Any:
     return tf.where(tf.equal(replica, 0), value, tf.zeros_like(value))
 
 
-def _when_whole(model: Any, strategy: Any) -> Iterator[Patch]:
+def _when_whole(model: keras.Model, strategy: Any) -> Iterator[Patch]:
     count = strategy.num_replicas_in_sync
 
     def replicas(_: Any) -> int:
@@ -122,7 +124,7 @@ def _when_whole(model: Any, strategy: Any) -> Iterator[Patch]:
             yield wrapped(weight, "assign", from_first)
 
 
-def _when_split(model: Any, count: int) -> Iterator[Patch]:
+def _when_split(model: keras.Model, count: int) -> Iterator[Patch]:
     for layer in all_layers(model):
         if isinstance(layer, keras.layers.BatchNormalization):
             yield patched(layer, "synchronized", True)

@@ -32,7 +32,7 @@ _ARITHMETIC = frozenset({"Add", "Multiply", "Subtract", "TrueDivide"})
 class Splitting:
     """The verdicts for one built model."""
 
-    def __init__(self, model: Any, replicas: int) -> None:
+    def __init__(self, model: keras.Model, replicas: int) -> None:
         self._replicas = replicas
         self._obstacle = next(_mixing_parts(model), None) if replicas > 1 else None
 
@@ -55,7 +55,7 @@ class Splitting:
         )
 
 
-def _mixing_parts(model: Any) -> Iterator[str]:
+def _mixing_parts(model: keras.Model) -> Iterator[str]:
     yield from _mixing_among(model, set())
     layers = all_layers(model)
     if any(type(e) is keras.layers.InputLayer and e.batch_shape[0] for e in layers):
