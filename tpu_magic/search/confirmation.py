@@ -206,17 +206,13 @@ def caveat_of(run: StoredRun, ranking: Ranking) -> str | None:
     trials = run.shown_trials()
     if no_winner := why_unranked(trials, ranking) or nearest_miss(trials, ranking):
         return no_winner
-    if run.confirmation is not None:
-        return (
-            "The earlier confirmation no longer counts, as its finalists are no longer the best "
-            "trials. The winner is the search's own: pass `confirm` to confirm it."
-        )
-    if run.has_any("confirmation"):
-        return (
-            "The confirmation did not finish, so the winner is the search's own. Run the scan "
-            "with `confirm` again to go on with it."
-        )
-    return None
+    if not run.confirmation and not run.has_any("confirmation"):
+        return None
+    cause = "no longer counts, as its finalists are no longer the best trials"
+    return (
+        f"The confirmation {cause if run.confirmation else 'did not finish'}, so the winner is the "
+        "search's own. Run the scan with `confirm` to confirm it."
+    )
 
 
 def nearest_miss(trials: Sequence[TrialRecord], ranking: Ranking) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 
 from tpu_magic.search.copies import repeats_are_copies
 from tpu_magic.search.limits import Limits
@@ -48,9 +48,10 @@ class ResumePlan:
         inside = {}
         for number, stored in sorted(run.started.items()):
             point = Point(stored.params, stored.keys)
-            current = space.current(point)  # With this scan's own values for those from disk.
-            if point.key in unclaimed or not (current and limits.admits(current.params)):
-                current = unclaimed.pop(point.key, None)
+            current = unclaimed.pop(point.key, None)
+            own = space.current(point)  # With this scan's own values for those from disk.
+            if current is None and own and limits.admits(own.params):
+                current = own
             if current:
                 run.use_params(number, current.params)
                 inside[number] = current
@@ -71,13 +72,10 @@ class ResumePlan:
         again = {pending.number for pending in self.pending}
         self.reused = [trial for trial in self.known if trial.number not in again]
 
-        taken = run.started.keys()
-        free = count(max(taken, default=-1) + 1)
-        # Numbers below the last stored trial's, whose own trials a kill cut short.
-        self._gaps = [number for number in range(max(taken, default=0)) if number not in taken]
-        for point in unclaimed.values():
-            self.pending.append(Pending(self._gaps.pop(0) if self._gaps else next(free), point))
-        self._next_number = next(free)
+        self._taken = set(run.started)
+        for point, number in zip(unclaimed.values(), self.free_numbers(), strict=False):
+            self.pending.append(Pending(number, point))
+            self._taken.add(number)
 
     @property
     def points(self) -> list[Point]:
@@ -86,15 +84,14 @@ class ResumePlan:
         return reused + [pending.point for pending in self.pending]
 
     def free_numbers(self) -> Iterator[int]:
-        """The gaps first, so that the rows come in the order of an unbroken scan."""
-        yield from self._gaps
-        yield from count(self._next_number)
+        """A kill may leave gaps. Filling them gives the rows the order of an unbroken scan."""
+        return (number for number in count() if number not in self._taken)
 
     def rows(self, to_find: int) -> dict[int, int]:
         """Each trial's row by its number. The two differ where stored trials are left out."""
-        numbers = {trial.number for trial in self.known}
-        numbers.update(pending.number for pending in self.pending)
-        numbers.update(self._gaps[:to_find])
+        numbers = {each.number for each in self.known} | {each.number for each in self.pending}
+        last = max(numbers, default=0)
+        numbers.update(gap for gap in islice(self.free_numbers(), to_find) if gap < last)
         return {number: row for row, number in enumerate(sorted(numbers))}
 
     def again(self, trial: TrialRecord) -> Pending:

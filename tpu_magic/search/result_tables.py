@@ -105,13 +105,7 @@ def _spread_columns(trials: Sequence[TrialRecord]) -> dict[str, str]:
     if not any(trial.is_mean for trial in trials):
         return {}
     metrics = metric_names(trials)
-    columns: dict[str, str] = {}
-    for name in metrics:
-        column = f"{name}_std"
-        while column in metrics or column in columns.values():
-            column = f"spread__{column}"
-        columns[name] = column
-    return columns
+    return {n: f"spread__{n}_std" if f"{n}_std" in metrics else f"{n}_std" for n in metrics}
 
 
 def _scores(rows: list[dict[str, float]], name: str) -> pd.Series:
