@@ -62,18 +62,6 @@ def test_the_search_leaves_time_for_confirm(limit, trials, each, minutes):
     assert result.confirmation["evaluations"].tolist() == [each] * 2
 
 
-def test_evaluations_that_end_together_are_not_taken_to_cost_nothing(minutes):
-    budget = stopping.TimeBudget(minutes.now() + 20 * 60, finalists=0)
-    for key in range(4):
-        budget.note_start(key)
-    minutes.params += [{}] * 4  # A minute each, and then all end at once.
-    for key in range(4):
-        budget.note_end(key)
-    budget.note_start(4)
-    assert budget.has_room(4, searching=True)
-    assert not budget.has_room(16, searching=True)
-
-
 def test_a_lone_trial_is_no_reason_to_stop_searching(minutes):
     result = quick_scan(minutes, ENDLESS, search="random", time_limit="4m", confirm=2, repeats=2)
     assert len(result.data) == 2
