@@ -121,8 +121,7 @@ def test_flags_mirror_the_options():
     parameters = inspect.signature(tpu_magic.scan).parameters.values()
     options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
     not_text = {"x_val", "y_val", "groups", "start_with", "boolean_limit", "performance_target"}
-    assert set(flags.TPU_SCAN) == options - not_text
-    assert list(flags.TPU) == ["emulate"]
+    assert set(flags.of_scan()) == options - not_text
 
 
 def test_magics():

@@ -137,14 +137,20 @@ def test_a_variable_named_tf_is_not_tensorflow():
 def test_names_are_followed_through_imports(source):
     tree, notice = rewrite(source)
     assert ast.unparse(tree.body[-1]) == "None"
-    assert notice.endswith("You can delete line 2.")
+    assert "You can delete line 2." in notice
 
 
 def test_names_are_followed_into_earlier_cells():
     imported = type(
         "TPUStrategyV2", (), {"__module__": "tensorflow.python.distribute.tpu_strategy"}
     )
-    assert rewrite("strategy = Made(r)", Made=imported)[1].endswith("You can delete line 1.")
+    assert "You can delete line 1." in rewrite("strategy = Made(r)", Made=imported)[1]
+
+
+def test_a_check_of_the_address_that_guards_no_boilerplate_stays():
+    check = "size = 1024 if 'COLAB_TPU_ADDR' in os.environ else 32"
+    tree, _ = rewrite(f"s = tf.distribute.TPUStrategy()\n{check}")
+    assert ast.unparse(tree.body[1]) == check
 
 
 def test_a_strategy_outside_the_branches_is_no_fallback():
@@ -155,11 +161,11 @@ def test_a_strategy_outside_the_branches_is_no_fallback():
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("colab 2019", "delete lines 1-4. On line 5, the notebook's `strategy` is all you need."),
+        ("colab 2019", "You can delete lines 1-5."),
         ("in a function", "You can delete lines 2-7."),
-        ("kaggle", "You can delete lines 2, 7-8, with the code that uses `tpu`. On lines 9, 11,"),
-        ("behind a guard", "connected. On lines 1, 4, the notebook's `strategy` is all you need."),
-        ("with", "connected. On line 1, the notebook's `strategy` is all you need."),
+        ("kaggle", "You can delete lines 2, 7-9, 11."),
+        ("behind a guard", "You can delete lines 1, 4."),
+        ("with", "You can delete line 1."),
     ],
 )
 def test_the_notice_names_the_lines(name, advice):

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.once
 
 
 def parse(line):
-    return flags.parse(line, flags.TPU_SCAN, "%%tpu_scan")
+    return flags.parse(line, flags.of_scan(), "%%tpu_scan")
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,7 @@ def parse(line):
         ("--together auto --val-split .2", {"together": "auto", "val_split": 0.2}),
         ("--together=4 --no-save-weights", {"together": 4, "save_weights": False}),
         ("--ignore-changes stamp,log_dir", {"ignore_changes": ["stamp", "log_dir"]}),
+        ("--constraints 'a > 1, b < 20'", {"constraints": ["a > 1", "b < 20"]}),
         ("--ignore-changes --seed 0", {"ignore_changes": True, "seed": 0}),
     ],
 )
@@ -38,17 +39,17 @@ def test_flags_become_keyword_arguments(line, options):
     [
         ("--metrc val_loss", "Did you mean `--metric`"),
         ("--work 2", "Did you mean `--workers`"),
-        ("val_loss", "Its flags are --metric, --direction"),
+        ("val_loss", "Its flags are .*--metric, --direction"),
         ("--emulate 8", "`%tpu --emulate N` in an earlier cell"),
-        ("--metric", "needs a value"),
-        ("--metric --fresh", "needs a value"),
+        ("--metric", "`--metric` takes a text"),
+        ("--metric --fresh", "`--metric` takes a text"),
         ("--workers two", "whole number"),
         ("--fresh=False", "--no-fresh"),
         ("--no-fresh=1", "`--fresh` or `--no-fresh`"),
-        ("--metric=", "needs a value"),
+        ("--metric=", "`--metric` takes a text"),
         ("--keep_models 3", "Did you mean `--keep-models`"),
         ("--together all", "whole number or auto"),
-        ("--ignore-changes a, b", "no flag `b`"),
+        ("--ignore-changes a, b", "and no spaces"),
         ("--ignore-changes a,", "names with commas"),
         ("--help", "has no flag `--help`"),
         ("--fast --no-fast", "twice"),
@@ -76,4 +77,4 @@ def test_every_option_that_can_be_text_has_a_flag():
     parameters = inspect.signature(tpu_magic.scan).parameters.values()
     options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
     objects = {"x_val", "y_val", "groups", "start_with", "boolean_limit", "performance_target"}
-    assert set(flags.TPU_SCAN) == options - objects
+    assert set(flags.of_scan()) == options - objects

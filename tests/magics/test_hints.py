@@ -30,6 +30,11 @@ LEFTOVERS = {
     "keras.layers.Dense(1, batch_input_shape=(1, 1))": "batch_shape=",
     "keras.callbacks.ModelCheckpoint('a.hdf5')": "`.keras`",
     "model.save_weights('a.h5')": "`.weights.h5`",
+    "model.compile('sgd', 'mse'); model.fit(x, x, nb_epoch=1)": "`epochs=`",
+    "model.compile('sgd', 'mse'); model.fit(x, x, workers=2)": "`workers=` belongs to",
+    "keras.callbacks.ModelCheckpoint('a.keras', period=2)": "`save_freq=`",
+    "keras.optimizers.Nadam(schedule_decay=0.1)": "no `schedule_decay=`",
+    "keras.layers.CuDNNLSTM": "`keras.layers.LSTM`",
     "model.reset_states()": "layer.reset_state()",
     "import talos.model.layers": "from talos.utils import hidden_layers",
     "from talos import live": "TrainingPlot",
@@ -46,7 +51,7 @@ def test_the_original_error_leaves_the_scope_with_one_hint(runtime, code, hint):
             model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
             exec(code, {"keras": keras, "model": model, "x": np.ones((runtime.replicas, 1))})
 
-    with pytest.raises((ValueError, AttributeError, KeyError, ImportError)) as caught:
+    with pytest.raises((ValueError, AttributeError, KeyError, ImportError, TypeError)) as caught:
         run()
     (note,) = [note for note in caught.value.__notes__ if note.startswith("Hint: ")]
     assert hint in note
@@ -100,6 +105,7 @@ def test_a_wrapped_error_gets_the_hint_of_its_cause():
     [
         KeyError("val_accuracy"),
         ValueError("lr"),
+        TypeError("build() got an unexpected keyword argument 'lr'"),
         ModuleNotFoundError("No module named 'tensorflow_datasets'"),
         TpuMagicError("No module named 'tensorflow'"),
     ],

@@ -1,5 +1,6 @@
 """One-line hints for errors that old notebooks run into. The error itself is left as it is."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,4 +45,7 @@ def cure_for(error: BaseException) -> str | None:
         text = f"{type(error).__name__}: {error}"
     except Exception:  # A broken `__str__` must not replace the error that the user has to see.
         return None
-    return next(filter(None, (spelling.cure_for_error(text) for spelling in SPELLINGS)), None)
+    for spelling in SPELLINGS:
+        if spelling.error and (match := re.search(spelling.error, text)):
+            return spelling.cure_for(match)
+    return None

@@ -2,78 +2,29 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Use:
-    """One thing that code does: it names something, or passes it an argument.
+class Spelling(NamedTuple):
+    """An old spelling: its cure, with patterns for the error that it causes and for its code.
 
-    `name` is the dotted origin, whatever the code's alias. An unknown start has a "?", and a call's
-    result has "()". So `model.compile(loss="mse")` may be
-    `Use("keras.Sequential().compile", "loss", "mse")`, and `p["a"]` is `Use("?p['a']")`.
-    """
+    `error` is searched for in "ExceptionName: message". `code` must match the whole of one *use*
+    (see `magics/reading.py`), such as "keras.optimizers.Adam(lr=0.1)". "{0}" in the cure is the
+    first group that either pattern has caught:
 
-    name: str
-    argument: str | None = None  # The keyword, or "" for a positional argument.
-    text: str = ""  # A literal that the argument holds, or the known end of its text.
-    is_bare: bool = False  # A variable alone, which spells no path.
-
-
-@dataclass  # Not frozen, because `%autoreload` sets the class of live instances.
-class Code:
-    """A regular expression for each field of a `Use`."""
-
-    name: str
-    argument: str | None = None
-    text: str = ".*"
-
-    def words_in(self, use: Use) -> list[str] | None:
-        """What the groups have caught. None if `use` is something else."""
-        if (self.argument is None) != (use.argument is None):
-            return None
-        words = []
-        patterns = (self.name, self.argument or "", self.text)
-        for pattern, value in zip(patterns, (use.name, use.argument or "", use.text), strict=True):
-            if not (match := re.fullmatch(pattern, value)):
-                return None
-            words += [word for word in match.groups() if word is not None]
-        return words
-
-    def is_among(self, uses: Collection[Use]) -> bool:
-        return any(self.words_in(use) is not None for use in uses)
-
-
-@dataclass
-class Spelling:
-    """An old spelling: its cure, the error that it causes, and the ways that it looks in code.
-
-    "{0}" in the cure is the first group that the error's pattern, or the code's, has caught:
-
-        Spelling("Write `{0}`.", "no attribute '(fit)_old'", [Code(".*(fit)_old")])
+        Spelling("Write `{0}`.", "no attribute '(fit)_old'", ".*(fit)_old")
     """
 
     cure: str
-    error: str | None = None  # A pattern for "ExceptionName: message".
-    code: Collection[Code] = ()
-    beside: Code | None = None  # It is old only in a program that also has this.
-    unless: Collection[Code] = ()  # It is right in a program that has one of these.
+    error: str | None = None
+    code: str | None = None
+    beside: str | None = None  # It is old only in a program that also has this use.
+    unless: str | None = None  # It is right in a program that has this use.
     only_moved: bool = False  # The import changes, and the name that it binds stays.
     in_tf_keras: Collection[str] = ()  # The backends on which it still works through `tf.keras`.
 
-    def cure_for_error(self, text: str) -> str | None:
-        match = re.search(self.error, text) if self.error else None
-        return match and self.cure.format(*(word for word in match.groups() if word is not None))
-
-    def cure_for_use(self, use: Use, program: Collection[Use]) -> str | None:
-        if use.is_bare and self.only_moved:
-            return None
-        for code in self.code:
-            if (words := code.words_in(use)) is not None:
-                is_old = self.beside is None or self.beside.is_among(program)
-                is_right = any(each.is_among(program) for each in self.unless)
-                return self.cure.format(*words) if is_old and not is_right else None
-        return None
+    def cure_for(self, match: re.Match[str]) -> str:
+        return self.cure.format(*(word for word in match.groups() if word is not None))
 
 
 # Options of Talos 0.x, then those of other tuners.
@@ -103,11 +54,10 @@ REPLACED_OPTIONS = {
     "random_state": "Pass `seed=`.",
 }
 
-_BOTH_BACKENDS = ("jax", "tensorflow")
 _BELOW = r"(?:\.[\w.]+)?"  # A module, or anything in it.
-_SCAN = r"talos\.(?:scan\.Scan\.)?Scan|tpu_magic\.(?:[\w.]+\.)?scan"
+_SCAN = r"(?:talos\.(?:scan\.Scan\.)?Scan|tpu_magic\.(?:[\w.]+\.)?scan)"
 # Talos's users call the class that they take from `params`.
-_OPTIMIZER = r"keras\.optimizers\.(?!schedules)[\w.]+|\?\w+\['(?i:opt|optim|\w*optimi[sz]ers?)'\]"
+_OPTIMIZER = r"(?:keras\.optimizers\.(?!schedules)[\w.]+|\?\w+\['(?i:opt|optim|\w*imi[sz]ers?)'\])"
 _LAYER = r"keras\.layers\.(?![\w.]*Input)[\w.]+"
 _MODEL = r"(?:keras\.[\w.]*(?:Sequential|Model|load_model)\(\)|\?(?:self\.)?\w*model\d*)"
 _CHECKPOINT = r"keras\.callbacks\.[\w.]*ModelCheckpoint"
@@ -118,20 +68,62 @@ _SAME_IN_OPS = (
     "|zeros_like"
 )
 
+# The cures for arguments that Keras no longer takes, by what is called and the argument.
+_OLD_ARGUMENTS = {
+    (_OPTIMIZER, "lr"): "Keras 3 optimizers take `learning_rate=`, not `lr=`.",
+    (_OPTIMIZER, "schedule_decay"): "Nadam takes no `schedule_decay=`: delete it.",
+    (r".*\.fit(?:_generator)?", "nb_epoch"): "`fit` takes `epochs=`, not `nb_epoch=`.",
+    (rf"{_MODEL}\.(?:fit|evaluate|predict)\w*", "workers|use_multiprocessing|max_queue_size"): (
+        "`{0}=` belongs to `keras.utils.PyDataset` now: delete it here."
+    ),
+    (_LAYER, "batch_input_shape"): "For `{0}=`, start with `keras.Input(batch_shape=...)`.",
+    (_LAYER, "init"): "Layers take `kernel_initializer=`, not `init=`.",
+    (_LAYER, "W_regularizer"): "Layers take `kernel_regularizer=`, not `W_regularizer=`.",
+    (_LAYER, "border_mode"): "Layers take `padding=`, not `border_mode=`.",
+    (rf"{_LAYER}(?<=\.Dense)", "output_dim"): "`Dense` takes `units=`, not `output_dim=`.",
+    (_CHECKPOINT, "period"): "For `period=`, count batches in `ModelCheckpoint`'s `save_freq=`.",
+}
+# How optimizers, layers and Keras's functions refuse an argument.
+_REFUSED = (
+    "(?:not recognized|Unrecognized keyword arguments"
+    "|(?:Optimizer|Checkpoint|fit|evaluate|predict).* unexpected keyword argument)"
+)
 
-def _backend(names: str, cure: str) -> Spelling:
-    return Spelling(
-        f"`keras.backend.{{0}}` is gone: {cure}.",
-        rf"module 'keras\.(?:api\.)?backend' has no attribute '({names})'",
-        [Code(rf"keras\.backend\.({names})")],
-        in_tf_keras=["tensorflow"],
-    )
+# The cures for names that are gone, by their owner and the name, which alone tells the error.
+_OLD_NAMES = {
+    (rf"(?:{_MODEL}\.optimizer|{_OPTIMIZER}\(\))", "lr"): (
+        "Keras 3 calls `optimizer.lr` `optimizer.learning_rate`."
+    ),
+    (".*", "(fit|evaluate|predict)_generator"): (
+        "Keras 3 has no `{0}_generator`: pass the generator to `{0}`."
+    ),
+    (".*", "predict_classes"): (
+        "Keras 3 has no `predict_classes`: write `model.predict(x).argmax(axis=-1)`, or "
+        "`model.predict(x) > 0.5` for a single output."
+    ),
+    (r"keras\.layers", "CuDNN(LSTM|GRU)"): "`CuDNN{0}` is gone: write `keras.layers.{0}`.",
+    (r"talos\.[\w.]*", "(fmeasure(?:_acc)?)"): (
+        "Talos's `{0}` is gone: write `talos.utils.metrics.f1score`, which reports 'f1score'."
+    ),
+    (r"talos\.[\w.]*", "(precision|recall)_acc"): (
+        "Talos's `{0}_acc` is gone: write `talos.utils.metrics.{0}`."
+    ),
+}
 
-
-def _layer_argument(old: str, cure: str) -> Spelling:
-    error = rf"Unrecognized keyword arguments passed to .*'{old}':"
-    return Spelling(f"Layers take no `{old}=`: {cure}.", error, [Code(_LAYER, old)])
-
+# The cures for functions of `keras.backend`.
+_OLD_IN_BACKEND = {
+    _SAME_IN_OPS: "write `keras.ops.{0}`",
+    "binary_crossentropy|categorical_crossentropy": "write `keras.ops.{0}`",
+    "argmax|argmin|concatenate|expand_dims": "write `keras.ops.{0}`, by default `axis=-1`",
+    "pow": "write `keras.ops.power`",
+    "flatten": "write `keras.ops.ravel`",
+    "permute_dimensions": "write `keras.ops.transpose`",
+    "constant": "write `keras.ops.convert_to_tensor`",
+    "eval|get_value": "write `keras.ops.convert_to_numpy`",
+    "set_value": "write `variable.assign(value)`",
+    "int_shape": "write `x.shape`",
+    "get_session|set_session|tensorflow_backend": "Keras 3 has no sessions, so delete it",
+}
 
 NO_TENSORFLOW = Spelling(
     "TensorFlow is not installed, and Keras does not need it: write `import keras`, and `keras.` "
@@ -142,173 +134,110 @@ IGNORED_DECAY = Spelling(
     "Keras 3 ignores an optimizer's `decay=`. Delete it, and for the same rates pass "
     "`learning_rate=keras.optimizers.schedules.InverseTimeDecay(rate, 1, decay)`.",
     r"Keras 3 ignores an optimizer's `decay=`",
-    [Code(_OPTIMIZER, "decay", r"(?!(?:0|0\.0|None)$).*")],
+    rf"{_OPTIMIZER}\(decay=(?!(?:0|0\.0|None)\)).*",
 )
 
 _OF_KERAS = (
     IGNORED_DECAY,
-    Spelling(
-        "Keras 3 optimizers take `learning_rate=`, not `lr=`.",
-        r"not recognized: \{.*'lr':|Optimizer.*keyword argument 'lr'",
-        [Code(_OPTIMIZER, "lr")],
+    *(
+        Spelling(cure, rf"{_REFUSED}.*'({argument})'", rf"{called}\(({argument})=.*")
+        for (called, argument), cure in _OLD_ARGUMENTS.items()
     ),
-    Spelling(
-        "Nadam takes no `schedule_decay=`: delete it.",
-        r"not recognized: \{.*'schedule_decay':",
-        [Code(_OPTIMIZER, "schedule_decay")],
+    *(
+        Spelling(cure, rf"^(?:Import|Attribute)Error: .*'{name}'", rf"{owner}\.{name}")
+        for (owner, name), cure in _OLD_NAMES.items()
     ),
-    Spelling(
-        "Keras 3 calls `optimizer.lr` `optimizer.learning_rate`.",
-        r"object has no attribute 'lr'",
-        [Code(rf"(?:{_MODEL}\.optimizer|(?:{_OPTIMIZER})\(\))\.lr")],
+    *(
+        Spelling(
+            f"`keras.backend.{{0}}` is gone: {cure}.",
+            rf"module 'keras\.(?:api\.)?backend' has no attribute '({names})'",
+            rf"keras\.backend\.({names})",
+            in_tf_keras=["tensorflow"],
+        )
+        for names, cure in _OLD_IN_BACKEND.items()
     ),
     Spelling(
         "Keras 3 has no legacy optimizers: write `keras.optimizers.Adam`, and so on.",
         r"keras\.optimizers\.legacy` is not supported",
-        [Code(rf"keras\.optimizers\.legacy{_BELOW}")],
+        rf"keras\.optimizers\.legacy{_BELOW}",
         only_moved=True,
     ),
     Spelling(
         "Keras 3 spells 'logcosh' as 'log_cosh'.",
         r"^ValueError: .*['\" ]logcosh\b|^(?:Import|Attribute)Error: .*'logcosh'",
-        [
-            Code(r"keras\.(?:losses|metrics)\.logcosh"),
-            Code(r".*\.compile|dict", r"|\w*(?i:loss)\w*|metrics", "logcosh"),
-        ],
-    ),
-    Spelling(
-        "Keras 3 has no `{0}_generator`: pass the generator to `{0}`.",
-        r"has no attribute '(fit|evaluate|predict)_generator'",
-        [Code(r".*\.(fit|evaluate|predict)_generator")],
-    ),
-    Spelling(
-        "Keras 3 has no `predict_classes`: write `model.predict(x).argmax(axis=-1)`, or "
-        "`model.predict(x) > 0.5` for a single output.",
-        r"has no attribute 'predict_classes'",
-        [Code(r".*\.predict_classes")],
+        r"keras\.\w+\.logcosh|(?:.*\.compile|dict)\((?:\w*(?i:loss)\w*|metrics)?=logcosh\)",
     ),
     Spelling(
         "Keras 3 has no `predict_proba`: write `predict`.",
         r"'(?:Sequential|Functional)' object has no attribute 'predict_proba'",
-        [Code(r"keras\.[\w.]*Sequential\(\)\.predict_proba")],
+        r"keras\.[\w.]*Sequential\(\)\.predict_proba",
     ),
     Spelling(
         "A model has no `reset_states`: call `layer.reset_state()` on each stateful layer.",
         r"'(?:Sequential|Functional)' object has no attribute 'reset_states'",
-        [Code(rf"{_MODEL}\.reset_states")],
-    ),
-    Spelling(
-        "`fit` takes `epochs=`, not `nb_epoch=`.",
-        r"unexpected keyword argument 'nb_epoch'",
-        [Code(r".*\.fit(?:_generator)?", "nb_epoch")],
-    ),
-    Spelling(
-        "`{0}=` belongs to `keras.utils.PyDataset` now: delete it here.",
-        r"(?:fit|evaluate|predict)\(\) got an unexpected keyword argument "
-        r"'(workers|use_multiprocessing|max_queue_size)'",
-        [
-            Code(
-                rf"{_MODEL}\.(?:fit|evaluate|predict)(?:_generator)?",
-                "(workers|use_multiprocessing|max_queue_size)",
-            )
-        ],
+        rf"{_MODEL}\.reset_states",
     ),
     Spelling(
         "With `metrics=['accuracy']`, Keras 3 reports '{0}accuracy', not '{0}acc'.",
-        r"^KeyError: .*'((?:val_)?)acc'|^ValueError: .*monitor=((?:val_)?)acc\b",
-        [
-            Code(r"(?:.*\.history|\?logs)\['((?:val_)?)acc'\]"),
-            Code(r"(?:keras|talos|tpu_magic).*", "|monitor|objective|.*metric", "((?:val_)?)acc"),
-        ],
-        beside=Code(r".*\.compile", "metrics", "accuracy"),
-        unless=[Code(".*", "metrics|name", "acc")],
-    ),
-    _layer_argument("batch_input_shape", "start the model with `keras.Input(batch_shape=...)`"),
-    _layer_argument("init", "write `kernel_initializer=`"),
-    _layer_argument("W_regularizer", "write `kernel_regularizer=`"),
-    _layer_argument("border_mode", "write `padding=`"),
-    Spelling(
-        "`Dense` takes `units=`, not `output_dim=`.",
-        code=[Code(r"keras\.layers\.(?:[\w.]+\.)?Dense", "output_dim")],
+        r"^KeyError: .*'(val_|)acc'|^ValueError: .*monitor=(val_|)acc\b",
+        r"(?:.*\.history|\?logs)\['(val_|)acc'\]"
+        r"|(?:keras|talos|tpu_magic).*\((?:monitor|objective|\w*metric)?=(val_|)acc\)",
+        beside=r".*\.compile\(metrics=accuracy\)",
+        unless=r".*\((?:metrics|name)=acc\)",
     ),
     Spelling(
         "A checkpoint's name ends in `.keras`, or in `.weights.h5` with `save_weights_only=True`.",
         r"filepath provided must end in `\.(?:keras|weights\.h5)`",
-        [Code(_CHECKPOINT, "|filepath", r".*\.hdf5")],
+        rf"{_CHECKPOINT}\((?:filepath)?=.*\.hdf5\)",
+    ),
+    Spelling(
+        "With `save_weights_only=True`, a checkpoint's name ends in `.weights.h5`.",
+        code=rf"{_CHECKPOINT}\((?:filepath)?=.*(?<!\.weights)\.h5\)",
+        beside=rf"{_CHECKPOINT}\(save_weights_only=True\)",
     ),
     Spelling(
         "The name of a file of weights alone ends in `.weights.h5`.",
         r"filename must end in `\.weights\.h5`",
-        [
-            Code(rf"{_MODEL}\.save_weights", "|filepath", r".*(?:\.hdf5|(?<!\.weights)\.h5)"),
-            Code(_CHECKPOINT, "weights_filepath", r".*(?<!\.weights)\.h5"),
-        ],
-    ),
-    Spelling(
-        "`ModelCheckpoint` takes no `period=`: delete it, or count batches in `save_freq=`.",
-        r"ModelCheckpoint.*unexpected keyword argument 'period'",
-        [Code(_CHECKPOINT, "period")],
+        rf"{_MODEL}\.save_weights\((?:filepath)?=.*(?:\.hdf5|(?<!\.weights)\.h5)\)",
     ),
     Spelling(
         "`np_utils` is gone: its functions are in `keras.utils`, as `keras.utils.to_categorical`.",
         r"^(?:Import|ModuleNotFound|Attribute)Error: .*np_utils'",
-        [Code(rf"keras\.utils\.np_utils{_BELOW}")],
+        rf"keras\.utils\.np_utils{_BELOW}",
         only_moved=True,
     ),
     Spelling(
         "`keras.layers.{0}` is gone: take its layers from `keras.layers`.",
         r"No module named 'keras\.layers\.(\w+)'",
-        [
-            Code(
-                r"keras\.layers\.(advanced_activations|convolutional|core|embeddings|experimental"
-                rf"|merge|noise|normalization|pooling|recurrent|wrappers){_BELOW}"
-            )
-        ],
+        r"keras\.layers\.(advanced_activations|convolutional|core|embeddings|experimental|merge"
+        rf"|noise|normalization|pooling|recurrent|wrappers){_BELOW}",
         only_moved=True,
-    ),
-    Spelling(
-        "`CuDNN{0}` is gone: write `keras.layers.{0}`.",
-        r"^(?:Import|Attribute)Error: .*'CuDNN(LSTM|GRU)'",
-        [Code(r"keras\.layers\.CuDNN(LSTM|GRU)")],
     ),
     Spelling(
         "`keras.wrappers.scikit_learn` is gone: write `keras.wrappers.SKLearnClassifier` or "
         "`SKLearnRegressor`, with a function of `(X, y)` that returns the compiled model.",
         r"No module named '(?:tensorflow\.)?keras\.wrappers\.scikit_learn'",
-        [Code(rf"keras\.wrappers\.scikit_learn{_BELOW}")],
+        rf"keras\.wrappers\.scikit_learn{_BELOW}",
     ),
     Spelling(
         "`keras.preprocessing.text` is gone: `adapt` a `keras.layers.TextVectorization` to the "
         "texts, and call it on them before the model. It needs TensorFlow installed.",
         r"'keras\.preprocessing\.text'|'keras\.preprocessing' has no attribute 'text'",
-        [Code(rf"keras\.preprocessing\.text{_BELOW}")],
-        in_tf_keras=_BOTH_BACKENDS,
+        rf"keras\.preprocessing\.text{_BELOW}",
+        in_tf_keras=["jax", "tensorflow"],
     ),
     Spelling(
         "`ImageDataGenerator` is gone: put layers such as `keras.layers.Rescaling` and "
         "`RandomFlip` in the model. For files, use `keras.utils.image_dataset_from_directory`.",
         r"^(?:Import|Attribute)Error: .*'ImageDataGenerator'",
-        [Code(r"keras\.preprocessing\.image\.ImageDataGenerator")],
-        in_tf_keras=_BOTH_BACKENDS,
+        r"keras\.preprocessing\.image\.ImageDataGenerator",
+        in_tf_keras=["jax", "tensorflow"],
     ),
-    _backend(_SAME_IN_OPS, "write `keras.ops.{0}`"),
-    _backend(
-        "argmax|argmin|concatenate|expand_dims", "write `keras.ops.{0}`, by default `axis=-1`"
-    ),
-    _backend("binary_crossentropy|categorical_crossentropy", "write `keras.ops.{0}`"),
-    _backend("pow", "write `keras.ops.power`"),
-    _backend("flatten", "write `keras.ops.ravel`"),
-    _backend("permute_dimensions", "write `keras.ops.transpose`"),
-    _backend("constant", "write `keras.ops.convert_to_tensor`"),
-    _backend("eval|get_value", "write `keras.ops.convert_to_numpy`"),
-    _backend("set_value", "write `variable.assign(value)`"),
-    _backend("int_shape", "write `x.shape`"),
-    _backend("get_session|set_session|tensorflow_backend", "Keras 3 has no sessions, so delete it"),
 )
 
 _OF_TALOS = (
     *(
-        Spelling(f"A scan has no `{option}=`. {cure}", code=[Code(_SCAN, option)])
+        Spelling(f"A scan has no `{option}=`. {cure}", code=rf"{_SCAN}\({option}=.*")
         for option, cure in REPLACED_OPTIONS.items()
     ),
     Spelling(
@@ -319,30 +248,20 @@ _OF_TALOS = (
         "`lr_normalizer` no longer knows Nadam and Adadelta. For the rates of Talos 0.x, write "
         "`lr / 500` for Nadam, and `lr` for Adadelta.",
         r"(?:Nadam|Adadelta).* is not supported by lr_normalizer",
-        [Code(r"talos\.[\w.]*lr_normalizer", "", "")],
-        beside=Code(r"keras\.optimizers\.[\w.]*(?:Nadam|Adadelta)"),
+        r"talos\.[\w.]*lr_normalizer\(=\)",
+        beside=r"keras\.optimizers\.[\w.]*(?:Nadam|Adadelta)",
     ),
     Spelling(
         "`talos.model.layers` is gone: write `from talos.utils import hidden_layers`.",
         r"No module named 'talos\.model\.layers'",
-        [Code(rf"talos\.model\.layers{_BELOW}")],
+        rf"talos\.model\.layers{_BELOW}",
         only_moved=True,
     ),
     Spelling(
         "Talos's `live` is gone. Delete it, as a scan draws its own curves, or write "
         "`talos.callbacks.TrainingPlot()`.",
         r"name 'live' from 'talos|'talos\.utils' has no attribute 'live'|^AttributeError: live$",
-        [Code(r"talos\.(?:utils\.)?live")],
-    ),
-    Spelling(
-        "Talos's `{0}` is gone: write `talos.utils.metrics.f1score`, which reports 'f1score'.",
-        r"^(?:Import|Attribute)Error: .*\b(fmeasure(?:_acc)?)\b",
-        [Code(r"talos\.[\w.]*\.(fmeasure(?:_acc)?)")],
-    ),
-    Spelling(
-        "Talos's `{0}_acc` is gone: write `talos.utils.metrics.{0}`.",
-        r"^(?:Import|Attribute)Error: .*\b(precision|recall)_acc\b",
-        [Code(r"talos\.[\w.]*\.(precision|recall)_acc")],
+        r"talos\.(?:utils\.)?live",
     ),
 )
 

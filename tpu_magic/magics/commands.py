@@ -34,7 +34,7 @@ def tpu_line(shell: Any, line: str) -> None:
 
     `--emulate N` rehearses on N virtual CPU devices. Run it before any model is built.
     """
-    runtime = connect(**flags.parse(line, flags.TPU, "%tpu"))
+    runtime = connect(**flags.parse(line, {"emulate": int}, "%tpu"))
     _bind_strategy(shell, runtime)
     print(report(runtime))
 
@@ -70,7 +70,7 @@ def tpu_scan_cell(shell: Any, line: str, body: str) -> None:
 
     Each option of `tpu_magic.scan` that is a number, a text or a switch has a flag, with hyphens.
     """
-    options = flags.parse(line, flags.TPU_SCAN, "%%tpu_scan")
+    options = flags.parse(line, flags.of_scan(), "%%tpu_scan")
     cell = CompiledCell(shell, f"%%tpu_scan {line}", body)
     with (
         _scope(shell),

@@ -2,119 +2,88 @@
 
 import argparse
 import difflib
+import inspect
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from typing import Any, get_args
 
+import tpu_magic
 from tpu_magic.common.errors import TpuMagicError
 
+# For each option, what converts its text. `bool` makes a switch: `--fresh` and `--no-fresh`.
+Flags = Mapping[str, Callable[[str], Any]]
 
-@dataclass  # Not frozen, because `%autoreload` sets the class of live instances.
-class FlagValue:
-    """What follows a flag. `convert` raises ValueError for a text that is not what is `wanted`."""
 
-    convert: Callable[[str], Any]
-    wanted: str
-    is_optional: bool = False  # Then the flag alone means True.
+def _text(text: str) -> str:
+    if not text:
+        raise ValueError(text)
+    return text
+
+
+def _texts(text: str) -> list[str]:
+    return [_text(part.strip()) for part in text.split(",")]
 
 
 def _names(text: str) -> list[str] | bool:
-    if text == "True":
-        return True
-    names = [name.strip() for name in text.split(",")]
-    if not all(names):
-        raise ValueError(text)
-    return names
+    return text == "True" or _texts(text)
 
 
-SWITCH = None  # `--fresh` sets it, and `--no-fresh` clears it.
-_TEXT = FlagValue(str, "a text")
-_WHOLE = FlagValue(int, "a whole number")
-_NUMBER = FlagValue(float, "a number, such as 0.2")
+def _width(text: str) -> int | str:
+    return text if text == "auto" else int(text)
 
-Flags = Mapping[str, FlagValue | None]
-TPU: Flags = {"emulate": _WHOLE}
-TPU_SCAN: Flags = {
-    "metric": _TEXT,
-    "direction": _TEXT,
-    "directory": _TEXT,
-    "keep": _TEXT,
-    "keep_models": _WHOLE,
-    "retry": SWITCH,
-    "fresh": SWITCH,
-    "ignore_changes": FlagValue(_names, "names with commas between them", is_optional=True),
-    "search": _TEXT,
-    "prune": _TEXT,
-    "cv": _WHOLE,
-    "repeats": _WHOLE,
-    "confirm": _WHOLE,
-    "refit": SWITCH,
-    "constraints": FlagValue(lambda text: text.split(","), "conditions with commas between them"),
-    "together": FlagValue(
-        lambda text: text if text == "auto" else int(text), "a whole number or auto"
-    ),
-    "fast": SWITCH,
-    "workers": _WHOLE,
-    "cluster": _TEXT,
-    # Talos's own options.
-    "time_limit": _TEXT,
-    "round_limit": _WHOLE,
-    "fraction_limit": _NUMBER,
-    "val_split": _NUMBER,
-    "seed": _WHOLE,
-    "random_method": _TEXT,
-    "multi_input": SWITCH,
-    "reduction_method": _TEXT,
-    "reduction_interval": _WHOLE,
-    "reduction_window": _WHOLE,
-    "reduction_threshold": _NUMBER,
-    "reduction_metric": _TEXT,
-    "minimize_loss": SWITCH,
-    "disable_progress_bar": SWITCH,
-    "print_params": SWITCH,
-    "clear_session": SWITCH,
-    "save_weights": SWITCH,
-    "save_models": SWITCH,
+
+_WANTED: Mapping[object, str] = {
+    bool: "no value. Write `--{0}` or `--no-{0}`",
+    int: "a whole number",
+    float: "a number, such as 0.2",
+    _text: "a text. Write it after the flag, or as `--{0}=TEXT`",
+    _texts: "conditions with commas between them",
+    _names: "names with commas between them, and no spaces",
+    _width: "a whole number or auto",
 }
+
+
+def of_scan() -> Flags:
+    """A flag for each option of `scan` that may be a number, a text or a switch."""
+    by_type: Mapping[object, Any] = {bool: bool, int: int, float: float, str: _text}
+    flags = {}
+    for name, option in inspect.signature(tpu_magic.scan).parameters.items():
+        kind = next(iter(get_args(option.annotation)), option.annotation)
+        if option.kind is option.KEYWORD_ONLY and isinstance(kind, type) and kind in by_type:
+            flags[name] = by_type[kind]
+    # The types of these options do not tell.
+    flags |= {"search": _text, "prune": _text, "cv": int, "together": _width}
+    return flags | {"constraints": _texts, "ignore_changes": _names}
 
 
 def parse(line: str, flags: Flags, magic: str) -> dict[str, Any]:
     """The options that `line` sets, under their names in Python."""
-    values = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
-    try:
-        given, unknown = _parser(values).parse_known_args(_words(line, magic))
-    except argparse.ArgumentError as error:
-        raise _misused(str(error.argument_name).partition("/")[0], values) from None
-    if unknown:
-        raise _unknown(unknown[0].partition("=")[0], values, magic)
-
-    options = {}
-    for name, (text, *again) in vars(given).items():
-        flag = f"--{name.replace('_', '-')}"
-        if again:
-            raise TpuMagicError(f"`{magic}` got `{flag}` twice. Keep one.")
-        options[name] = _converted(flag, text, values)
-    return options
-
-
-def _parser(values: Flags) -> argparse.ArgumentParser:
-    """A parser that collects each use of each flag. An abbreviation would be public for ever."""
+    # An abbreviation would be public for ever.
     parser = argparse.ArgumentParser(
         add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
     )
-    for flag, value in values.items():
-        if value is SWITCH:
-            switch = parser.add_argument(flag, action="append_const", const=True)
-            parser.add_argument(
-                _negated(flag), action="append_const", const=False, dest=switch.dest
-            )
-        elif value.is_optional:
-            parser.add_argument(flag, action="append", nargs="?", const=True)
+    kinds = {f"--{name.replace('_', '-')}": kind for name, kind in flags.items()}
+    for flag, kind in kinds.items():
+        if kind is bool:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction)
+        elif kind is _names:  # Alone, the flag means True.
+            parser.add_argument(flag, type=kind, nargs="?", const=True)
         else:
-            parser.add_argument(flag, action="append")
-    return parser
+            parser.add_argument(flag, type=kind)
+    words = _words(line, magic)
+    try:
+        options, unknown = parser.parse_known_args(words)
+    except argparse.ArgumentError as error:
+        flag = str(error.argument_name).partition("/")[0]
+        raise TpuMagicError(f"`{flag}` takes {_WANTED[kinds[flag]].format(flag[2:])}.") from None
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        raise TpuMagicError(f"`{magic}` has no flag `{flag}`. {_cure(flag, list(kinds))}")
+    given = [word.partition("=")[0].replace("--no-", "--") for word in words]
+    if repeated := [flag for flag in kinds if given.count(flag) > 1]:
+        raise TpuMagicError(f"`{magic}` got `{repeated[0]}` twice. Keep one.")
+    return vars(options)
 
 
 def _words(line: str, magic: str) -> list[str]:
@@ -127,37 +96,11 @@ def _words(line: str, magic: str) -> list[str]:
         raise TpuMagicError(f"Cannot read the flags of `{magic}`: {error}.") from None
 
 
-def _converted(flag: str, text: str | bool, values: Flags) -> Any:
-    value = values[flag]
-    if value is SWITCH or isinstance(text, bool):
-        return text
-    if not text:
-        raise _misused(flag, values)
-    try:
-        return value.convert(text)
-    except ValueError:
-        raise TpuMagicError(f"`{flag}` is {text!r}. Pass {value.wanted}.") from None
-
-
-def _negated(flag: str) -> str:
-    return flag.replace("--", "--no-", 1)
-
-
-def _misused(flag: str, values: Flags) -> TpuMagicError:
-    plain = flag.replace("--no-", "--", 1)
-    if values[plain] is SWITCH:
-        return TpuMagicError(f"`{flag}` takes no value. Write `{plain}` or `{_negated(plain)}`.")
-    return TpuMagicError(f"`{flag}` needs a value. Write it after the flag, or as `{flag}=VALUE`.")
-
-
-def _unknown(flag: str, values: Flags, magic: str) -> TpuMagicError:
-    known = [*values, *(_negated(name) for name, value in values.items() if value is SWITCH)]
-    if flag == "--emulate":
-        cure = "Run `%tpu --emulate N` in an earlier cell."
-    elif not known:
-        cure = "It takes none, and its code starts on the next line."
-    elif flag.startswith("-") and (nearest := difflib.get_close_matches(flag, known, n=1)):
-        cure = f"Did you mean `{nearest[0]}`?"
-    else:
-        cure = f"Its flags are {', '.join(values)}."
-    return TpuMagicError(f"`{magic}` has no flag `{flag}`. {cure}")
+def _cure(unknown: str, known: list[str]) -> str:
+    if unknown == "--emulate":
+        return "Run `%tpu --emulate N` in an earlier cell."
+    if not known:
+        return "It takes none, and its code starts on the next line."
+    if unknown.startswith("-") and (nearest := difflib.get_close_matches(unknown, known, n=1)):
+        return f"Did you mean `{nearest[0]}`?"
+    return f"Its flags are {', '.join(known)}."
