@@ -154,8 +154,8 @@ def test_the_view_follows_a_scan_whose_pages_start_afresh(notebook, explorer, re
     notebook.start(
         "def idle():\n"
         "    for _ in range(12):\n"
-        "        explorer.update_heading(phase='x' * 50_000); explorer._view._send()\n"
-        "    explorer.update_heading(phase='Rested'); explorer._view._send()\n"
+        "        explorer.update_heading(phase='x' * 50_000); explorer._view.update()\n"
+        "    explorer.update_heading(phase='Rested'); explorer._view.update()\n"
         "scan(range(4), 'a', idle, 'b', range(4, 8))"
     )
     explorer.wait_for(4)

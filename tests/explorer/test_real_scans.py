@@ -26,7 +26,7 @@ def pages_of(visit, tmp_path):
     return pages_of
 
 
-def test_objects_read_by_what_differs_and_a_trial_has_all_their_settings(pages_of):
+def test_objects_read_by_their_settings(pages_of):
     from keras import losses, optimizers
 
     params = {
@@ -36,7 +36,7 @@ def test_objects_read_by_what_differs_and_a_trial_has_all_their_settings(pages_o
     whole = "Adam(learning_rate=0.0003, amsgrad=True)"
     for explorer in pages_of(quick_scan(params=params)):
         assert explorer.tick_labels("objective") == ["MeanAbsoluteError()", "MeanSquaredError()"]
-        assert set(explorer.tick_labels("optimizer")) == {"Adam(...)", "Adam(..., amsgrad=True)"}
+        assert set(explorer.tick_labels("optimizer")) == {"Adam(learning_rate=0.0003)", whole}
         assert explorer.filtered("amsgrad") == [1, 3]
         assert whole in explorer.text(".tmx-detail")
         assert {line["optimizer"] for line in explorer.downloaded()} == {whole}

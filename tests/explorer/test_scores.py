@@ -8,7 +8,7 @@ from support.made_up_scans import finalists, finished, rows, scored
 
 from tpu_magic.explorer import Heading, Row
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.digits import digits_to_tell_apart
+from tpu_magic.explorer.labels import digits_to_tell_apart
 from tpu_magic.search.confirmation import summary_of
 
 pytestmark = pytest.mark.once
@@ -42,7 +42,7 @@ def test_scores_get_the_digits_that_tell_them_apart_beyond_rounding(scores, digi
 def test_digits_heed_more_than_the_leaders(scores, digits):
     table = [scored(n, score) for n, score in enumerate(scores)]
     board = Board(Heading(name="x", metric="val_loss", direction="max"), table)
-    assert board.digits() == {"val_loss": digits}
+    assert board.scores.digits == {"val_loss": digits}
 
 
 @pytest.mark.slow

@@ -115,12 +115,9 @@ def test_a_scan_that_ends_short_of_its_plan_says_so_once(changes, said):
     assert [line for line in lines if "not run" in line] == [said]
 
 
-@pytest.mark.parametrize("is_late", [False, True], ids=["before the end", "after the end"])
-def test_the_confirmed_winner_leads_and_verdict_and_advice_are_printed_once(capsys, is_late):
+def test_the_confirmed_winner_leads_and_verdict_and_advice_are_printed_once(capsys):
     explorer = Explorer(heading(5), [with_folds(scored(n, 0.1 + n / 100)) for n in range(5)])
     explorer.show()
-    if is_late:
-        explorer.finish()
     explorer.conclude(finalists([1, 2, 0, 3]), ADVICE)
     explorer.finish()
     printed = capsys.readouterr().out

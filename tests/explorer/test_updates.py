@@ -4,15 +4,17 @@ import base64
 import json
 import os
 import struct
+from types import SimpleNamespace
 
 import pytest
 from support.kernel import Kernel
 from support.made_up_scans import heading, row, rows
 
+from tpu_magic.explorer import widget
 from tpu_magic.explorer.board import Board, LiveTrial
+from tpu_magic.explorer.explorer import Throttle
 from tpu_magic.explorer.feed import PageFeed
 from tpu_magic.explorer.importance import Importance
-from tpu_magic.explorer.pacing import Budget, Throttle
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -26,7 +28,7 @@ class Clock:
 
 def test_a_flood_of_events_is_held_to_the_rate():
     clock, sent = Clock(), 0
-    throttle = Throttle(0.5, reserve=3, clock=clock)
+    throttle = Throttle(reserve=3, clock=clock)
     for step in range(20_000):
         clock.now = step * 0.005
         sent += throttle.allows(milestone=step % 30 == 0)
@@ -34,22 +36,29 @@ def test_a_flood_of_events_is_held_to_the_rate():
 
 
 def test_milestones_pass_right_after_an_epoch():
-    throttle = Throttle(0.5, clock=Clock())
+    throttle = Throttle(reserve=3, clock=Clock())
     events = [False, False, True, True]
     assert [throttle.allows(milestone=kind) for kind in events] == [True, False, True, True]
 
 
-def test_a_costly_job_keeps_to_its_share():
-    clock, spent = Clock(), 0.0
-    budget = Budget(0.015, first_cost=0.4, clock=clock)
-    for _ in range(5000):
-        clock.now += 0.15
-        if budget.affords():
-            with budget.spending():
-                clock.now += 0.3
-            spent += 0.3
-        assert spent <= 0.016 * clock.now
-    assert spent > 0.01 * clock.now
+def test_ranking_the_parameters_keeps_to_its_share(monkeypatch):
+    clock, ranked_at = Clock(), []
+
+    def rank(board):
+        clock.now += 0.3
+        ranked_at.append(clock.now)
+        return Importance()
+
+    monkeypatch.setattr(widget, "time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr(widget, "rank_parameters", rank)
+    board = Board(heading(30), rows(30))
+    shown = widget.ExplorerWidget(board, "fallback")
+    for _ in range(500):
+        clock.now += 1.5
+        board.finish_trial(row(0))
+        shown.send_news()
+        assert 0.3 * len(ranked_at) <= 0.016 * clock.now
+    assert 0.3 * len(ranked_at) > 0.01 * clock.now
 
 
 def test_a_page_holds_only_what_is_new():
@@ -98,7 +107,7 @@ def test_the_widgets_state_does_not_grow_with_the_number_of_updates(kernel):
         "explorer = Explorer(heading(21), rows(20)); explorer.show()\n"
         "explorer.trial_started(20, {})\n"
         "for epoch in range(1500):\n"
-        "    explorer.epoch_ended(20, {'loss': epoch}); explorer._view._send()\n"
+        "    explorer.epoch_ended(20, {'loss': epoch}); explorer._view.update()\n"
         "explorer.trial_finished(row(20)); explorer.finish()"
     )
     state, sizes = {}, []
@@ -143,23 +152,9 @@ def test_a_later_cell_shows_the_result_again_and_an_interrupted_trial_is_gone(ke
         "explorer.trial_started(2, {}); explorer.finish()"
     )
     assert [len(page["running"]) for page in pages_of(cell)] == [0, 1, 0]
-    widget, summary = kernel.check("explorer.show()").outputs
-    assert widget["data"][WIDGET] == cell.outputs[0]["data"][WIDGET]
+    view, summary = kernel.check("explorer.show()").outputs
+    assert view["data"][WIDGET] == cell.outputs[0]["data"][WIDGET]
     assert "2 of 9 trials done" in summary["data"]["text/html"]
-
-
-@pytest.mark.slow
-def test_without_anywidget_in_the_kernel_progress_and_summary_remain(kernel):
-    cell = kernel.check(
-        "import sys, unittest.mock\n"
-        "with unittest.mock.patch.dict(sys.modules, anywidget=None):\n"
-        "    sys.modules.pop('tpu_magic.explorer.widget', None)\n"
-        "    explorer = Explorer(heading(1)); explorer.show()\n"
-        "play(explorer, row(0)); explorer.finish()"
-    )
-    assert sum(WIDGET in output["data"] for output in cell.outputs) == 1
-    assert "1 of 1 trial done; best" in cell.text
-    assert kernel.value("explorer.selected()") is None
 
 
 @pytest.mark.slow

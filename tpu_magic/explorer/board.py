@@ -1,20 +1,18 @@
-"""The state that every view draws from. No operation on one trial slows as trials add up."""
+"""The state that every view draws from: what a scan has reported, and what follows from it."""
 
-import bisect
 import itertools
-import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tpu_magic.explorer.digits import MetricValues
-from tpu_magic.explorer.levels import Level, levels_by_name
+from tpu_magic.explorer.labels import digits_of_metric, finite_values
+from tpu_magic.explorer.levels import Level, Levels
 from tpu_magic.explorer.records import Advice, Finalists, Heading, Progress, Row
-from tpu_magic.storage.ranking import Ranking, Standing
+from tpu_magic.storage import Ranking, Result
 
-LEADERS = 10
+_LEADERS = 10
 _serials = itertools.count()
 
 
@@ -34,37 +32,63 @@ class LiveTrial:
     evaluations_done: int = 0
 
 
+class Scores:
+    """What takes a pass over all rows to work out. It is kept until they change."""
+
+    def __init__(self, rows: Sequence[Row], ranking: Ranking) -> None:
+        self._rows, self._ranking = rows, ranking
+        self.evidence = list(filter(ranking.is_evidence, rows))
+        """The rows that have a score, or were pruned for one."""
+        self.leaders = ranking.contenders(self.evidence)[:_LEADERS]
+        """The best rows that can win, best first."""
+        names = dict.fromkeys(name for row in rows for name in row.metrics)
+        self.digits = {name: self._digits_of(name) for name in names}
+        """For each metric, the significant digits that every view writes it with."""
+
+    def _digits_of(self, metric: str) -> int:
+        values = [row.metrics.get(metric) for row in self._rows]
+        results: list[Result] = [each for row in self._rows for each in row.evaluations]
+        results += (row for row in self._rows if not row.evaluations)
+        rivals: list[Sequence[Any]] = [[row.metrics.get(metric) for row in self.leaders]]
+        # Others decide the winner too: the next best, where the leaders tie, and the finalists'.
+        if metric == self._ranking.metric:
+            rivals.append(finite_values(values)[:: self._ranking.sign][:_LEADERS])
+            if table := self._ranking.confirmation:
+                rivals += [table.mean, *zip(table.low, table.mean, table.high, strict=True)]
+        return digits_of_metric(values, [each.metrics.get(metric) for each in results], rivals)
+
+
 class Board:
     def __init__(self, heading: Heading, rows: Iterable[Row] = ()) -> None:
         self.heading = heading
+        self.rows: dict[int, Row] = {}
         self.log: list[Row] = []
         """Every row in order of arrival, so that a view can ask for those it has not seen."""
+        self.levels: dict[int, dict[str, Level]] = {}
+        """Each row's parameters as they are shown, by its number."""
+        self.params: defaultdict[str, Levels] = defaultdict(Levels)
         self.running: dict[int, LiveTrial] = {}
         self.finished = False
         self.confirmation: Finalists | None = None
         self.advice = Advice()
         self.progress = Progress()
-        self.rows: dict[int, Row] = {}
-        self.levels: dict[int, dict[str, Level]] = {}
-        """Each row's parameters as they are shown, by its number."""
-        self.statuses: Counter[str] = Counter()
-        self.failures: defaultdict[str, set[int]] = defaultdict(set)
-        """The numbers of the failed rows, by their error."""
-        self.last_ended = ""
-        """When the latest trial ended, as ISO text in UTC."""
-        self.compile_seconds = self.train_seconds = 0.0
-        self._standings: list[Standing] = []  # The scored rows', before any confirmation.
-        self.params = levels_by_name(heading.space)
-        self._metrics: defaultdict[str, MetricValues] = defaultdict(MetricValues)
-        self._rows_with: Counter[str] = Counter()
+        self._scores: tuple[object, Scores] | None = None
         for row in rows:
-            self._add(row)
+            self.finish_trial(row)
 
     def set_heading(self, heading: Heading) -> None:
-        previous, self.heading = self.heading, heading
-        if (previous.metric, previous.direction) != (heading.metric, heading.direction):
-            self._standings = sorted(filter(None, map(self._standing, self.rows.values())))
+        before, self.heading = self.searched, heading
+        if self.searched != before:
             self.log += self.rows.values()  # Views must hear of their new standings.
+
+    def finish_trial(self, row: Row) -> None:
+        self.running.pop(row.number, None)
+        self.rows[row.number] = row
+        self.log.append(row)
+        self.levels[row.number] = {
+            name: self.params[name].level_of(value, row.keys.get(name))
+            for name, value in row.params.items()
+        }
 
     @property
     def searched(self) -> Ranking:
@@ -76,60 +100,30 @@ class Board:
         constraints = self.heading.constraints
         return replace(self.searched, confirmation=self.confirmation, constraints=constraints)
 
-    def finish_trial(self, row: Row) -> None:
-        self.running.pop(row.number, None)
-        self._add(row)
-
-    def score(self, row: Row) -> float:
-        """The row's value of the scan's metric, or NaN if the row cannot compete."""
-        score = self.searched.score(row)
-        return math.nan if score is None else score
-
     @property
-    def maximizes(self) -> bool:
-        return self.heading.direction == "max"
+    def scores(self) -> Scores:
+        version = (len(self.log), self.ranking)
+        if self._scores is None or self._scores[0] != version:
+            self._scores = version, Scores(list(self.rows.values()), self.ranking)
+        return self._scores[1]
 
     @property
     def was_cut_short(self) -> bool:
         """Whether the scan ended in an exception, and so returned no result."""
         return self.heading.interrupted or self.heading.stopped_by == "error"
 
-    @property
-    def scored(self) -> int:
-        return len(self._standings)
-
-    @property
-    def unscored(self) -> int:
-        """How many trials completed with NaN, or nothing, as their score."""
-        return self.statuses["completed"] - self.scored if self.heading.metric else 0
-
-    def leaders(self, count: int) -> list[Row]:
-        """The best rows that can win, best first."""
-        finalists = self.confirmation.numbers if self.confirmation else []
-        best = self._standings[: count + len(finalists)]
-        numbers = {*finalists, *(standing[-1] for standing in best)}
-        return self.ranking.contenders(self.rows[number] for number in numbers)[:count]
-
-    def digits(self) -> dict[str, int]:
-        """For each metric, the significant digits that tell its values apart, the best first."""
-        leaders = [row.metrics for row in self.leaders(LEADERS)]
-        digits = {}
-        for name, values in self._metrics.items():
-            groups = [[each.get(name) for each in leaders], *self._close_calls(name)]
-            digits[name] = values.digits(groups)
-        return digits
+    def seconds_spent(self) -> tuple[float, float]:
+        """By the finished trials, on compiling and on training."""
+        rows = self.rows.values()
+        return sum(row.compile_seconds for row in rows), sum(row.train_seconds for row in rows)
 
     def varying_params(self) -> list[str]:
         """The parameters that have several values, or that some trials lack."""
         return [
             name
-            for name, count in self._rows_with.items()
-            if len(self.params[name].labels) > 1 or count < len(self.rows)
+            for name, levels in self.params.items()
+            if len(levels.labels) > 1 or any(name not in each for each in self.levels.values())
         ]
-
-    def constant_params(self) -> dict[str, str]:
-        varying = self.varying_params()
-        return {n: min(self.params[n].labels) for n in self._rows_with if n not in varying}
 
     def seconds_left(self) -> float | None:
         deadline = self.heading.deadline
@@ -144,51 +138,3 @@ class Board:
             return len(self.rows) / total
         reused = self.heading.reused / (total + bool(self.heading.phase))
         return reused + (1 - reused) * self.progress.share
-
-    def trials_to_start(self) -> int | None:
-        if self.heading.planned is None:
-            return None
-        return max(0, self.heading.planned - len(self.rows) - len(self.running))
-
-    def _close_calls(self, metric: str) -> list[Sequence[Any]]:
-        """Scores that decide the winner: the best, where the leaders tie, and the finalists'."""
-        if metric != self.heading.metric:
-            return []
-        scores, table = self._metrics[metric].rising, self.confirmation
-        best = scores[-LEADERS:] if self.maximizes else scores[:LEADERS]
-        if table is None:
-            return [best]
-        return [best, table.mean, *zip(table.low, table.mean, table.high, strict=True)]
-
-    def _add(self, row: Row) -> None:
-        if row.number in self.rows:
-            self._tally(self.rows[row.number], -1)
-        self.rows[row.number] = row
-        self.log.append(row)
-        self._tally(row, +1)
-        for name, value in row.metrics.items():
-            parts = [each.metrics.get(name) for each in row.evaluations]
-            self._metrics[name].add(value, parts or [value])
-        self.last_ended = max(self.last_ended, row.ended or "")
-        self.levels[row.number] = {
-            name: self.params[name].level_of(value, row.keys.get(name))
-            for name, value in row.params.items()
-        }
-
-    def _tally(self, row: Row, sign: int) -> None:
-        self.statuses[row.status] += sign
-        self.compile_seconds += sign * row.compile_seconds
-        self.train_seconds += sign * row.train_seconds
-        self._rows_with.update(dict.fromkeys(row.params, sign))
-        if row.status == "failed":
-            self.failures[row.error or "no message"] ^= {row.number}
-        if (key := self._standing(row)) is None:
-            return
-        if sign > 0:
-            bisect.insort(self._standings, key)
-        else:
-            self._standings.remove(key)
-
-    def _standing(self, row: Row) -> Standing | None:
-        ranking = replace(self.ranking, confirmation=None)
-        return None if ranking.score(row) is None else ranking.standing(row)

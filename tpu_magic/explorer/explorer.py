@@ -3,23 +3,47 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Protocol
+from html import escape
+from pathlib import Path
+from string import Template
+from typing import TYPE_CHECKING, Any
 
-from tpu_magic.explorer import summary
+from tpu_magic.common.activity import Activity
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.explorer import assets, sentences, summary
 from tpu_magic.explorer.board import Board, LiveTrial
+from tpu_magic.explorer.feed import PageFeed
+from tpu_magic.explorer.importance import rank_parameters
 from tpu_magic.explorer.records import Advice, Finalists, Heading, Progress, Row
-from tpu_magic.explorer.replacing import replace_views
+from tpu_magic.explorer.terminal import TerminalView
+
+if TYPE_CHECKING:
+    from tpu_magic.explorer.notebook import NotebookView
+
+_SECONDS_BETWEEN_UPDATES = 0.5
 
 
-class _View(Protocol):
-    def show(self) -> None: ...
-    def update(self, *, milestone: bool) -> None: ...
-    def finish(self) -> None: ...
-    def add_conclusions(self) -> None: ...
-    def withdraw(self) -> None: ...
-    def selected(self) -> list[int] | None: ...
+class Throttle:
+    """A steady rate of updates, with a reserve for milestones.
+
+    Updates must come from the cell's own thread, so one that is skipped waits for the next
+    event, which may be a long compilation away. The reserve lets "trial 3 finished" and
+    "trial 4 started" through even when they come right after an epoch.
+    """
+
+    def __init__(self, reserve: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._reserve, self._clock = reserve, clock
+        self._rested_at = clock()
+
+    def allows(self, *, milestone: bool) -> bool:
+        now = self._clock()
+        if self._rested_at - now > (self._reserve * _SECONDS_BETWEEN_UPDATES if milestone else 0):
+            return False
+        self._rested_at = max(now, self._rested_at) + _SECONDS_BETWEEN_UPDATES
+        return True
 
 
 class Explorer:
@@ -31,19 +55,27 @@ class Explorer:
 
     def __init__(self, heading: Heading, rows: Iterable[Row] = ()) -> None:
         self._board = Board(heading, rows)
-        self._view: _View | None = None
+        self._view: NotebookView | TerminalView | None = None
+        self._events, self._waits = Throttle(reserve=3), Throttle(reserve=16)
+        self._activity: Activity | None = None  # The one on show.
         self._in_batch = False
 
     def show(self) -> None:
         """Display the explorer in a notebook, or text anywhere else."""
-        if self._view is None:
-            self._view = _view_for_this_process(self._board)
+        if self._view is None and (shell := _notebook_shell()):
+            from tpu_magic.explorer.notebook import NotebookView  # A script needs no widgets.
+
+            self._view = NotebookView(self._board, shell)
+        elif self._view is None:
+            self._view = TerminalView(self._board)
         self._view.show()
 
     def replace_earlier(self) -> None:
         """Have the views of the scans that this one follows say so. Call it before `show`."""
-        if shell := _notebook_shell():
-            replace_views(self._board, shell)
+        if _notebook_shell():
+            from tpu_magic.explorer.notebook import replace_views
+
+            replace_views(self._board)
 
     def update_heading(self, **changes: Any) -> None:
         """Change fields of the heading, by their names."""
@@ -56,7 +88,8 @@ class Explorer:
 
     def trials_to_start(self) -> int | None:
         """None if the scan has no planned end."""
-        return self._board.trials_to_start()
+        board, planned = self._board, self._board.heading.planned
+        return planned and max(0, planned - len(board.rows) - len(board.running))
 
     def trial_started(self, number: int, params: Mapping[str, Any]) -> None:
         self._board.running[number] = LiveTrial(dict(params))
@@ -96,10 +129,8 @@ class Explorer:
         self._update(milestone=True)
 
     def conclude(self, confirmation: Finalists | None, advice: Advice) -> None:
-        """Add what follows from all trials."""
+        """Add what follows from all trials. Call it before `finish`."""
         self._board.confirmation, self._board.advice = confirmation, advice
-        if self._board.finished and self._view is not None:
-            self._view.add_conclusions()
 
     def finish(self) -> None:
         """No more will come. Trials still running were interrupted, and leave the view."""
@@ -129,26 +160,41 @@ class Explorer:
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the explorer as one file that needs no kernel and no network."""
-        from tpu_magic.explorer.offline import write_page
-
-        write_page(self._board, path)
+        board = self._board
+        if not isinstance(path, str | os.PathLike):
+            raise TpuMagicError(f"to_html needs a file's path, such as 'scan.html', not {path!r}.")
+        page = Template(assets.read("offline.html")).substitute(
+            title=escape(sentences.title(board)),
+            style=assets.style_sheet(),
+            summary=summary.as_html(board),
+            # With no "<" in it, no text of a user's can end the element that holds the data.
+            data=PageFeed(board).next_page(rank_parameters(board)).replace("<", "\\u003c"),
+            script=assets.script("offline.js"),
+        )
+        target = Path(path).expanduser()
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise TpuMagicError(
+                f"Cannot write {target}: {error.strerror}. Give to_html the path of a file"
+                " in a folder that you can write to."
+            ) from error
 
     def _update(self, *, milestone: bool) -> None:
-        if self._view is not None and not (milestone and self._in_batch):
-            self._view.update(milestone=milestone)
+        if self._view is None or (milestone and self._in_batch):
+            return
+        activity = self._board.progress.activity
+        # No event comes during a wait, so waits have a throttle of their own. One that was
+        # announced is always called off.
+        is_news = activity is not self._activity and (
+            activity is Activity.TRAINING or self._waits.allows(milestone=True)
+        )
+        if is_news or self._events.allows(milestone=milestone):
+            self._activity = activity
+            self._view.update()
 
 
 def _notebook_shell() -> Any:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return None if getattr(shell, "kernel", None) is None else shell
-
-
-def _view_for_this_process(board: Board) -> _View:
-    # Imported here, so that a script does not pay for widgets, nor a notebook for a text bar.
-    if shell := _notebook_shell():
-        from tpu_magic.explorer.notebook import NotebookView
-
-        return NotebookView(board, shell)
-    from tpu_magic.explorer.terminal import TerminalView
-
-    return TerminalView(board)

@@ -20,10 +20,9 @@ from tpu_magic.explorer import sentences
 from tpu_magic.explorer.board import Board, LiveCurve
 from tpu_magic.explorer.importance import Importance
 from tpu_magic.explorer.labels import as_number, span_text
-from tpu_magic.explorer.levels import Level, Levels
+from tpu_magic.explorer.levels import Level
 from tpu_magic.explorer.python_text import distribution_class, params_source
 from tpu_magic.explorer.records import Advice, Finalists, Row
-from tpu_magic.storage import EvaluationRecord, Result
 from tpu_magic.storage.ranking import infer_direction
 
 _AS_THEY_ARE = ("name", "device", "backend", "metric", "direction", "planned", "path")
@@ -71,8 +70,7 @@ class PageFeed:
             news = [_curve(curve, self._epochs_sent.get(curve.serial, 0)) for curve in curves]
             entry = {"number": number, "done": trial.evaluations_done, "curves": news}
             if number not in self._running_sent:
-                levels = {k: self._board.params[k].described(v) for k, v in trial.params.items()}
-                entry["params"] = _params(levels)
+                entry["params"] = _params({k: Level.of(v) for k, v in trial.params.items()})
             entries.append(entry)
             epochs_sent |= {curve.serial: len(curve.epochs) for curve in curves}
         self._running_sent, self._epochs_sent = set(self._board.running), epochs_sent
@@ -80,10 +78,11 @@ class PageFeed:
 
 
 def _head(board: Board) -> dict[str, Any]:
-    left, digits = board.seconds_left(), board.digits()
+    left, digits = board.seconds_left(), board.scores.digits
+    compiling, training = board.seconds_spent()
     return {
         **{name: getattr(board.heading, name) for name in _AS_THEY_ARE},
-        "maximizes": board.maximizes,
+        "maximizes": board.heading.direction == "max",
         "constraints": [(each.column, str(each)) for each in board.heading.constraints],
         "higher": [name for name in digits if infer_direction(name) == "max"],
         "finished": board.finished,
@@ -96,8 +95,8 @@ def _head(board: Board) -> dict[str, Any]:
         "searches": board.progress.activity is Activity.TRAINING and not board.heading.phase,
         "share": board.share_done(),
         "left": None if left is None else span_text(left),
-        "compiling": span_text(board.compile_seconds),
-        "training": span_text(board.train_seconds),
+        "compiling": span_text(compiling),
+        "training": span_text(training),
     }
 
 
@@ -106,7 +105,7 @@ def _about(board: Board) -> dict[str, Any]:
     return {
         "source": board.heading.source,
         "space": [
-            [(name, _dimension(values, board.params[name])) for name, values in branch.items()]
+            [(name, _dimension(values)) for name, values in branch.items()]
             for branch in board.heading.space
         ],
         "confirmation": board.confirmation and _confirmation(board.confirmation, board),
@@ -114,29 +113,26 @@ def _about(board: Board) -> dict[str, Any]:
     }
 
 
-def _dimension(values: Sequence[Any] | Interval, levels: Levels) -> dict[str, Any]:
+def _dimension(values: Sequence[Any] | Interval) -> dict[str, Any]:
     if isinstance(values, Interval):
         return {**vars(values), "whole": values.is_whole, "maker": distribution_class(values)}
-    return {"levels": [_level(levels.described(value)) for value in values]}
+    return {"levels": [_level(Level.of(value)) for value in values]}
 
 
 def _confirmation(table: Finalists, board: Board) -> dict[str, Any]:
-    finalists = [
-        {
+    finalists = []
+    for place, number in enumerate(table.numbers):
+        line: dict[str, Any] = {
             "number": number,
             **{name: _number(getattr(table, name)[place]) for name in ("mean", "low", "high")},
             "evaluations": int(table.evaluations[place]),
             "tied": bool(table.tied[place]),
             "standing": board.ranking.standing(board.rows[number]),
         }
-        | _failure(table.failures.get(number))
-        for place, number in enumerate(table.numbers)
-    ]
+        if failure := table.failures.get(number):
+            line |= {"error": failure.error, "traceback": failure.traceback}
+        finalists.append(line)
     return {"summary": table.summary, "confirms": table.confirms, "finalists": finalists}
-
-
-def _failure(result: Result | None) -> dict[str, Any]:
-    return {"error": result.error, "traceback": result.traceback} if result else {}
 
 
 def _advice(advice: Advice) -> dict[str, Any]:
@@ -151,7 +147,11 @@ def _row(row: Row, board: Board) -> dict[str, Any]:
     extras: dict[str, Any] = {
         "spread": _metrics(row.spread),
         "logged": list(row.logged_epochs.items()),
-        "folds": [_fold(fold) for fold in row.evaluations if row.is_mean],
+        "folds": [
+            (each.fold, each.repeat, each.status, each.epochs, _metrics(each.metrics))
+            for each in row.evaluations
+            if row.is_mean
+        ],
         "error": row.error,
         "traceback": row.traceback,
         "notices": list(row.notices),
@@ -166,7 +166,7 @@ def _row(row: Row, board: Board) -> dict[str, Any]:
         "status": row.status,
         "epochs": row.epochs,
         "params": _params(board.levels[row.number]),
-        "score": _number(board.score(row)),
+        "score": _number(board.searched.score(row)),
         "standing": board.searched.standing(row),
         "metrics": _metrics(row.metrics),
         "history": [(str(name), _packed(values)) for name, values in row.history.items()],
@@ -183,10 +183,6 @@ def _stop(pruned: Row) -> str:
     if last.reported:
         return f"at step {last.reported[-1][0]:g}"
     return f"at epoch {last.epochs}" if last.epochs else ""
-
-
-def _fold(fold: EvaluationRecord) -> tuple[Any, ...]:
-    return fold.fold, fold.repeat, fold.status, fold.epochs, _metrics(fold.metrics)
 
 
 def _curve(curve: LiveCurve, first: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _FEWEST_TRIALS_A_PARAMETER = 3
 _MOST_TRIALS = 1000  # A random sample of these ranks as well as more would, in bounded time.
 _TREES = 32
 _LEAST_EXPLAINED = 0.1
-_ABSENT = Level("", "", None)
+_ABSENT = Level("")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def obstacle(board: Board) -> Importance | None:
     """Why there can be no ranking yet. This is cheap, where `rank_parameters` is not."""
     varying = len(board.varying_params())
     needed = max(_FEWEST_TRIALS, _FEWEST_TRIALS_A_PARAMETER * varying)
-    if (known := board.scored + board.statuses["pruned"]) < needed:
+    if (known := len(board.scores.evidence)) < needed:
         return Importance(
             note=f"Too few trials to rank parameters: {known} with a score, {needed} needed."
         )
@@ -43,10 +43,8 @@ def rank_parameters(board: Board) -> Importance:
     from sklearn.inspection import permutation_importance
 
     # Own generators throughout: drawing from NumPy's global one would change a seeded scan.
-    known = board.searched.order(filter(board.searched.is_evidence, board.rows.values()))
+    known = board.searched.order(board.scores.evidence)
     rows = [known[i] for i in np.random.default_rng(0).permutation(len(known))[:_MOST_TRIALS]]
-    if len(rows) < _FEWEST_TRIALS:
-        return Importance(note="Too few trials to rank parameters: the pruned ones have no score.")
     unread = never_read(known)
     if not (names := [name for name in board.varying_params() if name not in unread]):
         return Importance(note="The model function reads no parameter that varies.")

@@ -1,13 +1,19 @@
 """Users' values and our measurements as short readable text."""
 
+import itertools
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+import numpy as np
+
 from tpu_magic.storage.naming import label as describe_object
 
+FEWEST_DIGITS = 4
+_FLOAT32_DIGITS, _FLOAT64_DIGITS = 7, 13  # Further digits of a mean are only rounding.
+_SAMPLES = 64
 _LARGEST_LISTED = 1000
 
 
@@ -51,15 +57,45 @@ def label(value: Any) -> str:
     return describe_object(value)
 
 
+def digits_of_metric(
+    values: Sequence[Any], parts: Sequence[Any], rivals: Iterable[Sequence[Any]]
+) -> int:
+    """Enough that no group of `rivals` or crowd of `values` reads as one, and only 1 reads as 1.
+
+    `parts` are the scores that the values are means of. Keras's own are float32.
+    """
+    exact = [part for part in finite_values(parts) if abs(part) < 1e38]
+    is_float32 = np.array(exact, "float32").tolist() == exact
+    rising = finite_values(values)
+    sample = rising[:: 1 + len(rising) // _SAMPLES]
+    # Among many values, some two are always close. So it takes three to make a crowd.
+    crowds = zip(sample, sample[2:], strict=False)
+    nearly_one = [(value, 1.0) for value in rising if value < 1][-3:]
+    most = _FLOAT32_DIGITS if is_float32 else _FLOAT64_DIGITS
+    return digits_to_tell_apart(*crowds, *nearly_one, *rivals, most=most)
+
+
+def digits_to_tell_apart(*groups: Iterable[Any], most: int = _FLOAT32_DIGITS) -> int:
+    """The fewest significant digits at which the different scores of a group read differently."""
+    pairs = [pair for each in groups for pair in itertools.combinations(finite_values(each), 2)]
+    # Means of the same numbers in another order differ, but only by rounding.
+    apart = [pair for pair in pairs if not math.isclose(*pair, rel_tol=5 / 10**most)]
+    for digits in range(FEWEST_DIGITS, most):
+        if all(f"{low:.{digits}g}" != f"{high:.{digits}g}" for low, high in apart):
+            return digits
+    return most
+
+
+def finite_values(values: Iterable[Any]) -> list[float]:
+    """The distinct ones, rising."""
+    return sorted(set(filter(math.isfinite, map(as_number, values))))
+
+
 def score_text(value: Any, digits: int) -> str:
     number = as_number(value)
     if math.isnan(number):
         return "NaN"
     return f"{number:.{digits if abs(number) < 1e3 else max(digits, 6)}g}"
-
-
-def spread_text(value: float) -> str:
-    return f"± {float(f'{value:.2g}'):g}" if math.isfinite(value) else ""
 
 
 def span_text(seconds: float) -> str:

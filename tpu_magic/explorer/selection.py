@@ -1,25 +1,33 @@
 """Applies the page's rule for a selection to the rows that the kernel has now.
 
 `static/choices.js` makes the rule from brushes, ticks and the filter, which only the page parses.
+A cell here is the same as that of `static/columns.js`.
 """
 
+import math
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.cells import Cell, Cells
+from tpu_magic.explorer.labels import as_number
+from tpu_magic.explorer.levels import Level
 from tpu_magic.explorer.records import Row
 
 Rule = dict[str, Any]
 
 _COMPARE = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_TIMES = {"duration": "duration", "compile_time": "compile_seconds", "train_time": "train_seconds"}
+_SPREAD_DIGITS = 2
+_BLANK = Level("")
 
 
 class Selection:
     def __init__(self, rule: Rule, board: Board) -> None:
-        self._rule, self._board, self._cells = rule, board, Cells(board)
+        self._rule, self._board = rule, board
+        self._ranking, self._digits = board.ranking, board.scores.digits
 
     def numbers(self) -> list[int]:
         return sorted(row.number for row in self._board.rows.values() if self._has(self._rule, row))
@@ -44,10 +52,44 @@ class Selection:
                 texts = [row.status, row.error or "", *labels]
                 is_within = any(word in text.lower() for text in texts)
                 return is_within or _bare(word) in map(_bare, labels)
-        return _keeps(rule, self._cells.of(row, rule["column"]))
+        return _keeps(rule, self._cell(row, rule["column"]))
+
+    def _cell(self, row: Row, column: str) -> Level:
+        """`column` is its key on the page, such as "param:units"."""
+        ranking, table = self._ranking, self._ranking.confirmation
+        kind, _, name = column.partition(":")
+        match kind, name:
+            case "param", _:
+                return self._board.levels[row.number].get(name, _BLANK)
+            case "metric", _ if name in row.metrics:
+                return self._score(name, row.metrics[name])
+            case "spread", _ if (metric := name.removesuffix("_std")) in row.spread:
+                return _measured(row.spread[metric], lambda x: _rounded(x, _SPREAD_DIGITS))
+            case "score", _:
+                score = ranking.score(row)
+                return Level("no score") if score is None else self._score(ranking.metric, score)
+            case "fact", _ if name in _TIMES:
+                return _measured(getattr(row, _TIMES[name]), _rounded_seconds)
+            case "fact", "trial":
+                return _measured(row.number)
+            case "fact", "weight_count" if row.weight_count:
+                return _measured(row.weight_count)
+            case "fact", "round_epochs":
+                return _measured(row.epochs or max(map(len, row.history.values()), default=0))
+            case "fact", "status" | "error":
+                return Level(getattr(row, name) or "")
+            case "fact", "breaks" if ranking.score(row) is not None:
+                return Level(", ".join(map(str, ranking.broken(row))))
+            case "fact", "confirmed" if table and row.number in table.numbers:
+                mean = table.mean[table.numbers.index(row.number)]
+                return self._score(ranking.metric, mean) if math.isfinite(mean) else Level("failed")
+        return _BLANK
+
+    def _score(self, metric: str, value: Any) -> Level:
+        return _measured(value, lambda x: _rounded(x, self._digits[metric]))
 
 
-def _keeps(rule: Rule, cell: Cell) -> bool:
+def _keeps(rule: Rule, cell: Level) -> bool:
     if "brush" in rule:
         ids, span = rule["brush"]["ids"], rule["brush"]["range"]
         if cell.number is None or span is None:
@@ -55,12 +97,15 @@ def _keeps(rule: Rule, cell: Cell) -> bool:
         low, high = (cell.number if end is None else end for end in span)
         return low <= cell.number <= high
     number = float(rule["number"])  # It comes as text, since JSON has no NaN or infinity.
-    if "operator" in rule:
-        value = number if cell.number == number else cell.shown
-        return cell.number is not None and _COMPARE[rule["operator"]](value, number)
     if cell.number is None:
-        return rule["text"] in (_bare(cell.label), _bare(cell.source or cell.label))
-    return number in (cell.number, cell.shown)
+        return rule.get("text") in (_bare(cell.label), _bare(cell.source or cell.label))
+    try:
+        shown = float(cell.label)  # What a reader takes from it: 0.3 for 0.30000000000000004.
+    except ValueError:
+        shown = cell.number
+    if "operator" in rule:
+        return _COMPARE[rule["operator"]](number if cell.number == number else shown, number)
+    return number in (cell.number, shown)
 
 
 def _terms(rule: Rule) -> Iterator[Rule]:
@@ -73,3 +118,19 @@ def _terms(rule: Rule) -> Iterator[Rule]:
 
 def _bare(text: str) -> str:
     return re.sub(r"""[\s"'`]""", "", text.lower())
+
+
+def _measured(value: Any, rounded: Callable[[float], float] = float) -> Level:
+    number = as_number(value)
+    if math.isfinite(number):
+        return Level(repr(rounded(number)), number=number)
+    return Level("NaN" if math.isnan(number) else "∞" if number > 0 else "-∞")
+
+
+def _rounded(number: float, digits: int) -> float:
+    return round(number) if 10**digits <= abs(number) < 1e6 else float(f"{number:.{digits}g}")
+
+
+def _rounded_seconds(seconds: float) -> float:
+    unit = "0.01" if seconds < 10 else "0.1" if seconds < 60 else "1"
+    return float(Decimal(seconds).quantize(Decimal(unit), ROUND_HALF_UP))

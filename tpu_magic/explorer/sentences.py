@@ -1,6 +1,6 @@
 """The sentences about a scan that every view shares."""
 
-import heapq
+from collections import Counter, defaultdict
 from datetime import datetime
 
 from tpu_magic.common.activity import Activity
@@ -38,7 +38,9 @@ def extent(board: Board) -> str:
 def goal(board: Board) -> str:
     if not (board.heading.metric and board.heading.direction):
         return ""
-    rule = f"{'highest' if board.maximizes else 'lowest'} {board.heading.metric} wins"
+    rule = (
+        f"{'highest' if board.heading.direction == 'max' else 'lowest'} {board.heading.metric} wins"
+    )
     constraints = " and ".join(map(str, board.heading.constraints))
     return one_line(f"{rule} if {constraints}" if constraints else rule)
 
@@ -49,11 +51,13 @@ def progress(board: Board) -> str:
         counted(done, "trial") if planned is None else f"{done:,} of {counted(planned, 'trial')}"
     )
     parts = [f"{total} done"]
+    statuses = Counter(row.status for row in board.rows.values())
     for status in ("failed", "diverged", "pruned"):
-        if board.statuses[status]:
-            parts.append(f"{board.statuses[status]:,} {status}")
-    if board.unscored:
-        parts.append(f"{board.unscored:,} without a score")
+        if statuses[status]:
+            parts.append(f"{statuses[status]:,} {status}")
+    scored = sum(row.status == "completed" for row in board.scores.evidence)
+    if board.heading.metric and (unscored := statuses["completed"] - scored):
+        parts.append(f"{unscored:,} without a score")
     if not board.finished:
         parts.append(activity(board))
     if (left := board.seconds_left()) is not None:
@@ -65,40 +69,31 @@ def activity(board: Board) -> str:
     phase, now = board.heading.phase, board.progress.activity
     if now is None:
         return phase or "starting"
-    return (
-        phase if phase and now is Activity.TRAINING else ", ".join(filter(None, [phase, now.value]))
-    )
+    if phase and now is Activity.TRAINING:
+        return phase
+    return f"{phase}, {now.value}" if phase else now.value
 
 
-def best(board: Board) -> str:
-    """Nothing where the confirmation names the winner."""
-    metric, leaders = board.heading.metric, board.leaders(1)
-    if not (metric and leaders) or board.confirmation:
-        return ""
-    score = score_text(board.score(leaders[0]), board.digits()[metric])
-    return one_line(f"best {metric} {score} (trial {leaders[0].number})")
+def standing(board: Board) -> str:
+    """The progress and the best score, unless the confirmation names the winner."""
+    metric, scores = board.heading.metric, board.scores
+    if not (metric and scores.leaders) or board.confirmation:
+        return progress(board)
+    best = scores.leaders[0]
+    score = score_text(best.metrics[metric], scores.digits[metric])
+    return one_line(f"{progress(board)}; best {metric} {score} (trial {best.number})")
 
 
 def opening(board: Board) -> str:
     return ": ".join(filter(None, [title(board), plan(board)]))
 
 
-def standing(board: Board) -> str:
-    return "; ".join(filter(None, [progress(board), best(board)]))
-
-
-def times(board: Board) -> str:
-    if not (board.compile_seconds or board.train_seconds):
-        return ""
-    compiling, training = span_text(board.compile_seconds), span_text(board.train_seconds)
-    return f"compile time {compiling}, training time {training}"
-
-
 def date(board: Board) -> str:
     """It tells a summary that an old page has kept from that of the scan that is running."""
-    if not (board.finished and board.last_ended):
+    ended = max((row.ended or "" for row in board.rows.values()), default="")
+    if not (board.finished and ended):
         return ""
-    return f"last trial ended at {moment_text(datetime.fromisoformat(board.last_ended))}"
+    return f"last trial ended at {moment_text(datetime.fromisoformat(ended))}"
 
 
 def ending(board: Board) -> str:
@@ -115,21 +110,24 @@ def ending(board: Board) -> str:
 
 def failures(board: Board) -> list[str]:
     """A line for each different error, the commonest first."""
-    errors = [(error, numbers) for error, numbers in board.failures.items() if numbers]
-    errors.sort(key=lambda pair: -len(pair[1]))
+    by_error = defaultdict(list)
+    for row in board.rows.values():
+        if row.status == "failed":
+            by_error[row.error or "no message"].append(row.number)
+    errors = sorted(by_error.items(), key=lambda pair: -len(pair[1]))
     lines = [
         f"{_trials(numbers)} failed: {one_line(error, 200)}"
         for error, numbers in errors[:_MOST_ERRORS]
     ]
-    if others := {number for _, numbers in errors[_MOST_ERRORS:] for number in numbers}:
+    if others := [number for _, numbers in errors[_MOST_ERRORS:] for number in numbers]:
         lines.append(f"{_trials(others)} failed in other ways: see the `error` column of `data`")
     for number, result in board.confirmation.failures.items() if board.confirmation else ():
         lines.append(f"trial {number} failed when run again: {one_line(str(result.error), 200)}")
     return lines
 
 
-def _trials(numbers: set[int]) -> str:
-    named = [str(number) for number in heapq.nsmallest(_MOST_NUMBERS, numbers)]
+def _trials(numbers: list[int]) -> str:
+    named = [str(number) for number in sorted(numbers)[:_MOST_NUMBERS]]
     if len(numbers) > len(named):
         named.append(f"{len(numbers) - len(named):,} more")
     return f"{'trial' if len(numbers) == 1 else 'trials'} {listed(named)}"

@@ -6,10 +6,10 @@ from datetime import datetime
 from html import escape
 
 from tpu_magic.explorer import assets, sentences
-from tpu_magic.explorer.board import LEADERS, Board
-from tpu_magic.explorer.labels import moment_text, one_line, score_text, spread_text
+from tpu_magic.explorer.board import Board
+from tpu_magic.explorer.labels import moment_text, one_line, score_text, span_text
 from tpu_magic.explorer.python_text import params_source
-from tpu_magic.explorer.records import Row
+from tpu_magic.explorer.records import Finalists, Row
 
 _WIDEST_CELL = 40
 _LONGEST_SENTENCE = 1000
@@ -28,24 +28,19 @@ def outcome_text(board: Board) -> str:
     table = _leaderboard(board)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.rjust, cells, widths)).rstrip() for cells in table]
-    facts = [sentences.standing(board), sentences.times(board), *_cautions(board)]
-    parts = [*facts, *_remarks(board), *lines, *_footnotes(board), conclusions_text(board)]
-    return "\n".join(filter(None, parts))
-
-
-def conclusions_text(board: Board) -> str:
+    facts = [sentences.standing(board), _times(board), _caution(board), *_remarks(board)]
     advice = [f"advice ({kind}): {message}" for kind, message in _findings(board)]
-    return "\n".join(filter(None, [_verdict(board), *advice]))
+    return "\n".join(filter(None, [*facts, *lines, *_footnotes(board), _verdict(board), *advice]))
 
 
 def as_html(board: Board, css_class: str = "") -> str:
-    facts = [sentences.plan(board), sentences.times(board), sentences.date(board), *_remarks(board)]
+    facts = [sentences.plan(board), _times(board), sentences.date(board), *_remarks(board)]
     parts = [
         f"<style>{assets.read('summary.css')}</style>",
         _paragraph("title", [sentences.title(board)]),
         _paragraph("standing", [sentences.standing(board)]),
         _paragraph("quiet", facts),
-        _paragraph("caution", _cautions(board)),
+        _paragraph("caution", [_caution(board)]),
         _paragraph("verdict", [_verdict(board)]),
         _table_html(_leaderboard(board)),
         _advice_html(board),
@@ -56,14 +51,21 @@ def as_html(board: Board, css_class: str = "") -> str:
     return f'<div class="{classes}">{"".join(parts)}</div>'
 
 
-def _cautions(board: Board) -> list[str]:
+def _times(board: Board) -> str:
+    compiling, training = board.seconds_spent()
+    if not (compiling or training):
+        return ""
+    return f"compile time {span_text(compiling)}, training time {span_text(training)}"
+
+
+def _caution(board: Board) -> str:
     if board.finished:
-        return [sentences.ending(board)]
+        return sentences.ending(board)
     # A page that was reloaded, or saved early, keeps this text while the scan goes on.
-    return [
+    return (
         f"Not final: this is how the scan stood at {moment_text(datetime.now())}. "
         "If it stands still, display the result or run the cell again."
-    ]
+    )
 
 
 def _remarks(board: Board) -> list[str]:
@@ -81,22 +83,20 @@ def _findings(board: Board) -> list[tuple[str, str]]:
 
 def _leaderboard(board: Board) -> list[list[str]]:
     """A header and the best rows, or nothing while no trial has a score."""
-    leaders = board.leaders(LEADERS)
+    metric, leaders, digits = board.heading.metric or "", board.scores.leaders, board.scores.digits
     if not leaders:
         return []
-    metric, digits = board.heading.metric or "", board.digits()
     validation = [name for name in leaders[0].metrics if name.startswith("val_") and name != metric]
 
     def score(row: Row, name: str) -> str:
-        if name not in row.metrics:
-            return ""
-        spread = spread_text(row.spread[name]) if name == metric and name in row.spread else ""
-        return f"{score_text(row.metrics[name], digits[name])} {spread}".rstrip()
+        text = score_text(row.metrics[name], digits[name]) if name in row.metrics else ""
+        spread = row.spread.get(name, math.nan) if name == metric else math.nan
+        return f"{text} ± {float(f'{spread:.2g}'):g}" if math.isfinite(spread) else text
 
     columns = [["trial", *(str(row.number) for row in leaders)]]
-    if intervals := _intervals(board, digits[metric]):
-        title = "confirmed" if board.confirmation and board.confirmation.confirms else "run again"
-        columns.append([f"{title} (95%)", *(intervals.get(row.number, "") for row in leaders)])
+    if table := board.confirmation:
+        title = "confirmed (95%)" if table.confirms else "run again (95%)"
+        columns.append([title, *(_interval(table, row, digits[metric]) for row in leaders)])
     columns += [[name, *(score(row, name) for row in leaders)] for name in [metric, *validation]]
     for name in board.varying_params():
         levels = [board.levels[row.number].get(name) for row in leaders]
@@ -104,26 +104,23 @@ def _leaderboard(board: Board) -> list[list[str]]:
     return [[one_line(cell, _WIDEST_CELL) for cell in row] for row in zip(*columns, strict=True)]
 
 
-def _intervals(board: Board, digits: int) -> dict[int, str]:
-    if (table := board.confirmation) is None:
-        return {}
-    finalists = zip(table.numbers, table.mean, table.low, table.high, strict=True)
-    return {
-        number: _interval(mean, low, high, digits) if number in table.ranking else "failed"
-        for number, mean, low, high in finalists
-    }
-
-
-def _interval(mean: float, low: float, high: float, digits: int) -> str:
+def _interval(table: Finalists, row: Row, digits: int) -> str:
+    if row.number not in table.ranking:
+        return "failed" if row.number in table.numbers else ""
+    place = table.numbers.index(row.number)
+    mean, low, high = table.mean[place], table.low[place], table.high[place]
     ends = f" ({score_text(low, digits)} to {score_text(high, digits)})"
     return score_text(mean, digits) + (ends if math.isfinite(high - low) else "")
 
 
 def _footnotes(board: Board) -> list[str]:
-    lines = []
-    if constants := board.constant_params():
-        pairs = (one_line(f"{name}={text}", 2 * _WIDEST_CELL) for name, text in constants.items())
-        lines.append(f"in every trial: {', '.join(pairs)}")
+    varying = board.varying_params()
+    constants = [
+        one_line(f"{name}={min(levels.labels)}", 2 * _WIDEST_CELL)
+        for name, levels in board.params.items()
+        if name not in varying
+    ]
+    lines = [f"in every trial: {', '.join(constants)}"] if constants else []
     lines += sentences.failures(board)
     if board.heading.path:
         lines.append(one_line(f"saved in {board.heading.path}"))

@@ -9,7 +9,6 @@ from tqdm.std import tqdm
 from tpu_magic.explorer import sentences, summary
 from tpu_magic.explorer.board import Board
 
-_SECONDS_BETWEEN_DRAWS = 0.1
 _SECONDS_BETWEEN_LOG_LINES = 10.0
 
 
@@ -25,7 +24,7 @@ class TerminalView:
         self._board = board
         self._bar: _Bar | None = None
         self._goal_said = sentences.goal(board)
-        self._drawn_at, self._activity = time.monotonic(), board.progress.activity
+        self._logged_at = time.monotonic()
 
     def show(self) -> None:
         board = self._board
@@ -43,37 +42,33 @@ class TerminalView:
                 leave=False,
             )
 
-    def update(self, *, milestone: bool) -> None:
+    def update(self) -> None:
         board = self._board
-        if sentences.goal(board) != self._goal_said:
-            self._goal_said = sentences.goal(board)
-            _say(self._goal_said)
-        now = time.monotonic()
-        pause = _SECONDS_BETWEEN_LOG_LINES if self._bar is None else _SECONDS_BETWEEN_DRAWS
-        is_news = milestone or board.progress.activity is not self._activity
-        if now - self._drawn_at < pause and not (is_news and self._bar is not None):
-            return
-        self._drawn_at, self._activity = now, board.progress.activity
-        if self._bar is None:
-            _say(sentences.standing(board))
-        else:
+        self._say_goal()
+        if self._bar is not None:
             self._bar.total, self._bar.n = board.heading.planned and 1, board.share_done()
             self._bar.set_description_str(sentences.standing(board))
+        elif time.monotonic() - self._logged_at >= _SECONDS_BETWEEN_LOG_LINES:
+            self._logged_at = time.monotonic()
+            _say(sentences.standing(board))
 
     def finish(self) -> None:
         if self._bar is not None:
             self._bar.close()
+        self._say_goal()
         _say(summary.outcome_text(self._board))
-
-    def add_conclusions(self) -> None:
-        if text := summary.conclusions_text(self._board):
-            _say(text)
 
     def withdraw(self) -> None:
         _say("The summary above is replaced by this one:")
 
     def selected(self) -> None:
         return None
+
+    def _say_goal(self) -> None:
+        """It may be known only once a trial has ended."""
+        if (goal := sentences.goal(self._board)) != self._goal_said:
+            self._goal_said = goal
+            _say(goal)
 
 
 def _say(text: str) -> None:

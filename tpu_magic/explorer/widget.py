@@ -1,7 +1,13 @@
-"""The anywidget: it carries pages to the browser, and the selection back."""
+"""The anywidget: it carries the feed's pages to the browser, and the selection back.
+
+A custom message, or one key that is overwritten, would be lost on a browser that is still loading
+the script, and a busy kernel cannot be asked to repeat it. So pages wait to be read, in the keys
+`page_0`, `page_1`, ... of the state. The first holds everything. Once the others outweigh it, a new
+one replaces them all, so the state stays in proportion. `static/link.js` is the reader.
+"""
 
 import json
-import sys
+import time
 from typing import Any
 
 import anywidget
@@ -12,13 +18,11 @@ from tpu_magic.explorer import assets, summary
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.feed import PageFeed
 from tpu_magic.explorer.importance import Importance, obstacle, rank_parameters
-from tpu_magic.explorer.pacing import Budget
-from tpu_magic.explorer.pages import Pages
 from tpu_magic.explorer.selection import Selection
 
-_RANKING_SHARE = 0.015
-_RANKING_SECONDS = 0.15  # A guess, until one ranking has been timed.
-_IMPORT_SECONDS = 0.25
+_LEAST_ROOM = 200_000  # In characters. It keeps a small scan from starting afresh all the time.
+_RANKING_SHARE = 0.015  # Of the scan's time, for ranking its parameters.
+_RANKING_SECONDS = 0.3  # A guess, until one ranking has been timed.
 _UNRANKED = Importance(note="The ranking comes when the kernel has a moment.")
 _NOT_REPORTED = (
     "The selection cannot be known yet, as the explorer has not reported it since the scan ended, "
@@ -46,21 +50,19 @@ class ExplorerWidget(anywidget.AnyWidget):
         self._board = board
         self._was_live = not board.finished
         self._summary_class = fallback_class
-        self._pages = Pages(board, self._page)
-        self._importance = obstacle(board) or _UNRANKED
-        self._ranked: tuple[Any, ...] | None = None
-        importing = 0 if "sklearn.ensemble" in sys.modules else _IMPORT_SECONDS
-        self._budget = Budget(_RANKING_SHARE, _RANKING_SECONDS + importing)
+        self._feed = PageFeed(board)
+        self._page_count = 0
+        self._first_page = 0  # The number of the page in `page_0`.
+        self._room = 0
+        self._importance = _UNRANKED
+        self._ranked: tuple[str | None, int] = (None, 0)  # By which metric, and how many rows.
+        self._rank_at = time.monotonic() + _RANKING_SECONDS / _RANKING_SHARE
         super().__init__(fallback_class=fallback_class)
         self.on_msg(self._answer)
 
     def send_news(self) -> None:
-        if refusal := obstacle(self._board):
-            self._importance = refusal
-        elif self._importance_is_stale() and self._budget.affords():
+        if self._importance_is_stale() and time.monotonic() > self._rank_at:
             self._rank()
-        elif self._ranked is None or self._ranked[0] != self._goal():
-            self._importance = _UNRANKED
         self.send_state("page_count")
 
     def note_display(self) -> None:
@@ -87,18 +89,42 @@ class ExplorerWidget(anywidget.AnyWidget):
 
     def get_state(self, key: Any = None, drop_defaults: bool = False) -> dict[str, Any]:
         if key == "page_count":
-            return self._pages.news()
+            return self._add_page()
         state: dict[str, Any] = super().get_state(key, drop_defaults)
-        return state | self._pages.whole() if key is None else state
+        if key is not None:
+            return state
+        if not self._page_count:
+            return state | self._add_page()
+        # A browser that has nothing gets all as the newest page, so none need be kept.
+        return state | self._as_newest(self._page(PageFeed(self._board)))
 
-    def _page(self, feed: PageFeed, number: int) -> str:
-        # A ranking that a short scan could not afford is left for the browser to ask for.
-        due = self._board.finished and self._importance_is_stale()
-        # For a page that has missed the last update of the summary, and would save an older one.
-        final = (
-            summary.as_bundle(self._board, self._summary_class) if self._board.finished else None
+    def _add_page(self) -> dict[str, Any]:
+        """The keys to change for one more page."""
+        emptied = {}
+        if self._room < 0:
+            emptied = {f"page_{slot}": "" for slot in range(self._page_count - self._first_page)}
+            self._feed, self._first_page = PageFeed(self._board), self._page_count
+        is_first = self._page_count == self._first_page
+        self._page_count += 1
+        page = self._page(self._feed)
+        self._room = max(len(page), _LEAST_ROOM) if is_first else self._room - len(page)
+        return emptied | self._as_newest(page)
+
+    def _as_newest(self, page: str) -> dict[str, Any]:
+        count, first = self._page_count, self._first_page
+        return {f"page_{count - 1 - first}": page, "page_count": count, "first_page": first}
+
+    def _page(self, feed: PageFeed) -> str:
+        board = self._board
+        ranked = self._importance if self._ranked[0] == board.heading.metric else _UNRANKED
+        return feed.next_page(
+            obstacle(board) or ranked,
+            # A ranking that a short scan could not afford is left for the browser to ask for.
+            importance_due=board.finished and self._importance_is_stale(),
+            # For a page that has missed the summary's last update, and would save an older one.
+            summary=summary.as_bundle(board, self._summary_class) if board.finished else None,
+            number=self._page_count - 1,
         )
-        return feed.next_page(self._importance, importance_due=due, summary=final, number=number)
 
     def _answer(self, _widget: object, request: dict[str, Any], _buffers: object) -> None:
         match request:
@@ -106,7 +132,7 @@ class ExplorerWidget(anywidget.AnyWidget):
                 self._rank()
                 self.send_news()
             case {"kind": "catch up", "rows": rows}:
-                self._pages.repeat_from(rows)
+                self._feed = PageFeed(self._board, rows)
                 self.send_news()
             case {"kind": "selection", "report": report}:
                 known = json.loads(self.selection) or report
@@ -117,12 +143,11 @@ class ExplorerWidget(anywidget.AnyWidget):
                 self.is_hidden = not present
 
     def _rank(self) -> None:
-        with self._budget.spending():
-            self._importance = rank_parameters(self._board)
-        self._ranked = (self._goal(), len(self._board.log))
+        started = time.monotonic()
+        self._importance = rank_parameters(self._board)
+        self._ranked = (self._board.heading.metric, len(self._board.log))
+        self._rank_at = started + (time.monotonic() - started) / _RANKING_SHARE
 
     def _importance_is_stale(self) -> bool:
-        return self._ranked != (self._goal(), len(self._board.log)) and not obstacle(self._board)
-
-    def _goal(self) -> str | None:
-        return self._board.heading.metric
+        board = self._board
+        return self._ranked != (board.heading.metric, len(board.log)) and not obstacle(board)

@@ -38,8 +38,8 @@ const makeColumn = (kind, name, cell) => ({
 });
 
 // A parameter's cell is a `Level` of levels.py. Its `source` is the value as Python text.
-export function levelCell([label, source, number, exact, runs = true, whole]) {
-  return { id: label, label, source, number, exact: exact ?? label, runs, whole: whole ?? label };
+export function levelCell([label, source, number, exact, runs = true]) {
+  return { id: label, label, source, number, exact: exact ?? label, runs };
 }
 
 export function paramColumn(name) {

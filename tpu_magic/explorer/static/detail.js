@@ -80,7 +80,7 @@ function describeTrial(trial, store) {
       { class: "tmx-lists" },
       pairList(
         "Parameters",
-        [...trial.params].map(([name, cell]) => [name, cell.whole]),
+        [...trial.params].map(([name, cell]) => [name, cell.label]),
       ),
       !trial.spread.size && metrics,
       pairList(
