@@ -88,6 +88,10 @@ MIXING = {
     "with the rows before": lambda h: ops.cumsum(h, axis=0) / 8,
     "in another order": lambda h: h + ops.flip(h, axis=0),
     "by the batch size": lambda h: h * (3 / h.shape[0]),
+    "by their places": lambda h: (
+        h * ops.arange(ops.shape(h)[0], dtype="float32")[:, None, None, None] / 8
+    ),
+    "in pairs": lambda h: ops.mean(h[:, None] * h[None], axis=1),
 }
 
 
@@ -99,8 +103,7 @@ def test_what_mixes_rows_ends_the_front(mixing, rows):
         return train(head_on(base_of(mixer)), X[:count], Y[:count], 1, validation_data=None)
 
     as_in_keras(run)
-    seen_in_the_trace = [(20 if mixing == "by the batch size" else 16, [(6, 6, 16)])]
-    assert rows == ([] if mixing == "in another order" else seen_in_the_trace)
+    assert rows == [(20 if mixing == "by the batch size" else 16, [(6, 6, 16)])]
 
 
 @pytest.mark.once

@@ -19,9 +19,9 @@ def fetches(monkeypatch):
 
     counts, each_batch = [], predicting._each_batch
 
-    def counting(outputs, count, is_stacked):
+    def counting(outputs, count):
         counts.append(count)
-        return each_batch(outputs, count, is_stacked)
+        return each_batch(outputs, count)
 
     monkeypatch.setattr(predicting, "_each_batch", counting)
     return counts

@@ -20,9 +20,9 @@ from support.tpu_programs import (
     rows_for,
 )
 
-from tpu_magic.fitting.on_jax.batched import Lanes, lower_together
 from tpu_magic.fitting.on_jax.features import Features
 from tpu_magic.fitting.on_jax.predicting import prediction_for
+from tpu_magic.fitting.on_jax.programs import Lanes
 
 pytestmark = [
     pytest.mark.jax,
@@ -40,7 +40,7 @@ def test_training_validation_prediction_and_lanes_lower(body, is_spread, runtime
         programs = fit_programs(model, placement, 16, training, validation)
         programs.append(prediction_for(model, placement, validation.take(slice(16))[:1], 2).program)
         lowerings = [partial(program.lower, placement) for program in programs]
-        lowerings.append(partial(lower_together, programs[0], placement, Lanes(2)))
+        lowerings.append(partial(programs[0].lower, placement, Lanes(2)))
         texts = list(map(exported_for_tpu, lowerings))
 
     assert len(texts) == 4
@@ -63,12 +63,12 @@ def test_a_frozen_front_and_lanes_on_shared_weights_lower(is_spread, runtime, mo
         (program,) = fit_programs(model, placement, 16, rows_for(model, 16 * 4))
         (front,) = fronts
         alone = partial(program.lower, placement)
-        lanes = partial(lower_together, program, placement, Lanes(2))
-        once = partial(front.program(16).lower, placement)
+        lanes = partial(program.lower, placement, Lanes(2))
+        once = partial(front.plan.program.lower, placement)
         texts = list(map(exported_for_tpu, (once, alone, lanes)))
 
     assert ["stablehlo.convolution" in text for text in texts] == [True, False, False]
-    (frozen,) = program.computation.arguments[0]
+    (frozen,) = program.computation.shapes[1].frozen
     assert f"tensor<{'x'.join(map(str, frozen.shape))}xf32>" in texts[2]  # With no axis of lanes.
 
 
@@ -77,7 +77,7 @@ def test_a_frozen_front_and_lanes_on_shared_weights_lower(is_spread, runtime, mo
 def test_lanes_with_tables_of_their_own_lower(table, lanes, runtime):
     with on_stand_ins(runtime.replicas) as placement:
         program = fit_programs(reader_of(*table), placement, 16, blank_table(*table))[0]
-        text = exported_for_tpu(partial(lower_together, program, placement, Lanes(lanes, True)))
+        text = exported_for_tpu(partial(program.lower, placement, Lanes(lanes, True)))
     stacked = (lanes * placement.count, *program.layout.columns[0].stored.shape)
     assert f"tensor<{'x'.join(map(str, stacked))}x" in text
 

@@ -14,7 +14,7 @@ from huggingface_hub import constants, hf_hub_download
 from keras import layers
 from support.examples import cells_of, cells_of_page
 from support.fitting import assert_close, on, outcome, seeded
-from support.frozen import X, Y, head_on, rows_through_fronts
+from support.frozen import X, Y, head_on, least_work_of_a_front, rows_through_fronts
 from support.kernel import Kernel
 
 import tpu_magic
@@ -126,7 +126,7 @@ runpy.run_path(sys.argv[1], run_name=sys.argv[3])["scan_of_heads"]("killed")
 
 
 @pytest.mark.slow
-def test_a_killed_scan_of_heads_ends_as_one_whose_steps_run_whole(runtime, monkeypatch):
+def test_a_killed_scan_of_heads_ends_as_one_whose_steps_run_whole(runtime):
     paths = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
     command = [sys.executable, "-c", _KILLED, __file__, str(runtime.replicas), __name__]
     child = subprocess.run(command, env=os.environ | {"_KILL_IN": "1", "PYTHONPATH": paths})
@@ -135,8 +135,8 @@ def test_a_killed_scan_of_heads_ends_as_one_whose_steps_run_whole(runtime, monke
         with pytest.warns(tpu_magic.TpuMagicWarning, match="goes on after epoch 2"):
             resumed = scan_of_heads("killed")
         assert [count for count, _ in rows] == [len(X)]
-    monkeypatch.setattr("tpu_magic.fitting.on_jax.cutting.MIN_WORK_A_ROW", np.inf)
-    whole = scan_of_heads("whole")
+    with least_work_of_a_front(np.inf):
+        whole = scan_of_heads("whole")
     assert resumed.details["together"] > 1
     assert_close(resumed.round_history, whole.round_history)
     assert_close(*(scan.best_model().get_weights() for scan in (resumed, whole)))

@@ -1,6 +1,6 @@
 """A small frozen base, heads for it, and a record of the rows that pass through fronts."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import keras
@@ -44,19 +44,27 @@ def rows_through_fronts():
 
     The base above counts as worth it, and the devices start empty.
     """
-    from tpu_magic.fitting.on_jax import cutting, features
+    from tpu_magic.fitting.on_jax import features
 
     runs, original = [], features.Features.of
 
     def noting(self, x):
         arrays = original(self, x)
-        if arrays:
-            runs.append((len(arrays[0]), [array.shape[1:] for array in arrays]))
+        runs.append((len(arrays[0]), [array.shape[1:] for array in arrays]))
         return arrays
 
     device_memory.drop_tables()
-    with (
-        mock.patch.object(cutting, "MIN_WORK_A_ROW", 1000),
-        mock.patch.object(features.Features, "of", noting),
-    ):
+    with least_work_of_a_front(1000), mock.patch.object(features.Features, "of", noting):
         yield runs
+
+
+@contextmanager
+def least_work_of_a_front(work):
+    from tpu_magic.fitting.on_jax import cutting
+
+    with ExitStack() as stack:
+        for function in (cutting.cut, cutting.seeds_in_the_way):
+            function.cache_clear()
+            stack.callback(function.cache_clear)
+        stack.enter_context(mock.patch.object(cutting, "MIN_WORK_A_ROW", work))
+        yield

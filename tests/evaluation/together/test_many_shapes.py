@@ -77,7 +77,7 @@ def launched(monkeypatch):
     passes, finish = [], group.GroupPass.finish
 
     def noting(self):
-        (stack, *_), *_ = self._weights
+        stack = self._weights[0]
         passes.append((frozenset(device.id for device in stack.devices()), len(self._works)))
         return finish(self)
 

@@ -51,20 +51,17 @@ def discovering(outside: list[Any], trace: Callable[[], T]) -> T:
 
 
 def traced_step(
-    model: Any, phase: str, outside: list[Any], state: State, batch: Any
-) -> tuple[Any, State]:
-    """The model's step, for a trace under `discovering`.
-
-    In `state`, the values of `outside` follow those of the non-trainable variables.
-    """
-    trainable, others, *rest = state
-    own = len(others) - len(outside)
+    model: Any, phase: str, outside: list[Any], state: State, values: list[Any], batch: Any
+) -> tuple[Any, State, list[Any]]:
+    """The model's step, for a trace under `discovering`. It also carries `outside`'s `values`."""
     run = _Run(model, phase, outside)
-    run.bind(Variables(model, phase, outside), state)
-    result, (trainable, after, *rest) = run.step((trainable, others[:own], *rest), batch)
-    if own + len(outside) > len(others):
+    # The model's own too: Keras hides the weights and the optimizer from a metric.
+    variables = [*Variables.of(model, phase), *outside]
+    run.values = dict(zip(map(id, variables), jax.tree.leaves((state, values)), strict=True))
+    result, state = run.step(state, batch)
+    if len(outside) > len(values):
         raise _Discovery
-    return result, (trainable, [*after, *(run.values[id(v)] for v in outside)], *rest)
+    return result, state, [run.values[id(variable)] for variable in outside]
 
 
 def apart_from(arrays: Any, outside: Sequence[Any]) -> list[Any]:
@@ -83,12 +80,8 @@ class _Run:
 
     def __init__(self, model: Any, phase: str, outside: list[Any]) -> None:
         self._model, self._phase, self._outside = model, phase, outside
-        self.inside = {id(variable): variable for variable in Variables(model, phase)}
+        self.inside = {id(variable): variable for variable in Variables.of(model, phase)}
         self.values: dict[int, Any] = {}
-
-    def bind(self, variables: Variables, state: State) -> None:
-        # The model's own too: Keras hides the weights and the optimizer from a metric.
-        self.values = dict(zip(map(id, variables), jax.tree.leaves(state), strict=True))
 
     def step(self, state: Sequence[Any], batch: Any) -> tuple[Any, State]:
         with ExitStack() as stack:
@@ -203,10 +196,7 @@ class _StepFunction:
         return result, state
 
     def _traced(self, state: State, values: list[Any], batch: Any) -> Any:
-        trainable, others, *rest = state
-        state = (trainable, [*others, *values], *rest)
-        result, state = traced_step(self._model, self._phase, self._outside, state, batch)
-        trainable, after, *rest = state
-        pairs = enumerate(zip(values, after[len(others) :], strict=True))
-        changed = {place: new for place, (old, new) in pairs if new is not old}
-        return result, (trainable, after[: len(others)], *rest), changed
+        outside = self._outside
+        result, state, after = traced_step(self._model, self._phase, outside, state, values, batch)
+        changed = {place: new for place, new in enumerate(after) if new is not values[place]}
+        return result, tuple(state), changed

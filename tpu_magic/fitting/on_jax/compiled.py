@@ -1,39 +1,33 @@
 """The fast path on JAX: from a model and its feeds to the request for each pass."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from tpu_magic.common.notices import inform
 from tpu_magic.data.batches import MAX_STEPS_IN_A_CALL, Batches, Block, Chunk
+from tpu_magic.data.table import Batch
 from tpu_magic.fitting.engine import Logs, Phase, Progress
+from tpu_magic.fitting.on_jax import frozen
 from tpu_magic.fitting.on_jax.carrying import apart_from
-from tpu_magic.fitting.on_jax.chunk_tables import MOST_FEATURE_BYTES, table_of
-from tpu_magic.fitting.on_jax.cutting import (
-    Parts,
-    Places,
-    changed,
-    cut,
-    seeds_in_the_way,
-    unused,
-    without,
+from tpu_magic.fitting.on_jax.cutting import Part, Places, changed, cut, unused, without
+from tpu_magic.fitting.on_jax.features import (
+    MOST_FEATURE_BYTES,
+    Features,
+    explain_random_front,
+    table_of,
 )
-from tpu_magic.fitting.on_jax.features import Features, why_not_once
-from tpu_magic.fitting.on_jax.frozen import FrozenWeights
 from tpu_magic.fitting.on_jax.on_cpu import is_cpu, runs_in_a_loop
-from tpu_magic.fitting.on_jax.padding import ROWS, width_for
-from tpu_magic.fitting.on_jax.programs import Program
-from tpu_magic.fitting.on_jax.requests import Call, Request, TablesDropped, executor_type
+from tpu_magic.fitting.on_jax.padding import padded, replayed
+from tpu_magic.fitting.on_jax.programs import Program, bytes_of
+from tpu_magic.fitting.on_jax.requests import Call, Plan, Request, TablesDropped, executor_type
 from tpu_magic.fitting.on_jax.resident import Layout, ResidentRows
-from tpu_magic.fitting.on_jax.state import Placement, Variables, shape_of
-from tpu_magic.fitting.on_jax.steps import Steps
-from tpu_magic.fitting.on_jax.tracing import Step
+from tpu_magic.fitting.on_jax.state import Placement, Variables
+from tpu_magic.fitting.on_jax.steps import Step, Tracer, Traces
+from tpu_magic.fitting.on_jax.tracing import Computation
 from tpu_magic.upstream.keras_variables import values_of
 
 # The work that a `fit` may spend on padding in order to share a program. More trials have the same
@@ -41,279 +35,226 @@ from tpu_magic.upstream.keras_variables import values_of
 _SPARE_WORK = {"train": 5_000_000, "test": 30_000_000}
 _SPARE_ON_AN_ACCELERATOR = 100
 _LEAST_USUAL_BATCH = 16
-
-
-@dataclass(eq=False)
-class _Plan:
-    """How the steps of one batch size run over a table."""
-
-    constants: Any
-    parts: Parts
-    program: Program
-    moving: Variables  # The state.
-    features: Features | None = None  # To be computed for each chunk.
-
-
-class _Traces:
-    """A phase's steps, as the model was when it was last prepared."""
-
-    def __init__(self, model: Any, phase: Phase, is_stock: bool) -> None:
-        self._phase, self.is_stock = phase, is_stock
-        self.variables = variables = Variables(model, phase)
-        self.outside: list[Any] = []
-        self.weights = FrozenWeights(variables.groups[1])
-        self.blank_metrics: list[Any] | None = None
-        self.whole: dict[int, Step] = {}  # For arrays, by batch size.
-        self.is_padded = False  # Whether `whole` has one step for all sizes.
-        self.chunked: dict[Layout, list[_Plan]] = {}
-        self.may_have_features = True  # Until those of a chunk could not be had.
-        # Over a resident table:
-        self.rows: ResidentRows | None = None
-        self.resident: dict[int, _Plan] = {}
-
-    @property
-    def plans(self) -> list[_Plan]:
-        return [*self.resident.values(), *itertools.chain(*self.chunked.values())]
-
-    def step(self, steps: Steps, batch: Any) -> Step:
-        """Its outside variables join `variables`, at the end, so that all places stay."""
-        known = len(self.outside)
-        step = steps.step(self._phase, batch, self.outside)
-        self.variables.groups[1].extend(self.outside[known:])
-        return step
-
-    def steps_for(
-        self,
-        steps: Steps,
-        batch_of: Callable[[Any], Any],
-        sizes: list[int],
-        feed: Batches,
-        device: Any,
-    ) -> dict[int, Step]:
-        """For each of these batch sizes. Where batches can be padded, all have one step."""
-        spare = _SPARE_WORK[self._phase] * (1 if is_cpu(device) else _SPARE_ON_AN_ACCELERATOR)
-        width = partial(width_for, max(sizes), feed.rows_to_read // max(sizes), spare)
-        outside = list(self.outside)
-        step = steps.padded(self._phase, batch_of(ROWS), outside, width)
-        if step is None:
-            return {size: self.step(steps, batch_of(size)) for size in sizes}
-        self.variables.groups[1].extend(outside[len(self.outside) :])
-        self.outside[:], self.is_padded = outside, True
-        return dict.fromkeys(sizes, step)
-
-    def other_step(self, steps: Steps, batch_of: Callable[[Any], Any], size: int) -> Step:
-        """One that is only looked at, and adds no variables."""
-        if self.is_padded and (
-            step := steps.padded(self._phase, batch_of(ROWS), list(self.outside), lambda _: size)
-        ):
-            return step
-        return steps.step(self._phase, batch_of(size), list(self.outside))
+_ROWS_OF_A_STREAM = 100_000  # So that all its chunks get one front, compiled for a long run.
 
 
 class JaxPasses:
     def __init__(self, model: Any, placement: Placement) -> None:
-        self._model = model
-        self._placement = placement
-        self._executor = executor_type.get()(placement)
-        self._traces: dict[Phase, _Traces] = {}
-        self._changing: set[int] = set()  # The ids of non-trainable variables that steps change.
-        self.borrowers: dict[int, Any] = {}  # Outside variables that may hold another's array.
+        self.model, self.placement = model, placement
+        self.executor = executor_type.get()(placement)
+        self.tracer = Tracer(model, placement)
+        # By id. Validation changes nothing, so what it takes for frozen goes by what training does.
+        self.changing: dict[int, Any] = {}
+        self._planners: dict[Phase, _Planner] = {}
+        self._blank_metrics: dict[Phase, list[Any]] = {}
+        self._is_stock = False
 
     @property
     def compile_seconds(self) -> float:
-        return self._executor.compile_seconds
+        return self.executor.compile_seconds
 
     def prepare(self, feeds: dict[Phase, Batches]) -> None:
-        with self._executor.compiling():
-            steps = Steps(self._model, self._placement)
+        with self.executor.compiling():
+            self.tracer = Tracer(self.model, self.placement)
+            self._is_stock = self.tracer.is_stock
         for phase, feed in feeds.items():
-            traces = self._traces[phase] = _Traces(self._model, phase, steps.is_stock)
-            if feed.table:
-                self._prepare_resident(steps, phase, feed)
-            if not traces.resident:  # Trace now, so that a failure costs no batch of a stream.
-                self._first_chunk_plan(phase, feed)
-            self._executor.expect(plan.program for plan in traces.plans)
+            self._blank_metrics.pop(phase, None)
+            self._planners[phase] = planner = _Planner(self, phase, feed)
+            # Trace now, so that a failure costs no batch of a stream.
+            self.executor.expect([plan.program for plan in planner.first_plans(feed)[1]])
 
     def reload(self, phase: Phase, feed: Batches) -> None:
         """Look the table up again, since a callback may have changed its arrays in place."""
-        if rows := self._traces[phase].rows:
+        if rows := self._planners[phase].rows:
             rows.refresh()
 
     def programs(self) -> list[Program]:
         """All that the passes are known to need."""
-        plans = (plan for traces in self._traces.values() for plan in traces.plans)
-        return list(dict.fromkeys(plan.program for plan in plans))
+        plans = (plans for each in self._planners.values() for plans in each.plans.values())
+        return [plan.program for plan in itertools.chain(*plans)]
 
     def run(self, phase: Phase, feed: Batches, progress: Progress | None) -> Logs:
-        traces = self._traces[phase]
+        planner = self._planners[phase]
+        self.tracer = Tracer(self.model, self.placement)  # A callback may have changed the model.
         # Keras's own metrics reset to the same values each time.
-        if traces.blank_metrics is None or not traces.is_stock:
-            self._model.reset_metrics()
-            traces.blank_metrics = values_of(traces.variables.groups[-1])
-        if traces.outside and any(plan.program.donates for plan in traces.plans):
-            apart_from(Variables(self._model, phase).read(), traces.outside)
+        if phase not in self._blank_metrics or not self._is_stock:
+            self.model.reset_metrics()
+            self._blank_metrics[phase] = values_of(planner.variables.groups[-1])
+        if planner.traces.outside and any(program.donates for program in self.programs()):
+            apart_from(planner.variables.read(), planner.traces.outside)
         while True:
             with suppress(TablesDropped):
-                return self._executor.run(self._request(phase, feed, progress))
-
-    def _prepare_resident(self, steps: Steps, phase: Phase, feed: Batches) -> None:
-        traces, placement = self._traces[phase], self._placement
-        batch_of = Layout.of(feed.sample(), placement.device).batch
-        sizes = [size for _, size in feed.shapes]
-        with self._executor.compiling():
-            whole = traces.whole = traces.steps_for(steps, batch_of, sizes, feed, placement.device)
-            if len({len(step.computation.arguments[1][1]) for step in whole.values()}) > 1:
-                whole.clear()  # A short batch reads further variables, so they share no state.
-                return
-            frozen = self._frozen(traces, whole.values())
-            parts = cut(whole, frozen, partial(traces.other_step, steps, batch_of))
-        if phase == "train" and (seeds := seeds_in_the_way(next(iter(whole.values())), frozen)):
-            inform(why_not_once(self._model, (traces.variables.groups[1][p] for p in seeds)))
-        if features := parts and Features.common(whole, parts, traces.weights, placement):
-            traces.rows = ResidentRows(feed, placement, features)
-        if not (traces.rows and traces.rows.layout):
-            frozen = self._apart(traces, phase, list(whole.values()))
-            parts = {size: without(step, frozen) for size, step in whole.items()}
-            traces.rows = ResidentRows(feed, placement)
-        if layout := traces.rows.layout:
-            moving = traces.variables.without(frozen)
-            for alike in [sizes] if traces.is_padded else [[size] for size in sizes]:
-                step, part = whole[alike[0]], parts[alike[0]]
-                program = self._program(step, part, feed, layout, alike)
-                traces.resident |= dict.fromkeys(
-                    alike, _Plan(step.constants, part, program, moving)
-                )
-
-    def _apart(self, traces: _Traces, phase: Phase, steps: list[Step]) -> Places:
-        """The variables that a whole step's program keeps out of its state."""
-        # Without these, a model validates in the same program whether or not it has dropout.
-        idle = frozenset.intersection(*map(unused, steps)) if phase == "test" else frozenset()
-        return traces.weights.if_many(self._frozen(traces, steps)) | idle
-
-    def _frozen(self, traces: _Traces, steps: Iterable[Step]) -> Places:
-        """Validation changes nothing, so it goes by what training does."""
-        others = traces.variables.groups[1]
-        for step in steps:
-            self._changing.update(id(others[place]) for place in changed(step))
-        return frozenset(p for p, other in enumerate(others) if id(other) not in self._changing)
-
-    def _program(
-        self, step: Step, parts: Parts, feed: Batches, layout: Layout, sizes: list[int]
-    ) -> Program:
-        count = sum(steps for steps, size in feed.shapes if size in sizes)
-        constants = jax.tree.map(shape_of, step.constants)
-        program = Program(parts.rest, constants, layout, 1, count * feed.epochs)
-        if (count > 1 or program.is_padded) and runs_in_a_loop(parts.rest, self._placement.device):
-            # From the whole table, so that other folds and batch sizes share the program.
-            size = min(max(sizes), _LEAST_USUAL_BATCH) if program.is_padded else sizes[0]
-            stride = min(max(count, -(-layout.rows // size)), MAX_STEPS_IN_A_CALL)
-            program = replace(program, stride=stride)
-        return program
-
-    def _chunk_plan(self, phase: Phase, feed: Batches, layout: Layout, size: int) -> _Plan:
-        """A stream shows its shapes only as it goes, so each is planned when it is met."""
-        traces, device = self._traces[phase], self._placement.device
-        plans = traces.chunked.setdefault(layout, [])
-        for plan in plans:
-            width = plan.program.batch_size
-            if width == size or (plan.program.is_padded and width > size):
-                return plan
-        with self._executor.compiling():
-            steps = Steps(self._model, self._placement)
-            whole = {size: traces.whole[size]} if size in traces.whole else {}
-            whole = whole or traces.steps_for(steps, layout.batch, [size], feed, device)
-            step, features = whole[size], None
-            frozen = self._frozen(traces, [step])
-            # For one model alone, a front would run as often as it does inside the step.
-            if self._executor.may_share and traces.may_have_features:
-                parts = cut(whole, frozen, partial(traces.other_step, steps, layout.batch))
-                features = (
-                    Features.common(whole, parts, traces.weights, self._placement)
-                    if parts
-                    else None
-                )
-            stored = features and layout.with_x(features.shapes, device)
-            if not stored or stored.nbytes > MOST_FEATURE_BYTES:
-                frozen, features, stored = self._apart(traces, phase, [step]), None, layout
-                parts = {size: without(step, frozen)}
-        constants, rest = jax.tree.map(shape_of, step.constants), parts[size].rest
-        program = Program(rest, constants, stored, 1, feed.rows_to_read // size)
-        if (program.is_padded or size >= feed.shapes[0][1]) and runs_in_a_loop(rest, device):
-            program = replace(program, stride=min(layout.rows // size, MAX_STEPS_IN_A_CALL))
-        moving = traces.variables.without(frozen)
-        plans.append(_Plan(step.constants, parts[size], program, moving, features))
-        return plans[-1]
+                return self.executor.run(self._request(phase, feed, progress))
 
     def _request(self, phase: Phase, feed: Batches, progress: Progress | None) -> Request:
-        traces = self._traces[phase]
-        rows, weights = traces.rows, traces.weights
-        table = rows.arrays() if rows and traces.resident else None
+        planner = self._planners[phase]
+        table = planner.rows and planner.rows.arrays()
+        rows = planner.rows = planner.rows if table else None  # It may have been dropped.
+        storage, plans = planner.first_plans(feed)
         chunks: Iterable[Any]
-        if rows and table is not None:
-            plans = list(traces.resident.values())
-            lines = list(_lines(traces.resident, map(rows.row_numbers, feed.blocks())))
-            chunks, calls = [table], partial(_calls, weights, lines)
-            same = [plan.parts.frozen for plan in plans]
+        calls: Callable[[Any], list[Call]]
+        if rows:
+            blocks = list(map(rows.row_numbers, feed.blocks()))
+            chunks, calls = [table], partial(planner.calls, storage, blocks)
         else:
-            plans = [self._first_chunk_plan(phase, feed)]
-            chunks, calls = feed.chunks(), partial(self._chunk_calls, phase, feed)
-            same = [plans[0].parts.reads]  # A later chunk's front may run inside its step.
-        shared: frozenset[Hashable] = frozenset()
-        reads = sorted({place for plan in plans for place in plan.parts.reads})
-        if reads and self._executor.may_share:
-            weights.hold_once(reads)
-            self.borrowers.update((id(variable), variable) for variable in traces.outside)
-            shared = frozenset(map(weights.digests, same))
-        assert traces.blank_metrics is not None
+            chunks, calls = feed.chunks(), planner.chunk_calls
+        shared: Hashable = None
+        if self.executor.may_share:
+            fronts = [storage.features.plan] if storage.features else []
+            for plan in plans + fronts:
+                plan.frozen.hold_once(but=set(map(id, planner.traces.outside)))
+            # A later chunk's front may run inside its step.
+            shared = frozenset(p.frozen.digests() for p in (plans if rows else plans + fronts))
         return Request(
             phase,
             feed,
             chunks,
             calls,
             self.programs(),
-            traces.blank_metrics,
-            traces.is_stock,
+            self._blank_metrics[phase],
+            self._is_stock,
             progress,
-            changing=lambda: traces.variables.without(self._frozen(traces, ())),
-            table=rows.key if rows and table is not None else None,
+            changing=self.changing.values,
+            table=rows and rows.key,
             shared=shared,
         )
 
-    def _first_chunk_plan(self, phase: Phase, feed: Batches) -> _Plan:
-        size = feed.shapes[0][1]
-        layout = Layout.of(feed.sample(), self._placement.device, feed.capacity)
-        return self._chunk_plan(phase, feed, layout, size)
 
-    def _chunk_calls(self, phase: Phase, feed: Batches, chunk: Chunk) -> list[Call]:
-        traces = self._traces[phase]
-        layout = Layout.of(chunk.table.arrays, self._placement.device, chunk.capacity)
-        sizes = sorted({block.shape[1] for block in chunk.blocks}, reverse=True)
-        plans = {size: self._chunk_plan(phase, feed, layout, size) for size in sizes}
-        first = plans[sizes[0]]
-        assert first.program.layout
-        if len({plan.features and plan.features.key for plan in plans.values()}) == 1:
-            table = table_of(chunk, first.program.layout, first.features)
-            if table is not None:
-                return _calls(traces.weights, _lines(plans, chunk.blocks), table)
-        traces.may_have_features = False
-        traces.chunked.clear()
-        return self._chunk_calls(phase, feed, chunk)
+class _Storage(NamedTuple):
+    """How programs find their rows."""
+
+    layout: Layout
+    features: Features | None = None  # They stand in for x.
 
 
-def _calls(weights: FrozenWeights, lines: Iterable[tuple[_Plan, Block]], table: Any) -> list[Call]:
-    return [
-        Call(p.program, p.constants, p.moving, weights.arrays(p.parts.frozen), table, rows)
-        for p, rows in lines
-    ]
+class _Planner:
+    """Plans each shape of a phase's batches when it is met, as a stream shows them only then."""
+
+    def __init__(self, passes: JaxPasses, phase: Phase, feed: Batches) -> None:
+        self._passes, self._phase, self._device = passes, phase, passes.placement.device
+        self._usual_size, self._epochs = feed.shapes[0][1], feed.epochs
+        self._steps = feed.rows_to_read // self._usual_size
+        self.traces, self.variables = Traces(phase), Variables.of(passes.model, phase)
+        trainable, _, *others = self.variables.groups
+        passes.changing.update((id(each), each) for each in itertools.chain(trainable, *others))
+        self.plans: dict[_Storage, list[Plan]] = {}
+        self._of_chunks: dict[Layout, _Storage] = {}
+        self.rows: ResidentRows | None = None
+        if feed.table:
+            self._make_resident(feed, feed.table.rows)
+
+    def first_plans(self, feed: Batches) -> tuple[_Storage, list[Plan]]:
+        """For the batches that are known beforehand."""
+        sizes = [size for _, size in feed.shapes]
+        if self.rows:
+            return self._resident, [self._plan(self._resident, size) for size in sizes]
+        storage = self._chunk_storage(feed.sample(), feed.capacity, sizes[0])
+        return storage, [self._plan(storage, sizes[0])]
+
+    def chunk_calls(self, chunk: Chunk) -> list[Call]:
+        size = max(block.shape[1] for block in chunk.blocks)
+        storage = self._chunk_storage(chunk.table.arrays, chunk.capacity, size)
+        self._plan(storage, size)  # The widest first, which may serve for the others.
+        return self.calls(storage, chunk.blocks, table_of(chunk, *storage))
+
+    def calls(self, storage: _Storage, blocks: list[Block], table: Any) -> list[Call]:
+        """Consecutive blocks of one plan are one call."""
+        groups = itertools.groupby(blocks, lambda block: self._plan(storage, block.shape[1]))
+        return [Call(plan, table, _lines(each, plan.program.batch_size)) for plan, each in groups]
+
+    def _make_resident(self, feed: Batches, count: int) -> None:
+        """Put the rows' features on the devices, or else the rows, if they fit."""
+        passes, layout = self._passes, Layout.of(feed.sample(), self._device)
+        features = self._features(layout, self._usual_size, count)
+        for x in (features, None) if features else (None,):
+            rows = ResidentRows(feed, passes.placement, x)
+            if rows.layout:
+                self.rows, self._resident = rows, _Storage(rows.layout, x)
+                break
+        if self._phase == "train":
+            with passes.executor.compiling():
+                step = passes.tracer.for_any_size(self.traces, layout)
+                step = step or passes.tracer.step(self.traces, layout, self._usual_size)
+                explain_random_front(passes.model, step, self._frozen(step))
+
+    def _chunk_storage(self, like: Batch, capacity: int, size: int) -> _Storage:
+        layout = Layout.of(like, self._device, capacity)
+        if layout not in self._of_chunks:
+            self._of_chunks[layout] = _Storage(layout)
+            # For one model alone, a front would run as often as it does inside the step.
+            may_share = self._passes.executor.may_share
+            if may_share and (features := self._features(layout, size, _ROWS_OF_A_STREAM)):
+                stored = layout.with_x(features.shapes, self._device)
+                if stored.nbytes <= MOST_FEATURE_BYTES:
+                    self._of_chunks[layout] = _Storage(stored, features)
+        return self._of_chunks[layout]
+
+    def _features(self, layout: Layout, size: int, rows: int) -> Features | None:
+        """None unless the step has a front that is worth cutting off."""
+        with self._passes.executor.compiling():
+            step = self._passes.tracer.for_any_size(self.traces, layout)
+            if not (step and (parts := cut(step.computation, self._frozen(step)))):
+                return None
+            front, rest = replayed(parts.front.computation, size), parts.rest.computation
+            if not (front and (self._padded(rest, size) or replayed(rest, size))):
+                return None
+            return Features(step, parts, front, rows, self._passes.placement)
+
+    def _plan(self, storage: _Storage, size: int) -> Plan:
+        for plan in self.plans.get(storage, ()):
+            width = plan.program.batch_size
+            if width == size or (plan.program.computation.is_padded and width > size):
+                return plan
+        with self._passes.executor.compiling():
+            step, part, computation = self._part(storage, size)
+        stride, steps = 1, self._epochs  # For an epoch's short last batch.
+        if computation.is_padded or size >= self._usual_size:
+            steps = self._steps
+            if runs_in_a_loop(computation, self._device):
+                # From the whole table, so that other folds and batch sizes share the program.
+                least = min(size, _LEAST_USUAL_BATCH) if computation.is_padded else size
+                stride = min(-(-storage.layout.rows // least), MAX_STEPS_IN_A_CALL)
+        program = Program(computation, storage.layout, stride, steps)
+        self.plans.setdefault(storage, []).append(Plan(program, step, part, self._passes.placement))
+        return self.plans[storage][-1]
+
+    def _part(self, storage: _Storage, size: int) -> tuple[Step, Part, Computation]:
+        """What runs on the stored rows, and its computation for batches of that size."""
+        (layout, features), tracer = storage, self._passes.tracer
+        if features:
+            rest = features.rest.computation
+            computation = self._padded(rest, size) or replayed(rest, size)
+            assert computation
+            return features.step, features.rest, computation
+        if step := tracer.for_any_size(self.traces, layout):
+            # Without these, a model validates in the same program whether or not it has dropout.
+            idle = unused(step.computation) if self._phase == "test" else frozenset()
+            part = without(step.computation, self._frozen_if_many(step) | idle)
+            if computation := self._padded(part.computation, size):
+                return step, part, computation
+        step = tracer.step(self.traces, layout, size)
+        part = without(step.computation, self._frozen_if_many(step))
+        return step, part, part.computation
+
+    def _padded(self, step: Computation, size: int) -> Computation | None:
+        spare = _SPARE_WORK[self._phase] * (1 if is_cpu(self._device) else _SPARE_ON_AN_ACCELERATOR)
+        return padded(step, size, spare / self._steps)
+
+    def _frozen(self, step: Step) -> Places:
+        changing = self._passes.changing
+        changing.update((id(step.weights[p]), step.weights[p]) for p in changed(step.computation))
+        return frozenset(p for p, weight in enumerate(step.weights) if id(weight) not in changing)
+
+    def _frozen_if_many(self, step: Step) -> Places:
+        places = self._frozen(step)
+        nbytes = bytes_of(values_of([step.weights[place] for place in places]))
+        return places if nbytes >= frozen.MIN_BYTES else frozenset()
 
 
-def _lines(plans: dict[int, _Plan], blocks: Iterable[Block]) -> Iterator[tuple[_Plan, Block]]:
-    """Consecutive blocks of one plan as one, with -1 for each row that a line lacks."""
-    for plan, group in itertools.groupby(blocks, lambda block: plans[block.shape[1]]):
-        blocks = list(group)
-        lines = np.full((sum(map(len, blocks)), plan.program.batch_size), -1, np.int32)
-        start = 0
-        for block in blocks:
-            lines[start : start + len(block), : block.shape[1]] = block
-            start += len(block)
-        yield plan, lines
+def _lines(blocks: Iterable[Block], width: int) -> Block:
+    """As one block, with -1 for each row that a line lacks."""
+    wide = []
+    for block in blocks:
+        wide.append(np.full((len(block), width), -1, np.int32))
+        wide[-1][:, : block.shape[1]] = block
+    return np.concatenate(wide)

@@ -1,38 +1,24 @@
 """Compiling programs ahead of their turn, on all the host's cores, and the one cache of them."""
 
 import os
-from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import psutil
 
 from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.process import cache, process_state
-from tpu_magic.fitting.on_jax.batched import Lanes, lower_together
 from tpu_magic.fitting.on_jax.disk_cache import is_safe_on_disk
-from tpu_magic.fitting.on_jax.resident import Layout, leave_room_for
+from tpu_magic.fitting.on_jax.on_cpu import compiler_options
+from tpu_magic.fitting.on_jax.programs import Lanes, Program
+from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.upstream.jax_cache import not_written_to_disk
 from tpu_magic.upstream.xla_options import compile_with
 
 _BYTES_FOR_A_THREAD = 512 << 20  # Of the host's free memory.
-
-
-class Compilable(Protocol):
-    @property
-    def key(self) -> Hashable:
-        """Equal for programs that compute the same, on whatever devices."""
-
-    @property
-    def layout(self) -> Layout | None: ...
-
-    def lower(self, placement: Placement) -> jax.stages.Lowered: ...
-
-    def options(self, device: Any, lanes: int = 1) -> dict[str, Any]:
-        """XLA's, for that many lanes on each device."""
 
 
 class Compiler:
@@ -51,25 +37,25 @@ class Compiler:
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="tpu_magic-compile")
 
     def request(
-        self, program: Compilable, placement: Placement, lanes: Lanes | None = None
+        self, program: Program, placement: Placement, lanes: Lanes | None = None
     ) -> Future[jax.stages.Compiled]:
         """Start on it, unless it is known. Without `lanes`, each batch is split among devices."""
-        options = program.options(placement.device, lanes.on_a_device if lanes else 1)
+        # The options are weighed for a program that many calls of `fit` use. Few groups use lanes.
+        steps = program.steps * max(lanes.on_a_device / 4 if lanes else 1, 1)
+        options = compiler_options(program.computation, steps, placement.device)
         programs = cache("JAX programs")
         key = (program.key, placement.mesh, lanes, *options.items())
         known = programs.get(key)
         if known is None or (known.done() and (known.cancelled() or known.exception())):
             with doing(Activity.COMPILING):
-                lowered = _lower(program, placement, lanes)
+                lowered = program.lower(placement, lanes)
             on_disk = is_safe_on_disk(placement)
             known = programs[key] = self._pool.submit(_compile, lowered, options, on_disk)
         return known
 
-    def compiled(
-        self, program: Compilable, placement: Placement, lanes: Lanes | None = None
-    ) -> jax.stages.Compiled:
+    def compiled(self, program: Program, placement: Placement) -> jax.stages.Compiled:
         """Wait for it, and see that the devices have the memory to run it."""
-        future = self.request(program, placement, lanes)
+        future = self.request(program, placement)
         with nullcontext() if future.done() else doing(Activity.COMPILING):
             compiled = future.result()
         leave_room_for(compiled, program.layout, placement.device)
@@ -87,10 +73,6 @@ def compiler() -> Compiler:
 def _cores() -> int:
     """Only Linux says which of the host's cores this process may use."""
     return len(os.sched_getaffinity(0)) if psutil.LINUX else os.cpu_count() or 1
-
-
-def _lower(program: Any, placement: Placement, lanes: Lanes | None) -> jax.stages.Lowered:
-    return lower_together(program, placement, lanes) if lanes else program.lower(placement)
 
 
 def _compile(

@@ -36,13 +36,12 @@ class JaxEngine:
         self._placement = Placement()
         self._variables: dict[str, Variables] = {}
         self._last_logs: Logs = {}
-        self._session = ExitStack()
         self.steps_per_call = model.steps_per_execution
         self._move_to_devices()
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        with self._session as stack:
+        with ExitStack() as stack:
             stack.callback(unshare, self._model)
             stack.enter_context(compiled_if_exact(self._model, all_variables(self._model)))
             if self.steps_per_call > 1:
@@ -63,9 +62,7 @@ class JaxEngine:
         return None
 
     def compiled(self) -> CompiledPasses:
-        passes = JaxPasses(self._model, self._placement)
-        self._session.callback(take_back, passes.borrowers.values())
-        return passes
+        return JaxPasses(self._model, self._placement)
 
     def batches(self, feed: Batches) -> Iterator[Batch]:
         # JAX runs a step in the background, so the next batch is read while it does.
@@ -73,7 +70,7 @@ class JaxEngine:
 
     def reset_metrics(self, phase: Phase) -> None:
         self._model.reset_metrics()
-        self._variables[phase] = Variables(self._model, phase)
+        self._variables[phase] = Variables.of(self._model, phase)
 
     def step(self, phase: Phase, batches: list[Batch]) -> Logs:
         function = getattr(self._model, f"{phase}_function")
@@ -94,7 +91,7 @@ class JaxEngine:
         if not all(layer.built for layer in all_layers(self._model)):
             with keras.StatelessScope():
                 self._model(self._placement.put(batch)[0])
-        self._variables["predict"] = Variables(self._model, "predict")
+        self._variables["predict"] = Variables.of(self._model, "predict")
 
     def compiled_predictions(self, feed: Batches) -> Iterator[Any] | None:
         if self.obstacle(feed):

@@ -5,7 +5,7 @@ only inside a call of the fast path, and gets one of its own back before anythin
 """
 
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,35 +31,34 @@ _by_holder: dict[int, _SharedArray] = {}
 
 
 class FrozenWeights:
-    """Reads some of a model's non-trainable variables, by their places, as they are now."""
+    """Variables that a program only reads."""
 
-    def __init__(self, variables: Sequence[Any]) -> None:
+    def __init__(self, variables: list[Any]) -> None:
         self._variables = variables
-        self._digests: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self._digested: list[weakref.ref[jax.Array]] = []
+        self._digests: tuple[str, ...] = ()
 
-    def arrays(self, places: Iterable[int]) -> list[jax.Array]:
-        return values_of([self._variables[place] for place in places])
+    def arrays(self) -> list[jax.Array]:
+        return values_of(self._variables)
 
-    def if_many(self, places: frozenset[int]) -> frozenset[int]:
-        """These, if they are worth holding apart from the state. Else none."""
-        is_many = sum(array.nbytes for array in self.arrays(places)) >= MIN_BYTES
-        return places if is_many else frozenset()
+    def digests(self) -> tuple[str, ...]:
+        """JAX's arrays never change, so they are read again only if one has been replaced."""
+        arrays = self.arrays()
+        if list(map(id, arrays)) != [id(reference()) for reference in self._digested]:
+            self._digested = list(map(weakref.ref, arrays))
+            self._digests = tuple(map(weight_digest, self._variables))
+        return self._digests
 
-    def digests(self, places: Sequence[int]) -> tuple[str, ...]:
-        """JAX's arrays never change, so only one that has been replaced is read again."""
-        for place, array in zip(places, self.arrays(places), strict=True):
-            if place not in self._digests or self._digests[place][0]() is not array:
-                self._digests[place] = weakref.ref(array), weight_digest(self._variables[place])
-        return tuple(self._digests[place][1] for place in places)
+    def hold_once(self, but: Collection[int]) -> None:
+        """Let go of each array whose equal another model holds, until `take_back`.
 
-    def hold_once(self, places: Sequence[int]) -> None:
-        """Let go of each array whose equal another model holds, until `take_back`."""
-        for place, array in zip(places, self.arrays(places), strict=True):
-            variable = self._variables[place]
-            if array.nbytes < _MIN_LENT_BYTES or is_lent(variable):
+        `but` has the ids of the variables that nothing would take back.
+        """
+        for variable, array in zip(self._variables, self.arrays(), strict=True):
+            if array.nbytes < _MIN_LENT_BYTES or is_lent(variable) or id(variable) in but:
                 continue
             take_back([variable])
-            key = (*self.digests([place]), array.sharding)
+            key = weight_digest(variable), array.sharding
             if key not in _by_content or _by_content[key].array.is_deleted():
                 _by_content[key] = _SharedArray(key, array)
             shared = _by_holder[id(variable)] = _by_content[key]

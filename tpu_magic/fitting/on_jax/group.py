@@ -63,8 +63,8 @@ class Groups:
 class _SharedCall(NamedTuple):
     compiled: jax.stages.Compiled
     constants: Any
-    inputs: tuple[Any, ...]  # The rows, which lanes are active, and what they only read.
-    steps: np.int32
+    inputs: tuple[Any, ...]  # Those after the state.
+    steps: int
     lanes: list[int]
 
 
@@ -79,13 +79,13 @@ class GroupPass:
     ) -> None:
         self._groups, self._works, self._widths = groups, works, widths
         self._form = form = StackForm(widths.placement, width)
-        # For each kind of variable, and each variable of that kind: that variable of each lane.
-        self._variables = [
+        # For each weight and each metric: that variable of each lane.
+        weights, metrics = (
             [dict(zip(works, each, strict=True)) for each in zip(*kind, strict=True)]
             for kind in zip(*(work.variables.groups for work in works.values()), strict=True)
-        ]
-        *weights, metrics = self._variables
-        self._weights = tuple([groups.stacks.read(v, form) for v in kind] for kind in weights)
+        )
+        self._variables = weights + metrics
+        self._weights = [groups.stacks.read(each, form) for each in weights]
         if next(iter(works.values())).is_first:
             blank = {lane: work.request.blank_metrics for lane, work in works.items()}
             self._metrics = groups.stacked(blank, form)
@@ -94,7 +94,7 @@ class GroupPass:
         self._logs: dict[int, Logs] = {}  # For each lane, those of the last call that it was in.
         self._frozen_by_program: dict[Key, Any] = {}
         self._calls = list(self._plan())
-        self.steps = sum(int(call.steps) for call in self._calls)
+        self.steps = sum(call.steps for call in self._calls)
         self.is_wanted = True
 
     def run(self) -> None:
@@ -105,7 +105,7 @@ class GroupPass:
                 return
             earlier = logs
             logs, self._weights, self._metrics = call.compiled(
-                call.constants, self._weights, self._metrics, *call.inputs, call.steps
+                call.constants, self._weights, self._metrics, *call.inputs
             )
             self._logs |= dict.fromkeys(call.lanes, logs)
             # Stay one call ahead of the device: enough to keep it fed, and to stop on request.
@@ -115,9 +115,8 @@ class GroupPass:
     def finish(self) -> dict[int, Logs]:
         """After `run`, update the variables and return each lane's logs."""
         on_host = jax.device_get({id(logs): logs for logs in self._logs.values()})
-        for kind, stacks in zip(self._variables, (*self._weights, self._metrics), strict=True):
-            for each, stack in zip(kind, stacks, strict=True):
-                self._groups.stacks.write(each, stack, self._form)
+        for each, stack in zip(self._variables, self._weights + self._metrics, strict=True):
+            self._groups.stacks.write(each, stack, self._form)
         return {lane: _of_lane(on_host[id(logs)], lane) for lane, logs in self._logs.items()}
 
     def _plan(self) -> Iterator[_SharedCall]:
@@ -139,12 +138,12 @@ class GroupPass:
                     waiting[lane][0] = replace(due[lane], rows=block[count:])
                 else:
                     waiting[lane].popleft()
-            constants = {lane: call.constants for lane, call in due.items()}
+            constants = {lane: call.plan.constants for lane, call in due.items()}
             yield _SharedCall(
                 self._widths.compiled(program, width),
                 self._groups.stacked(constants, self._form),
-                (rows, active, (self._table, self._frozen(first))),
-                np.int32(count),
+                ((self._table, self._frozen(first)), rows, np.int32(count), active),
+                count,
                 list(due),
             )
 

@@ -28,14 +28,16 @@ from jax import export
 from jax.extend import core
 
 from tpu_magic.common.patching import wrapped
-from tpu_magic.common.process import cache
+from tpu_magic.common.process import MAX_CACHED
 from tpu_magic.fitting.on_jax.tracing import (
     Computation,
     computation_of,
     equations,
     inner_jaxprs,
-    jaxpr_of,
+    nested_as,
+    shapes_in,
 )
+from tpu_magic.upstream.names import is_tested
 
 (ROWS,) = export.symbolic_shape("rows")
 
@@ -108,58 +110,89 @@ def size_unknown() -> Iterator[None]:
         raise NeedsItsSize
 
 
-def width_for(size: int, steps: float, spare: float, step: Computation) -> int:
-    """For batches of `size`. A round width serves other sizes too, if it adds under `spare` work.
+def padded(step: Computation, size: int, spare: float) -> Computation | None:
+    """A step that was traced with `ROWS`, for up to `size` rows. Its batch ends with their number.
 
-    It depends on the call alone, because the width may change the last bit of a result.
+    A round width serves other sizes too, and is taken if it adds less than `spare` work. That
+    depends on the call alone, because the width may change the last bit of a result.
     """
-    if step.uses("scan") or step.uses("conv_general_dilated"):  # Their size hides their work.
-        return size
-    known = cache("JAX work for a row")
-    a_row = known[step.key] = known.get(step.key) or _work_for_a_row(step)
-    rounded = 1 << (size - 1).bit_length()
-    widths = (max(rounded, _COMMON_WIDTH), rounded)
-    return next((width for width in widths if (width - size) * a_row * steps < spare), size)
+    if not is_tested("jax"):
+        return None
+    width = size
+    if not (step.uses("scan") or step.uses("conv_general_dilated")):  # Their size hides their work.
+        rounded = 1 << (size - 1).bit_length()
+        widths = (max(rounded, _COMMON_WIDTH), rounded)
+        width = next((w for w in widths if (w - size) * _work_for_a_row(step) < spare), size)
+    return replayed(step, width, is_padded=True)
 
 
+@functools.lru_cache(MAX_CACHED)
+def replayed(step: Computation, width: int, *, is_padded: bool = False) -> Computation | None:
+    """A step that was traced with `ROWS`, for that many rows. None if it needs a trace for them."""
+
+    def function(*values: Any) -> list[Any]:
+        length = values[-1] if is_padded else None
+        return _Replay(width, length).jaxpr(step.jaxpr, values[: len(step.jaxpr.invars)])
+
+    length = [jax.ShapeDtypeStruct((), np.int32)] if is_padded else []
+    like = step.captured, step.literals, step.inputs._replace(batch=(*step.inputs.batch, *length))
+    try:
+        shapes = [_shape(width, variable.aval) for variable in step.jaxpr.invars]
+        closed = jax.make_jaxpr(function)(*shapes, *length)
+        source = closed.jaxpr
+        if closed.consts or (not is_padded and any(map(_touches_rows, source.eqns))):
+            return None
+        results = nested_as(step.results, source.outvars)
+        return computation_of(source, source.eqns, *nested_as(like, source.invars), results)
+    except Exception:
+        return None
+
+
+def is_row_wise(eqn: Any) -> bool:
+    """Whether each row gets the same results at any place in a batch, and among any others."""
+    name = eqn.primitive.name
+    if not _touches_rows(eqn):
+        return True
+    if name in _CALLS or (name == "scan" and not export.is_symbolic_dim(eqn.params["length"])):
+        return all(is_row_wise(each) for inner in inner_jaxprs(eqn) for each in inner.eqns)
+    if any(len(_row_axes(result)) != 1 for result in eqn.outvars):
+        return False
+    if name == "iota":
+        return eqn.params["dimension"] not in _row_axes(eqn.outvars[0])
+    try:
+        summed = zip(eqn.invars, _summed_axes(eqn), strict=False)
+    except NeedsItsSize:
+        return False
+    return all(_row_axes(atom).isdisjoint(axes) for atom, axes in summed)
+
+
+def has_rows(shape: tuple[Any, ...]) -> bool:
+    return type(ROWS) in map(type, shape)
+
+
+def elements(shape: tuple[Any, ...], rows: int) -> int:
+    """Of that shape, with `rows` for `ROWS`. One that cannot be replayed counts for nothing."""
+    try:
+        return math.prod(_sized(rows, shape))
+    except NeedsItsSize:
+        return 0
+
+
+@functools.lru_cache(MAX_CACHED)
 def _work_for_a_row(step: Computation) -> int:
-    shapes = [
-        [getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars)]
+    return sum(
+        max((elements(shape, 1) for shape in shapes_in(eqn) if has_rows(shape)), default=0)
         for eqn in equations(step.jaxpr)
         if eqn.primitive.name not in _CALLS
-    ]
-    return sum(
-        max((math.prod(_sized(1, shape)) for shape in each if _has_rows(shape)), default=0)
-        for each in shapes
     )
 
 
-def padded(step: Computation, width: int) -> Computation:
-    """A step that was traced with `ROWS`, for that width. Its batch ends with the real length."""
-    known, key = cache("JAX padded steps"), (step.key, width)
-    if key not in known:
-        *state, batch = step.arguments
-        length = jax.ShapeDtypeStruct((), np.int32)
-        arguments = (*state, (*jax.tree.map(functools.partial(_shape, width), batch), length))
-        inputs = [_shape(width, variable.aval) for variable in step.jaxpr.invars]
-        if any(_row_axes(variable) for variable in step.jaxpr.outvars):
-            raise NeedsItsSize
-        source = jax.make_jaxpr(
-            lambda *values: _Replay(width, values[-1]).jaxpr(step.jaxpr, values[:-1])
-        )(*inputs, length)
-        if source.consts:
-            raise NeedsItsSize
-        jaxpr = source.jaxpr
-        jaxpr = jaxpr_of(jaxpr, jaxpr.invars, jaxpr.outvars, jaxpr.eqns)
-        known[key] = computation_of(jaxpr, step.literal_types, arguments, step.outputs)
-    return known[key]
-
-
 class _Replay:
-    """Runs a trace's equations inside another trace, for `width` rows of which `length` count."""
+    """Runs a trace's equations inside another trace, on `width` rows. `length` of them count."""
 
-    def __init__(self, width: int, length: jax.Array) -> None:
-        self._width, self._length = width, length
+    def __init__(self, width: int, length: jax.Array | None) -> None:
+        self._width, self._is_padded = width, length is not None
+        self._length = np.int32(width) if length is None else length
 
     def jaxpr(self, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
         if isinstance(jaxpr, core.ClosedJaxpr) and jaxpr.consts:
@@ -186,7 +219,7 @@ class _Replay:
             return eqn.primitive.bind(*inputs, **eqn.params)
         if name == "scan":
             return self._scan(eqn, inputs)
-        for place, axes in enumerate(_summed_axes(eqn)):
+        for place, axes in enumerate(_summed_axes(eqn) if self._is_padded else ()):
             for axis in _row_axes(eqn.invars[place]).intersection(axes):
                 real = self._number(eqn.invars[place].aval.shape[axis])
                 inputs[place] = _masked(inputs[place], axis, real, _NEUTRAL.get(name, 0))
@@ -290,10 +323,6 @@ def _touches_rows(eqn: Any) -> bool:
         each.primitive.name == "dim_as_value" or any(map(_row_axes, (*each.invars, *each.outvars)))
         for each in (eqn, *inner)
     )
-
-
-def _has_rows(shape: tuple[Any, ...]) -> bool:
-    return type(ROWS) in map(type, shape)
 
 
 def _row_axes(atom: Any) -> set[int]:

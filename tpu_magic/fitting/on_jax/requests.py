@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -15,21 +16,60 @@ from tpu_magic.data.batches import Batches, Block
 from tpu_magic.fitting.device_memory import drop_tables, is_out_of_memory
 from tpu_magic.fitting.engine import Logs, Phase, Progress
 from tpu_magic.fitting.on_jax.compiler import compiler
-from tpu_magic.fitting.on_jax.frozen import take_back
+from tpu_magic.fitting.on_jax.cutting import Part
+from tpu_magic.fitting.on_jax.frozen import FrozenWeights, take_back
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.state import Placement, Variables, with_types
+from tpu_magic.fitting.on_jax.steps import Step
+from tpu_magic.upstream.keras_variables import set_values
+
+
+class Plan:
+    """A program for a part of a step, with what it takes of one model."""
+
+    def __init__(self, program: Program, step: Step, part: Part, placement: Placement) -> None:
+        self.program, self.constants, self.placement = program, step.constants, placement
+        self.variables = Variables([step.weights[place] for place in part.moving], step.metrics)
+        self.frozen = FrozenWeights([step.weights[place] for place in part.frozen])
+
+    @cached_property
+    def compiled(self) -> Callable[..., Any]:
+        """For this model alone, with its constants on the devices."""
+        constants = jax.device_put(with_types(self.constants), self.placement.replicated)
+        return partial(compiler().compiled(self.program, self.placement), constants)
+
+    def strides(self, rows: Block) -> list[Block]:
+        """The lines for each run of the program."""
+        stride = self.program.stride
+        return [rows[start : start + stride] for start in range(0, len(rows), stride)]
+
+    def start(self, table: Any, lines: Block) -> Logs:
+        """One run. It sets the variables and gives the logs, which may still be under way."""
+        rows = np.zeros((self.program.stride, lines.shape[1]), np.int32)
+        rows[: len(lines)] = lines
+        if self.program.donates:
+            take_back(self.variables)
+        data = table, self.frozen.arrays()
+        logs, *state = self.compiled(*self.variables.read(), data, rows, np.int32(len(lines)))
+        self.variables.write(state)
+        return logs
 
 
 @dataclass(frozen=True)
 class Call:
     """Steps of one shape: a line of row numbers for each."""
 
-    program: Program
-    constants: Any
-    variables: Variables  # The program's state.
-    frozen: list[jax.Array]
+    plan: Plan
     data: Any  # A resident table, or a chunk's table on the host.
     rows: Block
+
+    @property
+    def program(self) -> Program:
+        return self.plan.program
+
+    @property
+    def frozen(self) -> list[jax.Array]:
+        return self.plan.frozen.arrays()
 
 
 @dataclass(frozen=True)
@@ -39,7 +79,7 @@ class Request:
     phase: Phase
     batches: Batches
     chunks: Iterable[Any]  # Lazy: another evaluation's chunks may serve in their place.
-    calls: Callable[[Any], list[Call]]  # Those of a chunk, on the frozen weights as they are now.
+    calls: Callable[[Any], list[Call]]  # For a chunk.
     programs: list[Program]  # All that its `fit` is known to need.
     blank_metrics: list[Any]
     is_stock: bool  # Whether the model has nothing but Keras's own parts.
@@ -64,7 +104,7 @@ class Work:
 
     @property
     def variables(self) -> Variables:
-        return self.calls[0].variables
+        return self.calls[0].plan.variables
 
     @property
     def steps(self) -> int:
@@ -95,16 +135,15 @@ class Executor:
     def __init__(self, placement: Placement) -> None:
         self.compile_seconds = 0.0
         self._placement = placement
-        self._ready: dict[Program, tuple[jax.stages.Compiled, Any]] = {}
+        self._ready: set[Plan] = set()
         self._logs: Logs = {}  # Those of the last call, which may still be running.
         self._steps = 0
 
     def expect(self, programs: Iterable[Program]) -> None:
         """Start compiling these, side by side."""
-        for program in programs:
-            if program not in self._ready:
-                with self.compiling():
-                    compiler().request(program, self._placement)
+        with self.compiling():
+            for program in programs:
+                compiler().request(program, self._placement)
 
     def run(self, request: Request) -> Logs:
         """The logs of the finished pass. A device reports a failure only to one who waits."""
@@ -141,52 +180,28 @@ class Executor:
             raise TablesDropped from error
 
     def _start(self, work: Work) -> Any:
-        """Returns the logs and the weights, which the devices may still be computing."""
+        """Returns the logs and the state, which the devices may still be computing."""
         request, table = work.request, work.calls[0].data
         if request.table is None:
             table = self._placement.put_everywhere(table)
-        weights: Any = ()
-        for place, call in enumerate(work.calls):
-            compiled, constants = self._compiled(call, request)
-            if call.program.donates:
-                take_back(call.variables)
-            *weights, metrics = call.variables.read()
-            if work.is_first and not place:
-                metrics = request.blank_metrics
-            for rows, count in _strides(call):
-                earlier = self._logs
-                self._logs, weights, metrics = compiled(
-                    constants, tuple(weights), metrics, (table, call.frozen), rows, np.int32(count)
-                )
-                call.variables.write((*weights, metrics))
+        if work.is_first:
+            set_values(work.variables.groups[-1], request.blank_metrics)
+        for call in work.calls:
+            if call.plan not in self._ready:
+                Executor.expect(self, [call.program, *request.programs])
+                with self.compiling():
+                    _ = call.plan.compiled
+                self._ready.add(call.plan)
+            for lines in call.plan.strides(call.rows):
+                earlier, self._logs = self._logs, call.plan.start(table, lines)
                 # Stay one call ahead of the device: enough to keep it fed, and to stop on request.
                 jax.block_until_ready(earlier)
                 if request.progress and self._steps:
                     request.progress(self._steps - 1, earlier)
-                self._steps += count
-        return self._logs, weights
-
-    def _compiled(self, call: Call, request: Request) -> tuple[jax.stages.Compiled, Any]:
-        """The call's compiled program, and its constants on the devices."""
-        if call.program not in self._ready:
-            with self.compiling():
-                Executor.expect(self, [call.program, *request.programs])
-                constants = jax.device_put(with_types(call.constants), self._placement.replicated)
-                compiled = compiler().compiled(call.program, self._placement)
-                self._ready[call.program] = compiled, constants
-        return self._ready[call.program]
+                self._steps += len(lines)
+        return self._logs, work.variables.read()
 
 
 executor_type: ContextVar[Callable[[Placement], Executor]] = ContextVar(
     "executor type", default=Executor
 )
-
-
-def _strides(call: Call) -> Iterator[tuple[Block, int]]:
-    """The rows for each run of the program, and how many of their lines count."""
-    stride = call.program.stride
-    for start in range(0, len(call.rows), stride):
-        lines = call.rows[start : start + stride]
-        rows = np.zeros((stride, lines.shape[1]), np.int32)
-        rows[: len(lines)] = lines
-        yield rows, len(lines)

@@ -1,7 +1,8 @@
 """A model's variables as the state of a pure step, and where that state and its batches live."""
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,35 +21,28 @@ _MOST_BYTES_SENT_TO_EACH = 4 << 20
 
 
 class Variables:
-    """The variables that a step takes, grouped as Keras groups them. Metrics come last.
+    """Lists of Keras's variables, whose arrays a step takes and gives back."""
 
-    `outside` ones, which the model does not list, follow the non-trainable ones.
-    """
+    def __init__(self, *groups: list[Any]) -> None:
+        self.groups = groups
 
-    def __init__(self, model: Any, phase: str, outside: Sequence[Any] = ()) -> None:
-        self.groups = [model.trainable_variables, [*model.non_trainable_variables, *outside]]
+    @classmethod
+    def of(cls, model: Any, phase: str) -> "Variables":
+        """Grouped as Keras's own steps take them. Metrics come last."""
+        groups = [model.trainable_variables, model.non_trainable_variables]
         if phase == "train":
-            self.groups.append(model.optimizer.variables if model.optimizer else [])
+            groups.append(model.optimizer.variables if model.optimizer else [])
         if phase != "predict":
-            self.groups.append(model.metrics_variables)
+            groups.append(model.metrics_variables)
+        return cls(*groups)
 
     def __iter__(self) -> Iterator[Any]:
-        return (variable for group in self.groups for variable in group)
-
-    def without(self, frozen: Collection[int]) -> "Variables":
-        """All but the non-trainable variables at these places."""
-        rest = copy.copy(self)
-        rest.groups = list(self.groups)
-        rest.groups[1] = [v for place, v in enumerate(self.groups[1]) if place not in frozen]
-        return rest
-
-    def shapes(self) -> State:
-        return tuple([shape_of(value) for value in group] for group in self.read())
+        return itertools.chain(*self.groups)
 
     def read(self) -> State:
         return tuple(map(values_of, self.groups))
 
-    def write(self, state: State) -> None:
+    def write(self, state: Sequence[list[Any]]) -> None:
         # A step keeps shapes, types and shardings, so the checks of `assign` would only cost time.
         for group, values in zip(self.groups, state, strict=True):
             set_values(group, values)
@@ -103,12 +97,6 @@ class Placement:
 
         return jax.tree.map(put, with_types(table))
 
-    def split(self, batch: Batch) -> Batch:
-        """Inside a program, share out a batch's rows. The compiler masks what it pads."""
-        if self.divided is None:
-            return batch
-        return jax.lax.with_sharding_constraint(batch, self.divided)
-
 
 def with_types(arrays: Any) -> Any:
     """Under Keras's "explicit_x64", JAX keeps a NumPy array's 64 bits only if they are named."""
@@ -118,7 +106,3 @@ def with_types(arrays: Any) -> Any:
         return jax.numpy.asarray(array, array.dtype) if is_wide else array
 
     return jax.tree.map(named, arrays) if keeps_64_bits() else arrays
-
-
-def shape_of(array: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)

@@ -1,8 +1,10 @@
-"""A model's training or test step as a traced computation."""
+"""A model's training, test or prediction step as a traced computation."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -13,78 +15,126 @@ import numpy as np
 from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.patching import patched
 from tpu_magic.common.process import cache
-from tpu_magic.fitting.engine import Phase, all_variables
+from tpu_magic.fitting.engine import all_variables, final_logs
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.carrying import discovering, traced_step
-from tpu_magic.fitting.on_jax.padding import padded, size_unknown
+from tpu_magic.fitting.on_jax.padding import ROWS, has_rows, size_unknown
 from tpu_magic.fitting.on_jax.programs import settings
+from tpu_magic.fitting.on_jax.resident import Layout
 from tpu_magic.fitting.on_jax.state import Placement, Variables
-from tpu_magic.fitting.on_jax.tracing import SAME_LITERALS, Computation, Key, Step, trace
+from tpu_magic.fitting.on_jax.tracing import (
+    SAME_LITERALS,
+    Computation,
+    Constants,
+    Inputs,
+    Key,
+    Results,
+    trace,
+)
 from tpu_magic.upstream.keras_trainer import all_layers
-from tpu_magic.upstream.names import is_tested
+from tpu_magic.upstream.keras_variables import values_of
 
 
-class Steps:
-    """The steps of a model as it is now, each traced at most once."""
+@dataclass(frozen=True)
+class Step:
+    """A computation with one model's constants and variables. No weight is set apart as frozen."""
+
+    computation: Computation
+    constants: Constants
+    weights: list[Any]  # Those of the model and its optimizer, and then the outside variables.
+    metrics: list[Any]
+
+
+@dataclass
+class Traces:
+    """The steps of one phase of one model, which keep the model as it was when each was traced."""
+
+    phase: str
+    steps: dict[Key, Step] = field(default_factory=dict)  # By the shapes of their batches.
+    outside: list[Any] = field(default_factory=list)  # All that they have met. See carrying.py.
+
+
+class Tracer:
+    """Traces a model as it is now. Equal models of Keras's own parts share their traces."""
 
     def __init__(self, model: Any, placement: Placement) -> None:
-        self._model = model
-        structure = model_key(model, all_variables(model))  # None if there are outside variables.
-        self.is_stock = structure is not None
-        self._model_key = Key(structure, placement.mesh, settings())
-        self._steps = cache("JAX steps") if self.is_stock else {}
+        self.model, self.placement = model, placement
 
-    def step(self, phase: Phase, batch: Any, outside: list[Any]) -> Step:
-        """`(constants, frozen, weights, metrics, batch) -> (logs, weights, metrics)`.
+    @property
+    def is_stock(self) -> bool:
+        """Whether the model has nothing but Keras's own parts, and so no outside variables."""
+        return self._key is not None
 
-        It is for the shapes and types of `batch`. No weights are set apart as frozen yet. It takes
-        the variables in `outside`, to which it adds those that it finds.
-        """
-        shapes, structure = jax.tree.flatten(batch)
-        key = (self._model_key, phase, structure, tuple((a.shape, a.dtype) for a in shapes))
-        if key not in self._steps:
-            self._steps[key] = discovering(outside, lambda: self._trace(phase, batch, outside))
-        return self._steps[key]
+    def step(self, traces: Traces, layout: Layout, size: Any) -> Step:
+        """For batches of that many of the layout's rows."""
+        batch = layout.batch(size)
+        key = Key(layout.structure, *jax.tree.leaves(batch))
+        if key not in traces.steps:
+            phase, outside = traces.phase, list(traces.outside)
+            shared_key = self._key, phase, key
+            if shared_key not in self._shared:
+                self._shared[shared_key] = discovering(
+                    outside, lambda: self._trace(phase, batch, outside)
+                )
+            computation, constants = self._shared[shared_key]
+            traces.steps[key] = Step(computation, constants, *self._variables(phase, outside))
+            traces.outside = outside
+        return traces.steps[key]
 
-    def padded(
-        self, phase: Phase, batch: Any, outside: list[Any], width: Callable[[Computation], int]
-    ) -> Step | None:
-        """The step for batches of any length up to a width. None if it must know their length.
-
-        `batch` has `ROWS` rows. `width` chooses for the trace on those.
-        """
-        refused = Key(self._model_key, phase, *jax.tree.leaves(batch))
-        if refused in self._steps or not is_tested("jax"):
+    def for_any_size(self, traces: Traces, layout: Layout) -> Step | None:
+        """The step for batches of `ROWS` rows. None if it must know how many those are."""
+        refused = self._key, traces.phase, layout
+        if refused in self._shared:
             return None
         try:
-            with nullcontext() if self.is_stock else size_unknown():
-                step = self.step(phase, batch, outside)
-            return replace(step, computation=padded(step.computation, width(step.computation)))
+            step = self.step(traces, layout, ROWS)
         except Exception:  # If the model is at fault, the trace for a known size will say so.
-            self._steps[refused] = True
+            self._shared[refused] = True
             return None
+        results = jax.tree.leaves(step.computation.results)
+        return None if any(has_rows(atom.aval.shape) for atom in results) else step
 
-    def _trace(self, phase: Phase, batch: Any, outside: list[Any]) -> Step:
-        model, variables = self._model, Variables(self._model, phase, outside)
+    @cached_property
+    def _key(self) -> Key | None:
+        structure = model_key(self.model, all_variables(self.model))
+        return None if structure is None else Key(structure, self.placement.mesh, settings())
 
-        def step(frozen: Any, weights: Any, metrics: Any, batch: Any) -> Any:
-            before = (*weights, metrics)
-            logs, state = traced_step(model, phase, outside, before, batch)
+    @cached_property
+    def _shared(self) -> Any:
+        return cache("JAX steps") if self.is_stock else {}
+
+    def _variables(self, phase: str, outside: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The weights and the metrics."""
+        groups = list(Variables.of(self.model, phase).groups)
+        metrics = [] if phase == "predict" else groups.pop()
+        return list(itertools.chain(*groups, outside)), metrics
+
+    def _trace(self, phase: str, batch: Any, outside: list[Any]) -> tuple[Computation, Constants]:
+        model, groups = self.model, Variables.of(self.model, phase).groups
+        weights, metrics = self._variables(phase, outside)
+        own = len(weights) - len(outside)
+
+        def step(inputs: Inputs) -> Results:
+            before = [*inputs.weights[:own], *inputs.metrics]
+            arrays = iter(before)
+            state = tuple(list(itertools.islice(arrays, len(group))) for group in groups)
+            values = inputs.weights[own:]
+            logs, state, values = traced_step(model, phase, outside, state, values, inputs.batch)
             # A loop needs the state back in the types that it came in.
-            *weights, metrics = (
-                [jnp.asarray(new, old.dtype) for old, new in zip(olds, news, strict=True)]
-                for olds, news in zip(before, state, strict=True)
-            )
-            if not self.is_stock:  # Keras's own steps already return the metrics' results.
-                with keras.StatelessScope(list(zip(variables.groups[-1], metrics, strict=True))):
-                    results = model.get_metrics_result()
-                if isinstance(logs, dict) and logs.keys() == results.keys():
-                    logs = results
-            return logs, tuple(weights), metrics
+            pairs = zip(before, itertools.chain(*state), strict=True)
+            after = [jnp.asarray(new, old.dtype) for old, new in pairs]
+            if metrics and not self.is_stock:  # Keras's own steps return the metrics' results.
+                with keras.StatelessScope(list(zip(metrics, after[own:], strict=True))):
+                    logs = final_logs(model, logs)
+            return Results(logs, [*after[:own], *values], after[own:])
 
-        *weights, metrics = variables.shapes()
-        with doing(Activity.COMPILING), _tensors_off_the_mesh(model), _one_update(model):
-            return trace(step, [], tuple(weights), metrics, batch)
+        def shapes(variables: list[Any]) -> list[jax.ShapeDtypeStruct]:
+            return [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in values_of(variables)]
+
+        may_ask = not self.is_stock and has_rows(jax.tree.leaves(batch)[0].shape)
+        watching = size_unknown() if may_ask else nullcontext()
+        with doing(Activity.COMPILING), watching, _tensors_off_the_mesh(model), _one_update(model):
+            return trace(step, Inputs([], shapes(weights), shapes(metrics), batch))
 
 
 def _one_update(model: Any) -> AbstractContextManager[None]:

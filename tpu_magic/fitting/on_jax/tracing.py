@@ -5,18 +5,21 @@ L2 factor therefore have one key, and share one compiled program.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax import export
 from jax.extend import core
 
 from tpu_magic.common.process import cache
 from tpu_magic.fitting.engine import Untraceable
 from tpu_magic.upstream.names import is_tested
+
+T = TypeVar("T")
 
 # Under a `jax.named_scope` of this name, equal literals are one input. Elsewhere they stay apart,
 # since a key must not depend on whether two tuned values happen to be equal.
@@ -41,25 +44,57 @@ class Key:
         return self is other or (isinstance(other, Key) and self._parts == other._parts)
 
 
-@dataclass(frozen=True)
+class Inputs(NamedTuple):
+    """What a step takes beside its constants."""
+
+    frozen: list[Any]  # The weights that it only reads.
+    weights: list[Any]  # The other variables of the model and its optimizer.
+    metrics: list[Any]
+    batch: Any
+
+
+class Results(NamedTuple):
+    logs: Any  # Or the outputs of a prediction.
+    weights: list[Any]
+    metrics: list[Any]
+
+
+class Constants(NamedTuple):
+    captured: list[Any]  # Arrays.
+    literals: Any  # One vector of floats.
+
+
+@dataclass(frozen=True, eq=False)
 class Computation:
-    """Everything about a step but its constants."""
+    """Everything about a step but the values of its constants."""
 
     key: Key
     jaxpr: Any
-    literal_types: tuple[Any, ...]
-    arguments: Any  # Shapes and types, nested as the step takes them.
-    outputs: Any
+    # The jaxpr's variables:
+    captured: list[Any]
+    literals: list[Any]
+    inputs: Inputs
+    results: Results
 
-    def __call__(self, constants: Any, *arguments: Any) -> Any:
-        captured, packed = constants
+    def __call__(self, constants: Constants, inputs: Inputs) -> Results:
         literals = [
-            jax.lax.index_in_dim(packed, place, keepdims=False).astype(dtype)
-            for place, dtype in enumerate(self.literal_types)
+            jax.lax.index_in_dim(constants.literals, place, keepdims=False).astype(each.aval.dtype)
+            for place, each in enumerate(self.literals)
         ]
         function = core.jaxpr_as_fun(core.ClosedJaxpr(self.jaxpr, []))
-        results = function(*captured, *literals, *jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
+        results = function(*constants.captured, *literals, *jax.tree.leaves(inputs))
+        return nested_as(self.results, results)
+
+    @cached_property
+    def shapes(self) -> tuple[Constants, Inputs]:
+        """The shapes and types of its arguments."""
+        literals = jax.ShapeDtypeStruct((len(self.literals),), jax.dtypes.canonicalize_dtype(float))
+        return Constants(shapes_of(self.captured), literals), shapes_of(self.inputs)
+
+    @cached_property
+    def is_padded(self) -> bool:
+        """Whether its batch ends with the number of rows that count. See padding.py."""
+        return not jax.tree.leaves(self.inputs.batch)[-1].aval.shape
 
     @cached_property
     def elements(self) -> float:
@@ -85,30 +120,21 @@ class Computation:
         return {eqn.primitive.name for eqn in equations(self.jaxpr)}
 
 
-@dataclass(frozen=True)
-class Step:
-    computation: Computation
-    constants: Any  # The arrays that the step captured, and its float literals as one vector.
-
-
-def trace(function: Callable[..., Any], *arguments: Any) -> Step:
+def trace(function: Callable[[Inputs], Results], shapes: Inputs) -> tuple[Computation, Constants]:
     """Raises `Untraceable`, unless the fault is known to be the model's own."""
     try:
-        closed, outputs = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        closed, results = jax.make_jaxpr(function, return_shape=True)(shapes)
     except Exception as error:
         if is_tested("keras") and is_tested("jax"):
             raise
         raise Untraceable from error  # Only Keras's own step can tell whose fault it is.
     try:
-        step = _as_step(closed, arguments, outputs)
-        if not is_tested("jax"):  # Later, a failure would come in the middle of a pass.
-            jax.jit(lambda *inputs: step.computation(*inputs)).lower(step.constants, *arguments)
+        return _lifted(closed, shapes, results)
     except Exception as error:
         raise Untraceable from error
-    return step
 
 
-def _as_step(closed: Any, arguments: Any, outputs: Any) -> Step:
+def _lifted(closed: Any, inputs: Inputs, results: Results) -> tuple[Computation, Constants]:
     source = closed.jaxpr
     known: dict[Hashable, tuple[Any, Any]] = {}
 
@@ -120,33 +146,48 @@ def _as_step(closed: Any, arguments: Any, outputs: Any) -> Step:
         return known.setdefault(key, (core.Var(atom.aval), atom.val))[0]
 
     eqns = [eqn.replace(invars=[lift(atom, eqn) for atom in eqn.invars]) for eqn in source.eqns]
-    lifted = known.values()
-    inputs = [*source.constvars, *(variable for variable, _ in lifted), *source.invars]
-    jaxpr = jaxpr_of(source, inputs, source.outvars, eqns)
-    literal_types = tuple(variable.aval.dtype for variable, _ in lifted)
-    computation = computation_of(jaxpr, literal_types, arguments, outputs)
-    packed = np.array([float(value) for _, value in lifted], jax.dtypes.canonicalize_dtype(float))
+    literals = [variable for variable, _ in known.values()]
+    inputs, results = nested_as(inputs, source.invars), nested_as(results, source.outvars)
+    computation = computation_of(source, eqns, source.constvars, literals, inputs, results)
+    floats = [float(value) for _, value in known.values()]
     # Copies, because the user may change a captured array while the cache still holds the step.
     pairs = zip(closed.consts, source.constvars, strict=True)
     captured = [np.array(c, v.aval.dtype) if isinstance(c, np.ndarray) else c for c, v in pairs]
-    return Step(computation, (captured, packed))
+    return computation, Constants(captured, np.array(floats, jax.dtypes.canonicalize_dtype(float)))
 
 
 def computation_of(
-    jaxpr: Any, literal_types: tuple[Any, ...], arguments: Any, outputs: Any
+    source: Any,
+    eqns: list[Any],
+    captured: list[Any],
+    literals: list[Any],
+    inputs: Inputs,
+    results: Results,
 ) -> Computation:
-    """One object for equal computations, whose keys then compare at a glance."""
-    structures = jax.tree.structure(arguments), jax.tree.structure(outputs)
-    key = Key(describe(jaxpr), structures, len(literal_types))
-    computation = Computation(key, jaxpr, literal_types, arguments, outputs)
-    return cache("JAX computations").setdefault(key, computation)
-
-
-def jaxpr_of(source: Any, inputs: list[Any], outputs: list[Any], eqns: list[Any]) -> Any:
-    """Another jaxpr, from equations of `source`."""
-    names = {"arg_names": ("",) * len(inputs), "result_paths": ("",) * len(outputs)}
+    """From equations of the jaxpr `source`. Equal ones are one object, which compares quickly."""
+    invars, outvars = jax.tree.leaves((captured, literals, inputs)), jax.tree.leaves(results)
+    names = {"arg_names": ("",) * len(invars), "result_paths": ("",) * len(outvars)}
     effects = {effect for eqn in eqns for effect in eqn.effects}
-    return core.Jaxpr([], inputs, outputs, eqns, effects, source.debug_info._replace(**names))
+    jaxpr = core.Jaxpr([], invars, outvars, eqns, effects, source.debug_info._replace(**names))
+    key = Key(_describe(jaxpr), jax.tree.structure((inputs, results)), len(literals))
+    known = cache("JAX computations")
+    if key not in known:
+        computation = Computation(key, jaxpr, captured, literals, inputs, results)
+        sizes = (size for variable in invars for size in variable.aval.shape)
+        if not (is_tested("jax") or any(map(export.is_symbolic_dim, sizes))):
+            # Later, a failure would come in the middle of a pass.
+            jax.jit(lambda *arguments: computation(*arguments)).lower(*computation.shapes)
+        known[key] = computation
+    return known[key]
+
+
+def nested_as(like: T, leaves: Iterable[Any]) -> T:
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def shapes_of(variables: T) -> T:
+    """The shapes and types of a nest of a jaxpr's variables."""
+    return jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype), variables)
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -164,9 +205,8 @@ def inner_jaxprs(eqn: Any) -> Iterator[Any]:
             yield inner
 
 
-def parameters(eqn: Any) -> dict[str, Any]:
-    """Those that decide what it computes."""
-    return {name: value for name, value in eqn.params.items() if name not in _DERIVATIVE_RULES}
+def shapes_in(eqn: Any) -> list[tuple[Any, ...]]:
+    return [getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars)]
 
 
 def _elements(jaxpr: Any) -> int:
@@ -177,8 +217,7 @@ def _elements(jaxpr: Any) -> int:
 
 
 def _size(eqn: Any) -> int:
-    shapes = (getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars))
-    return max(map(math.prod, shapes), default=0)
+    return max(map(math.prod, shapes_in(eqn)), default=0)
 
 
 def _is_liftable(atom: Any) -> bool:
@@ -191,7 +230,7 @@ def _is_liftable(atom: Any) -> bool:
     return math.isfinite(value := float(atom.val)) and abs(value) not in (0.0, 1.0)
 
 
-def describe(jaxpr: Any) -> Hashable:
+def _describe(jaxpr: Any) -> Hashable:
     """Equal only for equal computations. The printed form is not: it abbreviates arrays."""
     numbers: dict[Any, int] = {}
 
@@ -202,7 +241,7 @@ def describe(jaxpr: Any) -> Hashable:
 
     def use(atoms: Any) -> Hashable:
         return tuple(
-            (atom.aval, hashable(np.asarray(atom.val)))
+            (atom.aval, _hashable(np.asarray(atom.val)))
             if isinstance(atom, core.Literal)
             else numbers[atom]
             for atom in atoms
@@ -210,21 +249,21 @@ def describe(jaxpr: Any) -> Hashable:
 
     parts = [define(jaxpr.constvars), define(jaxpr.invars)]
     for eqn in jaxpr.eqns:
-        params = hashable(parameters(eqn))
+        params = _hashable({k: v for k, v in eqn.params.items() if k not in _DERIVATIVE_RULES})
         parts.append((eqn.primitive, eqn.ctx, params, use(eqn.invars), define(eqn.outvars)))
     return (*parts, use(jaxpr.outvars))
 
 
-def hashable(value: Any) -> Any:
+def _hashable(value: Any) -> Any:
     """Equal only for equal values."""
     if isinstance(value, core.ClosedJaxpr):
-        return describe(value.jaxpr), hashable(list(value.consts))
+        return _describe(value.jaxpr), _hashable(list(value.consts))
     if isinstance(value, core.Jaxpr):
-        return describe(value)
+        return _describe(value)
     if isinstance(value, dict):
-        return tuple((name, hashable(item)) for name, item in value.items())
+        return tuple((name, _hashable(item)) for name, item in value.items())
     if isinstance(value, list | tuple):
-        return type(value), tuple(map(hashable, value))
+        return type(value), tuple(map(_hashable, value))
     if isinstance(value, bool | int | float | complex):
         return repr(value)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
     try:

@@ -6,9 +6,8 @@ from concurrent.futures import Future
 import jax
 
 from tpu_magic.fitting.on_jax import on_cpu
-from tpu_magic.fitting.on_jax.batched import Lanes, groups_convolutions, lane_bytes
 from tpu_magic.fitting.on_jax.compiler import compiler
-from tpu_magic.fitting.on_jax.programs import Program
+from tpu_magic.fitting.on_jax.programs import Lanes, Program
 from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.tracing import Key
@@ -47,6 +46,15 @@ def device_budget(placement: Placement) -> int:
     """The bytes of each device that one group, or the models that wait, may take."""
     memory = placement.device.memory_stats() or {}
     return int(memory.get("bytes_limit", 0)) // 8 or on_cpu.GROUP_BYTES
+
+
+def lane_bytes(compiled: jax.stages.Compiled, program: Program, lanes: int) -> float:
+    """By the compiler's figures, what each of a device's `lanes` needs beside the table."""
+    memory = compiled.memory_analysis()
+    if memory is None:
+        return 2 * program.weight_bytes
+    # The state that goes in is as large as the state that comes out.
+    return (memory.temp_size_in_bytes + 2 * memory.output_size_in_bytes) / lanes
 
 
 class Widths:
@@ -105,7 +113,6 @@ class Widths:
 
     def most_with_own_tables(self, program: Program) -> int:
         """The widest call for which a table in each lane fits on the devices."""
-        assert program.layout is not None
         return self._widest(self._table_bytes / program.layout.nbytes)
 
     def give_own_tables(self, width: int) -> None:
@@ -195,7 +202,7 @@ class Widths:
         if lanes < 1 and program.batch_size >= _LARGE_BATCH_ROWS * self._devices.count:
             self.reason = "the batch is large enough to use the devices by itself"
             return 1
-        if program.computation.uses("conv_general_dilated") and groups_convolutions(program):
+        if program.computation.uses("conv_general_dilated"):
             self.reason = "convolutions gain nothing from sharing a device"
             return self.placement.count
         self.reason = "one of them keeps the device busy"
