@@ -49,10 +49,6 @@ def imports(code: CodeType) -> Iterator[tuple[str, str | None]]:
                     yield "." * level + module, member
 
 
-def import_statements(code: CodeType) -> Iterator[tuple[None, str, str | None]]:
-    return ((None, *each) for each in imports(code))
-
-
 def uses(code: CodeType) -> Iterator[Use]:
     """The uses of global and enclosing variables, in the code's order and inner functions last."""
     for steps in map(_steps, nested(code)):

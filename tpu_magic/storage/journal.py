@@ -11,16 +11,10 @@ from typing import Any
 from tpu_magic.storage.drive import remove
 
 
-class DamagedLineError(ValueError):
-    def __init__(self, number: int, fault: str) -> None:
-        super().__init__(f"line {number} is {fault}")
-        self.number = number
-
-
 def read_journal(path: Path) -> tuple[list[tuple[int, dict[str, Any]]], int]:
     """The objects with their line numbers, and the count of bytes before a torn last line.
 
-    Raises DamagedLineError for damage that an unfinished write cannot explain.
+    Raises ValueError, naming the line, for damage that an unfinished write cannot explain.
     """
     content = path.read_bytes().rstrip(b"\0")  # After a power cut a file can end in zeros.
     end = len(content.rstrip(b"\0 \t\r\n"))
@@ -35,9 +29,9 @@ def read_journal(path: Path) -> tuple[list[tuple[int, dict[str, Any]]], int]:
             except ValueError:
                 if offset + len(line) >= end and _is_torn(line):
                     break
-                raise DamagedLineError(number, "not JSON in UTF-8") from None
+                raise ValueError(f"line {number} is not JSON in UTF-8") from None
             if not isinstance(entry, dict):
-                raise DamagedLineError(number, "not a JSON object")
+                raise ValueError(f"line {number} is not a JSON object")
             entries.append((number, entry))
         offset += len(line)
     return entries, offset
