@@ -27,7 +27,6 @@ def keeping_interrupts() -> Iterator[None]:
         yield
         return
     report = sys.unraisablehook
-    retries: list[threading.Timer] = []
 
     def remember(number: int, frame: FrameType | None) -> None:
         try:
@@ -40,8 +39,7 @@ def keeping_interrupts() -> Iterator[None]:
         if not issubclass(dropped.exc_type, KeyboardInterrupt):
             return report(dropped)
         # A little later, since it would be dropped in this hook too.
-        retries.append(threading.Timer(_RETRY_SECONDS, _signal_if_still_lost))
-        retries[-1].start()
+        threading.Timer(_RETRY_SECONDS, _signal_if_still_lost).start()
 
     signal.signal(signal.SIGINT, remember)
     try:
@@ -50,8 +48,6 @@ def keeping_interrupts() -> Iterator[None]:
             raise_lost_interrupt()
     finally:
         _interrupted.clear()
-        for retry in retries:
-            retry.cancel()
         signal.signal(signal.SIGINT, handler)
 
 

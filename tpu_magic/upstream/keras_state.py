@@ -1,5 +1,6 @@
 """Keras's thread-local state, and its backend's attention."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -14,6 +15,7 @@ _STATE = "keras.src.backend.common.global_state"
 _GET = PrivateName(_STATE, "get_global_attribute")
 _SET = PrivateName(_STATE, "set_global_attribute")
 _THREADING = PrivateName(_STATE, "threading")
+_SESSION = PrivateName(_STATE, "GLOBAL_STATE_TRACKER", speeds_up="training together")
 _NN = PrivateName("keras.src.backend", "nn")
 _ATTENTION = PrivateName("keras.src.backend.nn", "dot_product_attention")
 
@@ -42,6 +44,23 @@ class _State(threading.local):
 
     def __init__(self) -> None:
         self.distribution = _scopes.distributions[-1] if _scopes.distributions else None
+
+
+def session() -> Any:
+    """The layer names in use, the global seed generator and any open scopes. None if it is gone."""
+    return _SESSION.get()
+
+
+def use_session(state: threading.local) -> None:
+    setattr(sys.modules[_STATE], _SESSION.name, state)
+
+
+def copy_of_session() -> threading.local:
+    """Its lists are stacks of open scopes, which must not be shared."""
+    state = threading.local()
+    for name, value in vars(session()).items():
+        setattr(state, name, list(value) if type(value) is list else value)
+    return state
 
 
 def thread_settings() -> dict[str, Any]:

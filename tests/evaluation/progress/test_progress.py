@@ -404,7 +404,7 @@ def test_on_a_slow_disk_those_that_train_together_are_saved_in_turn(monkeypatch)
     train([evaluation(key) for key in range(4)])
     assert saved[:8] == [0, 1, 2, 3] * 2
     train([evaluation(4)])  # Those that have ended hold nobody up.
-    assert saved.count(4) >= 7
+    assert 10 * len(saved) == pytest.approx(now[0] * progress.LARGEST_SHARE_OF_TIME, abs=10)
 
 
 @pytest.mark.once

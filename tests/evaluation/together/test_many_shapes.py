@@ -8,7 +8,7 @@ import pytest
 from support.together import assert_agree, fit, network, run
 
 from tpu_magic.common.process import process_state
-from tpu_magic.evaluation.together import assigning
+from tpu_magic.evaluation.together import allocation
 from tpu_magic.fitting.on_jax import compiler, group, widths
 from tpu_magic.fitting.on_jax.disk_cache import is_safe_on_disk
 from tpu_magic.fitting.on_jax.state import Placement
@@ -143,7 +143,7 @@ def test_a_stateful_model_trains_in_lanes_on_several_devices(launched):
 
 
 def test_long_passes_run_in_the_background_on_one_device(launched, monkeypatch):
-    monkeypatch.setattr(assigning, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(allocation, "_WORTH_A_THREAD", 0)
     ran = run(convolving, shapes(2, each=2))
     assert launched == [(frozenset([0]), 1)] * 4 * 2 * 2
     assert_agree(ran, run(convolving, shapes(2, each=2), 1))

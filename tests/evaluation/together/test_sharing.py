@@ -31,7 +31,7 @@ from tpu_magic.backends.settings import Settings
 from tpu_magic.evaluation.isolation.snapshots import Weight
 from tpu_magic.evaluation.progress import saving
 from tpu_magic.evaluation.together import values
-from tpu_magic.evaluation.together.code_checks import hazard_in
+from tpu_magic.evaluation.together.values import hazard_in
 
 pytestmark = [pytest.mark.jax, pytest.mark.once, pytest.mark.usefixtures("runtime")]
 

@@ -27,19 +27,6 @@ def test_convolutions_get_one_evaluation_a_device():
     assert_agree(ran, alone)
 
 
-def test_a_frozen_convolution_does_not_rule_out_lanes(monkeypatch):
-    def function(*arguments):
-        drawn = keras.initializers.HeNormal(seed=0)
-        frozen = keras.layers.Conv1D(2, 3, kernel_initializer=drawn, trainable=False)
-        model = network(arguments[-1], keras.layers.Reshape((6, 1)), frozen, keras.layers.Flatten())
-        return fit(model, arguments[:4], 2), model
-
-    monkeypatch.setattr("tpu_magic.fitting.on_jax.frozen.MIN_BYTES", 0)
-    ran = run(function, FOUR)
-    assert ran.together == 4
-    assert_agree(ran, run(function, FOUR, 1))
-
-
 def test_the_devices_exchange_nothing(runtime, monkeypatch):
     texts = []
     original = widths.lane_bytes

@@ -21,23 +21,6 @@ _LARGEST_COPIED_ARRAY = 256 << 20
 _CURE = "Change a copy, as `x = x / 255` does, or change the data before the scan."
 
 
-class _ArgumentSnapshots(Snapshots):
-    """Large arrays are read-only instead. Frames and sparse matrices cannot be made so."""
-
-    def __init__(self, arguments: Arguments) -> None:
-        super().__init__(room=psutil.virtual_memory().available // 4)
-        self._arguments = arguments  # Held, so that their ids stay their own.
-        for name, value in zip(ARGUMENT_NAMES, arguments, strict=True):
-            self._add_nested(name, value)
-
-    def _add_nested(self, name: str, value: Any) -> None:
-        if not _is_large(value):
-            self.add(name, value)
-        if isinstance(value, dict | list | tuple):
-            for part in value.values() if isinstance(value, dict) else value:
-                self._add_nested(name, part)
-
-
 class SharedData:
     """`takes_turns` says that no evaluation goes on beside one that has changed the data."""
 
@@ -50,7 +33,7 @@ class SharedData:
     def lent(self, arguments: Arguments) -> Iterator[Arguments]:
         """What to hand the function. A change in place is undone afterwards, or else refused."""
         key = tuple(map(id, arguments))
-        snapshots = self._in_use.get(key) or _ArgumentSnapshots(arguments)
+        snapshots = self._in_use.get(key) or _snapshots_of(arguments)
         self._last = self._in_use[key] = snapshots
         handed = protected(arguments)
         try:
@@ -76,6 +59,20 @@ class SharedData:
                 f"The model function changes `{changed[0].name}` in place. Each call gets the "
                 "original values."
             )
+
+
+def _snapshots_of(arguments: Arguments) -> Snapshots:
+    """Large arrays are read-only instead. Frames and sparse matrices cannot be made so."""
+    snapshots = Snapshots(room=psutil.virtual_memory().available // 4)
+    snapshots.add("", list(arguments))  # It holds them, so that their ids stay their own.
+    waiting = list(zip(ARGUMENT_NAMES, arguments, strict=True))
+    for name, value in waiting:  # It grows.
+        if not _is_large(value):
+            snapshots.add(name, value)
+        if isinstance(value, dict | list | tuple):
+            parts = value.values() if isinstance(value, dict) else value
+            waiting += [(name, part) for part in parts]
+    return snapshots
 
 
 def protected(arguments: Arguments) -> Arguments:

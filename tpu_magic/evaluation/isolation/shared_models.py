@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_magic.evaluation.isolation.snapshots import Snapshots, Trainable, Weight
+from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots, Weight
 from tpu_magic.upstream.keras_training import calls_of, tracker_of
 
 _TRACKING = (keras.Layer, keras.Optimizer, keras.Metric)
@@ -73,7 +73,7 @@ class SharedModels:
         if isinstance(value, keras.Variable):
             self._seen.add(id(value))
             self._weights[id(value)] = Weight(name, value)
-            self.structure.keep(Trainable(name, value))
+            self.structure.append(Members(name, value, lambda one: {"trainable": one.trainable}))
         elif isinstance(value, _HOLDERS):
             self._seen.add(id(value))
             if isinstance(value, keras.random.SeedGenerator):

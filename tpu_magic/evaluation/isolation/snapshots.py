@@ -15,7 +15,7 @@ import operator
 import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,11 @@ import pandas as pd
 
 from tpu_magic.data.arrays import is_sparse
 
-_SCALARS = (int, float, str, bytes, np.generic)
+SCALARS = (int, float, str, bytes, np.generic)
+_CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray)
 _BYTES_OF_AN_ITEM = 200  # So many bytes of an array compare as fast as one item of a list.
 _SAMPLED_ROWS, _SAMPLED_BYTES = 100, 1 << 19
+_ABSENT = object()
 
 
 def own_copy(value: Any) -> Any:
@@ -63,43 +65,37 @@ class Snapshot(ABC):
     def _take(self) -> Any: ...
 
 
-class Snapshots:
+class Snapshots(list[Snapshot]):
     """Tables are copied whole for as long as they fit in `room` bytes, and sampled after that."""
 
     def __init__(self, room: float = math.inf) -> None:
-        self.size = 0
+        self.size = 0  # Of the containers and the whole tables.
         self._room = room
-        self._snapshots: list[Snapshot] = []
 
-    def __iter__(self) -> Iterator[Snapshot]:
-        return iter(self._snapshots)
-
-    def add(self, name: str, value: Any) -> Snapshot | None:
-        """Take a snapshot of a container or a table. None for anything else."""
-        made = _of_container(name, value)
-        if made is None and (table := _kind_of_table(value)):
-            kind, size = table
-            fits = self.size + size <= self._room
-            made = kind(name, value, size) if fits else _Sample(name, value, kind, size)
-        return made and self.keep(made)
-
-    def keep(self, made: Snapshot) -> Snapshot:
-        self._snapshots.append(made)
-        self.size += made.size
-        return made
+    def add(self, name: str, value: Any) -> bool:
+        """Take a snapshot of a container or a table. False for anything else."""
+        if issubclass(type(value), _CONTAINERS):  # TensorFlow has proxies that claim to be dicts.
+            self.append(_Container(name, value, len(value) * _BYTES_OF_AN_ITEM))
+        elif (size := _size_of_table(value)) is not None:
+            self.append(_Table(name, value, size, is_whole=self.size + size <= self._room))
+        else:
+            return False
+        self.size += self[-1].size
+        return True
 
     def changed(self, largest: float = math.inf) -> list[Snapshot]:
-        return [one for one in self._snapshots if one.size <= largest and not one.is_same()]
+        return [one for one in self if one.size <= largest and not one.is_same()]
 
     def restore(self) -> list[Snapshot]:
         """Put every value back. Returns the snapshots of those that had changed."""
         changed = self.changed()
         for one in changed:
-            one.restore()
+            if one.is_whole:
+                one.restore()
         return changed
 
-    def retake(self) -> None:
-        """Accept the values as they are now."""
+    def accept(self) -> None:
+        """Make the values as they are now the ones to go back to."""
         for one in self.changed():
             one.retaken()
 
@@ -115,61 +111,37 @@ class Members(Snapshot):
         return dict(self._read(self.value))
 
     def differing(self) -> list[str]:
-        now, before = self._read(self.value), self._before
-        if _are_same(now, before) and _are_same(now.values(), before.values()):
-            return []
-        names = [*before, *(name for name in now if name not in before)]
-        return [n for n in names if not (n in now and n in before and _is_same(now[n], before[n]))]
+        now, before = self._take(), self._before
+        return [n for n in before | now if not _same(now.get(n, _ABSENT), before.get(n, _ABSENT))]
 
     def is_same(self) -> bool:
         return not self.differing()
 
     def restore(self) -> None:
-        owner = self.value
-        is_class = isinstance(owner, type)  # Others may have properties, or be frozen.
         for name in self.differing():
-            if name not in self._before:
-                delattr(owner, name) if is_class else vars(owner).pop(name)
-            elif is_class:
-                setattr(owner, name, self._before[name])
+            if name in self._before:
+                setattr(self.value, name, self._before[name])
             else:
-                vars(owner)[name] = self._before[name]
-
-
-class Trainable(Snapshot):
-    """Whether a Keras variable is trainable."""
-
-    def _take(self) -> bool:
-        return bool(self.value.trainable)
-
-    def is_same(self) -> bool:
-        return bool(self._take() == self._before)
-
-    def restore(self) -> None:
-        self.value.trainable = self._before
+                delattr(self.value, name)
 
 
 class Weight(Snapshot):
     """A Keras variable. JAX's arrays never change, so one that is still in place is not read."""
 
-    def _take(self) -> np.ndarray[Any, Any]:
-        self._note_array()
+    def _take(self) -> np.ndarray:
+        self._array = weakref.ref(self.value.value)
         return np.array(self.value.numpy())
 
     def is_same(self) -> bool:
-        if not self._is_in_place():
-            if not _have_same_bits(self.value.numpy(), self._before):
-                return False
-            self._note_array()
-        return True
+        is_same = self._is_in_place() or _have_same_bits(self.value.numpy(), self._before)
+        if is_same:
+            self._array = weakref.ref(self.value.value)
+        return is_same
 
     def restore(self) -> None:
         if not self._is_in_place():
             self.value.assign(self._before.copy())  # On a CPU, JAX may train in the array it gets.
-            self._note_array()
-
-    def _note_array(self) -> None:
-        self._array = weakref.ref(self.value.value)
+            self._array = weakref.ref(self.value.value)
 
     def _is_in_place(self) -> bool:
         array = self.value.value
@@ -177,134 +149,81 @@ class Weight(Snapshot):
         return is_of_jax and not array.is_deleted() and array is self._array()
 
 
-class _Dict(Snapshot):
-    """A dict, restored by the methods of the plain type, because Keras's subclasses keep books."""
+class _Container(Snapshot):
+    """The items of a list, set or deque, or a dict's keys followed by its values."""
 
-    def _take(self) -> tuple[list[Any], list[Any]]:
-        return list(self.value), list(self.value.values())
-
-    def is_same(self) -> bool:
-        keys, items = self._before
-        return _are_same(self.value.values(), items) and _are_same(self.value, keys)
-
-    def restore(self) -> None:
-        kind: Any = OrderedDict if isinstance(self.value, OrderedDict) else dict
-        kind.clear(self.value)
-        kind.update(self.value, zip(*self._before, strict=True))
-
-
-class _Collection(Snapshot):
-    def _take(self) -> Any:
-        return set(self.value) if isinstance(self.value, set) else list(self.value)
+    def _take(self) -> list[Any]:
+        value = self.value
+        return [*value, *value.values()] if isinstance(value, dict) else list(value)
 
     def is_same(self) -> bool:
         if isinstance(self.value, set):
-            return bool(self._before == self.value)
-        return _are_same(self.value, self._before)
-
-    def restore(self) -> None:
-        kind: Any = next(kind for kind in _COLLECTIONS if isinstance(self.value, kind))
-        kind.clear(self.value)
-        (set.update if kind is set else kind.extend)(self.value, self._before)
-
-
-class _Array(Snapshot):
-    def _take(self) -> np.ndarray[Any, Any]:
-        return np.array(self.value)
-
-    def is_same(self) -> bool:
-        return _have_same_bits(self.value, self._before)
-
-    def restore(self) -> None:
-        np.copyto(self.value, self._before)
-
-
-class _Frame(Snapshot):
-    def _take(self) -> Any:
-        return self.value.copy()
-
-    def is_same(self) -> bool:
-        return bool(self.value.equals(self._before))
-
-    def restore(self) -> None:
-        # Only its constructor replaces a frame's rows and columns in place.
-        type(self.value).__init__(self.value, self._before, copy=True)
-
-
-class _Sparse(Snapshot):
-    """A sparse matrix, compared by its values, because SciPy sorts its entries as it reads them."""
-
-    def _take(self) -> Any:
-        matrix = self.value.copy()
-        matrix.sum_duplicates()
-        return matrix
-
-    def is_same(self) -> bool:
+            return self.value == set(self._before)
         now, before = self._take(), self._before
-        parts = operator.attrgetter("shape", "data", "indices", "indptr")
-        return all(map(_have_same_bits, parts(now), parts(before)))
+        return len(now) == len(before) and (
+            all(map(operator.is_, now, before)) or all(map(_same, now, before))
+        )
 
     def restore(self) -> None:
-        vars(self.value).clear()
-        vars(self.value).update(vars(self._before.copy()))
+        # By the methods of the plain type, because Keras's subclasses keep books.
+        kind: Any = next(kind for kind in _CONTAINERS if isinstance(self.value, kind))
+        kind.clear(self.value)
+        if issubclass(kind, dict):
+            count = len(self._before) // 2
+            kind.update(self.value, zip(self._before[:count], self._before[count:], strict=True))
+        else:
+            (set.update if kind is set else kind.extend)(self.value, self._before)
 
 
-class _Sample(Snapshot):
-    """Evenly spaced rows of a table."""
+class _Table(Snapshot):
+    """An array, a frame or a sparse matrix. Unless it is whole, some evenly spaced rows of it."""
 
-    is_whole = False
+    def __init__(self, name: str, value: Any, size: int, *, is_whole: bool) -> None:
+        self.is_whole = is_whole
+        step = min(math.prod(value.shape[:1]) // _SAMPLED_ROWS, size // _SAMPLED_BYTES)
+        self._step = 0 if is_whole else step
+        super().__init__(name, value, size if is_whole else 0)
 
-    def __init__(self, name: str, value: Any, kind: type[Snapshot], size: int) -> None:
-        step = min(value.shape[0] // _SAMPLED_ROWS, size // _SAMPLED_BYTES) if value.shape else 0
-        self._kind, self._rows = kind, slice(None, None, step) if step else None
-        super().__init__(name, value)
-
-    def _take(self) -> Snapshot:
-        return self._kind(self.name, self._sampled())
+    def _take(self) -> Any:
+        return self._rows().copy()
 
     def is_same(self) -> bool:
-        self._before.value = self._sampled()
-        return bool(self._before.is_same())
+        now, before = self._rows(), self._before
+        if isinstance(now, np.ndarray):
+            return _have_same_bits(now, before)
+        if is_sparse(now):
+            parts = operator.attrgetter("shape", "data", "indices", "indptr")
+            return all(map(_have_same_bits, parts(now), parts(before)))
+        return bool(now.equals(before))
 
     def restore(self) -> None:
-        pass
+        if isinstance(self.value, np.ndarray):
+            np.copyto(self.value, self._before)
+        else:  # Only its constructor replaces a table's rows and columns in place.
+            type(self.value).__init__(self.value, self._before, copy=True)
 
-    def _sampled(self) -> Any:
-        if self._rows is None:
-            return self.value
-        return (self.value.iloc if self._kind is _Frame else self.value)[self._rows]
-
-
-_COLLECTIONS = (list, set, deque, bytearray)
-
-
-def _of_container(name: str, value: Any) -> Snapshot | None:
-    kind = type(value)  # TensorFlow has proxies that only claim to be dicts.
-    if not issubclass(kind, (dict, *_COLLECTIONS)):
-        return None
-    size = len(value) * _BYTES_OF_AN_ITEM
-    return (_Dict if issubclass(kind, dict) else _Collection)(name, value, size)
+    def _rows(self) -> Any:
+        rows = getattr(self.value, "iloc", self.value)[:: self._step] if self._step else self.value
+        if is_sparse(rows):  # SciPy sorts its entries as it reads them, which is no change.
+            rows = rows.copy()
+            rows.sum_duplicates()
+        return rows
 
 
-def _kind_of_table(value: Any) -> tuple[type[Snapshot], int] | None:
+def _size_of_table(value: Any) -> int | None:
+    """None if it is no table that can change."""
     if isinstance(value, np.ndarray) and value.flags.writeable:
-        return _Array, value.nbytes
+        return value.nbytes
     if isinstance(value, pd.DataFrame | pd.Series):
-        return _Frame, int(np.sum(value.memory_usage()))
+        return int(np.sum(value.memory_usage()))
     if is_sparse(value) and value.format in ("csr", "csc"):
-        return _Sparse, value.data.nbytes + value.indices.nbytes
+        return int(value.data.nbytes + value.indices.nbytes)
     return None
 
 
-def _is_same(now: Any, before: Any) -> bool:
+def _same(now: Any, before: Any) -> bool:
     return now is before or (
-        type(now) is type(before) and isinstance(now, _SCALARS) and bool(now == before)
-    )
-
-
-def _are_same(now: Collection[Any], before: Collection[Any]) -> bool:
-    return len(now) == len(before) and (
-        all(map(operator.is_, now, before)) or all(map(_is_same, now, before))
+        type(now) is type(before) and isinstance(now, SCALARS) and bool(now == before)
     )
 
 

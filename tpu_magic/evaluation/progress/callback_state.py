@@ -1,26 +1,27 @@
 """What the callbacks of a `fit` have learnt from its epochs so far."""
 
 import glob
+import io
+import random
 import re
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any
 
 import keras
 import numpy as np
-from keras.callbacks import (
-    Callback,
-    CSVLogger,
-    History,
-    LambdaCallback,
-    ModelCheckpoint,
-)
+from keras.callbacks import Callback, CSVLogger, History, LambdaCallback, ModelCheckpoint
 
-from tpu_magic.evaluation.progress.changes import CallbackWatch, settings_of
+from tpu_magic.evaluation.isolation.snapshots import SCALARS, Members, Snapshots, Weight
+from tpu_magic.identity.provenance import has_users_state, is_users, members_of, state_of
+from tpu_magic.identity.reach import reach
+from tpu_magic.upstream.keras_trainer import all_layers
 
 # Set by `fit`, or worked out again in the first epoch that runs.
 _NOT_STATE = ("params", "monitor_op", "min_delta", "append_header")
+# Any use changes these, and their state is not read.
+_CONSUMED = (Iterator, random.Random, np.random.RandomState, np.random.Generator)
 
 
 class NotExact(Exception):
@@ -32,19 +33,20 @@ class CallbackStates:
 
     def __init__(self, callbacks: Sequence[Callback], model: keras.Model) -> None:
         self._callbacks, self._model = callbacks, model
-        self._own_code = [
-            (callback, CallbackWatch(partial(_unsaved, callback), type(callback), model))
-            for callback in callbacks
-            if _unsaved(callback) or not _is_stock(type(callback))
-        ]
-        self._settings = settings_of(model) if self._own_code else []
+        # Each is named by what a change means. They are samples: a callback may hold a data set.
+        self._snapshots = Snapshots(room=0)
+        self._unwatched: list[str] = []  # The same for what may change unseen.
+        with_own_code = [one for one in callbacks if _unsaved(one) or not _is_stock(type(one))]
+        for callback in with_own_code:
+            self._watch(callback)
+        if with_own_code:
+            reason = "a callback has changed a setting of the model or of its optimizer"
+            for owner in (*all_layers(model), model.optimizer):
+                self._snapshots.append(Members(reason, owner, _settings_of))
 
     def state(self) -> list[dict[str, Any]]:
-        for callback, watch in self._own_code:
-            if watch.has_changed():
-                raise NotExact(f"the callback {type(callback).__name__} has a state of its own")
-        if self._own_code and settings_of(self._model) != self._settings:
-            raise NotExact("a callback has changed a setting of the model or of its optimizer")
+        if reasons := self._unwatched or [one.name for one in self._snapshots.changed()]:
+            raise NotExact(reasons[0])
         return [{"attributes": _saved(one), **_checkpoint_files(one)} for one in self._callbacks]
 
     def check(self, states: Sequence[Mapping[str, Any]]) -> None:
@@ -65,6 +67,25 @@ class CallbackStates:
             if is_emptied or isinstance(callback, History):
                 for epoch, logs in epochs.items():
                     callback.on_epoch_end(epoch, dict(logs))
+
+    def _watch(self, callback: Callback) -> None:
+        """Take snapshots of all that its code can reach, but for the model that is saved."""
+        reason = f"the callback {type(callback).__name__} has a state of its own"
+        snapshots, model = self._snapshots, self._model
+        saved = set(map(id, (*model.variables, *getattr(model.optimizer, "variables", ()))))
+        snapshots += [Members(reason, callback, read) for read in (_unsaved, _variables_named)]
+        for _, value in reach(type(callback), _unsaved(callback)).objects:
+            if snapshots.add(reason, value) or isinstance(value, FunctionType | ModuleType):
+                continue
+            if isinstance(value, keras.Variable | keras.Layer):
+                variables = getattr(value, "variables", [value])
+                snapshots += [Weight(reason, one) for one in variables if id(one) not in saved]
+            elif isinstance(value, _CONSUMED) and not isinstance(value, io.IOBase):
+                self._unwatched.append(reason)
+            elif isinstance(value, type) and is_users(value):
+                snapshots.append(Members(reason, value, members_of))
+            elif has_users_state(value):
+                snapshots.append(Members(reason, value, state_of))
 
 
 def _is_stock(kind: type) -> bool:
@@ -95,6 +116,22 @@ def _unsaved(callback: Callback) -> dict[str, Any]:
         if name not in saved and name not in _NOT_STATE and value is not callback.model
         if callable(value) or not is_stock
     }
+
+
+def _variables_named(callback: Callback) -> dict[str, Any]:
+    """The globals and enclosing variables of its code, such as a counter."""
+    variables = reach(type(callback), _unsaved(callback)).variables
+    return {f"{one.scope} {one.name}": one.value for one in variables}
+
+
+def _settings_of(owner: keras.Layer | keras.Optimizer | None) -> dict[str, Any]:
+    """What a callback may set, such as `layer.trainable`, `dropout.rate` or `optimizer.beta_1`."""
+    settings = {name: getattr(owner, name, None) for name in ("trainable", "optimizer")}
+    for name, value in getattr(owner, "__dict__", {}).items():
+        # Keras sets flags such as `stop_training` in every `fit`.
+        if isinstance(value, SCALARS) and not name.startswith(("_", "stop_")):
+            settings[name] = value
+    return settings
 
 
 def _checkpoint_files(callback: Callback) -> dict[str, Any]:

@@ -6,6 +6,7 @@ training begins, and runs only the epochs after it.
 
 import time
 from collections.abc import Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import keras
@@ -14,11 +15,13 @@ from tpu_magic.backends.seeding import random_state, set_random_state
 from tpu_magic.common.notices import inform
 from tpu_magic.data.weights import array_digest, is_large, weight_digest
 from tpu_magic.evaluation.progress.callback_state import CallbackStates, NotExact
-from tpu_magic.evaluation.progress.changes import draws_from_tensorflow
 from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.watcher import Watcher
 from tpu_magic.fitting.context import RunningFit
+from tpu_magic.identity import bytecode
+from tpu_magic.identity.provenance import is_users
 from tpu_magic.identity.reach import reach
+from tpu_magic.identity.variables import variables_of
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.keras_training import set_initial_epoch
 
@@ -123,7 +126,7 @@ class Resumer(keras.callbacks.Callback):
 
     def _description(self) -> dict[str, Any]:
         """What must be the same for a saved state to belong to this `fit`."""
-        if draws_from_tensorflow(self.model):
+        if _draws_from_tensorflow(self.model):
             raise NotExact("its model uses TensorFlow's random numbers, and not `keras.random`")
         return {
             "rows": ", ".join(feed.digest() for feed in self._call.feeds.values()),
@@ -143,3 +146,21 @@ class Resumer(keras.callbacks.Callback):
         unlisted = reach(model.loss, {"states": [list(one.states or ()) for one in recurrent]})
         outside = [one for _, one in unlisted.objects if isinstance(one, keras.Variable)]
         return [*model.variables, *slots, *model.metrics_variables, *outside]
+
+
+def _draws_from_tensorflow(model: keras.Model) -> bool:
+    """Whether the user's own layers seem to call the likes of `tf.random.normal`.
+
+    Their state is inside TensorFlow's kernels, where nothing can read it.
+    """
+    if keras.config.backend() != "tensorflow":
+        return False
+    layers = all_layers(model)
+    code = [model.loss, *map(type, layers), *(getattr(one, "function", None) for one in layers)]
+    for _, function in reach(code).objects:
+        if isinstance(function, FunctionType) and is_users(function):
+            modules = {getattr(one.value, "__name__", None) for one in variables_of(function)}
+            names = bytecode.names(function.__code__)
+            if "tensorflow" in modules and any(n.startswith(("random", "dropout")) for n in names):
+                return True
+    return False

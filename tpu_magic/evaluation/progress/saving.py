@@ -1,8 +1,8 @@
 """When an evaluation saves its state in mid-training, and what it says where it cannot."""
 
+import math
 import time
 from collections.abc import Callable, Container, Mapping
-from itertools import takewhile
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -25,20 +25,14 @@ class SavingBudget:
     def __init__(self) -> None:
         self._started = time.monotonic()
         self._spent = self._last_cost = 0.0
-        # Since when each refused evaluation is unsaved, in the order of asking.
-        self._refused: dict[int, float] = {}
+        self._last_affordable = -math.inf
 
-    def allows_a_save(self, asker: int, unsaved_since: float) -> bool:
-        """Evaluations ask in turn. The one that has most to lose goes first."""
-        if asker in self._refused:  # Any that has not asked since its last turn has ended.
-            for key in [*takewhile(lambda key: key != asker, self._refused), asker]:
-                del self._refused[key]
-        is_first = unsaved_since <= min(self._refused.values(), default=unsaved_since)
-        elapsed = time.monotonic() - self._started
-        is_allowed = is_first and self._spent + self._last_cost <= LARGEST_SHARE_OF_TIME * elapsed
-        if not is_allowed:
-            self._refused[asker] = unsaved_since
-        return is_allowed
+    def allows_a_save(self, unsaved_since: float) -> bool:
+        """Whenever a save is affordable each evaluation gets one, so that none is left out."""
+        now = time.monotonic()
+        if self._spent + self._last_cost <= LARGEST_SHARE_OF_TIME * (now - self._started):
+            self._last_affordable = now
+        return unsaved_since <= self._last_affordable
 
     def spend(self, seconds: float) -> None:
         self._spent += seconds
@@ -94,9 +88,7 @@ class Progress:
         if self.obstacle or self.context.is_over:
             return False
         waited = time.monotonic() - (self._started if ends_fit else self._last_saved)
-        return waited >= SECONDS_BETWEEN_SAVES and self._budget.allows_a_save(
-            self.context.evaluation.key, self._last_saved
-        )
+        return waited >= SECONDS_BETWEEN_SAVES and self._budget.allows_a_save(self._last_saved)
 
     def save(self, name: str, state: Callable[[], dict[str, Any]], given: Container[str]) -> None:
         started = time.monotonic()

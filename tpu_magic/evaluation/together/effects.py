@@ -5,8 +5,8 @@ import os
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,23 +17,21 @@ import keras
 import tqdm
 
 from tpu_magic.common.patching import patched
-from tpu_magic.evaluation.together.task import Task
-from tpu_magic.evaluation.together.task_queue import TaskQueue
+from tpu_magic.evaluation.together.tasks import Task, TaskQueue
 from tpu_magic.storage.drive import remove
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-# Audit events that write: the places of their paths, and that of a directory descriptor.
-_WRITES: dict[str, tuple[tuple[int, ...], int | None]] = {
-    "os.mkdir": ((0,), 2),
-    "os.remove": ((0,), 1),
-    "os.rmdir": ((0,), 1),
-    "os.rename": ((0, 1), 2),
-    "os.link": ((1,), 3),
-    "os.symlink": ((1,), 2),
-    "os.truncate": ((0,), None),
-    "shutil.rmtree": ((0,), 1),
-    "sqlite3.connect": ((0,), None),
-}
+# Audit events, by what they do to the paths among their arguments.
+_REMOVALS = ("os.remove", "os.rmdir")
+_WRITES: tuple[str, ...] = (
+    *_REMOVALS,
+    "os.mkdir",
+    "os.rename",
+    "os.link",
+    "os.symlink",
+    "os.truncate",
+)
+_WRITES += ("shutil.rmtree", "sqlite3.connect")
 _READS = ("os.listdir", "os.scandir")
 _TEMPORARIES = ("tempfile.mkdtemp", "tempfile.mkstemp")
 _OTHERS = {
@@ -46,6 +44,7 @@ _OTHERS = {
     "socket.connect": "use the network",
     "builtins.input": "read the keyboard",
 }
+_OF_PYPLOT = ("figure", "gcf", "new_figure_manager")
 _EVENTS = frozenset({"open", *_WRITES, *_READS, *_TEMPORARIES, *_OTHERS})
 _listening: list["EffectGuard"] = []
 
@@ -62,20 +61,20 @@ class EffectGuard:
     @contextmanager
     def listening(self) -> Iterator[None]:
         _add_audit_hook()
-        open_hdf5 = h5py.File.__init__
-
-        def hdf5_file(file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
-            self._file(name, writes=mode != "r")  # HDF5 opens its files natively.
-            open_hdf5(file, name, mode, *args, **kwargs)
-
+        drawing = functools.partial(self._effect, "draw with pyplot")
+        pyplot = sys.modules.get("matplotlib.pyplot")  # Keras imports it, if it can.
+        # These raise no audit event. The first two open their files natively.
+        calls: list[tuple[Any, str, Callable[..., None]]] = [
+            (h5py.File, "__init__", self._hdf5),
+            (keras.callbacks.TensorBoard, "set_model", self._tensorboard),
+            (tqdm.tqdm, "__new__", functools.partial(self._effect, "show a progress bar of tqdm")),
+            *((pyplot, name, drawing) for name in _OF_PYPLOT if pyplot),
+        ]
         with ExitStack() as stack:
             _listening.append(self)
             stack.callback(_listening.remove, self)
-            stack.enter_context(patched(h5py.File, "__init__", hdf5_file))
-            stack.enter_context(self._hearing(tqdm.tqdm, "__new__", "show a progress bar of tqdm"))
-            if pyplot := sys.modules.get("matplotlib.pyplot"):  # Keras imports it, if it can.
-                for name in ("figure", "gcf", "new_figure_manager"):
-                    stack.enter_context(self._hearing(pyplot, name, "draw with pyplot"))
+            for owner, name, hear in calls:
+                stack.enter_context(_heard_by(hear, owner, name))
             yield
 
     def begin(self, task: Task) -> None:
@@ -88,11 +87,6 @@ class EffectGuard:
             with suppress(OSError):
                 remove(path)
 
-    def fit_begins(self, callbacks: Iterable[Any]) -> None:
-        for callback in callbacks:
-            if isinstance(callback, keras.callbacks.TensorBoard):  # It writes natively.
-                self._file(os.path.join(callback.log_dir, "train"), writes=True)
-
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if (task := self._queue.current()) is None:
             return
@@ -103,14 +97,19 @@ class EffectGuard:
         elif event in _TEMPORARIES:
             self._made[task].append(_real(os.fsdecode(arguments[0])))
         elif event in _WRITES:
-            places, directory = _WRITES[event]
             # A name within an open directory is a step of `rmtree`, which has its own event.
-            if directory is None or arguments[directory] in (None, -1):
-                for place in places:
-                    self._file(arguments[place], writes=True, spares_folders=event == "os.mkdir")
+            if event not in _REMOVALS or arguments[-1] in (None, -1):
+                for argument in arguments:
+                    self._file(argument, writes=True, spares_folders=event == "os.mkdir")
         # Code that seeds everything sets the same variables in each trial.
         elif event != "os.putenv" or not (self._queue.is_alone(task) or _is_set(*arguments)):
             self._effect(_OTHERS[event])
+
+    def _hdf5(self, _: h5py.File, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+        self._file(name, writes=mode != "r")
+
+    def _tensorboard(self, callback: keras.callbacks.TensorBoard, model: keras.Model) -> None:
+        self._file(os.path.join(callback.log_dir, "train"), writes=True)
 
     def _file(self, given: Any, *, writes: bool, spares_folders: bool = False) -> None:
         """`spares_folders` says that the call changes nothing if the path is a folder already."""
@@ -131,21 +130,21 @@ class EffectGuard:
         elif path.is_relative_to(folder.parent):
             self._effect("read the folders of other trials")
 
-    def _effect(self, what: str) -> None:
+    def _effect(self, what: str, /, *args: Any, **kwargs: Any) -> None:
         if self._queue.current() and not _is_filling_a_cache():
             self._queue.abandon_younger(f"they {what}")
 
-    @contextmanager
-    def _hearing(self, owner: Any, name: str, what: str) -> Iterator[None]:
-        original = getattr(owner, name)
 
-        @functools.wraps(original)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self._effect(what)
-            return original(*args, **kwargs)
+def _heard_by(hear: Callable[..., None], owner: Any, name: str) -> AbstractContextManager[None]:
+    """For a block, `hear` gets the arguments of each call of `owner.name` first."""
+    original = getattr(owner, name)
 
-        with patched(owner, name, call):
-            yield
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        hear(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return patched(owner, name, call)
 
 
 @functools.cache

@@ -1,23 +1,25 @@
 """Where an evaluation pauses for the others, and where it must not."""
 
-from collections.abc import Callable, Iterable, Iterator
+import ast
+import functools
+import inspect
+import linecache
+import traceback
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
-from weakref import WeakSet
 
-from keras.callbacks import Callback
+import keras
 
-from tpu_magic.data.batches import Batches
+from tpu_magic.data.batches import Source
 from tpu_magic.evaluation.progress.resumer import Resumer
 from tpu_magic.evaluation.progress.saving import Progress
-from tpu_magic.evaluation.together.code_checks import open_block
-from tpu_magic.evaluation.together.effects import EffectGuard
 from tpu_magic.evaluation.together.process_state import StateSwitcher
 from tpu_magic.evaluation.together.readings import Readings
-from tpu_magic.evaluation.together.scheduler import Scheduler
-from tpu_magic.evaluation.together.task import AwaitsPass, AwaitsTurn, Position, Task
-from tpu_magic.evaluation.together.task_queue import TaskQueue
+from tpu_magic.evaluation.together.scheduler import Position, Scheduler
+from tpu_magic.evaluation.together.tasks import Task, TaskQueue
 from tpu_magic.fitting.callbacks import runs_users_code
 from tpu_magic.fitting.context import FitObserver, RunningFit
 from tpu_magic.fitting.engine import Logs
@@ -26,6 +28,14 @@ from tpu_magic.fitting.on_jax.requests import Executor, Request, Work
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.widths import Widths, obstacle
 from tpu_magic.fitting.passes import why_step_by_step
+from tpu_magic.identity.provenance import is_users_file
+
+# `with` blocks that hold nothing, or only what each evaluation has to itself.
+_HARMLESS_BLOCKS = frozenset(
+    {"TemporaryDirectory", "NamedTemporaryFile", "open", "nullcontext", "suppress"}
+    | {"catch_warnings", "redirect_stdout", "redirect_stderr"}
+    | {"scope", "name_scope", "custom_object_scope", "CustomObjectScope"}
+)
 
 
 @dataclass
@@ -36,69 +46,69 @@ class PausingObserver(FitObserver):
     queue: TaskQueue
     scheduler: Scheduler
     switcher: StateSwitcher
-    effects: EffectGuard | None  # None where the user has said that they share nothing.
+    readings: Readings
+    is_guarded: bool
 
     def __post_init__(self) -> None:
-        self._is_in_fit = self._has_own_callbacks = self._asked_in_epoch = False
-        self._is_quiet = False  # Whether only Keras's code and ours has run since its last pass.
+        self._progress: Progress | None = None
+        self._is_in_fit = self._has_own_callbacks = False
         self._alone_with: Widths | None = None  # The program that it was last told to run itself.
 
     @contextmanager
-    def running(self, fit: RunningFit) -> Iterator[list[Callback]]:
-        self.queue.in_lanes.setdefault(self.task.evaluation.key, False)
-        if self.effects:
-            self.effects.fit_begins(fit.callbacks)
-        (progress,) = (one.progress for one in fit.callbacks if isinstance(one, Resumer))
+    def running(self, fit: RunningFit) -> Iterator[list[keras.callbacks.Callback]]:
+        (self._progress,) = (one.progress for one in fit.callbacks if isinstance(one, Resumer))
         self._is_in_fit, self._has_own_callbacks = True, any(map(runs_users_code, fit.callbacks))
         try:
             for phase, batches in fit.feeds.items():
-                is_fast = not why_step_by_step(fit.model, phase, fit.callbacks)
-                joins = batches.can_start_again and is_fast and fit.model.jit_compile
-                self.claim(batches, joins=joins)
-            yield [*fit.callbacks, _AfterEpoch(lambda: self._end_epoch(progress))]
+                self.claim(batches.source, joins=batches.can_start_again)
+                if why_step_by_step(fit.model, phase, fit.callbacks) or not fit.model.jit_compile:
+                    self.wait_turn()  # It would never pause, and keep the older ones waiting.
+            yield fit.callbacks
         finally:
-            self._is_in_fit = self._is_quiet = False
+            self._is_in_fit = self.task.is_quiet = False
 
-    def must_wait_turn(self, work: Work) -> bool:
-        """Whether the pass that starts with `work` cannot run beside others."""
-        self._asked_in_epoch |= work.request.phase == "train"
-        if reason := self.queue.reason or obstacle(work.program):
-            self.queue.obstacle = self.queue.obstacle or reason
+    def must_wait_turn(self, programs: Iterable[Program]) -> bool:
+        """Whether a pass with these programs cannot run beside others."""
+        queue = self.queue
+        if self.is_guarded and self._progress and (reason := self._progress.obstacle):
+            queue.go_one_at_a_time(f"an interrupt would lose all their epochs: {reason}")
+        reason = queue.reason or next(filter(None, map(obstacle, programs)), "")
+        queue.obstacle = queue.obstacle or reason
         return bool(reason)
 
     def wait_turn(self) -> None:
-        self._wait(AwaitsTurn())
+        """Pause until all older ones have ended."""
+        self.task.is_quiet = False
+        self.task.stop_if_unwinding()
+        if self.queue.first_live() is not self.task and self._may_pause(()):
+            self.task.pause(for_a_pass=False, is_in_fit=self._is_in_fit)
 
     def share(self, work: Work, position: Position | None) -> Logs | None:
         """Pause until the work has run in a lane. Without logs, it is the caller's to run."""
-        task, queue, request = self.task, self.queue, work.request
-        widths = self.scheduler.widths_for(task, work)
-        source = request.batches.source
-        self._is_quiet &= not (source and source.is_python)
-        state = AwaitsPass(work, widths, self._is_quiet, position)
+        task, request, logs = self.task, work.request, None
+        task.stop_if_unwinding()
+        widths, source = self.scheduler.widths_for(task, work), request.batches.source
+        task.is_quiet &= not (source and source.is_python)
         # The oldest would be told the same again, and nothing can start while it runs.
-        if widths is self._alone_with and position is None and next(queue.live()) is task:
-            self._is_quiet = False
+        if widths is self._alone_with and position is None and self.queue.first_live() is task:
+            task.is_quiet = False
             return None
-        self._wait(state)
-        self._alone_with = widths if state.logs is None else None
-        if request.phase == "train":
-            queue.programs.add(widths)
-            key = task.evaluation.key
-            queue.in_lanes[key] = queue.in_lanes.get(key, False) or state.logs is not None
-            queue.obstacle = queue.obstacle or (widths.reason if widths.most == 1 else "")
-        self._is_quiet = self._is_in_fit and request.is_stock and not self._has_own_callbacks
-        return state.logs
+        if task.is_quiet or self._may_pause(request.changing()):
+            awaited = self.scheduler.add(task, work, position)
+            task.pause(for_a_pass=True, is_in_fit=self._is_in_fit)
+            logs = awaited.logs
+        self._alone_with = widths if logs is None else None
+        task.is_quiet = self._is_in_fit and request.is_stock and not self._has_own_callbacks
+        return logs
 
-    def claim(self, batches: Batches, *, joins: bool) -> None:
+    def claim(self, source: Source | None, *, joins: bool) -> None:
         """Where two readings of a stream would disturb each other, only its oldest reader reads.
 
         Another either `joins` that reading, or waits here until it is the oldest.
         """
-        source, task, queue = batches.source, self.task, self.queue
         if source is None or not source.is_exclusive:
             return
-        readers = queue.readers.setdefault(source.stream, WeakSet())
+        task, queue, readers = self.task, self.queue, self.readings.readers[source.stream]
         others = [other.number for other in readers if other is not task and other.is_live]
         is_new = task not in readers
         readers.add(task)
@@ -109,36 +119,17 @@ class PausingObserver(FitObserver):
             queue.obstacle = queue.obstacle or reason
             self.wait_turn()
 
-    def _end_epoch(self, progress: Progress) -> None:
-        if self.effects and (reason := progress.obstacle):
-            self.queue.go_one_at_a_time(f"an interrupt would lose all their epochs: {reason}")
-        if not self._asked_in_epoch:  # The ordinary path would keep the older ones waiting.
-            self._wait(AwaitsTurn())
-        self._asked_in_epoch = False
-
-    def _wait(self, state: AwaitsPass | AwaitsTurn) -> None:
-        """The only place where an evaluation pauses."""
-        task, queue = self.task, self.queue
-        task.stop_if_unwinding()
-        was_quiet, self._is_quiet = self._is_quiet, False
-        if isinstance(state, AwaitsTurn) and next(queue.live()) is task:
-            return
-        if not was_quiet and (reason := self._reason_not_to_pause(state)):
-            queue.abandon_younger(reason)
-            return
-        task.pause(state, is_in_fit=self._is_in_fit)
-
-    def _reason_not_to_pause(self, state: AwaitsPass | AwaitsTurn) -> str | None:
-        """What the others would meet, and could not be kept from."""
-        if reason := self.switcher.changed_option():
-            return reason
-        trained = state.work.request.changing() if isinstance(state, AwaitsPass) else ()
-        if name := self.switcher.models.changed_by(trained):
-            return f"they change `{name}`"
+    def _may_pause(self, trained: Iterable[keras.Variable]) -> bool:
+        """Not if the others would meet something of this one's. The younger are then abandoned."""
+        reason = self.switcher.changed_option()
+        if not reason and (name := self.switcher.models.changed_by(trained)):
+            reason = f"they change `{name}`"
         # It may hold a lock, or a setting that the blocks would put back in the wrong order.
-        if self.effects and (block := open_block()):
-            return f"they train inside `with {block}`"
-        return None
+        if not reason and self.is_guarded and (block := _open_block()):
+            reason = f"they train inside `with {block}`"
+        if reason:
+            self.queue.abandon_younger(reason)
+        return not reason
 
 
 class SharingExecutor(Executor):
@@ -146,9 +137,9 @@ class SharingExecutor(Executor):
 
     may_share = True
 
-    def __init__(self, pauses: PausingObserver, readings: Readings, placement: Placement) -> None:
+    def __init__(self, pauses: PausingObserver, placement: Placement) -> None:
         super().__init__(placement)
-        self._pauses, self._readings = pauses, readings
+        self._pauses = pauses
         self._waits_turn = False
         self._stream: int | None = None
         self._position: Position | None = None
@@ -159,22 +150,21 @@ class SharingExecutor(Executor):
     def _chunks(self, request: Request) -> Iterator[Any]:
         source, pauses = request.batches.source, self._pauses
         self._position = None
-        is_alone = pauses.queue.reason or any(map(obstacle, request.programs))
-        joins = not is_alone and self._readings.can_join(pauses.task.number, source)
-        pauses.claim(request.batches, joins=joins)
+        is_alone = source is None or pauses.must_wait_turn(request.programs)
+        pauses.claim(source, joins=not is_alone and pauses.readings.can_join(pauses.task, source))
         if source is None or is_alone:
             yield from request.chunks
             return
         if request.phase == "train" or self._stream is None:
             self._stream = source.stream
-        with closing(self._readings.chunks(pauses.task.number, request, source)) as chunks:
+        with closing(pauses.readings.chunks(pauses.task, request, source)) as chunks:
             for number, chunk in chunks:
                 self._position = Position(self._stream, number)
                 yield chunk
 
     def _run_chunk(self, work: Work) -> None:
         if work.is_first:
-            self._waits_turn = self._pauses.must_wait_turn(work)
+            self._waits_turn = self._pauses.must_wait_turn([work.program])
         if self._waits_turn:
             if work.is_first:
                 super().expect([work.program, *work.request.programs])
@@ -189,12 +179,26 @@ class SharingExecutor(Executor):
         super()._run_chunk(work)
 
 
-class _AfterEpoch(Callback):
-    """Unlike a `LambdaCallback`, it does not pass for the user's code."""
+def _open_block() -> str | None:
+    """The innermost `with` block that the user's code is in, unless it is harmless."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    blocks = (text for at, line in frames for lines, text in _blocks_of(at.f_code) if line in lines)
+    return next(blocks, None)
 
-    def __init__(self, function: Callable[[], None]) -> None:
-        super().__init__()
-        self._function = function
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._function()
+@functools.lru_cache(1024)
+def _blocks_of(code: CodeType) -> list[tuple[range, str]]:
+    try:
+        source = linecache.getlines(code.co_filename) if is_users_file(code.co_filename) else []
+        nodes = ast.walk(ast.parse("".join(source)))
+    except SyntaxError:
+        return []
+    blocks = []
+    for node in nodes:
+        if isinstance(node, ast.With) and node.lineno > code.co_firstlineno:
+            lines = range(node.body[0].lineno, (node.end_lineno or 0) + 1)
+            for item in node.items:
+                name = ast.unparse(getattr(item.context_expr, "func", item.context_expr))
+                if name.rpartition(".")[2] not in _HARMLESS_BLOCKS:
+                    blocks.append((lines, name))
+    return blocks

@@ -5,8 +5,10 @@ import random
 import sys
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, TextIO
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,11 +17,12 @@ from tpu_magic.backends.settings import Settings
 from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.evaluation.isolation.snapshots import Snapshot
-from tpu_magic.upstream.keras_session import Sessions
+from tpu_magic.upstream import keras_state
 from tpu_magic.upstream.tensorflow_seeds import seed_state, set_seed_state
 
-# What `warnings.catch_warnings` replaces.
-_OF_WARNINGS = [n for n in ("filters", "showwarning", "_showwarnmsg_impl") if n in vars(warnings)]
+# What `redirect_stdout`, `redirect_stderr` and `warnings.catch_warnings` replace.
+_ATTRIBUTES = [(sys, "stdout"), (sys, "stderr"), (warnings, "filters"), (warnings, "showwarning")]
+_ATTRIBUTES += [(warnings, name) for name in ["_showwarnmsg_impl"] if name in vars(warnings)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +33,7 @@ class ProcessState:
     numpy_bits: np.random.BitGenerator
     numpy_random: Any
     tensorflow_random: Any
-    streams: tuple[TextIO, TextIO]
-    warnings: list[Any]
+    attributes: list[Any]
     callbacks: list[Snapshot]
     # Each part of a shared model that the evaluation has changed: before, and after.
     model_parts: tuple[tuple[Snapshot, Snapshot], ...] = ()
@@ -41,9 +43,25 @@ class StateSwitcher:
     """Exchanges the process's state as evaluations take turns."""
 
     def __init__(self, models: SharedModels, callbacks: SharedCallbacks) -> None:
-        self._sessions, self.models, self._callbacks = Sessions(), models, callbacks
-        self._installed = self.save()
+        self.models, self._callbacks = models, callbacks
+        self._installed = self._of_scan = self._save()
         self._jax_options = dict(jax.config.values)
+
+    @contextmanager
+    def taking_turns(self) -> Iterator[None]:
+        """The block in which evaluations may run. The scan's own state comes back after it."""
+        self._of_scan = self._save()
+        try:
+            yield
+        finally:
+            self.back_to_the_scan()
+
+    def back_to_the_scan(self) -> None:
+        self.install(self._of_scan)
+
+    def keep_callbacks_of(self, state: ProcessState) -> None:
+        """A global callback ends up as the last evaluation has left it."""
+        self._of_scan = replace(self._of_scan, callbacks=state.callbacks)
 
     def changed_option(self) -> str | None:
         """JAX's options cannot be exchanged, because they decide the program that all share."""
@@ -57,30 +75,30 @@ class StateSwitcher:
         now = jax.config.values
         return [name for name, value in self._jax_options.items() if now[name] != value]
 
-    def save(self) -> ProcessState:
+    def _save(self) -> ProcessState:
         """The state as it is now. If it may have changed, save it before installing another."""
         self._installed = ProcessState(
-            self._sessions.current(),
+            keras_state.session(),
             Settings.current(),
             random.getstate(),
             np.random.get_bit_generator(),
             np.random.get_state(legacy=False),
             seed_state(),
-            (sys.stdout, sys.stderr),
-            [getattr(warnings, name) for name in _OF_WARNINGS],
+            [getattr(module, name) for module, name in _ATTRIBUTES],
             self._callbacks.states(),
         )
         return self._installed
 
-    def fork(self, streams: tuple[TextIO, TextIO]) -> ProcessState:
+    def fork(self) -> ProcessState:
         """The state that a new evaluation starts from."""
-        bits = copy.deepcopy(self._installed.numpy_bits)
-        session = self._sessions.copy()
+        self.back_to_the_scan()
         self.models.copy_seeds()
         self._callbacks.copy_lists()
-        callbacks = self._callbacks.states()
         return replace(
-            self._installed, session=session, numpy_bits=bits, streams=streams, callbacks=callbacks
+            self._of_scan,
+            session=keras_state.copy_of_session(),
+            numpy_bits=copy.deepcopy(self._of_scan.numpy_bits),
+            callbacks=self._callbacks.states(),
         )
 
     def take_out(self, *, was_quiet: bool) -> ProcessState:
@@ -91,7 +109,7 @@ class StateSwitcher:
         if was_quiet:
             state, parts = self._installed, [part for part, _ in self._installed.model_parts]
         else:
-            state, parts = self.save(), self.models.structure.changed()
+            state, parts = self._save(), self.models.structure.changed()
         if parts or state.callbacks:
             own = tuple((part, part.again()) for part in parts)
             state = replace(state, callbacks=self._callbacks.states(), model_parts=own)
@@ -101,7 +119,7 @@ class StateSwitcher:
 
     def install(self, state: ProcessState) -> None:
         before, self._installed = self._installed, state
-        self._sessions.use(state.session)
+        keras_state.use_session(state.session)
         if state.settings != before.settings:
             state.settings.apply()
         random.setstate(state.python_random)
@@ -109,8 +127,8 @@ class StateSwitcher:
         if state.numpy_random["has_gauss"]:  # Normal values are drawn in pairs.
             np.random.set_state(state.numpy_random)
         set_seed_state(state.tensorflow_random)
-        sys.stdout, sys.stderr = state.streams
-        vars(warnings).update(zip(_OF_WARNINGS, state.warnings, strict=True))
+        for (module, name), value in zip(_ATTRIBUTES, state.attributes, strict=True):
+            setattr(module, name, value)
         for callback in state.callbacks:
             callback.restore()
         for _, own in state.model_parts:

@@ -1,12 +1,15 @@
 """One reading of a stream for all evaluations that are about to make the same pass over it."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.batches import Batches, Source
+from tpu_magic.evaluation.together.tasks import Task
 from tpu_magic.fitting.on_jax.requests import Request
 
 
@@ -29,22 +32,23 @@ class _Reading:
 
 class Readings:
     def __init__(self) -> None:
+        self.readers: dict[int, WeakSet[Task]] = defaultdict(WeakSet)  # By the id of the stream.
         self._open: dict[Source, _Reading] = {}
         self._numbers = itertools.count()
 
-    def can_join(self, reader: int, source: Source | None) -> bool:
+    def can_join(self, task: Task, source: Source | None) -> bool:
         """A task joins only an older one's reading, because it may outlive a younger one."""
-        reading = self._open.get(source) if source else None
+        reader, reading = task.number, self._open.get(source) if source else None
         return bool(reading and reader > min(reading.readers) and reader not in reading.readers)
 
     def chunks(
-        self, reader: int, request: Request, source: Source
+        self, task: Task, request: Request, source: Source
     ) -> Generator[tuple[int, Any], None, None]:
         """The pass's chunks with their numbers. Whoever needs one first reads it."""
-        if not self.can_join(reader, source):
+        if not self.can_join(task, source):
             self._open[source] = _Reading(iter(request.chunks), {}, _Link())
         reading = self._open[source]
-        reading.readers[reader] = request.batches
+        reading.readers[task.number] = request.batches
         link = reading.start
         assert link is not None
         try:
@@ -56,7 +60,7 @@ class Readings:
                 raise link.error
         finally:
             self._close(source, reading)
-            if reader == min(reading.readers):
+            if task.number == min(reading.readers):
                 reading.chunks = _cut_short()
 
     def _read(self, reading: _Reading, link: _Link) -> _Link:

@@ -1,6 +1,7 @@
 """The guard that notices, and undoes, changes to what evaluations can reach in memory."""
 
 import datetime
+import dis
 import enum
 import functools
 import inspect
@@ -12,7 +13,6 @@ import re
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable
 from pathlib import PurePath
 from typing import Any
 
@@ -28,10 +28,15 @@ from tpu_magic.evaluation.isolation.shared_data import ARGUMENT_NAMES, protected
 from tpu_magic.evaluation.isolation.shared_models import SharedModels
 from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots
 from tpu_magic.evaluation.runner import Evaluation, Setup
-from tpu_magic.evaluation.together.code_checks import CLOCKS, hazard_in
+from tpu_magic.identity import bytecode
 from tpu_magic.identity.provenance import has_users_state, is_users
 from tpu_magic.identity.reach import reach
+from tpu_magic.identity.variables import variables_of
 
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_TIMERS = ("time", "perf_counter", "monotonic", "process_time", "thread_time")
+_CLOCKS = {*_TIMERS, *(f"{name}_ns" for name in _TIMERS), "default_timer", "now", "utcnow", "today"}
+_READS_A_CLOCK = "they read a clock, `{}`, which would run on while others train"
 # Up to the first, comparing everything takes about a millisecond.
 _SMALL_TOTAL_BYTES, _SMALL_VALUE_BYTES = 8 << 20, 256 << 10
 _STATELESS = (
@@ -47,22 +52,18 @@ _WITH_VARIABLES = (keras.Variable, keras.Layer, keras.Optimizer, keras.Metric)
 _PROCESS_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 
 
-class Unwatchable(Exception):
-    """The message says what they share."""
-
-
 class ValueGuard:
     """Snapshots of what evaluations can reach, from when a second joins until one is left."""
 
     def __init__(self, setup: Setup, models: SharedModels) -> None:
         self._setup, self._models = setup, models
-        self._snapshots = Snapshots(room=psutil.virtual_memory().available // 4)
+        self.snapshots = Snapshots(room=psutil.virtual_memory().available // 4)
         self._seen: dict[int, Any] = {}
         self._homes: set[types.ModuleType] = set()  # The modules of the user's functions.
         self.is_overdue = False  # Whether the last look left out the large values.
 
-    def watch(self, evaluation: Evaluation) -> None:
-        """Add snapshots of what it can reach. Raises Unwatchable."""
+    def watch(self, evaluation: Evaluation) -> str | None:
+        """Add snapshots of what it can reach. If some of that cannot be watched, says what."""
         data = protected(self._setup.splits.arguments(evaluation.split))
         named = {
             "the model function": self._setup.model,
@@ -73,65 +74,87 @@ class ValueGuard:
         waiting = deque(self._reach(named))
         while waiting:
             name, value = waiting.popleft()
-            if id(value) not in self._seen:
-                self._seen[id(value)] = value
-                if hidden := tuple(self._snapshot(name, value)):
-                    waiting += [(name, part) for _, part in self._reach({name: hidden})]
+            if id(value) in self._seen or value in self._models:  # Each has its own view of these.
+                continue
+            self._seen[id(value)] = value
+            if inspect.isroutine(value) and getattr(value, "__name__", "") in _CLOCKS:
+                return _READS_A_CLOCK.format(name)
+            if inspect.isfunction(value) and is_users(value) and (reason := hazard_in(value)):
+                return reason
+            if (hidden := self._snapshot(name, value)) is None:
+                kind = type(value).__name__
+                return f"they share `{name}`, and a change to a {kind} cannot be undone"
+            waiting += [(name, part) for _, part in self._reach({name: hidden})] if hidden else []
+        if not all(one.is_whole for one in self.snapshots):
+            return "their data is too large to be watched for changes"
+        return None
 
     def change(self, *, may_put_off: bool = False) -> str | None:
         """What has changed. Large values are compared once for all younger ones in a row."""
-        self.is_overdue = may_put_off and self._snapshots.size > _SMALL_TOTAL_BYTES
-        for one in self._snapshots.changed(_SMALL_VALUE_BYTES if self.is_overdue else math.inf):
+        self.is_overdue = may_put_off and self.snapshots.size > _SMALL_TOTAL_BYTES
+        for one in self.snapshots.changed(_SMALL_VALUE_BYTES if self.is_overdue else math.inf):
             if isinstance(one, Members) and isinstance(one.value, types.ModuleType):
                 return f"they change the global `{one.differing()[0]}`"
             return f"they change `{one.name}`"
         return None
 
-    def accept(self) -> None:
-        self._snapshots.retake()
-
-    def restore(self) -> None:
-        self._snapshots.restore()
-
     def _reach(self, named: dict[str, Any]) -> list[tuple[str, Any]]:
         unseen = {name: one for name, one in named.items() if id(one) not in self._seen}
         return reach(None, unseen).objects
 
-    def _snapshot(self, name: str, value: Any) -> Iterable[Any]:
-        """Copy the state of `value` itself, and return what it holds that `reach` leaves out."""
-        if value in self._models or any(value is own for own in _PROCESS_GENERATORS):
-            return ()  # Each evaluation has a state of its own in these.
-        if inspect.isroutine(value) and getattr(value, "__name__", "") in CLOCKS:
-            raise Unwatchable(f"they read a clock, `{name}`, which would run on while others train")
-        if made := self._snapshots.add(name, value):
-            if not made.is_whole:
-                raise Unwatchable("their data is too large to be watched for changes")
-            return [vars(value)] if has_users_state(value) and hasattr(value, "__dict__") else ()
+    def _snapshot(self, name: str, value: Any) -> tuple[Any, ...] | None:
+        """Copy the state of `value` itself, and return what it holds that `reach` leaves out.
+
+        None if its state is out of reach.
+        """
+        if self.snapshots.add(name, value):
+            return (vars(value),) if has_users_state(value) and hasattr(value, "__dict__") else ()
         if isinstance(value, types.FunctionType) and is_users(value):
-            if hazard := hazard_in(value):
-                raise Unwatchable(hazard)
-            self._snapshots.keep(Members(name, value, vars))
             if (home := sys.modules.get(value.__module__)) and home not in self._homes:
                 self._homes.add(home)
-                self._snapshots.keep(Members(name, home, _defined_in))
-            return vars(value).values()
+                self.snapshots.append(Members(name, home, _defined_in))
+            return (vars(value),)
         if isinstance(value, type | types.ModuleType) and is_users(value):
-            self._snapshots.keep(Members(name, value, _defined_in))
+            self.snapshots.append(Members(name, value, _defined_in))
         elif inspect.isbuiltin(value):
-            return [value.__self__]  # As in `note = scores.append`.
+            return (value.__self__,)  # As in `note = scores.append`.
         elif isinstance(value, keras.callbacks.Callback):
-            self._snapshots.keep(Members(name, value, _not_set_by_keras))
+            self.snapshots.append(Members(name, value, _not_set_by_keras))
             functions = (one for one in vars(value).values() if callable(one))
-            return [one for one in functions if not isinstance(one, keras.Layer)]
-        elif _is_stateless(value):
-            return ()
-        elif _has_only_attributes(value) and not isinstance(value, _WITH_VARIABLES):
-            self._snapshots.keep(Members(name, value, vars))
-            return vars(value).values()
-        else:
-            kind = type(value).__name__
-            raise Unwatchable(f"they share `{name}`, and a change to a {kind} cannot be undone")
+            return tuple(one for one in functions if not isinstance(one, keras.Layer))
+        elif not _is_stateless(value):
+            return (vars(value),) if _has_only_attributes(value) else None
         return ()
+
+
+def hazard_in(function: types.FunctionType) -> str | None:
+    """Why evaluations that call `function` must run one at a time, if its bytecode shows it.
+
+    The rules go by names. A false alarm costs only speed.
+    """
+    code = function.__code__
+    values = {variable.name: variable.value for variable in variables_of(function)}
+    steps = [step for block in bytecode.nested(code) for step in dis.get_instructions(block)]
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+    for place, step in enumerate(steps):
+        (action, _, scope), name = step.opname.partition("_"), step.argval
+        if step.opname in (*_ATTRIBUTE_LOADS, "IMPORT_FROM") and name in _CLOCKS:
+            return _READS_A_CLOCK.format(name)
+        if scope == "GLOBAL" or (scope == "DEREF" and name in code.co_freevars):
+            if name in ("eval", "exec", "globals"):
+                return f"they call `{name}`, which can reach any global"
+            if action != "LOAD" or _changes(values.get(name), steps[place + 1 :]):
+                return f"they change `{name}`"
+    return None
+
+
+def _changes(value: object, steps: list[dis.Instruction]) -> bool:
+    """Whether the steps after loading `value` append to it, or set an attribute in it."""
+    if isinstance(value, list):  # A snapshot would show that too, but only after all the training.
+        return steps[0].argval == "append"
+    action = next(step.opname for step in steps if step.opname not in _ATTRIBUTE_LOADS)
+    # Each evaluation has its own settings of a global layer, such as `trainable`.
+    return action == "STORE_ATTR" and not isinstance(value, keras.Layer)
 
 
 def _defined_in(owner: type | types.ModuleType) -> dict[str, Any]:
@@ -148,6 +171,8 @@ def _not_set_by_keras(callback: keras.callbacks.Callback) -> dict[str, Any]:
 def _is_stateless(value: Any) -> bool:
     if isinstance(value, _STATELESS) or only_describes(value):
         return True
+    if any(value is own for own in _PROCESS_GENERATORS):
+        return True
     if inspect.isroutine(value) or inspect.isdatadescriptor(value):
         return not hasattr(value, "cache_info")  # A cache hands everyone the same object.
     library = type(value).__module__.partition(".")[0]
@@ -157,4 +182,5 @@ def _is_stateless(value: Any) -> bool:
 def _has_only_attributes(value: Any) -> bool:
     """An object that is larger than one of a plain class has slots, or a state in native code."""
     is_small = type(value).__basicsize__ <= ValueGuard.__basicsize__
-    return (is_small or type(value) is types.SimpleNamespace) and hasattr(value, "__dict__")
+    is_plain = is_small or type(value) is types.SimpleNamespace
+    return is_plain and hasattr(value, "__dict__") and not isinstance(value, _WITH_VARIABLES)
