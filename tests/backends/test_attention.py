@@ -61,7 +61,7 @@ def test_attention_is_right_in_a_workers_trial(keras, tmp_path):
     from tpu_magic.cluster.output import OutputSettings
     from tpu_magic.cluster.pickling import pack_function
     from tpu_magic.data.splits import ScanData, Splits
-    from tpu_magic.evaluation.on_worker import serve
+    from tpu_magic.evaluation.parallel import serve
     from tpu_magic.evaluation.runner import Evaluation, Setup
 
     expected, x = attend(new_layer(keras)), X

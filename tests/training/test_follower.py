@@ -288,7 +288,7 @@ def test_an_uncompiled_model_is_refused():
         ({"timeout": -1}, "`timeout` is -1"),
         ({"timeout": math.nan}, "`timeout` is nan"),
         ({"x": iter([(X, Y)]), "y": None}, "`x` is a list_iterator.*Pass arrays"),
-        ({"y": Y[:-1]}, "`x` has 45 rows, `y` has 44 rows"),
+        ({"y": Y[:-1]}, "`x` has 45 rows.*`y` has 44 rows"),
     ],
 )
 def test_bad_arguments_are_refused_by_the_call(arguments, message):

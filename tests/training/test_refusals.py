@@ -59,7 +59,7 @@ def locked(lock):
         ({"x": None}, "`x` is None"),
         ({"x": iter(X)}, "shares out rows by their number"),
         ({"x": np.full((12, 3), 2**40)}, "`x` holds 1099511627776, which would wrap"),
-        ({"y": Y[:5]}, "`x` has 12 rows, `y` has 5 rows"),
+        ({"y": Y[:5]}, "`x` has 12 rows.*`y` has 5 rows"),
         ({"validation_data": X}, r"must be `\(x, y\)`"),
         ({"validation_data": (X, Y[:5])}, r"`validation_data\[1\]` has 5 rows"),
     ],
@@ -303,4 +303,4 @@ def test_a_step_that_changes_a_variable_outside_the_model_is_refused():
 
     model = build_model(build, Table.read({"x": X, "y": Y}))
     with pytest.raises(TpuMagicError, match=r"changes `steps`.*add_weight"):
-        train_step(model, Variables(model, "train").read(), (X, Y))
+        train_step(model, Variables.of(model, "train").read(), (X, Y))

@@ -14,7 +14,7 @@ from tpu_magic.backends.detection import Tpu, find_tpu
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.upstream.keras_state import surviving_clear_session
-from tpu_magic.upstream.train_internals import jax_has_opened_devices
+from tpu_magic.upstream.train_internals import JAX_HAS_OPENED_DEVICES
 
 
 class JaxStrategy:
@@ -93,7 +93,7 @@ def on_cpu() -> Iterator[None]:
         yield
         return
     # JAX opens every platform at its first operation, whichever device that is for.
-    if not jax_has_opened_devices() and jax.config.jax_platforms != "cpu":
+    if not JAX_HAS_OPENED_DEVICES.get()() and jax.config.jax_platforms != "cpu":
         jax.config.update("jax_platforms", "cpu")
         if tpu := find_tpu():
             notify(f"This process leaves the {tpu} to the trainer, and stays on the CPU for good.")

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.machinery import ExtensionFileLoader
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from ray import cloudpickle
@@ -199,21 +199,12 @@ class _Pickler(cloudpickle.CloudPickler):
             self.whole.append(module)
 
 
-class _ByteCounter:
-    """A file that only counts the bytes that are written to it."""
-
-    size = 0
-
-    def write(self, data: Any) -> None:
-        self.size += memoryview(data).nbytes
-
-
 class _Rehearsal(_Pickler):
     """Pickles to nowhere, to learn what a value needs and whether it can go."""
 
     def __init__(self) -> None:
-        self._counter = _ByteCounter()
-        super().__init__(self._counter)
+        self._sizes = sizes = list[int]()
+        super().__init__(SimpleNamespace(write=lambda data: sizes.append(memoryview(data).nbytes)))
 
     def follow(self, value: object) -> None:
         self.dump(value)
@@ -229,7 +220,7 @@ class _Rehearsal(_Pickler):
                 f"cannot be pickled ({error}). Create it inside the function, so that each worker "
                 "makes its own."
             )
-        if (size := self._counter.size) > LIMIT_BYTES:
+        if (size := sum(self._sizes)) > LIMIT_BYTES:
             return (
                 f"takes {size / 1e6:,.0f} MB; the limit is {LIMIT_BYTES / 1e6:.0f} MB. Pass data "
                 "as `x` and `y`, which are sent once, or load it inside the function."

@@ -17,9 +17,9 @@ from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.data.table import Table
 from tpu_magic.training.job import State
 from tpu_magic.training.resuming import NEW_FOLDER, Logs
-from tpu_magic.upstream import train_internals
 from tpu_magic.upstream.keras_saving import file_content
 from tpu_magic.upstream.keras_trainer import all_layers, build_symbolically
+from tpu_magic.upstream.train_internals import RESET_NAMES, seed_generators
 
 # Parts of a saved configuration that differ between two runs of the same code.
 _INCIDENTAL = {"name", "shared_object_id", "keras_history", "input_layers", "output_layers"}
@@ -27,7 +27,7 @@ _INCIDENTAL = {"name", "shared_object_id", "keras_history", "input_layers", "out
 
 def start_afresh(seed: int) -> None:
     """Make the next `build()` repeat the first one's random draws and automatic names."""
-    train_internals.reset_automatic_names()  # Or a second model's metrics are "auc_1" and the like.
+    RESET_NAMES.get()()  # Or a second model's metrics are "auc_1" and the like.
     set_seed(seed)
 
 
@@ -110,7 +110,7 @@ def _state_variables(model: Any) -> list[Any]:
 def begin_epoch(model: Any, seed: int, epoch: int) -> None:
     """Reset the metrics, and reseed dropout, whose state no checkpoint holds."""
     model.reset_metrics()
-    for place, generator in enumerate(train_internals.seed_generators(model)):
+    for place, generator in enumerate(seed_generators(model)):
         draw = np.random.default_rng((seed, epoch, place, 1))
         # Small enough to leave room in 31 bits for an offset.
         generator.state.assign([int(draw.integers(2**30)), 0])
@@ -136,9 +136,8 @@ def _scalars(logs: dict[str, Any], prefix: str = "") -> Logs:
 
 def validate(model: Any, rows: Table, batch_size: int) -> Logs:
     # Batches are cut on demand, because Keras would first copy an array of windows whole.
-    starts = range(0, rows.rows, batch_size)
-    steps = len(starts)
-    data: Any = (batch_of(rows, slice(start, start + batch_size)) for start in starts)
+    steps = -(-rows.rows // batch_size)
+    data: Any = (batch_of(rows, slice(i * batch_size, (i + 1) * batch_size)) for i in range(steps))
     if len(rows.arrays) == 1:  # A stream would wrap inputs without targets in a tuple.
         data = rows.take(slice(None))[0]
     try:

@@ -1,9 +1,9 @@
 """Training on TensorFlow, by Keras's `train_step`: its `fit` does not run on several workers."""
 
-import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -14,12 +14,12 @@ import tensorflow as tf
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
-from tpu_magic.fitting.on_tensorflow.replicas import run_step
+from tpu_magic.fitting.on_tensorflow.replicas import per_replica, run_step
 from tpu_magic.fitting.on_tensorflow.splitting import Splitting
 from tpu_magic.training.job import Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
 from tpu_magic.training.resuming import Logs
-from tpu_magic.upstream.train_internals import standing_in, step_counter
+from tpu_magic.upstream.train_internals import STEP_COUNTER, standing_in
 
 # The most data that waits in the coordinator's queue, which would take a whole epoch's.
 _QUEUED_BYTES = 64_000_000
@@ -50,18 +50,10 @@ class TensorFlowStepper:
     def run_epoch(self, epoch: int) -> Logs:
         for rows in self._job.batches(epoch):
             split = self._splitting.splits(len(rows))
-            logs = self._step(self._per_replica(rows) if split else self._tensors(rows), split)
+            batch = tf.nest.map_structure(tf.convert_to_tensor, batch_of(self._job.training, rows))
+            logs = self._step(per_replica(self._strategy, batch, split), split)
         with self._strategy.scope():
             return epoch_logs(self._model, logs)
-
-    def _per_replica(self, rows: Any) -> Any:
-        shares = np.split(rows, self._strategy.num_replicas_in_sync)
-        return self._strategy.experimental_distribute_values_from_function(
-            lambda context: self._tensors(shares[context.replica_id_in_sync_group])
-        )
-
-    def _tensors(self, rows: Any) -> Any:
-        return tf.nest.map_structure(tf.convert_to_tensor, batch_of(self._job.training, rows))
 
 
 def _resolver(rank: Rank, gpus: int) -> Any:
@@ -200,7 +192,7 @@ def _own_random_draws(step: Any) -> Iterator[None]:
 
 @contextmanager
 def _counting_every_step(optimizer: Any) -> Iterator[None]:
-    counter = step_counter(optimizer)
+    counter = STEP_COUNTER.of(optimizer)
     with patched(
         counter, "assign_add", lambda one: counter.value.assign_add(one, use_locking=True)
     ):
@@ -211,11 +203,10 @@ def _counting_every_step(optimizer: Any) -> Iterator[None]:
 def _adding_up(variables: list[Any]) -> Iterator[None]:
     """Let the block count from zero in tensors of its own, then add those to `variables`."""
     with ExitStack() as stack:
-        amounts = []
         for variable in variables:
             zero = tf.zeros(variable.shape, variable.dtype)
-            cast = functools.partial(tf.cast, dtype=variable.dtype)
-            amounts.append(stack.enter_context(standing_in(variable, zero, cast)))
+            stack.enter_context(standing_in(variable, zero, partial(tf.cast, dtype=variable.dtype)))
         yield
-    for variable, (amount,) in zip(variables, amounts, strict=True):
+        amounts = [variable.value for variable in variables]
+    for variable, amount in zip(variables, amounts, strict=True):
         variable.value.assign_add(amount, use_locking=True)

@@ -12,7 +12,7 @@ from tpu_magic.backends import choose_backend, load_backend
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import saying_once
-from tpu_magic.data.inspection import refuse_wrapping
+from tpu_magic.data.device_types import refuse_wrapping
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder

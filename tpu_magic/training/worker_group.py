@@ -113,7 +113,7 @@ def _gather(
     """The next question of each, in order. All but one of the `spare` workers may die."""
     said: dict[str, Any] = {}
     failure, deadline = None, time.monotonic() + seconds
-    while said.keys() != set(names):
+    while failure or said.keys() != set(names):
         if time.monotonic() > deadline:
             if failure is not None:
                 raise failure.error()

@@ -11,19 +11,17 @@ from tpu_magic.upstream.keras_state import thread_settings
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.names import PrivateName
 
-_RESET_NAMES = PrivateName("keras.src.utils.naming", "reset_uids")
+# The function that starts the automatic names of layers and metrics anew.
+RESET_NAMES = PrivateName("keras.src.utils.naming", "reset_uids")
+# The public `iterations` is a quotient of it where gradients accumulate.
+STEP_COUNTER = PrivateName("keras.Optimizer", "_iterations")
+JAX_HAS_OPENED_DEVICES = PrivateName("jax._src.xla_bridge", "backends_are_initialized")
 _GENERATORS = PrivateName("keras.Layer", "_seed_generators")
-_STEPS = PrivateName("keras.Optimizer", "_iterations")
 _VALUE = PrivateName("keras.Variable", "_value")
 _ASSIGN = PrivateName("keras.Variable", "_direct_assign")
 _HISTORY = PrivateName("keras.KerasTensor", "_keras_history")
-_IS_OPEN = PrivateName("jax._src.xla_bridge", "backends_are_initialized")
 _JAXLIB = PrivateName("jax._src.lib", "_jax")
 _GLOO = PrivateName("jax._src.lib._jax", "make_gloo_tcp_collectives")
-
-
-def reset_automatic_names() -> None:
-    _RESET_NAMES.get()()
 
 
 def custom_objects_in_scope() -> dict[str, Any]:
@@ -43,27 +41,16 @@ def seed_generators(model: Any) -> list[Any]:
     return [generator for layer in all_layers(model) for generator in _GENERATORS.of(layer)]
 
 
-def step_counter(optimizer: Any) -> Any:
-    """The public `iterations` is a quotient of it where gradients accumulate."""
-    return _STEPS.of(optimizer)
-
-
 @contextmanager
-def standing_in(variable: Any, start: Any, cast: Callable[[Any], Any]) -> Iterator[list[Any]]:
-    """For a block, the variable reads and assigns a tensor. The list gets the last one."""
+def standing_in(variable: Any, start: Any, cast: Callable[[Any], Any]) -> Iterator[None]:
+    """For a block, the variable reads and assigns a tensor."""
     _VALUE.of(variable)
     _ASSIGN.of(variable)
-    last: list[Any] = []
     with (
         patched(variable, _VALUE.name, start),
         patched(variable, _ASSIGN.name, lambda value: setattr(variable, _VALUE.name, cast(value))),
     ):
-        yield last
-        last.append(_VALUE.of(variable))
-
-
-def jax_has_opened_devices() -> bool:
-    return bool(_IS_OPEN.get()())
+        yield
 
 
 def gloo_listening_on(host: str) -> AbstractContextManager[None]:
