@@ -22,7 +22,7 @@ from support.ray_env import loopback_only, no_process_left, ray_cluster, running
 from tpu_magic import TpuMagicError, TpuMagicWarning, load, scan, trial
 from tpu_magic.cluster import session
 from tpu_magic.cluster.output import CapturedOutput
-from tpu_magic.cluster.pool import JobLost
+from tpu_magic.cluster.workers import Died
 from tpu_magic.data.splits import ScanData, Splits
 from tpu_magic.evaluation import on_worker
 from tpu_magic.evaluation.evaluating import Evaluator
@@ -263,9 +263,10 @@ class TestTwoNodes:
         for ours, theirs in zip(result.round_history, alone.round_history, strict=True):
             assert ours["val_loss"] == pytest.approx(theirs["val_loss"], rel=1e-3)
 
-    def test_workers_with_another_python_are_refused(self, cluster, monkeypatch):
-        monkeypatch.setattr(session.platform, "python_version_tuple", lambda: ("3", "99", "0"))
-        with pytest.raises(TpuMagicError, match=r"this process has Python 3\.99"):
+    def test_workers_with_another_keras_are_refused(self, cluster, monkeypatch):
+        installed = mock.Mock(version=lambda _: "3.0.1")
+        monkeypatch.setattr("tpu_magic.cluster.workers.installed", installed)
+        with pytest.raises(TpuMagicError, match=r"this process has Keras 3\.0\.1"):
             small_scan(cluster=cluster)
 
 
@@ -298,7 +299,7 @@ def test_a_worker_without_the_runs_disk_sends_the_trials_files_back(runtime, tmp
 @pytest.mark.once
 def test_a_trial_that_kills_every_worker_fails_with_the_likely_cause():
     # The pool's own tests have the real deaths, on workers that start far sooner.
-    pool = mock.Mock(size=1, **{"wait.return_value": (7, JobLost("Ray's account"))})
+    pool = mock.Mock(size=1, **{"wait.return_value": (7, Died("Ray's account"))})
     runner = _ParallelRunner(pool, pytest.fail, "1 CPU device", [])
     runner.submit(evaluation_in(Path("run")))
     number, outcome = runner.wait()
@@ -363,6 +364,9 @@ class TestRefusalsBeforeAnythingStarts:
 
     def test_no_ray(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "ray", None)
+        for name in list(sys.modules):
+            if name.startswith(("tpu_magic.cluster", "tpu_magic.evaluation.parallel")):
+                monkeypatch.delitem(sys.modules, name)
         with pytest.raises(TpuMagicError, match=r"tpu_magic\[ray\]"):
             small_scan()
 

@@ -1,10 +1,13 @@
 """What a running scan says of itself, and its time left on a clock that the test moves."""
 
+from types import SimpleNamespace
+
 import pytest
 from support.scans import quick_scan, regression
 
 from tpu_magic.common.activity import Activity, doing
 from tpu_magic.explorer import Explorer, sentences
+from tpu_magic.scanning import stopping
 from tpu_magic.scanning.forecast import Forecast
 
 
@@ -71,3 +74,18 @@ def test_between_two_chunks_the_activity_is_the_one_that_takes_longer(waited, sh
         now[0] += seconds
         forecast.note_activity(activity)
     assert forecast.progress(0, 0).activity is shown
+
+
+def test_evaluations_that_end_together_are_not_taken_to_cost_nothing(monkeypatch):
+    now = [1.0]
+    clock = SimpleNamespace(time=lambda: now[0], monotonic=lambda: now[0])
+    monkeypatch.setattr(stopping, "time", clock)
+    budget = stopping.TimeBudget(now[0] + 20 * 60, finalists=0)
+    for _ in range(4):
+        budget.note_start()
+    now[0] += 4 * 60  # A minute each, and then all end at once.
+    for _ in range(4):
+        budget.note_end()
+    budget.note_start()
+    assert budget.has_room(4, searching=True)
+    assert not budget.has_room(16, searching=True)

@@ -12,7 +12,7 @@ from typing import Any, SupportsFloat
 
 from tpu_magic.common.activity import reporting_to
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.evaluation.curves import Curve, Fit, as_numbers, has_diverged
+from tpu_magic.evaluation.curves import Curve, Fit, Script, as_heard, as_numbers, has_diverged
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
 from tpu_magic.evaluation.runner import (
     ActivityChanged,
@@ -22,7 +22,6 @@ from tpu_magic.evaluation.runner import (
     ScoreReported,
     Setup,
 )
-from tpu_magic.evaluation.script import FitRecord, Script, as_heard
 
 
 class TrialStopped(Exception):
@@ -41,8 +40,7 @@ class EvaluationContext:
     evaluation: Evaluation
     listener: Listener
     curves: list[Curve] = field(default_factory=list)
-    fits: list[Fit] = field(default_factory=list)  # Of all models, in their order.
-    calls: Script = field(default_factory=lambda: [FitRecord()])  # What it heard from Keras.
+    calls: Script = field(default_factory=lambda: [Fit()])  # What it heard from Keras.
     last_curve: Curve | None = None  # The curve of the latest `fit`.
     validation: Mapping[str, Any] | None = None  # Its validation data, for `evaluate`.
     is_in_fit: bool = False
@@ -62,15 +60,14 @@ class EvaluationContext:
             raise TrialStopped
 
     @property
-    def scripted(self) -> FitRecord | None:
+    def scripted(self) -> Fit | None:
         """In a refit, what the winner heard at this point."""
         script = self.evaluation.refit
         return script[len(self.calls) - 1] if script else None
 
     def add_epoch(self, curve: Curve, heard: Mapping[str, Any], left: int = 0) -> None:
         logs = as_numbers(heard)
-        self.calls[-1].epochs.append(as_heard(heard))
-        curve.fits[-1].epochs.append(logs)
+        curve.fits[-1].epochs.append(as_heard(heard))
         curve.epochs.append(logs)
         curve.kept = logs
         self.has_diverged |= has_diverged(logs)
@@ -78,8 +75,6 @@ class EvaluationContext:
 
     def add_score(self, step: int, value: float) -> None:
         self.reported.append((step, value))
-        if self.is_in_fit:
-            self.fits[-1].reported.append((step, value))
         self._tell(ScoreReported(step, value))
 
     def _tell(self, event: EpochEnded | ScoreReported) -> None:
@@ -166,16 +161,14 @@ class Trial:
     def report(self, value: SupportsFloat, step: int) -> None:
         """Give the pruner a score of your own. If it prunes the trial, training ends here."""
         try:
+            if isinstance(step, bool) or not isinstance(step, Integral) or step < 0:
+                raise ValueError
             score = float(value)
         except (TypeError, ValueError):
             raise TpuMagicError(
-                f"`report` got the value {value!r:.60}. Pass one number: `report(0.93, step=4)`."
+                f"`report` got the value {value!r:.60} and the step {step!r:.60}. Pass one number, "
+                "and a whole number from 0: `report(0.93, step=4)`."
             ) from None
-        if isinstance(step, bool) or not isinstance(step, Integral) or step < 0:
-            raise TpuMagicError(
-                f"`report` got the step {step!r:.60}. Pass a whole number from 0: "
-                "`report(0.93, step=4)`."
-            )
         if self._context is not None:
             self._context.add_score(int(step), score)
             if not self._context.is_in_fit:  # A running fit ends with its epoch.

@@ -3,6 +3,7 @@
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 import keras
 
@@ -16,6 +17,7 @@ from tpu_magic.data.row_hashes import count_of
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation import scoring
 from tpu_magic.evaluation.context import EvaluationContext, Params
+from tpu_magic.evaluation.curves import check_refit, stored_script
 from tpu_magic.evaluation.fits import Fits
 from tpu_magic.evaluation.garbage import Garbage
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
@@ -26,7 +28,6 @@ from tpu_magic.evaluation.isolation.snapshots import own_copy
 from tpu_magic.evaluation.progress.files import ProgressFolder, ProgressStore
 from tpu_magic.evaluation.progress.saving import Progress, SavingBudget
 from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
-from tpu_magic.evaluation.script import check_refit, stored_script
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.context import FitContext, FitObserver, current_context, fit_context
 from tpu_magic.fitting.reading_clock import ReadingClock
@@ -60,16 +61,16 @@ class Evaluator:
         store: ProgressStore | None = None,
     ) -> Outcome:
         """Train, score and serialise one model. An error is an outcome; an interrupt is raised."""
-        observer = observer or FitObserver()
-        store = store or ProgressFolder(evaluation.progress_folder)
         if evaluation.heading:
             print(evaluation.heading)
-        outcome = self._attempt(evaluation, listener, observer, store)
+        store = store or ProgressFolder(evaluation.progress_folder)
+        attempt = partial(self._attempt, evaluation, listener, observer or FitObserver(), store)
+        outcome = attempt()
         error = outcome.exception
         if error and device_memory.is_out_of_memory(error) and device_memory.drop_tables():
             del outcome, error
             with device_memory.streaming():  # The rows on the device may be what was in the way.
-                return self._attempt(evaluation, listener, observer, store)
+                return attempt()
         return outcome
 
     def _attempt(
@@ -91,9 +92,14 @@ class Evaluator:
             stack.callback(self.shared_models.restore)
             stack.enter_context(self._settings.applied())
             stack.enter_context(context.entered())
-            fitting = stack.enter_context(fit_context(fast=setup.fast, reading=self._reading))
-            fitting.is_quiet, fitting.trains_on_all = True, evaluation.refit is not None
-            fitting.heading = "" if evaluation.heading else _name_of(evaluation, setup)
+            quiet_fits = fit_context(
+                fast=setup.fast,
+                reading=self._reading,
+                is_quiet=True,
+                heading="" if evaluation.heading else _name_of(evaluation, setup),
+                trains_on_all=evaluation.refit is not None,
+            )
+            fitting = stack.enter_context(quiet_fits)
             if evaluation.refit and any(call.is_own_fit for call in evaluation.refit):
                 stack.enter_context(holding_no_rows_back())
             progress = Progress(context, store, self._budget)

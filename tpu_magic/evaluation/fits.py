@@ -14,12 +14,18 @@ from tpu_magic.common.notices import inform
 from tpu_magic.common.patching import patched
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.curves import Curve, as_numbers, has_diverged
+from tpu_magic.evaluation.curves import (
+    UNLIKE_THE_WINNER,
+    Curve,
+    as_heard,
+    as_logs,
+    as_numbers,
+    has_diverged,
+)
 from tpu_magic.evaluation.held_out import HeldOut
 from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
 from tpu_magic.evaluation.progress.resumer import Resumer
 from tpu_magic.evaluation.progress.saving import Progress
-from tpu_magic.evaluation.script import UNLIKE_THE_WINNER, as_heard, as_logs
 from tpu_magic.evaluation.seen_rows import SeenRows
 from tpu_magic.evaluation.watcher import BestEpoch, Watcher
 from tpu_magic.fitting import ignored_decay

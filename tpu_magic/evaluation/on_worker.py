@@ -10,7 +10,7 @@ from typing import Any
 from tpu_magic.cluster import unpickling
 from tpu_magic.cluster.output import CapturedOutput, OutputItem, OutputSettings, capturing_output
 from tpu_magic.cluster.pickling import PackedFunction
-from tpu_magic.cluster.pool_worker import Channel
+from tpu_magic.cluster.workers import Channel
 from tpu_magic.common.notices import muted, recording
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.evaluation.evaluating import Evaluator

@@ -8,9 +8,10 @@ from typing import Any
 
 from tpu_magic.backends import choose_backend
 from tpu_magic.cluster import unpickling
-from tpu_magic.cluster.output import OutputReplayer, OutputSettings
+from tpu_magic.cluster.output import OutputSettings
 from tpu_magic.cluster.pickling import pack_function, refuse_unpicklable
-from tpu_magic.cluster.pool import ATTEMPTS, JobLost, Pool, start_pool
+from tpu_magic.cluster.pool import ATTEMPTS, Pool, start_pool
+from tpu_magic.cluster.workers import Died
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify, say_again
@@ -55,7 +56,6 @@ class _ParallelRunner:
         self._pool, self._listener = pool, listener
         self._sent = {id(value): SentValue(index) for index, value in enumerate(objects)}
         self._in_flight: dict[int, Evaluation] = {}
-        self._replayer = OutputReplayer()
         each = " each" if pool.size > 1 else ""
         self.device = f"{counted(pool.size, 'Ray worker')} with {devices}{each}"
 
@@ -77,14 +77,15 @@ class _ParallelRunner:
     def wait(self) -> tuple[int, Outcome]:
         key, report = self._pool.wait(on_message=self._answer, on_retry=self._tell_of_retry)
         evaluation = self._in_flight.pop(key)
-        if isinstance(report, JobLost):
+        if isinstance(report, Died):
             error = (
                 f"The trial's worker died {ATTEMPTS} times. The usual cause is too little memory: "
                 "try a smaller model or batch, or fewer `workers`."
             )
             result = Result(status="failed", error=error, traceback=report.cause)
             return key, Outcome(result, exception=TpuMagicError(error))
-        self._replayer.replay(report.output)
+        for show in report.output:
+            show()
         _write_files(evaluation.folder, report.files)
         return key, _unpacked(report)
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 from tpu_magic.common.activity import Activity
 from tpu_magic.data.splits import Splits
-from tpu_magic.evaluation.script import Script
+from tpu_magic.evaluation.curves import Script
 from tpu_magic.storage import Place, Purpose, Result
 from tpu_magic.storage.model_parts import Frozen
 

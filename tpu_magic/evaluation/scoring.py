@@ -74,7 +74,8 @@ class Returned:
 
         Returns the names of the metrics that are Keras's. All others are the function's own.
         """
-        of_fits, whole = [history_of(fit.epochs) for fit in curve.fits], curve.history()
+        of_fits = [history_of(list(map(as_numbers, fit.epochs))) for fit in curve.fits]
+        whole = curve.history()
         # Of an earlier fit only the whole counts: a single score may be the function's own choice.
         known = [one for one in of_fits[:-1] if one and one.items() <= self.history.items()]
         known += [*of_fits[-1:], whole]
@@ -94,8 +95,7 @@ def result_of(returned: Returned, context: EvaluationContext, fits: Fits, held_o
         return _diverged(returned.history)
     if curve and curve.epochs:
         kept = _scores_of_weights(model, curve, context, is_fitted=bool(fits.curve_of(model)))
-        for call, fit in zip(context.calls[1:], context.fits, strict=True):
-            call.kept = next((n for n, logs in enumerate(fit.epochs) if logs is kept), None)
+        curve.mark_kept(kept)
         if not context.evaluation.refit:  # Its scores are not kept.
             _check_ranking(context, curve, returned, held_out)
             _describe(returned, logged, kept, metric)

@@ -12,8 +12,7 @@ from tpu_magic.data.batches import Batches
 from tpu_magic.data.row_hashes import count_of, sample_hash
 from tpu_magic.data.weights import copy_on_device, is_immutable, is_large, on_host, weight_digest
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.curves import Curve, Fit, Logs, as_numbers, digests_of
-from tpu_magic.evaluation.script import FitRecord
+from tpu_magic.evaluation.curves import Curve, Fit, Logs, WeightDigests, as_numbers, digests_of
 from tpu_magic.fitting.context import RunningFit
 from tpu_magic.fitting.engine import overrides
 
@@ -37,76 +36,76 @@ class Watcher(keras.callbacks.Callback):
         super().__init__()
         self._context, self._curve, self._best, self._call = context, curve, best, call
         self._may_be_saved = any(type(one) not in _SAVE_NO_WEIGHTS for one in call.callbacks)
-        self._fit = Fit()
-        self._first_epoch = 0
-        curve.fits.append(self._fit)
-        context.fits.append(self._fit)
         trained, scored = (_arrays_of(call.feeds.get(phase)) for phase in ("train", "test"))
-        record = FitRecord(rows=count_of(trained), sample=sample_hash(trained))
-        record.is_own_fit = overrides(call.model, "fit")
-        context.calls.append(record)
+        self._fit = Fit(rows=count_of(trained), sample=sample_hash(trained))
+        self._fit.is_own_fit = overrides(call.model, "fit")
+        self._digests: dict[int, WeightDigests] = {}  # By the epoch's number in this fit.
+        self._first_epoch, self._earlier_reports = 0, len(context.reported)
+        curve.fits.append(self._fit)
+        context.calls.append(self._fit)
         curve.validation_rows, curve.validation_sample = count_of(scored), sample_hash(scored)
         context.last_curve, context.validation = curve, call.validation
 
     def on_test_begin(self, logs: Mapping[str, Any] | None = None) -> None:
         """These weights get the epoch's scores. At its end, a callback may put in others."""
         if self._may_be_saved:
-            self._fit.digests[len(self._fit.epochs)] = digests_of(self.model)
+            self._digests[len(self._fit.epochs)] = digests_of(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        context = self._context
-        self._first_epoch = epoch - len(self._fit.epochs)
-        if len(self._fit.epochs) not in self._fit.digests:
+        context, done = self._context, len(self._fit.epochs)
+        self._first_epoch = epoch - done
+        if done not in self._digests:
             self.on_test_begin()
         left = self.params["epochs"] - epoch - 1
         context.add_epoch(self._curve, logs or {}, left)
         if self._best:
-            self._best.consider(self.model, self._fit.epochs[-1])
+            self._best.consider(self.model, self._curve.epochs[-1])
         context.is_pruned |= context.is_hopeless and left > 0
         if scripted := context.scripted:
-            self.model.stop_training = len(self._fit.epochs) >= len(scripted.epochs)
+            self.model.stop_training = done + 1 >= len(scripted.epochs)
         if context.is_over:
             self.model.stop_training = True
 
     def on_train_end(self, logs: Mapping[str, Any] | None = None) -> None:
-        curve, model, fit = self._curve, self.model, self._fit
-        if fit.epochs:
-            number = self._restored_epoch()
-            curve.kept, curve.digests = fit.epochs[number], fit.digests.get(number, [])
+        curve, model = self._curve, self.model
+        if epochs := curve.epochs[len(curve.epochs) - len(self._fit.epochs) :]:
+            curve.scored += [(digests, epochs[number]) for number, digests in self._digests.items()]
+            curve.kept = epochs[self._restored_epoch()]
         if self._best and self._best.logs:
             self._best.put_in(model)
-            curve.kept, curve.digests = self._best.logs, []
-        digests, is_scored = digests_of(model), True
-        if self._may_be_saved:  # A callback of the user's own may have put in any weights.
-            scores = curve.scores_of(digests)
-            curve.kept, is_scored = scores or curve.kept, bool(scores)
+            curve.kept = self._best.logs
+        digests = digests_of(model)
+        # A callback of the user's own may have put in any weights.
+        scores = curve.scores_of(digests) if self._may_be_saved else curve.kept
+        curve.kept = scores or curve.kept
         # With `validation_freq`, the last epoch may not have been validated.
-        is_scored &= not self._call.validation or any(n.startswith("val_") for n in curve.kept)
+        lacks_scores = self._call.validation and not any(n.startswith("val_") for n in curve.kept)
         # With `use_ema`, Keras has just swapped in the averages.
-        if fit.epochs and (not is_scored or _averages_weights(model.optimizer)):
+        if epochs and (scores is None or lacks_scores or _averages_weights(model.optimizer)):
             curve.kept = curve.completed(as_numbers(self._call.validate()))
-        curve.digests = digests
+        curve.scored.append((digests, curve.kept))
 
     def state(self) -> dict[str, Any]:
         """What `restore` needs to go on after the epochs so far."""
         return {
             "first_epoch": self._first_epoch,
-            "digests": list(self._fit.digests.items()),
-            "reported": self._fit.reported,
-            "scores": self._context.calls[-1].scores,
+            "digests": list(self._digests.items()),
+            "reported": self._context.reported[self._earlier_reports :],
+            "scores": self._fit.scores,
             "is_hopeless": self._context.is_hopeless,
             "best": self._best and {"logs": self._best.logs, "weights": self._best.values},
         }
 
     def restore(self, state: Mapping[str, Any], epochs: Sequence[Mapping[str, Any]]) -> None:
         """Tell the listener of the epochs again. Its verdicts on them were heard at the time."""
-        self._first_epoch, self._fit.digests = state["first_epoch"], dict(state["digests"])
-        self._context.calls[-1].scores[:] = state["scores"]
+        context = self._context
+        self._first_epoch, self._digests = state["first_epoch"], dict(state["digests"])
+        self._fit.scores = state["scores"]
         for done, logs in enumerate(epochs, self._first_epoch + 1):
-            self._context.add_epoch(self._curve, logs, self.params["epochs"] - done)
-        for step, value in state["reported"][len(self._fit.reported) :]:
-            self._context.add_score(step, value)
-        self._context.is_hopeless = state["is_hopeless"]
+            context.add_epoch(self._curve, logs, self.params["epochs"] - done)
+        for step, value in state["reported"][len(context.reported) - self._earlier_reports :]:
+            context.add_score(step, value)
+        context.is_hopeless = state["is_hopeless"]
         if self._best:
             self._best.logs, self._best.values = state["best"]["logs"], state["best"]["weights"]
 

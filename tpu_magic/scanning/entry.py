@@ -30,13 +30,11 @@ from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.scan_result import ScanResult
 from tpu_magic.scanning.result.talos_interface import write_talos_files
 from tpu_magic.scanning.searching import Search
-from tpu_magic.scanning.trial_loop import PROGRESS, Loop
-from tpu_magic.scanning.view import SessionView, conclude
-from tpu_magic.scanning.winner import confirm, refit
-from tpu_magic.search.confirmation import caveat_of, ranking_of
+from tpu_magic.scanning.trial_loop import Loop
+from tpu_magic.scanning.view import SessionView
+from tpu_magic.scanning.winner import settle_winner
 from tpu_magic.search.plan import ResumePlan
 from tpu_magic.storage import RunWriter, Session, StoredRun
-from tpu_magic.storage.drive import remove
 from tpu_magic.storage.naming import label
 
 P = ParamSpec("P")
@@ -132,36 +130,12 @@ def _scan(
         try:
             with view.showing(live=not options.disable_progress_bar), keeping_interrupts():
                 search.run()
-                _conclude(options, search, loop)
+                settle_winner(search, loop)
         finally:
             write_talos_files(run, view.session)
     x, y = (None, None) if is_stream(options.data.x) else (options.data.x, options.data.y)
     live = LiveParts(x, y, identity.definitions, loop.keeper.custom_objects, splits, options.model)
     return ScanResult(run, view.session, run.shown_trials(), view.final_explorer(), live)
-
-
-def _conclude(options: Options, search: Search, loop: Loop) -> None:
-    run, view = loop.run, loop.view
-    contenders = options.objective.ranking.contenders(search.trials.values())
-    if finalists := contenders[: options.finalists]:
-        confirm(loop, finalists)
-    search.restore_models()
-    ranking = ranking_of(run)
-    if options.refit is not False and (winners := ranking.contenders(search.trials.values())):
-        refit(loop, winners[0])
-    if runner := loop.runner:
-        details = view.session.details
-        view.update(details=details | {"together": max(runner.together, details["together"])})
-        has_trained = any(trial.train_seconds for trial in search.trials.values())
-        could_gain = has_trained and options.fast and view.session.backend == "jax"
-        if note := (search.note if could_gain else "") or runner.note:
-            view.remark(note)
-    if not search.unrun and not loop.budget.has_passed():
-        remove(run.path / PROGRESS)  # What is left belongs to trials that are no longer wanted.
-    if not finalists and (caveat := caveat_of(run, ranking)):
-        view.say_unless_shown(caveat)
-    conclude(view.explorer, run, view.session, run.shown_trials())
-    loop.keeper.conclude(ranking)
 
 
 @contextmanager

@@ -122,7 +122,8 @@ class Options:
             require_switch(option, getattr(self, option))
         if self.refit is not None:
             self.refit = require_switch("refit", self.refit)
-        self.seed, self.width = _checked_seed(self.seed), _checked_width(self.together)
+        self.seed = _checked_seed(self.seed)
+        self.width = _checked_width(self.together)
         self.repeats = _optional_count("repeats", self.repeats, _MOST_REPEATS) or 1
         self.finalists = _optional_count("confirm", self.confirm) or 0
         self.keep_models = _optional_count("keep_models", self.keep_models)

@@ -2,7 +2,6 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -166,12 +165,9 @@ class Search:
             is_pruned=is_pruned,
             ended=datetime.now(UTC).isoformat(timespec="seconds"),
         )
-        if pending.may_be_pruned:
-            notes = pruner.finish(loop.run.trial_of(finished))
-        else:
-            notes = self.trials[number].pruner_notes
-        loop.writer.add(replace(finished, pruner_notes=notes))
+        loop.writer.add(finished)
         trial = self.trials[number] = loop.run.trials[number]
+        pruner.finish(trial)
         self._running.remove(number)
 
         self._view.show_trial(trial)
@@ -197,7 +193,7 @@ class Search:
     def _tell(self, trial: TrialRecord) -> None:
         self._searcher.tell(trial)
         if trial.status == "completed" and not self._ranking.broken(trial):
-            self._loop.budget.add_candidate()
+            self._loop.budget.candidates += 1
             self._is_target_met |= self._options.limits.is_target_met(trial.metrics)
 
     def _take_in_stored(self) -> None:

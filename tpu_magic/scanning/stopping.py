@@ -1,7 +1,6 @@
 """When a scan ends before its last trial: out of time, after failures, or for an option."""
 
 import time
-from collections import Counter
 from collections.abc import Sequence
 
 from tpu_magic.common.errors import TpuMagicError
@@ -28,29 +27,18 @@ class TimeBudget:
     def __init__(self, deadline: float | None, finalists: int, *, refits: bool = False) -> None:
         self._deadline, self._finalists, self._refits = deadline, finalists, refits
         self._half = 0.0 if deadline is None else max(0.0, deadline - time.time()) / 2
-        self._candidates = 0
-        # Evaluations that started before any had ended are cold: they paid for compiling.
-        self._is_cold: dict[int, bool] = {}
-        self._ended: Counter[bool] = Counter()
-        self._first_start = self._first_end = self._last_end = 0.0
+        self.candidates = 0  # The trials so far that could be finalists.
+        self.in_flight = self._ended = 0
+        self._first_start = self._last_end = 0.0
 
-    @property
-    def in_flight(self) -> int:
-        return len(self._is_cold)
+    def note_start(self) -> None:
+        self._first_start = self._first_start or time.monotonic()
+        self.in_flight += 1
 
-    def note_start(self, key: int) -> None:
-        if not self._is_cold and not self._ended:
-            self._first_start = time.monotonic()
-        self._is_cold[key] = not self._ended
-
-    def note_end(self, key: int) -> None:
+    def note_end(self) -> None:
         self._last_end = time.monotonic()
-        if not self._ended:
-            self._first_end = self._last_end
-        self._ended[self._is_cold.pop(key)] += 1
-
-    def add_candidate(self) -> None:
-        self._candidates += 1
+        self.in_flight -= 1
+        self._ended += 1
 
     def is_over(self, *, searching: bool) -> bool:
         """Whether the time is up for the search, or else for the confirmation."""
@@ -73,15 +61,13 @@ class TimeBudget:
 
         Those that train together end together, so the time between two ends would say nothing.
         """
-        if warm := self._ended[False]:
-            return (self._last_end - self._first_end) / warm
-        return (self._last_end - self._first_start) / self._ended[True] if self._ended else 0.0
+        return (self._last_end - self._first_start) / self._ended if self._ended else 0.0
 
     def _seconds_left(self, searching: bool) -> float:
         if self._deadline is None:
             return float("inf")
-        confirms = searching and self._candidates > 1
-        finalists = min(self._finalists, self._candidates) if confirms else 0
+        confirms = searching and self.candidates > 1
+        finalists = min(self._finalists, self.candidates) if confirms else 0
         evaluations = finalists * CONFIRMING_EVALUATIONS + self._refits * EVALUATIONS_IN_A_REFIT
         needed = evaluations * self._seconds_each()
         return self._deadline - min(self._half, needed) - time.time()
@@ -92,14 +78,12 @@ class EarlyFailures:
 
     def __init__(self, space: Space, *, any_worked: bool) -> None:
         self._space = space
-        self._failures: dict[int, tuple[TrialRecord, BaseException | None]] | None = (
-            None if any_worked else {}
-        )
+        self._any_worked = any_worked
+        self._failures: dict[int, tuple[TrialRecord, BaseException | None]] = {}  # By row.
 
     def note(self, row: int, trial: TrialRecord, exception: BaseException | None) -> None:
-        if trial.status != "failed":
-            self._failures = None
-        elif self._failures is not None:
+        self._any_worked |= trial.status != "failed"
+        if not self._any_worked:
             self._failures[row] = trial, exception
             failed = [failure for failure, _ in self._failures.values()]
             seconds = sum(failure.duration for failure in failed)
@@ -109,7 +93,7 @@ class EarlyFailures:
 
     def give_up(self, at_least: int = 1) -> None:
         failures = self._failures
-        if not failures or not all(row in failures for row in range(at_least)):
+        if self._any_worked or not all(row in failures for row in range(at_least)):
             return
         first, exception = failures[0]
         which = f"The first {len(failures)} trials all" if len(failures) > 1 else "The only trial"

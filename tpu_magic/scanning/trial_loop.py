@@ -16,6 +16,7 @@ from tpu_magic.common.activity import Activity, reporting_to
 from tpu_magic.common.errors import UnsoundScan
 from tpu_magic.common.notices import say_again
 from tpu_magic.connection import connect
+from tpu_magic.evaluation.curves import Script
 from tpu_magic.evaluation.runner import (
     ActivityChanged,
     EpochEnded,
@@ -25,7 +26,6 @@ from tpu_magic.evaluation.runner import (
     Runner,
     Setup,
 )
-from tpu_magic.evaluation.script import Script
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.identity.recording import Recorder
 from tpu_magic.scanning.forecast import Forecast
@@ -36,14 +36,7 @@ from tpu_magic.scanning.view import SessionView
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.search.seams import Pruner
 from tpu_magic.search.space import Point
-from tpu_magic.storage import (
-    EvaluationRecord,
-    Place,
-    Purpose,
-    RunWriter,
-    TrialStart,
-    disk_error,
-)
+from tpu_magic.storage import EvaluationRecord, Place, Purpose, RunWriter, TrialStart, disk_error
 from tpu_magic.storage.drive import remove
 
 # By then an evaluation may have saved progress, which the next scan must find whatever it draws.
@@ -127,7 +120,7 @@ class Loop(ExitStack):
             if ended is not None:
                 key, outcome = ended
                 self._in_flight[key].outcome = outcome
-                self.budget.note_end(key)
+                self.budget.note_end()
                 self.forecast.note_end(key)
 
     def submit(
@@ -191,7 +184,7 @@ class Loop(ExitStack):
         self.runner = self.runner or self._open_runner()
         key, future.started_at = future.evaluation.key, time.monotonic()
         self._in_flight[key] = future
-        self.budget.note_start(key)
+        self.budget.note_start()
         with self.forecast.starting(key, future.evaluation.purpose):
             self._show_progress()
             with reporting_to(self._note_activity):

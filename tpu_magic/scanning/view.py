@@ -73,8 +73,12 @@ class SessionView:
     def follow(self, space: GrowingSpace) -> None:
         """Take in the parameters that have appeared as the trials ran."""
         if self.session.params is not space.given:
-            self.session = replace(self.session, params=space.given, grid_size=space.size)
-            self.session = replace(self.session, distributions=space.distributions())
+            self.session = replace(
+                self.session,
+                params=space.given,
+                distributions=space.distributions(),
+                grid_size=space.size,
+            )
             self.explorer.update_heading(space=_shown_space(self.session), grid_size=space.size)
 
     def remark(self, sentence: str, **changes: Any) -> None:

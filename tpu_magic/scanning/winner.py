@@ -6,15 +6,43 @@ from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted
 from tpu_magic.data.splits import ALL_ROWS
 from tpu_magic.evaluation.averaging import obstacle_to_average
-from tpu_magic.evaluation.script import median_script
-from tpu_magic.scanning.trial_loop import Job, Loop
-from tpu_magic.search.confirmation import Rounds
+from tpu_magic.evaluation.curves import median_script
+from tpu_magic.scanning.searching import Search
+from tpu_magic.scanning.trial_loop import PROGRESS, Job, Loop
+from tpu_magic.scanning.view import conclude
+from tpu_magic.search.confirmation import Rounds, caveat_of, ranking_of
 from tpu_magic.search.copies import SAME_RESULT
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.storage import TrialRecord
+from tpu_magic.storage.drive import remove
 
 
-def confirm(loop: Loop, finalists: Sequence[TrialRecord]) -> None:
+def settle_winner(search: Search, loop: Loop) -> None:
+    """Confirm, restore and refit the best trials as the options ask, and sum the scan up."""
+    options, run, view = loop.options, loop.run, loop.view
+    contenders = options.objective.ranking.contenders(search.trials.values())
+    if finalists := contenders[: options.finalists]:
+        _confirm(loop, finalists)
+    search.restore_models()
+    ranking = ranking_of(run)
+    if options.refit is not False and (winners := ranking.contenders(search.trials.values())):
+        _refit(loop, winners[0])
+    if runner := loop.runner:
+        details = view.session.details
+        view.update(details=details | {"together": max(runner.together, details["together"])})
+        has_trained = any(trial.train_seconds for trial in search.trials.values())
+        could_gain = has_trained and options.fast and view.session.backend == "jax"
+        if note := (search.note if could_gain else "") or runner.note:
+            view.remark(note)
+    if not search.unrun and not loop.budget.has_passed():
+        remove(run.path / PROGRESS)  # What is left belongs to trials that are no longer wanted.
+    if not finalists and (caveat := caveat_of(run, ranking)):
+        view.say_unless_shown(caveat)
+    conclude(view.explorer, run, view.session, run.shown_trials())
+    loop.keeper.conclude(ranking)
+
+
+def _confirm(loop: Loop, finalists: Sequence[TrialRecord]) -> None:
     """Run the finalists again, on seeds and splits that did not select them.
 
     A round runs every finalist on one split with one seed. The clock may end it between two.
@@ -75,7 +103,7 @@ def confirm(loop: Loop, finalists: Sequence[TrialRecord]) -> None:
         )
 
 
-def refit(loop: Loop, winner: TrialRecord) -> None:
+def _refit(loop: Loop, winner: TrialRecord) -> None:
     """Unless it was asked for, it is only for a winner whose models cannot be averaged."""
     run, stored, asked = loop.run, loop.run.refit_of(winner), loop.options.refit
     obstacle = None if asked else obstacle_to_average(winner.evaluations)

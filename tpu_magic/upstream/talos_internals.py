@@ -9,7 +9,6 @@ from tpu_magic.upstream.names import PrivateName
 
 _DOMAINS = PrivateName("talos.parameters.ParamSpace", "normalize_domains")
 _SAMPLE = PrivateName("talos.reducers.sample_reducer", "sample_reducer")
-_SPLIT = PrivateName("talos.utils.validation_split", "validation_split")
 _REDUCE = PrivateName("talos.reducers.reduce_run", "reduce_run")
 _REDUCERS = PrivateName("talos.reducers.reduce_run", "_REDUCERS")
 _ENTROPY = PrivateName("talos.experiment.runner", "_entropy")
@@ -47,11 +46,6 @@ def expand_range(bounds: tuple[Any, ...]) -> list[Any]:
 
 def sample_indices(count: int, grid_size: int, method: str, seed: int) -> list[int]:
     return [int(index) for index in _SAMPLE.get()(count, grid_size, method, seed)]
-
-
-def split_for_validation(scan: Any) -> None:
-    """Set `x_train`, `x_val` and so on, as Talos does on its `Scan`."""
-    _SPLIT.get()(scan)
 
 
 def reducer_names() -> Collection[str]:

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -116,15 +116,6 @@ class Ensemble(keras.Model):
             )
 
 
-def quiet_call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A model's own `predict` or `evaluate` need not take `verbose`."""
-    try:
-        inspect.signature(method).bind(*args, verbose=0, **kwargs)
-    except TypeError:
-        return method(*args, **kwargs)
-    return method(*args, verbose=0, **kwargs)
-
-
 def _share_penalties(member: keras.Model, count: int) -> None:
     """Keras adds up the penalties of all members, where the loss should have their mean."""
     for owner in (*all_layers(member), *member.weights):
@@ -155,15 +146,10 @@ def _inputs_like(model: keras.Model, x: Any) -> Any:
     inputs = keras.tree.map_shape_structure(lambda shape: keras.Input(tuple(shape[1:])), shapes)
     tensors, arrays = keras.tree.flatten(inputs), keras.tree.flatten(x)
     if [tensor.shape[1:] for tensor in tensors] == [np.shape(array)[1:] for array in arrays]:
-        tensors = [
-            keras.Input(tensor.shape[1:], dtype="int32") if _holds_codes(array) else tensor
-            for tensor, array in zip(tensors, arrays, strict=True)
-        ]
+        for place, array in enumerate(arrays):
+            if isinstance(array, np.ndarray) and array.dtype.kind == "i":  # Such as codes.
+                tensors[place] = keras.Input(array.shape[1:], dtype="int32")
     return keras.tree.pack_sequence_as(inputs, tensors)
-
-
-def _holds_codes(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind == "i"
 
 
 def _output_names(model: keras.Model, count: int) -> list[str | None]:

@@ -90,10 +90,22 @@ class Models:
         *,
         compiled: bool = True,
     ) -> keras.Model:
+        file = self._file(evaluation)
+        known = self._definitions(file, custom_objects)
+        if (replay := self.replay(trial, evaluation)) is None:
+            return _load(file, known, compiled)
         try:
-            return self._load(trial, evaluation, dict(custom_objects or {}), compiled)
+            if file.is_trusted or file.path.name in self._found:
+                return _load(file, known, compiled)
+            return file.load(known, compiled=compiled)  # Its loss may be in the function, too.
         except UnloadableError as error:
-            raise TpuMagicError(str(error)) from error.__cause__
+            refusal = error  # Outside this block, it does not pass for the cause of other errors.
+        given = under_stored_names(custom_objects or {}, file.config)
+        rebuilding = _Rebuilding(file, replay, known, given, compiled)
+        if (model := rebuilding.run()) is None:
+            raise refusal
+        self._found[file.path.name] = rebuilding.known
+        return model
 
     def replay(self, trial: TrialRecord, evaluation: EvaluationRecord) -> Replay | None:
         live = self._live
@@ -103,27 +115,6 @@ class Models:
         seed = point.seed(self._run.header.seed, evaluation.purpose, place)
         setup, row = Setup(model=live.model, splits=live.splits), self._rows[trial.number]
         return Replay(setup, trial.params, seed, row, *place, evaluation.split)
-
-    def _load(
-        self, trial: TrialRecord, evaluation: EvaluationRecord, given: Definitions, compiled: bool
-    ) -> keras.Model:
-        file = self._file(evaluation)
-        known = self._definitions(file, given)
-        replay = self.replay(trial, evaluation)
-        try:
-            if replay is None or file.is_trusted or file.path.name in self._found:
-                return _load(file, known, compiled)
-            return file.load(known, compiled=compiled)  # Its loss may be in the function, too.
-        except UnloadableError as error:
-            if replay is None:
-                raise
-            refusal = error  # Outside this block, it does not pass for the cause of other errors.
-        given = under_stored_names(given, file.config)
-        rebuilding = _Rebuilding(file, replay, known, given, compiled)
-        if (model := rebuilding.run()) is None:
-            raise refusal
-        self._found[file.path.name] = rebuilding.known
-        return model
 
     def _file(self, evaluation: EvaluationRecord) -> ModelFile:
         path = self._run.model_path(evaluation)

@@ -1,5 +1,7 @@
 """Each row's prediction by the models that did not train on it."""
 
+import inspect
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +17,9 @@ from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.row_hashes import count_of, hashes_of
 from tpu_magic.data.splits import Arguments, Splits
 from tpu_magic.data.subsets import take_rows
+from tpu_magic.evaluation.held_out import are_the_same
 from tpu_magic.evaluation.seen_rows import arrays_of, entry_of, input_digest, x_and_y
 from tpu_magic.fitting.engine import overrides
-from tpu_magic.scanning.result.ensembles import quiet_call
 from tpu_magic.scanning.result.models import Models
 from tpu_magic.scanning.result.replay import TRAINING, Replay, Stop
 from tpu_magic.storage import EvaluationRecord, TrialRecord
@@ -80,10 +82,9 @@ class _Fold:
         is_raw = not self._raw.isdisjoint(self._evaluation.input_digests)
         if is_raw or (first := self._prepared(self._replay.data)).is_raw:
             return self._predict(x_val), in_order
-        if len(np.unique(first.targets)) == self._rows:
-            ours = hashes_of(y_val)
-            if np.array_equal(np.sort(ours), np.sort(first.targets)):
-                return first.predicted, np.argsort(ours)[np.argsort(np.argsort(first.targets))]
+        ours = hashes_of(y_val)
+        if len(np.unique(first.targets)) == self._rows and are_the_same(ours, first.targets):
+            return first.predicted, np.argsort(ours)[np.argsort(np.argsort(first.targets))]
         # A function that keeps the order of its rows passes on any other order, too.
         shift = np.roll(in_order, 1)
         shifted = map_leaves(lambda part: take_rows(part, shift), (x_val, y_val))
@@ -147,7 +148,10 @@ class _Fold:
         for layer in stateful:
             layer.reset_state()
         if overrides(model, "predict"):
-            return quiet_call(model.predict, x, **options)
+            with suppress(TypeError):  # Its own need not take `verbose`.
+                inspect.signature(model.predict).bind(x, verbose=0, **options)
+                options["verbose"] = 0
+            return model.predict(x, **options)
         fixed = [each.shape[0] for each in getattr(model, "inputs", None) or () if each.shape]
         fixed += [layer.states[0].shape[0] for layer in stateful]
         batch_size = None if is_stream(x) else next(filter(None, fixed), _BATCH_SIZE)
