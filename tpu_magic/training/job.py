@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tpu_magic.cluster.output import OutputItem, OutputSettings
 from tpu_magic.cluster.pickling import PackedFunction
+from tpu_magic.common.notices import say_again
 from tpu_magic.data.table import Table
 from tpu_magic.training.resuming import Logs, Start
 
@@ -62,6 +63,12 @@ class Report:
     logs: Logs | None = None
     checkpoint: bytes | None = None
     state: State | None = None  # After the last epoch.
+
+    def show_output(self) -> None:
+        for show in self.output:
+            show()
+        for notice in self.notices:
+            say_again(notice)
 
 
 class Stepper(Protocol):

@@ -19,7 +19,7 @@ from tpu_magic.cluster.workers import (
     plan_places,
 )
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify, say_again
+from tpu_magic.common.notices import notify
 from tpu_magic.common.words import counted
 from tpu_magic.storage.checkpoints import CheckpointFolder
 from tpu_magic.training.job import Rank, Report, State, TrainingJob
@@ -48,26 +48,26 @@ def train_on_workers(
     try:
         with closing(_reports(job, backend, workers, servers, cluster)) as reports:
             for report in reports:
-                for show in report.output:
-                    show()
-                for notice in report.notices:
-                    say_again(notice)
+                report.show_output()
                 if report.logs is not None:
                     history.append(report.logs)
                     if folder is not None and report.checkpoint is not None:
                         folder.save(len(history), report.checkpoint, report.logs)
-                    metrics = "".join(f" - {name}: {log:.4g}" for name, log in report.logs.items())
-                    seconds = time.monotonic() - began
-                    print(
-                        f"Epoch {len(history)}/{job.epochs} - {seconds:.1f}s{metrics}", flush=True
-                    )
+                    _print_epoch(f"{len(history)}/{job.epochs}", began, report.logs)
                 began = time.monotonic()
     except _ProcessLostError as error:
-        cure = "Pass `checkpoints=` to be able to go on from the last finished epoch."
-        if folder is not None:
+        cure = "Call `train` again."
+        if folder is None:
+            cure = "Pass `checkpoints=` to be able to go on from the last finished epoch."
+        elif history:
             cure = f"{folder.path} is kept up to epoch {len(history)}: call `train` again to go on."
         raise TpuMagicError(f"{error} {cure}") from error.__cause__
     return history, report.state
+
+
+def _print_epoch(epoch: str, began: float, logs: Logs) -> None:
+    metrics = "".join(f" - {name}: {value:.4g}" for name, value in logs.items())
+    print(f"Epoch {epoch} - {time.monotonic() - began:.1f}s{metrics}", flush=True)
 
 
 def _reports(
