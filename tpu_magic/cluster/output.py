@@ -78,12 +78,6 @@ def capturing_output(settings: OutputSettings) -> Iterator[CapturedOutput]:
         yield captured
 
 
-class OutputReplayer:
-    def replay(self, items: list[OutputItem]) -> None:
-        for show in items:
-            show()
-
-
 class _CapturingStream(io.TextIOBase):
     encoding = "utf-8"
 

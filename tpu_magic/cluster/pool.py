@@ -24,7 +24,6 @@ from tpu_magic.common.errors import TpuMagicError
 
 # A job that takes its worker down this often is the cause, not a victim.
 ATTEMPTS = 3
-JobLost = Died
 # Entered once in each worker, with what all jobs share. It yields its `startup_info` for the pool,
 # and the function that runs a job.
 WorkerProgram = Callable[[Any], AbstractContextManager[tuple[Any, Callable[[Any, Channel], Any]]]]
