@@ -54,7 +54,7 @@ def main():
                 widths = Widths(program, placement, None)
                 alone = each = cycles(compiler().compiled(program, placement))
                 if (width := widths.most) > 1:
-                    each = cycles(widths.compiled(program, width)) / width
+                    each = cycles(widths.request(program, width).result()) / width
             floor = FLOORS.get((name, tpu))
             missed |= floor is not None and alone / each < floor
             print(

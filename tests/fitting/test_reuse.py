@@ -213,11 +213,11 @@ class TestDiskCache:
 
     @pytest.mark.parametrize(("limit", "value"), [("MAX_FILES", 2), ("MAX_BYTES", 25)])
     def test_the_programs_used_last_are_kept(self, tmp_path, monkeypatch, limit, value):
-        from tpu_magic.fitting.on_jax import disk_cache
+        from tpu_magic.fitting.on_jax import compiler
 
         for name, used in {"a-cache": 3, "b-cache": 1, "c-cache": 2, "other": 0}.items():
             (tmp_path / name).write_bytes(bytes(10))
             os.utime(tmp_path / name, (used, 0))
-        monkeypatch.setattr(disk_cache, limit, value)
-        disk_cache.trim(tmp_path)
+        monkeypatch.setattr(compiler, limit, value)
+        compiler.trim(tmp_path)
         assert sorted(os.listdir(tmp_path)) == ["a-cache", "c-cache", "other"]

@@ -32,8 +32,10 @@ def test_training_validation_and_prediction_compile(body, tpu):
         predicting = prediction_for(model, placement, validation.take(slice(16))[:1], 2).program
         compiled.append(compiler().compiled(predicting, placement))
 
-    shapes = [(program.stride, program.batch_size) for program in programs]
-    assert shapes == [(4, 16), (1, 5), (2, 16)]  # The last batch of an epoch stays short.
+    assert [program.stride for program in programs] == [
+        8,
+        2,
+    ]  # A short batch shares the full one's.
     assert ("all-reduce" in collectives(compiled[0])) == (placement.count > 1)
     for program in compiled:
         assert "tpu_custom_call" not in program.as_text()  # Such as the attention kernel.
@@ -59,7 +61,7 @@ def test_trials_together_fit_and_exchange_nothing(body, tpu, width):
         (program,) = fit_programs(model, placement, 16, rows)
         widths = Widths(program, placement, None)
         assert widths.most >= width
-        compiled = widths.compiled(program, width)  # It raises if it is beyond the budget.
+        compiled = widths.request(program, width).result()
     assert collectives(compiled) == []
     assert compiled.memory_analysis().temp_size_in_bytes < rows.nbytes  # No copy for each trial.
 

@@ -36,11 +36,11 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
         stack.enter_context(short_batches.allowed())
         stack.enter_context(ignored_decay.noted())
         if keras.config.backend() == "jax":
-            from tpu_magic.fitting.on_jax import carrying, disk_cache, frozen, initializers
+            from tpu_magic.fitting.on_jax import carrying, compiler, frozen, initializers
             from tpu_magic.fitting.on_jax.engine import JaxEngine
 
             scope = FitScope(strategy, remote, lambda model, _: JaxEngine(model), frozen.unshare)
-            disk_cache.keep_programs_on_disk()
+            compiler.keep_programs_on_disk()
             stack.enter_context(initializers.sharing_programs())
             stack.enter_context(layer_metrics.kept())
             stack.enter_context(carrying.in_step_functions())

@@ -64,13 +64,10 @@ class _KeepingItsType(np.ndarray):
 
 
 @contextmanager
-def deferring_values(
-    fetch: Callable[[Any], Any], on_host: Callable[[Any], Any], put_off: Callable[[Any, Any], Any]
-) -> Iterator[None]:
+def deferring_values(fetch: Callable[[Any], Any], on_host: Callable[[Any], Any]) -> Iterator[None]:
     """For a block, a variable whose array is deferred gets it from `fetch` when it is read.
 
-    A reader that wants it in NumPy or as a float gets it from `on_host`. A float that is assigned
-    goes to `put_off`, which returns the variable's new array, or None to have Keras assign it.
+    A reader that wants it in NumPy or as a float gets it from `on_host`.
     """
 
     class Deferred:
@@ -97,20 +94,11 @@ def deferring_values(
 
         return read
 
-    def putting_off(method: Callable[..., Any]) -> Callable[..., Any]:
-        def assign(variable: Any, value: Any) -> Any:
-            can_wait = isinstance(value, float | np.floating) and not stateless_scope()
-            array = put_off(variable, value) if can_wait else None
-            return method(variable, value) if array is None else array
-
-        return assign
-
     of_backend = keras.Variable.__bases__[0]
     with (
         patched(of_backend, _VALUE.name, Deferred()),
         patched(of_backend, "__getstate__", state_to_copy),
         wrapped(of_backend, "__array__", reading_on_host),
         wrapped(of_backend, "__float__", reading_on_host),
-        wrapped(of_backend, "assign", putting_off),
     ):
         yield

@@ -10,9 +10,9 @@ from support.together import assert_agree, fit, network, run
 from tpu_magic.common.process import process_state
 from tpu_magic.evaluation.together import allocation
 from tpu_magic.fitting.on_jax import compiler, group, widths
-from tpu_magic.fitting.on_jax.disk_cache import is_safe_on_disk
+from tpu_magic.fitting.on_jax.compiler import is_safe_on_disk
 from tpu_magic.fitting.on_jax.state import Placement
-from tpu_magic.upstream.jax_cache import not_written_to_disk
+from tpu_magic.upstream.jax_internals import not_written_to_disk
 
 pytestmark = [pytest.mark.jax, pytest.mark.usefixtures("runtime")]
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.together import RATES, assert_agree, fit, network, run
 
-from tpu_magic.fitting.on_jax import stacks, widths
+from tpu_magic.fitting.on_jax import group, widths
 
 pytestmark = [pytest.mark.jax, pytest.mark.usefixtures("runtime")]
 
@@ -41,13 +41,14 @@ def test_drawn_rows_follow_their_evaluation_into_a_lane_that_falls_free():
 
 
 def test_tables_are_stacked_once_however_many_epochs_there_are(monkeypatch):
-    shapes, stack = [], stacks.Stacks.stack
+    shapes, stack = [], group._stack
 
     def noting(*arguments):
-        shapes.append((whole := stack(*arguments)).shape)
+        whole = stack(*arguments)
+        shapes.extend(array.shape for array in keras.tree.flatten(whole))
         return whole
 
-    monkeypatch.setattr(stacks.Stacks, "stack", noting)
+    monkeypatch.setattr(group, "_stack", noting)
     assert run(drawn, [{"rate": 0.1, "epochs": epochs} for epochs in (2, 4, 6, 6)]).together == 4
     assert shapes.count((4, 32, 4)) == 1
 

@@ -28,15 +28,15 @@ def test_convolutions_get_one_evaluation_a_device():
 
 
 def test_the_devices_exchange_nothing(runtime, monkeypatch):
-    texts = []
-    original = widths.lane_bytes
+    programs, request = set(), widths.Widths.request
 
-    def noting(compiled, *arguments):
-        texts.append(compiled.as_text())
-        return original(compiled, *arguments)
+    def noting(*arguments):
+        programs.add(future := request(*arguments))
+        return future
 
-    monkeypatch.setattr(widths, "lane_bytes", noting)
+    monkeypatch.setattr(widths.Widths, "request", noting)
     assert run(plain, FOUR, devices=runtime.replicas).together == 4
+    texts = [future.result().as_text() for future in programs]
     assert len(texts) == 2
     for collective in ("all-reduce", "all-gather", "all-to-all", "collective-permute"):
         assert not any(collective in text for text in texts)
@@ -49,12 +49,16 @@ def test_a_large_model_stays_data_parallel(monkeypatch):
     assert "the model is large" in ran.note
 
 
-def test_the_width_follows_the_compiler_s_memory_figures(monkeypatch):
-    needs = []
-    original = widths.lane_bytes
-    monkeypatch.setattr(widths, "lane_bytes", lambda *a: needs.append(original(*a)) or needs[-1])
+def test_no_more_share_a_device_than_fit_in_its_memory(monkeypatch):
+    sizes, make = [], widths.Widths.__init__
+
+    def noting(self, program, *arguments):
+        sizes.append(program.computation.size)
+        make(self, program, *arguments)
+
+    monkeypatch.setattr(widths.Widths, "__init__", noting)
     assert run(plain, FOUR).together == 4
-    monkeypatch.setattr(widths.on_cpu, "GROUP_BYTES", 3 * max(needs))
+    monkeypatch.setattr(widths.on_cpu, "GROUP_BYTES", 10 * max(sizes))
     ran = run(plain, FOUR, together=4)
     assert ran.together == 2
     assert_agree(ran, run(plain, FOUR, 1))

@@ -173,9 +173,6 @@ class SharingExecutor(Executor):
             self._logs = logs
             self._steps += work.steps
             return
-        # Meanwhile, a step of Keras's own may have put new arrays in a global base.
-        if any(array.is_deleted() for call in work.calls for array in call.frozen):
-            work.calls = work.request.calls(work.chunk)
         super()._run_chunk(work)
 
 

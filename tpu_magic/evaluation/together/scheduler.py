@@ -21,11 +21,10 @@ from tpu_magic.fitting.device_memory import is_out_of_memory
 from tpu_magic.fitting.engine import Logs
 from tpu_magic.fitting.on_jax import on_cpu
 from tpu_magic.fitting.on_jax.compiler import compiler
-from tpu_magic.fitting.on_jax.group import GroupPass, Groups
+from tpu_magic.fitting.on_jax.group import GroupPass, Stacks
 from tpu_magic.fitting.on_jax.requests import Work
-from tpu_magic.fitting.on_jax.stacks import Stacks
 from tpu_magic.fitting.on_jax.state import Placement, Variables
-from tpu_magic.fitting.on_jax.widths import TooWide, Widths
+from tpu_magic.fitting.on_jax.widths import Widths
 
 # With this many programs and few evaluations of each, waiting for more of each would gain nothing.
 _MANY_PROGRAMS = 6
@@ -76,7 +75,6 @@ class Scheduler:
         self.most_together = 1
         self._placement, self._assigner = placement, Assigner(placement, asked)
         self._stacks = Stacks(placement)
-        self._groups = Groups(self._stacks, placement)
         self._slots: dict[Task, _Slot] = {}
         self._waiting: dict[Task, Pass] = {}
         self._launched: dict[_Group, tuple[GroupPass, Future[None]]] = {}  # Oldest first.
@@ -145,7 +143,7 @@ class Scheduler:
             group.members = [one for one in group.members if one.task is not task]
         if slot := self._slots.pop(task, None):
             for variables in slot.variables.values():
-                self._stacks.release(list(variables))
+                self._stacks.release(variables)
             if slot.widths and all(
                 other.widths is not slot.widths for other in self._slots.values()
             ):
@@ -274,7 +272,7 @@ class Scheduler:
             slot.variables[id(one.work.variables)] = one.work.variables
             del self._waiting[one.task]
         with self._putting_back(group), _timed(group.members, Activity.TRAINING):
-            run = GroupPass(self._groups, works, group.widths, group.width)
+            run = GroupPass(self._stacks, works, group.widths, group.width)
             self._launched[group] = run, self._threads.submit(run.run)
 
     def _finish_one(self, compiling: list[Future[Any]]) -> list[Task]:
@@ -307,7 +305,7 @@ class Scheduler:
         except Exception as error:
             if is_out_of_memory(error):
                 group.widths.ran_out_of_memory(group.width)
-            elif not isinstance(error, TooWide):
+            else:
                 _give_up(group.widths, error)
             self._waiting |= {one.task: one for one in group.members}
 

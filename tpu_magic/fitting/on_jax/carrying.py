@@ -17,7 +17,7 @@ import keras
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.patching import wrapped
 from tpu_magic.fitting.on_jax.state import Placement, State, Variables
-from tpu_magic.upstream.jax_gradients import without_gradient
+from tpu_magic.upstream.jax_internals import without_gradient
 from tpu_magic.upstream.keras_variables import set_values, stateless_scope, values_of
 
 T = TypeVar("T")

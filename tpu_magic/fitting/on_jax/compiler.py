@@ -1,24 +1,27 @@
-"""Compiling programs ahead of their turn, on all the host's cores, and the one cache of them."""
+"""Compiling programs ahead of their turn, on all the host's cores, and keeping them."""
 
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
+from jax.experimental.compilation_cache import compilation_cache
 
 from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.process import cache, process_state
-from tpu_magic.fitting.on_jax.disk_cache import is_safe_on_disk
 from tpu_magic.fitting.on_jax.on_cpu import compiler_options
 from tpu_magic.fitting.on_jax.programs import Lanes, Program
 from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement
-from tpu_magic.upstream.jax_cache import not_written_to_disk
-from tpu_magic.upstream.xla_options import compile_with
+from tpu_magic.upstream.jax_internals import compile_with, not_written_to_disk
 
 _BYTES_FOR_A_THREAD = 512 << 20  # Of the host's free memory.
+MAX_BYTES, MAX_FILES = 512 << 20, 4096  # On disk.
+# JAX's default of one second would leave most programs of a small model off the disk.
+_MIN_COMPILE_SECONDS = 0.05
 
 
 class Compiler:
@@ -80,3 +83,45 @@ def _compile(
 ) -> jax.stages.Compiled:
     with nullcontext() if on_disk else not_written_to_disk():
         return compile_with(lowered, options)
+
+
+def keep_programs_on_disk() -> None:
+    """For the next kernel. Once in a process, unless the user has set JAX's cache up or off."""
+    state = process_state()
+    if state.get("disk cache chosen"):
+        return
+    state["disk cache chosen"] = True
+    if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
+        return
+    try:
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = Path(home, "tpu_magic", "jax").absolute()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds code that will be run.
+    except (OSError, RuntimeError):
+        return  # Without a home or a disk, programs are only compiled again.
+    if not os.access(folder, os.W_OK):
+        return
+    trim(folder)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", _MIN_COMPILE_SECONDS)
+    compilation_cache.reset_cache()  # JAX may already have decided that there is none.
+
+
+def is_safe_on_disk(placement: Placement) -> bool:
+    """A TPU is reported to crash on a stored program that leaves out its first chip (jax#38004)."""
+    return placement.device.platform != "tpu" or placement.device.id == 0
+
+
+def trim(folder: Path) -> None:
+    """Keep the programs that were used last. JAX's own limit reads every entry at each write."""
+    entries = []
+    for path in folder.glob("*-cache"):
+        with suppress(OSError):  # Another kernel may be trimming too.
+            status = path.stat()
+            entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+    total = 0
+    for count, (_, size, path) in enumerate(sorted(entries, reverse=True), start=1):
+        total += size
+        if total > MAX_BYTES or count > MAX_FILES or not size:
+            with suppress(OSError):
+                path.unlink()

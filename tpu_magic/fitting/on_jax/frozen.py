@@ -55,7 +55,8 @@ class FrozenWeights:
         `but` has the ids of the variables that nothing would take back.
         """
         for variable, array in zip(self._variables, self.arrays(), strict=True):
-            if array.nbytes < _MIN_LENT_BYTES or is_lent(variable) or id(variable) in but:
+            is_lent = id(variable) in _by_holder and _by_holder[id(variable)].array is array
+            if is_lent or array.nbytes < _MIN_LENT_BYTES or id(variable) in but:
                 continue
             take_back([variable])
             key = weight_digest(variable), array.sharding
@@ -64,12 +65,6 @@ class FrozenWeights:
             shared = _by_holder[id(variable)] = _by_content[key]
             shared.holders[id(variable)] = variable
             set_values([variable], [shared.array])
-
-
-def is_lent(variable: Any) -> bool:
-    """Whether its array is one that equal variables of other models may hold too."""
-    shared = _by_holder.get(id(variable))
-    return shared is not None and values_of([variable])[0] is shared.array
 
 
 def unshare(model: Any) -> None:

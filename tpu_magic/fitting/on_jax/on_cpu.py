@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from tpu_magic.fitting.on_jax.tracing import Computation
-from tpu_magic.upstream.xla_options import EXTRA_SWITCHES
+from tpu_magic.upstream.jax_internals import EXTRA_SWITCHES
 
 # A CPU states no limit to its memory. It reads the host's arrays as fast as a copy of them, so
 # only small tables are worth copying.

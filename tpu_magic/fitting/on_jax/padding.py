@@ -42,7 +42,7 @@ from tpu_magic.upstream.names import is_tested
 (ROWS,) = export.symbolic_shape("rows")
 
 _COMMON_WIDTH = 64
-_LIBRARIES = frozenset({"jax", "keras", "numpy", "optree", "tpu_magic", *sys.stdlib_module_names})
+_LIBRARIES = {"jax", "keras", "keras_hub", "numpy", "optree", "tpu_magic", *sys.stdlib_module_names}
 _CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
 _NAMES_OF_ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.cutting import Part
 from tpu_magic.fitting.on_jax.frozen import FrozenWeights, take_back
 from tpu_magic.fitting.on_jax.programs import Program
-from tpu_magic.fitting.on_jax.state import Placement, Variables, with_types
+from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.steps import Step
 from tpu_magic.upstream.keras_variables import set_values
 
@@ -31,12 +31,13 @@ class Plan:
         self.program, self.constants, self.placement = program, step.constants, placement
         self.variables = Variables([step.weights[place] for place in part.moving], step.metrics)
         self.frozen = FrozenWeights([step.weights[place] for place in part.frozen])
+        self.compiled: Callable[..., Any] | None = None
 
-    @cached_property
-    def compiled(self) -> Callable[..., Any]:
+    def compile(self) -> Callable[..., Any]:
         """For this model alone, with its constants on the devices."""
-        constants = jax.device_put(with_types(self.constants), self.placement.replicated)
-        return partial(compiler().compiled(self.program, self.placement), constants)
+        constants = self.placement.put_everywhere(self.constants)
+        self.compiled = partial(compiler().compiled(self.program, self.placement), constants)
+        return self.compiled
 
     def strides(self, rows: Block) -> list[Block]:
         """The lines for each run of the program."""
@@ -49,8 +50,8 @@ class Plan:
         rows[: len(lines)] = lines
         if self.program.donates:
             take_back(self.variables)
-        data = table, self.frozen.arrays()
-        logs, *state = self.compiled(*self.variables.read(), data, rows, np.int32(len(lines)))
+        run, data = self.compiled or self.compile(), (table, self.frozen.arrays())
+        logs, *state = run(*self.variables.read(), data, rows, np.int32(len(lines)))
         self.variables.write(state)
         return logs
 
@@ -94,7 +95,6 @@ class Work:
     """The calls of one chunk of a request."""
 
     request: Request
-    chunk: Any
     calls: list[Call]
     is_first: bool  # Whether the metrics start blank.
 
@@ -135,7 +135,6 @@ class Executor:
     def __init__(self, placement: Placement) -> None:
         self.compile_seconds = 0.0
         self._placement = placement
-        self._ready: set[Plan] = set()
         self._logs: Logs = {}  # Those of the last call, which may still be running.
         self._steps = 0
 
@@ -149,7 +148,7 @@ class Executor:
         """The logs of the finished pass. A device reports a failure only to one who waits."""
         self._logs, self._steps = {}, 0
         for number, chunk in enumerate(self._chunks(request)):
-            self._run_chunk(Work(request, chunk, request.calls(chunk), is_first=number == 0))
+            self._run_chunk(Work(request, request.calls(chunk), is_first=number == 0))
         jax.block_until_ready(self._logs)
         if request.progress:
             request.progress(self._steps - 1, self._logs)
@@ -187,11 +186,10 @@ class Executor:
         if work.is_first:
             set_values(work.variables.groups[-1], request.blank_metrics)
         for call in work.calls:
-            if call.plan not in self._ready:
+            if not call.plan.compiled:
                 Executor.expect(self, [call.program, *request.programs])
                 with self.compiling():
-                    _ = call.plan.compiled
-                self._ready.add(call.plan)
+                    call.plan.compile()
             for lines in call.plan.strides(call.rows):
                 earlier, self._logs = self._logs, call.plan.start(table, lines)
                 # Stay one call ahead of the device: enough to keep it fed, and to stop on request.

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import keras
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpu_magic.data.arrays import leaves
 from tpu_magic.data.device_types import keeps_64_bits
@@ -69,33 +69,21 @@ class Placement:
             return [copy.copy(self)]
         return [Placement(Mesh(run, ("lanes",))) for run in self.mesh.devices.reshape(-1, size)]
 
-    def view(self, arrays: Any) -> Any:
-        """Arrays that are whole on these and further devices, on these alone. Nothing is copied."""
-        if (whole := self.replicated) is None:
-            return arrays
-
-        def here(array: jax.Array) -> jax.Array:
-            shards = [each.data for each in array.addressable_shards if each.device in self.devices]
-            return jax.make_array_from_single_device_arrays(array.shape, whole, shards)
-
-        return jax.tree.map(here, arrays)
-
-    def of_batch(self, rows: int) -> Sharding | None:
-        """How a batch arrives. Only inside a program can its rows be split unevenly."""
-        return self.replicated if rows % self.count else self.divided
-
     def put(self, batch: Batch) -> Batch:
-        return jax.device_put(with_types(batch), self.of_batch(len(leaves(batch)[0])))
+        """Only inside a program can a batch's rows be split unevenly."""
+        is_even = len(leaves(batch)[0]) % self.count == 0
+        return jax.device_put(with_types(batch), self.divided if is_even else self.replicated)
 
-    def put_everywhere(self, table: Any) -> Any:
-        """A large array leaves the host only once, in parts, and the devices pass those around."""
+    def put_everywhere(self, arrays: Any) -> Any:
+        """Whole on each device. Of an array that they hold already, nothing is copied."""
 
         def put(array: Any) -> jax.Array:
-            if array.nbytes > _MOST_BYTES_SENT_TO_EACH:
-                array = jax.device_put(array, self.of_batch(len(array)))
-            return jax.device_put(array, self.replicated)
+            # A large one leaves the host only once, in parts, and the devices pass those around.
+            if isinstance(array, np.ndarray) and array.nbytes > _MOST_BYTES_SENT_TO_EACH:
+                (array,) = self.put((array,))
+            return jax.device_put(with_types(array), self.replicated)
 
-        return jax.tree.map(put, with_types(table))
+        return jax.tree.map(put, arrays)
 
 
 def with_types(arrays: Any) -> Any:

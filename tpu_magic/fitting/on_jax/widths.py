@@ -8,7 +8,6 @@ import jax
 from tpu_magic.fitting.on_jax import on_cpu
 from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.programs import Lanes, Program
-from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.tracing import Key
 
@@ -26,10 +25,7 @@ _STEPS_FOR_A_PROGRAM = 35_000
 _FEWEST_ON_A_CPU, _SHORT_FIT_STEPS = 4, 500
 # Two groups are at work, each with tables for training and for validation.
 _STACKS_OF_TABLES = 4
-
-
-class TooWide(Exception):
-    """The group needs too much memory. Its `Widths` now gives narrower ones."""
+_BYTES_AN_ELEMENT = 4  # Of a step's size, as if it kept all that it computes.
 
 
 def obstacle(program: Program) -> str | None:
@@ -48,15 +44,6 @@ def device_budget(placement: Placement) -> int:
     return int(memory.get("bytes_limit", 0)) // 8 or on_cpu.GROUP_BYTES
 
 
-def lane_bytes(compiled: jax.stages.Compiled, program: Program, lanes: int) -> float:
-    """By the compiler's figures, what each of a device's `lanes` needs beside the table."""
-    memory = compiled.memory_analysis()
-    if memory is None:
-        return 2 * program.weight_bytes
-    # The state that goes in is as large as the state that comes out.
-    return (memory.temp_size_in_bytes + 2 * memory.output_size_in_bytes) / lanes
-
-
 class Widths:
     """The choice for one training program in one scan, on all `devices` or on a `part` of them.
 
@@ -70,7 +57,7 @@ class Widths:
     ) -> None:
         self.program = program
         self._devices, self.placement = devices, part or devices
-        self._size, self._steps = program.computation.size, program.steps
+        self._size, self._steps = max(program.computation.size, 1), program.steps
         self._asked = asked
         self._is_cpu = on_cpu.is_cpu(devices.device)
         self._full_step = on_cpu.FULL_STEP if self._is_cpu else _FULL_STEP
@@ -81,11 +68,11 @@ class Widths:
         self._with_own_tables: set[int] = set()  # Widths.
         # Held here, because a scan may need more programs than the compiler keeps.
         self._requested: dict[tuple[Key, Lanes | None], Future[jax.stages.Compiled]] = {}
-        self._fitting: set[jax.stages.Compiled] = set()
         self.is_heavy = self._size > self._full_step and not asked
         self.is_only_program = False  # Then its lanes are compiled once for the whole scan.
-        self.reason = ""  # Why `most` is 1.
-        self.most = asked or self._most_that_gain(program)
+        self.reason = "they do not fit in a device's memory together"  # Why `most` is 1.
+        fitting = max(device_budget(devices) // (_BYTES_AN_ELEMENT * self._size), 1)
+        self.most = min(asked or self._most_that_gain(program), fitting * self.placement.count)
 
     @property
     def is_part(self) -> bool:
@@ -128,23 +115,11 @@ class Widths:
         self._wasted += max(idle, 0) * steps * self._size
 
     def request(self, program: Program, width: int) -> Future[jax.stages.Compiled]:
-        key = program.key, self._lanes(program, width)
-        if key not in self._requested:
-            self._requested[key] = compiler().request(program, self.placement, key[1])
-        return self._requested[key]
-
-    def compiled(self, program: Program, width: int) -> jax.stages.Compiled:
-        """In lanes. Raises `TooWide` if it needs too much memory."""
-        compiled = self.request(program, width).result()
-        if compiled not in self._fitting:
-            lanes = width // self.placement.count
-            room = device_budget(self.placement) / lane_bytes(compiled, program, lanes)
-            if room < lanes:
-                self._limit(room, "they do not fit in a device's memory together")
-                raise TooWide
-            leave_room_for(compiled, program.layout, self.placement.device)
-            self._fitting.add(compiled)
-        return compiled
+        own_tables = self.has_own_tables(program, width)
+        lanes = None if self.is_alone(width) else Lanes(width // self.placement.count, own_tables)
+        if (program.key, lanes) not in self._requested:
+            self._requested[program.key, lanes] = compiler().request(program, self.placement, lanes)
+        return self._requested[program.key, lanes]
 
     def ran_out_of_memory(self, width: int) -> None:
         self._limit(width / self.placement.count / 2, "they ran out of memory together")
@@ -155,12 +130,6 @@ class Widths:
     def forget_programs(self) -> None:
         """With no evaluation left, the compiler's cache decides how long they stay in memory."""
         self._requested.clear()
-        self._fitting.clear()
-
-    def _lanes(self, program: Program, width: int) -> Lanes | None:
-        if self.is_alone(width):
-            return None
-        return Lanes(width // self.placement.count, self.has_own_tables(program, width))
 
     def _limit(self, lanes: float, reason: str) -> None:
         widest = self._widest(lanes)
@@ -195,7 +164,7 @@ class Widths:
         return calls > 0 and calls * self._steps >= cost
 
     def _most_that_gain(self, program: Program) -> int:
-        lanes = self._full_step / max(self._size, 1)
+        lanes = self._full_step / self._size
         if program.weight_bytes > _LARGE_MODEL_BYTES:
             self.reason = "the model is large enough to use the devices by itself"
             return 1

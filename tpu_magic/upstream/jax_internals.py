@@ -1,6 +1,8 @@
-"""Compiling with switches from XLA's map of extra options, which JAX has no argument for."""
+"""What JAX has no public way for: two of its compiler's settings, and a value under `grad`."""
 
 import functools
+import math
+from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Any
 
@@ -9,12 +11,28 @@ import jax
 from tpu_magic.common.patching import patched
 from tpu_magic.upstream.names import PrivateName
 
-EXTRA_SWITCHES = "xla_backend_extra_options"
+EXTRA_SWITCHES = "xla_backend_extra_options"  # A map of XLA's, which JAX has no argument for.
 
+_LEAST_SECONDS = PrivateName("jax._src.config", "persistent_cache_min_compile_time_secs")
 _OPTIONS = PrivateName("jax._src.compiler", "get_compile_options", speeds_up="quick compiling")
 # Protobuf tags, from the inside out: a map entry's key, DebugOptions.xla_backend_extra_options,
 # ExecutableBuildOptionsProto.debug_options and CompileOptionsProto.executable_build_options.
 _TAGS = (b"\x0a", b"\xa2\x1f", b"\x1a", b"\x1a")
+
+
+def without_gradient(value: Any) -> Any:
+    """What `jax.grad` would give for `value` as an auxiliary result.
+
+    Its tracers hold the plain value as `primal`. Without that name, JAX reports a leaked tracer.
+    """
+    while hasattr(value, "primal"):
+        value = value.primal
+    return value
+
+
+def not_written_to_disk() -> AbstractContextManager[None]:
+    """For what this thread compiles in the block. JAX's public switches are for all threads."""
+    return _LEAST_SECONDS.get()(math.inf)
 
 
 def compile_with(lowered: jax.stages.Lowered, options: dict[str, Any]) -> jax.stages.Compiled:
