@@ -83,7 +83,7 @@ class Tracer:
 
     def for_any_size(self, traces: Traces, layout: Layout) -> Step | None:
         """The step for batches of `ROWS` rows. None if it must know how many those are."""
-        refused = self._key, traces.phase, layout
+        refused = self._key, traces.phase, *jax.tree.leaves(layout.batch(ROWS))
         if refused in self._shared:
             return None
         try:
