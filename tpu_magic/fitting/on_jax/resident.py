@@ -54,8 +54,8 @@ class Layout:
         pairs = zip(self.columns, jax.tree.leaves(arrays), strict=True)
         return jax.tree.unflatten(self.structure, [column.pack(array) for column, array in pairs])
 
-    def batch(self, size: int) -> Batch:
-        """The shapes and types of a batch of that many rows."""
+    def batch(self, size: Any) -> Batch:
+        """The shapes and types of a batch of that many rows, which may be a symbol."""
         shapes = (jax.ShapeDtypeStruct((size, *c.shape[1:]), c.dtype) for c in self.columns)
         return jax.tree.unflatten(self.structure, shapes)
 
