@@ -111,10 +111,9 @@ class Halving(Pruner):
             return self._cut_back(result, list(climb.heard.items())[: fall.heard])
         return result
 
-    def finish(self, trial: TrialRecord) -> dict[str, Any]:
+    def finish(self, trial: TrialRecord) -> None:
         if not self._open.pop(trial.number).steps and self._ranking.metric in trial.metrics:
             notify(unjudged(self._ranking.metric))
-        return {}
 
     def overturned(self, trials: Collection[TrialRecord]) -> list[TrialRecord]:
         """The pruned trials that go on when they are judged only against those that may win."""

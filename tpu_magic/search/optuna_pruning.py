@@ -85,7 +85,7 @@ class OptunaPruning(Pruner):
         value = scores[-1] if self._pairs_folds else sum(scores) / len(scores)
         return self._judge(curve, step, step, value)
 
-    def finish(self, trial: TrialRecord) -> dict[str, Any]:
+    def finish(self, trial: TrialRecord) -> None:
         curves = self._running.pop(trial.number)
         was_judged = self._between_folds or any(curve.heard for curve in curves.values())
         if not was_judged and self._ranking.metric in trial.metrics:
@@ -95,7 +95,6 @@ class OptunaPruning(Pruner):
             score, state = self._ranking.score(trial), TrialState.COMPLETE
         for name, curve in curves.items():
             self._studies[name].tell(curve.asked, score, state)
-        return {}
 
     def overturned(self, trials: Collection[TrialRecord]) -> list[TrialRecord]:
         """The best of the pruned trials, where too few others can win."""

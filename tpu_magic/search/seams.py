@@ -77,9 +77,8 @@ class Pruner:
     def after_fold(self, number: int, evaluations: Sequence[Result]) -> bool:
         return False
 
-    def finish(self, trial: TrialRecord) -> dict[str, Any]:
+    def finish(self, trial: TrialRecord) -> None:
         """Take in how the trial ended."""
-        return {}
 
     def overturned(self, trials: Collection[TrialRecord]) -> list[TrialRecord]:
         """The pruned trials that must finish after all, as those that beat them cannot win."""
