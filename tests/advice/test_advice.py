@@ -14,7 +14,7 @@ from tpu_magic.advice import advise, condensed
 from tpu_magic.advice.values import values_beyond
 from tpu_magic.common.interval import Interval
 from tpu_magic.explorer import Advice, Finding
-from tpu_magic.search.dimensions import without_optuna
+from tpu_magic.search.space import without_optuna
 from tpu_magic.storage import Confirmation, Ranking
 
 pytestmark = pytest.mark.once

@@ -20,8 +20,7 @@ from tpu_magic.common.interval import Interval
 from tpu_magic.common.notices import recording
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.scanning.view import advice_of
-from tpu_magic.search.dimensions import Dimension, as_distribution
-from tpu_magic.search.space import Point, Space
+from tpu_magic.search.space import Dimension, Point, Space, as_distribution
 from tpu_magic.storage import Confirmation, Ranking, read_run
 
 pytestmark = pytest.mark.once

@@ -57,6 +57,20 @@ def test_trials_in_any_order_get_the_verdicts_of_optuna_one_at_a_time(seed, widt
     assert [lengths[number] for number in range(20)] == lengths_by_optuna(curves)
 
 
+def test_a_trial_that_starts_again_is_judged_at_the_same_epoch():
+    halving = Halving(Ranking())
+
+    def verdicts(number, epochs):
+        logs = {"val_loss": float(number)}
+        return [halving.after_epoch(number, 0, epoch, logs, 19 - epoch) for epoch in epochs]
+
+    for number in range(2):
+        halving.start(number, None)
+    assert not any(verdicts(0, range(20)))
+    assert verdicts(1, [0, 1, 0, 1, 2]) == [False] * 4 + [True]
+    assert halving.settle(1, Result(status="pruned")).history == {"val_loss": [1.0] * 3}
+
+
 def training(x_train, y_train, x_val, y_val, params):
     model = linear_model(params["rate"])
     options = {"validation_data": (x_val, y_val), "batch_size": 20, "verbose": 0}

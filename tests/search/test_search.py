@@ -16,7 +16,7 @@ from tpu_magic.evaluation import context
 from tpu_magic.evaluation.curves import Curve, Fit
 from tpu_magic.evaluation.runner import EpochEnded, Outcome
 from tpu_magic.explorer import Explorer
-from tpu_magic.search import optuna_search
+from tpu_magic.search import optuna_adapter
 from tpu_magic.search.space import branches_of
 from tpu_magic.storage import Ranking, Result
 
@@ -147,9 +147,9 @@ def test_pruning_stops_hopeless_trials_and_resumes(make):
 
 @pytest.mark.once
 def test_a_long_search_reads_only_the_best_and_the_latest_trials(monkeypatch):
-    monkeypatch.setattr(optuna_search, "_RECENT", 8)
-    monkeypatch.setattr(optuna_search, "_BEST", 2)
-    study = optuna_search.new_study(Ranking(), forgets=True)
+    monkeypatch.setattr(optuna_adapter, "_RECENT", 8)
+    monkeypatch.setattr(optuna_adapter, "_BEST", 2)
+    study = optuna_adapter._new_study(Ranking(), forgets=True)
     for score in [5, 1, 6, 2, *range(10, 40)]:
         study.tell(study.ask(), score)
     assert [trial.value for trial in study.trials] == [1, 2, *range(32, 40)]

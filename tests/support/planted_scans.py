@@ -7,7 +7,7 @@ import numpy as np
 
 from tpu_magic.advice import advise
 from tpu_magic.identity.fingerprint import digest_of
-from tpu_magic.search.dimensions import without_optuna
+from tpu_magic.search.space import without_optuna
 from tpu_magic.storage import Ranking, TrialRecord
 
 FAULTS = ("edge", "diverged", "undertrained", "overfit", "irrelevant", "noise")

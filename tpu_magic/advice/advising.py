@@ -12,7 +12,7 @@ from tpu_magic.advice.values import dimensions_of, holding, holds
 from tpu_magic.common.words import listed
 from tpu_magic.explorer import Advice, Finding
 from tpu_magic.explorer.labels import is_quantity
-from tpu_magic.search.dimensions import Dimension
+from tpu_magic.search.space import Dimension
 from tpu_magic.storage import Ranking, TrialRecord
 from tpu_magic.storage.unread import never_read
 

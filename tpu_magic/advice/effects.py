@@ -13,7 +13,7 @@ import numpy as np
 from tpu_magic.advice.evidence import Evidence, Proposal, of_the_best, value_text
 from tpu_magic.advice.values import category_of, count, extended, fixed, holding, marks, positions
 from tpu_magic.explorer.labels import plain
-from tpu_magic.search.dimensions import Dimension
+from tpu_magic.search.space import Dimension
 from tpu_magic.storage import TrialRecord
 
 _MOST_CATEGORIES = 30

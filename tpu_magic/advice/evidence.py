@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tpu_magic.explorer.labels import label, plain
-from tpu_magic.search.dimensions import Dimension
+from tpu_magic.search.space import Dimension
 from tpu_magic.storage import Ranking, TrialRecord
 
 # A training loss that has grown this much has diverged, although it is still finite.

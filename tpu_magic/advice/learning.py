@@ -10,7 +10,7 @@ import numpy as np
 
 from tpu_magic.advice.evidence import Evidence, Proposal, amount, of_the_best
 from tpu_magic.explorer import Finding
-from tpu_magic.search.dimensions import Dimension
+from tpu_magic.search.space import Dimension
 from tpu_magic.storage import TrialRecord
 
 _FEWEST_EPOCHS = 3

@@ -14,7 +14,7 @@ from tpu_magic.common.interval import Interval
 from tpu_magic.common.words import counted
 from tpu_magic.explorer import Finding
 from tpu_magic.explorer.labels import one_line, plain
-from tpu_magic.search.dimensions import Dimension
+from tpu_magic.search.space import Dimension
 from tpu_magic.storage import TrialRecord
 
 _MOST_REGIONS = 3  # For each cause.

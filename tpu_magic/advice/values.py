@@ -12,7 +12,7 @@ import numpy as np
 
 from tpu_magic.common.interval import Interval
 from tpu_magic.explorer.labels import is_quantity, plain
-from tpu_magic.search.dimensions import Dimension
+from tpu_magic.search.space import Dimension
 from tpu_magic.storage import TrialRecord
 from tpu_magic.storage.naming import label
 

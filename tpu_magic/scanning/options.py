@@ -22,10 +22,9 @@ from tpu_magic.search.grid_search import GridSearch
 from tpu_magic.search.halving import Halving
 from tpu_magic.search.limits import MOST_TRIALS, Limits, too_many_trials
 from tpu_magic.search.objective import Objective
-from tpu_magic.search.plan import ResumePlan
+from tpu_magic.search.plan import ResumePlan, starting_points, wishes_from, wishes_of
 from tpu_magic.search.seams import Pruner, Sampler, Searcher
 from tpu_magic.search.space import Branch, Point, Space
-from tpu_magic.search.starting_points import starting_points, wishes_from, wishes_of
 from tpu_magic.search.talos_adapter import Reduction, unpack_space
 from tpu_magic.storage import RunWriter, StoredRun, experiment_folder
 
@@ -216,7 +215,7 @@ class Options:
         if self.sampler:
             return self.sampler.searcher(writer.run, splits, self.objective.ranking)
         if self.search != "grid":
-            from tpu_magic.search.optuna_search import OptunaSearch
+            from tpu_magic.search.optuna_adapter import OptunaSearch
 
             seed = writer.run.header.seed
             return OptunaSearch(self.search, space, limits, self.objective.ranking, taken, seed)
@@ -236,7 +235,7 @@ class Options:
             return Pruner()
         if self.prune == "halving":
             return Halving(ranking, finalists)
-        from tpu_magic.search.optuna_pruning import OptunaPruning
+        from tpu_magic.search.optuna_adapter import OptunaPruning
 
         return OptunaPruning(self.prune, ranking, finalists, between_folds=has_folds)
 

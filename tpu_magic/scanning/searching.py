@@ -10,8 +10,7 @@ from tpu_magic.common.words import counted, listed
 from tpu_magic.scanning.options import Options
 from tpu_magic.scanning.stopping import EarlyFailures, check_against_results
 from tpu_magic.scanning.trial_loop import NO_PRUNER, Future, Job, Loop
-from tpu_magic.search.confirmation import ranking_of
-from tpu_magic.search.copies import SAME_RESULT, repeats_are_copies
+from tpu_magic.search.confirmation import SAME_RESULT, ranking_of, repeats_are_copies
 from tpu_magic.search.plan import Pending, ResumePlan
 from tpu_magic.search.seams import Searcher
 from tpu_magic.search.space import GrowingSpace

@@ -12,8 +12,7 @@ from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted
 from tpu_magic.explorer import Advice, Explorer, Finalists, Heading, Row
 from tpu_magic.search.confirmation import caveat_of, failures_of, ranking_of, summary_of
-from tpu_magic.search.dimensions import Dimension, as_distribution
-from tpu_magic.search.space import GrowingSpace, branches_of
+from tpu_magic.search.space import Dimension, GrowingSpace, as_distribution, branches_of
 from tpu_magic.storage import EvaluationRecord, Ranking, RunWriter, Session, StoredRun, TrialRecord
 from tpu_magic.storage.values import encode
 

@@ -10,8 +10,7 @@ from tpu_magic.evaluation.curves import median_script
 from tpu_magic.scanning.searching import Search
 from tpu_magic.scanning.trial_loop import PROGRESS, Job, Loop
 from tpu_magic.scanning.view import conclude
-from tpu_magic.search.confirmation import Rounds, caveat_of, ranking_of
-from tpu_magic.search.copies import SAME_RESULT
+from tpu_magic.search.confirmation import SAME_RESULT, Rounds, caveat_of, ranking_of
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.storage import TrialRecord
 from tpu_magic.storage.drive import remove

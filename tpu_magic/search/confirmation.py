@@ -7,7 +7,7 @@ pairs of them.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, combinations
 from operator import or_
@@ -16,15 +16,32 @@ import numpy as np
 
 from tpu_magic.common.words import listed
 from tpu_magic.explorer.digits import digits_to_tell_apart
-from tpu_magic.search import copies
 from tpu_magic.search.objective import why_unranked
-from tpu_magic.storage import Confirmation, EvaluationRecord, Place, Ranking, StoredRun, TrialRecord
+from tpu_magic.storage import (
+    Confirmation,
+    EvaluationRecord,
+    Place,
+    Ranking,
+    Result,
+    StoredRun,
+    TrialRecord,
+)
 from tpu_magic.storage.ranking import bounds_of
 
 _RISK = 0.05
 _SMALLEST_IN_DECIMALS = 1e-4
 _FEWEST_ROUNDS = 2  # One score has no spread.
 _REPEATED_PROBES = 2  # So many rounds on splits that ran before show whether seeds matter.
+SAME_RESULT = (
+    "The model function gives the same result with every seed, as when it calls "
+    "`set_random_seed` or seeds its layers, and copies of one run are no evidence. Remove its "
+    "own seeds: the scan seeds each call."
+)
+# An accuracy often comes twice by chance. So many runs and distinct numbers together do not.
+_ENOUGH = 5
+# A call of another width may round otherwise. In bfloat16 that grows as large as a seed's effect,
+# so only runs of one width agree, and any two of the runs count.
+_ROUNDING = 1e-5
 
 
 class Rounds:
@@ -81,7 +98,7 @@ class Rounds:
             return False
         repeated = range(self.probes - _REPEATED_PROBES, self.probes)
         pairs, sound = [(self._splits.index(self._splits[n]), n) for n in repeated], self._sound()
-        if copies.are_copies((own[one], own[other]) for own in sound for one, other in pairs):
+        if _are_copies((own[one], own[other]) for own in sound for one, other in pairs):
             return True
         alike = [
             (one, other)
@@ -89,8 +106,7 @@ class Rounds:
             if self._splits[one] == self._splits[other]
         ]
         return bool(sound) and all(
-            any(copies.are_copies([(own[one], own[other])]) for one, other in alike)
-            for own in sound
+            any(_are_copies([(own[one], own[other])]) for one, other in alike) for own in sound
         )
 
     def judged(self) -> Confirmation | None:
@@ -276,3 +292,32 @@ def _told_apart(mean: float, low: float, high: float) -> list[str]:
         digits = decimals + math.floor(math.log10(size)) + 1
         return [f"{value:.{digits}g}" for value in (mean, low, high)]
     return [f"{value:.{decimals}f}" for value in (mean, low, high)]
+
+
+def _are_copies(pairs: Iterable[tuple[Result, Result]]) -> bool:
+    """Whether seeds change nothing. Each pair ran with two, on the same parameters and rows."""
+    runs, distinct = 0, set()
+    for one, other in pairs:
+        own, theirs = _numbers(one), _numbers(other)
+        if len(own) != len(theirs) or not np.allclose(own, theirs, rtol=_ROUNDING, atol=0):
+            return False
+        runs += 1
+        distinct.update(own)
+    return runs + len(distinct) >= _ENOUGH
+
+
+def repeats_are_copies(evaluations: Sequence[EvaluationRecord]) -> bool:
+    """Whether a trial's latest repeat is whole, and equals an earlier one."""
+    folds = sum(each.repeat == 0 for each in evaluations)
+    if len(evaluations) % folds:
+        return False
+    return any(
+        _are_copies(zip(evaluations[start : start + folds], evaluations[-folds:], strict=True))
+        for start in range(0, len(evaluations) - folds, folds)
+    )
+
+
+def _numbers(result: Result) -> list[float]:
+    curves = [series for history in (result.history, *result.curves) for series in history.values()]
+    numbers = [*result.metrics.values(), *(value for series in curves for value in series)]
+    return list(filter(math.isfinite, numbers))

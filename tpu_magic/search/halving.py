@@ -12,7 +12,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tpu_magic.common.notices import notify
 from tpu_magic.search.seams import Pruner, unjudged
@@ -150,7 +150,7 @@ class Halving(Pruner):
             arrival = climb.waiting[0]
             rivals = self._rungs[arrival.rung]
             if arrival.is_judged:
-                if any(arrival.rung not in earlier.passed for earlier in climbing):
+                if any(arrival.rung not in each.passed for each in climbing):
                     return
                 earlier = [badness for badness, other in rivals if other < number]
                 places = max(self._finalists, (len(earlier) + 1) // _FACTOR)
@@ -160,12 +160,12 @@ class Halving(Pruner):
             climb.passed.add(climb.waiting.popleft().rung)
 
     def _climb_of(self, stored: Result, judged_from: float = math.inf) -> _Climb:
+        """By default it passes each rung that it got to, as its verdicts stand."""
         climb, metric, sign = _Climb(has_ended=True), self._ranking.metric, self._ranking.sign
+        epochs_from = math.inf if stored.reported else judged_from
         for model, history in enumerate(stored.curves or [stored.history]):
             for step, value in enumerate(history.get(metric, ()), start=1):
-                climb.arrive(
-                    model, step, sign * value, math.inf if stored.reported else judged_from
-                )
+                climb.arrive(model, step, sign * value, epochs_from)
         for reported, value in stored.reported:
             climb.arrive(_REPORTS, int(reported), sign * value, judged_from)
         return climb
