@@ -8,7 +8,6 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +75,13 @@ def _read_data(path: Path) -> tuple[Any, Any]:
                 raise TpuMagicError(f"{path} is not a whole .npz file. {_SAVE}")
             file.seek(0)
             arrays = np.load(file, allow_pickle=False)
-            x, y = _names_of_x_and_y(path, arrays.files)
+            names = {name.lower(): name for name in sorted(arrays.files)}
+            if arrays.files == ["arr_0", "arr_1"]:  # From `savez(FILE, x, y)`.
+                names = {"x": "arr_0", "y": "arr_1"}
+            if not {"x", "y"} <= names.keys():
+                found = ", ".join(arrays.files) or "no arrays"
+                raise TpuMagicError(f"{path} holds {found}, and needs x and y. {_SAVE}")
+            x, y = names["x"], names["y"]
             if unused := [name for name in arrays.files if name not in (x, y)]:
                 notify(f"Only {x} and {y} are read from {path}, not {', '.join(unused)}.")
             return arrays[x], arrays[y]
@@ -84,16 +89,6 @@ def _read_data(path: Path) -> tuple[Any, Any]:
         raise TpuMagicError(f"Cannot read {path}: {error.strerror}. Check `--data`.") from None
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise TpuMagicError(f"Cannot read {path}: {error}. {_SAVE}") from None
-
-
-def _names_of_x_and_y(path: Path, names: list[str]) -> tuple[str, str]:
-    if names == ["arr_0", "arr_1"]:  # From `savez(FILE, x, y)`.
-        return "arr_0", "arr_1"
-    for x, y in product("xX", "yY"):
-        if x in names and y in names:
-            return x, y
-    found = ", ".join(names) or "no arrays"
-    raise TpuMagicError(f"{path} holds {found}, and needs x and y. {_SAVE}")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
 from numbers import Integral
 from typing import ParamSpec, TypeVar
@@ -13,34 +13,21 @@ from tpu_magic.common.errors import TpuMagicError
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_MOST_LISTED = 12
-
-
-def refuse_unknown(
-    function: str, given: Iterable[str], known: Collection[str], cures: Mapping[str, str]
-) -> None:
-    """`cures` has advice of its own for names that other tools use."""
-    for name in given:
-        if name not in known:
-            nearest = get_close_matches(name, known, n=1)
-            if nearest:
-                hint = f"Did you mean `{nearest[0]}`?"
-            elif len(known) > _MOST_LISTED:
-                hint = f"`help(tpu_magic.{function})` lists those that it has."
-            else:
-                hint = f"It has {', '.join(known)}."
-            raise TpuMagicError(f"`{function}` has no option `{name}`. {cures.get(name, hint)}")
 
 
 def refusing_unknown_options(
     cures: Mapping[str, str] | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """`cures` has advice of its own for names that other tools use."""
+
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         known = list(inspect.signature(function).parameters)
 
         @functools.wraps(function)
         def checked(*args: P.args, **kwargs: P.kwargs) -> R:
-            refuse_unknown(function.__name__, sorted(kwargs), known, cures or {})
+            if unknown := sorted(kwargs.keys() - known):
+                cure = (cures or {}).get(unknown[0]) or _hint(function.__name__, unknown[0], known)
+                raise TpuMagicError(f"`{function.__name__}` has no option `{unknown[0]}`. {cure}")
             return function(*args, **kwargs)
 
         return checked
@@ -62,3 +49,9 @@ def require_one_of(option: str, value: object, allowed: Collection[str], also: s
     if not isinstance(value, str) or value not in allowed:
         names = ", ".join(map(repr, allowed))
         raise TpuMagicError(f"`{option}` is {value!r}. Pass one of {names}{also}.")
+
+
+def _hint(function: str, unknown: str, known: list[str]) -> str:
+    if nearest := get_close_matches(unknown, known, n=1):
+        return f"Did you mean `{nearest[0]}`?"
+    return f"`help(tpu_magic.{function})` lists those that it has."

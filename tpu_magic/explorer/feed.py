@@ -7,11 +7,9 @@ import base64
 import json
 import math
 import operator
-import struct
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from tpu_magic.common.activity import Activity
 from tpu_magic.common.interval import Interval
@@ -215,8 +213,7 @@ def _number(value: Any) -> float | str:
 def _packed(values: Sequence[Any]) -> str:
     """A curve as base-64 float32: a quarter of the size of JSON, and far quicker to write."""
     try:
-        curve = struct.pack(f"<{len(values)}f", *values)
-    except (struct.error, OverflowError):  # Not all numbers, or one is too large for float32.
-        with np.errstate(over="ignore"):
-            curve = np.array([as_number(value) for value in values], "<f4").tobytes()
+        curve = array("f", values)
+    except (TypeError, OverflowError):  # Not all are numbers.
+        curve = array("f", map(as_number, values))
     return base64.b64encode(curve).decode("ascii")
