@@ -13,8 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_magic.explorer.labels import label, span_text
-from tpu_magic.explorer.levels import Levels
-from tpu_magic.explorer.python_text import source
+from tpu_magic.explorer.levels import Levels, source
 from tpu_magic.storage.values import decode, encode
 
 

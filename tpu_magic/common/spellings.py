@@ -81,7 +81,7 @@ _OLD_ARGUMENTS = {
     (_LAYER, "W_regularizer"): "Layers take `kernel_regularizer=`, not `W_regularizer=`.",
     (_LAYER, "border_mode"): "Layers take `padding=`, not `border_mode=`.",
     (rf"{_LAYER}(?<=\.Dense)", "output_dim"): "`Dense` takes `units=`, not `output_dim=`.",
-    (_CHECKPOINT, "period"): "For `period=`, count batches in `ModelCheckpoint`'s `save_freq=`.",
+    (_CHECKPOINT, "period"): "`period=` is gone: delete it, or count batches in `save_freq=`.",
 }
 # How optimizers, layers and Keras's functions refuse an argument.
 _REFUSED = (

@@ -3,7 +3,7 @@
 It takes tables and knows no scan. Importing it imports no widget library and no scikit-learn.
 """
 
+from tpu_magic.explorer.board import Advice, Finalists, Finding, Heading, Progress, Row
 from tpu_magic.explorer.explorer import Explorer
-from tpu_magic.explorer.records import Advice, Finalists, Finding, Heading, Progress, Row
 
 __all__ = ["Advice", "Explorer", "Finalists", "Finding", "Heading", "Progress", "Row"]

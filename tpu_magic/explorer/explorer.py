@@ -13,11 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from tpu_magic.common.activity import Activity
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.explorer import assets, sentences, summary
-from tpu_magic.explorer.board import Board, LiveTrial
+from tpu_magic.explorer import assets, summary
+from tpu_magic.explorer.board import Advice, Board, Finalists, Heading, LiveTrial, Progress, Row
 from tpu_magic.explorer.feed import PageFeed
 from tpu_magic.explorer.importance import rank_parameters
-from tpu_magic.explorer.records import Advice, Finalists, Heading, Progress, Row
 from tpu_magic.explorer.terminal import TerminalView
 
 if TYPE_CHECKING:
@@ -164,7 +163,7 @@ class Explorer:
         if not isinstance(path, str | os.PathLike):
             raise TpuMagicError(f"to_html needs a file's path, such as 'scan.html', not {path!r}.")
         page = Template(assets.read("offline.html")).substitute(
-            title=escape(sentences.title(board)),
+            title=escape(summary.title(board)),
             style=assets.style_sheet(),
             summary=summary.as_html(board),
             # With no "<" in it, no text of a user's can end the element that holds the data.

@@ -14,13 +14,11 @@ from typing import Any
 from tpu_magic.common.activity import Activity
 from tpu_magic.common.interval import Interval
 from tpu_magic.common.words import counted
-from tpu_magic.explorer import sentences
-from tpu_magic.explorer.board import Board, LiveCurve
+from tpu_magic.explorer import summary
+from tpu_magic.explorer.board import Advice, Board, Finalists, LiveCurve, Row
 from tpu_magic.explorer.importance import Importance
 from tpu_magic.explorer.labels import as_number, span_text
-from tpu_magic.explorer.levels import Level
-from tpu_magic.explorer.python_text import distribution_class, params_source
-from tpu_magic.explorer.records import Advice, Finalists, Row
+from tpu_magic.explorer.levels import Level, distribution_class, params_source
 from tpu_magic.storage.ranking import infer_direction
 
 _AS_THEY_ARE = ("name", "device", "backend", "metric", "direction", "planned", "path")
@@ -84,12 +82,12 @@ def _head(board: Board) -> dict[str, Any]:
         "constraints": [(each.column, str(each)) for each in board.heading.constraints],
         "higher": [name for name in digits if infer_direction(name) == "max"],
         "finished": board.finished,
-        "extent": sentences.extent(board),
-        "date": sentences.date(board),
-        "ending": sentences.ending(board),
+        "extent": summary.extent(board),
+        "date": summary.date(board),
+        "ending": summary.ending(board),
         "remarks": list(board.heading.remarks),
         "digits": list(digits.items()),
-        "activity": sentences.activity(board),
+        "activity": summary.activity(board),
         "searches": board.progress.activity is Activity.TRAINING and not board.heading.phase,
         "share": board.share_done(),
         "left": None if left is None else span_text(left),

@@ -19,7 +19,7 @@ from IPython.display import DisplayHandle, display
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import patched
-from tpu_magic.explorer import sentences, summary
+from tpu_magic.explorer import summary
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.widget import ExplorerWidget
 
@@ -106,7 +106,7 @@ class NotebookView:
 
     def _update_bar(self) -> None:
         self._bar.value = self._board.share_done() if self._board.heading.planned else 0
-        self._bar_text.value = escape(sentences.progress(self._board))
+        self._bar_text.value = escape(summary.progress(self._board))
 
     def _summary(self) -> dict[str, str]:
         return summary.as_bundle(self._board, self._fallback_class)

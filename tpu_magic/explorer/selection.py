@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
-from tpu_magic.explorer.board import Board
+from tpu_magic.explorer.board import Board, Row
 from tpu_magic.explorer.labels import as_number
 from tpu_magic.explorer.levels import Level
-from tpu_magic.explorer.records import Row
 
 Rule = dict[str, Any]
 

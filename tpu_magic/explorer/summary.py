@@ -1,16 +1,20 @@
-"""The static summary and leaderboard, as text and as HTML that needs no script."""
+"""A scan in words: the sentences that every view shares, and the summary as text and as HTML."""
 
 import math
 import re
+from collections import Counter, defaultdict
 from datetime import datetime
 from html import escape
 
-from tpu_magic.explorer import assets, sentences
-from tpu_magic.explorer.board import Board
+from tpu_magic.common.activity import Activity
+from tpu_magic.common.words import counted, listed
+from tpu_magic.explorer import assets
+from tpu_magic.explorer.board import Board, Finalists, Row
 from tpu_magic.explorer.labels import moment_text, one_line, score_text, span_text
-from tpu_magic.explorer.python_text import params_source
-from tpu_magic.explorer.records import Finalists, Row
+from tpu_magic.explorer.levels import params_source
 
+_MOST_ERRORS = 5
+_MOST_NUMBERS = 5
 _WIDEST_CELL = 40
 _LONGEST_SENTENCE = 1000
 
@@ -20,7 +24,7 @@ def as_bundle(board: Board, css_class: str = "") -> dict[str, str]:
 
 
 def as_text(board: Board) -> str:
-    return f"{sentences.opening(board)}\n{outcome_text(board)}"
+    return f"{opening(board)}\n{outcome_text(board)}"
 
 
 def outcome_text(board: Board) -> str:
@@ -28,17 +32,17 @@ def outcome_text(board: Board) -> str:
     table = _leaderboard(board)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.rjust, cells, widths)).rstrip() for cells in table]
-    facts = [sentences.standing(board), _times(board), _caution(board), *_remarks(board)]
+    facts = [standing(board), _times(board), _caution(board), *_remarks(board)]
     advice = [f"advice ({kind}): {message}" for kind, message in _findings(board)]
     return "\n".join(filter(None, [*facts, *lines, *_footnotes(board), _verdict(board), *advice]))
 
 
 def as_html(board: Board, css_class: str = "") -> str:
-    facts = [sentences.plan(board), _times(board), sentences.date(board), *_remarks(board)]
+    facts = [plan(board), _times(board), date(board), *_remarks(board)]
     parts = [
         f"<style>{assets.read('summary.css')}</style>",
-        _paragraph("title", [sentences.title(board)]),
-        _paragraph("standing", [sentences.standing(board)]),
+        _paragraph("title", [title(board)]),
+        _paragraph("standing", [standing(board)]),
         _paragraph("quiet", facts),
         _paragraph("caution", [_caution(board)]),
         _paragraph("verdict", [_verdict(board)]),
@@ -51,6 +55,102 @@ def as_html(board: Board, css_class: str = "") -> str:
     return f'<div class="{classes}">{"".join(parts)}</div>'
 
 
+def title(board: Board) -> str:
+    heading = board.heading
+    place = ", ".join(filter(None, [heading.device, heading.backend]))
+    return one_line(f"{heading.name} on {place}" if place else heading.name)
+
+
+def plan(board: Board) -> str:
+    """What will run and what counts as best: said first, so that a small sample is no surprise."""
+    return "; ".join(filter(None, [extent(board), goal(board)]))
+
+
+def extent(board: Board) -> str:
+    heading = board.heading
+    parts = []
+    if heading.grid_size is not None:
+        parts.append(f"{counted(heading.grid_size, 'combination')} in the grid")
+    if heading.planned is not None:
+        parts.append(f"{counted(heading.planned, 'trial')} planned")
+    if heading.reused:
+        parts.append(f"{heading.reused:,} reused")
+    return ", ".join(parts)
+
+
+def goal(board: Board) -> str:
+    if not (board.heading.metric and board.heading.direction):
+        return ""
+    rule = (
+        f"{'highest' if board.heading.direction == 'max' else 'lowest'} {board.heading.metric} wins"
+    )
+    constraints = " and ".join(map(str, board.heading.constraints))
+    return one_line(f"{rule} if {constraints}" if constraints else rule)
+
+
+def progress(board: Board) -> str:
+    done, planned = len(board.rows), board.heading.planned
+    total = (
+        counted(done, "trial") if planned is None else f"{done:,} of {counted(planned, 'trial')}"
+    )
+    parts = [f"{total} done"]
+    statuses = Counter(row.status for row in board.rows.values())
+    for status in ("failed", "diverged", "pruned"):
+        if statuses[status]:
+            parts.append(f"{statuses[status]:,} {status}")
+    scored = sum(row.status == "completed" for row in board.scores.evidence)
+    if board.heading.metric and (unscored := statuses["completed"] - scored):
+        parts.append(f"{unscored:,} without a score")
+    if not board.finished:
+        parts.append(activity(board))
+    if (left := board.seconds_left()) is not None:
+        parts.append(f"{span_text(left)} left")
+    return ", ".join(parts)
+
+
+def activity(board: Board) -> str:
+    phase, now = board.heading.phase, board.progress.activity
+    if now is None:
+        return phase or "starting"
+    if phase and now is Activity.TRAINING:
+        return phase
+    return f"{phase}, {now.value}" if phase else now.value
+
+
+def standing(board: Board) -> str:
+    """The progress and the best score, unless the confirmation names the winner."""
+    metric, scores = board.heading.metric, board.scores
+    if not (metric and scores.leaders) or board.confirmation:
+        return progress(board)
+    best = scores.leaders[0]
+    score = score_text(best.metrics[metric], scores.digits[metric])
+    return one_line(f"{progress(board)}; best {metric} {score} (trial {best.number})")
+
+
+def opening(board: Board) -> str:
+    return ": ".join(filter(None, [title(board), plan(board)]))
+
+
+def date(board: Board) -> str:
+    """It tells a summary that an old page has kept from that of the scan that is running."""
+    ended = max((row.ended or "" for row in board.rows.values()), default="")
+    if not (board.finished and ended):
+        return ""
+    return f"last trial ended at {moment_text(datetime.fromisoformat(ended))}"
+
+
+def ending(board: Board) -> str:
+    """That the scan ended short of its plan, unless a remark says so already, with the reason."""
+    heading = board.heading
+    unrun = (heading.planned or 0) - len(board.rows)
+    shortfall = f", with {counted(unrun, 'trial')} not run" if unrun > 0 else ""
+    if heading.interrupted:
+        return f"Interrupted{shortfall}."
+    if not (board.finished and shortfall) or heading.stopped_by:
+        return ""
+    return f"Unfinished{shortfall}: the scan was interrupted, or is still running."
+
+
 def _times(board: Board) -> str:
     compiling, training = board.seconds_spent()
     if not (compiling or training):
@@ -60,7 +160,7 @@ def _times(board: Board) -> str:
 
 def _caution(board: Board) -> str:
     if board.finished:
-        return sentences.ending(board)
+        return ending(board)
     # A page that was reloaded, or saved early, keeps this text while the scan goes on.
     return (
         f"Not final: this is how the scan stood at {moment_text(datetime.now())}. "
@@ -95,8 +195,8 @@ def _leaderboard(board: Board) -> list[list[str]]:
 
     columns = [["trial", *(str(row.number) for row in leaders)]]
     if table := board.confirmation:
-        title = "confirmed (95%)" if table.confirms else "run again (95%)"
-        columns.append([title, *(_interval(table, row, digits[metric]) for row in leaders)])
+        name = "confirmed (95%)" if table.confirms else "run again (95%)"
+        columns.append([name, *(_interval(table, row, digits[metric]) for row in leaders)])
     columns += [[name, *(score(row, name) for row in leaders)] for name in [metric, *validation]]
     for name in board.varying_params():
         levels = [board.levels[row.number].get(name) for row in leaders]
@@ -121,10 +221,35 @@ def _footnotes(board: Board) -> list[str]:
         if name not in varying
     ]
     lines = [f"in every trial: {', '.join(constants)}"] if constants else []
-    lines += sentences.failures(board)
+    lines += _failures(board)
     if board.heading.path:
         lines.append(one_line(f"saved in {board.heading.path}"))
     return lines
+
+
+def _failures(board: Board) -> list[str]:
+    """A line for each different error, the commonest first."""
+    by_error = defaultdict(list)
+    for row in board.rows.values():
+        if row.status == "failed":
+            by_error[row.error or "no message"].append(row.number)
+    errors = sorted(by_error.items(), key=lambda pair: -len(pair[1]))
+    lines = [
+        f"{_trials(numbers)} failed: {one_line(error, 200)}"
+        for error, numbers in errors[:_MOST_ERRORS]
+    ]
+    if others := [number for _, numbers in errors[_MOST_ERRORS:] for number in numbers]:
+        lines.append(f"{_trials(others)} failed in other ways: see the `error` column of `data`")
+    for number, result in board.confirmation.failures.items() if board.confirmation else ():
+        lines.append(f"trial {number} failed when run again: {one_line(str(result.error), 200)}")
+    return lines
+
+
+def _trials(numbers: list[int]) -> str:
+    named = [str(number) for number in sorted(numbers)[:_MOST_NUMBERS]]
+    if len(numbers) > len(named):
+        named.append(f"{len(numbers) - len(named):,} more")
+    return f"{'trial' if len(numbers) == 1 else 'trials'} {listed(named)}"
 
 
 def _paragraph(kind: str, lines: list[str]) -> str:

@@ -6,7 +6,7 @@ import time
 
 from tqdm.std import tqdm
 
-from tpu_magic.explorer import sentences, summary
+from tpu_magic.explorer import summary
 from tpu_magic.explorer.board import Board
 
 _SECONDS_BETWEEN_LOG_LINES = 10.0
@@ -23,7 +23,7 @@ class TerminalView:
     def __init__(self, board: Board) -> None:
         self._board = board
         self._bar: _Bar | None = None
-        self._goal_said = sentences.goal(board)
+        self._goal_said = summary.goal(board)
         self._logged_at = time.monotonic()
 
     def show(self) -> None:
@@ -31,13 +31,13 @@ class TerminalView:
         if board.finished:
             _say(summary.as_text(board))
             return
-        _say(sentences.opening(board))
+        _say(summary.opening(board))
         if sys.stderr.isatty():
             self._bar = _Bar(
                 total=board.heading.planned and 1,
                 initial=board.share_done(),
                 bar_format="{percentage:3.0f}%|{bar:20}| {desc}",
-                desc=sentences.progress(board),
+                desc=summary.progress(board),
                 dynamic_ncols=True,
                 leave=False,
             )
@@ -47,10 +47,10 @@ class TerminalView:
         self._say_goal()
         if self._bar is not None:
             self._bar.total, self._bar.n = board.heading.planned and 1, board.share_done()
-            self._bar.set_description_str(sentences.standing(board))
+            self._bar.set_description_str(summary.standing(board))
         elif time.monotonic() - self._logged_at >= _SECONDS_BETWEEN_LOG_LINES:
             self._logged_at = time.monotonic()
-            _say(sentences.standing(board))
+            _say(summary.standing(board))
 
     def finish(self) -> None:
         if self._bar is not None:
@@ -66,7 +66,7 @@ class TerminalView:
 
     def _say_goal(self) -> None:
         """It may be known only once a trial has ended."""
-        if (goal := sentences.goal(self._board)) != self._goal_said:
+        if (goal := summary.goal(self._board)) != self._goal_said:
             self._goal_said = goal
             _say(goal)
 

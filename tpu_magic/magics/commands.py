@@ -1,21 +1,28 @@
 """`%tpu`, `%%tpu` and `%%tpu_scan`. Their docstrings are what `%tpu?` shows."""
 
+import inspect
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import wraps
 from importlib.util import find_spec
 from typing import Any
 
+from tpu_magic.backends import installed
 from tpu_magic.backends.choice import backend_set_too_late
+from tpu_magic.backends.detection import find_tpu
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify
+from tpu_magic.common.patching import patched
 from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.common.scan_flags import ScanCell, scan_cell
-from tpu_magic.connection import Runtime, connect
+from tpu_magic.connection import Runtime, connect, describe_devices
 from tpu_magic.magics import flags
 from tpu_magic.magics.cell import CompiledCell
-from tpu_magic.magics.report import report
-from tpu_magic.magics.talos_redirect import redirecting_talos
 
+_KERAS_BACKENDS = ("keras", "tensorflow", "tf", "tf.keras")
+_TENSORFLOW = ("tensorflow-tpu", "tensorflow", "tensorflow-cpu", "tf-nightly")
 _NO_SCAN = """\
 This `%%tpu_scan` cell started no scan. It needs a KerasTuner's `search`, or this form:
 
@@ -83,6 +90,39 @@ def tpu_scan_cell(shell: Any, line: str, body: str) -> None:
         notify(_NO_SCAN)
 
 
+@contextmanager
+def redirecting_talos() -> Iterator[None]:
+    """Patch the class, not its names: that reaches every alias, and leaves none behind.
+
+    `__new__` would be the natural hook, but CPython cannot take it off a class again.
+    """
+    from talos import Scan
+
+    positional = list(inspect.signature(Scan.__init__).parameters.values())[1:]
+    names = [each.name for each in positional if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+    @wraps(Scan.__init__)
+    def become_result(self: Any, *args: Any, **kwargs: Any) -> None:
+        from tpu_magic.scanning import scan
+
+        if type(self) is not Scan:
+            raise TpuMagicError(
+                f"`{type(self).__name__}` is a subclass of `talos.Scan`, and `%%tpu_scan` would "
+                "lose what it adds. Run it under `%%tpu`, or call `talos.Scan` itself."
+            )
+        if len(args) > len(names):
+            raise TpuMagicError(f"`talos.Scan` takes at most {len(names)} positional arguments.")
+        if kwargs.get("backend") in _KERAS_BACKENDS:  # A hint, which `AutoScan` passes on.
+            del kwargs["backend"]
+        result = scan(**dict(zip(names, args, strict=False)), **kwargs)
+        self.__class__ = type(result)
+        # Copied, because Python 3.13's collector can empty a `__dict__` that two objects share.
+        vars(self).update(vars(result))
+
+    with patched(Scan, "__init__", become_result):
+        yield
+
+
 def _redirecting_tuners(body: str, scans: ScanCell) -> AbstractContextManager[None]:
     """KerasTuner is optional, and slow to import."""
     is_used = "keras_tuner" in sys.modules or "tuner" in body.lower()
@@ -111,3 +151,35 @@ def _bind_strategy(shell: Any, runtime: Runtime) -> None:
             "`tpu_magic.connect().strategy`.",
             inform,
         )
+
+
+def report(runtime: Runtime) -> str:
+    """The devices, the versions and each problem again, because notebooks hide warnings."""
+    tpu = find_tpu()
+    if tpu is None:
+        found = "none found"
+    else:
+        found = f"{tpu}, {'in use' if runtime.kind == 'tpu' else 'NOT in use'}"
+    rows = [
+        ("Devices", describe_devices(runtime)),
+        ("TPU", found),
+        ("Backend", runtime.backend),
+        ("Versions", _versions()),
+    ]
+    problems = [*runtime._problems, backend_set_too_late()]
+    rows += [("Problem", text) for text in problems if text]
+    return "\n".join(f"{label + ':':<10}{text}" for label, text in rows)
+
+
+def _versions() -> str:
+    versions = {
+        "tpu_magic": installed.version("tpu_magic"),
+        "Python": platform.python_version(),
+        "Keras": installed.version("keras"),
+        "JAX": installed.version("jax"),
+        **{name: installed.version(name) for name in _TENSORFLOW},
+        "libtpu": installed.version("libtpu", "libtpu-nightly"),
+        "Talos": installed.version("talos"),
+        "IPython": installed.version("ipython"),
+    }
+    return ", ".join(f"{name} {version}" for name, version in versions.items() if version)
