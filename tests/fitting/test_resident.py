@@ -10,7 +10,6 @@ from tpu_magic.common.process import process_state
 from tpu_magic.data.subsets import take_rows
 from tpu_magic.data.table import Table
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.resident_table import ResidentTable, Store
 from tpu_magic.fitting.table_batches import TableBatches
 
 X, Y, _ = rows_of(50)
@@ -23,18 +22,40 @@ def _empty_devices():
 
 
 class Device:
-    """Keeps NumPy copies, and the shape of each."""
+    """Notes the shape of each array that it is given. It pads none."""
 
-    def __init__(self, budget=10**6):
-        self.puts = []
-        self._store = Store(self, budget, self.put)
+    def __init__(self, monkeypatch):
+        from tpu_magic.fitting.on_jax import resident_rows
 
-    def put(self, array):
+        self.puts, self._monkeypatch = [], monkeypatch
+        monkeypatch.setattr(resident_rows, "_put", self.put)
+        monkeypatch.setattr("tpu_magic.fitting.on_jax.resident.column_for", Unpadded)
+
+    def put(self, placement, array):
         self.puts.append(array.shape)
-        return np.array(array, "float32")
+        return array
+
+    def limit(self, budget):
+        self._monkeypatch.setattr("tpu_magic.fitting.on_jax.on_cpu.TABLE_BYTES", budget)
 
     def load(self, x, y):
-        return ResidentTable(TableBatches(Table.read({"x": x, "y": y}), 8, None, 1), self._store)
+        from tpu_magic.fitting.on_jax.resident_rows import ResidentRows
+        from tpu_magic.fitting.on_jax.state import Placement
+
+        return ResidentRows(TableBatches(Table.read({"x": x, "y": y}), 8, None, 1), Placement())
+
+
+class Unpadded:
+    def __init__(self, shape, dtype, on_tpu):
+        self.shape, self.dtype, self.stored = shape, dtype, self
+
+    def pack(self, array):
+        return np.array(array, self.dtype)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    return Device(monkeypatch)
 
 
 def read(table, count):
@@ -42,26 +63,25 @@ def read(table, count):
     return [array[rows] for array in table.arrays()]
 
 
+@pytest.mark.jax
 @pytest.mark.once
 class TestSharing:
-    def test_equal_tables_are_one_and_others_share_their_equal_arrays(self):
-        device = Device()
+    def test_equal_tables_are_one_and_others_share_their_equal_arrays(self, device):
         assert device.load(X, Y).arrays() is device.load(X.copy(), Y.copy()).arrays()
         device.load(X, Y + 1)
         assert device.puts == [(50, 4), (50,), (50,)]
 
     @pytest.mark.parametrize("shape", [(50, 4), (5, 1 << 20)], ids=["small", "hashed in parts"])
     @pytest.mark.parametrize("order", "CF")
-    def test_a_change_of_one_value_is_seen(self, shape, order):
+    def test_a_change_of_one_value_is_seen(self, device, shape, order):
         x = np.zeros(shape, "float32", order)
-        table = Device(10**9).load(x, Y[: len(x)])
+        table = device.load(x, Y[: len(x)])
         x[-1, -2] = 1
         table.refresh()
         np.testing.assert_array_equal(table.arrays()[0], x)
 
     @pytest.mark.parametrize("frames", [False, True])
-    def test_folds_read_their_source(self, frames):
-        device = Device()
+    def test_folds_read_their_source(self, device, frames):
         x, y = (pd.DataFrame(X).astype({0: "float64"}), pd.Series(Y)) if frames else (X, Y)
         tables = []
         for rows in FOLDS:
@@ -72,8 +92,7 @@ class TestSharing:
         assert all(table.arrays() is tables[0].arrays() for table in tables)
         assert len(device.puts) == 2
 
-    def test_targets_that_were_encoded_keep_the_inputs_shared(self):
-        device = Device()
+    def test_targets_that_were_encoded_keep_the_inputs_shared(self, device):
         for rows in FOLDS:
             x_fold, one_hot = take_rows(X, rows), np.eye(3)[Y[rows]]
             table = device.load(x_fold.reshape(-1, 2, 2), one_hot)
@@ -82,8 +101,8 @@ class TestSharing:
 
     @pytest.mark.parametrize("changed", ["fold", "source"])
     @pytest.mark.parametrize("when", ["before", "after"])
-    def test_a_fold_is_read_as_it_is_now(self, changed, when):
-        device, source, rows = Device(), X.copy(), FOLDS[0]
+    def test_a_fold_is_read_as_it_is_now(self, device, changed, when):
+        source, rows = X.copy(), FOLDS[0]
         fold = take_rows(source, rows)
         table = device.load(fold, Y[rows]) if when == "after" else None
         (fold if changed == "fold" else source)[-1] += 1
@@ -91,29 +110,28 @@ class TestSharing:
         table.refresh()
         assert_close(read(table, len(rows))[0], fold)
 
-    def test_rows_that_were_drawn_twice_keep_their_own_targets(self):
+    def test_rows_that_were_drawn_twice_keep_their_own_targets(self, device):
         x = take_rows(X, np.array([3, 3, 4]))
-        assert_close(read(Device().load(x, np.arange(3)), 3), [x, np.arange(3)])
+        assert_close(read(device.load(x, np.arange(3)), 3), [x, np.arange(3)])
 
-    def test_a_fold_of_a_source_beyond_the_budget_is_kept_by_itself(self):
-        device, x = Device(budget=1000), take_rows(X, np.arange(10))
+    def test_a_fold_of_a_source_beyond_the_budget_is_kept_by_itself(self, device):
+        device.limit(1000)
+        x = take_rows(X, np.arange(10))
         assert_close(read(device.load(x, Y[:10]), 10)[0], x)
         assert device.puts == [(10, 4), (10,)]
 
 
+@pytest.mark.jax
 @pytest.mark.once
 class TestMemory:
-    def test_tables_in_use_stay_within_the_budget_too(self):
-        device = Device(budget=2500)
+    def test_tables_in_use_stay_within_the_budget_too(self, device):
+        device.limit(2500)
         tables = [device.load(X + number, Y) for number in range(5)]
-        held = [
-            array for (_, place), array in device_memory.shared_arrays().items() if place is device
-        ]
+        held = device_memory.shared_arrays().values()
         assert 0 < sum(array.nbytes for array in held) <= 2500
         assert_close(tables[0].arrays()[0], X)
 
-    def test_a_dropped_table_is_streamed_until_the_next_call(self):
-        device = Device()
+    def test_a_dropped_table_is_streamed_until_the_next_call(self, device):
         table = device.load(X, Y)
         assert device_memory.drop_tables()
         assert not device_memory.drop_tables()
@@ -123,12 +141,12 @@ class TestMemory:
             assert device.load(X, Y).arrays() is None
         assert device.load(X, Y).arrays() is not None
 
-    def test_a_table_for_which_the_device_has_no_room_is_streamed(self):
-        class Full(Device):
-            def put(self, array):
-                raise ValueError("RESOURCE_EXHAUSTED: Attempting to allocate 1.5G.")
+    def test_a_table_for_which_the_device_has_no_room_is_streamed(self, device, monkeypatch):
+        def full(placement, array):
+            raise ValueError("RESOURCE_EXHAUSTED: Attempting to allocate 1.5G.")
 
-        assert Full().load(X, Y).arrays() is None
+        monkeypatch.setattr("tpu_magic.fitting.on_jax.resident_rows._put", full)
+        assert device.load(X, Y).arrays() is None
 
 
 def test_the_backends_own_error_is_known_as_out_of_memory():

@@ -16,7 +16,7 @@ from support.libtpu import TPUS, mesh_of
 from tpu_magic.data.table import Table
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.building import build
-from tpu_magic.fitting.on_jax import resident
+from tpu_magic.fitting.on_jax import resident_rows
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
 from tpu_magic.fitting.on_jax.requests import Executor
 from tpu_magic.fitting.on_jax.state import Placement
@@ -74,7 +74,7 @@ def _as_for_a_tpu(count):
     with (
         keras_sees_a_tpu(),
         runtime_of(count).scope(),
-        mock.patch.object(resident, "_put", _NotUploaded),
+        mock.patch.object(resident_rows, "_put", _NotUploaded),
     ):
         try:
             yield

@@ -26,20 +26,13 @@ class Untraceable(Exception):
 class FitScope:
     """An open scope. It belongs to its thread, as Keras's do, and so to all its greenlets."""
 
-    strategy: Any
+    replicas: int
     remote: bool  # Whether the devices belong to a TPU node, which cannot call back into Python.
-    engine_type: Callable[[Any, "FitScope"], "FitEngine"]
+    engine_for: Callable[[keras.Model], "FitEngine"]
     # Gives a model's variables arrays of their own, which a step of Keras's may then delete.
     unshare: Callable[[Any], None] = field(default=lambda model: None)
     thread: int = field(default_factory=threading.get_ident)
     told_of_threads: bool = False
-
-    def engine_for(self, model: keras.Model) -> "FitEngine":
-        return self.engine_type(model, self)
-
-    @property
-    def replicas(self) -> int:
-        return int(self.strategy.num_replicas_in_sync)
 
 
 class CompiledPasses(Protocol):
@@ -72,15 +65,10 @@ class FitEngine(Protocol):
 
     def compiled(self) -> CompiledPasses: ...
 
-    def batches(self, feed: Batches) -> Iterator[Batch]: ...
-
     def reset_metrics(self, phase: Phase) -> None: ...
 
     def step(self, phase: Phase, batches: list[Batch]) -> Logs:
         """Run up to `steps_per_call` batches."""
-
-    def result(self, phase: Phase, logs: Logs) -> Logs:
-        """The logs of a pass, given those of its last step."""
 
     def prepare_predictions(self, batch: Batch) -> None:
         """Build the model, if it is not built yet."""

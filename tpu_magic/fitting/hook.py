@@ -30,6 +30,7 @@ _open_scopes: list[FitScope] = []
 
 @contextmanager
 def hooked(strategy: Any, remote: bool) -> Iterator[None]:
+    replicas = int(strategy.num_replicas_in_sync)
     with ExitStack() as stack:
         for name in (*_METHODS, *_ON_BATCH):
             stack.enter_context(wrapped(keras.Model, name, functools.partial(_method, name)))
@@ -39,7 +40,7 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
             from tpu_magic.fitting.on_jax import carrying, compiler, frozen, initializers
             from tpu_magic.fitting.on_jax.engine import JaxEngine
 
-            scope = FitScope(strategy, remote, lambda model, _: JaxEngine(model), frozen.unshare)
+            scope = FitScope(replicas, remote, JaxEngine, frozen.unshare)
             compiler.keep_programs_on_disk()
             stack.enter_context(initializers.sharing_programs())
             stack.enter_context(layer_metrics.kept())
@@ -47,7 +48,7 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
         else:
             from tpu_magic.fitting.on_tensorflow.engine import TensorFlowEngine
 
-            scope = FitScope(strategy, remote, TensorFlowEngine)
+            scope = FitScope(replicas, remote, lambda model: TensorFlowEngine(model, strategy))
         _open_scopes.append(scope)
         stack.callback(_open_scopes.remove, scope)
         yield

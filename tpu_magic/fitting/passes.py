@@ -12,10 +12,20 @@ import numpy as np
 from tpu_magic.common.notices import inform
 from tpu_magic.common.patching import patched
 from tpu_magic.common.process import notify_once_per_process
+from tpu_magic.data.arrays import map_leaves
 from tpu_magic.data.batches import Batches
+from tpu_magic.data.weights import on_host
 from tpu_magic.fitting.callbacks import batch_callback, progress_bar, runs_users_code
 from tpu_magic.fitting.context import current_context
-from tpu_magic.fitting.engine import FitEngine, Logs, Phase, Progress, Untraceable, overrides
+from tpu_magic.fitting.engine import (
+    FitEngine,
+    Logs,
+    Phase,
+    Progress,
+    Untraceable,
+    final_logs,
+    overrides,
+)
 from tpu_magic.upstream.names import installed, tested
 
 _STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating"}
@@ -132,7 +142,7 @@ class Passes:
         begin = getattr(self.callbacks, f"on_{phase}_batch_begin")
         end = getattr(self.callbacks, f"on_{phase}_batch_end")
         engine.reset_metrics(phase)
-        batches = engine.batches(self._feeds[phase])
+        batches = self._feeds[phase].batches()
         logs: Logs = {}
         step = 0
         while group := list(itertools.islice(batches, engine.steps_per_call)):
@@ -147,7 +157,8 @@ class Passes:
         # Only now is it known that the model is not at fault.
         if self._failure and phase == list(self._feeds)[-1]:
             notify_once_per_process(self._failure)
-        return engine.result(phase, logs)
+        # A metric may return its variable, which the next pass changes.
+        return map_leaves(on_host, final_logs(model, logs))
 
     def _progress(self, phase: Phase) -> Progress | None:
         bar = progress_bar(self.callbacks.callbacks)

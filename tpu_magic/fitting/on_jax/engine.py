@@ -13,7 +13,7 @@ from tpu_magic.common.patching import patched
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.building import build
-from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables, final_logs
+from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables
 from tpu_magic.fitting.on_jax.augmentation import compiled_if_exact
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
 from tpu_magic.fitting.on_jax.frozen import take_back, unshare
@@ -64,10 +64,6 @@ class JaxEngine:
     def compiled(self) -> CompiledPasses:
         return JaxPasses(self._model, self._placement)
 
-    def batches(self, feed: Batches) -> Iterator[Batch]:
-        # JAX runs a step in the background, so the next batch is read while it does.
-        return map(self._placement.put, feed.batches())
-
     def reset_metrics(self, phase: Phase) -> None:
         self._model.reset_metrics()
         self._variables[phase] = Variables.of(self._model, phase)
@@ -76,16 +72,13 @@ class JaxEngine:
         function = getattr(self._model, f"{phase}_function")
         variables = self._variables[phase]
         take_back(variables)
-        for batch in batches:
+        for batch in map(self._placement.put, batches):
             logs, state = function(variables.read(), iter([batch]))
             variables.write(state)
             # Stay one step ahead: a full queue can deadlock XLA's collectives on a CPU.
             jax.block_until_ready(self._last_logs)
             self._last_logs = logs
         return logs
-
-    def result(self, phase: Phase, logs: Logs) -> Logs:
-        return final_logs(self._model, logs)
 
     def prepare_predictions(self, batch: Batch) -> None:
         if not all(layer.built for layer in all_layers(self._model)):

@@ -2,19 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
 
-from tpu_magic.data.batches import Batches
 from tpu_magic.data.device_types import device_dtype
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.on_jax import on_cpu
 from tpu_magic.fitting.on_jax.columns import Column, column_for
-from tpu_magic.fitting.on_jax.state import Placement, with_types
-from tpu_magic.fitting.resident_table import Derived, ResidentTable, Store
 
 # The rest is for what no program's figures show: other models, code, and gaps between arrays.
 _USABLE_MEMORY = 0.9
@@ -65,26 +60,9 @@ class Layout:
         return jax.tree.unflatten(self.structure, [c.gather(array, rows) for c, array in pairs])
 
 
-class ResidentRows(ResidentTable):
-    """One feed's rows on the devices."""
-
-    def __init__(self, feed: Batches, placement: Placement, x: Derived | None = None) -> None:
-        device = placement.device
-        limit = _memory_limit(device)
-        store = Store(
-            placement.mesh,
-            budget=limit // 2 if limit else on_cpu.TABLE_BYTES,
-            put=partial(_put, placement),
-            size=lambda rows, array: _nbytes(_column(device, rows, array)),
-        )
-        super().__init__(feed, store, x)
-        # None where the rows are better streamed.
-        self.layout = self.arrays() and Layout.of(self.like, device, self.length)
-
-
 def leave_room_for(compiled: jax.stages.Compiled, layout: Layout | None, device: Any) -> None:
     """Drop as many tables as the compiler's figures say that this program needs gone."""
-    limit = _memory_limit(device)
+    limit = memory_limit(device)
     if limit and (memory := compiled.memory_analysis()):
         arrays = memory.argument_size_in_bytes + memory.output_size_in_bytes
         needed = arrays - memory.alias_size_in_bytes + memory.temp_size_in_bytes
@@ -92,7 +70,7 @@ def leave_room_for(compiled: jax.stages.Compiled, layout: Layout | None, device:
         device_memory.drop_tables(down_to=int(limit * _USABLE_MEMORY) - needed + own_table)
 
 
-def _memory_limit(device: Any) -> int | None:
+def memory_limit(device: Any) -> int | None:
     """A CPU states none."""
     return (device.memory_stats() or {}).get("bytes_limit")
 
@@ -103,9 +81,3 @@ def _column(device: Any, rows: int, array: Any) -> Column:
 
 def _nbytes(column: Column) -> int:
     return math.prod(column.stored.shape) * column.dtype.itemsize
-
-
-def _put(placement: Placement, array: Any) -> jax.Array:
-    packed = _column(placement.device, array.shape[0], array).pack(array)
-    # Wait, so that running out of memory shows here and not in some later step.
-    return jax.block_until_ready(jax.device_put(with_types(packed), placement.replicated))

@@ -17,11 +17,9 @@ from tpu_magic.data.table import Batch
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.engine import (
     CompiledPasses,
-    FitScope,
     Logs,
     Phase,
     all_variables,
-    final_logs,
     overrides,
 )
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
@@ -33,9 +31,9 @@ from tpu_magic.upstream import keras_placement
 class TensorFlowEngine:
     """The replicas split a batch where that is exact. Otherwise each computes all of it."""
 
-    def __init__(self, model: keras.Model, scope: FitScope) -> None:
+    def __init__(self, model: keras.Model, strategy: Any) -> None:
         self._model = model
-        self._strategy = scope.strategy
+        self._strategy = strategy
         self._has_trained = False
         self.steps_per_call = model.steps_per_execution
         _move_to_devices(model, self._strategy)
@@ -63,9 +61,6 @@ class TensorFlowEngine:
     def compiled(self) -> CompiledPasses:
         return TensorFlowPasses(self._model, self._strategy, self._splitting)
 
-    def batches(self, feed: Batches) -> Iterator[Batch]:
-        return feed.batches()
-
     def reset_metrics(self, phase: Phase) -> None:
         self._model.reset_metrics()
 
@@ -78,10 +73,6 @@ class TensorFlowEngine:
             with self._on_replicas(phase, batch) as placed:
                 logs = function(iter([placed]))
         return logs
-
-    def result(self, phase: Phase, logs: Logs) -> Logs:
-        # A metric may return its variable, which the next pass changes.
-        return map_leaves(tf.convert_to_tensor, final_logs(self._model, logs))
 
     def prepare_predictions(self, batch: Batch) -> None:
         if not self._model.built and not overrides(self._model, "predict_step"):
