@@ -6,7 +6,7 @@ import pytest
 from support.scans import quick_scan, regression
 
 from tpu_magic.common.activity import Activity, doing
-from tpu_magic.explorer import Explorer, sentences
+from tpu_magic.explorer import Explorer, summary
 from tpu_magic.scanning import stopping
 from tpu_magic.scanning.forecast import Forecast
 
@@ -48,7 +48,7 @@ def test_every_phase_is_named_and_has_a_time_left(monkeypatch):
 
     def listen(explorer, progress):
         note_progress(explorer, progress)
-        said.append((sentences.activity(explorer._board), progress))
+        said.append((summary.activity(explorer._board), progress))
 
     def function(*arguments):
         with doing(Activity.COMPUTING_FEATURES):

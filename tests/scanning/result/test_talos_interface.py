@@ -15,7 +15,7 @@ from talos.utils.recover_best_model import recover_best_model
 
 import tpu_magic
 from tpu_magic import TpuMagicError, TpuMagicWarning
-from tpu_magic.magics.talos_redirect import redirecting_talos
+from tpu_magic.magics.commands import redirecting_talos
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
