@@ -1,3 +1,0 @@
-from tpu_magic.explorer.summary import activity
-
-__all__ = ["activity"]

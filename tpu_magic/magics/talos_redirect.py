@@ -1,3 +1,0 @@
-from tpu_magic.magics.commands import redirecting_talos
-
-__all__ = ["redirecting_talos"]
