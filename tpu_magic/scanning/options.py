@@ -16,16 +16,20 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.data.splits import ScanData, Splits
 from tpu_magic.scanning.result.scan_result import ScanResult, require_switch
-from tpu_magic.search import grid_search
 from tpu_magic.search.folds import Folds
-from tpu_magic.search.grid_search import GridSearch
 from tpu_magic.search.halving import Halving
 from tpu_magic.search.limits import MOST_TRIALS, Limits, too_many_trials
 from tpu_magic.search.objective import Objective
 from tpu_magic.search.plan import ResumePlan, starting_points, wishes_from, wishes_of
 from tpu_magic.search.seams import Pruner, Sampler, Searcher
 from tpu_magic.search.space import Branch, Point, Space
-from tpu_magic.search.talos_adapter import Reduction, unpack_space
+from tpu_magic.search.talos_adapter import (
+    GridSearch,
+    Reduction,
+    check_grid,
+    plan_grid,
+    unpack_space,
+)
 from tpu_magic.storage import RunWriter, StoredRun, experiment_folder
 
 _MOST_REPEATS = 1000
@@ -91,7 +95,7 @@ class Options:
         self.experiment = experiment_folder(self.directory, self.experiment_name)
         # A Talos `ParamSpace` has chosen its points already.
         params, self.points, own_time_limit = unpack_space(self.params)
-        self.limits = Limits.asked(
+        self.limits = Limits(
             fraction=self.fraction_limit,
             rounds=self.round_limit,
             method=self.random_method,
@@ -157,7 +161,7 @@ class Options:
                 what = "`reduction_method`" if self.points is None else "A `ParamSpace`"
                 raise TpuMagicError(f"{what} works only on a grid. Remove it, or remove `search`.")
         elif self.points is None and not self.sampler:
-            grid_search.check_grid(self.space, limits)
+            check_grid(self.space, limits)
         if self.prune not in (None, "halving"):
             names = ("halving", "median", "hyperband")
             _require_optuna("prune", self.prune, "prune", names, "pruner")
@@ -219,10 +223,7 @@ class Options:
 
             seed = writer.run.header.seed
             return OptunaSearch(self.search, space, limits, self.objective.ranking, taken, seed)
-        if self.points is None:
-            plan = grid_search.plan_grid(space, limits, writer)
-        else:
-            plan = grid_search.plan_of_points(space, self.points)
+        plan = plan_grid(space, limits, writer) if self.points is None else list(self.points)
         if self.prune == "halving":  # A sorted grid can put all the good settings last.
             random.Random(writer.run.header.seed).shuffle(plan)
         is_sample = limits.sample is not None or self.points is not None

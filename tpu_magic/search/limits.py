@@ -4,7 +4,6 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from numbers import Integral, Real
 from typing import Any
@@ -20,27 +19,21 @@ MOST_TRIALS = 100_000
 _TALOS_TIME = "%Y-%m-%d %H:%M"
 
 
-@dataclass(frozen=True)
 class Limits:
     """Talos's limits, checked."""
 
-    # As in Talos, a float is a share of the grid and an int is a number of trials.
-    sample: float | int | None = None
-    random_method: str = "uniform_mersenne"
-    allows: Callable[[dict[str, Any]], bool] | None = None
-    deadline: float | None = None
-    target: tuple[str, float, bool] | None = None
-
-    @classmethod
-    def asked(
-        cls, *, fraction: Any, rounds: Any, method: str, boolean: Any, time: Any, target: Any
-    ) -> "Limits":
+    def __init__(
+        self, *, fraction: Any, rounds: Any, method: str, boolean: Any, time: Any, target: Any
+    ) -> None:
         if boolean is not None and not callable(boolean):
             raise TpuMagicError(
                 f"`boolean_limit` is {boolean!r}. Pass a function of the parameters, such as "
                 "`lambda p: p['units'] * p['layers'] < 500`."
             )
-        return cls(_sample(fraction, rounds), method, boolean, _deadline(time), _target(target))
+        # As in Talos, a float is a share of the grid and an int is a number of trials.
+        self.sample, self.random_method = _sample(fraction, rounds), method
+        self.allows: Callable[[dict[str, Any]], bool] | None = boolean
+        self.deadline, self.target = _deadline(time), _target(target)
 
     def is_open_ended(self, grid_size: int | None) -> bool:
         """Whether only the clock ends a sampler's search."""
