@@ -51,7 +51,7 @@ class Features:
         self._fixed = Key(cut.front.computation.key, _digest(captured), settings())
         layout = Layout.of(shapes_of(front.inputs.batch), placement.device)
         program = Program(front, layout, 1, rows / self.shapes[0].shape[0], collects=True)
-        own = replace(step, constants=Constants(captured, step.constants.literals[:0]), metrics=[])
+        own = replace(step, constants=Constants(captured, np.zeros(0, np.float32)), metrics=[])
         self.plan = Plan(program, own, cut.front, placement)
 
     @property
@@ -101,20 +101,14 @@ def explain_random_front(model: Any, step: Step, frozen: Places) -> None:
     if not ids:
         return
     kinds = {
-        type(layer)
+        type(layer).__name__
         for layer in all_layers(model)
         for value in vars(layer).values()
         if isinstance(value, keras.random.SeedGenerator) and id(value.state) in ids
     }
-    cures = {
-        "augment the images before `fit`, which gives every epoch the same variants"
-        if ".preprocessing." in kind.__module__
-        else "build the base without dropout, which gives up that regularisation"
-        for kind in kinds
-    }
-    names = listed(sorted({kind.__name__ for kind in kinds})) if kinds else "a layer"
     inform(
-        f"The frozen layers run again in every training step, because of the random numbers of "
-        f"{names} before or among them. To run them once a row, "
-        f"{', and '.join(sorted(cures)) or 'draw none there'}. Scores will then differ."
+        "The frozen layers run again in every training step, because of the random numbers of "
+        f"{listed(sorted(kinds)) if kinds else 'a layer'} before or among them. To run them once "
+        "a row, augment the images before `fit` and build the base without dropout. That "
+        "regularises less, so scores will differ."
     )

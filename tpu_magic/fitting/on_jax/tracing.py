@@ -88,7 +88,8 @@ class Computation:
     @cached_property
     def shapes(self) -> tuple[Constants, Inputs]:
         """The shapes and types of its arguments."""
-        literals = jax.ShapeDtypeStruct((len(self.literals),), jax.dtypes.canonicalize_dtype(float))
+        is_wide = any(each.aval.dtype == np.float64 for each in self.literals)
+        literals = jax.ShapeDtypeStruct((len(self.literals),), "float64" if is_wide else "float32")
         return Constants(shapes_of(self.captured), literals), shapes_of(self.inputs)
 
     @cached_property
@@ -153,7 +154,7 @@ def _lifted(closed: Any, inputs: Inputs, results: Results) -> tuple[Computation,
     # Copies, because the user may change a captured array while the cache still holds the step.
     pairs = zip(closed.consts, source.constvars, strict=True)
     captured = [np.array(c, v.aval.dtype) if isinstance(c, np.ndarray) else c for c, v in pairs]
-    return computation, Constants(captured, np.array(floats, jax.dtypes.canonicalize_dtype(float)))
+    return computation, Constants(captured, np.array(floats, computation.shapes[0].literals.dtype))
 
 
 def computation_of(
@@ -221,10 +222,8 @@ def _size(eqn: Any) -> int:
 
 
 def _is_liftable(atom: Any) -> bool:
-    aval = atom.aval
-    if not isinstance(atom, core.Literal) or aval.shape:
-        return False
-    if not jax.dtypes.issubdtype(aval.dtype, np.floating):
+    is_number = isinstance(atom, core.Literal) and not atom.aval.shape
+    if not (is_number and jax.dtypes.issubdtype(atom.aval.dtype, np.floating)):
         return False
     # The compiler simplifies around these, and nobody tunes them.
     return math.isfinite(value := float(atom.val)) and abs(value) not in (0.0, 1.0)
