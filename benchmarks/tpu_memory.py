@@ -22,21 +22,23 @@ def main():
     require_variables()
     from support.tpu_programs import TABLES, blank_table, fit_programs, on_tpu, reader_of
 
-    from tpu_magic.fitting.on_jax import columns
+    from tpu_magic.fitting.on_jax import layout
     from tpu_magic.fitting.on_jax.compiler import compiler
+    from tpu_magic.fitting.on_jax.programs import bytes_of
 
     print("| Table | Its size, MB | Stored | On the chip, MB | Temporaries, MB | In all, times |")
     print("|---|---:|---|---:|---:|---:|")
     for shape, dtype in TABLES:
         table = blank_table(shape, dtype)
-        for name, threshold in ("as it is", math.inf), ("packed", columns.PACK_ABOVE_BYTES):
-            with on_tpu("v5e-1") as chip, mock.patch.object(columns, "PACK_ABOVE_BYTES", threshold):
+        size = bytes_of(table.arrays)
+        for name, threshold in ("as it is", math.inf), ("packed", layout.PACK_ABOVE_BYTES):
+            with on_tpu("v5e-1") as chip, mock.patch.object(layout, "PACK_ABOVE_BYTES", threshold):
                 program = fit_programs(reader_of(shape, dtype), chip, BATCH_SIZE, table)[0]
                 memory = compiler().compiled(program, chip).memory_analysis()
             held, temporary = memory.argument_size_in_bytes, memory.temp_size_in_bytes
             print(
-                f"| {shape} {dtype} | {table.nbytes / 1e6:,.0f} | {name} | {held / 1e6:,.0f} "
-                f"| {temporary / 1e6:,.0f} | {(held + temporary) / table.nbytes:.2f} |",
+                f"| {shape} {dtype} | {size / 1e6:,.0f} | {name} | {held / 1e6:,.0f} "
+                f"| {temporary / 1e6:,.0f} | {(held + temporary) / size:.2f} |",
                 flush=True,
             )
 

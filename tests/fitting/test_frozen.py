@@ -107,6 +107,23 @@ def test_what_mixes_rows_ends_the_front(mixing, rows):
 
 
 @pytest.mark.once
+def test_a_base_that_must_know_the_batch_size_runs_in_each_step(rows):
+    def run():
+        scaling = layers.Lambda(lambda h: h * (3 / len(h)), output_shape=lambda shape: shape)
+        return train(head_on(base_of(scaling)), validation_data=None)
+
+    as_in_keras(run)
+    assert rows == []
+
+
+@pytest.mark.once
+def test_an_untested_jax_keeps_the_front(rows, monkeypatch):
+    monkeypatch.setattr("jax.__version__", "0.99.0")
+    as_in_keras(lambda: train(head_on(base_of(), layers.Dense(5))))
+    assert rows == [(20, [(16,)]), (8, [(16,)])]
+
+
+@pytest.mark.once
 def test_a_callback_may_change_a_frozen_weight_or_the_data(rows):
     def run():
         base, x = base_of(), X[:16].copy()

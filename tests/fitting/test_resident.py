@@ -29,7 +29,7 @@ class Device:
 
         self.puts, self._monkeypatch = [], monkeypatch
         monkeypatch.setattr(resident_rows, "_put", self.put)
-        monkeypatch.setattr("tpu_magic.fitting.on_jax.resident.column_for", Unpadded)
+        monkeypatch.setattr("tpu_magic.fitting.on_jax.layout.column_for", Unpadded)
 
     def put(self, placement, array):
         self.puts.append(array.shape)
@@ -201,14 +201,14 @@ def test_folds_train_as_their_copies_do_from_one_table():
 def test_rows_come_out_of_a_tpus_layout_bit_for_bit(shape, dtype, monkeypatch):
     import jax
 
-    from tpu_magic.fitting.on_jax import columns
+    from tpu_magic.fitting.on_jax import layout
 
-    monkeypatch.setattr(columns, "PACK_ABOVE_BYTES", 0)
+    monkeypatch.setattr(layout, "PACK_ABOVE_BYTES", 0)
     random = np.random.default_rng(0)
     array = random.normal(0, 100, shape).round().astype("int64").astype(dtype)
     if dtype == "float32":
         array[0, :3] = np.nan, -0.0, -np.inf
-    column = columns.column_for(shape, array.dtype, on_tpu=True)
+    column = layout.column_for(shape, array.dtype, on_tpu=True)
     assert column.stored.shape[-1] % 128 == 0
     rows = np.stack([random.permutation(len(array)) for _ in range(2)]).astype("int32")
     batches = jax.jit(jax.vmap(column.gather, (None, 0)))(column.pack(array), rows)

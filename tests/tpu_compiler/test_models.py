@@ -16,6 +16,7 @@ from support.tpu_programs import (
 
 from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.predicting import prediction_for
+from tpu_magic.fitting.on_jax.programs import bytes_of
 from tpu_magic.fitting.on_jax.widths import Widths
 
 pytestmark = pytest.mark.filterwarnings("ignore:Flash attention is turned off")
@@ -63,7 +64,8 @@ def test_trials_together_fit_and_exchange_nothing(body, tpu, width):
         assert widths.most >= width
         compiled = widths.request(program, width).result()
     assert collectives(compiled) == []
-    assert compiled.memory_analysis().temp_size_in_bytes < rows.nbytes  # No copy for each trial.
+    # No copy for each trial.
+    assert compiled.memory_analysis().temp_size_in_bytes < bytes_of(rows.arrays)
 
 
 def test_without_the_scope_keras_attention_does_not_compile_for_eight_chips(monkeypatch):

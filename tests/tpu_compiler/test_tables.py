@@ -6,14 +6,15 @@ import pytest
 from support.tpu_programs import TABLES, blank_table, fit_programs, on_tpu, reader_of
 
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.on_jax import resident
-from tpu_magic.fitting.on_jax.compiler import compiler
+from tpu_magic.fitting.on_jax.compiler import compiler, leave_room_for
+from tpu_magic.fitting.on_jax.layout import Layout
+from tpu_magic.fitting.on_jax.programs import bytes_of
 
 
 def check(memory, layout, table):
     assert memory.argument_size_in_bytes == pytest.approx(layout.nbytes, rel=0.01)
-    assert table.nbytes <= layout.nbytes <= 1.13 * table.nbytes
-    assert memory.temp_size_in_bytes < 0.05 * table.nbytes
+    assert bytes_of(table.arrays) <= layout.nbytes <= 1.13 * bytes_of(table.arrays)
+    assert memory.temp_size_in_bytes < 0.05 * bytes_of(table.arrays)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_training_on_a_large_table(table, tpu):
 def test_gathering_from_rows_of_other_widths(row, dtype, batch_size):
     table = blank_table((2**28 // np.prod(row).item(), *row), dtype)
     with on_tpu("v5e-1") as placement:
-        layout = resident.Layout.of(table.arrays, placement.device)
+        layout = Layout.of(table.arrays, placement.device)
         rows = jax.ShapeDtypeStruct((batch_size,), "int32")
         gather = jax.jit(layout.gather, in_shardings=placement.replicated)
         check(gather.lower(layout.stored(), rows).compile().memory_analysis(), layout, table)
@@ -62,7 +63,7 @@ def test_tables_make_way_for_a_program_that_needs_their_memory():
 
     with on_tpu("v5e-1") as placement:
         older, newer = (device_memory.keep(name, name, 3 * 10**9) for name in "ab")
-        resident.leave_room_for(program(3), None, placement.device)
+        leave_room_for(program(3), 0, placement)
         assert (older.arrays, newer.arrays) == ("a", "b")
-        resident.leave_room_for(program(5), None, placement.device)
+        leave_room_for(program(5), 0, placement)
         assert (older.arrays, newer.arrays) == (None, "b")

@@ -124,7 +124,3 @@ def cut_into_batches(order: NDArray[np.int32], batch_size: int) -> list[Block]:
     full = len(order) - len(order) % batch_size
     blocks = [order[:full].reshape(-1, batch_size), order[None, full:]]
     return [block for block in blocks if block.size]
-
-
-def round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

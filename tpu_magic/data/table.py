@@ -62,11 +62,6 @@ class Table:
         for name, nest in zip(self.names, self.arrays, strict=False):
             yield from named_leaves(nest, name)
 
-    @property
-    def nbytes(self) -> int:
-        """The size on a device."""
-        return sum(math.prod(a.shape) * device_dtype(a.dtype).itemsize for a in leaves(self.arrays))
-
     def take(self, rows: NDArray[np.integer] | slice) -> Batch:
         """A batch of the given rows, in the device's types."""
         taken = (for_device(array[rows], name) for name, array in self.named_arrays())

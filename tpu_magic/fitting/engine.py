@@ -15,8 +15,6 @@ Phase = Literal["train", "test"]
 Logs = dict[str, Any]
 Progress = Callable[[int, Logs], None]  # Told the last finished step, and its logs.
 
-MAX_BYTES_IN_A_CALL = 32 << 20  # Of the batches that `predict` sends, and their outputs.
-
 
 class Untraceable(Exception):
     """The fast path could not trace a step that Keras itself may well run."""

@@ -20,11 +20,11 @@ from tpu_magic.fitting.on_jax.features import (
     explain_random_front,
     table_of,
 )
+from tpu_magic.fitting.on_jax.layout import Layout
 from tpu_magic.fitting.on_jax.on_cpu import is_cpu, runs_in_a_loop
 from tpu_magic.fitting.on_jax.padding import padded, replayed
 from tpu_magic.fitting.on_jax.programs import Program, bytes_of
 from tpu_magic.fitting.on_jax.requests import Call, Plan, Request, TablesDropped, executor_type
-from tpu_magic.fitting.on_jax.resident import Layout
 from tpu_magic.fitting.on_jax.resident_rows import ResidentRows
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.steps import Step, Tracer, Traces

@@ -12,13 +12,15 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from tpu_magic.common.activity import Activity, doing
 from tpu_magic.common.process import cache, process_state
+from tpu_magic.fitting.device_memory import drop_tables
 from tpu_magic.fitting.on_jax.on_cpu import compiler_options
 from tpu_magic.fitting.on_jax.programs import Lanes, Program
-from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.upstream.jax_internals import compile_with, not_written_to_disk
 
 _BYTES_FOR_A_THREAD = 512 << 20  # Of the host's free memory.
+# The rest is for what no program's figures show: other models, code, and gaps between arrays.
+_USABLE_MEMORY = 0.9
 MAX_BYTES, MAX_FILES = 512 << 20, 4096  # On disk.
 # JAX's default of one second would leave most programs of a small model off the disk.
 _MIN_COMPILE_SECONDS = 0.05
@@ -61,7 +63,7 @@ class Compiler:
         future = self.request(program, placement)
         with nullcontext() if future.done() else doing(Activity.COMPILING):
             compiled = future.result()
-        leave_room_for(compiled, program.layout, placement.device)
+        leave_room_for(compiled, program.layout.nbytes, placement)
         return compiled
 
 
@@ -71,6 +73,14 @@ def compiler() -> Compiler:
         fitting = psutil.virtual_memory().available // _BYTES_FOR_A_THREAD
         state["compiler"] = Compiler(max(1, min(_cores(), fitting)))
     return state["compiler"]
+
+
+def leave_room_for(compiled: jax.stages.Compiled, own_table: int, placement: Placement) -> None:
+    """Drop as many tables as the compiler's figures say that this program needs gone."""
+    if (limit := placement.memory_limit) and (memory := compiled.memory_analysis()):
+        arrays = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        needed = arrays - memory.alias_size_in_bytes + memory.temp_size_in_bytes
+        drop_tables(down_to=int(limit * _USABLE_MEMORY) - needed + own_table)
 
 
 def _cores() -> int:

@@ -9,18 +9,30 @@ import keras
 import numpy as np
 
 from tpu_magic.common.errors import UnsoundScan
+from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
+from tpu_magic.common.words import listed
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables
-from tpu_magic.fitting.on_jax.augmentation import compiled_if_exact
+from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.compiled import JaxPasses
 from tpu_magic.fitting.on_jax.frozen import take_back, unshare
-from tpu_magic.fitting.on_jax.predicting import prediction_for, predictions
+from tpu_magic.fitting.on_jax.predicting import predictions
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.upstream.keras_placement import set_layout
 from tpu_magic.upstream.keras_trainer import all_layers
+
+# These say that they cannot be compiled because TensorFlow cannot. JAX can, and draws the same
+# random numbers. Not RandomCrop, which slices at a random place.
+_COMPILABLE = (
+    keras.layers.RandomPerspective,
+    keras.layers.RandomRotation,
+    keras.layers.RandomShear,
+    keras.layers.RandomTranslation,
+    keras.layers.RandomZoom,
+)
 
 
 class JaxEngine:
@@ -43,7 +55,8 @@ class JaxEngine:
     def session(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(unshare, self._model)
-            stack.enter_context(compiled_if_exact(self._model, all_variables(self._model)))
+            if _turn_compiling_on(self._model):
+                stack.callback(setattr, self._model, "jit_compile", False)
             if self.steps_per_call > 1:
                 # Keras's functions for several steps want input that differs by version.
                 stack.enter_context(patched(self._model, "steps_per_execution", 1))
@@ -87,10 +100,7 @@ class JaxEngine:
         self._variables["predict"] = Variables.of(self._model, "predict")
 
     def compiled_predictions(self, feed: Batches) -> Iterator[Any] | None:
-        if self.obstacle(feed):
-            return None
-        prediction_for(self._model, self._placement, feed.sample(), 1)  # May raise `Untraceable`.
-        return predictions(self._model, self._placement, feed)
+        return None if self.obstacle(feed) else predictions(self._model, self._placement, feed)
 
     def predict(self, batch: Batch) -> Any:
         variables = self._variables["predict"]
@@ -121,3 +131,38 @@ class JaxEngine:
             if variable.value.devices() != everywhere.device_set:
                 set_layout(variable, everywhere)
                 variable.assign(np.asarray(variable.value))
+
+
+def _turn_compiling_on(model: Any) -> bool:
+    """One augmentation layer can make Keras run every operation of every step as a call of its own.
+
+    Returns whether `jit_compile` has been set in spite of that. If it cannot be, a notice says why.
+    """
+    layers = [] if model.jit_compile or model.run_eagerly else all_layers(model)
+    blocking = [layer for layer in layers if not layer.supports_jit]
+    if not blocking:
+        return False
+    # Python code runs in each uncompiled step, and only once in a compiled one.
+    if (
+        not all(type(layer) in _COMPILABLE for layer in blocking)
+        or any(isinstance(layer, keras.layers.AugMix) for layer in layers)  # It draws in Python.
+        or model_key(model, all_variables(model)) is None  # There is code that is not Keras's.
+    ):
+        notify(_why_slow(blocking))
+        return False
+    with ExitStack() as stack:  # Only for the setter's check: other models may share the layers.
+        for layer in blocking:
+            stack.enter_context(patched(layer, "supports_jit", True))
+        model.jit_compile = True
+    return True
+
+
+def _why_slow(blocking: list[Any]) -> str:
+    names = listed(sorted({type(layer).__name__ for layer in blocking}))
+    cure = "Take that out of the model, and apply it to the data instead."
+    if all(type(layer) in _COMPILABLE for layer in blocking):
+        cure = (
+            "If your own layers, loss and metrics use only `keras.ops` and `keras.random`, set "
+            f"`supports_jit = True` on each {names} layer before `compile()`."
+        )
+    return f"Keras does not compile a model with {names}, so it runs many times slower. {cure}"

@@ -17,9 +17,9 @@ import numpy as np
 from cachetools import LRUCache
 
 from tpu_magic.fitting.engine import Logs
+from tpu_magic.fitting.on_jax.compiler import leave_room_for
 from tpu_magic.fitting.on_jax.programs import bytes_of
 from tpu_magic.fitting.on_jax.requests import Work
-from tpu_magic.fitting.on_jax.resident import leave_room_for
 from tpu_magic.fitting.on_jax.state import Placement, with_types
 from tpu_magic.fitting.on_jax.tracing import Key
 from tpu_magic.fitting.on_jax.widths import Widths, device_budget
@@ -223,7 +223,7 @@ class GroupPass:
                     waiting[lane].popleft()
             if program.key not in ready:
                 compiled = self._widths.request(program, width).result()
-                leave_room_for(compiled, program.layout, placement.device)
+                leave_room_for(compiled, program.layout.nbytes, placement)
                 ready[program.key] = compiled, placement.put_everywhere(first.frozen)
             compiled, frozen = ready[program.key]
             constants = {lane: call.plan.constants for lane, call in due.items()}

@@ -13,18 +13,18 @@ import numpy as np
 
 from tpu_magic.data.batches import MAX_STEPS_IN_A_CALL, Batches, Block
 from tpu_magic.data.table import Batch, Table
-from tpu_magic.fitting.engine import MAX_BYTES_IN_A_CALL
 from tpu_magic.fitting.on_jax.cutting import changed, without
+from tpu_magic.fitting.on_jax.layout import Layout
 from tpu_magic.fitting.on_jax.on_cpu import runs_in_a_loop
 from tpu_magic.fitting.on_jax.programs import Program, bytes_of, settings
 from tpu_magic.fitting.on_jax.requests import Plan
-from tpu_magic.fitting.on_jax.resident import Layout
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.steps import Tracer, Traces
 from tpu_magic.fitting.on_jax.tracing import Key, shapes_of
 
 # Few, so that inputs of different lengths share programs.
 _STRIDES = (1, 16, MAX_STEPS_IN_A_CALL)
+_MAX_BYTES_IN_A_CALL = 32 << 20  # Of the batches and their outputs.
 
 # As in Keras, a model's traces last until its `predict_function` is replaced.
 _traces: WeakKeyDictionary[Any, dict[Key, Traces]] = WeakKeyDictionary()
@@ -32,6 +32,7 @@ _traces: WeakKeyDictionary[Any, dict[Key, Traces]] = WeakKeyDictionary()
 
 def predictions(model: Any, placement: Placement, feed: Batches) -> Iterator[Any]:
     """The NumPy outputs of each batch, computed ahead of their turn. The model must be built."""
+    prediction_for(model, placement, feed.sample(), 1)  # `Untraceable` must cost no batch.
     plans: dict[tuple[Layout, int], Plan] = {}
 
     def plan_for(table: Table, block: Block) -> Plan:
@@ -58,7 +59,7 @@ def prediction_for(
     if runs_in_a_loop(part.computation, device):
         enough = next((stride for stride in _STRIDES if stride >= at_once), _STRIDES[-1])
         nbytes = bytes_of((batch, shapes_of(part.computation.results.logs)))
-        stride = max(1, min(enough, MAX_BYTES_IN_A_CALL // max(1, nbytes)))
+        stride = max(1, min(enough, _MAX_BYTES_IN_A_CALL // max(1, nbytes)))
     layout = Layout.of(batch, device, stride * size)
     program = Program(part.computation, layout, stride, steps, collects=True)
     return Plan(program, step, part, placement)

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
 from tpu_magic.common.process import cache
-from tpu_magic.fitting.on_jax.resident import Layout
+from tpu_magic.fitting.on_jax.layout import Layout
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.tracing import Computation, Inputs, Key, shapes_of
 

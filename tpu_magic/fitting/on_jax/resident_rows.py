@@ -25,7 +25,7 @@ from tpu_magic.data.subsets import Origin, origins
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.on_jax import on_cpu
 from tpu_magic.fitting.on_jax.features import Features
-from tpu_magic.fitting.on_jax.resident import Layout, memory_limit
+from tpu_magic.fitting.on_jax.layout import Layout
 from tpu_magic.fitting.on_jax.state import Placement, with_types
 
 
@@ -45,8 +45,7 @@ class ResidentRows:
         x, *others = feed.table.arrays
         self._arrays, self._inputs = jax.tree.leaves(feed.table.arrays), len(jax.tree.leaves(x))
         self._like = (features.shapes if features else x, *others)
-        limit = memory_limit(placement.device)
-        self._budget = limit // 2 if limit else on_cpu.TABLE_BYTES  # For all tables.
+        self._budget = placement.memory_limit // 2 or on_cpu.TABLE_BYTES  # For all tables.
         self._entry: device_memory.Entry | None = None
         self._rows: NDArray[np.int32] | None = None  # Of the feed, in its source.
         self._place: Hashable = None

@@ -63,6 +63,11 @@ class Placement:
         # Splits an array's first axis among all devices.
         self.divided = NamedSharding(mesh, PartitionSpec(mesh.axis_names)) if mesh else None
 
+    @property
+    def memory_limit(self) -> int:
+        """The bytes of each device. A CPU states none, and gives 0."""
+        return int((self.device.memory_stats() or {}).get("bytes_limit", 0))
+
     def parts(self, size: int) -> list["Placement"]:
         """The devices in runs of `size`, which divides their number."""
         if self.mesh is None:

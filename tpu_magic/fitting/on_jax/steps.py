@@ -18,9 +18,9 @@ from tpu_magic.common.process import cache
 from tpu_magic.fitting.engine import all_variables, final_logs
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.carrying import discovering, traced_step
+from tpu_magic.fitting.on_jax.layout import Layout
 from tpu_magic.fitting.on_jax.padding import ROWS, has_rows, size_unknown
 from tpu_magic.fitting.on_jax.programs import settings
-from tpu_magic.fitting.on_jax.resident import Layout
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.tracing import (
     SAME_LITERALS,

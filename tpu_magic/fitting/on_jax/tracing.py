@@ -222,8 +222,9 @@ def _size(eqn: Any) -> int:
 
 
 def _is_liftable(atom: Any) -> bool:
-    is_number = isinstance(atom, core.Literal) and not atom.aval.shape
-    if not (is_number and jax.dtypes.issubdtype(atom.aval.dtype, np.floating)):
+    aval = atom.aval
+    is_number = isinstance(atom, core.Literal) and not aval.shape
+    if not (is_number and jax.dtypes.issubdtype(aval.dtype, np.floating)):
         return False
     # The compiler simplifies around these, and nobody tunes them.
     return math.isfinite(value := float(atom.val)) and abs(value) not in (0.0, 1.0)

@@ -40,8 +40,7 @@ def obstacle(program: Program) -> str | None:
 
 def device_budget(placement: Placement) -> int:
     """The bytes of each device that one group, or the models that wait, may take."""
-    memory = placement.device.memory_stats() or {}
-    return int(memory.get("bytes_limit", 0)) // 8 or on_cpu.GROUP_BYTES
+    return placement.memory_limit // 8 or on_cpu.GROUP_BYTES
 
 
 class Widths:

@@ -1,4 +1,4 @@
-"""How one array of a resident table is stored, and how a program reads rows from it.
+"""How a table is stored on the devices, and how a program reads rows from it.
 
 A TPU holds arrays in tiles that are 128 elements wide. Given an array in its natural shape, the
 compiler pads it, and each call of a program first copies all of it into an order that can be
@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_magic.data.arrays import slabs
-from tpu_magic.data.batches import round_up
-from tpu_magic.data.device_types import for_device
+from tpu_magic.data.device_types import device_dtype, for_device
+from tpu_magic.data.table import Batch
 
 # Below this, copying the array once in a call is cheaper than unpacking rows in each step.
 PACK_ABOVE_BYTES = 4 << 20
@@ -28,8 +28,8 @@ _WIDE_LINE = 8 * _TILE
 
 
 @dataclass(frozen=True)
-class Plain:
-    """The array as it is, and then blank rows up to `shape`."""
+class Column:
+    """One array as it is, and then blank rows up to `shape`."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -48,25 +48,20 @@ class Plain:
         return packed
 
     def gather(self, stored: jax.Array, rows: jax.Array) -> jax.Array:
-        return _lines(stored, rows)
+        return stored.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 @dataclass(frozen=True)
-class Packed:
+class Packed(Column):
     """The bits of `per_line` rows in each line. Rows of 10 values go 12 to a line of 128."""
 
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
     per_line: int
 
     @property
     def stored(self) -> jax.ShapeDtypeStruct:
         lines, used = -(-self.shape[0] // self.per_line), self.per_line * self._width
-        line = (
-            (round_up(used, _TILE) // _LANES, _LANES)
-            if used > _WIDE_LINE
-            else (round_up(used, _LANES),)
-        )
+        is_wide = used > _WIDE_LINE
+        line = (_round_up(used, _TILE) // _LANES, _LANES) if is_wide else (_round_up(used, _LANES),)
         return jax.ShapeDtypeStruct((lines, *line), np.dtype(f"u{self.dtype.itemsize}"))
 
     def pack(self, array: Any) -> np.ndarray:
@@ -80,7 +75,7 @@ class Packed:
         return packed
 
     def gather(self, stored: jax.Array, rows: jax.Array) -> jax.Array:
-        places = self._places(_lines(stored, rows // self.per_line))
+        places = self._places(super().gather(stored, rows // self.per_line))
         wanted = jnp.arange(self.per_line) == (rows % self.per_line)[:, None]
         bits = jnp.where(wanted[:, :, None], places, 0).max(axis=1)
         values = bits != 0 if self.dtype == bool else jax.lax.bitcast_convert_type(bits, self.dtype)
@@ -96,7 +91,50 @@ class Packed:
         return used.reshape(len(lines), self.per_line, self._width)
 
 
-Column = Plain | Packed
+@dataclass(frozen=True)
+class Layout:
+    """How a table is stored. It holds no data, and is part of a program's key."""
+
+    structure: Any
+    columns: tuple[Column, ...]
+
+    @classmethod
+    def of(cls, batch: Batch, device: Any, rows: int | None = None) -> "Layout":
+        """For a table on `device` with the shapes and types of `batch`, or with that many rows."""
+        arrays, structure = jax.tree.flatten(batch)
+        shapes = [((rows or a.shape[0], *a.shape[1:]), device_dtype(a.dtype)) for a in arrays]
+        return cls(structure, tuple(column_for(*each, device.platform == "tpu") for each in shapes))
+
+    @property
+    def rows(self) -> int:
+        return self.columns[0].shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(each.stored.shape) * each.dtype.itemsize for each in self.columns)
+
+    def stored(self) -> Any:
+        """The shapes and types of the arrays on the devices."""
+        return jax.tree.unflatten(self.structure, [column.stored for column in self.columns])
+
+    def with_x(self, x: Any, device: Any) -> "Layout":
+        """With arrays like these in place of its inputs."""
+        return Layout.of((x, *self.batch(1)[1:]), device, self.rows)
+
+    def pack(self, arrays: Batch) -> Any:
+        """A table of at most its rows, on the host as the devices store it."""
+        pairs = zip(self.columns, jax.tree.leaves(arrays), strict=True)
+        return jax.tree.unflatten(self.structure, [column.pack(array) for column, array in pairs])
+
+    def batch(self, size: Any) -> Batch:
+        """The shapes and types of a batch of that many rows, which may be a symbol."""
+        shapes = (jax.ShapeDtypeStruct((size, *c.shape[1:]), c.dtype) for c in self.columns)
+        return jax.tree.unflatten(self.structure, shapes)
+
+    def gather(self, arrays: Any, rows: jax.Array) -> Batch:
+        """Inside a program, the batch with these row numbers. It must work under `vmap`."""
+        pairs = zip(self.columns, jax.tree.leaves(arrays), strict=True)
+        return jax.tree.unflatten(self.structure, [c.gather(array, rows) for c, array in pairs])
 
 
 def column_for(shape: tuple[int, ...], dtype: np.dtype[Any], on_tpu: bool) -> Column:
@@ -104,17 +142,17 @@ def column_for(shape: tuple[int, ...], dtype: np.dtype[Any], on_tpu: bool) -> Co
     # Folds and samples differ by a few rows, and would each need a program for their length.
     rounded = 1 << (shape[0] - 1).bit_length()
     if rounded * width * dtype.itemsize <= PACK_ABOVE_BYTES:
-        return Plain((rounded, *shape[1:]), dtype)
+        return Column((rounded, *shape[1:]), dtype)
     large = shape[0] * width * dtype.itemsize > PACK_ABOVE_BYTES
     # A TPU has no 64-bit words, and gathers from a vector in place.
     if not (on_tpu and large) or dtype.itemsize > 4 or len(shape) == 1:
-        return Plain(shape, dtype)
+        return Column(shape, dtype)
     # A step reads whole lines, so take the fewest rows that leave little padding.
     per_line = max(1, _LANES // width)
-    while round_up(per_line * width, _LANES) > per_line * width * (1 + _MAX_PADDING):
+    while _round_up(per_line * width, _LANES) > per_line * width * (1 + _MAX_PADDING):
         per_line += 1
     return Packed(shape, dtype, per_line)
 
 
-def _lines(stored: jax.Array, numbers: jax.Array) -> jax.Array:
-    return stored.at[numbers].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
