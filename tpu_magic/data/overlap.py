@@ -4,21 +4,86 @@ In windows, a column repeats what another column held a row earlier. That holds 
 layout, and a sample of the rows shows it.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
-from tpu_magic.data.columns import Columns, Numbers
+from tpu_magic.data.arrays import is_float, is_sparse, leaves
 from tpu_magic.data.row_hashes import row_hashes
+from tpu_magic.data.subsets import origins, rows_from
 
-_View = Callable[[Columns, Numbers], Numbers]
+Numbers = NDArray[Any]
+_WIDEST = 1 << 18  # Of a longer row, such as a video, only the beginning is read.
+
+_View = Callable[["Columns", Numbers], Numbers]
 _SAMPLED_VALUES, _COMPARED_VALUES = 1 << 20, 1 << 24
 _FEWEST_ROWS, _MOST_ROWS = 64, 1024
 _LONGEST_CYCLE = 64  # A longer one has too few turns in a sample to count.
 _PROBES = 32
+_COMPARED_ROWS = 128
+
+
+class Columns:
+    """Any table, or nest of tables, read as columns of numbers, a few rows at a time.
+
+    Text, dates and sparse matrices are left out, and a missing value reads as 0.
+    """
+
+    def __init__(self, nest: Any) -> None:
+        self.parts = [part for part in map(_numeric, leaves(nest)) if part is not None]
+        self.rows = len(self.parts[0]) if self.parts else 0
+        self.width = sum(math.prod(part.shape[1:]) for part in self.parts)
+
+    def values(self, rows: Numbers) -> Numbers:
+        return _side_by_side([_read(part, rows) for part in self.parts])
+
+    def rises_to_next_row(self, rows: Numbers) -> Numbers:
+        """What no scaling of a column changes."""
+        return rises(self.values(rows), self.values(np.minimum(rows + 1, self.rows - 1)))
+
+    def rises_within_row(self, rows: Numbers) -> Numbers:
+        """What no scaling of a row changes."""
+        blocks = [_read(part, rows) for part in self.parts]
+        return _side_by_side([rises(block[:, :-1], block[:, 1:]) for block in blocks])
+
+
+def rises(before: Numbers, after: Numbers) -> Numbers:
+    """1 for up, -1 for down, and 0 for neither."""
+    return (after > before).astype("int8") - (after < before)
+
+
+def _numeric(part: Any) -> Any:
+    if isinstance(part, pd.Series):
+        part = part.to_frame()
+    if isinstance(part, pd.DataFrame):
+        is_number = [dtype.kind in "biuf" for dtype in part.dtypes]
+        return (part if all(is_number) else part.loc[:, is_number]) if any(is_number) else None
+    if is_sparse(part) or not part.size:
+        return None
+    if part.dtype.hasobject:  # As `frame.values` gives for a mix of bool and float columns.
+        return _numeric(pd.DataFrame(part.reshape(len(part), -1)).infer_objects())
+    if part.dtype.kind not in "biu" and not is_float(part.dtype):
+        return None
+    part = np.asarray(part)
+    return part[:, None] if part.ndim == 1 else part[:, : 1 + _WIDEST // part[0, 0].size]
+
+
+def _read(part: Any, rows: Numbers) -> Numbers:
+    is_frame = isinstance(part, pd.DataFrame)
+    with np.errstate(over="ignore"):
+        block = part.iloc[rows].to_numpy("float32", na_value=np.nan) if is_frame else part[rows]
+        block = np.asarray(block, "float32")
+    return np.where(np.isfinite(block), block, 0)
+
+
+def _side_by_side(blocks: list[Numbers]) -> Numbers:
+    return np.hstack([block.reshape(len(block), -1) for block in blocks])
 
 
 @dataclass(frozen=True)
@@ -163,6 +228,32 @@ class _Neighbours:
             if shift and np.array_equal(early[abs(shift) :], late[: -abs(shift)]):
                 return int(other), int(shift)
         return 0, 0
+
+
+def is_shuffled_subset(steps: NDArray[Any]) -> bool:
+    """Whether a column begins with rows that were taken from all over their source.
+
+    It is known by where it rises and falls, so it may have been scaled since.
+    """
+    for origin in origins():
+        for rows in origin.rows, np.sort(origin.rows):  # Sorting leaves the holes.
+            rows = rows[: min(len(steps), _COMPARED_ROWS)]
+            if 2 * np.count_nonzero(np.diff(rows) != 1) > len(rows):
+                taken = _courses(rows_from(origin.source, rows))
+                if taken and not taken.isdisjoint(_courses(steps[: len(rows)])):
+                    return True
+    return False
+
+
+def _courses(table: Any) -> set[bytes]:
+    """The ups and downs of each column that has too many of both to match by chance."""
+    columns = Columns(table)
+    if not columns.width:
+        return set()
+    values = columns.values(np.arange(columns.rows))
+    courses = rises(values[:-1], values[1:]).T
+    is_telling = np.minimum((courses > 0).sum(axis=1), (courses < 0).sum(axis=1)) >= 8
+    return {course.tobytes() for course in courses[is_telling]}
 
 
 def _sample(rows: Numbers, count: int) -> Numbers:

@@ -16,11 +16,8 @@ from numpy.typing import NDArray
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.arrays import as_arrays, is_sparse, slabs
-from tpu_magic.data.columns import Columns, rises
 from tpu_magic.data.device_types import device_dtype, for_device, refuse_wrapping
 from tpu_magic.data.digest import digest_of
-
-_COMPARED_ROWS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +37,7 @@ class Origin:
             return None
         try:
             # The first row turns most candidates down, before a whole frame is converted.
-            first = as_arrays(_take(self.source, self.rows[:1]), "source")
+            first = as_arrays(rows_from(self.source, self.rows[:1]), "source")
             if not _same(first.reshape(1, *row), array[:1]):
                 return None
             source = as_arrays(self.source, "source").reshape(self.source.shape[0], *row)
@@ -61,45 +58,19 @@ _origins: dict[int, Origin] = {}
 
 def take_rows(source: Any, rows: NDArray[np.integer]) -> Any:
     """A copy of the rows of an array, a sparse matrix or a pandas object."""
-    subset = _take(source, rows)
+    subset = rows_from(source, rows)
     if not is_sparse(source):
         _origins[id(subset)] = Origin(source, rows)
         weakref.finalize(subset, _origins.pop, id(subset), None)
     return subset
 
 
-def origins(length: int) -> list[Origin]:
-    """Where an array with that many rows may have been taken from."""
-    return [origin for origin in list(_origins.values()) if len(origin.rows) == length]
+def origins(length: int | None = None) -> list[Origin]:
+    """Where an array with that many rows, or with any number, may have been taken from."""
+    return [origin for origin in list(_origins.values()) if length in (None, len(origin.rows))]
 
 
-def is_shuffled_subset(steps: NDArray[Any]) -> bool:
-    """Whether a column begins with rows that were taken from all over their source.
-
-    It is known by where it rises and falls, so it may have been scaled since.
-    """
-    for origin in list(_origins.values()):
-        for rows in origin.rows, np.sort(origin.rows):  # Sorting leaves the holes.
-            rows = rows[: min(len(steps), _COMPARED_ROWS)]
-            if 2 * np.count_nonzero(np.diff(rows) != 1) > len(rows):
-                taken = _courses(_take(origin.source, rows))
-                if taken and not taken.isdisjoint(_courses(steps[: len(rows)])):
-                    return True
-    return False
-
-
-def _courses(table: Any) -> set[bytes]:
-    """The ups and downs of each column that has too many of both to match by chance."""
-    columns = Columns(table)
-    if not columns.width:
-        return set()
-    values = columns.values(np.arange(columns.rows))
-    courses = rises(values[:-1], values[1:]).T
-    is_telling = np.minimum((courses > 0).sum(axis=1), (courses < 0).sum(axis=1)) >= 8
-    return {course.tobytes() for course in courses[is_telling]}
-
-
-def _take(source: Any, rows: NDArray[np.integer]) -> Any:
+def rows_from(source: Any, rows: NDArray[np.integer]) -> Any:
     return source.iloc[rows] if hasattr(source, "iloc") else source[rows]
 
 

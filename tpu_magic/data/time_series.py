@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
 from tpu_magic.common.errors import TpuMagicError, UnsoundScan
 from tpu_magic.common.words import counted
-from tpu_magic.data.subsets import is_shuffled_subset
+from tpu_magic.data.overlap import is_shuffled_subset
 
 
 @refusing_unknown_options()
