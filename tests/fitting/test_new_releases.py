@@ -45,6 +45,15 @@ def test_models_are_known_without_a_trace_only_on_a_tested_keras(monkeypatch, sa
     assert ["keras 3.99.0" in notice for notice in said()] == [True]
 
 
+def test_a_function_that_is_patched_into_one_of_keras_s_modules_leaves_no_key(monkeypatch):
+    model = classifier()
+    key = model_key(model, all_variables(model))
+    with monkeypatch.context() as patch:
+        patch.setattr(keras.ops, "relu", lambda x: x)
+        assert model_key(model, all_variables(model)) is None
+    assert model_key(model, all_variables(model)) == key is not None
+
+
 def results():
     model = classifier(keras.layers.Dropout(0.5, seed=1))
     history = model.fit(X, Y, 24, 2, 0, validation_data=(X, Y), shuffle=False)

@@ -35,7 +35,7 @@ class Input:
     data: Any
     name: str
     # Of a table that stands for a model's own stream, whose batches and order it keeps.
-    prepared: "Prepared | None" = None
+    batch_size: int | None = None
 
 
 def validation_parts(validation_data: Any) -> tuple[Any, ...]:
@@ -76,13 +76,11 @@ def read_input(scope: FitScope, model: keras.Model, *parts: Any, name: str = "x"
 
 def prepared_validation(model: keras.Model, training: Input, validation_data: Any) -> Input | None:
     """The rows that the model's own `evaluate` would score, where that is known without it."""
-    if training.prepared is None or not is_tf_dataset(validation_data):
+    if training.batch_size is None or not is_tf_dataset(validation_data):
         return None
-    from tpu_magic.fitting.preprocessing import evaluates_as_it_fits
+    from tpu_magic.fitting.preprocessing import rows_to_evaluate
 
-    if not evaluates_as_it_fits(model):
-        return None
-    prepared = training.prepared.preparation.rows(validation_data)
+    prepared = rows_to_evaluate(model, validation_data)
     return prepared and _prepared_input(model, prepared, "validation_data")
 
 
@@ -115,9 +113,8 @@ def training_feed(
     table = source.data
     if class_weight:
         table = Table(with_class_weights(table.arrays, class_weight), table.rows)
-    if source.prepared:
-        batch_size, shuffle = source.prepared.batch_size, False
-    size = _batch_size(batch_size, table.rows, steps)
+    size = source.batch_size or _batch_size(batch_size, table.rows, steps)
+    shuffle = False if source.batch_size else shuffle
     return TableBatches(table, size, steps, epochs, shuffle=shuffle, continues=True)
 
 
@@ -127,8 +124,8 @@ def scoring_feed(
     steps = _step_count(steps_name, steps)
     data = source.data
     if isinstance(data, Table):
-        batch_size = source.prepared.batch_size if source.prepared else batch_size
-        return TableBatches(data, _batch_size(batch_size, data.rows, steps), steps, passes)
+        size = source.batch_size or _batch_size(batch_size, data.rows, steps)
+        return TableBatches(data, size, steps, passes)
     if is_tf_dataset(data):
         from tpu_magic.data.pipelines import with_all_rows
 
@@ -140,7 +137,7 @@ def scoring_feed(
 
 def _prepared_input(model: keras.Model, prepared: "Prepared", name: str) -> Input:
     named = zip((f"prepared {part} of {name}" for part in PARTS), prepared.parts, strict=True)
-    return Input(read_table(model, dict(named)), name, prepared)
+    return Input(read_table(model, dict(named)), name, prepared.batch_size)
 
 
 def _check_stream(stream: Stream, steps_name: str, steps: int | None, passes: int) -> None:

@@ -6,7 +6,6 @@ other: it stays on the devices, and trials share it. Imported only for a tf.data
 """
 
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import keras
@@ -34,33 +33,9 @@ _VOCABULARIES = ("LookupTable", "Sentencepiece")
 Parts = tuple[Any, ...]  # x, y and the sample weights, each a nest of arrays or None.
 
 
-@dataclass(frozen=True)
-class Preparation:
-    """A model's `preprocess_samples`, as it was traced for batches of one layout."""
-
-    key: Hashable  # Equal for functions that give the same results.
-    function: Any
-    layout: Any
-
-    def rows(self, batched: Any, mapped: Any = None) -> "Prepared | None":
-        """The results for a set of batched arrays. `mapped` gives them, if it exists already."""
-        if not _is_batched_arrays(batched) or batched.element_spec != self.layout:
-            return None
-        slices, size = tf_pipelines.input_of(batched), int(tf_pipelines.batch_size(batched))
-        # With the batch size, because a preprocessor may mix the rows of a batch.
-        key = (self.key, _digest(slices.batch(len(slices)).get_single_element()), size)
-        tables = process_state().setdefault("prepared rows", LRUCache(_CACHED_BYTES, _size_of))
-        if key not in tables:
-            if mapped is None:
-                mapped = batched.map(self.function, tf.data.AUTOTUNE)
-            tables[key] = _collected(mapped, len(slices), size)
-        return tables[key] and Prepared(tables[key], size, self)
-
-
 class Prepared(NamedTuple):
     parts: Parts  # In the order of the rows given.
     batch_size: int
-    preparation: Preparation
 
 
 def prepared_rows(model: keras.Model, dataset: Any) -> Prepared | None:
@@ -72,13 +47,23 @@ def prepared_rows(model: keras.Model, dataset: Any) -> Prepared | None:
         return None
     batched = tf_pipelines.input_of(mapped)
     is_own = tf_pipelines.mapped_function(mapped) == model.preprocess_samples
-    preparation = _preparation(model, mapped) if is_own and _is_batched_arrays(batched) else None
-    return preparation.rows(batched, dataset) if preparation else None
+    if not (is_own and _is_batched_arrays(batched)) or not (function := _key_of(model, mapped)):
+        return None
+    slices, size = tf_pipelines.input_of(batched), int(tf_pipelines.batch_size(batched))
+    # With the batch size, because a preprocessor may mix the rows of a batch.
+    key = (function, _digest(slices.batch(len(slices)).get_single_element()), size)
+    tables = process_state().setdefault("prepared rows", LRUCache(_CACHED_BYTES, _size_of))
+    if key not in tables:
+        tables[key] = _collected(dataset, len(slices), size)
+    return tables[key] and Prepared(tables[key], size)
 
 
-def evaluates_as_it_fits(model: keras.Model) -> bool:
-    """Whether its own `evaluate` only maps `preprocess_samples` over the rows, as KerasHub's."""
-    return model.evaluate.__module__.startswith("keras_hub.") and is_tested("keras_hub")
+def rows_to_evaluate(model: keras.Model, dataset: Any) -> Prepared | None:
+    """What KerasHub's `evaluate` would score: it only maps `preprocess_samples` over the set."""
+    is_known = model.evaluate.__module__.startswith("keras_hub.") and is_tested("keras_hub")
+    if not (is_known and _is_batched_arrays(dataset)):
+        return None
+    return prepared_rows(model, dataset.map(model.preprocess_samples, tf.data.AUTOTUNE).prefetch(1))
 
 
 def _is_batched_arrays(dataset: Any) -> bool:
@@ -92,8 +77,11 @@ def _is_dense(dataset: Any) -> bool:
     return all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(dataset.element_spec))
 
 
-def _preparation(model: keras.Model, mapped: Any) -> Preparation | None:
-    """None if it draws random numbers, calls Python, or reads a variable or a file."""
+def _key_of(model: keras.Model, mapped: Any) -> Hashable | None:
+    """Equal for mapped functions that give the same results.
+
+    None for one that draws random numbers, calls Python, or reads a variable or a file.
+    """
     graph, is_stock = tf_pipelines.mapped_graph(mapped), _is_stock(model)
     if not all(is_stock and kind.startswith(_VOCABULARIES) for kind in impure_operations(graph)):
         return None
@@ -102,8 +90,7 @@ def _preparation(model: keras.Model, mapped: Any) -> Preparation | None:
         return None
     layout = tf_pipelines.input_of(mapped).element_spec
     captured = [t.ref() if t.dtype == tf.resource else _digest(t) for t in graph.captured_inputs]
-    key = (graph_digest(graph), *captured, repr((layout, mapped.element_spec)))
-    return Preparation(key, model.preprocess_samples, layout)
+    return graph_digest(graph), *captured, repr((layout, mapped.element_spec))
 
 
 def _is_stock(model: keras.Model) -> bool:
