@@ -21,9 +21,8 @@ from tpu_magic.evaluation.curves import check_refit, stored_script
 from tpu_magic.evaluation.fits import Fits
 from tpu_magic.evaluation.garbage import Garbage
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
-from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
 from tpu_magic.evaluation.isolation.shared_data import SharedData
-from tpu_magic.evaluation.isolation.shared_models import SharedModels
+from tpu_magic.evaluation.isolation.shared_keras import SharedKeras
 from tpu_magic.evaluation.isolation.snapshots import own_copy
 from tpu_magic.evaluation.progress.files import ProgressFolder, ProgressStore
 from tpu_magic.evaluation.progress.saving import Progress, SavingBudget
@@ -45,9 +44,7 @@ class Evaluator:
         self._setup = setup
         self._settings = Settings.current()
         choices = {f"params[{name!r}]": values for name, values in setup.choices.items()}
-        shared = reach(setup.model, choices).objects
-        self.shared_models = SharedModels(shared)
-        self.shared_callbacks = SharedCallbacks(shared)
+        self.shared_keras = SharedKeras(reach(setup.model, choices).objects)
         self._shared_data = SharedData(takes_turns=setup.together in ("auto", 1))
         self._budget = SavingBudget()
         self._garbage = Garbage()
@@ -88,8 +85,8 @@ class Evaluator:
             stack.enter_context(seeded(evaluation.seed))
             if setup.clear_session:
                 keras.backend.clear_session(free_memory=False)
-                self.shared_models.reserve_names()
-            stack.callback(self.shared_models.restore)
+                self.shared_keras.reserve_names()
+            stack.callback(self.shared_keras.restore)
             stack.enter_context(self._settings.applied())
             stack.enter_context(context.entered())
             quiet_fits = fit_context(
@@ -107,7 +104,7 @@ class Evaluator:
             model_bytes: int | None
             try:
                 with self._shared_data.lent(data) as data:
-                    fits = Fits(context, data, progress, self.shared_callbacks, observer)
+                    fits = Fits(context, data, progress, self.shared_keras, observer)
                     outcome, model_bytes = _train(context, data, fits, self._garbage)
             except Exception as error:
                 outcome = scoring.outcome_of_error(error, context)

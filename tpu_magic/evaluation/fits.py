@@ -23,7 +23,7 @@ from tpu_magic.evaluation.curves import (
     has_diverged,
 )
 from tpu_magic.evaluation.held_out import HeldOut
-from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
+from tpu_magic.evaluation.isolation.shared_keras import SharedKeras
 from tpu_magic.evaluation.progress.resumer import Resumer
 from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.seen_rows import SeenRows
@@ -45,7 +45,7 @@ class Fits(FitObserver):
         context: EvaluationContext,
         data: Arguments,
         progress: Progress,
-        shared: SharedCallbacks,
+        shared: SharedKeras,
         runner: FitObserver,
     ) -> None:
         self._context, self._progress = context, progress

@@ -53,7 +53,8 @@ class Room:
         """Beside `tasks`, of which some wait for `passes`."""
         if len(tasks) >= (self._asked or _MOST_IN_FLIGHT):
             return False
-        self._deadline = self._deadline or time.monotonic() + _STARTING_SECONDS
+        if self._deadline is None or len(tasks) == 1:
+            self._deadline = time.monotonic() + _STARTING_SECONDS
         if time.monotonic() > self._deadline:
             return False
         if self._asked:

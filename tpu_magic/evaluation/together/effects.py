@@ -46,6 +46,7 @@ _OTHERS = {
 }
 _OF_PYPLOT = ("figure", "gcf", "new_figure_manager")
 _EVENTS = frozenset({"open", *_WRITES, *_READS, *_TEMPORARIES, *_OTHERS})
+_add_audit_hook = functools.cache(sys.addaudithook)  # Once.
 _listening: list["EffectGuard"] = []
 
 
@@ -60,7 +61,7 @@ class EffectGuard:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        _add_audit_hook()
+        _add_audit_hook(_audit)
         drawing = functools.partial(self._effect, "draw with pyplot")
         pyplot = sys.modules.get("matplotlib.pyplot")  # Keras imports it, if it can.
         # These raise no audit event. The first two open their files natively.
@@ -147,15 +148,10 @@ def _heard_by(hear: Callable[..., None], owner: Any, name: str) -> AbstractConte
     return patched(owner, name, call)
 
 
-@functools.cache
-def _add_audit_hook() -> None:
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     """A hook cannot be removed, and is called very often: it must cost next to nothing."""
-
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if _listening and event in _EVENTS:
-            _listening[-1].hear(event, arguments)
-
-    sys.addaudithook(hook)
+    if _listening and event in _EVENTS:
+        _listening[-1].hear(event, arguments)
 
 
 def _is_set(name: bytes, value: bytes) -> bool:

@@ -122,7 +122,7 @@ class PausingObserver(FitObserver):
     def _may_pause(self, trained: Iterable[keras.Variable]) -> bool:
         """Not if the others would meet something of this one's. The younger are then abandoned."""
         reason = self.switcher.changed_option()
-        if not reason and (name := self.switcher.models.changed_by(trained)):
+        if not reason and (name := self.switcher.shared.changed_by(trained)):
             reason = f"they change `{name}`"
         # It may hold a lock, or a setting that the blocks would put back in the wrong order.
         if not reason and self.is_guarded and (block := _open_block()):

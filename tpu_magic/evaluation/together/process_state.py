@@ -14,9 +14,8 @@ import jax
 import numpy as np
 
 from tpu_magic.backends.settings import Settings
-from tpu_magic.evaluation.isolation.shared_callbacks import SharedCallbacks
-from tpu_magic.evaluation.isolation.shared_models import SharedModels
-from tpu_magic.evaluation.isolation.snapshots import Snapshot
+from tpu_magic.evaluation.isolation.shared_keras import SharedKeras
+from tpu_magic.evaluation.isolation.snapshots import Members, Snapshot
 from tpu_magic.upstream import keras_state
 from tpu_magic.upstream.tensorflow_seeds import seed_state, set_seed_state
 
@@ -34,7 +33,7 @@ class ProcessState:
     numpy_random: Any
     tensorflow_random: Any
     attributes: list[Any]
-    callbacks: list[Snapshot]
+    callbacks: list[Members]
     # Each part of a shared model that the evaluation has changed: before, and after.
     model_parts: tuple[tuple[Snapshot, Snapshot], ...] = ()
 
@@ -42,8 +41,8 @@ class ProcessState:
 class StateSwitcher:
     """Exchanges the process's state as evaluations take turns."""
 
-    def __init__(self, models: SharedModels, callbacks: SharedCallbacks) -> None:
-        self.models, self._callbacks = models, callbacks
+    def __init__(self, shared: SharedKeras) -> None:
+        self.shared = shared
         self._installed = self._of_scan = self._save()
         self._jax_options = dict(jax.config.values)
 
@@ -85,20 +84,19 @@ class StateSwitcher:
             np.random.get_state(legacy=False),
             seed_state(),
             [getattr(module, name) for module, name in _ATTRIBUTES],
-            self._callbacks.states(),
+            self.shared.callback_states(),
         )
         return self._installed
 
     def fork(self) -> ProcessState:
         """The state that a new evaluation starts from."""
         self.back_to_the_scan()
-        self.models.copy_seeds()
-        self._callbacks.copy_lists()
+        self.shared.fork()
         return replace(
             self._of_scan,
             session=keras_state.copy_of_session(),
             numpy_bits=copy.deepcopy(self._of_scan.numpy_bits),
-            callbacks=self._callbacks.states(),
+            callbacks=self.shared.callback_states(),
         )
 
     def take_out(self, *, was_quiet: bool) -> ProcessState:
@@ -109,10 +107,10 @@ class StateSwitcher:
         if was_quiet:
             state, parts = self._installed, [part for part, _ in self._installed.model_parts]
         else:
-            state, parts = self._save(), self.models.structure.changed()
+            state, parts = self._save(), self.shared.structure.changed()
         if parts or state.callbacks:
             own = tuple((part, part.again()) for part in parts)
-            state = replace(state, callbacks=self._callbacks.states(), model_parts=own)
+            state = replace(state, callbacks=self.shared.callback_states(), model_parts=own)
             for part in parts:
                 part.restore()
         return state

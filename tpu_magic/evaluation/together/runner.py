@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from tpu_magic.common.notices import muted
+from tpu_magic.common.patching import patched
 from tpu_magic.evaluation.evaluating import Evaluator
 from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Setup
 from tpu_magic.evaluation.together.allocation import Room
@@ -34,12 +35,12 @@ class TogetherRunner:
         asked = None if setup.together == "auto" else setup.together
         self._is_guarded = asked is None  # A number is the user's word that they share nothing.
         placement = Placement()
-        self._evaluator = evaluator = Evaluator(setup)
+        self._evaluator = Evaluator(setup)
         self._queue = TaskQueue()
         self._scheduler, self._room = Scheduler(placement, asked), Room(placement, asked)
         self._effects = EffectGuard(self._queue)
         self._values: ValueGuard | None = None
-        self._switcher = StateSwitcher(evaluator.shared_models, evaluator.shared_callbacks)
+        self._switcher = StateSwitcher(self._evaluator.shared_keras)
         self._readings = Readings()
         self._due: deque[Task] = deque()  # The scheduler has let them go on.
         self._one_has_ended = False
@@ -101,8 +102,6 @@ class TogetherRunner:
             task, outcome = ready
             self._switcher.keep_callbacks_of(task.process_state)
         self._queue.tasks.remove(task)
-        if not self._queue.tasks:
-            self._room.training_went_on()
         if outcome.result.train_seconds:
             self._had_lanes.append(task.has_had_a_lane)
         return task.evaluation.key, outcome
@@ -140,13 +139,13 @@ class TogetherRunner:
         """What the listener shows and writes is the scan's, and not the evaluation's."""
         if task := self._queue.current():
             task.stop_if_unwinding()
-        with self._queue.running(None):
+        with patched(self._queue, "running", None):
             return self._listener(key, event)
 
     def _watch(self, task: Task) -> None:
         """Watching starts with the second task, which would see the first one's changes anyway."""
         watched = [task] if self._values else self._queue.tasks
-        self._values = self._values or ValueGuard(self._setup, self._evaluator.shared_models)
+        self._values = self._values or ValueGuard(self._setup, self._evaluator.shared_keras)
         for one in watched:
             if reason := self._values.watch(one.evaluation):
                 return self._queue.go_one_at_a_time(reason)
@@ -206,8 +205,8 @@ class TogetherRunner:
         """Run the task until it pauses or ends."""
         self._switcher.install(task.process_state)
         try:
-            with self._queue.running(task):
-                task.resume()
+            with patched(self._queue, "running", task):
+                task.greenlet.switch()
         finally:
             task.process_state = self._switcher.take_out(was_quiet=task.is_quiet)
 

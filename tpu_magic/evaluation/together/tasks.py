@@ -33,11 +33,11 @@ class Abandoned(BaseException):
 class Task:
     """An evaluation in a greenlet. `number` is its place in the order of one at a time.
 
-    The runner calls `resume`, which returns when the task's greenlet calls `pause` or ends:
+    The runner switches to the greenlet, and goes on when that calls `pause` or ends:
 
         task.prepare(run)
-        task.resume()  # Runs the model function up to its first pass over the data.
-        task.resume()  # `pause` returns, and `fit` goes on to its next pass.
+        task.greenlet.switch()  # Runs the model function up to its first pass over the data.
+        task.greenlet.switch()  # `pause` returns, and `fit` goes on to its next pass.
 
     One that has no attempt, as after it was abandoned, starts when all others have ended.
     """
@@ -72,9 +72,6 @@ class Task:
     def is_live(self) -> bool:
         """Whether its function has been called, and has not ended."""
         return bool(self.greenlet)
-
-    def resume(self) -> None:
-        self.greenlet.switch()
 
     def pause(self, *, for_a_pass: bool, is_in_fit: bool) -> None:
         """Switch from the task's greenlet to the runner."""
@@ -120,20 +117,12 @@ class TaskQueue:
         self.submitted = 0
         self.reason = ""  # Why they go one at a time from now on.
         self.obstacle = ""  # Why the first that had to train by itself did.
-        self._current: Task | None = None
+        self.running: Task | None = None
         self._unshown: deque[Task] = deque()  # The first one's output shows as it comes.
 
     def current(self) -> Task | None:
         """The task whose own code is running. None on another thread."""
-        return self._current if self._current and self._current.greenlet is getcurrent() else None
-
-    @contextmanager
-    def running(self, task: Task | None) -> Iterator[None]:
-        before, self._current = self._current, task
-        try:
-            yield
-        finally:
-            self._current = before
+        return self.running if self.running and self.running.greenlet is getcurrent() else None
 
     def first_live(self) -> Task | None:
         return next((task for task in self.tasks if task.is_live), None)

@@ -23,9 +23,8 @@ import pandas as pd
 import psutil
 
 from tpu_magic.data.kinds import only_describes
-from tpu_magic.evaluation.isolation.shared_callbacks import set_by_keras
 from tpu_magic.evaluation.isolation.shared_data import ARGUMENT_NAMES, protected
-from tpu_magic.evaluation.isolation.shared_models import SharedModels
+from tpu_magic.evaluation.isolation.shared_keras import SharedKeras, set_by_keras
 from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots
 from tpu_magic.evaluation.runner import Evaluation, Setup
 from tpu_magic.identity import bytecode
@@ -55,8 +54,8 @@ _PROCESS_GENERATORS = (random.random.__self__, np.random.random.__self__)  # typ
 class ValueGuard:
     """Snapshots of what evaluations can reach, from when a second joins until one is left."""
 
-    def __init__(self, setup: Setup, models: SharedModels) -> None:
-        self._setup, self._models = setup, models
+    def __init__(self, setup: Setup, shared: SharedKeras) -> None:
+        self._setup, self._shared = setup, shared
         self.snapshots = Snapshots(room=psutil.virtual_memory().available // 4)
         self._seen: dict[int, Any] = {}
         self._homes: set[types.ModuleType] = set()  # The modules of the user's functions.
@@ -74,7 +73,7 @@ class ValueGuard:
         waiting = deque(self._reach(named))
         while waiting:
             name, value = waiting.popleft()
-            if id(value) in self._seen or value in self._models:  # Each has its own view of these.
+            if id(value) in self._seen or value in self._shared:  # Each has its own view of these.
                 continue
             self._seen[id(value)] = value
             if inspect.isroutine(value) and getattr(value, "__name__", "") in _CLOCKS:

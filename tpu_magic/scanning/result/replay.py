@@ -22,7 +22,7 @@ from tpu_magic.common.patching import patched
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.evaluation.isolation.shared_data import SharedData
-from tpu_magic.evaluation.isolation.shared_models import SharedModels
+from tpu_magic.evaluation.isolation.shared_keras import SharedKeras
 from tpu_magic.evaluation.isolation.snapshots import own_copy
 from tpu_magic.evaluation.runner import Evaluation, Setup
 from tpu_magic.fitting.engine import overrides
@@ -73,7 +73,7 @@ class Replay:
         """The first answer of `look`. While it gives None, the function goes on, and trains."""
         with ExitStack() as stack:
             lent = stack.enter_context(SharedData().lent(data or self.data))
-            stack.callback(SharedModels(self.shared()).restore)
+            stack.callback(SharedKeras(self.shared()).restore)
             stack.enter_context(Settings.current().applied())
             stack.enter_context(seeded(self.seed))
             # `trial()` is the evaluation's own, but for its folder, whose files must stay.

@@ -1,7 +1,8 @@
-"""Layers, models and optimizers that exist before a scan, such as a pretrained base.
+"""Keras's objects that exist before a scan, such as a pretrained base or an `EarlyStopping`.
 
-A trial may train, freeze, build or compile them. They are put back afterwards, so that each trial
-and each later scan finds them as this scan did.
+A trial may train, freeze, build or compile a layer or an optimizer. They are put back afterwards,
+so that each trial and each later scan finds them as this scan did. A callback stays as the last
+trial has left it, but Keras's own forget what they judge an epoch by.
 """
 
 import copy
@@ -12,24 +13,30 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.callbacks import Callback, History, ModelCheckpoint
 
-from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots, Weight
+from tpu_magic.common.notices import inform
+from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots, Weight, own_copy
 from tpu_magic.upstream.keras_training import calls_of, tracker_of
 
 _TRACKING = (keras.Layer, keras.Optimizer, keras.Metric)
 _HOLDERS = (*_TRACKING, keras.Loss, keras.random.SeedGenerator)
 _ROOTS = (keras.Layer, keras.Optimizer, keras.Variable, keras.random.SeedGenerator)
+_MONITORS = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, ModelCheckpoint)
+_OF_EVERY_CALLBACK = frozenset(vars(Callback()))
 
 
-class SharedModels:
+class SharedKeras:
     """A snapshot of the Keras objects among `objects`, with a copy of their weights on the host."""
 
-    def __init__(self, objects: Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, objects: list[tuple[str, Any]]) -> None:
         self.structure = Snapshots()  # All but the values of variables.
         self._weights: dict[int, Weight] = {}
         self._generators: list[keras.random.SeedGenerator] = []
         self._seen: set[int] = set()
         self._names_taken: Counter[str] = Counter()
+        self._callbacks = [value for _, value in objects if isinstance(value, Callback)]
+        self._memories = {id(callback): _memory(callback) for callback in self._callbacks}
         waiting = [(name, value) for name, value in objects if isinstance(value, _ROOTS)][::-1]
         while waiting:
             name, value = waiting.pop()
@@ -37,6 +44,7 @@ class SharedModels:
                 waiting += [(name, part) for part in self._note(name, value)]
 
     def __contains__(self, value: Any) -> bool:
+        """Whether `restore` puts it back."""
         return id(value) in self._seen
 
     def reserve_names(self) -> None:
@@ -50,8 +58,25 @@ class SharedModels:
         for weight in self._weights.values():
             weight.restore()
 
-    def copy_seeds(self) -> None:
-        """Until `restore`, dropout counts in new variables, which no other evaluation has."""
+    def make_forget(self, callback: Callback) -> None:
+        """Take away what an earlier trial, or a call by hand, has taught `callback`."""
+        if getattr(callback, "params", None) is None:  # No `fit` has had it yet.
+            return
+        vars(callback).update(own_copy(self._memories.get(id(callback), _memory(callback))))
+        if isinstance(callback, ModelCheckpoint) and callback.save_best_only:
+            inform(
+                f"The trials share a ModelCheckpoint, so each writes its own best epoch to "
+                f"{callback.filepath}. The best trial's model is `best_model()`."
+            )
+
+    def callback_states(self) -> list[Members]:
+        """What Keras has put in the callbacks so far."""
+        return [Members("", callback, set_by_keras) for callback in self._callbacks]
+
+    def fork(self) -> None:
+        """Give Keras seeds to count in, and lists to add to, that no other evaluation has."""
+        for callback in self._callbacks:
+            vars(callback).update(own_copy(set_by_keras(callback)))
         for generator in self._generators:
             seed = np.array(generator.state)
             generator.state = copy.copy(generator.state)
@@ -89,6 +114,25 @@ class SharedModels:
             self._seen.add(id(value))
             return value.values() if isinstance(value, dict) else value
         return ()
+
+
+def set_by_keras(callback: Callback) -> dict[str, Any]:
+    """All attributes of Keras's own callbacks. Of any other, the model and the params."""
+    if type(callback).__module__.startswith("keras."):
+        return dict(vars(callback))
+    return {name: value for name, value in vars(callback).items() if name in _OF_EVERY_CALLBACK}
+
+
+def _memory(callback: Callback) -> dict[str, Any]:
+    """The attributes by which Keras's own code judges an epoch, as they are before its first.
+
+    The user's stay, because a callback may be there to compare or to collect all trials.
+    """
+    if isinstance(callback, History):
+        return {"history": {}}
+    if isinstance(callback, _MONITORS):
+        return {"best": callback.best if callback.params is None else None}
+    return {}
 
 
 def _automatic_name(operation: Any) -> Counter[str]:
