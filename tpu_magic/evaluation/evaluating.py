@@ -24,8 +24,12 @@ from tpu_magic.evaluation.interrupts import raise_lost_interrupt
 from tpu_magic.evaluation.isolation.shared_data import SharedData
 from tpu_magic.evaluation.isolation.shared_keras import SharedKeras
 from tpu_magic.evaluation.isolation.snapshots import own_copy
-from tpu_magic.evaluation.progress.files import ProgressFolder, ProgressStore
-from tpu_magic.evaluation.progress.saving import Progress, SavingBudget
+from tpu_magic.evaluation.progress.saving import (
+    Progress,
+    ProgressFolder,
+    ProgressStore,
+    SavingBudget,
+)
 from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.context import FitContext, FitObserver, current_context, fit_context

@@ -17,7 +17,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify, say_again
 from tpu_magic.common.words import counted
 from tpu_magic.evaluation.on_worker import SentValue, StoreCall, WorkerReport, serve
-from tpu_magic.evaluation.progress.files import ProgressFolder
+from tpu_magic.evaluation.progress.saving import ProgressFolder
 from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Runner, Setup
 from tpu_magic.identity.file_access import Accesses, pass_on
 from tpu_magic.storage import Result

@@ -16,9 +16,8 @@ from support.scans import X, Y, disk_that_holds, linear_model, noticing, quick_s
 
 import tpu_magic
 from tpu_magic import storage
-from tpu_magic.evaluation.progress import files as progress_files
 from tpu_magic.evaluation.progress import saving as progress
-from tpu_magic.evaluation.progress.callback_state import NotExact
+from tpu_magic.evaluation.progress.saving import NotExact
 
 pytestmark = pytest.mark.usefixtures("runtime")
 OPTIONS = {"x_val": X[:13], "y_val": Y[:13], "seed": 0}
@@ -360,7 +359,7 @@ def test_it_saves_once_a_minute_within_a_twentieth_of_the_time(
     monkeypatch, epoch_seconds, save_seconds, saves
 ):
     epochs, saved_after = [], []
-    write = progress_files.ProgressFolder.write
+    write = progress.ProgressFolder.write
 
     def noting(store, name, content):
         saved_after.append(len(epochs))
@@ -375,7 +374,7 @@ def test_it_saves_once_a_minute_within_a_twentieth_of_the_time(
 
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=monotonic))
     monkeypatch.setattr(progress.Progress, "is_due", noting_an_epoch)
-    monkeypatch.setattr(progress_files.ProgressFolder, "write", noting)
+    monkeypatch.setattr(progress.ProgressFolder, "write", noting)
     quick_scan(lambda *call: (fit(linear_model(), 20), None), ONE, **OPTIONS)
     assert saved_after == saves
 
@@ -411,11 +410,11 @@ def test_on_a_slow_disk_those_that_train_together_are_saved_in_turn(monkeypatch)
 def test_the_file_holds_plain_arrays_and_gives_back_each_type():
     halves = np.arange(3).astype("bfloat16")
     state = {"a": [1, 2.5, -np.inf, None, "text", {"float": np.float32(3)}], "b": halves}
-    content = progress_files.pack(state)
+    content = progress.pack(state)
     assert all(array.dtype != object for array in np.load(io.BytesIO(content)).values())
-    assert repr(progress_files.unpack(content, {})) == repr(state)
+    assert repr(progress.unpack(content, {})) == repr(state)
     with pytest.raises(NotExact, match="not a number or an array"):
-        progress_files.pack({"a": object()})
+        progress.pack({"a": object()})
 
 
 def test_the_state_of_a_recurrent_layer_and_a_variable_of_the_loss_come_back(broken):

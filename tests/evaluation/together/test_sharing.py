@@ -30,8 +30,8 @@ import tpu_magic
 from tpu_magic.backends.settings import Settings
 from tpu_magic.evaluation.isolation.snapshots import Weight
 from tpu_magic.evaluation.progress import saving
-from tpu_magic.evaluation.together import values
-from tpu_magic.evaluation.together.values import hazard_in
+from tpu_magic.evaluation.together import guards
+from tpu_magic.evaluation.together.guards import hazard_in
 
 pytestmark = [pytest.mark.jax, pytest.mark.once, pytest.mark.usefixtures("runtime")]
 
@@ -106,8 +106,8 @@ def test_any_habits_give_the_rows_files_and_settings_of_one_at_a_time(chance):
 
 
 def test_large_arrays_are_compared_before_the_oldest_goes_on(monkeypatch):
-    monkeypatch.setattr(values, "_SMALL_TOTAL_BYTES", 0)
-    monkeypatch.setattr(values, "_SMALL_VALUE_BYTES", 0)
+    monkeypatch.setattr(guards, "_SMALL_TOTAL_BYTES", 0)
+    monkeypatch.setattr(guards, "_SMALL_VALUE_BYTES", 0)
     assert "`x_train`" in compared([habits.data_changed_by_some]).note
 
 

@@ -6,8 +6,7 @@ The runner (runner.py) gives the tasks their turns, each with its own random gen
 settings (process_state.py).
 
 Under `together="auto"`, guards look for anything by which this could end otherwise than one at a
-time: in memory (values.py) and outside the process (effects.py). All but the oldest evaluation
-then start again.
+time (guards.py). All but the oldest evaluation then start again.
 """
 
 from collections.abc import Iterator

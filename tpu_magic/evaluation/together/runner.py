@@ -10,13 +10,11 @@ from tpu_magic.common.patching import patched
 from tpu_magic.evaluation.evaluating import Evaluator
 from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Setup
 from tpu_magic.evaluation.together.allocation import Room
-from tpu_magic.evaluation.together.effects import EffectGuard
-from tpu_magic.evaluation.together.pausing import PausingObserver, SharingExecutor
+from tpu_magic.evaluation.together.guards import EffectGuard, ValueGuard
+from tpu_magic.evaluation.together.pausing import PausingObserver, Readings, SharingExecutor
 from tpu_magic.evaluation.together.process_state import StateSwitcher
-from tpu_magic.evaluation.together.readings import Readings
 from tpu_magic.evaluation.together.scheduler import Scheduler
 from tpu_magic.evaluation.together.tasks import Abandoned, Task, TaskQueue
-from tpu_magic.evaluation.together.values import ValueGuard
 from tpu_magic.fitting.on_jax.requests import executor_type
 from tpu_magic.fitting.on_jax.state import Placement
 
