@@ -5,6 +5,7 @@ import logging
 import random
 import sys
 import time
+from contextlib import redirect_stdout
 
 import keras
 import numpy as np
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from support.fitting import assert_close
 from support.scans import quick_scan
 from support.together import RATES, X, Y, assert_agree, fit, network, plain, run, weight_sum
+from tqdm.contrib import DummyTqdmFile
 
 from tpu_magic.evaluation.runner import EpochEnded
 
@@ -155,6 +157,18 @@ def test_what_they_print_and_log_is_not_mixed_up(capsys):
     assert run(function, points).together == 3
     assert capsys.readouterr().out == expected
     assert expected.count("\n") == 18
+
+
+def test_output_stays_in_order_on_a_stream_that_is_only_a_wrapper(capsys):
+    def function(*arguments):
+        print("start", arguments[-1]["rate"])
+        returned = plain(*arguments)
+        sys.stdout.writelines(["end", "\n"])
+        return returned
+
+    with redirect_stdout(DummyTqdmFile(sys.stdout)):
+        assert run(function).together == 3
+    assert capsys.readouterr().out == "start 0.02\nend\nstart 0.1\nend\nstart 0.3\nend\n"
 
 
 def test_epochs_are_heard_as_they_end_and_durations_are_shares():

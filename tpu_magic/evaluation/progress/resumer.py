@@ -38,7 +38,7 @@ _NOT_STATE = ("params", "monitor_op", "min_delta", "append_header")
 _CONSUMED = (Iterator, random.Random, np.random.RandomState, np.random.Generator)
 
 
-class Resumer(keras.callbacks.Callback):
+class Resumer(Callback):
     """The callback that saves one `fit`'s state, and takes it up again.
 
     It comes after `watcher` and `callbacks`, so that it sees them at the end of their epoch.
@@ -49,7 +49,7 @@ class Resumer(keras.callbacks.Callback):
         progress: Progress,
         watcher: Watcher,
         call: RunningFit,
-        callbacks: Sequence[keras.callbacks.Callback],
+        callbacks: Sequence[Callback],
     ) -> None:
         super().__init__()
         self.progress, self._watcher, self._call = progress, watcher, call

@@ -18,11 +18,10 @@ from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.storage.drive import remove
 from tpu_magic.storage.journal import replace_durably
 
-_INDEX = "index"
-
 SECONDS_BETWEEN_SAVES = 60.0
 LARGEST_SHARE_OF_TIME = 0.05
 _FORMAT = 2  # A state of any other is not read: its trial starts again.
+_INDEX = "index"
 
 
 class NotExact(Exception):

@@ -67,16 +67,8 @@ _PROCESS_GENERATORS = (random.random.__self__, np.random.random.__self__)  # typ
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # Audit events, by what they do to the paths among their arguments.
-_REMOVALS = ("os.remove", "os.rmdir")
-_WRITES: tuple[str, ...] = (
-    *_REMOVALS,
-    "os.mkdir",
-    "os.rename",
-    "os.link",
-    "os.symlink",
-    "os.truncate",
-)
-_WRITES += ("shutil.rmtree", "sqlite3.connect")
+_REMOVALS = {"os.remove", "os.rmdir", "shutil.rmtree"}
+_WRITES = {"os.mkdir", "os.rename", "os.link", "os.symlink", "os.truncate", "sqlite3.connect"}
 _READS = ("os.listdir", "os.scandir")
 _TEMPORARIES = ("tempfile.mkdtemp", "tempfile.mkstemp")
 _OTHERS = {
@@ -90,7 +82,7 @@ _OTHERS = {
     "builtins.input": "read the keyboard",
 }
 _OF_PYPLOT = ("figure", "gcf", "new_figure_manager")
-_EVENTS = frozenset({"open", *_WRITES, *_READS, *_TEMPORARIES, *_OTHERS})
+_EVENTS = frozenset({"open", *_REMOVALS, *_WRITES, *_READS, *_TEMPORARIES, *_OTHERS})
 _add_audit_hook = functools.cache(sys.addaudithook)  # Once.
 _listening: list["EffectGuard"] = []
 
@@ -276,11 +268,13 @@ class EffectGuard:
             self._file(arguments[0], writes=False)
         elif event in _TEMPORARIES:
             self._made[task].append(_real(os.fsdecode(arguments[0])))
-        elif event in _WRITES:
+        elif event in _REMOVALS:
             # A name within an open directory is a step of `rmtree`, which has its own event.
-            if event not in _REMOVALS or arguments[-1] in (None, -1):
-                for argument in arguments:
-                    self._file(argument, writes=True, spares_folders=event == "os.mkdir")
+            if arguments[1] in (None, -1):
+                self._file(arguments[0], writes=True)
+        elif event in _WRITES:
+            for argument in arguments:
+                self._file(argument, writes=True, spares_folders=event == "os.mkdir")
         # Code that seeds everything sets the same variables in each trial.
         elif event != "os.putenv" or not (self._queue.is_alone(task) or _is_set(*arguments)):
             self._effect(_OTHERS[event])

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
-from tpu_magic.common.notices import muted
 from tpu_magic.common.patching import patched
 from tpu_magic.evaluation.evaluating import Evaluator
 from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Setup
@@ -156,8 +155,7 @@ class TogetherRunner:
         )
         if not (queue.reason or task.has_failed):
             executor_type.set(partial(SharingExecutor, observer))
-        # A younger one may start again. Its output is then dropped, but would count as said.
-        with nullcontext() if queue.is_oldest(task) else muted():
+        with nullcontext() if queue.is_oldest(task) else queue.holding_back():
             outcome = self._evaluator.run(task.evaluation, self._tell, observer)
         if reason := self._switcher.changed_option():
             queue.abandon_younger(reason)

@@ -13,14 +13,15 @@ import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TextIO
 
 from greenlet import getcurrent, greenlet
 
 from tpu_magic.common.activity import Activity
+from tpu_magic.common.notices import muted
 from tpu_magic.common.patching import patched
 from tpu_magic.evaluation.runner import Evaluation, Outcome
 from tpu_magic.evaluation.together.process_state import ProcessState
@@ -157,9 +158,8 @@ class TaskQueue:
 
     @contextmanager
     def ordering_output(self) -> Iterator[None]:
-        """For a block, keep what tasks print, log and display from showing out of turn."""
+        """For a block, keep what tasks log and display from showing out of turn."""
         ways: list[tuple[Any, str]] = [(logging.Logger, "callHandlers")]
-        ways += [(one, "write") for one in (sys.stdout, sys.stderr) if hasattr(one, "__dict__")]
         ipython = sys.modules.get("IPython")
         if ipython and (shell := ipython.get_ipython()):
             ways += [(shell.display_pub, "publish"), (shell.display_pub, "clear_output")]
@@ -167,6 +167,16 @@ class TaskQueue:
             stack.callback(self.show_output, is_over=True)
             for owner, name in ways:
                 stack.enter_context(patched(owner, name, self._in_turn(getattr(owner, name))))
+            yield
+
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """The block in which a younger task runs. Its prints wait for its turn.
+
+        Its notices are only recorded: if it starts again they are dropped, but would count as said.
+        """
+        stdout, stderr = (_Stream(one, self._in_turn) for one in (sys.stdout, sys.stderr))
+        with redirect_stdout(stdout), redirect_stderr(stderr), muted():
             yield
 
     def show_output(self, *, is_over: bool = False) -> None:
@@ -188,3 +198,15 @@ class TaskQueue:
             return len(args[0]) if args and isinstance(args[0], str) else None  # As `write` does.
 
         return call
+
+
+class _Stream:
+    """Stands in for a text stream, and passes its writing through `wrap`."""
+
+    def __init__(self, real: TextIO, wrap: Callable[[Any], Callable[..., Any]]) -> None:
+        self._real = real
+        self.write = wrap(real.write)
+        self.writelines = lambda lines: self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
