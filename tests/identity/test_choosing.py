@@ -1,8 +1,11 @@
 """Which run a scan goes on with, and what it says when it starts another."""
 
+from dataclasses import replace
+
 import pandas as pd
 import pytest
 from support.identities import cell
+from support.old_runs import as_format_1
 from support.scans import GRID, X, formula, noticing, quick_scan
 
 import tpu_magic
@@ -188,11 +191,19 @@ def test_random_weights_start_a_new_run_and_the_advice_works():
     assert quick_scan(cell(source)["model"], ignore_changes=["base"]).path == first.path
 
 
-def test_only_another_device_gets_a_notice():
-    run = storage.read_run(quick_scan().path)
+@pytest.mark.parametrize("is_old", [False, True])
+def test_only_another_kind_of_device_gets_a_notice(is_old):
+    path = quick_scan().path
+    if is_old:
+        as_format_1(path, "device_kind")
+    run = storage.read_run(path)
     with recording() as notices:
-        for device in run.session.device, "8 TPU devices":
-            say_if_device_differs(run, device)
+        for device, kind in (
+            ("9 CPU devices", "cpu"),
+            ("Ray workers", None),
+            ("8 TPU devices", "tpu"),
+        ):
+            say_if_device_differs(run, replace(run.session, device=device, device_kind=kind))
     assert ["goes on with 8 TPU devices" in notice for notice in notices] == [True]
 
 

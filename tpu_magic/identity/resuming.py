@@ -16,7 +16,7 @@ from tpu_magic.identity.file_access import RunFiles
 from tpu_magic.identity.identity import PYTHON, Identity, history_of
 from tpu_magic.identity.parts import Kind
 from tpu_magic.identity.places import Places
-from tpu_magic.storage import Header, StoredRun
+from tpu_magic.storage import Header, Session, StoredRun
 from tpu_magic.storage.drive import warn_if_ephemeral
 
 _MOST_NAMES = 10  # In the advice to ignore them. A folder may have thousands of changed files.
@@ -82,11 +82,12 @@ def changes_between(before: StoredRun, run: StoredRun) -> str:
     return parts.in_words(changed) or "nothing"
 
 
-def say_if_device_differs(run: StoredRun, device: str) -> None:
-    """For a scan that adds trials to stored ones. `device` is such as "8 TPU devices"."""
-    if run.session and run.session.device != device:
+def say_if_device_differs(run: StoredRun, session: Session) -> None:
+    """For a session that adds trials to stored ones."""
+    earlier, kind = run.session, session.device_kind
+    if earlier and kind and earlier.device_kind not in (kind, None):
         notify(
-            f"This run was on {run.session.device} and goes on with {device}. They may round "
+            f"This run was on {earlier.device} and goes on with {session.device}. They round "
             "differently, so close scores of old and new trials cannot be told apart. Pass "
             "`fresh=True` to score them all here."
         )

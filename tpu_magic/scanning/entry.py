@@ -111,12 +111,12 @@ def _scan(
     splits = options.folds.splits(run.header.seed, confirms=bool(options.finalists))
     plan = options.plan(run, folds=max(1, len(splits.folds)))
     searcher = options.searcher(writer, plan.points, splits)
-    if plan.reused:
-        identity.say_blind_spots()
-        if (plan.pending or searcher.remaining) and not options.has_workers:
-            resuming.say_if_device_differs(run, device)
     planned = len(plan.points) + (0 if options.is_open_ended else searcher.remaining)
     session = _session(options, run, plan, planned, device, backend, identity.ignored)
+    if plan.reused:
+        identity.say_blind_spots()
+        if plan.pending or searcher.remaining:
+            resuming.say_if_device_differs(run, session)
     setup = _setup(options, plan, splits)
     view = SessionView(writer, session, plan.rows(searcher.remaining), plan.reused)
     deadline, shown_plan = options.limits.deadline, None if options.is_open_ended else planned
@@ -211,6 +211,7 @@ def _session(
         metric=objective.metric,
         direction=objective.direction,
         device=device,
+        device_kind=None if options.has_workers else connect().kind,
         backend=backend,
         grid_size=space.size,
         planned=planned,

@@ -105,7 +105,8 @@ class JournalMigration:
 
 
 def _session(old: Json) -> Json:
-    new: Json = {}
+    kind = re.search(r"\b[CGT]PU\b", old["device"])
+    new: Json = {"device_kind": kind and kind[0].lower()}
     for remark in old.get("remarks", ()):
         if remark.endswith(" not run."):
             stops = (stop for start, stop in _STOPS.items() if remark.startswith(start))

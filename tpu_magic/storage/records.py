@@ -50,6 +50,7 @@ class Session(JournalEntry):
     backend: str
     grid_size: int | None
     planned: int
+    device_kind: str | None = None  # "cpu", "gpu" or "tpu". None with workers.
     details: dict[str, Any] = field(default_factory=dict)
     # Numbers of finished trials that this call's parameters no longer include.
     left_out: list[int] = field(default_factory=list)
@@ -206,7 +207,6 @@ class TrialEnd(JournalEntry):
     evaluations: list[list[int]]  # The fold and repeat of each.
     is_mean: bool = False  # Whether it was to have several, even if it ended after one.
     is_pruned: bool = False  # Whether the pruner spared it the remaining ones.
-    pruner_notes: dict[str, Any] = field(default_factory=dict)
     ended: str | None = None  # In ISO form.
 
     def __post_init__(self) -> None:

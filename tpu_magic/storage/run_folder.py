@@ -93,7 +93,7 @@ class StoredRun:
             case TrialEnd():
                 if self.session is None:
                     raise ValueError("a trial comes before any session")
-                self.trials[entry.number] = self.trial_of(entry)
+                self.trials[entry.number] = self._trial_of(entry)
                 self.finished_in[entry.number] = self.session
             case Confirmation():
                 if not self.trials.keys() >= set(entry.numbers):
@@ -102,7 +102,7 @@ class StoredRun:
             case ModelsRemoved():
                 self.removed_models |= dict.fromkeys(entry.models, entry.keep_models)
 
-    def trial_of(self, finished: TrialEnd) -> TrialRecord:
+    def _trial_of(self, finished: TrialEnd) -> TrialRecord:
         number = finished.number
         try:
             started = self.started[number]

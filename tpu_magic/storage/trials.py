@@ -23,7 +23,6 @@ class TrialRecord(Result):
     evaluations: list[EvaluationRecord] = field(default_factory=list)
     is_mean: bool = False
     spread: dict[str, float] = field(default_factory=dict)  # Each metric's standard deviation.
-    pruner_notes: dict[str, Any] = field(default_factory=dict)
     ended: str | None = None
 
 
@@ -34,7 +33,6 @@ def sum_up(started: TrialStart, counted: list[EvaluationRecord], finished: Trial
         **last.result_fields(),
         evaluations=counted,
         is_mean=finished.is_mean,
-        pruner_notes=finished.pruner_notes,
         ended=finished.ended,
     )
     if not finished.is_mean:
