@@ -15,15 +15,15 @@ pytestmark = pytest.mark.jax
 @pytest.fixture
 def fetches(monkeypatch):
     """An entry for each result that the fast path fetched from the device."""
-    from tpu_magic.fitting.on_jax import predicting
+    from tpu_magic.fitting.on_jax import requests
 
-    counts, each_batch = [], predicting._each_batch
+    counts, each_batch = [], requests._each_batch
 
     def counting(outputs, count):
         counts.append(count)
         return each_batch(outputs, count)
 
-    monkeypatch.setattr(predicting, "_each_batch", counting)
+    monkeypatch.setattr(requests, "_each_batch", counting)
     return counts
 
 

@@ -21,7 +21,7 @@ from support.tpu_programs import (
 )
 
 from tpu_magic.fitting.on_jax.features import Features
-from tpu_magic.fitting.on_jax.predicting import prediction_for
+from tpu_magic.fitting.on_jax.planning import prediction_for
 from tpu_magic.fitting.on_jax.programs import Lanes
 
 pytestmark = [

@@ -17,7 +17,7 @@ from tpu_magic.data.table import Table
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.on_jax import resident_rows
-from tpu_magic.fitting.on_jax.compiled import JaxPasses
+from tpu_magic.fitting.on_jax.planning import JaxPasses
 from tpu_magic.fitting.on_jax.requests import Executor
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.table_batches import TableBatches

@@ -15,7 +15,7 @@ from support.tpu_programs import (
 )
 
 from tpu_magic.fitting.on_jax.compiler import compiler
-from tpu_magic.fitting.on_jax.predicting import prediction_for
+from tpu_magic.fitting.on_jax.planning import prediction_for
 from tpu_magic.fitting.on_jax.programs import bytes_of
 from tpu_magic.fitting.on_jax.widths import Widths
 

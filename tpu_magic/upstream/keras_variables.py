@@ -1,7 +1,10 @@
-"""The arrays inside Keras's variables, without the checks and casts of `value` and `assign`."""
+"""The arrays inside Keras's variables, past `value` and `assign`, and where they start from."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib import import_module
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import keras
@@ -13,6 +16,10 @@ from tpu_magic.upstream.names import PrivateName
 _VALUE = PrivateName("keras.Variable", "_value", speeds_up="direct access to variables")
 _SERIAL_NAME = PrivateName("tensorflow.Variable", "_unique_id", speeds_up="shared traces")
 _SCOPE = PrivateName("keras.src.backend.common.stateless_scope", "get_stateless_scope")
+_SPEED_UP = "quick initialisers"
+_RANDOM = PrivateName("keras.src.initializers.random_initializers", "random", _SPEED_UP)
+_OPS = PrivateName("keras.src.initializers.constant_initializers", "ops", _SPEED_UP)
+_FUNCTIONS = {_RANDOM: ("uniform", "normal", "truncated_normal"), _OPS: ("zeros", "ones")}
 
 
 def stateless_scope() -> Any:
@@ -101,4 +108,20 @@ def deferring_values(fetch: Callable[[Any], Any], on_host: Callable[[Any], Any])
         wrapped(of_backend, "__array__", reading_on_host),
         wrapped(of_backend, "__float__", reading_on_host),
     ):
+        yield
+
+
+@contextmanager
+def initializing_with(draw: Callable[..., Any], fill: Callable[..., Any]) -> Iterator[None]:
+    """For a block, the initialisers alone call these, with Keras's own function first."""
+
+    def stand_in(ours: Callable[..., Any], names: tuple[str, ...], module: ModuleType) -> object:
+        functions = {name: partial(ours, getattr(module, name)) for name in names}
+        return SimpleNamespace(**vars(module) | functions)
+
+    with ExitStack() as stack:
+        for private, ours in ((_RANDOM, draw), (_OPS, fill)):
+            if private.get():
+                wrap = partial(stand_in, ours, _FUNCTIONS[private])
+                stack.enter_context(wrapped(import_module(private.home), private.name, wrap))
         yield

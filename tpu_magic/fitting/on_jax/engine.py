@@ -17,9 +17,8 @@ from tpu_magic.data.table import Batch
 from tpu_magic.fitting.building import build
 from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables
 from tpu_magic.fitting.model_key import model_key
-from tpu_magic.fitting.on_jax.compiled import JaxPasses
 from tpu_magic.fitting.on_jax.frozen import take_back, unshare
-from tpu_magic.fitting.on_jax.predicting import predictions
+from tpu_magic.fitting.on_jax.planning import JaxPasses, predictions
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.upstream.keras_placement import set_layout
 from tpu_magic.upstream.keras_trainer import all_layers

@@ -21,9 +21,8 @@ from tpu_magic.data.digest import digest_of
 from tpu_magic.data.table import Table
 from tpu_magic.fitting.on_jax.cutting import Cut, Places, seeds_in_the_way
 from tpu_magic.fitting.on_jax.layout import Layout
-from tpu_magic.fitting.on_jax.predicting import outputs_of
 from tpu_magic.fitting.on_jax.programs import Program, bytes_of, settings
-from tpu_magic.fitting.on_jax.requests import Plan
+from tpu_magic.fitting.on_jax.requests import Plan, outputs_of
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.steps import Step
 from tpu_magic.fitting.on_jax.tracing import Computation, Constants, Key, shapes_of

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from tpu_magic.fitting.context import current_context
-from tpu_magic.upstream.keras_initializers import initializing_with
+from tpu_magic.upstream.keras_variables import initializing_with
 
 _LENGTHS = (1 << 13, 1 << 16, 1 << 19)
 

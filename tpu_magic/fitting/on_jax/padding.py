@@ -11,6 +11,7 @@ rows are the real ones:
   default generator gives an element a value that depends only on the key and on its place.
 
 A step with any other operation on rows, such as sorting or reversing them, is not padded.
+The same rules tell cutting.py which operations treat each row by itself.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""A pass as a request: programs, state and rows. And the executor, which runs it."""
+"""Running programs on a model's variables: for their outputs, or as a pass's request."""
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -13,6 +13,7 @@ import numpy as np
 
 from tpu_magic.common.activity import Activity, doing
 from tpu_magic.data.batches import Batches, Block
+from tpu_magic.data.table import Table
 from tpu_magic.fitting.device_memory import drop_tables, is_out_of_memory
 from tpu_magic.fitting.engine import Logs, Phase, Progress
 from tpu_magic.fitting.on_jax.compiler import compiler
@@ -54,6 +55,26 @@ class Plan:
         logs, *state = run(*self.variables.read(), data, rows, np.int32(len(lines)))
         self.variables.write(state)
         return logs
+
+
+def outputs_of(blocks: Iterable[tuple[Plan, Table, Block]]) -> Iterator[Any]:
+    """The NumPy outputs for each line of row numbers, from programs that collect them."""
+    earlier: Iterator[Any] = iter(())
+    for plan, table, block in blocks:
+        for lines in plan.strides(block):
+            rows = plan.program.layout.pack(table.take(lines.ravel()))
+            in_order = np.arange(lines.size, dtype=np.int32).reshape(lines.shape)
+            outputs = plan.start(plan.placement.put_everywhere(rows), in_order)
+            jax.copy_to_host_async(outputs)
+            yield from earlier
+            earlier = _each_batch(outputs, len(lines))
+    yield from earlier
+
+
+def _each_batch(outputs: Any, count: int) -> Iterator[Any]:
+    arrays, structure = jax.tree.flatten(outputs)
+    for parts in zip(*(np.asarray(array)[:count] for array in arrays), strict=True):
+        yield jax.tree.unflatten(structure, parts)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
-"""The fast path on JAX: from a model and its feeds to the request for each pass."""
+"""The fast path on JAX: which programs run a model on its feeds, to train, score or predict."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
+import jax
 import numpy as np
 
 from tpu_magic.data.batches import MAX_STEPS_IN_A_CALL, Batches, Block, Chunk
-from tpu_magic.data.table import Batch
+from tpu_magic.data.table import Batch, Table
 from tpu_magic.fitting.engine import Logs, Phase, Progress
 from tpu_magic.fitting.on_jax import frozen
 from tpu_magic.fitting.on_jax.carrying import apart_from
@@ -23,12 +26,19 @@ from tpu_magic.fitting.on_jax.features import (
 from tpu_magic.fitting.on_jax.layout import Layout
 from tpu_magic.fitting.on_jax.on_cpu import is_cpu, runs_in_a_loop
 from tpu_magic.fitting.on_jax.padding import padded, replayed
-from tpu_magic.fitting.on_jax.programs import Program, bytes_of
-from tpu_magic.fitting.on_jax.requests import Call, Plan, Request, TablesDropped, executor_type
+from tpu_magic.fitting.on_jax.programs import Program, bytes_of, settings
+from tpu_magic.fitting.on_jax.requests import (
+    Call,
+    Plan,
+    Request,
+    TablesDropped,
+    executor_type,
+    outputs_of,
+)
 from tpu_magic.fitting.on_jax.resident_rows import ResidentRows
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.steps import Step, Tracer, Traces
-from tpu_magic.fitting.on_jax.tracing import Computation
+from tpu_magic.fitting.on_jax.tracing import Computation, Key, shapes_of
 from tpu_magic.upstream.keras_variables import values_of
 
 # The work that a `fit` may spend on padding in order to share a program. More trials have the same
@@ -37,6 +47,12 @@ _SPARE_WORK = {"train": 5_000_000, "test": 30_000_000}
 _SPARE_ON_AN_ACCELERATOR = 100
 _LEAST_USUAL_BATCH = 16
 _ROWS_OF_A_STREAM = 100_000  # So that all its chunks get one front, compiled for a long run.
+# For `predict`. The strides are few, so that inputs of different lengths share programs.
+_STRIDES = (1, 16, MAX_STEPS_IN_A_CALL)
+_MAX_BYTES_IN_A_CALL = 32 << 20  # Of the batches and their outputs.
+
+# As in Keras, a model's traces last until its `predict_function` is replaced.
+_traces: WeakKeyDictionary[Any, dict[Key, Traces]] = WeakKeyDictionary()
 
 
 class JaxPasses:
@@ -101,11 +117,10 @@ class JaxPasses:
             chunks, calls = feed.chunks(), planner.chunk_calls
         shared: Hashable = None
         if self.executor.may_share:
-            fronts = [storage.features.plan] if storage.features else []
-            for plan in plans + fronts:
+            plans += [storage.features.plan] if storage.features else []
+            for plan in plans:
                 plan.frozen.hold_once(but=set(map(id, planner.traces.outside)))
-            # A later chunk's front may run inside its step.
-            shared = frozenset(p.frozen.digests() for p in (plans if rows else plans + fronts))
+            shared = frozenset(plan.frozen.digests() for plan in plans)
         return Request(
             phase,
             feed,
@@ -250,6 +265,44 @@ class _Planner:
         places = self._frozen(step)
         nbytes = bytes_of(values_of([step.weights[place] for place in places]))
         return places if nbytes >= frozen.MIN_BYTES else frozenset()
+
+
+def predictions(model: Any, placement: Placement, feed: Batches) -> Iterator[Any]:
+    """The NumPy outputs of each batch, computed ahead of their turn. The model must be built.
+
+    Each row is read once, so no table stays on the devices and none is hashed.
+    """
+    prediction_for(model, placement, feed.sample(), 1)  # `Untraceable` must cost no batch.
+    plans: dict[tuple[Layout, int], Plan] = {}
+
+    def plan_for(table: Table, block: Block) -> Plan:
+        batch = table.take(block[0])
+        if (key := (Layout.of(batch, placement.device), block.shape[1])) not in plans:
+            plans[key] = prediction_for(model, placement, batch, len(block), feed.steps or math.inf)
+        return plans[key]
+
+    return outputs_of((plan_for(table, block), table, block) for table, block in feed.in_blocks())
+
+
+def prediction_for(
+    model: Any, placement: Placement, batch: Batch, at_once: int, steps: float = 1
+) -> Plan:
+    """For `steps` batches like `batch`, of which that many are at hand at once."""
+    model.make_predict_function()
+    key = Key(*map(id, Variables.of(model, "predict")), placement.mesh, settings())
+    traces = _traces.setdefault(model.predict_function, {}).setdefault(key, Traces("predict"))
+    size, device = len(jax.tree.leaves(batch)[0]), placement.device
+    step = Tracer(model, placement).step(traces, Layout.of(batch, device), size)
+    fixed = frozenset(range(len(step.weights))).difference(changed(step.computation))
+    part = without(step.computation, fixed)
+    stride = 1
+    if runs_in_a_loop(part.computation, device):
+        enough = next((stride for stride in _STRIDES if stride >= at_once), _STRIDES[-1])
+        nbytes = bytes_of((batch, shapes_of(part.computation.results.logs)))
+        stride = max(1, min(enough, _MAX_BYTES_IN_A_CALL // max(1, nbytes)))
+    layout = Layout.of(batch, device, stride * size)
+    program = Program(part.computation, layout, stride, steps, collects=True)
+    return Plan(program, step, part, placement)
 
 
 def _lines(blocks: Iterable[Block], width: int) -> Block:
