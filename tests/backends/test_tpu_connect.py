@@ -14,7 +14,7 @@ from support.machines import V5E
 from tpu_magic import TpuMagicError, TpuMagicWarning, connect
 from tpu_magic.backends import load_backend
 from tpu_magic.connection import current_runtime
-from tpu_magic.magics.report import report
+from tpu_magic.magics.commands import report
 
 
 @pytest.fixture

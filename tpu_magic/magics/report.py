@@ -1,3 +1,0 @@
-from tpu_magic.magics.commands import report
-
-__all__ = ["report"]
