@@ -106,7 +106,7 @@ def test_a_base_that_each_trial_loads_leaves_its_device_once(monkeypatch):
         model = head_on(base_of(), rate=arguments[-1]["rate"])
         return fit(model, arguments[:4], 1, batch_size=8), model
 
-    monkeypatch.setattr("tpu_magic.storage.model_freezing._WORTH_SHARING_BYTES", 0)
+    monkeypatch.setattr("tpu_magic.storage.model_files._WORTH_SHARING_BYTES", 0)
     first, *others = (outcome.frozen for outcome in run(function, data=DATA).outcomes)
     assert len(first) > 2
     assert all(other[digest] is first[digest] for other in others for digest in first)

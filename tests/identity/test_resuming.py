@@ -23,7 +23,7 @@ import tpu_magic
 from tpu_magic import TpuMagicError
 from tpu_magic.common.notices import recording
 from tpu_magic.common.process import process_state
-from tpu_magic.storage import drive
+from tpu_magic.storage import disk
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
 WIDE = {"a": list(range(10)), "b": list(range(10))}
@@ -213,7 +213,7 @@ def test_colab_says_once_that_its_disk_dies(monkeypatch, tmp_path):
     mounts.write_text(
         f"overlay / overlay rw 0 0\ndrive {tmp_path}/my\\040drive fuse.drive rw 0 0\n"
     )
-    monkeypatch.setattr(drive, "_MOUNTS", mounts)
+    monkeypatch.setattr(disk, "_MOUNTS", mounts)
     assert "Colab erases" not in noticing(directory="my drive/scans")[1]
     assert "Colab erases" in noticing()[1]
     assert "Colab erases" not in noticing()[1]

@@ -7,7 +7,7 @@ from support.scans import noticing, quick_scan
 
 from tpu_magic import TpuMagicError
 from tpu_magic.common.process import process_state
-from tpu_magic.storage import EvaluationRecord, drive, experiment_folder, writing
+from tpu_magic.storage import EvaluationRecord, disk, experiment_folder, writing
 from tpu_magic.storage.checkpoints import CheckpointFolder
 from tpu_magic.storage.model_store import ModelStore
 
@@ -19,7 +19,7 @@ def mounts(monkeypatch, tmp_path):
     """The mount table of a machine in Colab."""
     monkeypatch.setitem(process_state(), "said", set())
     monkeypatch.setenv("COLAB_RELEASE_TAG", "release")
-    monkeypatch.setattr(drive, "_MOUNTS", table := tmp_path / "mounts")
+    monkeypatch.setattr(disk, "_MOUNTS", table := tmp_path / "mounts")
     table.write_text("overlay / overlay rw 0 0\n")
     return table
 
@@ -91,6 +91,6 @@ def test_removing_a_link_leaves_its_file_whole(trash, tmp_path):
     (folder / "all").symlink_to(original.parent)
     (tmp_path / "alias").symlink_to(original.parent)
     for path in (folder, tmp_path / "alias", tmp_path / "missing"):
-        drive.remove(path)
+        disk.remove(path)
         assert not os.path.lexists(path)
     assert original.read_text() == "mine"

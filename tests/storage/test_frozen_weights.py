@@ -12,7 +12,7 @@ from support.scans import X, noticing, quick_scan, snapshot
 import tpu_magic
 from tpu_magic import TpuMagicError, storage
 from tpu_magic.data import weights
-from tpu_magic.storage import model_freezing
+from tpu_magic.storage import model_files
 
 pytestmark = pytest.mark.usefixtures("runtime")
 WIDTH = 256  # The base's large kernel has 262 kB.
@@ -20,7 +20,7 @@ WIDTH = 256  # The base's large kernel has 262 kB.
 
 @pytest.fixture(autouse=True)
 def _small_bases_are_shared(monkeypatch):
-    monkeypatch.setattr(model_freezing, "_WORTH_SHARING_BYTES", 100_000)
+    monkeypatch.setattr(model_files, "_WORTH_SHARING_BYTES", 100_000)
 
 
 def frozen_base(seed=0, dtype=None):

@@ -16,7 +16,7 @@ from support.scans import disk_that_holds, snapshot
 import tpu_magic
 from tpu_magic import TpuMagicError, storage
 from tpu_magic.identity.fingerprint import digest_of
-from tpu_magic.storage import lock
+from tpu_magic.storage import disk
 from tpu_magic.storage.model_store import ModelStore
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
@@ -234,12 +234,12 @@ class TestWriters:
         other.touch()
         with pytest.raises(TpuMagicError, match=r"another machine.*try again in \d+ s"):
             storage.writing(run).__enter__()
-        os.utime(other, (0, time.time() - lock.SILENCE_SECONDS - 1))
+        os.utime(other, (0, time.time() - disk.SILENCE_SECONDS - 1))
         with storage.writing(run):
             assert not other.exists()
 
     def test_a_writer_keeps_its_file_fresh(self, run, monkeypatch):
-        monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.01)
+        monkeypatch.setattr(disk, "HEARTBEAT_SECONDS", 0.01)
         with storage.writing(run):
             (own,) = run.glob("writer-*")
             os.utime(own, (0, 0))

@@ -95,7 +95,7 @@ def test_a_promotion_goes_on_from_the_same_fold_of_its_parent():
 
 
 def test_a_model_that_is_stored_in_parts_reaches_the_tuner_whole(monkeypatch):
-    monkeypatch.setattr("tpu_magic.storage.model_freezing._WORTH_SHARING_BYTES", 1)
+    monkeypatch.setattr("tpu_magic.storage.model_files._WORTH_SHARING_BYTES", 1)
 
     def build(hp):
         base = keras.layers.Dense(8, trainable=False)

@@ -14,7 +14,7 @@ from tpu_magic.explorer import Advice, Finding
 from tpu_magic.explorer.labels import is_quantity
 from tpu_magic.search.space import Dimension
 from tpu_magic.storage import Ranking, TrialRecord
-from tpu_magic.storage.unread import never_read
+from tpu_magic.storage.trials import never_read
 
 _FEWEST_TRIALS = 8
 _MOST_SHOWN_APART = 2

@@ -14,7 +14,7 @@ from tpu_magic.common.interval import Interval
 from tpu_magic.explorer.labels import is_quantity, plain
 from tpu_magic.search.space import Dimension
 from tpu_magic.storage import TrialRecord
-from tpu_magic.storage.naming import label
+from tpu_magic.storage.values import label
 
 _FURTHEST = 10  # A second new value must lie within this factor of the old end.
 _MOST_GROWTH = 4  # Of the number of steps in an interval, to take in one more value.

@@ -16,10 +16,9 @@ import keras
 import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError, first_cause
-from tpu_magic.storage.model_configs import WEIGHTS_ONLY
-from tpu_magic.storage.model_files import describe, serialise
+from tpu_magic.storage.model_files import WEIGHTS_ONLY, describe, serialise
 from tpu_magic.storage.model_loading import ModelFile
-from tpu_magic.storage.model_parts import Frozen, write_pack
+from tpu_magic.storage.model_store import Frozen, write_pack
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.train_internals import is_input, seed_generators
 

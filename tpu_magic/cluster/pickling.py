@@ -22,9 +22,7 @@ from ray import cloudpickle
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.connection import Runtime, current_runtime
 from tpu_magic.identity import bytecode
-from tpu_magic.identity.provenance import is_users, members_of
-from tpu_magic.identity.reach import reach
-from tpu_magic.identity.variables import users_module
+from tpu_magic.identity.reach import is_users, members_of, reach, users_module
 from tpu_magic.upstream.ray_internals import set_globals_to_send
 
 LIMIT_BYTES = 100_000_000

@@ -8,7 +8,7 @@ import numpy as np
 from tpu_magic.common.words import counted
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.levels import Level
-from tpu_magic.storage.unread import never_read
+from tpu_magic.storage.trials import never_read
 
 _FEWEST_TRIALS = 10
 _FEWEST_TRIALS_A_PARAMETER = 3

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_magic.storage.naming import label as describe_object
+from tpu_magic.storage.values import label as describe_object
 
 FEWEST_DIGITS = 4
 _FLOAT32_DIGITS, _FLOAT64_DIGITS = 7, 13  # Further digits of a mean are only rounding.

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from tpu_magic.common.interval import Interval
 from tpu_magic.explorer.labels import as_number, is_quantity, label, plain
-from tpu_magic.storage.naming import label as describe_object
 from tpu_magic.storage.values import StandIn
+from tpu_magic.storage.values import label as describe_object
 
 
 class Level(NamedTuple):

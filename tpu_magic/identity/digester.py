@@ -26,7 +26,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data import digest as arrays
 from tpu_magic.identity import bytecode, objects
 from tpu_magic.identity.places import Places
-from tpu_magic.identity.provenance import (
+from tpu_magic.identity.reach import (
     DICTS,
     PLAIN,
     SEQUENCES,

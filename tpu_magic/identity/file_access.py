@@ -28,7 +28,7 @@ from tpu_magic.identity.digester import hash_of
 from tpu_magic.identity.objects import pipeline_of
 from tpu_magic.identity.parts import Kind, Part
 from tpu_magic.identity.places import Places, files_among
-from tpu_magic.identity.provenance import is_users_file
+from tpu_magic.identity.reach import is_users_file
 from tpu_magic.storage import FilesUsed, StoredRun
 from tpu_magic.storage.run_folder import JOURNAL
 

@@ -16,11 +16,15 @@ from tpu_magic.identity.digester import ArrayCache, Digester, hash_of
 from tpu_magic.identity.objects import details_of, weights_in
 from tpu_magic.identity.parts import Kind, Part
 from tpu_magic.identity.places import Places
-from tpu_magic.identity.provenance import PLAIN, is_keras, is_users, is_users_code, members_of
-from tpu_magic.identity.variables import (
+from tpu_magic.identity.reach import (
+    PLAIN,
     Variable,
     code_and_globals,
+    is_keras,
+    is_users,
+    is_users_code,
     member_of,
+    members_of,
     users_module,
     variables_of,
 )

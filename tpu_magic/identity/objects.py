@@ -18,8 +18,14 @@ import xxhash
 
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_tf_dataset
-from tpu_magic.identity.provenance import PLAIN, has_users_state, is_keras, is_users, state_of
-from tpu_magic.identity.variables import enclosed_by
+from tpu_magic.identity.reach import (
+    PLAIN,
+    enclosed_by,
+    has_users_state,
+    is_keras,
+    is_users,
+    state_of,
+)
 from tpu_magic.upstream import grain_steps, tf_pipelines
 
 _UNUSED_BY_CALLBACKS = (

@@ -17,7 +17,7 @@ from tpu_magic.identity.identity import PYTHON, Identity, history_of
 from tpu_magic.identity.parts import Kind
 from tpu_magic.identity.places import Places
 from tpu_magic.storage import Header, Session, StoredRun
-from tpu_magic.storage.drive import warn_if_ephemeral
+from tpu_magic.storage.disk import warn_if_ephemeral
 
 _MOST_NAMES = 10  # In the advice to ignore them. A folder may have thousands of changed files.
 

@@ -17,8 +17,7 @@ from typing import Any
 from tpu_magic.common.hints import causes, cure_for
 from tpu_magic.common.spellings import NO_TENSORFLOW, SPELLINGS
 from tpu_magic.common.words import counted
-from tpu_magic.identity.provenance import is_users, is_users_file
-from tpu_magic.identity.reach import reach
+from tpu_magic.identity.reach import is_users, is_users_file, reach
 from tpu_magic.magics.reading import Reader, Use, line_numbers, lines_of, origin_of, public_name
 
 

@@ -22,8 +22,7 @@ from tpu_magic.data.splits import Splits, shape_of
 from tpu_magic.evaluation.interrupts import keeping_interrupts
 from tpu_magic.evaluation.runner import Setup
 from tpu_magic.identity import parts, resuming
-from tpu_magic.identity.identity import Identity
-from tpu_magic.identity.recording import Recorder
+from tpu_magic.identity.identity import Identity, Recorder
 from tpu_magic.scanning.keeping import spared_by
 from tpu_magic.scanning.options import Options
 from tpu_magic.scanning.result.live import LiveParts
@@ -35,7 +34,7 @@ from tpu_magic.scanning.view import SessionView
 from tpu_magic.scanning.winner import settle_winner
 from tpu_magic.search.plan import ResumePlan
 from tpu_magic.storage import RunWriter, Session, StoredRun
-from tpu_magic.storage.naming import label
+from tpu_magic.storage.values import label
 
 P = ParamSpec("P")
 _FEWER_FULL_COLLECTIONS = 20

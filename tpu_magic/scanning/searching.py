@@ -23,7 +23,7 @@ from tpu_magic.storage import (
     TrialRecord,
     TrialStart,
 )
-from tpu_magic.storage.unread import never_read
+from tpu_magic.storage.trials import never_read
 
 
 class Search:

@@ -13,7 +13,7 @@ from tpu_magic.search.objective import require_metric, why_unranked
 from tpu_magic.search.result_tables import metric_names, numeric_columns
 from tpu_magic.search.space import Space
 from tpu_magic.storage import Result, TrialRecord
-from tpu_magic.storage.naming import label
+from tpu_magic.storage.values import label
 
 _FAILURES_BEFORE_GIVING_UP = 3
 # How long failures that share a value may take, while the scan looks for a trial without it.

@@ -27,7 +27,7 @@ from tpu_magic.evaluation.runner import (
     Setup,
 )
 from tpu_magic.identity.fingerprint import digest_of
-from tpu_magic.identity.recording import Recorder
+from tpu_magic.identity.identity import Recorder
 from tpu_magic.scanning.forecast import Forecast
 from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.scanning.options import Options
@@ -37,7 +37,7 @@ from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.search.seams import Pruner
 from tpu_magic.search.space import Point
 from tpu_magic.storage import EvaluationRecord, Place, Purpose, RunWriter, TrialStart, disk_error
-from tpu_magic.storage.drive import remove
+from tpu_magic.storage.disk import remove
 
 # By then an evaluation may have saved progress, which the next scan must find whatever it draws.
 _LONG_SECONDS = 10

@@ -13,7 +13,7 @@ from tpu_magic.scanning.view import conclude
 from tpu_magic.search.confirmation import SAME_RESULT, Rounds, caveat_of, ranking_of
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.storage import TrialRecord
-from tpu_magic.storage.drive import remove
+from tpu_magic.storage.disk import remove
 
 
 def settle_winner(search: Search, loop: Loop) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tpu_magic.storage import Confirmation, Result, TrialRecord
-from tpu_magic.storage.constraints import WEIGHT_COUNT
+from tpu_magic.storage.records import WEIGHT_COUNT
 
 OWN_COLUMNS = ("round_epochs", "duration", "status", "error")
 

@@ -2,11 +2,11 @@
 
 # ruff: noqa: F401
 
-from tpu_magic.storage.constraints import Constraint
 from tpu_magic.storage.ranking import Ranking
 from tpu_magic.storage.records import (
     FORMAT,
     Confirmation,
+    Constraint,
     EvaluationRecord,
     FilesUsed,
     Header,

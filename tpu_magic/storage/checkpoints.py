@@ -18,9 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.storage.drive import refuse_unmounted_drive, remove
-from tpu_magic.storage.journal import replace_durably
-from tpu_magic.storage.lock import WriterLock
+from tpu_magic.storage.disk import WriterLock, refuse_unmounted_drive, remove, replace_durably
 from tpu_magic.storage.values import with_named_floats
 
 FORMAT = 1

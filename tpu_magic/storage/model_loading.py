@@ -15,16 +15,17 @@ import keras
 
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.patching import patched
-from tpu_magic.storage.model_configs import (
+from tpu_magic.storage.model_files import (
     WEIGHTS_ONLY,
     Config,
+    adapters_of,
     classes_in,
+    freeze_as_noted,
+    is_taken,
     lambdas_in,
     with_lambdas_by_name,
 )
-from tpu_magic.storage.model_files import is_taken
-from tpu_magic.storage.model_freezing import adapters_of, freeze_as_noted
-from tpu_magic.storage.model_parts import CONFIG, WEIGHTS, adapters_in, notes_in, write_joined
+from tpu_magic.storage.model_store import CONFIG, WEIGHTS, adapters_in, notes_in, write_joined
 from tpu_magic.upstream.keras_saving import without_importing_tensorflow
 
 

@@ -1,18 +1,37 @@
-"""A run's models/ folder: each frozen weight once, and no file that nothing needs."""
+"""A run's models/ folder: each frozen weight once, and no file that nothing needs.
+
+A model may be stored in parts. The trial's own part is a `.keras` file with holes, whose notes say
+what fills each. The frozen weights are in `.npz` files, each under the digest of its content.
+Nothing here needs Keras, or the user's code.
+"""
 
 import hashlib
+import json
 import re
+import tempfile
 import zipfile
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, cast
 
-from tpu_magic.storage.drive import remove
-from tpu_magic.storage.model_parts import Frozen, write_pack, write_plain
+import h5py
+import ml_dtypes
+import numpy as np
+
+from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.storage.disk import remove
 from tpu_magic.storage.records import MODEL_PART, EvaluationRecord, ModelsRemoved
 from tpu_magic.storage.run_folder import MODELS, RunWriter, reporting_disk_errors
 
 _OURS = re.compile(rf"\d+\.keras|{MODEL_PART}|\..*\.partial")
+CONFIG, WEIGHTS = "config.json", "model.weights.h5"
+# In the weights' file, which Keras reads past: an attribute with JSON, and a group with adapters.
+NOTES = "tpu_magic"
+Notes = dict[str, dict[str, Any]]
+Frozen = Mapping[str, np.ndarray]  # By their digests.
 
 
 class ModelStore:
@@ -92,3 +111,86 @@ class ModelStore:
 
 def _files_of(records: Iterable[EvaluationRecord]) -> set[str]:
     return {name for each in records for name in (str(each.model), *each.model_parts)}
+
+
+def write_pack(frozen: Frozen, path: Path) -> None:
+    with path.open("wb") as file:
+        np.savez(file, **cast(Any, frozen))
+
+
+def notes_in(weights: h5py.File) -> Notes:
+    return dict(json.loads(weights.attrs.get(NOTES, "{}")))
+
+
+def adapters_in(weights: h5py.File, layer: str) -> list[np.ndarray]:
+    """The two LoRA factors of the layer at that path."""
+    return [_read(weights[f"{NOTES}/{layer}/vars/{factor}"]) for factor in "ab"]
+
+
+def write_plain(own: Path, packs: Sequence[Path], target: Path) -> None:
+    """What `model.save` would have written, which merges each adapter into its kernel."""
+    write_joined(own, packs, target, merges=True)
+
+
+def write_joined(
+    own: Path,
+    packs: Sequence[Path],
+    target: Path,
+    config: Mapping[str, Any] | None = None,
+    merges: bool = False,
+) -> None:
+    """A whole `.keras` file, in which adapters may stay apart. `config` replaces the stored one."""
+    with zipfile.ZipFile(own) as old, tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
+        path = old.extract(WEIGHTS, folder)
+        with h5py.File(path, "r+") as weights:
+            _fill(weights, packs)
+            if merges:
+                _merge_adapters(weights)
+        with zipfile.ZipFile(target, "w") as new:
+            new.writestr(CONFIG, old.read(CONFIG) if config is None else json.dumps(config))
+            new.write(path, WEIGHTS)
+            for name in sorted(set(old.namelist()) - {CONFIG, WEIGHTS}):
+                new.writestr(name, old.read(name))
+
+
+def _fill(weights: h5py.File, packs: Sequence[Path]) -> None:
+    holes = notes_in(weights).get("shared", {})
+    for digest, array in chain.from_iterable(map(_read_pack, packs)):
+        for place, (wanted, dtype) in holes.items():
+            if (
+                wanted == digest and dtype == "bfloat16"
+            ):  # Neither NumPy's files nor HDF5's name it.
+                weights[place] = array.view(ml_dtypes.bfloat16)
+                weights[place].attrs["dtype"] = dtype
+            elif wanted == digest:
+                weights[place] = array
+
+
+def _merge_adapters(weights: h5py.File) -> None:
+    for layer, lora in notes_in(weights)["lora"].items():
+        if lora["is_quantized"]:
+            raise TpuMagicError("Its adapters are on quantized layers. Use `best_model().save`.")
+        place = f"{layer}/vars/0"
+        kernel = _read(weights[place])
+        a, b = (factor.astype(float) for factor in adapters_in(weights, layer))
+        merged = kernel.astype(float) + lora["alpha"] / lora["rank"] * (a @ b)
+        weights[place][...] = merged.astype(kernel.dtype)
+    weights.pop(NOTES, None)
+    del weights.attrs[NOTES]
+
+
+def _read(dataset: h5py.Dataset) -> np.ndarray:
+    is_bfloat16 = dataset.attrs.get("dtype") == "bfloat16"
+    return np.array(dataset, ml_dtypes.bfloat16 if is_bfloat16 else None)
+
+
+def _read_pack(path: Path) -> Iterator[tuple[str, np.ndarray]]:
+    try:
+        with path.open("rb") as file, np.load(file) as pack:
+            yield from pack.items()
+    except Exception as error:  # zipfile and NumPy have many for a file that is cut or spoilt.
+        fault = f"damaged ({error})" if path.exists() else "missing"
+        raise TpuMagicError(
+            f"The file {path}, which holds frozen weights of this model, is {fault}. Restore it, "
+            "or run the scan's cell again, which trains the trials that need it again."
+        ) from error

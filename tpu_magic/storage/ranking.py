@@ -9,8 +9,7 @@ from numbers import Real
 
 import numpy as np
 
-from tpu_magic.storage.constraints import Constraint
-from tpu_magic.storage.records import Confirmation, Result, Session
+from tpu_magic.storage.records import Confirmation, Constraint, Result, Session
 from tpu_magic.storage.trials import TrialRecord
 
 # The tiers, best first. Trials in the first three can win.

@@ -13,15 +13,16 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.storage.drive import refuse_unmounted_drive, remove
-from tpu_magic.storage.journal import (
+from tpu_magic.storage.disk import (
+    WriterLock,
     append_to_journal,
     mend_journal,
     read_journal,
+    refuse_unmounted_drive,
+    remove,
     replace_durably,
     write_durably,
 )
-from tpu_magic.storage.lock import WriterLock
 from tpu_magic.storage.migration import JournalMigration, migrated_header
 from tpu_magic.storage.records import (
     FORMAT,

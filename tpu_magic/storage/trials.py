@@ -1,6 +1,6 @@
 """A finished trial, as the sum of its stored evaluations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -79,3 +79,10 @@ def _longest_logged(results: Sequence[Result]) -> dict[str, list[int]]:
     """A mean history is as long as the longest."""
     pairs = [pair for each in results for pair in each.logged_epochs.items()]
     return dict(sorted(pairs, key=lambda pair: len(pair[1])))
+
+
+def never_read(trials: Iterable[TrialRecord]) -> set[str]:
+    """A trial that did not complete may have ended before it got to one, so it cannot show that."""
+    scored = [trial for trial in trials if trial.status in ("completed", "pruned")]
+    read = {name for trial in scored for name in trial.params if name not in trial.unread}
+    return {name for trial in scored if trial.status == "completed" for name in trial.unread} - read

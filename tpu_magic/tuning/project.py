@@ -22,9 +22,8 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.storage import EvaluationRecord, Ranking, StoredRun
-from tpu_magic.storage.drive import remove
-from tpu_magic.storage.journal import replace_durably
-from tpu_magic.storage.model_parts import CONFIG, WEIGHTS, write_plain
+from tpu_magic.storage.disk import remove, replace_durably
+from tpu_magic.storage.model_store import CONFIG, WEIGHTS, write_plain
 from tpu_magic.storage.run_folder import MODELS, reporting_disk_errors
 from tpu_magic.upstream import tuner_internals
 

@@ -26,9 +26,14 @@ from tpu_magic.evaluation.progress.saving import NotExact, Progress
 from tpu_magic.evaluation.watcher import Watcher
 from tpu_magic.fitting.context import RunningFit
 from tpu_magic.identity import bytecode
-from tpu_magic.identity.provenance import has_users_state, is_users, members_of, state_of
-from tpu_magic.identity.reach import reach
-from tpu_magic.identity.variables import variables_of
+from tpu_magic.identity.reach import (
+    has_users_state,
+    is_users,
+    members_of,
+    reach,
+    state_of,
+    variables_of,
+)
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.keras_training import set_initial_epoch
 

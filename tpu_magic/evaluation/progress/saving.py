@@ -15,8 +15,7 @@ import numpy as np
 from tpu_magic.common.notices import inform, notify
 from tpu_magic.data.weights import array_digest, is_large, on_host, weight_digest
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.storage.drive import remove
-from tpu_magic.storage.journal import replace_durably
+from tpu_magic.storage.disk import remove, replace_durably
 
 SECONDS_BETWEEN_SAVES = 60.0
 LARGEST_SHARE_OF_TIME = 0.05

@@ -42,10 +42,8 @@ from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots
 from tpu_magic.evaluation.runner import Evaluation, Setup
 from tpu_magic.evaluation.together.tasks import Task, TaskQueue
 from tpu_magic.identity import bytecode
-from tpu_magic.identity.provenance import has_users_state, is_users
-from tpu_magic.identity.reach import reach
-from tpu_magic.identity.variables import variables_of
-from tpu_magic.storage.drive import remove
+from tpu_magic.identity.reach import has_users_state, is_users, reach, variables_of
+from tpu_magic.storage.disk import remove
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _TIMERS = ("time", "perf_counter", "monotonic", "process_time", "thread_time")

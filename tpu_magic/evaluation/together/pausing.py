@@ -31,7 +31,7 @@ from tpu_magic.fitting.on_jax.requests import Executor, Request, Work
 from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.widths import Widths, obstacle
 from tpu_magic.fitting.passes import why_step_by_step
-from tpu_magic.identity.provenance import is_users_file
+from tpu_magic.identity.reach import is_users_file
 
 # `with` blocks that hold nothing, or only what each evaluation has to itself.
 _HARMLESS_BLOCKS = frozenset(

@@ -19,14 +19,16 @@ from tpu_magic.scanning.result.replay import TRAINING, Replay, Stop
 from tpu_magic.search.space import Point
 from tpu_magic.search.talos_adapter import with_talos_metrics
 from tpu_magic.storage import EvaluationRecord, StoredRun, TrialRecord
-from tpu_magic.storage.model_configs import (
+from tpu_magic.storage.model_files import (
+    Definitions,
+    compile_settings,
+    describe,
     functions_in,
     is_stored_as,
     lambdas_in,
     outline,
     under_stored_names,
 )
-from tpu_magic.storage.model_files import Definitions, compile_settings, describe
 from tpu_magic.storage.model_loading import ModelFile, UnloadableError
 
 _CURE_FOR_FOLDS = (

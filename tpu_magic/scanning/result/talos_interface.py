@@ -23,9 +23,9 @@ from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.search.result_tables import make_table, parameter_columns, parameter_names
 from tpu_magic.storage import Ranking, Session, StoredRun, TrialRecord
-from tpu_magic.storage.journal import replace_durably
-from tpu_magic.storage.naming import label
+from tpu_magic.storage.disk import replace_durably
 from tpu_magic.storage.ranking import infer_direction
+from tpu_magic.storage.values import label
 from tpu_magic.upstream.talos_internals import (
     calling_chooser,
     learning_entropy,
