@@ -14,7 +14,7 @@ from support.fitting import (
     visits,
 )
 
-from tpu_magic.upstream.keras_training import set_initial_epoch
+from tpu_magic.upstream.keras_trainer import set_initial_epoch
 
 X, Y, WEIGHTS = rows_of(48)
 HELD_OUT = rows_of(48, seed=1)

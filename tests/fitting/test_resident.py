@@ -7,10 +7,10 @@ import pytest
 from support.fitting import assert_close, classifier, on, outcome, rows_of
 
 from tpu_magic.common.process import process_state
+from tpu_magic.data.batches import TableBatches
 from tpu_magic.data.subsets import take_rows
 from tpu_magic.data.table import Table
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.table_batches import TableBatches
 
 X, Y, _ = rows_of(50)
 FOLDS = [np.flatnonzero(np.arange(50) % 3 != fold) for fold in range(3)]

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tpu_magic.data.batches import TableBatches
 from tpu_magic.data.table import Table
-from tpu_magic.fitting.table_batches import TableBatches
 
 pytestmark = pytest.mark.once
 

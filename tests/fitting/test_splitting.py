@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from tpu_magic.fitting.building import build
+from tpu_magic.fitting.engine import build
 from tpu_magic.fitting.on_tensorflow.splitting import Splitting
 
 pytestmark = pytest.mark.tensorflow

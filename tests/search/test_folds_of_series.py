@@ -10,7 +10,7 @@ from sklearn.preprocessing import scale
 from support.scans import Calls, quick_scan
 
 from tpu_magic import TpuMagicError, windows
-from tpu_magic.data.overlap import Gap, gap_of_series, scattered_neighbours
+from tpu_magic.data.time_series import Gap, gap_of_series, scattered_neighbours
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("runtime")]
 CHANCE = np.random.default_rng(0)

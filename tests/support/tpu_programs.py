@@ -13,14 +13,14 @@ from support.fitting import runtime_of
 from support.keras_on_tpu import keras_sees_a_tpu
 from support.libtpu import TPUS, mesh_of
 
+from tpu_magic.data.batches import TableBatches
 from tpu_magic.data.table import Table
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.building import build
+from tpu_magic.fitting.engine import build
 from tpu_magic.fitting.on_jax import resident_rows
 from tpu_magic.fitting.on_jax.planning import JaxPasses
 from tpu_magic.fitting.on_jax.requests import Executor
 from tpu_magic.fitting.on_jax.state import Placement
-from tpu_magic.fitting.table_batches import TableBatches
 
 # Each is (the shape of x, its type), with one class label for each row.
 TABLES = [

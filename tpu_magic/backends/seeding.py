@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_magic.upstream.keras_training import global_seed_generator, set_global_seed_generator
+from tpu_magic.upstream.keras_trainer import global_seed_generator, set_global_seed_generator
 
 
 def set_seed(seed: int) -> None:

@@ -28,7 +28,7 @@ from tpu_magic.evaluation.progress.resumer import Resumer
 from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.seen_rows import SeenRows
 from tpu_magic.evaluation.watcher import BestEpoch, Watcher
-from tpu_magic.fitting import ignored_decay
+from tpu_magic.fitting import keras_patches
 from tpu_magic.fitting.context import FitObserver, RunningFit
 from tpu_magic.identity.file_access import hear_stream
 
@@ -64,7 +64,7 @@ class Fits(FitObserver):
         if method in ("fit", "train_on_batch"):
             # The function gets copies of the optimizers among its parameters.
             params = self._context.evaluation.params
-            ignored_decay.refuse_among([*vars(model).values(), *params.values()])
+            keras_patches.refuse_decay_among([*vars(model).values(), *params.values()])
         for name in ("x", "validation_data"):  # `tf.data` reads its files natively.
             hear_stream(arguments.get(name))
         if not self._context.is_in_fit:

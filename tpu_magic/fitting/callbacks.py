@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from tpu_magic.fitting.context import current_context
-from tpu_magic.upstream.keras_training import profiles_batches
+from tpu_magic.upstream.keras_trainer import profiles_batches
 
 _BATCH_HOOKS = {
     "train": ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),

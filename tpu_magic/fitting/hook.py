@@ -13,7 +13,7 @@ from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import wrapped
 from tpu_magic.common.words import counted
 from tpu_magic.data.table import PARTS, with_class_weights
-from tpu_magic.fitting import ignored_decay, layer_metrics, loops, short_batches
+from tpu_magic.fitting import keras_patches, loops
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import FitScope
 from tpu_magic.fitting.feeds import read_table
@@ -34,8 +34,8 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for name in (*_METHODS, *_ON_BATCH):
             stack.enter_context(wrapped(keras.Model, name, functools.partial(_method, name)))
-        stack.enter_context(short_batches.allowed())
-        stack.enter_context(ignored_decay.noted())
+        stack.enter_context(keras_patches.allowing_short_batches())
+        stack.enter_context(keras_patches.noting_decay())
         if keras.config.backend() == "jax":
             from tpu_magic.fitting.on_jax import carrying, compiler, frozen, initializers
             from tpu_magic.fitting.on_jax.engine import JaxEngine
@@ -43,7 +43,7 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
             scope = FitScope(replicas, remote, JaxEngine, frozen.unshare)
             compiler.keep_programs_on_disk()
             stack.enter_context(initializers.sharing_programs())
-            stack.enter_context(layer_metrics.kept())
+            stack.enter_context(keras_patches.keeping_layer_metrics())
             stack.enter_context(carrying.in_step_functions())
         else:
             from tpu_magic.fitting.on_tensorflow.engine import TensorFlowEngine

@@ -19,7 +19,7 @@ _MAGICS = (
     ("cell", "tpu_scan", commands.tpu_scan_cell),
 )
 # Its frame stands between the user and each error of an optimizer's arguments, and only looks on.
-_ONLOOKER = "tpu_magic.fitting.ignored_decay"
+_ONLOOKER = "tpu_magic.fitting.keras_patches"
 
 
 def register(shell: Any) -> None:

@@ -18,8 +18,8 @@ from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import dense, leaves
 from tpu_magic.data.kinds import is_stream
-from tpu_magic.data.overlap import Gap, gap_of_series, scattered_neighbours
 from tpu_magic.data.splits import Rows, ScanData, Split, Splits
+from tpu_magic.data.time_series import Gap, gap_of_series, scattered_neighbours
 from tpu_magic.identity.digester import hash_of
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.search.talos_adapter import split_rows

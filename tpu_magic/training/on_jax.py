@@ -17,7 +17,7 @@ from tpu_magic.backends.attention import correct_attention
 from tpu_magic.cluster.workers import START_SECONDS
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import wrapped
-from tpu_magic.fitting import layer_metrics
+from tpu_magic.fitting import keras_patches
 from tpu_magic.fitting.engine import all_variables
 from tpu_magic.training.job import Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
@@ -56,7 +56,7 @@ class JaxStepper:
         self._job = job
         # Here, because the settings that arrive with `build` would undo it.
         self._until_exit.enter_context(correct_attention())
-        self._until_exit.enter_context(layer_metrics.kept())
+        self._until_exit.enter_context(keras_patches.keeping_layer_metrics())
         self._model = model = build()
         # The seed is the same everywhere, but `build` may have drawn from a source of its own.
         first = multihost_utils.broadcast_one_to_all([v.value for v in model.weights])

@@ -17,7 +17,7 @@ from keras.callbacks import Callback, History, ModelCheckpoint
 
 from tpu_magic.common.notices import inform
 from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots, Weight, own_copy
-from tpu_magic.upstream.keras_training import calls_of, tracker_of
+from tpu_magic.upstream.keras_trainer import calls_of, tracker_of
 
 _TRACKING = (keras.Layer, keras.Optimizer, keras.Metric)
 _HOLDERS = (*_TRACKING, keras.Loss, keras.random.SeedGenerator)

@@ -34,8 +34,7 @@ from tpu_magic.identity.reach import (
     state_of,
     variables_of,
 )
-from tpu_magic.upstream.keras_trainer import all_layers
-from tpu_magic.upstream.keras_training import set_initial_epoch
+from tpu_magic.upstream.keras_trainer import all_layers, set_initial_epoch
 
 # Set by `fit`, or worked out again in the first epoch that runs.
 _NOT_STATE = ("params", "monitor_op", "min_delta", "append_header")

@@ -14,8 +14,7 @@ from tpu_magic.common.patching import patched
 from tpu_magic.common.words import listed
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.building import build
-from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables
+from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables, build
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.frozen import take_back, unshare
 from tpu_magic.fitting.on_jax.planning import JaxPasses, predictions

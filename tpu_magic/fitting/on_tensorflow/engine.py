@@ -14,12 +14,12 @@ import tensorflow as tf
 from tpu_magic.data.arrays import leaves, map_leaves, rows_of
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.building import build
 from tpu_magic.fitting.engine import (
     CompiledPasses,
     Logs,
     Phase,
     all_variables,
+    build,
     overrides,
 )
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
