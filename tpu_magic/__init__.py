@@ -6,33 +6,22 @@ Only the magics and the names in `__all__` are public.
 import importlib as _importlib
 import typing as _typing
 
-from tpu_magic.common.errors import TpuMagicError, TpuMagicWarning
-
-__all__ = [
-    "Runtime",
-    "ScanResult",
-    "TpuMagicError",
-    "TpuMagicWarning",
-    "connect",
-    "follow",
-    "load",
-    "runs",
-    "scan",
-    "train",
-    "trial",
-    "windows",
-]
+from tpu_magic.common.errors import TpuMagicError as TpuMagicError
+from tpu_magic.common.errors import TpuMagicWarning as TpuMagicWarning
 
 if _typing.TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from tpu_magic.connection import Runtime, connect
-    from tpu_magic.data.time_series import windows
-    from tpu_magic.evaluation.context import trial
-    from tpu_magic.scanning import ScanResult, load, scan
-    from tpu_magic.scanning.run_list import runs
-    from tpu_magic.training import train
-    from tpu_magic.training.follower import follow
+    from tpu_magic.connection import Runtime as Runtime
+    from tpu_magic.connection import connect as connect
+    from tpu_magic.data.time_series import windows as windows
+    from tpu_magic.evaluation.context import trial as trial
+    from tpu_magic.scanning import ScanResult as ScanResult
+    from tpu_magic.scanning import load as load
+    from tpu_magic.scanning import scan as scan
+    from tpu_magic.scanning.run_list import runs as runs
+    from tpu_magic.training import train as train
+    from tpu_magic.training.follower import follow as follow
 else:
     # Imported on first use, so that `%load_ext` stays quick and imports no framework.
     _HOMES = {
@@ -47,6 +36,7 @@ else:
         "train": "tpu_magic.training",
         "windows": "tpu_magic.data.time_series",
     }
+    __all__ = ["TpuMagicError", "TpuMagicWarning", *_HOMES]
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from enum import Enum
+
+from tpu_magic.common.patching import setting
 
 
 class Activity(Enum):
@@ -33,27 +35,20 @@ _listener: ContextVar[tuple[Callable[[Activity], object], int] | None] = Context
 def doing(activity: Activity) -> Iterator[None]:
     """Blocks may nest. On another thread than the listener's, nobody hears of them."""
     outer = _current.get()
-    if activity is not outer:
-        _tell(activity)
-    token = _current.set(activity)
     try:
+        _change_to(activity)
         yield
     finally:
-        _current.reset(token)
-        if activity is not outer:
-            _tell(outer)
+        _change_to(outer)
 
 
-@contextmanager
-def reporting_to(listener: Callable[[Activity], object]) -> Iterator[None]:
+def reporting_to(listener: Callable[[Activity], object]) -> AbstractContextManager[object]:
     """Have `listener` hear of each change of activity in this block."""
-    token = _listener.set((listener, threading.get_ident()))
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+    return setting(_listener, (listener, threading.get_ident()))
 
 
-def _tell(activity: Activity) -> None:
-    if (found := _listener.get()) and found[1] == threading.get_ident():
-        found[0](activity)
+def _change_to(activity: Activity) -> None:
+    if activity is not _current.get():
+        _current.set(activity)
+        if (found := _listener.get()) and found[1] == threading.get_ident():
+            found[0](activity)

@@ -4,10 +4,8 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
-from numbers import Integral
+from numbers import Real
 from typing import ParamSpec, TypeVar
-
-import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
 
@@ -37,10 +35,7 @@ def refusing_unknown_options(
 
 def positive_integer(name: str, value: object) -> int:
     """`value` as an int. Whole floats pass, because Talos's ranges and `/` produce them."""
-    whole = isinstance(value, Integral) or (
-        isinstance(value, float | np.floating) and float(value).is_integer()
-    )
-    if not whole or isinstance(value, bool) or int(value) < 1:  # type: ignore[call-overload]
+    if isinstance(value, bool) or not isinstance(value, Real) or value < 1 or value % 1:
         raise TpuMagicError(f"`{name}` is {value!r}. Pass a whole number of 1 or more.")
     return int(value)  # type: ignore[call-overload]
 

@@ -2,11 +2,11 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from tpu_magic.common.errors import TpuMagicWarning
-from tpu_magic.common.patching import patched
+from tpu_magic.common.patching import patched, setting
 
 _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 _records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
@@ -54,33 +54,20 @@ def _say(message: str, formatter: Callable[..., str]) -> None:
         warnings.warn_explicit(message, TpuMagicWarning, filename="tpu_magic", lineno=0)
 
 
-@contextmanager
-def saying_once() -> Iterator[None]:
+def saying_once() -> AbstractContextManager[object]:
     """Warn of each message once in this block. A nested block shares the outer one's memory."""
     said = _said.get()
-    token = _said.set(set() if said is None else said)
-    try:
-        yield
-    finally:
-        _said.reset(token)
+    return setting(_said, set() if said is None else said)
 
 
-@contextmanager
-def muted() -> Iterator[None]:
+def muted() -> AbstractContextManager[object]:
     """Only record the messages of this block, for `say_again` to show if they still hold."""
-    token = _is_muted.set(True)
-    try:
-        yield
-    finally:
-        _is_muted.reset(token)
+    return setting(_is_muted, True)
 
 
 @contextmanager
 def recording() -> Iterator[list[str]]:
     """Collect the distinct messages of this block, those not shown again included."""
     record: list[str] = []
-    token = _records.set((*_records.get(), record))
-    try:
+    with setting(_records, (*_records.get(), record)):
         yield record
-    finally:
-        _records.reset(token)

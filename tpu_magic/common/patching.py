@@ -1,16 +1,27 @@
-"""Patches that are undone exactly, in whatever order their blocks end."""
+"""Attributes and context variables that change for a block, and are then restored exactly."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _ABSENT = object()
 _lock = threading.RLock()
 # For each patched attribute: its original, then the value of each open block, by that block.
 _layers: dict[tuple[int, str], dict[object, object]] = {}
 # For each wrapped attribute: its wrapper, once for each open block.
 _wrappers: dict[tuple[int, str], list[object]] = {}
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 @contextmanager

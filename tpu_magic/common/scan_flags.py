@@ -1,13 +1,14 @@
 """How the flags of `%%tpu_scan` reach each `scan` of its cell, under whatever name it is called."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.patching import setting
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,15 +23,9 @@ class ScanCell:
 _cell: ContextVar[ScanCell | None] = ContextVar("scan_cell", default=None)
 
 
-@contextmanager
-def scan_cell(options: dict[str, Any]) -> Iterator[ScanCell]:
+def scan_cell(options: dict[str, Any]) -> AbstractContextManager[ScanCell]:
     """Add `options` to each scan of a block."""
-    cell = ScanCell(options)
-    token = _cell.set(cell)
-    try:
-        yield cell
-    finally:
-        _cell.reset(token)
+    return setting(_cell, ScanCell(options))
 
 
 def takes_flags(scan: Callable[P, R]) -> Callable[P, R]:
