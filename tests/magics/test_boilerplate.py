@@ -137,14 +137,14 @@ def test_a_variable_named_tf_is_not_tensorflow():
 def test_names_are_followed_through_imports(source):
     tree, notice = rewrite(source)
     assert ast.unparse(tree.body[-1]) == "None"
-    assert "You can delete line 2." in notice
+    assert "on line 2 was set aside" in notice
 
 
 def test_names_are_followed_into_earlier_cells():
     imported = type(
         "TPUStrategyV2", (), {"__module__": "tensorflow.python.distribute.tpu_strategy"}
     )
-    assert "You can delete line 1." in rewrite("strategy = Made(r)", Made=imported)[1]
+    assert "on line 1 was set aside" in rewrite("strategy = Made(r)", Made=imported)[1]
 
 
 def test_a_check_of_the_address_that_guards_no_boilerplate_stays():
@@ -161,11 +161,11 @@ def test_a_strategy_outside_the_branches_is_no_fallback():
 @pytest.mark.parametrize(
     ("name", "advice"),
     [
-        ("colab 2019", "You can delete lines 1-5."),
-        ("in a function", "You can delete lines 2-7."),
-        ("kaggle", "You can delete lines 2, 7-9, 11."),
-        ("behind a guard", "You can delete lines 1, 4."),
-        ("with", "You can delete line 1."),
+        ("colab 2019", "on lines 1-5 was set aside"),
+        ("in a function", "on lines 2-7 was set aside"),
+        ("kaggle", "on lines 2, 7-9, 11 was set aside"),
+        ("behind a guard", "on lines 1, 4 was set aside"),
+        ("with", "on line 1 was set aside"),
     ],
 )
 def test_the_notice_names_the_lines(name, advice):

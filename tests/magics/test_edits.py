@@ -46,7 +46,7 @@ talos.Scan(x, «np_utils.|»to_categorical(y), params=p, model=dense,
 EARLIER = """from keras import backend as K
 
 def unused():
-    return K.sum(1)
+    return «K.sum|keras.ops.sum»(1)
 
 def error(truth, guess):
     return «K.mean|keras.ops.mean»((truth - guess) ** 2)
@@ -140,10 +140,7 @@ def test_a_failed_trial_lists_the_edits_of_an_earlier_cell_and_its_helpers(noteb
     scan += "scan = talos.Scan(x[..., None], y, {'a': [1]}, recurrent, 'recurrent')"
     notebook.check(old(EARLIER))
     cell = notebook.run(scan)
-    assert listed(cell) == {
-        "the cell that defines `error`": {7},
-        "the cell that defines `recurrent`": marked(EARLIER) - {7},
-    }, cell.text
+    assert listed(cell) == {"the cell that defines `recurrent`": marked(EARLIER)}, cell.text
     notebook.check("DECAYING = keras.optimizers.schedules.InverseTimeDecay(0.1, 1, 0.5)")
     notebook.check(edited(EARLIER))
     notebook.check(scan)
@@ -160,6 +157,20 @@ def test_a_module_that_the_cell_has_not_got_to_import_is_read(notebook, tmp_path
     assert listed(cell) == {"this cell": marked(program), str(module): marked(MODULE)}, cell.text
     module.write_text(edited(MODULE))
     notebook.check(edited(program))
+
+
+def test_a_function_that_the_cell_has_not_got_to_call_is_read(notebook):
+    notebook.check("def later():\n    return keras.backend.mean(1)")
+    notebook.check("def unrelated():\n    return keras.backend.sum(1)")
+    cell = notebook.run("keras.optimizers.Adam(lr=0.1)\nlater()")
+    assert listed(cell) == {"this cell": {1}, "the cell that defines `later`": {2}}, cell.text
+
+
+def test_an_earlier_version_of_the_cell_is_not_listed(notebook):
+    rest = "losses = [lambda y, guess: y - guess]\nprint(losses)\n"
+    notebook.run(f"{rest}keras.backend.mean")
+    cell = notebook.run(f"keras.optimizers.Adam(lr=0.1)\n{rest}")
+    assert listed(cell) == {"this cell": {1}}, cell.text
 
 
 def test_modern_code_gets_no_entries(notebook):

@@ -133,4 +133,4 @@ def test_two_scans_that_set_the_tpu_up_in_the_function_share_one_strategy(iris, 
     text = iris.check(SET_UP_IN_THE_FUNCTION).text
     assert iris.value("[each is strategy for each in strategies]") == [True] * 8
     assert iris.value("devices") == [runtime.replicas] * 8
-    assert text.count("You can delete lines 6-9.") == 1
+    assert text.count("on lines 6-9 was set aside") == 1

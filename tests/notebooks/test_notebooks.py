@@ -128,5 +128,5 @@ def test_old_tpu_notebook(runtime, emulating, backend):
     assert kernel.value("list(scan.data['status'])") == ["completed"] * 4
     right = kernel.value("list(scan.data['val_accuracy'] * 45)")
     assert right == pytest.approx([round(count) for count in right], abs=1e-4)  # Of all 45 rows.
-    assert text.count("You can delete lines 3-8.") == 1
+    assert text.count("on lines 3-8 was set aside") == 1
     assert text.count("All of its rows are scored") == 1

@@ -48,17 +48,13 @@ class TPUClusterResolver:
 
 def set_aside(tree: ast.Module, namespace: Mapping[str, Any]) -> str | None:
     """Rewrite `tree` in place, and return the notice that says what was set aside, if anything."""
-    cell = _Cell(tree, namespace)
-    if not (replacements := cell.replacements()):
+    if not (replacements := _Cell(tree, namespace).replacements()):
         return None
-    lines: set[int] = set()
-    for node in replacements:
-        statement = cell.statement(node)
-        lines.update(lines_of(node if hasattr(statement, "body") else statement))
+    lines = line_numbers({line for node in replacements for line in lines_of(node)})
     _Replacer(replacements).visit(tree)
     return (
-        "Old TPU set-up code was set aside, because tpu_magic has already connected. You can "
-        f"delete {line_numbers(lines)}. Code that depends on it needs only the variable `strategy`."
+        f"The old TPU set-up code on {lines} was set aside, because tpu_magic has already "
+        "connected. You can delete it: what depends on it needs only the variable `strategy`."
     )
 
 
@@ -83,16 +79,13 @@ class _Cell:
         # On its own, a look at the address may well be deliberate.
         return found and found | self._addresses(found)
 
-    def statement(self, node: ast.AST) -> ast.stmt:
-        return next(parent for parent in self._ancestors(node) if isinstance(parent, ast.stmt))
-
     def _addresses(self, boilerplate: Mapping[ast.expr, str]) -> dict[ast.expr, str]:
         """The looks at the address that would raise, or that would skip `boilerplate`."""
         guarding = {parent for node in boilerplate for parent in self._ancestors(node)}
         found = {}
         for node in self._nodes:
             if replacement := self._with_an_address(node):
-                statement = self.statement(node)
+                statement = next(up for up in self._ancestors(node) if isinstance(up, ast.stmt))
                 is_read = isinstance(self._parents[node], ast.Assign | ast.BinOp)
                 raises = isinstance(node, ast.Subscript) or isinstance(statement, ast.Assert)
                 if is_read or raises or statement in guarding:

@@ -22,12 +22,15 @@ class CompiledCell:
 
     def __init__(self, shell: Any, header: str, body: str) -> None:
         self._shell = shell
-        source = _with_true_line_numbers(header, body, shell.transform_cell(body))
+        # For true line numbers: the magic's own line, and the blank lines that IPython drops.
+        blank_lines = body[: len(body) - len(body.lstrip())].count("\n")
+        source = f"# {header.strip()}\n" + "\n" * blank_lines + shell.transform_cell(body)
         name = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
         tree = shell.compile.ast_parse(source, filename=name)
         self._notice = set_aside(tree, shell.user_ns)
         statements = shell.transform_ast(tree).body
-        shown = _shown(statements, shell.ast_node_interactivity, _ends_in_semicolon(source))
+        interactivity = "none" if _ends_in_semicolon(source) else shell.ast_node_interactivity
+        shown = _shown(statements, interactivity)
         self._steps = [self._compile(each, name, each in shown) for each in statements]
 
     def run(self) -> None:
@@ -52,33 +55,18 @@ class CompiledCell:
         return code
 
 
-def _with_true_line_numbers(header: str, body: str, python: str) -> str:
-    """Put back the magic's own line, and the blank lines that IPython drops after it."""
-    blank_lines = body[: len(body) - len(body.lstrip())].count("\n")
-    return f"# {header.strip()}\n" + "\n" * blank_lines + python
-
-
-def _shown(statements: list[ast.stmt], interactivity: str, silenced: bool) -> list[ast.stmt]:
+def _shown(statements: list[ast.stmt], interactivity: str) -> list[ast.stmt]:
     """The statements whose values are displayed. May add one to `statements`."""
-    if silenced or interactivity == "none" or not statements:
-        return []
     if interactivity == "all":
         return statements
-    last = statements[-1]
-    if interactivity == "last_expr_or_assign" and (target := _assigned_name(last)):
-        echo = ast.copy_location(ast.Expr(ast.Name(target, ast.Load())), last)
-        statements.append(ast.fix_missing_locations(echo))
-        return [echo]
-    return [last] if interactivity == "last" or isinstance(last, ast.Expr) else []
-
-
-def _assigned_name(statement: ast.stmt) -> str | None:
-    match statement:
-        case ast.Assign(targets=[ast.Name(name)]) | ast.AugAssign(target=ast.Name(name)):
-            return name
-        case ast.AnnAssign(target=ast.Name(name), value=ast.expr()):
-            return name
-    return None
+    match statements[-1:]:
+        case [ast.Assign([target]) | ast.AugAssign(target) | ast.AnnAssign(target, _, ast.expr())]:
+            if interactivity == "last_expr_or_assign" and isinstance(target, ast.Name):
+                statements += ast.parse(target.id).body
+                return statements[-1:]
+        case [ast.Expr()] if interactivity != "none":
+            return statements[-1:]
+    return statements[-1:] if interactivity == "last" else []
 
 
 def _ends_in_semicolon(source: str) -> bool:

@@ -155,14 +155,10 @@ def _bind_strategy(shell: Any, runtime: Runtime) -> None:
 
 def report(runtime: Runtime) -> str:
     """The devices, the versions and each problem again, because notebooks hide warnings."""
-    tpu = find_tpu()
-    if tpu is None:
-        found = "none found"
-    else:
-        found = f"{tpu}, {'in use' if runtime.kind == 'tpu' else 'NOT in use'}"
+    tpu, use = find_tpu(), "in use" if runtime.kind == "tpu" else "NOT in use"
     rows = [
         ("Devices", describe_devices(runtime)),
-        ("TPU", found),
+        ("TPU", "none found" if tpu is None else f"{tpu}, {use}"),
         ("Backend", runtime.backend),
         ("Versions", _versions()),
     ]

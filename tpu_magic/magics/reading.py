@@ -27,6 +27,7 @@ class Use(NamedTuple):
     code: str
     line: int
     expression: range  # The lines that a traceback may blame for it.
+    is_import: bool
     is_bare: bool  # A variable alone, which spells no path.
     through_tensorflow: bool  # It comes from `tf.keras`.
     spells_tensorflow: bool  # It imports TensorFlow, or is the `tf.keras` itself.
@@ -66,17 +67,15 @@ class Reader:
 
     def uses(self) -> Iterator[Use]:
         for node in ast.walk(self._tree):
-            if isinstance(node, ast.stmt | ast.expr):
-                for line, code in self._codes(node):
-                    is_bare = isinstance(node, ast.Name) or bool(_KERAS_INSIDE.match(code))
-                    if isinstance(node, ast.Import | ast.ImportFrom):
-                        spells = code.partition(".")[0] == "tensorflow"
-                    else:
-                        spells = isinstance(node, ast.Attribute) and code == "tensorflow.keras"
-                    through = bool(_TF_KERAS.match(code))
-                    yield Use(public_name(code), line, lines_of(node), is_bare, through, spells)
+            is_import = isinstance(node, ast.Import | ast.ImportFrom)
+            for line, code in self._codes(node):
+                is_bare = isinstance(node, ast.Name) or bool(_KERAS_INSIDE.match(code))
+                spells = isinstance(node, ast.Attribute) and code == "tensorflow.keras"
+                spells |= is_import and code.partition(".")[0] == "tensorflow"
+                lines, through = lines_of(node), bool(_TF_KERAS.match(code))
+                yield Use(public_name(code), line, lines, is_import, is_bare, through, spells)
 
-    def _codes(self, node: ast.stmt | ast.expr) -> Iterator[tuple[int, str]]:
+    def _codes(self, node: ast.AST) -> Iterator[tuple[int, str]]:
         match node:
             case ast.Import(aliases):
                 yield from ((alias.lineno, alias.name) for alias in aliases)
@@ -147,9 +146,8 @@ def origin_of(value: Any) -> str:
     return ""
 
 
-def lines_of(node: ast.stmt | ast.expr) -> range:
-    first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-    return range(first, (node.end_lineno or first) + 1)
+def lines_of(node: Any) -> range:
+    return range(node.lineno, node.end_lineno + 1)
 
 
 def line_numbers(numbers: set[int]) -> str:
