@@ -43,10 +43,11 @@ def test_grid_size_planned_trials_and_direction_come_before_any_trial(capsys):
 
 
 def test_a_goal_that_is_known_late_is_said_once(capsys):
-    explorer = Explorer(heading(2, metric=None, direction=None))
+    explorer = Explorer(heading(2, metric="val_accuracy", direction=None))
     explorer.show()
-    explorer.update_heading(metric="val_accuracy", direction="max")
+    explorer.update_heading(direction="max")
     play(explorer, row(0))
+    explorer.finish()
     assert capsys.readouterr().out.count("highest val_accuracy wins") == 1
 
 

@@ -35,6 +35,15 @@ def test_a_flood_of_events_is_held_to_the_rate():
     assert 198 <= sent <= 204
 
 
+def test_a_long_scan_gets_fewer_updates_as_each_costs_more():
+    clock, sent = Clock(), 0
+    throttle = Throttle(reserve=3, clock=clock)
+    for step in range(1000):
+        clock.now = step * 0.1
+        sent += throttle.allows(milestone=True, rows=5000)
+    assert 40 <= sent <= 44
+
+
 def test_milestones_pass_right_after_an_epoch():
     throttle = Throttle(reserve=3, clock=Clock())
     events = [False, False, True, True]
@@ -141,7 +150,7 @@ def test_a_fast_scan_sends_each_row_once_in_few_pages_from_the_cells_thread(kern
     assert [new["number"] for page in pages for new in page["rows"]] == list(range(200))
     assert len(pages) <= 7 + 2 * kernel.value("seconds")
     assert pages[-1]["head"]["finished"]
-    assert pages[-1]["importance"]["due"]
+    assert pages[-1]["importance_due"]
     assert kernel.value("[list(senders), 'sklearn' in sys.modules]") == [["MainThread"], False]
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tpu_magic.advice.effects import edges_and_irrelevant
-from tpu_magic.advice.evidence import Evidence, Proposal
+from tpu_magic.advice.evidence import Evidence, Proposal, ceiling_of
 from tpu_magic.advice.learning import close_race, learning_curves
 from tpu_magic.advice.regions import broken_dict, broken_regions
 from tpu_magic.advice.values import dimensions_of, holding, holds
@@ -32,7 +32,7 @@ def advise(
     if contenders := ranking.contenders(trials):
         _admit(contenders[0], branches)
         if len(trials) >= _FEWEST_TRIALS:
-            scan = Evidence.of(trials, ranking)
+            scan = Evidence(trials, ranking, contenders[0], ceiling_of(trials, ranking))
             findings = _revise(branches, scan) + close_race(scan)
     return Advice(findings, branches[0] if isinstance(params, Mapping) else branches)
 

@@ -10,9 +10,9 @@ from functools import partial
 
 import numpy as np
 
-from tpu_magic.advice.evidence import Evidence, Proposal, of_the_best, value_text
+from tpu_magic.advice.evidence import Evidence, Proposal, of_the_best
 from tpu_magic.advice.values import category_of, count, extended, fixed, holding, marks, positions
-from tpu_magic.explorer.labels import plain
+from tpu_magic.explorer.labels import label, plain
 from tpu_magic.search.space import Dimension
 from tpu_magic.storage import TrialRecord
 
@@ -152,7 +152,7 @@ def _edge(evidence: Evidence, name: str, effect: _Effect) -> Iterator[Proposal]:
         which, further = ("top", "higher") if side > 0 else ("bottom", "lower")
         message = (
             f"`{evidence.ranking.metric}` still improves towards the {which} of `{name}`'s range, "
-            f"{value_text(marks(dimension)[::side][-1])}, with {of_the_best(there, len(values))} "
+            f"{label(marks(dimension)[::side][-1])}, with {of_the_best(there, len(values))} "
             f"in that half, so try {further} values."
         )
         yield Proposal("edge", name, message, holding(wider, best, name))
@@ -193,7 +193,7 @@ def _irrelevant(evidence: Evidence, by_rank: Mapping[str, _Effect]) -> Iterator[
         ):
             message = (
                 f"`{name}` made no clear difference to `{evidence.ranking.metric}` in "
-                f"{len(evidence.ranked):,} trials, so fix it at {value_text(best.params[name])} "
+                f"{len(evidence.ranked):,} trials, so fix it at {label(best.params[name])} "
                 "and spend the trials on the other parameters."
             )
             yield Proposal("irrelevant", name, message, fixed(space[name], best, name))

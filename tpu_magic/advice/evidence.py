@@ -6,9 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tpu_magic.explorer.labels import label, plain
 from tpu_magic.search.space import Dimension
 from tpu_magic.storage import Ranking, TrialRecord
 
@@ -36,11 +35,6 @@ class Evidence:
     winner: TrialRecord  # The whole scan's.
     ceiling: float  # The badness from which a score has exploded.
     space: Mapping[str, Dimension] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, trials: Sequence[TrialRecord], ranking: Ranking) -> "Evidence":
-        """One of the trials must be able to win."""
-        return cls(trials, ranking, ranking.contenders(trials)[0], _ceiling(trials, ranking))
 
     @cached_property
     def ranked(self) -> list[TrialRecord]:
@@ -72,7 +66,7 @@ class Evidence:
         return trial.status in ("failed", "diverged") or (has_exploded and trial is not self.winner)
 
 
-def _ceiling(trials: Sequence[TrialRecord], ranking: Ranking) -> float:
+def ceiling_of(trials: Sequence[TrialRecord], ranking: Ranking) -> float:
     """A loss can explode within its first epoch, and then never grow."""
 
     def badness(trial: TrialRecord) -> float:
@@ -99,9 +93,3 @@ def of_the_best(count: int, total: int) -> str:
 def amount(number: float) -> str:
     """A measurement to two digits, as people write it: 0.034, 210, 2,000,000."""
     return f"{float(f'{number:.2g}'):,.15g}"
-
-
-def value_text(value: Any, digits: int = 6) -> str:
-    """A parameter's value. A whole number keeps all its digits."""
-    value = plain(value)
-    return f"{float(f'{value:.{digits}g}'):.15g}" if isinstance(value, float) else label(value)

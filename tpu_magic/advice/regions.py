@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpu_magic.advice.evidence import Evidence, Proposal, value_text
+from tpu_magic.advice.evidence import Evidence, Proposal
 from tpu_magic.advice.values import category_of, count, cut, holding, roundest, without
 from tpu_magic.common.interval import Interval
 from tpu_magic.common.words import counted
 from tpu_magic.explorer import Finding
-from tpu_magic.explorer.labels import one_line, plain
+from tpu_magic.explorer.labels import label, one_line, plain
 from tpu_magic.search.space import Dimension
 from tpu_magic.storage import TrialRecord
 
@@ -147,8 +147,8 @@ def _words(condition: _Condition, evidence: Evidence) -> str:
     name, side = condition.name, condition.side
     if side:
         limit, _ = _border(condition, evidence)
-        return f"`{name}` {'≥' if side > 0 else '≤'} {value_text(limit, 15)}"
-    texts = (value_text(t.params[name]) for t in compress(evidence.trials, condition.inside))
+        return f"`{name}` {'≥' if side > 0 else '≤'} {label(limit, 15)}"
+    texts = (label(t.params[name]) for t in compress(evidence.trials, condition.inside))
     return f"`{name}` = {' or '.join(dict.fromkeys(texts))}"
 
 

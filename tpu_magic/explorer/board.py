@@ -25,7 +25,7 @@ class Heading:
     device: str = ""
     """As it should be read, such as "8 virtual CPU devices"."""
     backend: str = ""
-    metric: str | None = None
+    metric: str
     direction: str | None = None
     """Either "min" or "max". While it is not known, no trial wins."""
     constraints: tuple[Constraint, ...] = ()
@@ -152,11 +152,6 @@ class Board:
         for row in rows:
             self.finish_trial(row)
 
-    def set_heading(self, heading: Heading) -> None:
-        before, self.heading = self.searched, heading
-        if self.searched != before:
-            self.log += self.rows.values()  # Views must hear of their new standings.
-
     def finish_trial(self, row: Row) -> None:
         self.running.pop(row.number, None)
         self.rows[row.number] = row
@@ -169,7 +164,7 @@ class Board:
     @property
     def searched(self) -> Ranking:
         """The order by the search's own scores alone, which plots go by."""
-        return Ranking(self.heading.metric or "", self.heading.direction)
+        return Ranking(self.heading.metric, self.heading.direction)
 
     @property
     def ranking(self) -> Ranking:

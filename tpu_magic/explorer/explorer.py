@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tpu_magic.explorer.notebook import NotebookView
 
 _SECONDS_BETWEEN_UPDATES = 0.5
+_SECONDS_FOR_EACH_ROW = 0.0005  # An update goes over all rows, so a long scan gets fewer.
 
 
 class Throttle:
@@ -37,11 +38,11 @@ class Throttle:
         self._reserve, self._clock = reserve, clock
         self._rested_at = clock()
 
-    def allows(self, *, milestone: bool) -> bool:
-        now = self._clock()
-        if self._rested_at - now > (self._reserve * _SECONDS_BETWEEN_UPDATES if milestone else 0):
+    def allows(self, *, milestone: bool, rows: int = 0) -> bool:
+        now, pause = self._clock(), max(_SECONDS_BETWEEN_UPDATES, rows * _SECONDS_FOR_EACH_ROW)
+        if self._rested_at - now > (self._reserve * pause if milestone else 0):
             return False
-        self._rested_at = max(now, self._rested_at) + _SECONDS_BETWEEN_UPDATES
+        self._rested_at = max(now, self._rested_at) + pause
         return True
 
 
@@ -72,13 +73,17 @@ class Explorer:
     def replace_earlier(self) -> None:
         """Have the views of the scans that this one follows say so. Call it before `show`."""
         if _notebook_shell():
-            from tpu_magic.explorer.notebook import replace_views
+            from tpu_magic.explorer.notebook import views
 
-            replace_views(self._board)
+            for view in list(views):
+                view.give_way_if_replaced(self._board)
 
     def update_heading(self, **changes: Any) -> None:
         """Change fields of the heading, by their names."""
-        self._board.set_heading(dataclasses.replace(self._board.heading, **changes))
+        board, direction = self._board, self._board.heading.direction
+        board.heading = dataclasses.replace(board.heading, **changes)
+        if board.heading.direction != direction:
+            board.log += board.rows.values()  # Views must hear of their new standings.
         self._update(milestone=True)
 
     def note_progress(self, progress: Progress) -> None:
@@ -183,13 +188,13 @@ class Explorer:
     def _update(self, *, milestone: bool) -> None:
         if self._view is None or (milestone and self._in_batch):
             return
-        activity = self._board.progress.activity
+        activity, rows = self._board.progress.activity, len(self._board.rows)
         # No event comes during a wait, so waits have a throttle of their own. One that was
         # announced is always called off.
         is_news = activity is not self._activity and (
-            activity is Activity.TRAINING or self._waits.allows(milestone=True)
+            activity is Activity.TRAINING or self._waits.allows(milestone=True, rows=rows)
         )
-        if is_news or self._events.allows(milestone=milestone):
+        if is_news or self._events.allows(milestone=milestone, rows=rows):
             self._activity = activity
             self._view.update()
 

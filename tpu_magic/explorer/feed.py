@@ -34,9 +34,7 @@ class PageFeed:
         self._epochs_sent: dict[int, int] = {}
         self._about_sent: tuple[object, ...] | None = None
 
-    def next_page(
-        self, importance: Importance, *, importance_due: bool = False, **extras: Any
-    ) -> str:
+    def next_page(self, importance: Importance, **extras: Any) -> str:
         board = self._board
         rows = board.log[self._rows_sent :]
         page = {
@@ -44,11 +42,7 @@ class PageFeed:
             "first": self._rows_sent,
             "rows": [_row(row, board) for row in rows],
             "running": self._running(),
-            "importance": {
-                "shares": list(importance.shares.items()),
-                "note": importance.note,
-                "due": importance_due,
-            },
+            "importance": {"shares": list(importance.shares.items()), "note": importance.note},
             **extras,
         }
         self._rows_sent += len(rows)

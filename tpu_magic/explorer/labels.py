@@ -41,13 +41,13 @@ def is_quantity(value: Any) -> bool:
     return is_real and math.isfinite(as_number(value))
 
 
-def label(value: Any) -> str:
+def label(value: Any, digits: int = 6) -> str:
     """A parameter's value as people say it: `relu`, `0.001`, `None`, `Adam`, `[64, 32]`."""
     value = plain(value)
     if isinstance(value, str):
         return value
     if isinstance(value, float):
-        return f"{value:.6g}"
+        return f"{value:.{digits}g}"
     if isinstance(value, list | tuple):
         items = ", ".join(map(label, value))
         comma = "," if len(value) == 1 else ""

@@ -25,7 +25,7 @@ from tpu_magic.explorer.widget import ExplorerWidget
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _NOTHING = {"text/html": "", "text/plain": ""}
-_views: list["NotebookView"] = []  # A page that is reloaded before it is saved brings them back.
+views: list["NotebookView"] = []  # A page that is reloaded before it is saved brings them back.
 
 
 class NotebookView:
@@ -41,7 +41,7 @@ class NotebookView:
         self._shown_in: tuple[str, str] | None = None
         self._was_cleared = False
         self._successor: Board | None = None  # The scan that took its place on the page.
-        _views.append(self)
+        views.append(self)
 
     def show(self) -> None:
         if (cell := _running_cell(self._shell)) != self._shown_in:
@@ -90,7 +90,7 @@ class NotebookView:
         is_rerun = self._cell == cell and self._execution != execution
         is_same_run = new.heading.path and old.heading.path == new.heading.path
         if is_rerun or (is_same_run and old.was_cut_short):
-            _views.remove(self)
+            views.remove(self)
             self._successor, self._widget.is_replaced = new, True
 
     def _display(self) -> None:
@@ -134,11 +134,6 @@ class NotebookView:
         patches.enter_context(patched(ipywidgets.Output, "__enter__", note_entry))
         shell.events.register("post_run_cell", stop)
         patches.callback(shell.events.unregister, "post_run_cell", stop)
-
-
-def replace_views(board: Board) -> None:
-    for view in list(_views):
-        view.give_way_if_replaced(board)
 
 
 def _running_cell(shell: Any) -> tuple[str, str]:

@@ -16,7 +16,7 @@ from tpu_magic.explorer.levels import params_source
 _MOST_ERRORS = 5
 _MOST_NUMBERS = 5
 _WIDEST_CELL = 40
-_LONGEST_SENTENCE = 1000
+_LONGEST_LINE = 2000
 
 
 def as_bundle(board: Board, css_class: str = "") -> dict[str, str]:
@@ -32,13 +32,14 @@ def outcome_text(board: Board) -> str:
     table = _leaderboard(board)
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.rjust, cells, widths)).rstrip() for cells in table]
-    facts = [standing(board), _times(board), _caution(board), *_remarks(board)]
-    advice = [f"advice ({kind}): {message}" for kind, message in _findings(board)]
-    return "\n".join(filter(None, [*facts, *lines, *_footnotes(board), _verdict(board), *advice]))
+    above = [standing(board), _times(board), _caution(board), *board.heading.remarks]
+    advice = [f"advice ({kind}): {message}" for kind, _, message in board.advice.findings]
+    texts = [*above, *lines, *_footnotes(board), _verdict(board), *advice]
+    return "\n".join(one_line(text, _LONGEST_LINE) for text in texts if text)
 
 
 def as_html(board: Board, css_class: str = "") -> str:
-    facts = [plan(board), _times(board), date(board), *_remarks(board)]
+    facts = [plan(board), _times(board), date(board), *board.heading.remarks]
     parts = [
         f"<style>{assets.read('summary.css')}</style>",
         _paragraph("title", [title(board)]),
@@ -79,27 +80,25 @@ def extent(board: Board) -> str:
 
 
 def goal(board: Board) -> str:
-    if not (board.heading.metric and board.heading.direction):
+    heading = board.heading
+    if not heading.direction:
         return ""
-    rule = (
-        f"{'highest' if board.heading.direction == 'max' else 'lowest'} {board.heading.metric} wins"
-    )
-    constraints = " and ".join(map(str, board.heading.constraints))
+    rule = f"{'highest' if heading.direction == 'max' else 'lowest'} {heading.metric} wins"
+    constraints = " and ".join(map(str, heading.constraints))
     return one_line(f"{rule} if {constraints}" if constraints else rule)
 
 
 def progress(board: Board) -> str:
     done, planned = len(board.rows), board.heading.planned
-    total = (
-        counted(done, "trial") if planned is None else f"{done:,} of {counted(planned, 'trial')}"
-    )
-    parts = [f"{total} done"]
+    parts = [f"{counted(done, 'trial')} done"]
+    if planned is not None:
+        parts = [f"{done:,} of {counted(planned, 'trial')} done"]
     statuses = Counter(row.status for row in board.rows.values())
     for status in ("failed", "diverged", "pruned"):
         if statuses[status]:
             parts.append(f"{statuses[status]:,} {status}")
     scored = sum(row.status == "completed" for row in board.scores.evidence)
-    if board.heading.metric and (unscored := statuses["completed"] - scored):
+    if unscored := statuses["completed"] - scored:
         parts.append(f"{unscored:,} without a score")
     if not board.finished:
         parts.append(activity(board))
@@ -120,7 +119,7 @@ def activity(board: Board) -> str:
 def standing(board: Board) -> str:
     """The progress and the best score, unless the confirmation names the winner."""
     metric, scores = board.heading.metric, board.scores
-    if not (metric and scores.leaders) or board.confirmation:
+    if not scores.leaders or board.confirmation:
         return progress(board)
     best = scores.leaders[0]
     score = score_text(best.metrics[metric], scores.digits[metric])
@@ -168,22 +167,13 @@ def _caution(board: Board) -> str:
     )
 
 
-def _remarks(board: Board) -> list[str]:
-    return [one_line(remark, _LONGEST_SENTENCE) for remark in board.heading.remarks]
-
-
 def _verdict(board: Board) -> str:
-    return one_line(board.confirmation.summary, _LONGEST_SENTENCE) if board.confirmation else ""
-
-
-def _findings(board: Board) -> list[tuple[str, str]]:
-    findings = board.advice.findings
-    return [(each.kind, one_line(each.message, _LONGEST_SENTENCE)) for each in findings]
+    return board.confirmation.summary if board.confirmation else ""
 
 
 def _leaderboard(board: Board) -> list[list[str]]:
     """A header and the best rows, or nothing while no trial has a score."""
-    metric, leaders, digits = board.heading.metric or "", board.scores.leaders, board.scores.digits
+    metric, leaders, digits = board.heading.metric, board.scores.leaders, board.scores.digits
     if not leaders:
         return []
     validation = [name for name in leaders[0].metrics if name.startswith("val_") and name != metric]
@@ -220,11 +210,8 @@ def _footnotes(board: Board) -> list[str]:
         for name, levels in board.params.items()
         if name not in varying
     ]
-    lines = [f"in every trial: {', '.join(constants)}"] if constants else []
-    lines += _failures(board)
-    if board.heading.path:
-        lines.append(one_line(f"saved in {board.heading.path}"))
-    return lines
+    shared, path = ", ".join(constants), board.heading.path
+    return [shared and f"in every trial: {shared}", *_failures(board), path and f"saved in {path}"]
 
 
 def _failures(board: Board) -> list[str]:
@@ -258,7 +245,7 @@ def _paragraph(kind: str, lines: list[str]) -> str:
 
 
 def _with_code(sentence: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(sentence))
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(one_line(sentence, _LONGEST_LINE)))
 
 
 def _table_html(table: list[list[str]]) -> str:
@@ -276,10 +263,10 @@ def _table_html(table: list[list[str]]) -> str:
 
 
 def _advice_html(board: Board) -> str:
-    if not (findings := _findings(board)):
+    if not (findings := board.advice.findings):
         return ""
-    items = "".join(f"<li><b>{escape(kind)}</b> {_with_code(text)}</li>" for kind, text in findings)
-    advice = f'<ul class="tms-advice">{items}</ul>'
+    items = [f"<li><b>{escape(kind)}</b> {_with_code(text)}</li>" for kind, _, text in findings]
+    advice = f'<ul class="tms-advice">{"".join(items)}</ul>'
     if not board.advice.next_params:
         return advice
     text = escape(params_source(board.advice.next_params, []))

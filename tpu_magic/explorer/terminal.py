@@ -44,7 +44,6 @@ class TerminalView:
 
     def update(self) -> None:
         board = self._board
-        self._say_goal()
         if self._bar is not None:
             self._bar.total, self._bar.n = board.heading.planned and 1, board.share_done()
             self._bar.set_description_str(summary.standing(board))
@@ -55,7 +54,8 @@ class TerminalView:
     def finish(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        self._say_goal()
+        if (goal := summary.goal(self._board)) != self._goal_said:  # The trials had to show it.
+            _say(goal)
         _say(summary.outcome_text(self._board))
 
     def withdraw(self) -> None:
@@ -63,12 +63,6 @@ class TerminalView:
 
     def selected(self) -> None:
         return None
-
-    def _say_goal(self) -> None:
-        """It may be known only once a trial has ended."""
-        if (goal := summary.goal(self._board)) != self._goal_said:
-            self._goal_said = goal
-            _say(goal)
 
 
 def _say(text: str) -> None:

@@ -23,7 +23,6 @@ from tpu_magic.explorer.selection import Selection
 _LEAST_ROOM = 200_000  # In characters. It keeps a small scan from starting afresh all the time.
 _RANKING_SHARE = 0.015  # Of the scan's time, for ranking its parameters.
 _RANKING_SECONDS = 0.3  # A guess, until one ranking has been timed.
-_UNRANKED = Importance(note="The ranking comes when the kernel has a moment.")
 _NOT_REPORTED = (
     "The selection cannot be known yet, as the explorer has not reported it since the scan ended, "
     "so this gives {}. Run this cell again for what is on screen."
@@ -49,13 +48,12 @@ class ExplorerWidget(anywidget.AnyWidget):
     def __init__(self, board: Board, fallback_class: str) -> None:
         self._board = board
         self._was_live = not board.finished
-        self._summary_class = fallback_class
         self._feed = PageFeed(board)
         self._page_count = 0
         self._first_page = 0  # The number of the page in `page_0`.
         self._room = 0
-        self._importance = _UNRANKED
-        self._ranked: tuple[str | None, int] = (None, 0)  # By which metric, and how many rows.
+        self._importance = Importance(note="The ranking comes when the kernel has a moment.")
+        self._rows_ranked = 0
         self._rank_at = time.monotonic() + _RANKING_SECONDS / _RANKING_SHARE
         super().__init__(fallback_class=fallback_class)
         self.on_msg(self._answer)
@@ -116,13 +114,12 @@ class ExplorerWidget(anywidget.AnyWidget):
 
     def _page(self, feed: PageFeed) -> str:
         board = self._board
-        ranked = self._importance if self._ranked[0] == board.heading.metric else _UNRANKED
         return feed.next_page(
-            obstacle(board) or ranked,
+            obstacle(board) or self._importance,
             # A ranking that a short scan could not afford is left for the browser to ask for.
             importance_due=board.finished and self._importance_is_stale(),
             # For a page that has missed the summary's last update, and would save an older one.
-            summary=summary.as_bundle(board, self._summary_class) if board.finished else None,
+            summary=summary.as_bundle(board, self.fallback_class) if board.finished else None,
             number=self._page_count - 1,
         )
 
@@ -145,9 +142,8 @@ class ExplorerWidget(anywidget.AnyWidget):
     def _rank(self) -> None:
         started = time.monotonic()
         self._importance = rank_parameters(self._board)
-        self._ranked = (self._board.heading.metric, len(self._board.log))
+        self._rows_ranked = len(self._board.log)
         self._rank_at = started + (time.monotonic() - started) / _RANKING_SHARE
 
     def _importance_is_stale(self) -> bool:
-        board = self._board
-        return self._ranked != (board.heading.metric, len(board.log)) and not obstacle(board)
+        return self._rows_ranked != len(self._board.log) and not obstacle(self._board)

@@ -59,7 +59,7 @@ export class Link {
     store.read(pages);
     if (hasGap || this.lacksRows) this.#askAgain();
     if (pages.at(-1)?.summary) replaceSummary(model, pages.at(-1).summary);
-    if (pages.length && store.importance.due) this.send({ kind: "rank" });
+    if (pages.at(-1)?.importance_due) this.send({ kind: "rank" });
     this.#check();
   }
 
