@@ -61,7 +61,7 @@ def test_attention_is_right_in_a_workers_trial(keras, tmp_path):
     from tpu_magic.cluster.output import OutputSettings
     from tpu_magic.cluster.pickling import pack_function
     from tpu_magic.data.splits import ScanData, Splits
-    from tpu_magic.evaluation.parallel import serve
+    from tpu_magic.evaluation.parallel import _serve
     from tpu_magic.evaluation.runner import Evaluation, Setup
 
     expected, x = attend(new_layer(keras)), X
@@ -81,8 +81,19 @@ def test_attention_is_right_in_a_workers_trial(keras, tmp_path):
     shared = pack_function(model, "model", data=setup), OutputSettings.current()
     folders = {"folder": tmp_path / "own", "progress_folder": tmp_path / "progress"}
     evaluation = Evaluation(key=0, trial=0, params={}, seed=0, **folders)
-    with keras_sees_a_tpu(), warnings.catch_warnings(), serve(shared) as (_, run):
-        result = run(evaluation, channel=mock.Mock(ask=lambda question: None)).outcome.result
+    requests = []
+
+    def ask(request):
+        if hasattr(request, "devices"):
+            return evaluation
+        if hasattr(request, "outcome"):
+            requests.append(request)
+            raise EOFError  # In place of being killed.
+        return None
+
+    with keras_sees_a_tpu(), warnings.catch_warnings(), pytest.raises(EOFError):
+        _serve(*shared, mock.Mock(ask=ask))
+    result = requests[0].outcome.result
     assert result.metrics["val_loss"] < 1e-5
     assert any("Flash attention is turned off" in notice for notice in result.notices)
 

@@ -110,7 +110,7 @@ def test_a_second_strategy_gets_an_explanation(runtime, keras, ours_first):
 
     scopes = [runtime.scope, tf.distribute.MirroredStrategy(["CPU:0"]).scope]
     outer, inner = scopes if ours_first else reversed(scopes)
-    with pytest.raises(TpuMagicError, match="second, different"), outer(), inner():
+    with pytest.raises(RuntimeError, match="Hint: Two strategies"), outer(), inner():
         pass
     with runtime.scope():
         assert device_count(build(keras)) == runtime.replicas

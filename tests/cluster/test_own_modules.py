@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from tpu_magic import TpuMagicError
-from tpu_magic.cluster import unpickling
-from tpu_magic.cluster.pickling import pack_function
+from tpu_magic.cluster.pickling import pack, pack_function, unpack
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("error::tpu_magic.TpuMagicWarning")]
 
@@ -119,9 +118,9 @@ def test_the_code_of_the_data_sees_the_same_values(mine):
 
 def test_a_class_comes_back_as_the_callers_own(mine):
     kind = mine.Options
-    back = on_a_worker(lambda: unpickling.pack(mine.Options), EDITED)
+    back = on_a_worker(lambda: pack(mine.Options), EDITED)
     sys.modules["mine"] = mine
-    assert unpickling.unpack(back) is kind
+    assert unpack(back) is kind
 
 
 @pytest.mark.parametrize("use", ["a value", "imported inside"])

@@ -3,7 +3,8 @@ import threading
 
 import pytest
 
-from tpu_magic.cluster.unpickling import pack, unpack, with_source
+from tpu_magic.cluster.pickling import pack, unpack
+from tpu_magic.cluster.workers import with_source
 
 pytestmark = pytest.mark.once
 

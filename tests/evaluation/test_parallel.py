@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -22,14 +23,15 @@ from support.ray_env import loopback_only, no_process_left, ray_cluster, running
 from tpu_magic import TpuMagicError, TpuMagicWarning, load, scan, trial
 from tpu_magic.cluster import session
 from tpu_magic.cluster.output import CapturedOutput
-from tpu_magic.cluster.workers import Died
+from tpu_magic.cluster.workers import Died, Message
 from tpu_magic.data.splits import ScanData, Splits
-from tpu_magic.evaluation import on_worker
+from tpu_magic.evaluation import parallel
 from tpu_magic.evaluation.evaluating import Evaluator
-from tpu_magic.evaluation.parallel import _ParallelRunner
+from tpu_magic.evaluation.parallel import _ParallelRunner, _Report, _Started
 from tpu_magic.evaluation.progress import saving as progress
-from tpu_magic.evaluation.runner import Evaluation, Setup
+from tpu_magic.evaluation.runner import Evaluation, Outcome, Setup
 from tpu_magic.explorer import Explorer
+from tpu_magic.storage import Result
 
 X = np.random.default_rng(0).normal(size=(72, 3)).astype("float32")
 Y = X.sum(axis=1, keepdims=True)
@@ -140,7 +142,7 @@ def test_workers_give_the_results_of_one_process_though_one_is_killed(
     params = {"rate": [0.01, 0.05, 0.1, 0.2, 0.5], "loss": [squared]}
     options = {**DATA, "params": params, "seed": 1}
     with no_process_left(), pytest.warns(TpuMagicWarning, match="worker died") as warned:
-        parallel = scan(
+        many = scan(
             model=regression(before, die_once), experiment_name="many", workers=2, **options
         )
     printed, errors = capsys.readouterr()
@@ -152,15 +154,15 @@ def test_workers_give_the_results_of_one_process_though_one_is_killed(
         assert "Compiled: True" in printed
         assert "Compiled: False" in printed
     assert 2 <= len(list((tmp_path / "workers").iterdir())) <= 3
-    assert list(by_rate(parallel, "status")) == ["completed"] * 4 + ["failed"]
-    assert "too bold" in by_rate(parallel, "error")[0.5]
-    assert list(by_rate(parallel, "round_epochs")[:0.2]) == [4] * 4
+    assert list(by_rate(many, "status")) == ["completed"] * 4 + ["failed"]
+    assert "too bold" in by_rate(many, "error")[0.5]
+    assert list(by_rate(many, "round_epochs")[:0.2]) == [4] * 4
     assert set(live_curves) == {(epochs, threading.main_thread()) for epochs in (1, 2, 3, 4)}
 
     alone = scan(model=regression(), experiment_name="one", **options)
     expected = list(by_rate(alone, "val_loss")[:0.2])
-    assert list(by_rate(parallel, "val_loss")[:0.2]) == pytest.approx(expected, rel=1e-3)
-    best = load(parallel.path).best_model(custom_objects={"squared": squared})
+    assert list(by_rate(many, "val_loss")[:0.2]) == pytest.approx(expected, rel=1e-3)
+    best = load(many.path).best_model(custom_objects={"squared": squared})
     errors = best.predict(X[48:], verbose=0) - Y[48:]
     assert np.mean(errors**2) == pytest.approx(min(expected), rel=1e-3)
 
@@ -286,29 +288,65 @@ def test_a_worker_without_the_runs_disk_sends_the_trials_files_back(runtime, tmp
         return {"val_loss": 1.0}
 
     setup = Setup(model=model_function, splits=Splits(ScanData(X, Y, X, Y, None), []))
-    report = on_worker._run(
+    report = parallel._run(
         Evaluator(setup), evaluation, mock.Mock(), CapturedOutput(), prunes=False
     )
-    pool = mock.Mock(size=1, **{"wait.return_value": (7, report)})
-    runner = _ParallelRunner(pool, pytest.fail, "1 CPU device", [])
+    runner, _ = runner_hearing(("a", STARTED), ("a", Message(report, True)))
     runner.submit(evaluation)
     assert runner.wait()[1].result.status == "completed"
     assert (evaluation.folder / "logs/note").read_text() == "written far away"
 
 
+STARTED = Message(_Started("1 CPU device", []), True)
+ENDED = Message(_Report(Outcome(Result()), [], None, None, {}), True)
+DIED = Died("Ray's account")
+
+
+def runner_hearing(*news, names="a"):
+    """A runner whose workers have that to report, one piece at a time."""
+    workers = mock.Mock(places=dict.fromkeys(names), **{"news.side_effect": [[n] for n in news]})
+    runner = _ParallelRunner(workers, pytest.fail, [])
+    runner.wait_for_a_worker()
+    return runner, workers
+
+
+def handed_out(workers):
+    return [(call.args[0], call.args[1].key) for call in workers.resume.mock_calls]
+
+
 @pytest.mark.once
-def test_a_trial_that_kills_every_worker_fails_with_the_likely_cause():
-    # The pool's own tests have the real deaths, on workers that start far sooner.
-    pool = mock.Mock(size=1, **{"wait.return_value": (7, Died("Ray's account"))})
-    runner = _ParallelRunner(pool, pytest.fail, "1 CPU device", [])
-    runner.submit(evaluation_in(Path("run")))
-    number, outcome = runner.wait()
-    assert (number, outcome.result.status, outcome.result.traceback) == (
-        7,
-        "failed",
-        "Ray's account",
-    )
+def test_a_trial_that_kills_every_worker_fails_with_the_likely_cause_and_the_next_one_runs():
+    lives = [("a", STARTED), ("a", DIED)] * 3
+    runner, workers = runner_hearing(*lives, ("a", STARTED), ("a", ENDED))
+    runner.submit(evaluation := evaluation_in(Path("run")))
+    with pytest.warns(TpuMagicWarning, match="runs again") as said:
+        key, outcome = runner.wait()
+    assert (key, outcome.result.status, outcome.result.traceback) == (7, "failed", DIED.cause)
     assert "too little memory" in outcome.result.error
+    assert (len(said), workers.start.call_count) == (2, 3)
+    runner.submit(replace(evaluation, key=8))
+    assert runner.wait()[1].result.status == "completed"
+    assert handed_out(workers) == [("a", 7)] * 3 + [("a", 8)]
+
+
+@pytest.mark.once
+def test_no_trial_waits_for_a_worker_that_has_not_started():
+    runner, workers = runner_hearing(("b", STARTED), ("b", ENDED), ("b", ENDED), names="ab")
+    for key in range(2):
+        assert runner.has_room
+        runner.submit(replace(evaluation_in(Path("run")), key=key))
+    assert not runner.has_room
+    assert [runner.wait()[0] for _ in range(2)] == [0, 1]
+    assert handed_out(workers) == [("b", 0), ("b", 1)]
+
+
+@pytest.mark.once
+def test_workers_that_cannot_start_stop_the_scan(monkeypatch):
+    with pytest.raises(TpuMagicError, match=r"died 3 times while starting.*Ray's account"):
+        runner_hearing(*[("a", DIED)] * 3)
+    monkeypatch.setattr(parallel, "START_SECONDS", -1)
+    with pytest.raises(TpuMagicError, match="No worker has started"):
+        _ParallelRunner(mock.Mock(news=list), pytest.fail, []).wait_for_a_worker()
 
 
 def small_scan(**changes):

@@ -42,7 +42,7 @@ def test_a_killed_worker_stops_training_and_the_checkpoint_is_that_of_one_proces
     options["validation_data"] = X[:3], Y[:3]  # Fewer rows than a batch, and than devices.
     with (
         killing("Worker ", after_epoch=1),
-        pytest.raises(TpuMagicError, match=r"Worker \d died.* is kept up to epoch"),
+        pytest.raises(TpuMagicError, match=r"Worker \d died.*another call goes on"),
     ):
         train(build, X, Y, epochs=1000, **options)
 

@@ -101,7 +101,7 @@ def test_optimizers_that_keep_a_tally_are_refused(feature):
     optimizer = keras.optimizers.SGD(gradient_accumulation_steps=2)
     if feature == "loss scaling":
         optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD())
-    with pytest.raises(TpuMagicError, match=f"cannot share {feature}"):
+    with pytest.raises(TpuMagicError, match=f"cannot share .*{feature}"):
         _refuse_shared_tallies(optimizer)
 
 
@@ -140,7 +140,7 @@ def test_a_killed_server_is_a_clear_error_and_the_checkpoints_are_kept(survived,
         no_process_left(),
         killing("Parameter server", after_epoch=4),
         pytest.warns(UserWarning, match="goes on with epoch 4"),
-        pytest.raises(TpuMagicError, match=r"Parameter server 0 died.* is kept up to epoch"),
+        pytest.raises(TpuMagicError, match=r"Parameter server 0 died.*another call goes on"),
     ):
         call(folder, 1000, workers=1)
     assert CheckpointFolder(folder).ended() == "failed"

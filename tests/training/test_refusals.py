@@ -10,8 +10,8 @@ import pytest
 from tpu_magic import TpuMagicError, TpuMagicWarning, train
 from tpu_magic.data.table import Table
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training import member, models, worker_group
-from tpu_magic.training.resuming import stored_digest
+from tpu_magic.training import models, worker_group
+from tpu_magic.training.run import stored_digest
 
 X = np.random.default_rng(0).normal(size=(12, 3))
 Y = X.sum(axis=1)
@@ -56,8 +56,8 @@ def locked(lock):
         ({"build": "model"}, "Pass a function that returns a compiled Keras model"),
         ({"build": lambda params: None}, "called without arguments"),
         ({"build": locked(threading.Lock())}, "captures `lock`, which cannot be pickled"),
-        ({"x": None}, "`x` is None"),
-        ({"x": iter(X)}, "shares out rows by their number"),
+        ({"x": None}, "`x` is a NoneType.*Pass arrays"),
+        ({"x": iter(X)}, "`x` is a iterator.*Pass arrays"),
         ({"x": np.full((12, 3), 2**40)}, "`x` holds 1099511627776, which would wrap"),
         ({"y": Y[:5]}, "`x` has 12 rows.*`y` has 5 rows"),
         ({"validation_data": X}, r"must be `\(x, y\)`"),
@@ -148,7 +148,7 @@ def test_under_the_magic_the_model_that_comes_back_works_on_its_devices(folder, 
 
 
 def test_a_folder_without_a_digest_of_build_is_refused_for_other_settings(folder):
-    with pytest.raises(TpuMagicError, match=r"other settings.*new `checkpoints` folder"):
+    with pytest.raises(TpuMagicError, match=r"another model.*new `checkpoints` folder"):
         notices(build=builder(rate=0.5))
 
 
@@ -182,8 +182,8 @@ def in_this_process(monkeypatch):
         def run_epoch(self, epoch):
             return {"loss": trained[-1].fit(X, Y, verbose=0).history["loss"][0]}
 
-    def reports(job, backend, *_):
-        return member.train_model(Stepper(), job, backend, leads=True)
+    def reports(job, *_):
+        return worker_group.train_model(Stepper(), job, leads=True)
 
     monkeypatch.setattr(worker_group, "_reports", reports)
     return trained
@@ -272,7 +272,7 @@ def test_without_targets_a_step_gets_what_keras_hands_it(x):
 
 @pytest.mark.parametrize("change", [{"units": 5}, {"optimizer": "SGD"}])
 def test_a_checkpoint_of_another_model_is_refused_and_kept(folder, change):
-    with pytest.raises(TpuMagicError, match="does not fit the model or optimizer"):
+    with pytest.raises(TpuMagicError, match="another model or optimizer"):
         notices(build=builder(**change))
     assert folder.latest().epoch == 2
 

@@ -12,14 +12,9 @@ from hypothesis import strategies as st
 from tpu_magic import TpuMagicWarning, windows
 from tpu_magic.training.follower import data_digest, read_data
 from tpu_magic.training.job import epoch_batches
-from tpu_magic.training.resuming import stored_digest
-from tpu_magic.training.run import read_rows
+from tpu_magic.training.run import read_rows, stored_digest
 
 pytestmark = pytest.mark.once
-
-
-def table(named):
-    return read_rows(named, "jax")
 
 
 def sent(rows):
@@ -57,7 +52,7 @@ def test_windows_arrive_whole(layout, length, horizon, stride):
     series = LAYOUTS[layout](np.arange(180.0).reshape(60, 3))
     x, y = windows(series, length, horizon=horizon, stride=stride)
     for part in (slice(None), slice(2, None), slice(None, None, -1), slice(1)):
-        arrived = sent(table({"x": x[part], "y": y[part]})).arrays
+        arrived = sent(read_rows({"x": x[part], "y": y[part]})).arrays
         np.testing.assert_array_equal(arrived[0], x[part])
         np.testing.assert_array_equal(arrived[1], y[part])
 
@@ -66,7 +61,7 @@ def test_windows_arrive_whole(layout, length, horizon, stride):
 def test_windows_travel_and_stay_as_the_series(layout):
     series = LAYOUTS[layout](np.random.default_rng(0).normal(size=(5_000, 3)))
     x, _ = windows(series, 100)
-    rows = table({"x": {"past": x[:4_000, :, None]}})
+    rows = read_rows({"x": {"past": x[:4_000, :, None]}})
     assert len(pickle.dumps(rows)) < np.asarray(series).nbytes
     assert len(pickle.dumps(sent(rows))) < np.asarray(series).nbytes
 
@@ -74,7 +69,7 @@ def test_windows_travel_and_stay_as_the_series(layout):
 def test_a_batch_keeps_its_nesting_and_rows_aligned():
     ids = np.arange(6)
     x = {"dense": pd.DataFrame({"a": ids * 1.0}), "sparse": scipy.sparse.coo_matrix(ids[:, None])}
-    (inputs, targets) = sent(table({"x": x, "y": [ids, ids * 0.5]})).take([4, 1])
+    (inputs, targets) = sent(read_rows({"x": x, "y": [ids, ids * 0.5]})).take([4, 1])
     assert inputs["dense"].tolist() == inputs["sparse"].tolist() == [[4], [1]]
     assert [target.tolist() for target in targets] == [[4, 1], [2, 0.5]]
     assert [target.dtype for target in targets] == [np.int32, np.float32]
@@ -84,16 +79,18 @@ def test_the_digest_follows_values_and_not_layout():
     x, _ = windows(np.arange(50.0), 5)
     changed = x.copy()
     changed[-1, -1] += 1
-    assert stored_digest(table({"x": x})) == stored_digest(table({"x": np.asfortranarray(x)}))
-    assert stored_digest(table({"x": x})) != stored_digest(table({"x": changed}))
+    assert stored_digest(read_rows({"x": x})) == stored_digest(
+        read_rows({"x": np.asfortranarray(x)})
+    )
+    assert stored_digest(read_rows({"x": x})) != stored_digest(read_rows({"x": changed}))
 
 
 def test_stored_digests_keep_the_values_of_the_first_release():
     x = {"b": np.arange(12, dtype=">f4").reshape(6, 2), "a": scipy.sparse.csr_matrix(np.eye(6))}
-    assert stored_digest(table({"x": x, "y": np.arange(6)})).startswith("381e83b015bcc13f")
+    assert stored_digest(read_rows({"x": x, "y": np.arange(6)})).startswith("381e83b015bcc13f")
     assert data_digest(read_data(x, np.arange(6))) == "28b3f2a1d13a6154"
 
 
 def test_nan_is_warned_of_as_in_fit():
     with pytest.warns(TpuMagicWarning, match="`y` contains NaN"):
-        table({"x": np.zeros(2), "y": np.array([0, np.nan])})
+        read_rows({"x": np.zeros(2), "y": np.array([0, np.nan])})

@@ -9,8 +9,7 @@ from support.fitting import Least, assert_close, runtime_of, seeded
 from tpu_magic import TpuMagicWarning
 from tpu_magic.data.table import Table
 from tpu_magic.training import models
-from tpu_magic.training.job import TrainingJob, epoch_batches
-from tpu_magic.training.resuming import Start
+from tpu_magic.training.job import Start, TrainingJob, epoch_batches
 
 pytestmark = pytest.mark.tensorflow
 

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from tpu_magic.backends import Hardware
 from tpu_magic.backends.detection import Tpu
-from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import patched
 from tpu_magic.common.process import process_state
 from tpu_magic.upstream.keras_state import surviving_clear_session
@@ -59,14 +58,6 @@ def scope(strategy: Any) -> Iterator[None]:
             strategy.scope(),
         ):
             yield
-    except RuntimeError as error:
-        if not str(error).startswith(("Mixing different tf.", "Must not nest tf.distribute")):
-            raise
-        raise TpuMagicError(
-            "A second, different tf.distribute strategy is in use, and TensorFlow cannot mix two. "
-            "This kernel already has one, `tpu_magic.connect().strategy`. Delete the code that "
-            "makes the other, and build and compile the model again under `%%tpu`."
-        ) from error
     finally:
         tf.get_logger().removeFilter(is_worth_showing)
 

@@ -8,7 +8,7 @@ that they share, so those are refused.
 import copy
 import pickle
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,13 @@ import keras
 import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError, first_cause
+from tpu_magic.identity.reach import reach
 from tpu_magic.storage.model_files import WEIGHTS_ONLY, describe, serialise
 from tpu_magic.storage.model_loading import ModelFile
 from tpu_magic.storage.model_store import Frozen, write_pack
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.train_internals import is_input, seed_generators
 
-STATEFUL = (keras.Layer, keras.Optimizer, keras.Variable)
 _ATTRIBUTES = (bool, int, float, str, np.ndarray, np.generic, keras.initializers.Initializer)
 
 
@@ -45,12 +45,13 @@ def reduce(value: Any) -> Any:
     return NotImplemented
 
 
-def refuse_sharing(objects: Iterable[Any], names: Mapping[int, str]) -> None:
-    """Refuse two objects with state in common. `names` has their variables' names, by id."""
+def refuse_sharing(objects: Iterable[Any], function: Callable[..., Any]) -> None:
+    """Refuse two objects with state in common, by the names that they have in `function`."""
     owners: dict[int, Any] = {}
     for whole in objects:
         for part in _stateful_parts(whole):
             if (other := owners.setdefault(id(part), whole)) is not whole:
+                names = {id(value): name for name, value in reach(function).objects}
                 first, second = (names.get(id(each), each.name) for each in (other, whole))
                 raise TpuMagicError(
                     f"`{first}` and `{second}` share `{part.name}`, and on a worker each would "
@@ -113,14 +114,10 @@ def _rebuilt(
 
 def _load(content: bytes, frozen: Frozen | None, definitions: dict[str, Any]) -> keras.Layer:
     with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
-        path, parts = Path(folder, "whole.keras"), []
-        if frozen is None:
-            path.write_bytes(content)
-        else:
-            parts = [Path(folder, "own"), Path(folder, "frozen")]
-            parts[0].write_bytes(content)
-            write_pack(frozen, parts[1])
-        return ModelFile(path, parts, trusted=True).load(definitions)
+        whole, own, pack = (Path(folder, name) for name in ("whole.keras", "own", "frozen"))
+        own.write_bytes(content)
+        write_pack(frozen or {}, pack)
+        return ModelFile(whole, [own, pack], trusted=True).load(definitions)
 
 
 def _attributes(layer: keras.Layer) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tpu_magic.cluster import unpickling
+from tpu_magic.cluster.pickling import pack, unpack
 from tpu_magic.common.errors import TpuMagicWarning
 from tpu_magic.common.patching import patched
 
@@ -39,7 +39,7 @@ class OutputSettings:
         # Filters that only choose what to show do that here. They travel if a warning must fail
         # the code that raises it, since a worker has to import the library of each category.
         is_strict = any(f[0] == "error" and f[2].__module__ == "builtins" for f in warnings.filters)
-        return cls(loggers, [unpickling.pack(f) for f in warnings.filters if is_strict])
+        return cls(loggers, [pack(f) for f in warnings.filters if is_strict])
 
 
 class CapturedOutput(list[OutputItem]):
@@ -57,14 +57,14 @@ def capturing_output(settings: OutputSettings) -> Iterator[CapturedOutput]:
 
     def note_warning(message: Any, category: type, filename: str, line: int, *_: Any) -> None:
         place = filename, line, _module_in(filename)
-        captured.append(partial(_warn, str(message), unpickling.pack(category), *place))
+        captured.append(partial(_warn, str(message), pack(category), *place))
 
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(_CapturingStream("stdout", captured)))
         stack.enter_context(redirect_stderr(_CapturingStream("stderr", captured)))
         stack.enter_context(warnings.catch_warnings(action="default"))
         warnings.showwarning = note_warning  # type: ignore[assignment]
-        warnings.filters[:0] = filter(None, map(unpickling.unpack, settings.filters))  # type: ignore[index]
+        warnings.filters[:0] = filter(None, map(unpack, settings.filters))  # type: ignore[index]
         # Our own notices are recorded, and the caller says each once, for all workers.
         warnings.simplefilter("ignore", TpuMagicWarning)
         for name, (level, propagates, has_handlers) in settings.loggers.items():
@@ -119,7 +119,7 @@ def _log(logger: str, record: logging.LogRecord) -> None:
 
 
 def _warn(text: str, category: bytes | None, filename: str, line: int, module: str) -> None:
-    warning = text, unpickling.unpack(category) or UserWarning, filename, line
+    warning = text, unpack(category) or UserWarning, filename, line
     try:
         warnings.warn_explicit(*warning, module, _shown.setdefault(filename, {}))
     except Exception:  # It is too late to fail the code, whose result must not be lost.

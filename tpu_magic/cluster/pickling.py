@@ -1,4 +1,4 @@
-"""Sending a user's function to workers, and naming the variable that keeps it from going.
+"""Sending a user's function to workers, and bringing the user's own objects back.
 
 The user's own modules arrive as they are in this process, whatever their files say by now.
 Cloudpickle's way alone would leave a worker with three versions of a module: its copy, its
@@ -10,20 +10,23 @@ import functools
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.machinery import ExtensionFileLoader
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+import keras
 from ray import cloudpickle
 
+from tpu_magic.backends.settings import Settings
+from tpu_magic.cluster import keras_objects
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.connection import Runtime, current_runtime
 from tpu_magic.identity import bytecode
 from tpu_magic.identity.reach import is_users, members_of, reach, users_module
-from tpu_magic.upstream.ray_internals import set_globals_to_send
+from tpu_magic.upstream.ray_internals import FILL_CLASS, SENT_CLASSES, set_globals_to_send
 
 LIMIT_BYTES = 100_000_000
 _CachedFunction = type(functools.cache(int))
@@ -43,8 +46,6 @@ class PackedFunction:
 
     def load(self) -> tuple[Callable[..., Any], Any]:
         """In a worker: the function and the data, with the caller's settings of Keras applied."""
-        import keras
-
         load = pickle.Unpickler(io.BytesIO(self.content), buffers=self.buffers).load
         try:
             _, registered, settings = load()
@@ -54,8 +55,7 @@ class PackedFunction:
                     keras.saving.register_keras_serializable(package, name)(value)
                 else:
                     keras.saving.get_custom_objects()[key] = value
-            if settings is not None:
-                settings.apply()
+            settings.apply()
             (_, function, _), data = load(), load()
         except ImportError as error:
             raise TpuMagicError(
@@ -77,12 +77,18 @@ def pack_function(
         cause = _blame(function, rehearsal.whole) or f"With all that it captures, it {obstacle}"
         raise TpuMagicError(f"`{argument}` cannot be sent to workers. {cause}")
     rehearsal.follow((values, data))
-    registered, settings = _keras_globals(rehearsal.imported)
+    # A class arrives without its decorator's side effect, and would be saved under another name.
+    registered = {
+        name: value
+        for name, value in keras.saving.get_custom_objects().items()
+        if _home_of(value) in (None, *rehearsal.imported)
+    }
+    settings = Settings.current()
+    cure = "Remove it from Keras's custom objects, and register it inside the function."
+    for name, value in (registered | settings.of_thread).items():
+        refuse_unpicklable(value, f"`{name}`", cure)
     rehearsal.follow((registered, settings))
-    if rehearsal.stateful:
-        from tpu_magic.cluster.keras_objects import refuse_sharing
-
-        refuse_sharing(rehearsal.stateful, {id(v): n for n, v in reach(function).objects})
+    keras_objects.refuse_sharing(rehearsal.stateful, function)
 
     file, is_data = io.BytesIO(), False
     buffers: list[pickle.PickleBuffer] = []
@@ -107,6 +113,24 @@ def refuse_unpicklable(value: object, subject: str, cure: str) -> None:
         ) from error
 
 
+def pack(value: object) -> bytes | None:
+    """A worker's value for the caller, or None if it cannot go: its result must still arrive."""
+    try:
+        return cloudpickle.dumps(value)
+    except Exception:  # Whatever some class's __reduce__ chooses to raise.
+        return None
+
+
+def unpack(packed: bytes | None) -> Any:
+    """The value, or None if its class exists only on the worker or refuses its own arguments."""
+    try:
+        return packed and _KeepingOurClasses(io.BytesIO(packed)).load()
+    except TpuMagicError:
+        raise
+    except Exception:
+        return None
+
+
 def _blame(function: Callable[..., Any], modules: list[ModuleType]) -> str | None:
     """The innermost variable that keeps `function` from going, if a single one does."""
     suspects = reach(function).objects[:0:-1]
@@ -122,25 +146,6 @@ def _blame(function: Callable[..., Any], modules: list[ModuleType]) -> str | Non
         if obstacle := _Rehearsal().obstacle_to(value):
             return f"It captures `{name}`, which {obstacle}{hint if modules else ''}"
     return None
-
-
-def _keras_globals(imported: Iterable[ModuleType]) -> tuple[dict[str, Any], object]:
-    """The user's registered objects and Keras's settings, if Keras is imported."""
-    if (keras := sys.modules.get("keras")) is None:
-        return {}, None
-    from tpu_magic.backends.settings import Settings
-
-    # A class arrives without its decorator's side effect, and would be saved under another name.
-    registered = {
-        name: value
-        for name, value in keras.saving.get_custom_objects().items()
-        if _home_of(value) in (None, *imported)
-    }
-    settings = Settings.current()
-    cure = "Remove it from Keras's custom objects, and register it inside the function."
-    for name, value in (registered | settings.of_thread).items():
-        refuse_unpicklable(value, f"`{name}`", cure)
-    return registered, settings
 
 
 class _Pickler(cloudpickle.CloudPickler):
@@ -163,11 +168,7 @@ class _Pickler(cloudpickle.CloudPickler):
             return import_module, (value.__name__,), members_of(value)
         if isinstance(value, type | FunctionType | _CachedFunction):
             return self._reduce_code(value)
-        if "keras" not in sys.modules:
-            return NotImplemented
-        from tpu_magic.cluster import keras_objects
-
-        if isinstance(value, keras_objects.STATEFUL):
+        if isinstance(value, keras.Layer | keras.Optimizer | keras.Variable):
             self.stateful.append(value)
         return keras_objects.reduce(value)
 
@@ -224,6 +225,24 @@ class _Rehearsal(_Pickler):
                 "as `x` and `y`, which are sent once, or load it inside the function."
             )
         return None
+
+
+class _KeepingOurClasses(pickle.Unpickler):
+    """Leaves alone the classes that this process sent.
+
+    Cloudpickle recognises such a class, and then overwrites its methods with the returning
+    copies, which read the worker's snapshot of the notebook's globals instead of the live ones.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if found is not FILL_CLASS.get():
+            return found
+        return lambda cls, state: cls if cls in self._ours else found(cls, state)
+
+    def load(self) -> Any:
+        self._ours = set(SENT_CLASSES.get())
+        return super().load()
 
 
 def _is_own_module(value: object) -> bool:

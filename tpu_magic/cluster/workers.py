@@ -1,15 +1,18 @@
 """Workers: Ray actors that each run a program, which talks to the caller through a `Channel`.
 
-A scan's pool and `train`'s group both place, start, watch and end their processes here.
+A scan and `train` both place, start, watch and end their processes here.
 """
 
+import linecache
 import queue
+import re
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -17,13 +20,13 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tpu_magic.backends import installed
-from tpu_magic.cluster.unpickling import WorkerTraceback, with_source
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.words import counted
 
 # How long a cluster may take to start a process before we give up on it.
 START_SECONDS = 300
 _END_SECONDS = 30
+_FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.+)", line (\d+), in .+\n(?!    )', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,20 @@ def _share(kind: str, devices: int, workers: int) -> int:
     return devices // workers
 
 
+class WorkerTraceback(Exception):
+    """Shown as the cause of a worker's exception, whose own frames do not travel."""
+
+
+def with_source(traceback: str) -> str:
+    """Fill in the lines of notebook cells, which only this process has."""
+
+    def complete(frame: re.Match[str]) -> str:
+        source = linecache.getline(frame[1], int(frame[2])).strip()
+        return f"{frame[0]}    {source}\n" if source else frame[0]
+
+    return _FRAME_WITHOUT_SOURCE.sub(complete, traceback)
+
+
 @dataclass(frozen=True)
 class Message:
     content: Any
@@ -89,6 +106,7 @@ class Failed:
 
     message: str
     traceback: str
+    is_refusal: bool  # Whether it is one of ours, whose message has the cause.
 
     def error(self) -> TpuMagicError:
         error = TpuMagicError(self.message)
@@ -119,19 +137,27 @@ class Channel:
 
 
 class Workers:
-    """The caller's side of its workers, which it knows by names such as "Worker 0"."""
+    """The caller's side of its workers, which it knows by names such as "Worker 0".
 
-    def __init__(self, places: Mapping[str, WorkerPlace], backend: str) -> None:
+    Each runs `program`, on one thread for its whole life, as Keras's state is thread-local.
+    """
+
+    def __init__(
+        self, places: Mapping[str, WorkerPlace], backend: str, program: Callable[[Channel], None]
+    ) -> None:
         self.places, self._backend = places, backend
+        # In the object store, so that it goes to each node once, for later workers too.
+        self._fetch_program = partial(ray.get, ray.put(program))
         self._actors: dict[str, Any] = {}
         self._listening: dict[ray.ObjectRef, str] = {}  # Each `exchange` in flight.
+        for name in places:
+            self.start(name)
 
-    def start(self, name: str, program: Callable[..., None], *arguments: Any) -> None:
-        """Run `program(channel, *arguments)` in a new process."""
+    def start(self, name: str) -> None:
         # The class's name is what `ps` and Ray's dashboard show.
         kind: Any = ray.remote(type(name, (_Actor,), {}))
         placed = kind.options(**self.places[name].actor_options(self._backend))
-        self._actors[name] = placed.remote(installed.version("keras"), program, *arguments)
+        self._actors[name] = placed.remote(installed.version("keras"), self._fetch_program)
         self.resume(name)
 
     def resume(self, name: str, *answer: Any) -> None:
@@ -184,7 +210,7 @@ class _Actor:
             events.append(self._channel.outgoing.get())
         return events
 
-    def _run(self, callers_keras: str, program: Callable[..., None], *arguments: Any) -> None:
+    def _run(self, callers_keras: str, fetch_program: Callable[[], Any]) -> None:
         try:
             # Ray itself refuses a node with another Python or Ray.
             if (keras := installed.version("keras")) != callers_keras:
@@ -193,9 +219,10 @@ class _Actor:
                     f"process has Keras {callers_keras}. Functions and models do not travel "
                     "between versions: install the same one on both."
                 )
-            program(self._channel, *arguments)
+            fetch_program()(self._channel)
         except BaseException as error:  # SystemExit too: a silent end would hang the caller.
-            message = str(error)
-            if not isinstance(error, TpuMagicError):
-                message = f"{type(self).__name__} failed with {type(error).__name__}: {error}"
-            self._channel.outgoing.put(Failed(message, traceback.format_exc()))
+            is_refusal = isinstance(error, TpuMagicError)
+            who = (
+                "" if is_refusal else f"{type(self).__name__} failed with {type(error).__name__}: "
+            )
+            self._channel.outgoing.put(Failed(f"{who}{error}", traceback.format_exc(), is_refusal))

@@ -25,11 +25,11 @@ from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import map_leaves
 from tpu_magic.data.digest import digest_of
-from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.table import Table
-from tpu_magic.storage import journal
+from tpu_magic.storage import disk
 from tpu_magic.storage.checkpoints import CheckpointFolder
 from tpu_magic.storage.values import with_named_floats
+from tpu_magic.training.run import read_rows
 from tpu_magic.upstream.train_internals import custom_objects_in_scope
 
 # Not the 0 of "5epoch-0.31.keras", which is a loss.
@@ -107,13 +107,7 @@ def _seconds(name: str, value: object, *, zero: bool = True) -> float:
 
 
 def read_data(x: Any, y: Any) -> Table:
-    # Before NumPy sees it, which would read a whole dataset into memory.
-    if x is None or is_stream(x):
-        raise TpuMagicError(
-            f"`x` is a {type(x).__name__}, and `follow` needs the same rows for every "
-            "checkpoint. Pass arrays; `numpy.load(FILE, mmap_mode='r')` keeps one on disk."
-        )
-    table = Table.read({"x": x, "y": y})
+    table = read_rows({"x": x, "y": y})
     return replace(table, arrays=map_leaves(_in_native_order, table.arrays))
 
 
@@ -199,8 +193,8 @@ class _Record:
         try:
             self._path.parent.mkdir(exist_ok=True)
             self._path.touch()
-            journal.mend_journal(self._path, journal.read_journal(self._path)[1])
-            journal.append_to_journal(self._path, entry)
+            disk.mend_journal(self._path, disk.read_journal(self._path)[1])
+            disk.append_to_journal(self._path, entry)
         except OSError as error:
             notify_once_per_process(
                 f"Cannot write to {self._path.parent}: {error.strerror}. Following goes on, "
@@ -209,7 +203,7 @@ class _Record:
 
     def _read(self) -> None:
         try:
-            for number, entry in journal.read_journal(self._path)[0] if self._path.exists() else ():
+            for number, entry in disk.read_journal(self._path)[0] if self._path.exists() else ():
                 match entry:
                     case {"format": 1, "checkpoint": str(name), "fingerprint": str(fingerprint)}:
                         self._done.add((name, fingerprint))

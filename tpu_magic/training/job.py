@@ -1,33 +1,48 @@
 """What the caller and the processes of a training tell each other."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tpu_magic.cluster.output import OutputItem, OutputSettings
-from tpu_magic.cluster.pickling import PackedFunction
-from tpu_magic.common.notices import say_again
 from tpu_magic.data.table import Table
-from tpu_magic.training.resuming import Logs, Start
 
+if TYPE_CHECKING:  # Only a call of `train` needs Ray.
+    from tpu_magic.cluster.output import OutputItem, OutputSettings
+    from tpu_magic.cluster.pickling import PackedFunction
+
+NEW_FOLDER = (
+    "Undo the change to go on, or pass a new `checkpoints` folder. To start there from these "
+    "weights, call `model.load_weights` on a checkpoint in `build`, before `compile`."
+)
+Logs = dict[str, float]
 State = list[NDArray[Any]]  # The model's weights, then its optimizer's variables.
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a call of `train` begins: at the first epoch, or after those that a folder has."""
+
+    seed: int
+    build_seed: int  # It differs from `seed` in a folder that 0.1 went on with under a new one.
+    history: list[Logs] = field(default_factory=list)
+    checkpoint: bytes | None = None  # The .keras file of the last epoch in `history`.
 
 
 @dataclass(frozen=True)
 class TrainingJob:
     """All that a process needs to build the model and to train it. Each gets the same."""
 
-    build: PackedFunction
+    build: "PackedFunction"
     training: Table
     validation: Table | None
     batch_size: int  # Over all workers.
     start: Start
     epochs: int  # Those of `start` included.
     saves: bool  # Whether each epoch comes back as a .keras file.
-    output_settings: OutputSettings
+    output_settings: "OutputSettings"
 
     def batches(self, epoch: int) -> list[NDArray[np.int32]]:
         return epoch_batches(self.training.rows, self.batch_size, self.start.seed, epoch)
@@ -59,16 +74,10 @@ class Report:
     """What a process that trains says when it has built the model, and after each epoch."""
 
     notices: list[str]
-    output: list[OutputItem]
+    output: list["OutputItem"]
     logs: Logs | None = None
     checkpoint: bytes | None = None
     state: State | None = None  # After the last epoch.
-
-    def show_output(self) -> None:
-        for show in self.output:
-            show()
-        for notice in self.notices:
-            say_again(notice)
 
 
 class Stepper(Protocol):

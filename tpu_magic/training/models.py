@@ -15,8 +15,7 @@ import numpy as np
 from tpu_magic.backends.seeding import set_seed
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.data.table import Table
-from tpu_magic.training.job import State
-from tpu_magic.training.resuming import NEW_FOLDER, Logs
+from tpu_magic.training.job import NEW_FOLDER, Logs, State
 from tpu_magic.upstream.keras_saving import file_content
 from tpu_magic.upstream.keras_trainer import all_layers, build_symbolically
 from tpu_magic.upstream.train_internals import RESET_NAMES, seed_generators
@@ -184,6 +183,7 @@ def to_file(model: Any) -> bytes:
 def restore(model: Any, checkpoint: bytes) -> None:
     """Load a checkpoint's weights and optimizer state, if it is one of this model."""
     fresh = to_file(model)
+    other = f"`build()` now makes another model or optimizer than the checkpoint's. {NEW_FOLDER}"
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("error", "Skipping variable loading")
         path = Path(folder, "model.keras")
@@ -196,15 +196,10 @@ def restore(model: Any, checkpoint: bytes) -> None:
                 "the one before."
             ) from error
         except (ValueError, UserWarning) as error:
-            raise TpuMagicError(
-                "The last checkpoint does not fit the model or optimizer that `build()` makes. "
-                f"Pass a new `checkpoints` folder to start afresh. Keras said: {error}"
-            ) from error
+            raise TpuMagicError(f"{other} Keras said: {error}") from error
     # The digest of `build` misses what it reads from outside, and a folder of 0.1 has none.
     if not _agree(_config_in(fresh), _config_in(checkpoint)):
-        raise TpuMagicError(
-            f"`build()` now has other settings than the model in `checkpoints`. {NEW_FOLDER}"
-        )
+        raise TpuMagicError(other)
 
 
 def _config_in(file: bytes) -> Any:

@@ -18,10 +18,9 @@ from tpu_magic.cluster.workers import START_SECONDS
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import wrapped
 from tpu_magic.fitting import keras_patches
-from tpu_magic.fitting.engine import all_variables
-from tpu_magic.training.job import Rank, TrainingJob
+from tpu_magic.fitting.on_jax.state import Variables
+from tpu_magic.training.job import Logs, Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
-from tpu_magic.training.resuming import Logs
 from tpu_magic.upstream.train_internals import gloo_listening_on
 
 
@@ -71,14 +70,8 @@ class JaxStepper:
         return model
 
     def run_epoch(self, epoch: int) -> Logs:
-        model = self._model
-        groups = (
-            model.trainable_variables,
-            model.non_trainable_variables,
-            model.optimizer.variables,
-            model.metrics_variables,
-        )
-        state = _spread(self._whole, tuple([np.array(v.value) for v in group] for group in groups))
+        variables = Variables.of(self._model, "train")
+        state = _spread(self._whole, jax.tree.map(np.array, variables.read()))
         logs = None
         for rows in self._job.batches(epoch):
             earlier = logs
@@ -86,10 +79,9 @@ class JaxStepper:
             # Stay one step ahead. On a CPU, a step that finds XLA's queue full blocks a thread
             # that an earlier step's collective needs, and all workers wait for ever.
             jax.block_until_ready(earlier)
-        for group, values in zip(groups, state, strict=True):
-            for variable, value in zip(group, values, strict=True):
-                variable.assign(np.asarray(value))
-        return epoch_logs(model, jax.tree.map(np.asarray, logs))
+        for variable, value in zip(variables, jax.tree.leaves(state), strict=True):
+            variable.assign(np.asarray(value))
+        return epoch_logs(self._model, jax.tree.map(np.asarray, logs))
 
     def _placed(self, rows: Any) -> Any:
         sharding = self._whole
@@ -100,7 +92,7 @@ class JaxStepper:
 
 def train_step(model: Any, state: Any, batch: Any) -> Any:
     """Keras's, which would drop what is assigned to a variable that the model does not list."""
-    listed = set(map(id, all_variables(model)))
+    listed = set(map(id, Variables.of(model, "train")))
 
     def refusing_others(original: Any) -> Any:
         def assign(variable: Any, value: Any) -> Any:

@@ -16,9 +16,8 @@ from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
 from tpu_magic.fitting.on_tensorflow.replicas import per_replica, run_step
 from tpu_magic.fitting.on_tensorflow.splitting import Splitting
-from tpu_magic.training.job import Rank, TrainingJob
+from tpu_magic.training.job import Logs, Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
-from tpu_magic.training.resuming import Logs
 from tpu_magic.upstream.train_internals import STEP_COUNTER, standing_in
 
 # The most data that waits in the coordinator's queue, which would take a whole epoch's.
@@ -121,15 +120,12 @@ class AsynchronousStepper:
 
 def _refuse_shared_tallies(optimizer: Any) -> None:
     """Both features decide on a running tally, which asynchronous workers would trample."""
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        feature, cure = "loss scaling", "Use 'mixed_bfloat16' in place of 'mixed_float16'"
-    elif optimizer.gradient_accumulation_steps:
-        feature, cure = "gradient accumulation", "Pass a larger `batch_size` in its place"
-    else:
-        return
-    raise TpuMagicError(
-        f"Asynchronous workers cannot share {feature}. {cure}, or leave out `parameter_servers`."
-    )
+    scales_loss = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    if scales_loss or optimizer.gradient_accumulation_steps:
+        raise TpuMagicError(
+            "Asynchronous workers cannot share loss scaling or gradient accumulation. Leave out "
+            "`parameter_servers`, or use 'mixed_bfloat16' or a larger `batch_size` in their place."
+        )
 
 
 def _metrics_of(model: Any) -> list[Any]:

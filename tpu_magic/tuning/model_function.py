@@ -182,7 +182,8 @@ def _train(
     if not isinstance(model, keras.Model):
         raise UnsoundScan(f"The hypermodel built {model!r:.60}. Return a Keras model from it.")
     tuner_internals.override_compiling(model, compiling)
-    if largest and (size := tuner_internals.model_size(model)) > largest:
+    size = sum(math.prod(weight.shape) for weight in model.trainable_weights)
+    if largest and model.built and size > largest:
         raise errors.FailedTrialError(f"Oversized model: {size} parameters.")
     if parents and "tuner/epochs" in hp.values:
         kwargs |= _go_on(model, hp.values, None if rehearsed else parents)

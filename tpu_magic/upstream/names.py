@@ -7,7 +7,7 @@ feature that needs it.
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module, metadata
+from importlib import import_module
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
@@ -85,10 +85,5 @@ def tested(library: str) -> str:
 
 
 def _version(library: str) -> str:
-    # From the module where it can be: TensorFlow's packages have other names than its module.
-    if version := getattr(sys.modules.get(library), "__version__", None):
-        return str(version)
-    try:
-        return metadata.version(library)
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
+    """Whoever asks has imported it. TensorFlow's packages have other names than its module."""
+    return str(getattr(sys.modules.get(library), "__version__", "(not installed)"))

@@ -29,7 +29,6 @@ _VALIDATE, _AS_METRICS = (
     PrivateName("keras_tuner.src.engine.tuner_utils", name)
     for name in ("validate_trial_results", "convert_to_metrics_dict")
 )
-_SIZE = PrivateName("keras_tuner.src.engine.tuner", "maybe_compute_model_size")
 # The methods of a tuner that its `search` calls for each trial, and that a scan does not.
 TRIAL_METHODS = (
     *("run_trial", "_build_and_fit_model", "_try_build", "_build_hypermodel", "load_model"),
@@ -60,10 +59,6 @@ def check_returned(returned: Any, objective: Any) -> None:
 
 def as_metrics(returned: Any, objective: Any) -> dict[str, Any]:
     return dict(_AS_METRICS.get()(returned, objective))
-
-
-def model_size(model: Any) -> int:
-    return int(_SIZE.get()(model))
 
 
 def model_files(tuner: Any, trial_id: str) -> tuple[Path, Path]:
