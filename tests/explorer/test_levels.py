@@ -12,8 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tpu_magic.explorer.labels import label, span_text
-from tpu_magic.explorer.levels import Levels, source
+from tpu_magic.explorer.labels import Levels, label, source, span_text
 from tpu_magic.storage.values import decode, encode
 
 

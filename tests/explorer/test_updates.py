@@ -10,7 +10,7 @@ import pytest
 from support.kernel import Kernel
 from support.made_up_scans import heading, row, rows
 
-from tpu_magic.explorer import widget
+from tpu_magic.explorer import notebook
 from tpu_magic.explorer.board import Board, LiveTrial
 from tpu_magic.explorer.explorer import Throttle
 from tpu_magic.explorer.feed import PageFeed
@@ -58,10 +58,10 @@ def test_ranking_the_parameters_keeps_to_its_share(monkeypatch):
         ranked_at.append(clock.now)
         return Importance()
 
-    monkeypatch.setattr(widget, "time", SimpleNamespace(monotonic=clock))
-    monkeypatch.setattr(widget, "rank_parameters", rank)
+    monkeypatch.setattr(notebook, "time", SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr(notebook, "rank_parameters", rank)
     board = Board(heading(30), rows(30))
-    shown = widget.ExplorerWidget(board, "fallback")
+    shown = notebook.ExplorerWidget(board, "fallback")
     for _ in range(500):
         clock.now += 1.5
         board.finish_trial(row(0))

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from tpu_magic.common.activity import Activity
 from tpu_magic.common.interval import Interval
-from tpu_magic.explorer.labels import digits_of_metric, finite_values
-from tpu_magic.explorer.levels import Level, Levels
+from tpu_magic.explorer.labels import Level, Levels, digits_of_metric, finite_values
 from tpu_magic.storage import Confirmation, Constraint, Ranking, Result, TrialRecord
 from tpu_magic.storage.records import EarlyStop
 

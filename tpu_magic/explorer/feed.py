@@ -17,8 +17,7 @@ from tpu_magic.common.words import counted
 from tpu_magic.explorer import summary
 from tpu_magic.explorer.board import Advice, Board, Finalists, LiveCurve, Row
 from tpu_magic.explorer.importance import Importance
-from tpu_magic.explorer.labels import as_number, span_text
-from tpu_magic.explorer.levels import Level, distribution_class, params_source
+from tpu_magic.explorer.labels import Level, as_number, distribution_class, params_source, span_text
 from tpu_magic.storage.ranking import infer_direction
 
 _AS_THEY_ARE = ("name", "device", "backend", "metric", "direction", "planned", "path")

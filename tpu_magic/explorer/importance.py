@@ -7,7 +7,7 @@ import numpy as np
 
 from tpu_magic.common.words import counted
 from tpu_magic.explorer.board import Board
-from tpu_magic.explorer.levels import Level
+from tpu_magic.explorer.labels import Level
 from tpu_magic.storage.trials import never_read
 
 _FEWEST_TRIALS = 10

@@ -12,8 +12,7 @@ from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
 from tpu_magic.explorer.board import Board, Row
-from tpu_magic.explorer.labels import as_number
-from tpu_magic.explorer.levels import Level
+from tpu_magic.explorer.labels import Level, as_number
 
 Rule = dict[str, Any]
 

@@ -10,8 +10,7 @@ from tpu_magic.common.activity import Activity
 from tpu_magic.common.words import counted, listed
 from tpu_magic.explorer import assets
 from tpu_magic.explorer.board import Board, Finalists, Row
-from tpu_magic.explorer.labels import moment_text, one_line, score_text, span_text
-from tpu_magic.explorer.levels import params_source
+from tpu_magic.explorer.labels import moment_text, one_line, params_source, score_text, span_text
 
 _MOST_ERRORS = 5
 _MOST_NUMBERS = 5

@@ -1,12 +1,16 @@
 """`%tpu`, `%%tpu` and `%%tpu_scan`. Their docstrings are what `%tpu?` shows."""
 
+import ast
 import inspect
+import io
 import platform
 import sys
+import tokenize
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from importlib.util import find_spec
+from types import CodeType
 from typing import Any
 
 from tpu_magic.backends import installed
@@ -19,7 +23,7 @@ from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.common.scan_flags import ScanCell, scan_cell
 from tpu_magic.connection import Runtime, connect, describe_devices
 from tpu_magic.magics import flags
-from tpu_magic.magics.cell import CompiledCell
+from tpu_magic.magics.boilerplate import set_aside
 
 _KERAS_BACKENDS = ("keras", "tensorflow", "tf", "tf.keras")
 _TENSORFLOW = ("tensorflow-tpu", "tensorflow", "tensorflow-cpu", "tf-nightly")
@@ -30,6 +34,8 @@ This `%%tpu_scan` cell started no scan. It needs a KerasTuner's `search`, or thi
     scan = talos.Scan(x, y, params=p, model=model_function, experiment_name="name")
 
 To run any other code on the devices, use `%%tpu`."""
+
+_NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.DEDENT, tokenize.ENDMARKER)
 
 
 def tpu_line(shell: Any, line: str) -> None:
@@ -179,3 +185,63 @@ def _versions() -> str:
         "IPython": installed.version("ipython"),
     }
     return ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+
+
+class CompiledCell:
+    """A magic's body, compiled at once so that a syntax error comes before connecting.
+
+    `shell.run_cell` cannot be used: it swallows errors, so that Run All would carry on.
+    """
+
+    def __init__(self, shell: Any, header: str, body: str) -> None:
+        self._shell = shell
+        # For true line numbers: the magic's own line, and the blank lines that IPython drops.
+        blank_lines = body[: len(body) - len(body.lstrip())].count("\n")
+        source = f"# {header.strip()}\n" + "\n" * blank_lines + shell.transform_cell(body)
+        name = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
+        tree = shell.compile.ast_parse(source, filename=name)
+        self._notice = set_aside(tree, shell.user_ns)
+        statements = shell.transform_ast(tree).body
+        interactivity = "none" if _ends_in_semicolon(source) else shell.ast_node_interactivity
+        shown = _shown(statements, interactivity)
+        self._steps = [self._compile(each, name, each in shown) for each in statements]
+
+    def run(self) -> None:
+        if self._notice:
+            inform(self._notice)
+        for step in self._steps:
+            exec(step, self._shell.user_global_ns, self._shell.user_ns)
+
+    def _compile(self, statement: ast.stmt, name: str, show: bool) -> CodeType:
+        compiler = self._shell.compile  # It remembers the notebook's `__future__` imports.
+        with compiler.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+            if show:
+                code = compiler(ast.Interactive([statement]), name, "single")
+            else:
+                code = compiler(ast.Module([statement], []), name, "exec")
+        if code.co_flags & inspect.CO_COROUTINE:
+            raise TpuMagicError(
+                f"Line {statement.lineno} has a top-level `await`, which a cell magic cannot run. "
+                "Move it to a cell of its own, or write `with tpu_magic.connect().scope():` in "
+                "place of the magic."
+            )
+        return code
+
+
+def _shown(statements: list[ast.stmt], interactivity: str) -> list[ast.stmt]:
+    """The statements whose values are displayed. May add one to `statements`."""
+    if interactivity == "all":
+        return statements
+    match statements[-1:]:
+        case [ast.Assign([target]) | ast.AugAssign(target) | ast.AnnAssign(target, _, ast.expr())]:
+            if interactivity == "last_expr_or_assign" and isinstance(target, ast.Name):
+                statements += ast.parse(target.id).body
+                return statements[-1:]
+        case [ast.Expr()] if interactivity != "none":
+            return statements[-1:]
+    return statements[-1:] if interactivity == "last" else []
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    return [token.string for token in tokens if token.type not in _NOT_CODE][-1:] == [";"]

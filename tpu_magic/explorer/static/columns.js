@@ -37,7 +37,7 @@ const makeColumn = (kind, name, cell) => ({
   cell,
 });
 
-// A parameter's cell is a `Level` of levels.py. Its `source` is the value as Python text.
+// A parameter's cell is a `Level` of labels.py. Its `source` is the value as Python text.
 export function levelCell([label, source, number, exact, runs = true]) {
   return { id: label, label, source, number, exact: exact ?? label, runs };
 }

@@ -1,4 +1,4 @@
-// The entrance for anywidget, and the other half of widget.py.
+// The entrance for anywidget, and the other half of notebook.py.
 import { mount } from "./app.js";
 import { html } from "./dom.js";
 import { Link } from "./link.js";
