@@ -53,6 +53,11 @@ OLD = {
         else:
             mine = tf.distribute.TPUStrategy(tf.distribute.cluster_resolver.TPUClusterResolver())
     """,
+    "after a guard": """
+        if "COLAB_TPU_ADDR" not in os.environ:
+            raise RuntimeError("Not connected to a TPU runtime")
+        mine = tf.distribute.TPUStrategy(tf.distribute.cluster_resolver.TPUClusterResolver())
+    """,
     "an address from an earlier cell": """
         tf.config.experimental_connect_to_host(WORKER)
         resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu=WORKER)

@@ -80,8 +80,9 @@ class _Cell:
         return found and found | self._addresses(found)
 
     def _addresses(self, boilerplate: Mapping[ast.expr, str]) -> dict[ast.expr, str]:
-        """The looks at the address that would raise, or that would skip `boilerplate`."""
-        guarding = {parent for node in boilerplate for parent in self._ancestors(node)}
+        """The looks at the address that would raise, or that guard a `raise` or `boilerplate`."""
+        guarded = [*boilerplate, *(node for node in self._parents if isinstance(node, ast.Raise))]
+        guarding = {parent for node in guarded for parent in self._ancestors(node)}
         found = {}
         for node in self._nodes:
             if replacement := self._with_an_address(node):
