@@ -4,8 +4,10 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from difflib import get_close_matches
-from numbers import Real
+from numbers import Integral, Real
 from typing import ParamSpec, TypeVar
+
+import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
 
@@ -38,6 +40,13 @@ def positive_integer(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, Real) or value < 1 or value % 1:
         raise TpuMagicError(f"`{name}` is {value!r}. Pass a whole number of 1 or more.")
     return int(value)  # type: ignore[call-overload]
+
+
+def require_switch(option: str, value: object) -> bool:
+    """`value` as a bool. A text is refused, because "False" is true to Python."""
+    if not isinstance(value, Integral | np.bool_):
+        raise TpuMagicError(f"`{option}` is {value!r}. Pass True or False.")
+    return bool(value)
 
 
 def require_one_of(option: str, value: object, allowed: Collection[str], also: str = "") -> None:
