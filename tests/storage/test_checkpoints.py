@@ -19,9 +19,7 @@ def folder():
 
 
 def test_a_missing_folder_reads_as_empty_and_stays_missing(folder):
-    assert (folder.latest(), folder.history(), folder.ended(), folder.settings()) == (
-        (None, {}, None, None)
-    )
+    assert (folder.models(), folder.ended(), folder.settings()) == ({}, None, None)
     assert not folder.path.exists()
 
 
@@ -32,8 +30,8 @@ def test_a_second_training_finds_the_first_and_clears_its_mark(folder):
     assert (folder.ended(), folder.settings()) == ("finished", {"batch_size": 8})
     with folder.training():
         assert folder.ended() is None
-        assert (folder.latest().epoch, folder.latest().path.read_bytes()) == (2, b"two")
-        assert str(folder.history()) == "{'loss': [2.0, inf], 'val_loss': [nan, 3.0]}"
+        assert [folder.models()[epoch].read_bytes() for epoch in (1, 2)] == [b"one", b"two"]
+        assert (folder.logs(1), folder.logs(2)) == ({"loss": 2}, {"loss": math.inf, "val_loss": 3})
 
 
 @pytest.mark.parametrize(
@@ -42,7 +40,7 @@ def test_a_second_training_finds_the_first_and_clears_its_mark(folder):
 def test_half_a_model_is_never_an_epoch(folder, error, mark):
     def write_half(path):
         path.write_bytes(b"ha")
-        assert folder.latest().epoch == 1
+        assert list(folder.models()) == [1]
         raise error
 
     def train():
@@ -53,19 +51,24 @@ def test_half_a_model_is_never_an_epoch(folder, error, mark):
     with pytest.raises(error):
         train()
     assert [path.name for path in folder.path.rglob("*.keras")] == ["epoch-0001.keras"]
-    assert (folder.history(), folder.ended()) == ({"loss": [2.0]}, mark)
+    assert (list(folder.models()), folder.logs(1), folder.ended()) == ([1], {"loss": 2.0}, mark)
 
 
 def test_epochs_are_ordered_by_number(folder):
     for epoch in (10000, 9999):
         folder.save(epoch, b"", {})
-    assert [checkpoint.epoch for checkpoint in folder.checkpoints()] == [9999, 10000]
+    assert sorted(folder.models()) == [9999, 10000]
 
 
 def test_old_models_may_be_deleted(folder):
-    folder.save(1, b"", {"loss": 2}).path.unlink()
+    folder.save(1, b"", {"loss": 2})
+    folder.models()[1].unlink()
     folder.save(2, b"", {"loss": 1})
-    assert folder.history() == {"loss": [2, 1]}
+    assert (list(folder.models()), folder.logs(1), folder.logs(2)) == (
+        [2],
+        {"loss": 2},
+        {"loss": 1},
+    )
 
 
 def test_one_training_at_a_time(folder):
@@ -92,8 +95,8 @@ def test_what_is_no_folder_is_refused(path):
     ("content", "message"),
     [
         (json.dumps({"format": 2}), "format 2.*Upgrade"),
-        ('{"format": 1', "Cannot read .*checkpoints.json"),
-        ("[]", "no JSON object"),
+        ('{"format": 1', "damaged .checkpoints.json"),
+        ("[]", "not a JSON object"),
         ('{"format": 1, "settings": {}}', "ended entry"),
         ('{"format": 1, "settings": {}, "ended": ""}', "ended entry"),
     ],
@@ -107,6 +110,6 @@ def test_a_bad_header_is_refused_and_kept(content, message):
 
 def test_format_1_stays_readable():
     folder = CheckpointFolder(shutil.copytree(FORMAT_1, "run"))
-    assert [c.path.name for c in folder.checkpoints()] == ["epoch-0001.keras", "epoch-0002.keras"]
-    assert folder.history() == {"loss": [4.0, 1.0]}
+    assert folder.models() == {n: folder.path / f"epoch-000{n}.keras" for n in (1, 2)}
+    assert (folder.logs(1), folder.logs(2)) == ({"loss": 4.0}, {"loss": 1.0})
     assert folder.ended() == "finished"

@@ -104,7 +104,7 @@ def test_lost_frozen_weights_are_named_and_their_trials_train_again(fault, capsy
     pack.unlink()
     if fault != "missing":
         pack.write_bytes(content[:99_000] + (b"?" * 4 + content[99_004:]) * (fault == "changed"))
-    with pytest.raises(TpuMagicError, match=f"{pack.name}, which holds frozen weights"):
+    with pytest.raises(TpuMagicError, match=f"{pack.name} (is missing|may be damaged)"):
         result.best_model()
     capsys.readouterr()
     result, said = noticing(heads, points, together=1)
@@ -121,7 +121,7 @@ def test_a_changed_number_in_a_trials_own_weights_is_noticed():
     result = quick_scan(heads, {"a": [1.5]})
     path, (old, new) = result.path / "models/0.trained.zip", np.float32([[1.5] * 9, [2.5] * 9])
     path.write_bytes(path.read_bytes().replace(old.tobytes(), new.tobytes(), 1))
-    with pytest.raises(TpuMagicError, match=r"(?s)0\.trained\.zip does not load.*damaged"):
+    with pytest.raises(TpuMagicError, match=r"0\.trained\.zip may be damaged"):
         result.best_model()
 
 

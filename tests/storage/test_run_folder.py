@@ -20,6 +20,7 @@ from tpu_magic.storage import disk
 from tpu_magic.storage.model_store import ModelStore
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
+END = b'{"kind": "finished", "number": 0, "evaluations": []}\n'
 
 
 def trial(number=9, model=None):
@@ -140,6 +141,8 @@ class TestJournal:
             ("journal.jsonl", lambda text: text[5:], "line 1 is not JSON"),
             ("journal.jsonl", lambda text: text.rstrip() + b",\n", "line 5 is not JSON"),
             ("journal.jsonl", lambda text: text.replace(b'"diverged"', b"done"), "line 5 is not"),
+            ("journal.jsonl", lambda text: text + b"[]\n", "line 6 is not JSON"),
+            ("journal.jsonl", lambda text: text + b'{"format": 2}\n' + END, "line 7.*trial 0"),
             ("journal.jsonl", lambda text: b"garbage", "line 1 is not JSON"),
             ("journal.jsonl", lambda text: text.replace(b"\n", b""), "line 1 is not JSON"),
             ("journal.jsonl", lambda text: text.decode().encode("utf-16"), "UTF-8"),

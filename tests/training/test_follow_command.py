@@ -91,7 +91,7 @@ def test_a_trainer_killed_in_mid_write_leaves_whole_epochs_and_no_lock(capsys):
     assert [loss(row) for row in capsys.readouterr().out.splitlines()] == [(1, 44)]
     folder = CheckpointFolder("run")
     with folder.training():
-        assert folder.history() == {"loss": [1]}
+        assert (list(folder.models()), folder.logs(1)) == ([1], {"loss": 1})
 
 
 # The doubles stand for the TPU alone: a JAX platform that must not start, and the variable

@@ -53,7 +53,7 @@ def test_a_killed_worker_stops_training_and_the_checkpoint_is_that_of_one_proces
     kept = keras.saving.load_model("kept/epoch-0001.keras")
     np.testing.assert_allclose(kept.get_weights()[0], alone.get_weights()[0], atol=1e-5)
     loss = np.mean((np.ravel(kept(X[:3])) - Y[:3]) ** 2)
-    assert CheckpointFolder("kept").history()["val_loss"][0] == pytest.approx(loss, rel=1e-3)
+    assert CheckpointFolder("kept").logs(1)["val_loss"] == pytest.approx(loss, rel=1e-3)
 
 
 def test_an_error_in_build_is_reported_with_its_line(cluster):

@@ -274,12 +274,12 @@ def test_without_targets_a_step_gets_what_keras_hands_it(x):
 def test_a_checkpoint_of_another_model_is_refused_and_kept(folder, change):
     with pytest.raises(TpuMagicError, match="another model or optimizer"):
         notices(build=builder(**change))
-    assert folder.latest().epoch == 2
+    assert max(folder.models()) == 2
 
 
 @pytest.mark.once
 def test_a_damaged_checkpoint_names_the_way_on(folder):
-    folder.latest().path.write_bytes(b"half a file")
+    folder.models()[2].write_bytes(b"half a file")
     with pytest.raises(TpuMagicError, match=r"Delete its \.keras file"):
         notices()
 

@@ -117,7 +117,7 @@ def session(tmp_path_factory):
         kernel.check(
             "from tpu_magic.storage.checkpoints import CheckpointFolder\n"
             "folder = CheckpointFolder('checkpoints')\n"
-            "ended, epochs = folder.ended(), folder.latest().epoch + 1"
+            "ended, epochs = folder.ended(), max(folder.models()) + 1"
         )
         with no_process_left(kernel.pid):
             resumed = kernel.check(
@@ -168,7 +168,7 @@ def test_each_row_of_the_short_last_batch_has_one_dropout_mask_of_its_own(sessio
 
 def test_the_model_and_its_checkpoint_work_in_the_notebook(session):
     kernel = session[0]
-    kernel.check("loaded = keras.saving.load_model(folder.latest().path)")
+    kernel.check("loaded = keras.saving.load_model(max(folder.models().values()))")
     score = (
         "{}.evaluate(*validation[:2], sample_weight=validation[2], batch_size=301, verbose=0)[0]"
     )

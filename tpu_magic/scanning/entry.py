@@ -25,7 +25,6 @@ from tpu_magic.identity import parts, resuming
 from tpu_magic.identity.identity import Identity, Recorder
 from tpu_magic.scanning.keeping import spared_by
 from tpu_magic.scanning.options import Options
-from tpu_magic.scanning.result.live import LiveParts
 from tpu_magic.scanning.result.scan_result import ScanResult
 from tpu_magic.scanning.result.talos_interface import write_talos_files
 from tpu_magic.scanning.searching import Search
@@ -132,9 +131,8 @@ def _scan(
                 settle_winner(search, loop)
         finally:
             write_talos_files(run, view.session)
-    x, y = (None, None) if is_stream(options.data.x) else (options.data.x, options.data.y)
-    live = LiveParts(x, y, identity.definitions, loop.keeper.custom_objects, splits, options.model)
-    return ScanResult(run, view.session, run.shown_trials(), view.final_explorer(), live)
+    live = setup, identity.definitions, loop.keeper.custom_objects
+    return ScanResult(run, view.session, run.shown_trials(), view.final_explorer(), *live)
 
 
 @contextmanager

@@ -11,11 +11,11 @@ from importlib import import_module
 from numbers import Integral
 from typing import Any, Literal
 
-from tpu_magic.common.arguments import positive_integer, require_one_of
+from tpu_magic.common.arguments import positive_integer, require_one_of, require_switch
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.data.splits import ScanData, Splits
-from tpu_magic.scanning.result.scan_result import ScanResult, require_switch
+from tpu_magic.scanning.result.scan_result import ScanResult
 from tpu_magic.search.folds import Folds
 from tpu_magic.search.halving import Halving
 from tpu_magic.search.limits import MOST_TRIALS, Limits, too_many_trials

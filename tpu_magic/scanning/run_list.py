@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 
 from tpu_magic import storage
+from tpu_magic.common.arguments import require_switch
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted
 from tpu_magic.identity.resuming import changes_between
-from tpu_magic.scanning.result.live import LiveParts
-from tpu_magic.scanning.result.scan_result import ScanResult, require_switch
+from tpu_magic.scanning.result.scan_result import ScanResult
 from tpu_magic.scanning.view import explorer_of
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.storage import Session, StoredRun
@@ -37,7 +37,7 @@ def load(path: str | os.PathLike[str], *, all_trials: bool = False) -> ScanResul
             "left out. Pass `all_trials=True` to include all."
         )
     trials = [run.trials[number] for number in sorted(run.trials.keys() - hidden)]
-    return ScanResult(run, session, trials, explorer_of(run, session, trials), LiveParts())
+    return ScanResult(run, session, trials, explorer_of(run, session, trials))
 
 
 def runs(path: str | os.PathLike[str]) -> pd.DataFrame:
@@ -46,8 +46,6 @@ def runs(path: str | os.PathLike[str]) -> pd.DataFrame:
     `best` is the score of the run's winner, and `changed` says how the run differs from the one
     before it. Nothing is written, and no code that a file names is run.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise TpuMagicError(f"`path` is {path!r:.60}. Pass a folder, such as 'scans/digits'.")
     newest = storage.find_run(path)
     folders = storage.runs_of(newest.parent)[::-1]
     rows, before = [], None
@@ -66,16 +64,13 @@ def runs(path: str | os.PathLike[str]) -> pd.DataFrame:
 
 
 def _summary(run: StoredRun) -> dict[str, Any]:
-    session = run.session
-    if session is None:
-        return {"created": run.header.created, "trials": 0}
-    trials = run.shown_trials()
-    best = next(iter(ranking_of(run).contenders(trials)), None)
+    trials, ranking = run.shown_trials(), ranking_of(run)
+    winners = ranking.contenders(trials)
     return {
         "created": run.header.created,
         "trials": len(trials),
-        "metric": session.metric,
-        "best": None if best is None else best.metrics.get(session.metric),
+        "metric": ranking.metric if run.session else None,
+        "best": ranking.score(winners[0]) if winners else None,
     }
 
 

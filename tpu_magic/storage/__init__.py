@@ -10,7 +10,6 @@ from tpu_magic.storage.records import (
     EvaluationRecord,
     FilesUsed,
     Header,
-    ModelsRemoved,
     MutatedGlobals,
     Place,
     Purpose,

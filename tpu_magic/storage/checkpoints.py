@@ -8,17 +8,15 @@ Each file is written aside and then renamed, so that no reader ever sees half of
 """
 
 import json
-import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.storage.disk import WriterLock, refuse_unmounted_drive, remove, replace_durably
+from tpu_magic.storage import disk
 from tpu_magic.storage.values import with_named_floats
 
 FORMAT = 1
@@ -27,12 +25,6 @@ _ENDS = (None, "finished", "failed", "interrupted")
 _ASIDE = ".partial"
 _WAY_OUT = "pass another `checkpoints` folder"
 _MODEL_NAME = re.compile(r"epoch-(\d{4,})\.keras")
-
-
-@dataclass(frozen=True, order=True)
-class Checkpoint:
-    epoch: int  # Counted from 1, so it is also the number of epochs done.
-    path: Path
 
 
 class CheckpointFolder:
@@ -44,25 +36,18 @@ class CheckpointFolder:
                 f"`checkpoints` is {path!r}. Pass the path of a folder on a local or mounted disk."
             )
         self.path = Path(path).expanduser().absolute()
-        self._lock: WriterLock | None = None
+        self._check_lock: Callable[[], None] = lambda: None  # Until a training holds the folder.
         if self.path.exists() and not self.path.is_dir():
             raise TpuMagicError(f"`checkpoints` names the file {self.path}. Pass a folder.")
 
-    def checkpoints(self) -> list[Checkpoint]:
-        """The finished epochs, oldest first."""
+    def models(self) -> dict[int, Path]:
+        """The model after each finished epoch, from 1. Users may have deleted the older ones."""
         matches = ((_MODEL_NAME.fullmatch(path.name), path) for path in self.path.glob("*.keras"))
-        return sorted(Checkpoint(int(match[1]), path) for match, path in matches if match)
+        return {int(match[1]): path for match, path in matches if match}
 
-    def latest(self) -> Checkpoint | None:
-        return max(self.checkpoints(), default=None)
-
-    def history(self) -> dict[str, list[float]]:
-        """Each metric of each epoch up to the latest, as in Keras's `History.history`."""
-        latest = self.latest()
-        # By number, not by model file: users delete old models to make room.
-        epochs = [self._logs(epoch) for epoch in range(1, latest.epoch + 1 if latest else 1)]
-        names = dict.fromkeys(name for logs in epochs for name in logs)
-        return {name: [logs.get(name, math.nan) for logs in epochs] for name in names}
+    def logs(self, epoch: int) -> dict[str, float]:
+        with disk.reporting_damage(path := self.path / f"epoch-{epoch:04d}.json", _WAY_OUT):
+            return {name: float(value) for name, value in disk.read_object(path).items()}
 
     def settings(self) -> dict[str, Any] | None:
         """The settings of the folder's training, or None if none has used it."""
@@ -75,7 +60,7 @@ class CheckpointFolder:
     @contextmanager
     def training(self, settings: Mapping[str, Any] | None = None) -> Iterator[None]:
         """Hold the folder for one training, and mark its end for followers however it ends."""
-        refuse_unmounted_drive(self.path.resolve())
+        disk.refuse_unmounted_drive(self.path.resolve())
         if not self._header() and any(self.path.glob("*.keras")):
             raise TpuMagicError(
                 f"{self.path} holds .keras files that `train` did not write. "
@@ -84,12 +69,12 @@ class CheckpointFolder:
         with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                self._lock = stack.enter_context(WriterLock(self.path, "training", _WAY_OUT))
+                self._check_lock = stack.enter_context(disk.locked(self.path, "training", _WAY_OUT))
             except OSError as error:
                 raise TpuMagicError(
                     f"Cannot write to {self.path}: {error.strerror}. Fix that, or {_WAY_OUT}."
                 ) from None
-            remove(self.path / _ASIDE)
+            disk.remove(self.path / _ASIDE)
             header = {"format": FORMAT, "settings": dict(settings or {})}
             self._write_json(HEADER, header | {"ended": None})
             ended = "failed"
@@ -101,55 +86,32 @@ class CheckpointFolder:
                 raise
             finally:
                 self._write_json(HEADER, header | {"ended": ended})
-                remove(self.path / _ASIDE)
+                disk.remove(self.path / _ASIDE)
 
     def save(
         self, epoch: int, model: bytes | Callable[[Path], object], logs: Mapping[str, float]
-    ) -> Checkpoint:
+    ) -> None:
         """Add an epoch. `model` is a .keras file's bytes, or a writer such as `model.save`."""
         self._write_json(f"epoch-{epoch:04d}.json", {k: float(v) for k, v in logs.items()})
-        return Checkpoint(epoch, self._write(f"epoch-{epoch:04d}.keras", model))
+        self._write(f"epoch-{epoch:04d}.keras", model)
 
     def _header(self) -> dict[str, Any]:
         """Empty if no training has used the folder."""
         if not (path := self.path / HEADER).exists():
             return {}
-        with _reading(path) as header:
-            match header:
-                case {"format": int(version)} if version > FORMAT:
-                    raise TpuMagicError(
-                        f"{self.path} has checkpoint format {version}, and this tpu_magic reads "
-                        f"up to format {FORMAT}. Upgrade tpu_magic."
-                    )
-                case {"format": 1, "settings": dict(), "ended": ended} if ended in _ENDS:
-                    return header
-            raise ValueError("it lacks a valid format, settings or ended entry")
-
-    def _logs(self, epoch: int) -> dict[str, float]:
-        with _reading(self.path / f"epoch-{epoch:04d}.json") as logs:
-            return {name: float(value) for name, value in logs.items()}
+        with disk.reporting_damage(path, _WAY_OUT):
+            header = disk.read_object(path)
+            disk.checked_format(self.path, header, FORMAT, _WAY_OUT)
+            if not isinstance(header.get("settings"), dict) or header.get("ended", "") not in _ENDS:
+                raise ValueError("it lacks a valid settings or ended entry")
+        return header
 
     def _write_json(self, name: str, value: object) -> None:
         self._write(name, json.dumps(with_named_floats(value), indent=1).encode() + b"\n")
 
-    def _write(self, name: str, content: bytes | Callable[[Path], object]) -> Path:
-        if self._lock is not None:
-            self._lock.check()
+    def _write(self, name: str, content: bytes | Callable[[Path], object]) -> None:
+        self._check_lock()
         # A subfolder rather than a suffix, because Keras insists on the extension.
         aside = self.path / _ASIDE / name
         aside.parent.mkdir(parents=True, exist_ok=True)
-        replace_durably(self.path / name, content, aside)
-        return self.path / name
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[dict[str, Any]]:
-    """The file's JSON object. An error in the block counts as damage too."""
-    try:
-        if not isinstance(content := json.loads(path.read_bytes()), dict):
-            raise ValueError("it holds no JSON object")
-        yield content
-    except (OSError, TypeError, ValueError) as error:
-        raise TpuMagicError(
-            f"Cannot read {path}: {error}. Restore the file, or {_WAY_OUT}."
-        ) from None
+        disk.replace_durably(self.path / name, content, aside)

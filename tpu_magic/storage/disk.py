@@ -11,11 +11,11 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import psutil
 
@@ -25,34 +25,62 @@ from tpu_magic.common.process import notify_once_per_process
 HEARTBEAT_SECONDS = 10
 SILENCE_SECONDS = 60
 _MOUNTS = Path("/proc/mounts")
+_REMOTE = ("fuse", "nfs", "cifs")
 _USUAL_MOUNT_POINTS = (Path("/content/drive"), Path("/content/gdrive"))
 _DRIVE_FOLDERS = ("MyDrive", "My Drive", "Shareddrives", "Shared drives")
 
 
-def read_journal(path: Path) -> tuple[list[tuple[int, dict[str, Any]]], int]:
-    """The objects with their line numbers, and the count of bytes before a torn last line.
+@contextmanager
+def reporting_damage(path: Path, way_out: str) -> Iterator[None]:
+    """For a block that reads `path`. `way_out` says what the user can do without that file."""
+    try:
+        yield
+    except (OSError, TypeError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise TpuMagicError(
+            f"{path.parent} is damaged ({path.name}: {cause}). It was left as it is. Repair or "
+            f"restore that file, or {way_out}."
+        ) from None
 
-    Raises ValueError, naming the line, for damage that an unfinished write cannot explain.
-    """
-    content = path.read_bytes().rstrip(b"\0")  # After a power cut a file can end in zeros.
-    end = len(content.rstrip(b"\0 \t\r\n"))
-    offset = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
-    entries = []
-    for number, line in enumerate(content[offset:].splitlines(keepends=True), start=1):
-        if offset >= end:
-            break
-        if line.strip():
-            try:
-                entry = json.loads(line.decode())
-            except ValueError:
-                if offset + len(line) >= end and _is_torn(line):
-                    break
-                raise ValueError(f"line {number} is not JSON in UTF-8") from None
-            if not isinstance(entry, dict):
-                raise ValueError(f"line {number} is not a JSON object")
-            entries.append((number, entry))
-        offset += len(line)
-    return entries, offset
+
+def read_object(path: Path) -> dict[str, Any]:
+    if not isinstance(content := json.loads(path.read_bytes()), dict):
+        raise ValueError("it is not a JSON object")
+    return content
+
+
+def checked_format(folder: Path, header: dict[str, Any], newest: int, way_out: str) -> int:
+    version = header.get("format")
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"`format` is {version!r}")
+    if version > newest:
+        raise TpuMagicError(
+            f"{folder} has format {version}, and this tpu_magic reads up to format {newest}. "
+            f"Upgrade tpu_magic, or {way_out}."
+        )
+    return version
+
+
+def read_journal(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects with their line numbers. Raises ValueError, naming the line, for damage."""
+    for number, line in enumerate(_finished_lines(path), start=1):
+        if not line.removeprefix(codecs.BOM_UTF8).strip():
+            continue
+        try:
+            entry = json.loads(line.decode("utf-8-sig"))
+        except ValueError:
+            entry = None
+        if not isinstance(entry, dict):
+            raise ValueError(f"line {number} is not JSON of an object, in UTF-8")
+        yield number, entry
+
+
+def _finished_lines(path: Path) -> list[bytes]:
+    """All but what a kill or a power cut left at the end: zeros, and a torn line."""
+    lines = path.read_bytes().rstrip(b"\0").splitlines(keepends=True)
+    while lines and not lines[-1].strip(b"\0 \t\r\n"):
+        lines.pop()
+    return lines[:-1] if lines and _is_torn(lines[-1].removeprefix(codecs.BOM_UTF8)) else lines
 
 
 def _is_torn(line: bytes) -> bool:
@@ -65,15 +93,13 @@ def _is_torn(line: bytes) -> bool:
     return line.startswith(b"{") and not line.endswith((b"}\n", b"}\r\n"))
 
 
-def mend_journal(path: Path, sound_bytes: int) -> None:
+def mend_journal(path: Path) -> None:
     """Cut off a torn last line, and see that the next record starts on a line of its own."""
-    with path.open("r+b") as file:
-        if file.seek(0, os.SEEK_END) > sound_bytes:
-            file.truncate(sound_bytes)
-        if sound_bytes:
-            file.seek(sound_bytes - 1)
-            if file.read(1) not in b"\r\n":
-                file.write(b"\n")
+    finished = b"".join(_finished_lines(path))
+    if path.stat().st_size > len(finished):
+        os.truncate(path, len(finished))
+    if finished and not finished.endswith((b"\r", b"\n")):
+        write_durably(path, b"\n", mode="ab")
 
 
 def append_to_journal(path: Path, *entries: dict[str, Any]) -> None:
@@ -113,59 +139,53 @@ def replace_durably(path: Path, content: bytes | Callable[[Path], object], aside
         raise
 
 
-class WriterLock:
-    """An empty file whose name says who is writing, and which that process keeps touching.
+@contextmanager
+def locked(folder: Path, noun: str, way_out: str) -> Iterator[Callable[[], None]]:
+    """Be the folder's only writer for a block. Yields a check, to call before each write.
 
+    The lock is an empty file whose name says who is writing, and which that process keeps touching.
     A writer makes its own and only then looks for others, so two can never both think that they are
     alone. For a refusal, `noun` says what writes here, and `way_out` what else its user can do.
     """
+    own = folder / f"writer-{_machine()}-{os.getpid()}-{secrets.token_hex(4)}.lock"
+    released = threading.Event()
 
-    def __init__(self, folder: Path, noun: str, way_out: str) -> None:
-        self._noun, self._way_out = noun, way_out
-        self._path = folder / f"writer-{_machine()}-{os.getpid()}-{secrets.token_hex(4)}.lock"
-        self._released = threading.Event()
-
-    def __enter__(self) -> Self:
-        self._path.touch()
-        try:
-            for other in set(self._path.parent.glob("writer-*")) - {self._path}:
-                with suppress(FileNotFoundError):
-                    self._refuse_if_alive(other)
-                    other.unlink()
-            threading.Thread(target=self._beat, name="tpu_magic writer", daemon=True).start()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._released.set()
-        with suppress(OSError):
-            self._path.unlink()
-
-    def check(self) -> None:
-        """Refuse to go on if this process was silent for so long that another took its place."""
-        if not self._path.exists():
-            raise TpuMagicError(
-                f"This {self._noun} no longer holds {self._path.parent}: another took it over, or "
-                "the folder was moved or unmounted. Run the cell again once the folder is free."
-            )
-
-    def _beat(self) -> None:
-        while not self._released.wait(HEARTBEAT_SECONDS):
+    def beat() -> None:
+        while not released.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):  # `check` reports it, on the writer's own thread.
-                os.utime(self._path)
+                os.utime(own)
 
-    def _refuse_if_alive(self, other: Path) -> None:
-        """A writer is dead once it falls silent, or on this machine once its process is gone."""
-        patience = SILENCE_SECONDS - max(0.0, time.time() - other.stat().st_mtime)
-        local = re.match(rf"writer-{_machine()}-(\d+)-", other.name)
-        if patience > 0 and (not local or _is_running(int(local[1]))):
-            who = f"process {local[1]}" if local else "on another machine"
+    def check() -> None:
+        if not own.exists():  # This process may have been silent for too long.
             raise TpuMagicError(
-                f"Another {self._noun} ({who}) is writing to {other.parent}. Stop it or wait for "
-                f"it, or {self._way_out}. If it has died, try again in {patience:.0f} s."
+                f"This {noun} no longer holds {folder}: another took it over, or the folder was "
+                "moved or unmounted. Run the cell again once the folder is free."
             )
+
+    try:
+        own.touch()
+        for other in set(folder.glob("writer-*")) - {own}:
+            with suppress(FileNotFoundError):
+                _refuse_if_alive(other, noun, way_out)
+                other.unlink()
+        threading.Thread(target=beat, name="tpu_magic writer", daemon=True).start()
+        yield check
+    finally:
+        released.set()
+        with suppress(OSError):
+            own.unlink()
+
+
+def _refuse_if_alive(lock: Path, noun: str, way_out: str) -> None:
+    """A writer is dead once it falls silent, or on this machine once its process is gone."""
+    patience = SILENCE_SECONDS - max(0.0, time.time() - lock.stat().st_mtime)
+    local = re.match(rf"writer-{_machine()}-(\d+)-", lock.name)
+    if patience > 0 and (not local or _is_running(int(local[1]))):
+        who = f"process {local[1]}" if local else "on another machine"
+        raise TpuMagicError(
+            f"Another {noun} ({who}) is writing to {lock.parent}. Stop it or wait for it, or "
+            f"{way_out}. If it has died, try again in {patience:.0f} s."
+        )
 
 
 @cache
@@ -186,7 +206,7 @@ def _is_running(pid: int) -> bool:
 
 def refuse_unmounted_drive(folder: Path) -> None:
     """A folder made in Drive's place would hide the stored runs, and then block the mount."""
-    if not _is_colab() or _is_remote(folder):
+    if not _is_colab() or _is_on(_REMOTE, folder):
         return
     for place in reversed([folder, *folder.parents]):
         mount_point = place.parent if place.name in _DRIVE_FOLDERS else place
@@ -201,7 +221,7 @@ def refuse_unmounted_drive(folder: Path) -> None:
 
 
 def warn_if_ephemeral(run: Path) -> None:
-    if _is_remote(run):
+    if _is_on(_REMOTE, run):
         return
     if _is_colab():
         notify_once_per_process(
@@ -241,10 +261,6 @@ def _is_colab() -> bool:
     # Kaggle's images are built on Colab's, and inherit its variable.
     is_kaggle = any(name in os.environ for name in ("KAGGLE_KERNEL_RUN_TYPE", "KAGGLE_URL_BASE"))
     return not is_kaggle and ("COLAB_RELEASE_TAG" in os.environ or "google.colab" in sys.modules)
-
-
-def _is_remote(folder: Path) -> bool:
-    return _is_on(("fuse", "nfs", "cifs"), folder)
 
 
 def _is_on(file_systems: tuple[str, ...], folder: Path) -> bool:

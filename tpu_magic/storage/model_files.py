@@ -20,7 +20,7 @@ import numpy as np
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
 from tpu_magic.data.weights import is_immutable, weight_digest
-from tpu_magic.storage.model_store import NOTES, Frozen, Notes
+from tpu_magic.storage.model_store import NOTES, Config, Frozen, Notes
 from tpu_magic.upstream import keras_saving
 from tpu_magic.upstream.keras_trainer import all_layers
 
@@ -33,7 +33,6 @@ _WORTH_SHARING_BYTES = 10_000_000  # Below this, a file that Keras opens is wort
 _LARGE_WEIGHT_BYTES = 1 << 16
 # Frozen weights by their digests, so that a base leaves its device once for all trials.
 _on_host: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
-Config = dict[str, Any]
 # The only key for a model that Keras cannot describe. Its value lists the weights' shapes.
 WEIGHTS_ONLY = "weights_only"
 # Before the name of a user's function that Keras would take for one of its own.
@@ -70,8 +69,23 @@ def describe(model: keras.Model) -> tuple[Config, Definitions]:
     except UNSAVABLE:
         with _by_its_weights(model):
             return _config_of(model), {}
-    placed = {name: lambdas[parts_of(entry)[0]] for name, entry in lambdas_in(config).items()}
+    placed = {name: lambdas[_parts_of(entry)[0]] for name, entry in lambdas_in(config).items()}
     return config, named | placed
+
+
+def compare(model: keras.Model, stored: Config) -> tuple[Definitions, bool]:
+    """The definitions that the model has for a stored one, and whether the same code made both."""
+    if not model.built and type(model).__name__ == stored.get("class_name"):
+        with suppress(Exception):  # It may be another model, for inputs of another shape.
+            model.build_from_config(stored["build_config"])
+            model.built = True
+    config, found = describe(model)
+    # A lambda has no name, so it counts only in the same place of the same kind of model.
+    lambdas, wanted = {name: found.pop(name) for name in lambdas_in(config)}, lambdas_in(stored)
+    is_alike = _outline(config) == _outline(stored) and all(
+        _is_stored_as(lambdas[name], wanted[name]) for name in lambdas.keys() & wanted.keys()
+    )
+    return found | lambdas if is_alike else found, is_alike
 
 
 def compile_settings(model: keras.Model) -> Config:
@@ -83,7 +97,7 @@ def compile_settings(model: keras.Model) -> Config:
             return dict(model.get_compile_config(), optimizer=None)
 
 
-def is_taken(name: str) -> bool:
+def _is_taken(name: str) -> bool:
     """Whether Keras would find something of its own under that name, given nothing else."""
     for kind in (getattr(keras, each) for each in _KINDS_BY_NAME):
         with suppress(TypeError, ValueError):
@@ -108,7 +122,7 @@ def _noting(model: keras.Model, numbering: bool = False) -> Iterator[tuple[Defin
         if library == "keras" or (library, name) == ("talos", "ClassificationMetric"):
             return name
         # TensorFlow's functions compute what their namesakes do, and JAX's do not.
-        if not isinstance(definition, type) and library != "tensorflow" and is_taken(name):
+        if not isinstance(definition, type) and library != "tensorflow" and _is_taken(name):
             name = OWN + name
         while named.setdefault(name, definition) != definition:  # As from a factory.
             name += "'"
@@ -288,13 +302,12 @@ def functions_in(config: Config) -> set[str]:
     return {str(entry.get("config")) for entry in entries} | lambdas_in(config).keys()
 
 
-def classes_in(config: Config, *, compiled: bool) -> set[str]:
-    """The names of the classes that it refers to, and that are not Keras's own."""
+def namesakes_in(config: Config, *, compiled: bool) -> set[str]:
+    """The names of the user's classes in it that Keras would take for its own."""
     entries = (entry for _, entry in _entries(config, skipped=() if compiled else _SETTINGS))
     own = (entry for entry in entries if not str(entry.get("module")).startswith("keras"))
-    return {
-        str(each.get("registered_name")) for each in own if each.get("class_name") != "function"
-    }
+    classes = (entry for entry in own if entry.get("class_name") != "function")
+    return set(filter(_is_taken, {str(entry.get("registered_name")) for entry in classes}))
 
 
 def under_stored_names(definitions: Mapping[str, Any], config: Config) -> dict[str, Any]:
@@ -302,13 +315,13 @@ def under_stored_names(definitions: Mapping[str, Any], config: Config) -> dict[s
     return {OWN + name if OWN + name in named else name: it for name, it in definitions.items()}
 
 
-def parts_of(entry: Config) -> list[Any]:
+def _parts_of(entry: Config) -> list[Any]:
     """A lambda's code, defaults and closure. A `Lambda` layer stores them in a form of its own."""
     stored = entry["config"]
     return list(stored.get("value") or map(stored.get, ("code", "defaults", "closure")))
 
 
-def is_stored_as(function: FunctionType, entry: Config) -> bool:
+def _is_stored_as(function: FunctionType, entry: Config) -> bool:
     """Whether the entry has the function's instructions. It is read, and never run."""
 
     def essence(code: CodeType) -> tuple[Any, ...]:
@@ -316,7 +329,7 @@ def is_stored_as(function: FunctionType, entry: Config) -> bool:
         return code.co_code, code.co_names, constants
 
     try:
-        stored = marshal.loads(base64.b64decode(parts_of(entry)[0]))
+        stored = marshal.loads(base64.b64decode(_parts_of(entry)[0]))
         return essence(stored) == essence(function.__code__)
     except (AttributeError, EOFError, TypeError, ValueError):
         return False
@@ -334,14 +347,14 @@ def with_lambdas_by_name(config: Config, names: Container[str]) -> Config:
     return config
 
 
-def outline(config: Config) -> list[Any]:
+def _outline(config: Config) -> list[Any]:
     """What the same code gives each time, before and after training: kinds and sizes, not rates."""
     parts: list[Any] = []
     for _, entry in _entries(config, skipped=_SETTINGS):
         sizes = {k: v for k, v in entry.items() if type(v) is int and k not in _INCIDENTAL}
         parts += [entry.get("class_name"), entry.get(WEIGHTS_ONLY), sizes]
         if entry.get("class_name") == "__lambda__":
-            parts += parts_of(entry)[1:]
+            parts += _parts_of(entry)[1:]
     return [part for part in parts if part]
 
 

@@ -15,18 +15,12 @@ import keras
 
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.patching import patched
-from tpu_magic.storage.model_files import (
-    WEIGHTS_ONLY,
-    Config,
-    adapters_of,
-    classes_in,
-    freeze_as_noted,
-    is_taken,
-    lambdas_in,
-    with_lambdas_by_name,
-)
-from tpu_magic.storage.model_store import CONFIG, WEIGHTS, adapters_in, notes_in, write_joined
+from tpu_magic.storage import model_files, model_store
+from tpu_magic.storage.model_files import WEIGHTS_ONLY, lambdas_in, with_lambdas_by_name
+from tpu_magic.storage.model_store import CONFIG, WEIGHTS, Config
 from tpu_magic.upstream.keras_saving import without_importing_tensorflow
+
+_RUN_AGAIN = "Run the scan's cell again: it reuses the trials, and its result has your code."
 
 
 class UnloadableError(TpuMagicError):
@@ -45,42 +39,32 @@ class ModelFile:
 
     def __init__(self, path: Path, parts: Sequence[Path] = (), *, trusted: bool = False) -> None:
         self.path, self.is_trusted = path, trusted
-        self._own, *self._packs = parts or [path]
-        if not self._own.is_file():
-            raise TpuMagicError(
-                f"The model file {self._own} is missing. Restore it, or run the scan's cell again, "
-                "which trains its trial again."
-            )
-        try:
-            with zipfile.ZipFile(self._own) as archive:
+        self._parts = parts or [path]
+        with model_store.reading_model_file(self._parts[0]):
+            with zipfile.ZipFile(self._parts[0]) as archive:
                 self.config: Config = dict(json.loads(archive.read(CONFIG)))
                 self._saved_by = str(json.loads(archive.read("metadata.json"))["keras_version"])
                 content = archive.read(WEIGHTS)  # Whole, as only that checks every byte.
             with h5py.File(io.BytesIO(content)) as weights:
-                self._notes = notes_in(weights)
+                self._notes = model_store.notes_in(weights)
                 adapted = self._notes.get("lora", ())
-                self._adapters = {layer: adapters_in(weights, layer) for layer in adapted}
-        except Exception as error:  # zipfile and zlib have many for a file that is cut or spoilt.
-            raise TpuMagicError(
-                f"The model in {self._own} does not load: {error}\nThe file may be damaged."
-            ) from error
+                self._adapters = {at: model_store.adapters_in(weights, at) for at in adapted}
 
     def load(self, definitions: Mapping[str, Any], *, compiled: bool = True) -> keras.Model:
         """The lambdas among `definitions` take the place of the stored ones, which lack globals."""
         if WEIGHTS_ONLY in (self.config.get("config") or ()):
-            cure = "Run the scan's cell again: it reuses the trials, and its result can rebuild it."
-            raise UnloadableError(self._own, "only its weights could be stored.", cure)
+            raise UnloadableError(self._parts[0], "only its weights could be stored.", _RUN_AGAIN)
         config = with_lambdas_by_name(self.config, definitions)
         is_safe = not self.is_trusted or bool(lambdas_in(config))
         with self._loading(), self._whole(config) as path:
-            for name in filter(is_taken, classes_in(config, compiled=compiled)):
+            for name in model_files.namesakes_in(config, compiled=compiled):
                 if not keras.saving.get_registered_object(name, definitions):
                     raise TypeError(f"Could not locate class {name!r}, which is not Keras's own.")
             if not self._notes and not str(config.get("module")).startswith("keras_hub."):
                 return keras.saving.load_model(path, dict(definitions), compiled, is_safe)
             model = keras.saving.load_model(path, dict(definitions), False, is_safe)
             # An optimizer has variables for the weights that train, so it comes after the freezing.
-            layers = freeze_as_noted(model, self._notes)
+            layers = model_files.freeze_as_noted(model, self._notes)
             if compiled and self.config.get("compile_config"):
                 self.compile(model, definitions)
                 _load_weights(model, path)
@@ -89,7 +73,7 @@ class ModelFile:
 
     def load_weights(self, model: keras.Model) -> None:
         with self._loading(), self._whole(self.config) as path:
-            layers = freeze_as_noted(model, self._notes)
+            layers = model_files.freeze_as_noted(model, self._notes)
             _load_weights(model, path)
             self._load_adapters(layers)
 
@@ -110,18 +94,18 @@ class ModelFile:
 
     def _load_adapters(self, layers: Mapping[str, Any]) -> None:
         for path, values in self._adapters.items():
-            for variable, value in zip(adapters_of(layers[path]), values, strict=True):
+            for variable, value in zip(model_files.adapters_of(layers[path]), values, strict=True):
                 variable.assign(value)
 
     @contextmanager
     def _whole(self, config: Config) -> Iterator[Path]:
         """A file that Keras can read, with that configuration."""
-        if self._own == self.path and lambdas_in(config).keys() == lambdas_in(self.config).keys():
+        if self._parts == [self.path] and lambdas_in(config) == lambdas_in(self.config):
             yield self.path
             return
         with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
             path = Path(folder, self.path.name)
-            write_joined(self._own, self._packs, path, config)
+            model_store.write_joined(self._parts, path, config)
             yield path
 
     @contextmanager
@@ -140,26 +124,22 @@ class ModelFile:
             raise
         except Exception as error:  # Keras, h5py and the user's own layers each have theirs.
             cause = first_cause(error)
-            raise UnloadableError(self._own, cause, self._cure(f"{error} {cause}")) from error
+            raise UnloadableError(self._parts[0], cause, self._cure(f"{error} {cause}")) from error
 
     def _cure(self, message: str) -> str:
-        if "safe_mode" in message and not self.path.exists():
-            return "Run the scan's cell again: it reuses the trials, and its result has your code."
         if "safe_mode" in message:
             call = f"keras.saving.load_model({str(self.path)!r}, safe_mode=False)"
-            return f"If you trust it, use `{call}`, or run the scan's cell again for its result."
+            trust = f" If you trust it, `{call}` works too." if self.path.exists() else ""
+            return _RUN_AGAIN + trust
         cure = "The file may be damaged, or a layer's `get_config` may be incomplete."
-        if is_unknown := "Could not locate" in message or "Could not interpret" in message:
-            cure = (
-                "Pass your own layers and functions: `best_model(custom_objects={'Name': Name})`."
-            )
+        if "Could not locate" in message or "Could not interpret" in message:
+            cure = "Pass your own layers and functions: `best_model(custom_objects={'Own': Own})`."
         if self._saved_by == keras.__version__:
             return cure
-        versions = (
+        return (
             f"Keras {self._saved_by} saved it, and this is Keras {keras.__version__}. To load it "
-            f"with the same, run `pip install keras=={self._saved_by}` and restart."
+            f"with the same, run `pip install keras=={self._saved_by}` and restart. {cure}"
         )
-        return f"{cure} {versions}" if is_unknown else versions
 
 
 def _load_weights(model: keras.Model, path: Path) -> None:

@@ -10,7 +10,8 @@ import json
 import re
 import tempfile
 import zipfile
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -30,6 +31,7 @@ _OURS = re.compile(rf"\d+\.keras|{MODEL_PART}|\..*\.partial")
 CONFIG, WEIGHTS = "config.json", "model.weights.h5"
 # In the weights' file, which Keras reads past: an attribute with JSON, and a group with adapters.
 NOTES = "tpu_magic"
+Config = dict[str, Any]
 Notes = dict[str, dict[str, Any]]
 Frozen = Mapping[str, np.ndarray]  # By their digests.
 
@@ -60,30 +62,28 @@ class ModelStore:
         """Write a model that is stored in parts as a plain file too, under its name."""
         path = self._folder / str(record.model)
         if record.model_parts and self._run.keeps_model(record) and not zipfile.is_zipfile(path):
-            own, *packs = (self._folder / name for name in record.model_parts)
-            self._writer.write_model_file(path.name, partial(write_plain, own, packs))
+            parts = [self._folder / name for name in record.model_parts]
+            self._writer.write_model_file(path.name, partial(write_joined, parts))
 
     def remove(self, trials: Collection[int], keep_models: int) -> None:
         """Remove all models of those trials, and the frozen weights that no other has."""
-        records = [each for each in self._kept() if each.number in trials]
-        if records:  # It is noted first, so that a missing file is never taken for a lost one.
-            self._writer.add(ModelsRemoved(sorted({str(e.model) for e in records}), keep_models))
-            self._delete(_files_of(records) - _files_of(self._kept()))
+        if names := {str(each.model) for each in self._kept() if each.number in trials}:
+            # It is noted first, so that a missing file is never taken for a lost one.
+            self._writer.add(ModelsRemoved(sorted(names), keep_models))
+            self.tidy()
 
     def tidy(self, joined: Collection[EvaluationRecord] | None = None) -> None:
-        """Remove what a kill left between a file and its record, and what was trained again.
+        """Remove the files of ours that no record needs, such as those that a kill left.
 
         With `joined`, only those of the models in parts keep a plain file.
         """
-        if not self._folder.is_dir():
-            return
-        needed = _files_of(self._kept())
-        if joined is not None:
-            in_parts = {each.model for each in self._kept() if each.model_parts}
-            needed -= in_parts - {each.model for each in joined}
+        kept = self._kept()
+        needed = {name for each in kept for name in each.model_parts or [str(each.model)]}
+        needed |= {str(each.model) for each in (kept if joined is None else joined)}
         with reporting_disk_errors(self._run.path):
-            names = {path.name for path in self._folder.iterdir() if _OURS.fullmatch(path.name)}
-        self._delete(names - needed)
+            for path in list(self._folder.glob("*")):
+                if _OURS.fullmatch(path.name) and path.name not in needed:
+                    remove(path)
 
     def _write_frozen(self, frozen: Frozen) -> list[str]:
         """Write the weights that the run lacks, and return the files that hold them all."""
@@ -98,19 +98,19 @@ class ModelStore:
         return sorted({homes[digest] for digest in frozen})
 
     def _kept(self) -> list[EvaluationRecord]:
-        """A trial that runs again keeps its old models until it has finished."""
-        run = self._run
-        counted = (each for trial in run.trials.values() for each in trial.evaluations)
-        return list(filter(run.keeps_model, (*counted, *run.evaluations.values())))
-
-    def _delete(self, names: Iterable[str]) -> None:
-        with reporting_disk_errors(self._run.path):
-            for name in names:
-                remove(self._folder / name)
+        return list(filter(self._run.keeps_model, self._run.current_evaluations()))
 
 
-def _files_of(records: Iterable[EvaluationRecord]) -> set[str]:
-    return {name for each in records for name in (str(each.model), *each.model_parts)}
+@contextmanager
+def reading_model_file(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # zipfile, zlib and NumPy have many for a file that is spoilt.
+        fault = f"may be damaged ({error})" if path.exists() else "is missing"
+        raise TpuMagicError(
+            f"The model's file {path} {fault}. Restore it, or run the scan's cell without it, "
+            "which trains the trials that need it again."
+        ) from error
 
 
 def write_pack(frozen: Frozen, path: Path) -> None:
@@ -127,24 +127,17 @@ def adapters_in(weights: h5py.File, layer: str) -> list[np.ndarray]:
     return [_read(weights[f"{NOTES}/{layer}/vars/{factor}"]) for factor in "ab"]
 
 
-def write_plain(own: Path, packs: Sequence[Path], target: Path) -> None:
-    """What `model.save` would have written, which merges each adapter into its kernel."""
-    write_joined(own, packs, target, merges=True)
+def write_joined(parts: Sequence[Path], target: Path, config: Config | None = None) -> None:
+    """What `model.save` would have written, which merges each adapter into its kernel.
 
-
-def write_joined(
-    own: Path,
-    packs: Sequence[Path],
-    target: Path,
-    config: Mapping[str, Any] | None = None,
-    merges: bool = False,
-) -> None:
-    """A whole `.keras` file, in which adapters may stay apart. `config` replaces the stored one."""
+    A file for our own loading has `config` in place of the stored one, and its adapters stay apart.
+    """
+    own, *packs = parts
     with zipfile.ZipFile(own) as old, tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
         path = old.extract(WEIGHTS, folder)
         with h5py.File(path, "r+") as weights:
             _fill(weights, packs)
-            if merges:
+            if config is None:
                 _merge_adapters(weights)
         with zipfile.ZipFile(target, "w") as new:
             new.writestr(CONFIG, old.read(CONFIG) if config is None else json.dumps(config))
@@ -157,9 +150,7 @@ def _fill(weights: h5py.File, packs: Sequence[Path]) -> None:
     holes = notes_in(weights).get("shared", {})
     for digest, array in chain.from_iterable(map(_read_pack, packs)):
         for place, (wanted, dtype) in holes.items():
-            if (
-                wanted == digest and dtype == "bfloat16"
-            ):  # Neither NumPy's files nor HDF5's name it.
+            if wanted == digest and dtype == "bfloat16":  # NumPy's files and HDF5's lack its name.
                 weights[place] = array.view(ml_dtypes.bfloat16)
                 weights[place].attrs["dtype"] = dtype
             elif wanted == digest:
@@ -185,12 +176,5 @@ def _read(dataset: h5py.Dataset) -> np.ndarray:
 
 
 def _read_pack(path: Path) -> Iterator[tuple[str, np.ndarray]]:
-    try:
-        with path.open("rb") as file, np.load(file) as pack:
-            yield from pack.items()
-    except Exception as error:  # zipfile and NumPy have many for a file that is cut or spoilt.
-        fault = f"damaged ({error})" if path.exists() else "missing"
-        raise TpuMagicError(
-            f"The file {path}, which holds frozen weights of this model, is {fault}. Restore it, "
-            "or run the scan's cell again, which trains the trials that need it again."
-        ) from error
+    with reading_model_file(path), path.open("rb") as file, np.load(file) as pack:
+        yield from pack.items()

@@ -63,17 +63,10 @@ class Constraint:
 
     def value_in(self, trial: Any) -> float:
         """The trial's cell in the column, or NaN. Names give way to each other as in `data`."""
-        name = self.column
-        own = {"round_epochs": trial.epochs, "duration": trial.duration}
-        spreads = {f"{metric}_std": value for metric, value in trial.spread.items()}
-        cells = {
-            WEIGHT_COUNT: trial.weight_count,
-            **trial.params,
-            **spreads,
-            **trial.metrics,
-            **own,
-        }
-        value = cells[name] if name in cells else trial.params.get(name.removeprefix("param__"))
+        cells = {WEIGHT_COUNT: trial.weight_count} | trial.params
+        cells |= {f"{metric}_std": value for metric, value in trial.spread.items()}
+        cells |= trial.metrics | {"round_epochs": trial.epochs, "duration": trial.duration}
+        value = cells.get(self.column, trial.params.get(self.column.removeprefix("param__")))
         return float(value) if isinstance(value, Real) else math.nan
 
 
@@ -214,6 +207,12 @@ class Result:
         return {spec.name: getattr(self, spec.name) for spec in fields(Result)}
 
 
+def history_of(epochs: Sequence[Mapping[str, float]]) -> dict[str, list[float]]:
+    """The field `history`, from the logs of each epoch."""
+    names = dict.fromkeys(name for logs in epochs for name in logs)
+    return {name: [logs[name] for logs in epochs if name in logs] for name in names}
+
+
 def logged_epochs(epochs: Sequence[Mapping[str, float]]) -> dict[str, list[int]]:
     """The field of that name, from the logs of each epoch. Epochs count from 1."""
     logged: dict[str, list[int]] = {}
@@ -265,10 +264,6 @@ class TrialEnd(JournalEntry):
     is_mean: bool = False  # Whether it was to have several, even if it ended after one.
     is_pruned: bool = False  # Whether the pruner spared it the remaining ones.
     ended: str | None = None  # In ISO form.
-
-    def __post_init__(self) -> None:
-        if set(map(len, self.evaluations)) != {2}:
-            raise ValueError(f"`evaluations` is {self.evaluations!r:.60}")
 
 
 @dataclass(frozen=True)

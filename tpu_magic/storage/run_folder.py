@@ -13,42 +13,15 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.storage.disk import (
-    WriterLock,
-    append_to_journal,
-    mend_journal,
-    read_journal,
-    refuse_unmounted_drive,
-    remove,
-    replace_durably,
-    write_durably,
-)
+from tpu_magic.storage import disk, records
 from tpu_magic.storage.migration import JournalMigration, migrated_header
-from tpu_magic.storage.records import (
-    FORMAT,
-    KINDS,
-    Confirmation,
-    EvaluationRecord,
-    FilesUsed,
-    Header,
-    JournalEntry,
-    ModelsRemoved,
-    MutatedGlobals,
-    Place,
-    Purpose,
-    Sample,
-    Session,
-    TrialEnd,
-    TrialStart,
-    from_json,
-    to_json,
-)
+from tpu_magic.storage.records import FORMAT, EvaluationRecord, Header, Place, Purpose, Session
 from tpu_magic.storage.trials import TrialRecord, sum_up
 
 HEADER = "run.json"
 JOURNAL = "journal.jsonl"
 MODELS = "models"
-_WAY_OUT = "pass `fresh=True` for a separate run. `tpu_magic.load` reads it meanwhile"
+_WAY_OUT = "pass `fresh=True` for a separate run"
 _RUN_NAME = re.compile(r"run-(\d+)")
 
 
@@ -63,54 +36,52 @@ class StoredRun:
     finished_in: dict[int, Session] = field(default_factory=dict)  # By trial.
     samples: dict[str, list[int]] = field(default_factory=dict)
     mutated_globals: list[dict[str, str]] = field(default_factory=list)
-    files_used: list[FilesUsed] = field(default_factory=list)
-    started: dict[int, TrialStart] = field(default_factory=dict)  # The finished trials too.
+    files_used: list[records.FilesUsed] = field(default_factory=list)
+    started: dict[int, records.TrialStart] = field(default_factory=dict)  # The finished trials too.
     # By the trial's number, the purpose and the place.
     evaluations: dict[tuple[int, Purpose, Place], EvaluationRecord] = field(default_factory=dict)
-    confirmation: Confirmation | None = None  # The last one, which later trials may have outdated.
+    confirmation: records.Confirmation | None = None  # The last, which later trials may outdate.
     removed_models: dict[str, int] = field(default_factory=dict)  # With the `keep_models`.
-    sound_bytes: int = 0  # The journal's, when it was read.
     next_model: int = 0  # No record names a file of this number, or of a higher one.
     packs: dict[str, frozenset[str] | None] = field(default_factory=dict)  # For `frozen_in`.
 
-    def add(self, entry: JournalEntry) -> None:
+    def add(self, entry: records.JournalEntry) -> None:
         match entry:
             case Session():
                 if self.session and self.session.metric != entry.metric:
                     self.name_bare_numbers(entry.metric)
                 self.session = entry
-            case Sample():
+            case records.Sample():
                 self.samples[entry.drawn_for] = entry.points
-            case MutatedGlobals():
+            case records.MutatedGlobals():
                 self.mutated_globals.append(entry.identity)
-            case FilesUsed():
+            case records.FilesUsed():
                 self.files_used.append(entry)
-            case TrialStart():
+            case records.TrialStart():
                 self.started[entry.number] = entry
             case EvaluationRecord():
                 self.evaluations[entry.number, entry.purpose, entry.place] = entry
                 if entry.model:
                     self.next_model = max(self.next_model, int(Path(entry.model).stem) + 1)
-            case TrialEnd():
+            case records.TrialEnd():
                 if self.session is None:
                     raise ValueError("a trial comes before any session")
                 self.trials[entry.number] = self._trial_of(entry)
                 self.finished_in[entry.number] = self.session
-            case Confirmation():
+            case records.Confirmation():
                 if not self.trials.keys() >= set(entry.numbers):
                     raise ValueError("a finalist is not among the trials")
                 self.confirmation = entry
-            case ModelsRemoved():
+            case records.ModelsRemoved():
                 self.removed_models |= dict.fromkeys(entry.models, entry.keep_models)
 
-    def _trial_of(self, finished: TrialEnd) -> TrialRecord:
+    def _trial_of(self, finished: records.TrialEnd) -> TrialRecord:
         number = finished.number
         try:
-            started = self.started[number]
             counted = [self.evaluations[number, "search", (f, r)] for f, r in finished.evaluations]
-        except KeyError:
+            return sum_up(self.started[number], counted, finished)
+        except LookupError:
             raise ValueError(f"an earlier record of trial {number} is missing") from None
-        return sum_up(started, counted, finished)
 
     def use_params(self, number: int, params: dict[str, Any]) -> None:
         """Give a trial a scan's own values, in place of those that were read from disk."""
@@ -120,22 +91,17 @@ class StoredRun:
 
     def name_bare_numbers(self, metric: str) -> None:
         """A score that the function gave no name is whatever the scan's `metric` calls it."""
+        results = (*self.trials.values(), *self.current_evaluations())
+        unnamed = [result.metrics for result in results if result.is_unnamed]
+        unnamed += [trial.spread for trial in self.trials.values() if trial.is_unnamed]
+        for scores in unnamed:
+            if len(scores) == 1:
+                scores[metric] = scores.popitem()[1]
 
-        def named(scores: dict[str, float]) -> dict[str, float]:
-            return dict(zip([metric], scores.values(), strict=False))
-
-        def renamed(each: EvaluationRecord) -> EvaluationRecord:
-            return replace(each, metrics=named(each.metrics)) if each.is_unnamed else each
-
-        self.evaluations = {key: renamed(each) for key, each in self.evaluations.items()}
-        for number, trial in self.trials.items():
-            if trial.is_unnamed:
-                self.trials[number] = replace(
-                    trial,
-                    metrics=named(trial.metrics),
-                    spread=named(trial.spread),
-                    evaluations=list(map(renamed, trial.evaluations)),
-                )
+    def current_evaluations(self) -> list[EvaluationRecord]:
+        """The latest, and any older ones that count until their trial has finished again."""
+        counted = (each for trial in self.trials.values() for each in trial.evaluations)
+        return [*counted, *self.evaluations.values()]
 
     def model_path(self, result: EvaluationRecord) -> Path | None:
         return None if result.model is None else self.path / MODELS / result.model
@@ -180,80 +146,53 @@ class StoredRun:
 
 
 def read_header(path: Path) -> Header:
-    with _reading(path, HEADER):
-        stored = json.loads((path / HEADER).read_bytes())
-        if not isinstance(stored, dict):
-            raise ValueError("it is not a JSON object")
-        is_current = _checked_format(path, stored) == FORMAT
-        return from_json(Header, stored if is_current else migrated_header(stored))
+    with disk.reporting_damage(path / HEADER, _WAY_OUT):
+        stored = disk.read_object(path / HEADER)
+        is_current = disk.checked_format(path, stored, FORMAT, _WAY_OUT) == FORMAT
+        return records.from_json(Header, stored if is_current else migrated_header(stored))
 
 
 def read_run(path: Path) -> StoredRun:
     """Read a run without changing it. A scan may be writing to it."""
     run = StoredRun(path, read_header(path))
     migration = JournalMigration(run.header.identity) if run.header.format < FORMAT else None
-    with _reading(path, JOURNAL):
-        lines, run.sound_bytes = read_journal(path / JOURNAL)
-        for number, line in lines:
+    with disk.reporting_damage(path / JOURNAL, _WAY_OUT):
+        for number, line in disk.read_journal(path / JOURNAL):
             try:
                 if line.keys() == {"format"}:  # The run went on here, under a later release.
-                    _checked_format(path, line)
+                    disk.checked_format(path, line, FORMAT, _WAY_OUT)
                     migration = None
                     continue
                 for content in migration.records_of(line) if migration else [line]:
-                    if (kind := KINDS.get(str(content.get("kind")))) is None:
+                    if (kind := records.KINDS.get(str(content.get("kind")))) is None:
                         raise ValueError(f"`kind` is {content.get('kind')!r:.60}")
-                    run.add(from_json(kind, content))
+                    run.add(records.from_json(kind, content))
             except ValueError as error:
                 raise ValueError(f"in line {number}, {error}") from None
     return run
 
 
-def _checked_format(path: Path, content: dict[str, Any]) -> int:
-    version = content.get("format")
-    if not isinstance(version, int) or version < 1:
-        raise ValueError(f"`format` is {version!r}")
-    if version > FORMAT:
-        raise TpuMagicError(
-            f"The run in {path} has format {version}, and this tpu_magic reads up to format "
-            f"{FORMAT}. Upgrade tpu_magic, or pass `fresh=True` to scan beside it."
-        )
-    return version
-
-
-@contextmanager
-def _reading(path: Path, name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise TpuMagicError(
-            f"The run in {path} is damaged ({name}: {cause}). It was left as it is. Repair or "
-            "restore that file, move the folder away, or pass `fresh=True` to scan beside it."
-        ) from None
-
-
+@dataclass
 class RunWriter:
     """Adds to a run. Whatever a method adds is on disk when it returns."""
 
-    def __init__(self, run: StoredRun, lock: WriterLock) -> None:
-        self.run = run
-        self._lock = lock
+    run: StoredRun
+    check_lock: Callable[[], None]
 
-    def add(self, *entries: JournalEntry) -> None:
-        self._lock.check()
+    def add(self, *entries: records.JournalEntry) -> None:
+        self.check_lock()
         with reporting_disk_errors(self.run.path):
-            append_to_journal(self.run.path / JOURNAL, *map(to_json, entries))
+            disk.append_to_journal(self.run.path / JOURNAL, *map(records.to_json, entries))
         for entry in entries:
             self.run.add(entry)
 
     def write_model_file(self, name: str, content: bytes | Callable[[Path], object]) -> None:
         """A file in models/ that is whole if it is there. `content` may write to a given path."""
-        self._lock.check()
+        self.check_lock()
         folder = self.run.path / MODELS
         with reporting_disk_errors(self.run.path):
             folder.mkdir(exist_ok=True)
-            replace_durably(folder / name, content, folder / f".{name}.partial")
+            disk.replace_durably(folder / name, content, folder / f".{name}.partial")
 
 
 @contextmanager
@@ -261,12 +200,12 @@ def writing(path: Path) -> Iterator[RunWriter]:
     """Be the run's only writer for a block."""
     with ExitStack() as stack:
         with reporting_disk_errors(path):
-            lock = stack.enter_context(WriterLock(path, "scan", _WAY_OUT))
+            check_lock = stack.enter_context(disk.locked(path, "scan", _WAY_OUT))
             run = read_run(path)
-            mend_journal(path / JOURNAL, run.sound_bytes)
+            disk.mend_journal(path / JOURNAL)
             if run.header.format < FORMAT:
-                append_to_journal(path / JOURNAL, {"format": FORMAT})
-        yield RunWriter(run, lock)
+                disk.append_to_journal(path / JOURNAL, {"format": FORMAT})
+        yield RunWriter(run, check_lock)
 
 
 @contextmanager
@@ -298,7 +237,7 @@ def experiment_folder(directory: str | os.PathLike[str], name: str) -> Path:
             "choose its place with `directory=`."
         )
     folder = Path(directory).expanduser().resolve() / name
-    refuse_unmounted_drive(folder)
+    disk.refuse_unmounted_drive(folder)
     return folder
 
 
@@ -312,6 +251,8 @@ def runs_of(experiment: Path) -> list[Path]:
 
 def find_run(path: str | os.PathLike[str]) -> Path:
     """`path` if it is a run, or the newest run of the experiment that it is."""
+    if not isinstance(path, str | os.PathLike):
+        raise TpuMagicError(f"`path` is {path!r:.60}. Pass a folder, such as 'scans/digits'.")
     folder = Path(path).expanduser().resolve()
     if (folder / HEADER).exists() or (folder / JOURNAL).exists():
         return folder
@@ -330,8 +271,10 @@ def create_run(experiment: Path, header: Header) -> Path:
     with reporting_disk_errors(experiment):
         try:
             draft.mkdir(parents=True)
-            write_durably(draft / HEADER, json.dumps(to_json(header), indent=2).encode() + b"\n")
-            write_durably(draft / JOURNAL, b"")
+            disk.write_durably(
+                draft / HEADER, json.dumps(records.to_json(header), indent=2).encode() + b"\n"
+            )
+            disk.write_durably(draft / JOURNAL, b"")
             while True:
                 number = max(map(_number, runs_of(experiment)), default=0) + 1
                 path = experiment / f"run-{number:03}"
@@ -341,7 +284,7 @@ def create_run(experiment: Path, header: Header) -> Path:
                     if not path.exists():  # Otherwise another scan was quicker.
                         raise
         finally:
-            remove(draft)
+            disk.remove(draft)
 
 
 def _number(run: Path) -> int:

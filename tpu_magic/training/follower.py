@@ -193,7 +193,7 @@ class _Record:
         try:
             self._path.parent.mkdir(exist_ok=True)
             self._path.touch()
-            disk.mend_journal(self._path, disk.read_journal(self._path)[1])
+            disk.mend_journal(self._path)
             disk.append_to_journal(self._path, entry)
         except OSError as error:
             notify_once_per_process(
@@ -203,7 +203,7 @@ class _Record:
 
     def _read(self) -> None:
         try:
-            for number, entry in disk.read_journal(self._path)[0] if self._path.exists() else ():
+            for number, entry in disk.read_journal(self._path) if self._path.exists() else ():
                 match entry:
                     case {"format": 1, "checkpoint": str(name), "fingerprint": str(fingerprint)}:
                         self._done.add((name, fingerprint))

@@ -177,7 +177,7 @@ def _resuming(
     epochs: int,
 ) -> Iterator[Start]:
     """Hold the folder, if there is one and no other training has used it. Yield where to begin."""
-    stored = (folder and folder.latest() and folder.settings()) or {}
+    stored = (folder and folder.models() and folder.settings()) or {}
     if seed is None:
         seed = int(stored.get("seed", secrets.randbelow(2**31)))
     if folder is None:
@@ -199,7 +199,7 @@ def _resuming(
 
 
 def _finished_epochs(folder: CheckpointFolder, epochs: int) -> tuple[list[Logs], bytes | None]:
-    files = {checkpoint.epoch: checkpoint.path for checkpoint in folder.checkpoints()}
+    files = folder.models()
     if not files:
         return [], None
     done = min(max(files), epochs)
@@ -213,6 +213,4 @@ def _finished_epochs(folder: CheckpointFolder, epochs: int) -> tuple[list[Logs],
         inform(f"{held}, so nothing is trained: this is the model of epoch {done}.")
     else:
         inform(f"{held}, so training goes on with epoch {done + 1}.")
-    columns = folder.history()
-    history = [{name: values[epoch] for name, values in columns.items()} for epoch in range(done)]
-    return history, files[done].read_bytes()
+    return [folder.logs(epoch) for epoch in range(1, done + 1)], files[done].read_bytes()

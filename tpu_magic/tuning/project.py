@@ -23,7 +23,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.storage import EvaluationRecord, Ranking, StoredRun
 from tpu_magic.storage.disk import remove, replace_durably
-from tpu_magic.storage.model_store import CONFIG, WEIGHTS, write_plain
+from tpu_magic.storage.model_store import CONFIG, WEIGHTS, write_joined
 from tpu_magic.storage.run_folder import MODELS, reporting_disk_errors
 from tpu_magic.upstream import tuner_internals
 
@@ -153,8 +153,8 @@ def write_weights(run: StoredRun, record: EvaluationRecord, target: Path) -> Any
     with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
         path = run.path / MODELS / str(record.model)
         if record.model_parts:
-            own, *packs = map(path.with_name, record.model_parts)
-            write_plain(own, packs, path := Path(folder, path.name))
+            parts = list(map(path.with_name, record.model_parts))
+            write_joined(parts, path := Path(folder, path.name))
         with zipfile.ZipFile(path) as archive:
             with archive.open(WEIGHTS) as weights, target.open("wb") as copy:
                 shutil.copyfileobj(weights, copy)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import optuna
 import pandas as pd
 import pytest
 import talos
@@ -153,6 +154,26 @@ def test_the_readers_of_the_csv_find_the_rankings_winner(options):
     np.testing.assert_array_equal(stored.data["passed_over__val_loss"], [np.nan, 1, np.nan])
     recover_best_model(X, Y, X, Y, log, lucky_once, "val_loss", n_models=1, task="continuous")
     assert seen[-1] == 2
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("cv", [None, 2])
+def test_the_csv_moves_only_the_scores_that_would_beat_the_winner(cv):
+    def function(*call):
+        a, gain = call[4]["a"], call[4]["gain"]
+        if a == 1:
+            tpu_magic.trial().report(9, 0)
+            raise optuna.TrialPruned
+        return {"gain": [min(a, 3) + gain]}, None
+
+    params = {"a": [1, 2, 3, 4, 5], "gain": [1]}
+    options = {"metric": "gain", "direction": "max", "constraints": ["a != 3"], "cv": cv}
+    result = quick_scan(function, params, **options)
+    stored = talos.Reporting(str(result.run_dir / "results.csv"))
+    np.testing.assert_array_equal(stored.data["gain"], [np.nan, 3, np.nan, 4, 4])
+    np.testing.assert_array_equal(stored.data["passed_over__gain"], [9, np.nan, 4, np.nan, np.nan])
+    assert stored.best_params("gain", [], n=1).tolist() == [[*result.best_params.values(), 0]]
+    assert tpu_magic.load(result.path).data["gain"].tolist() == [9, 3, 4, 4, 4]
 
 
 @pytest.mark.once

@@ -19,6 +19,14 @@ _METHODS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "pr
 _PENALTIES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 
 
+def refusal_to_average(obstacle: str) -> TpuMagicError:
+    return TpuMagicError(
+        f"These models cannot be averaged: {obstacle}. Use one model: `best_model()` gives the "
+        "winner's. With folds or repeats, scan with `refit=True`, which trains only the winner "
+        "again, on all rows. For another trial, leave only its parameters in `params`."
+    )
+
+
 def averaged(members: Sequence[keras.Model], x: Any = None) -> keras.Model:
     """A model with the inputs and the outputs of the first member, under the same names.
 
@@ -37,11 +45,7 @@ def averaged(members: Sequence[keras.Model], x: Any = None) -> keras.Model:
         if not all("float" in part.dtype for part in keras.tree.flatten(outputs)):
             raise ValueError(MODEL_OBSTACLES["discrete_output"])  # A subclass shows it only now.
     except Exception as error:  # Each layer has its own for an input that does not fit.
-        raise TpuMagicError(
-            f"These models cannot be averaged: {first_cause(error)[:300]}\nAll need the same "
-            "inputs and float outputs. `best_models(n)` gives each trial's on its own, and "
-            "`refit=True` trains one model in place of the winner's folds."
-        ) from error
+        raise refusal_to_average(first_cause(error)[:300]) from error
 
     columns = list(zip(*map(keras.tree.flatten, outputs), strict=True))
     names = _output_names(first, len(columns))

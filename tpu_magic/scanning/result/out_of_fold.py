@@ -1,7 +1,7 @@
 """Each row's prediction by the models that did not train on it."""
 
-import inspect
-from contextlib import suppress
+import io
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,10 @@ from tpu_magic.connection import connect
 from tpu_magic.data.arrays import map_leaves, named_leaves
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.row_hashes import count_of, hashes_of
-from tpu_magic.data.splits import Arguments, Splits
+from tpu_magic.data.splits import Arguments
 from tpu_magic.data.subsets import take_rows
 from tpu_magic.evaluation.held_out import are_the_same
+from tpu_magic.evaluation.runner import Setup
 from tpu_magic.evaluation.seen_rows import arrays_of, entry_of, input_digest, x_and_y
 from tpu_magic.fitting.engine import overrides
 from tpu_magic.scanning.result.models import Models
@@ -32,18 +33,17 @@ _CURE = (
 )
 
 
-def predict_out_of_fold(models: Models, splits: Splits, trial: TrialRecord) -> Any:
+def predict_out_of_fold(models: Models, setup: Setup, trial: TrialRecord) -> Any:
     """The mean where several models left a row out, and NaN where none did."""
-    rows = splits.data.rows
+    rows = setup.splits.data.rows
     counts = np.zeros(rows)
     sums: list[np.ndarray] = []
     with saying_once(), connect().scope():
         for evaluation in trial.evaluations:
             model = models.of_evaluation(trial, evaluation, compiled=False)
-            replay = models.replay(trial, evaluation)
-            assert replay is not None
+            replay = models.replay(setup, trial, evaluation)
             predicted, places = _Fold(model, evaluation, replay).predictions()
-            left_out = splits.folds[evaluation.fold].validation[places]
+            left_out = setup.splits.folds[evaluation.fold].validation[places]
             parts = _numbers_for_each_row(predicted, len(left_out))
             sums = sums or [np.zeros((rows, *part.shape[1:])) for part in parts]
             np.add.at(counts, left_out, 1)
@@ -148,10 +148,8 @@ class _Fold:
         for layer in stateful:
             layer.reset_state()
         if overrides(model, "predict"):
-            with suppress(TypeError):  # Its own need not take `verbose`.
-                inspect.signature(model.predict).bind(x, verbose=0, **options)
-                options["verbose"] = 0
-            return model.predict(x, **options)
+            with redirect_stdout(io.StringIO()):  # Its own need not take `verbose`.
+                return model.predict(x, **options)
         fixed = [each.shape[0] for each in getattr(model, "inputs", None) or () if each.shape]
         fixed += [layer.states[0].shape[0] for layer in stateful]
         batch_size = None if is_stream(x) else next(filter(None, fixed), _BATCH_SIZE)

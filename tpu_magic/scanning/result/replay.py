@@ -60,10 +60,6 @@ class Replay:
     def data(self) -> Arguments:
         return self.setup.splits.arguments(self.split)
 
-    def shared(self) -> list[tuple[str, Any]]:
-        """What the function can reach of the notebook. Its models are put back after a replay."""
-        return reach(self.setup.model, self.params).objects
-
     def until(
         self,
         look: Callable[[Stop], T | None],
@@ -73,7 +69,7 @@ class Replay:
         """The first answer of `look`. While it gives None, the function goes on, and trains."""
         with ExitStack() as stack:
             lent = stack.enter_context(SharedData().lent(data or self.data))
-            stack.callback(SharedKeras(self.shared()).restore)
+            stack.callback(SharedKeras(reach(self.setup.model, self.params).objects).restore)
             stack.enter_context(Settings.current().applied())
             stack.enter_context(seeded(self.seed))
             # `trial()` is the evaluation's own, but for its folder, whose files must stay.

@@ -1,40 +1,41 @@
-"""`ScanResult`: the tables of a run, its winner, and its models."""
+"""`ScanResult`: a run's tables, its winner and its models, for the user and for Talos."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
+from tpu_magic.backends import choose_backend
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import muted, notify
 from tpu_magic.common.words import counted
+from tpu_magic.data.kinds import is_stream
 from tpu_magic.evaluation.isolation.snapshots import own_copy
+from tpu_magic.evaluation.runner import Setup
 from tpu_magic.explorer import Advice, Explorer
-from tpu_magic.scanning.result.live import LiveParts
-from tpu_magic.scanning.result.talos_interface import TalosInterface
+from tpu_magic.scanning.keeping import has_models
+from tpu_magic.scanning.result.talos_interface import Backend, OnDemand, Winner
 from tpu_magic.scanning.view import advice_of, with_distributions
+from tpu_magic.search import result_tables as tables
 from tpu_magic.search.confirmation import nearest_miss, ranking_of
 from tpu_magic.search.objective import require_metric, why_unranked
-from tpu_magic.search.result_tables import (
-    confirmation_table,
-    folds_table,
-    front_of,
-    make_table,
-    metric_names,
-    parameter_names,
-)
 from tpu_magic.storage import Ranking, Session, StoredRun, TrialRecord
 from tpu_magic.storage.ranking import infer_direction
+from tpu_magic.upstream.talos_internals import calling_chooser, learning_entropy, winner_sought
+
+if TYPE_CHECKING:
+    from tpu_magic.scanning.result.models import Models
 
 
-class ScanResult(TalosInterface):
+class ScanResult:
     """The trials of a run. `scan` and `load` return it, and it displays as the explorer.
 
     `data` has a row for each trial, and `round_history` the epochs of each. `metric` and
@@ -48,16 +49,20 @@ class ScanResult(TalosInterface):
         session: Session,
         trials: Sequence[TrialRecord],
         explorer: Explorer,
-        live: LiveParts,
+        setup: Setup | None = None,
+        definitions: Mapping[str, Any] = {},
+        written: Mapping[str, Mapping[str, Any]] = {},
     ) -> None:
-        names = parameter_names(trials, session.params)
-        super().__init__(run, trials, names, live)
-        self._session, self._explorer, self._ranking = session, explorer, ranking_of(run)
+        """Only the process that ran the scan has the last three, which `Models` describes."""
+        self._run, self._session, self._trials, self._explorer = run, session, trials, explorer
+        self._setup, self._definitions, self._written = setup, definitions, written
+        self._ranking, names = ranking_of(run), tables.parameter_names(trials, session.params)
         self.path: Path = run.path
         self.params = session.params
         self.metric = session.metric
         self.direction = session.direction
-        self.data = make_table(trials, names)
+        self.data = tables.make_table(trials, names)
+        self.round_history = [trial.history for trial in trials]
         self.details = pd.Series(
             {
                 "experiment_name": run.header.experiment_name,
@@ -73,11 +78,18 @@ class ScanResult(TalosInterface):
             },
             dtype=object,
         )
+        # What Talos's commands read.
+        self.run_dir, self.x, self.y = run.path, None, None
+        if setup and not is_stream(setup.splits.data.x):
+            self.x, self.y = setup.splits.data.x, setup.splits.data.y
+        self.parameter_columns = tables.parameter_columns(trials, names)
+        self.models = OnDemand(len(trials), self._model_for_talos)
+        self.artifacts = OnDemand(len(trials), self._artifact)
 
     @cached_property
     def folds(self) -> pd.DataFrame:
         """A row for each evaluation. `trial` is its trial's row in `data`."""
-        return folds_table(self._trials)
+        return tables.folds_table(self._trials)
 
     @cached_property
     def confirmation(self) -> pd.DataFrame | None:
@@ -87,7 +99,7 @@ class ScanResult(TalosInterface):
         cannot tell it from the best.
         """
         confirmed = self._ranking.confirmation
-        return confirmed and confirmation_table(confirmed, self._trials)
+        return confirmed and tables.confirmation_table(confirmed, self._trials)
 
     @cached_property
     def advice(self) -> pd.DataFrame:
@@ -153,7 +165,7 @@ class ScanResult(TalosInterface):
             for trial in self._trials
         ]
         values = self.data.loc[can_win, list(directions)]
-        return self.data.loc[front_of(values.astype(float) * signs)]
+        return self.data.loc[tables.front_of(values.astype(float) * signs)]
 
     def best_models(self, n: int) -> list[Any]:
         """The models of the `n` best trials, best first, each as `load_model` gives it."""
@@ -172,12 +184,12 @@ class ScanResult(TalosInterface):
         `trial` is a row of `data`, and by default the best. Repeats are averaged, and a row that
         no fold validated on is NaN.
         """
-        if (splits := self._live.splits) is None:
+        if self._setup is None:
             raise TpuMagicError(
                 "`out_of_fold` needs the scan's data, which a run does not store. Run the scan's "
                 "cell again: it reuses every trial, and its result has the data."
             )
-        if not splits.folds:
+        if not self._setup.splits.folds:
             raise TpuMagicError(
                 "This scan did not divide `x`, so every row was trained on. Scan with `cv=5`, on "
                 "arrays and without `x_val`."
@@ -191,7 +203,7 @@ class ScanResult(TalosInterface):
         models = self._models  # Picks the backend.
         from tpu_magic.scanning.result.out_of_fold import predict_out_of_fold
 
-        return predict_out_of_fold(models, splits, record)
+        return predict_out_of_fold(models, self._setup, record)
 
     @property
     def selection(self) -> pd.DataFrame:
@@ -203,6 +215,13 @@ class ScanResult(TalosInterface):
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write the explorer as one file that needs no kernel and no network."""
         self._explorer.to_html(path)
+
+    @cached_property
+    def _models(self) -> "Models":
+        choose_backend()  # Before Keras is imported, which reading the tables does not need.
+        from tpu_magic.scanning.result.models import Models
+
+        return Models(self._run, self._trials, self._setup, self._definitions, self._written)
 
     def _contenders(self, metric: str | None = None, asc: bool | None = None) -> list[TrialRecord]:
         """The trials that can win, best first. By the scan's own objective, finalists lead."""
@@ -222,8 +241,7 @@ class ScanResult(TalosInterface):
         ranking = self._ranking
         if (metric, direction) != (ranking.metric, ranking.direction):
             ranking = Ranking(metric, direction, None, ranking.constraints)
-        originals = {trial.number: trial for trial in self._trials}
-        if contenders := [originals[trial.number] for trial in ranking.contenders(scored)]:
+        if contenders := ranking.contenders(scored):
             return contenders
         raise TpuMagicError(
             nearest_miss(self._trials, self._ranking)
@@ -233,7 +251,7 @@ class ScanResult(TalosInterface):
 
     def _scored_by(self, name: str) -> Sequence[TrialRecord]:
         """The trials, with a column of `data` as their metric if they have none of that name."""
-        reported = metric_names(self._trials)
+        reported = tables.metric_names(self._trials)
         if name not in reported and name in self.data.select_dtypes("number"):
             column = self.data[name].dropna()  # Such as one that `evaluate_models` added.
             rows = ((self._trials[row], value) for row, value in column.items())
@@ -263,9 +281,110 @@ class ScanResult(TalosInterface):
     def __repr__(self) -> str:
         return self._explorer.mimebundle()["text/plain"]
 
+    # The rest stands in for a `talos.Scan`.
 
-def require_switch(option: str, value: Any) -> bool:
-    """The text "False" is true to Python."""
-    if not isinstance(value, Integral | np.bool_):
-        raise TpuMagicError(f"`{option}` is {value!r}. Pass True or False.")
-    return bool(value)
+    @property
+    def data(self) -> pd.DataFrame:
+        """A row for each trial.
+
+        Talos's commands choose trials by sorting it, and offer no other way in. So it answers
+        them from the ranking, and is a plain frame for everyone else.
+        """
+        if sought := winner_sought():
+            winner = pd.Index([Winner(self._ranked_rows(*sought)[0])], dtype=object)
+            return pd.DataFrame({sought[0]: 0.0}, winner)
+        return self._data
+
+    @data.setter
+    def data(self, table: pd.DataFrame) -> None:
+        def sort_values(*args: Any, **kwargs: Any) -> Any:
+            if not (chooser := calling_chooser()):
+                return pd.DataFrame.sort_values(table, *args, **kwargs)
+            rows = self._ranked_rows(args[0], kwargs["ascending"])
+            return table.loc[self._with_models(rows) if chooser == "evaluate_models" else rows]
+
+        object.__setattr__(table, "sort_values", sort_values)  # No copy or pickle takes it along.
+        self._data = table
+
+    @property
+    def saved_models(self) -> Sequence[str | None]:
+        """Each trial's model as JSON, or None if it has none. An item is read when it is used."""
+        return self._of_each_model(lambda model: model.to_json())
+
+    @property
+    def saved_weights(self) -> Sequence[list[Any] | None]:
+        """Each trial's weights, or None if it has none. An item is read when it is used."""
+        return self._of_each_model(lambda model: model.get_weights())
+
+    @cached_property
+    def learning_entropy(self) -> pd.DataFrame:
+        """For each trial and metric, Talos's measure of how its epochs vary."""
+        return pd.DataFrame([learning_entropy(history) for history in self.round_history])
+
+    @cached_property
+    def round_times(self) -> pd.DataFrame:
+        """Each trial's `start` and `end` in UTC, where they were stored, and its `duration`."""
+        rows = [(_start_of(trial), trial.ended, trial.duration) for trial in self._trials]
+        return pd.DataFrame(rows, columns=["start", "end", "duration"])
+
+    def evaluate_models(self, x_val: Any, y_val: Any, task: str, *args: Any, **kwargs: Any) -> None:
+        """Score the best models on parts of held-out data, and add the scores to `data`.
+
+        The arguments are those of Talos. Trials that cannot win, or have no model, are passed over.
+        """
+        from talos.commands.evaluate import evaluate_models
+
+        evaluate_models(self, x_val, y_val, task, *args, **kwargs)
+
+    def _ranked_rows(self, metric: str, asc: bool) -> list[int]:
+        """`asc=False` is Talos's default, also for a loss, and counts only if nothing else can."""
+        is_said = asc or (metric != self.metric and infer_direction(metric) is None)
+        rows = {trial.number: row for row, trial in enumerate(self._trials)}
+        ranked = (rows[each.number] for each in self._contenders(metric, asc if is_said else None))
+        if shown := [row for row in ranked if row in self._data.index]:
+            return shown
+        raise TpuMagicError("No trial that can win is left in `data`. Keep more of its rows.")
+
+    def _with_models(self, rows: list[int]) -> list[int]:
+        if rows := [row for row in rows if has_models(self._run, self._trials[row])]:
+            return rows
+        raise TpuMagicError(
+            "No trial has a model to evaluate. Scan with `save_weights=True`, and return "
+            "`history, model` from the model function."
+        )
+
+    def _of_each_model(self, take: Callable[[Any], Any]) -> Sequence[Any]:
+        def item(row: int) -> Any:
+            trial = self._trials[row]
+            return take(self._models.of_trials([trial])) if has_models(self._run, trial) else None
+
+        return OnDemand(len(self._trials), item)
+
+    def _model_for_talos(self, row: int) -> Any:
+        """Talos looks here first. Given None, it loads the artifact with its `custom_objects`."""
+        if self._artifact(row) is None:
+            return self._load(row)  # Says why there is none.
+        with suppress(TpuMagicError):
+            return self._load(row)
+        return None
+
+    def _artifact(self, row: int) -> dict[str, Any] | None:
+        paths = [self._run.model_path(each) for each in self._trials[row].evaluations]
+        if None in paths:
+            return None
+        backend = Backend("keras")
+        backend.load = lambda artifact, objects=None, factory=None: self._load(row, objects)
+        if len(paths) == 1:
+            return {"backend": backend, "path": str(paths[0])}
+        return {"backend": backend, "paths": list(map(str, paths))}
+
+    def _load(self, row: int, custom_objects: Mapping[str, Any] | None = None) -> Any:
+        if isinstance(row, Winner):
+            return self._models.final(self._trials[row], custom_objects)
+        return self._models.of_trials([self._trials[row]], custom_objects)
+
+
+def _start_of(trial: TrialRecord) -> str | None:
+    if trial.ended is None:
+        return None
+    return (datetime.fromisoformat(trial.ended) - timedelta(seconds=trial.duration)).isoformat()
