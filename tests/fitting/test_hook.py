@@ -12,6 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from support.fitting import BACKEND, assert_close, classifier, on, outcome, rows_of, seeded
 
 from tpu_magic import TpuMagicError
+from tpu_magic.common.process import process_state
 
 X, Y, _ = rows_of(48)
 
@@ -51,7 +52,10 @@ def is_hooked(model):
     return refusal.type is TpuMagicError
 
 
-def test_only_the_scope_and_its_thread_are_hooked_and_another_thread_is_told_once(said):
+def test_only_the_scope_and_its_thread_are_hooked_and_another_thread_is_told_once(
+    said, monkeypatch
+):
+    monkeypatch.setitem(process_state(), "said", set())
     model = classifier()
     with on(1):
         assert is_hooked(model)
@@ -167,6 +171,21 @@ def test_a_subclass_s_evaluate_gets_the_validation_data_untouched(several):
         traces = OfWords.traces
         train(2)
     assert OfWords.traces == traces
+
+
+def test_a_callback_that_evaluates_does_not_change_the_rows_of_a_subclass_s_validation():
+    def train():
+        model = seeded(Doubling())
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        look = keras.callbacks.LambdaCallback(
+            on_test_begin=lambda logs: model.evaluate(X[24:45], Y[24:45], verbose=0)
+        )
+        options = {"validation_data": (X[:21], Y[:21]), "shuffle": False, "verbose": 0}
+        return outcome(model, model.fit(X, Y, epochs=2, callbacks=[look], **options))
+
+    expected = train()
+    with on(1):
+        assert_close(train(), expected)
 
 
 class Gap(keras.Layer):

@@ -44,7 +44,6 @@ class Inheriting(Forwarding):
     ("callback", "acts"),
     [
         (Empty(), False),
-        (Forwarding(Empty()), False),
         (keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None), False),
         (keras.callbacks.LambdaCallback(on_train_batch_end=print), True),
         (Counting(), True),
@@ -75,6 +74,13 @@ def test_kerastuner_takes_the_strategy_and_keeps_the_fast_path(runtime, tmp_path
         tuner.search(np.ones((32, 3)), np.ones(32), verbose=0)
     assert tuner.oracle.get_best_trials()[0].status == "COMPLETED"
     assert fitting.ordinary_reason is None
+
+    batches = []
+    with runtime.scope():
+        tuner = keras_tuner.RandomSearch(build, "loss", max_trials=1, directory=tmp_path / "own")
+        tuner.on_batch_end = lambda trial, model, batch, logs: batches.append(batch)
+        tuner.search(np.ones((64, 3)), np.ones(64), verbose=0)
+    assert batches == [0, 1]
 
 
 @pytest.mark.jax

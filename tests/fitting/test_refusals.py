@@ -45,7 +45,7 @@ CASES = [
     ({"sample_weight": WEIGHTS[:2]}, r"`sample_weight` has 2 rows"),
     ({"x": X[:0], "y": Y[:0]}, r"`x` has no rows"),
     ({"y": np.where(Y, Y, np.nan)}, r"`y` contains NaN.*ignore_class"),
-    ({"y": 1}, r"`y` is a single value"),
+    ({"y": 1}, r"`y` is 1, which has no rows"),
     ({"validation_data": (X[:0], Y[:0])}, r"`validation_data\[0\]` has no rows"),
     ({"validation_data": (X, Y[:5])}, r"`validation_data\[1\]` has 5 rows"),
     ({"validation_data": (X, Y, WEIGHTS, Y)}, r"`validation_data` has 4 parts"),

@@ -1,18 +1,19 @@
 """Any ordinary in-memory input as NumPy arrays, or a refusal. Imports no framework."""
 
 import math
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
+from scipy.sparse import issparse
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.words import counted, listed
-from tpu_magic.data.kinds import SHAPELESS_TENSORS
+from tpu_magic.data.kinds import SHAPELESS_TENSORS, is_stream
 
 SLAB_BYTES = 1 << 24
 _NUMERIC_KINDS = "biufc"
@@ -73,17 +74,16 @@ def nested_like(nest: Any, arrays: Iterable[Any]) -> Any:
 
 
 def rows_of(nest: Any) -> int:
-    return int(leaves(nest)[0].shape[0])
+    """The rows of the first array in `nest`. 0 for None and for a stream."""
+    first = next(iter(leaves(nest)), None)
+    return 0 if is_stream(first) else int(next(iter(getattr(first, "shape", ())), 0) or 0)
 
 
 def count_rows(named: Mapping[str, Any]) -> int:
-    """The number of rows that all arrays of the named nests share."""
-    lengths = {}
-    for nest_name, nest in named.items():
-        for name, array in named_leaves(nest, nest_name):
-            if not array.shape:
-                raise TpuMagicError(f"`{name}` is a single value. Pass one row for each sample.")
-            lengths[name] = array.shape[0]
+    """The number of rows that all arrays of the named nests must share."""
+    lengths: dict[str, int] = {}
+    for argument, nest in named.items():
+        lengths |= {name: array.shape[0] for name, array in named_leaves(nest, argument)}
     if len(set(lengths.values())) > 1:
         found = listed([f"`{name}` has {counted(n, 'row')}" for name, n in lengths.items()])
         raise TpuMagicError(
@@ -97,8 +97,7 @@ def count_rows(named: Mapping[str, Any]) -> int:
 
 
 def is_sparse(value: Any) -> bool:
-    sparse = sys.modules.get("scipy.sparse")
-    return sparse is not None and bool(sparse.issparse(value))
+    return bool(issparse(value))
 
 
 def dense(array: Any) -> NDArray[Any]:
@@ -129,15 +128,14 @@ def _as_text(value: Any) -> NDArray[Any] | None:
         array = np.asarray(value)
     except (ValueError, TypeError):
         return None
-    if array.dtype.kind not in "USO" or not all(isinstance(v, str | bytes) for v in array.flat):
+    is_text = array.dtype.kind in "USO" and all(isinstance(v, str | bytes) for v in array.flat)
+    if not (is_text and array.ndim):
         return None
-    is_column = type(value).__name__ == "Series"
-    return (array[:, None] if is_column else array).astype(object)
+    return (array[:, None] if isinstance(value, pd.Series) else array).astype(object)
 
 
 def _as_array(value: Any, name: str) -> Any:
-    pandas = sys.modules.get("pandas")
-    if pandas is not None and isinstance(value, pandas.DataFrame):
+    if isinstance(value, pd.DataFrame):
         columns = [
             _from_column(column, f"Column {label!r} of `{name}`") for label, column in value.items()
         ]
@@ -146,7 +144,7 @@ def _as_array(value: Any, name: str) -> Any:
         if len(set(value.dtypes)) == 1 and value.dtypes.iloc[0] == columns[0].dtype:
             return value.to_numpy()  # A view, where pandas holds the frame as one block.
         return np.stack(columns, axis=1)
-    if pandas is not None and isinstance(value, pandas.Series):
+    if isinstance(value, pd.Series):
         return _from_column(value, f"`{name}`")[:, None]  # One column, as Keras reads it.
     if is_sparse(value):
         return value.tocsr()
@@ -155,24 +153,39 @@ def _as_array(value: Any, name: str) -> Any:
             f"`{name}` is a {type(value).__name__}, which has no static shape. Pass a dense "
             "array, padded where rows differ in length."
         )
+    return as_numbers(value, name)
+
+
+def as_rows(value: Any, name: str) -> NDArray[Any]:
+    """One array of any type, with a first axis and rows of one shape."""
     try:
-        array = value if isinstance(value, np.ndarray) else np.asarray(value)
-    except ValueError as error:
+        array = np.asanyarray(value)
+    except ValueError:
         raise TpuMagicError(
-            f"The rows of `{name}` differ in length. Pad them to one length, for example with "
-            "keras.utils.pad_sequences. For several inputs, pass a list of arrays."
-        ) from error
-    if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+            f"The rows of `{name}` differ in length. Pad them, as keras.utils.pad_sequences does. "
+            "For several inputs, pass a list of arrays, and to a scan `multi_input=True`."
+        ) from None
+    if not array.ndim:
+        raise TpuMagicError(
+            f"`{name}` is {value!r:.60}, which has no rows. Pass an array, a list or a frame."
+        )
+    return array
+
+
+def as_numbers(value: Any, name: str) -> NDArray[Any]:
+    """One array that a device can compute with."""
+    array = as_rows(value, name)
+    if np.ma.is_masked(array):
         raise TpuMagicError(f"`{name}` has masked values. Fill them in with .filled(value).")
     if isinstance(array, np.ma.MaskedArray | np.matrix):
         array = np.asarray(array)
-    return _as_numbers(array, f"`{name}`")
+    return _of_numbers(array, f"`{name}`")
 
 
 def _from_column(column: Any, label: str) -> NDArray[Any]:
     dtype = column.dtype
     if isinstance(dtype, np.dtype):
-        return _as_numbers(np.asarray(column), label)
+        return _of_numbers(np.asarray(column), label)
     # Nullable, Arrow, sparse and categorical columns: find the plain type behind each.
     plain = getattr(dtype, "numpy_dtype", None) or getattr(dtype, "subtype", None)
     if hasattr(dtype, "categories"):
@@ -186,7 +199,7 @@ def _from_column(column: Any, label: str) -> NDArray[Any]:
     return np.asarray(column.to_numpy(dtype=plain))
 
 
-def _as_numbers(array: NDArray[Any], label: str) -> NDArray[Any]:
+def _of_numbers(array: NDArray[Any], label: str) -> NDArray[Any]:
     """Objects pass if each is a number, as in a column from which the gaps were dropped."""
     if array.dtype == object and all(isinstance(item, _NUMBERS) for item in array.flat):
         array = np.array(array.tolist())
@@ -199,9 +212,9 @@ def _require_numbers(dtype: Any, label: str) -> None:
     if isinstance(dtype, np.dtype) and (dtype.kind in _NUMERIC_KINDS or is_float(dtype)):
         return
     raise TpuMagicError(
-        f"{label} holds text or objects (dtype {dtype}), and devices compute on numbers. Encode "
-        "it, for example with pandas.get_dummies or keras.layers.StringLookup, or convert it "
-        'with .astype("float32").'
+        f"{label} holds text or objects (dtype {dtype}), and devices compute on numbers. Pass "
+        "only numeric columns, encode it, as pandas.get_dummies and keras.layers.StringLookup do, "
+        'or convert it with .astype("float32").'
     )
 
 

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,10 +27,6 @@ class Chunk:
     table: Table
     blocks: list[Block]
     capacity: int  # Padded to this many rows, chunks of one row shape share their programs.
-
-    @property
-    def steps(self) -> int:
-        return sum(map(len, self.blocks))
 
 
 class Source(NamedTuple):
@@ -158,16 +153,13 @@ class TableBatches(Batches):
         short = table.rows % batch_size
         if short and self.steps * (epochs if continues else 1) >= whole:
             self.shapes = [(min(self.steps, whole - 1), batch_size), (1, short)]
+        self.capacity = steps_in_a_chunk(self.sample(), self.steps) * batch_size
         # Seeded from NumPy's global generator, which keras.utils.set_random_seed sets.
         self._seed = np.random.randint(2**31) if shuffle else 0
         self._random = np.random.default_rng(self._seed)
         self._epoch = 0
         self._rounds_drawn = 0
         self._last_round = np.empty(0, np.int32)
-
-    @cached_property
-    def capacity(self) -> int:  # type: ignore[override]
-        return steps_in_a_chunk(self.sample(), self.steps) * self._batch_size
 
     def sample(self) -> Batch:
         return self.table.take(np.zeros(self._batch_size, np.int32))

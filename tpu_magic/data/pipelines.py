@@ -9,7 +9,7 @@ from tpu_magic.common.notices import notify
 from tpu_magic.data.arrays import leaves
 from tpu_magic.data.kinds import is_tf_dataset
 from tpu_magic.upstream import tf_pipelines
-from tpu_magic.upstream.tf_pipelines import BATCH, MAP, PADDED_BATCH, REPEAT, SHUFFLE
+from tpu_magic.upstream.tf_pipelines import BATCH, INPUT, MAP, PADDED_BATCH, REPEAT, SHUFFLE
 
 _KEEPING_BATCHES = (None, MAP, REPEAT, SHUFFLE)
 
@@ -42,8 +42,8 @@ def with_all_rows(dataset: Any, steps: int | None, name: str) -> tuple[Any, int 
         return dataset, steps
     if steps:
         # `rows // batch_size` belongs to the same advice. Fewer steps ask for a subset.
-        size = tf_pipelines.batch_size(batching)
-        rows = _rebuilt(tf_pipelines.input_of(batching), batching).take((steps + 1) * size)
+        size = tf_pipelines.BATCH_SIZE.of(batching)
+        rows = _rebuilt(INPUT.of(batching), batching).take((steps + 1) * size)
         if rows.reduce(tf.constant(0, tf.int64), lambda n, _: n + 1) // size > steps:
             return dataset, steps
     notify(
@@ -56,8 +56,8 @@ def with_all_rows(dataset: Any, steps: int | None, name: str) -> tuple[Any, int 
 def _dropping_step(dataset: Any) -> Any:
     """The pipeline's last batching step, if that drops a short batch."""
     while (kind := tf_pipelines.name_of(dataset)) in _KEEPING_BATCHES:
-        dataset = tf_pipelines.input_of(dataset)
-    drops = kind in (BATCH, PADDED_BATCH) and tf_pipelines.drops_remainder(dataset)
+        dataset = INPUT.of(dataset)
+    drops = kind in (BATCH, PADDED_BATCH) and tf_pipelines.DROPS_REMAINDER.of(dataset)
     return dataset if drops else None
 
 
@@ -66,15 +66,16 @@ def _rebuilt(step: Any, batching: Any) -> Any:
     kind = tf_pipelines.name_of(step)
     if step is not batching and kind not in _KEEPING_BATCHES:
         return step
-    source = _rebuilt(tf_pipelines.input_of(step), batching)
+    source = _rebuilt(INPUT.of(step), batching)
     if kind == PADDED_BATCH:
-        return source.padded_batch(tf_pipelines.batch_size(step), *tf_pipelines.padding(step))
+        padding = tf_pipelines.PADDED_SHAPES.of(step), tf_pipelines.PADDING.of(step)
+        return source.padded_batch(tf_pipelines.BATCH_SIZE.of(step), *padding)
     if kind == BATCH:
-        return source.batch(tf_pipelines.batch_size(step))
+        return source.batch(tf_pipelines.BATCH_SIZE.of(step))
     if kind == REPEAT:
-        count = tf_pipelines.repeat_count(step)
+        count = tf_pipelines.REPEAT_COUNT.of(step)
         return source if count < 0 else source.repeat(count)
-    if source is tf_pipelines.input_of(step):
+    if source is INPUT.of(step):
         return step
     if kind == MAP:
         return source.map(tf_pipelines.mapped_function(step), num_parallel_calls=tf.data.AUTOTUNE)

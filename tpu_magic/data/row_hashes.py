@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import as_arrays, leaves, map_leaves, slabs
-from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.arrays import as_arrays, leaves, map_leaves, rows_of, slabs
 
 _SAMPLED_ROWS = 16
+count_of = rows_of
 
 
 def row_hashes(nest: Any, rows: int) -> np.ndarray:
@@ -24,7 +24,7 @@ def row_hashes(nest: Any, rows: int) -> np.ndarray:
 
 def hashes_of(value: Any) -> np.ndarray:
     """Of whatever a scan or `fit` may be given as x or y. Empty for a stream, and for None."""
-    if rows := count_of(value):
+    if rows := rows_of(value):
         with suppress(TpuMagicError, TypeError):
             return row_hashes(map_leaves(_as_array, value), rows)
     return np.zeros(0, "uint64")
@@ -32,19 +32,13 @@ def hashes_of(value: Any) -> np.ndarray:
 
 def sample_hash(value: Any) -> int:
     """One number for a few evenly spaced rows, at a cost that does not grow with the data."""
-    if not (count := count_of(value)):
+    if not (count := rows_of(value)):
         return 0
     rows = np.linspace(0, count - 1, min(count, _SAMPLED_ROWS), dtype=int)
     with suppress(AttributeError, IndexError, TypeError):  # Not rows that can be picked.
         hashes = hashes_of(map_leaves(lambda part: getattr(part, "iloc", part)[rows], value))
         return int(hashes.sum() >> np.uint64(16))
     return 0
-
-
-def count_of(value: Any) -> int:
-    """The rows of the first array in `value`. 0 if it has none."""
-    first = next(iter(leaves(value)), None)
-    return 0 if is_stream(first) else int(next(iter(getattr(first, "shape", ())), 0) or 0)
 
 
 def _as_array(part: Any) -> Any:

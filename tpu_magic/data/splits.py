@@ -14,11 +14,12 @@ import pandas as pd
 import psutil
 from cachetools import LRUCache
 from numpy.typing import NDArray
+from scipy import sparse
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
-from tpu_magic.data.arrays import count_rows, is_sparse, leaves, map_leaves, named_leaves, rows_of
+from tpu_magic.data.arrays import as_rows, count_rows, leaves, map_leaves, named_leaves, rows_of
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.subsets import take_rows
@@ -80,14 +81,11 @@ class ScanData:
                 "`x_val=None`. To validate, pass a second stream or arrays as `x_val`."
             )
             return cls(x, y, None, None, None)
-        if not isinstance(val_split, Real) or not 0 < float(val_split) < 1:
+        is_share = isinstance(val_split, Real) and 0 < float(val_split) < 1
+        if not (is_share and 0 < int(rows * (1 - float(val_split))) < rows):
             raise TpuMagicError(
-                f"`val_split` is {val_split!r}. Pass a share between 0 and 1, or pass `x_val`."
-            )
-        if not 0 < int(rows * (1 - float(val_split))) < rows:
-            raise TpuMagicError(
-                f"`val_split={val_split}` of {counted(rows, 'row')} leaves nothing to train or to "
-                "validate on. Pass more rows, or pass `x_val` and `y_val`."
+                f"`val_split` is {val_split!r}, which leaves nothing of {counted(rows, 'row')} to "
+                "train or to validate on. Pass a share between 0 and 1, more rows, or `x_val`."
             )
         return cls(x, y, None, None, float(val_split), groups)
 
@@ -202,11 +200,7 @@ class Splits:
 
 
 def shape_of(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [shape_of(part) for part in value]
-    if isinstance(value, dict):
-        return {name: shape_of(part) for name, part in value.items()}
-    return None if value is None or is_stream(value) else tuple(value.shape)
+    return map_leaves(lambda part: None if is_stream(part) else tuple(part.shape), value)
 
 
 def _require_divisible(option: str, x: Any, lacks_validation: bool) -> None:
@@ -259,21 +253,7 @@ def _as_tables(value: Any, name: str, several: bool) -> Any:
         return tuple(parts) if isinstance(value, tuple) else parts
     if hasattr(value, "tocsr"):
         return value.tocsr()
-    if isinstance(value, pd.DataFrame | pd.Series):
-        return value
-    try:
-        array = np.asanyarray(value)
-    except ValueError:
-        raise TpuMagicError(
-            f"The rows of `{name}` differ in length. Pad them, or for several inputs pass a list "
-            "of arrays with `multi_input=True`."
-        ) from None
-    if array.ndim == 0:
-        raise TpuMagicError(
-            f"`{name}` is {value!r:.60}, which has no rows. Pass an array, a frame, a list or dict "
-            "of those, or a dataset as `x` with `y=None`."
-        )
-    return array
+    return value if isinstance(value, pd.DataFrame | pd.Series) else as_rows(value, name)
 
 
 def _is_part(value: Any) -> bool:
@@ -300,8 +280,6 @@ def _end_to_end(one: Any, other: Any, rows: slice) -> Any:
         if type(one) is not type(other) or columns[0] != columns[1]:
             raise ValueError("they are not frames with the same columns")
         return pd.concat([one.iloc[rows], other.iloc[rows]], ignore_index=True)
-    if is_sparse(one) or is_sparse(other):
-        from scipy import sparse
-
+    if sparse.issparse(one) or sparse.issparse(other):
         return sparse.vstack([one[rows], other[rows]], format="csr")
     return np.concatenate([one[rows], other[rows]])

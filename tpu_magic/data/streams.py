@@ -60,9 +60,6 @@ class Stream:
     def end_epoch(self) -> None:
         """Stop its workers, and call its hook."""
 
-    def skip_epoch(self) -> None:
-        """Let an epoch go by unread."""
-
     def read_ahead(self, batches: int) -> None:
         """Let its own threads, if it has any, prepare that many from the next pass on."""
 
@@ -144,11 +141,6 @@ class PyDatasetStream(Stream):
 
     def end_epoch(self) -> None:
         END_EPOCH.of(self._adapter)()
-
-    def skip_epoch(self) -> None:
-        """It may count its epochs, to reshuffle or to follow a schedule."""
-        self.given.on_epoch_begin()
-        self.given.on_epoch_end()
 
     def _items(self) -> Iterator[Any]:
         return iter(ITEMS.of(self._adapter)())

@@ -94,6 +94,16 @@ def pack(x: Any, y: Any = None, weights: Any = None) -> Batch:
     return (x,) if y is None else (x, y)
 
 
+def validation_parts(validation_data: Any) -> tuple[Any, ...]:
+    """x, y and the sample weights, untouched."""
+    parts = validation_data if isinstance(validation_data, list | tuple) else (validation_data,)
+    if not 1 <= len(parts) <= 3:
+        raise TpuMagicError(
+            f"`validation_data` has {len(parts)} parts. Pass (x, y) or (x, y, sample_weight)."
+        )
+    return (*parts, None, None)[:3]
+
+
 def with_class_weights(batch: Batch, class_weight: Mapping[Any, float]) -> Batch:
     """`batch` with each row weighted by its class, which is read from y as Keras reads it."""
     x, y, weights = (*batch, None, None)[:3]

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
 from tpu_magic.common.errors import TpuMagicError, UnsoundScan
 from tpu_magic.common.words import counted
-from tpu_magic.data.arrays import is_float, is_sparse, leaves
+from tpu_magic.data.arrays import as_numbers, as_rows, is_float, is_sparse, leaves
 from tpu_magic.data.row_hashes import row_hashes
 from tpu_magic.data.subsets import origins, rows_from
 
@@ -47,7 +47,9 @@ def windows(
     length = positive_integer("length", length)
     horizon = positive_integer("horizon", horizon)
     stride = positive_integer("stride", stride)
-    steps = _as_steps(series)
+    given = as_rows(series, "series")
+    # A table that mixes bool, nullable and float columns arrives as objects.
+    steps = np.asarray(as_numbers(given, "series"), float if given.dtype == object else None)
     if len(steps) < length + horizon:
         raise TpuMagicError(
             f"The series has {counted(len(steps), 'step')}, and a window of length {length} with "
@@ -64,34 +66,6 @@ def windows(
     y = steps[length + horizon - 1 :: stride]
     y.flags.writeable = False
     return x, y
-
-
-def _as_steps(series: ArrayLike) -> NDArray[Any]:
-    if np.ma.is_masked(series):
-        raise TpuMagicError("The series has masked values. Fill them first, with `.filled(...)`.")
-    try:
-        steps = np.asarray(series)
-    except ValueError:
-        raise TpuMagicError(
-            "The steps of the series differ in shape. Pass an array of shape (steps,) or "
-            "(steps, features)."
-        ) from None
-    if steps.ndim == 0:
-        raise TpuMagicError(
-            f"The series is a {type(series).__name__}. Pass an array, list or pandas object with "
-            "time on its first axis."
-        )
-    if steps.dtype.kind in "biuf":
-        return steps
-    # A table that mixes bool, nullable and float columns arrives as objects.
-    if steps.dtype == object and all(
-        isinstance(value, int | float | np.number | np.bool_) for value in steps.flat
-    ):
-        return steps.astype(float)
-    raise TpuMagicError(
-        "The series holds values that are not real numbers, such as dates, text or None. "
-        "Pass only its numeric columns, with missing values filled in."
-    )
 
 
 class Columns:

@@ -1,8 +1,7 @@
 """The callbacks of a call, and what they may do."""
 
 import dis
-from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
@@ -10,6 +9,7 @@ import keras
 
 from tpu_magic.fitting.context import current_context
 from tpu_magic.upstream.keras_trainer import profiles_batches
+from tpu_magic.upstream.names import is_tested
 
 _BATCH_HOOKS = {
     "train": ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),
@@ -18,11 +18,9 @@ _BATCH_HOOKS = {
 }
 _SAVERS = (keras.callbacks.ModelCheckpoint, keras.callbacks.BackupAndRestore)
 _CALLING_FUNCTIONS = (keras.callbacks.LambdaCallback, keras.callbacks.LearningRateScheduler)
-
-_PADDING = {"RESUME", "NOP", "PUSH_NULL", "PRECALL", "KW_NAMES", "COPY_FREE_VARS", "POP_TOP"}
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_PLAIN = ("LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "RETURN_VALUE", "RETURN_CONST")
-_MOST_FORWARDS = 4
+# The beginnings of the names of bytecode instructions that have no effect.
+_PADDING = ("RESUME", "NOP", "COPY_FREE_VARS")
+_IDLE = (*_PADDING, "LOAD_FAST", "LOAD_CONST", "LOAD_SMALL_INT", "RETURN_VALUE", "RETURN_CONST")
 
 
 def as_list(callbacks: Any) -> list[Any]:
@@ -98,30 +96,13 @@ def runs_users_code(callback: Any) -> bool:
     )
 
 
-def _does_nothing(hook: Any, forwards: int = 0) -> bool:
-    """Whether its body is empty, or only calls a hook that does nothing, as KerasTuner's do.
-
-    That is told from its bytecode, because source text may be out of date.
-    """
+def _does_nothing(hook: Any) -> bool:
+    """Whether its body is empty. That is told from bytecode, as source text may be out of date."""
     function = getattr(hook, "__func__", hook)
-    if not isinstance(function, FunctionType) or forwards > _MOST_FORWARDS:
+    if not isinstance(function, FunctionType):
         return False
-    steps = [step for step in dis.get_instructions(function) if step.opname not in _PADDING]
-    if all(step.opname.startswith(_PLAIN) for step in steps):
-        return True
-    callee, rest = _callee(hook, steps)
-    work = [step.opname for step in rest if not step.opname.startswith(_PLAIN + _ATTRIBUTES)]
-    return work in (["CALL"], ["CALL_KW"]) and _does_nothing(callee, forwards + 1)
-
-
-def _callee(hook: Any, steps: Sequence[dis.Instruction]) -> tuple[Any, Sequence[dis.Instruction]]:
-    """The `self.a.on_b` that a method starts with, and the steps after it."""
-    owner = getattr(hook, "__self__", None)
-    path = [step.argval for step in takewhile(lambda step: step.opname in _ATTRIBUTES, steps[1:])]
-    starts_at_self = steps[0].opname.startswith("LOAD_FAST") and steps[0].arg == 0
-    # Any other name may be a variable that gets another function during the fit.
-    if owner is None or not (starts_at_self and path and path[-1].startswith("on_")):
-        return None, ()
-    for name in path:
-        owner = getattr(owner, name, None)
-    return owner, steps[1 + len(path) :]
+    is_tuners = str(function.__module__).startswith("keras_tuner.") and is_tested("keras_tuner")
+    if is_tuners and function.__qualname__.startswith("TunerCallback."):
+        # It only calls the tuner's hook of the same name, which a subclass may fill in.
+        return _does_nothing(getattr(hook.__self__.tuner, function.__name__))
+    return all(step.opname.startswith(_IDLE) for step in dis.get_instructions(function))

@@ -13,7 +13,7 @@ from tpu_magic.data.table import Batch
 from tpu_magic.fitting.context import current_context
 from tpu_magic.upstream import keras_trainer
 
-Phase = Literal["train", "test"]
+Phase = Literal["train", "test", "predict"]
 Logs = dict[str, Any]
 Progress = Callable[[int, Logs], None]  # Told the last finished step, and its logs.
 
@@ -32,7 +32,6 @@ class FitScope:
     # Gives a model's variables arrays of their own, which a step of Keras's may then delete.
     unshare: Callable[[Any], None] = field(default=lambda model: None)
     thread: int = field(default_factory=threading.get_ident)
-    told_of_threads: bool = False
 
 
 class CompiledPasses(Protocol):

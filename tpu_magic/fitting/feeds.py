@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
@@ -21,9 +21,6 @@ from tpu_magic.fitting.engine import FitScope
 from tpu_magic.fitting.stream_batches import StreamBatches
 from tpu_magic.upstream.keras_trainer import all_layers
 
-if TYPE_CHECKING:  # It imports TensorFlow.
-    from tpu_magic.fitting.preprocessing import Prepared
-
 _KERAS_BATCH_SIZE = 32
 
 
@@ -35,16 +32,6 @@ class Input:
     name: str
     # Of a table that stands for a model's own stream, whose batches and order it keeps.
     batch_size: int | None = None
-
-
-def validation_parts(validation_data: Any) -> tuple[Any, ...]:
-    """x, y and the sample weights, untouched."""
-    parts = validation_data if isinstance(validation_data, list | tuple) else (validation_data,)
-    if not 1 <= len(parts) <= 3:
-        raise TpuMagicError(
-            f"`validation_data` has {len(parts)} parts. Pass (x, y) or (x, y, sample_weight)."
-        )
-    return (*parts, None, None)[:3]
 
 
 def read_input(scope: FitScope, model: keras.Model, *parts: Any, name: str = "x") -> Input:
@@ -64,7 +51,9 @@ def read_input(scope: FitScope, model: keras.Model, *parts: Any, name: str = "x"
 
         x = undistributed(x, name)
         if prepared := prepared_rows(model, x):
-            return _prepared_input(model, prepared, name)
+            parts, size = prepared
+            labels = (f"prepared {part} of {name}" for part in PARTS)
+            return Input(read_table(model, dict(zip(labels, parts, strict=True))), name, size)
     elif scope.remote:
         raise TpuMagicError(
             f"`{name}` is a generator or PyDataset, and a remote TPU node cannot run Python. "
@@ -73,14 +62,14 @@ def read_input(scope: FitScope, model: keras.Model, *parts: Any, name: str = "x"
     return Input(x, name)
 
 
-def prepared_validation(model: keras.Model, training: Input, validation_data: Any) -> Input | None:
+def prepared_validation(scope: FitScope, model: keras.Model, dataset: Any) -> Input | None:
     """The rows that the model's own `evaluate` would score, where that is known without it."""
-    if training.batch_size is None or not is_tf_dataset(validation_data):
-        return None
-    from tpu_magic.fitting.preprocessing import rows_to_evaluate
+    from tpu_magic.fitting.preprocessing import as_evaluated
 
-    prepared = rows_to_evaluate(model, validation_data)
-    return prepared and _prepared_input(model, prepared, "validation_data")
+    if (mapped := as_evaluated(model, dataset)) is None:
+        return None
+    source = read_input(scope, model, mapped, name="validation_data")
+    return source if source.batch_size else None
 
 
 def split_input(source: Input, fraction: float) -> tuple[Input, Input]:
@@ -132,11 +121,6 @@ def scoring_feed(
     stream = open_stream(data, source.name)
     _check_stream(stream, steps_name, steps, passes)
     return StreamBatches(stream, steps, passes)
-
-
-def _prepared_input(model: keras.Model, prepared: "Prepared", name: str) -> Input:
-    named = zip((f"prepared {part} of {name}" for part in PARTS), prepared.parts, strict=True)
-    return Input(read_table(model, dict(named)), name, prepared.batch_size)
 
 
 def _check_stream(stream: Stream, steps_name: str, steps: int | None, passes: int) -> None:

@@ -9,15 +9,14 @@ from typing import Any
 
 import keras
 
-from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import wrapped
-from tpu_magic.common.words import counted
+from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.data.table import PARTS, with_class_weights
 from tpu_magic.fitting import keras_patches, loops
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import FitScope
 from tpu_magic.fitting.feeds import read_table
-from tpu_magic.upstream.keras_trainer import assert_compiled
+from tpu_magic.upstream.keras_trainer import ASSERT_COMPILED
 
 _METHODS: dict[str, Callable[..., Any]] = {
     "fit": loops.fit,
@@ -25,6 +24,11 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "predict": loops.predict,
 }
 _ON_BATCH = {"train_on_batch": "train", "test_on_batch": "test", "predict_on_batch": "predict"}
+_IN_ANOTHER_THREAD = (
+    "A model is trained in another thread, where it runs as in plain Keras: on one device, without "
+    "the fast path. The scope belongs to the thread that opened it. Train in that thread (in "
+    "Optuna, `n_jobs=1`), or start the other's function with `with tpu_magic.connect().scope():`."
+)
 _open_scopes: list[FitScope] = []
 
 
@@ -34,8 +38,8 @@ def hooked(strategy: Any, remote: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for name in (*_METHODS, *_ON_BATCH):
             stack.enter_context(wrapped(keras.Model, name, functools.partial(_method, name)))
-        stack.enter_context(keras_patches.allowing_short_batches())
-        stack.enter_context(keras_patches.noting_decay())
+        stack.enter_context(wrapped(keras.layers.RNN, "call", keras_patches.allowing_short_batches))
+        stack.enter_context(wrapped(keras.Optimizer, "__init__", keras_patches.noting_decay))
         if keras.config.backend() == "jax":
             from tpu_magic.fitting.on_jax import carrying, compiler, frozen, initializers
             from tpu_magic.fitting.on_jax.engine import JaxEngine
@@ -67,7 +71,7 @@ def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
                 current_context().observer.on_call(name, model, arguments)
                 return loop(scope, model, *args, **kwargs)
         if scopes and name in ("fit", "train_on_batch"):
-            _tell_of_threads(scopes[0])
+            notify_once_per_process(_IN_ANOTHER_THREAD)
         return original(model, *args, **kwargs)
 
     return method
@@ -95,19 +99,6 @@ def _on_batch(
     if class_weight := options.pop("class_weight", None):
         batch = with_class_weights(batch, class_weight)
     if phase != "predict":
-        assert_compiled(model, f"{phase}_on_batch")
+        ASSERT_COMPILED.of(model)(f"{phase}_on_batch")
     method = functools.partial(original, model, **options)
     return scope.engine_for(model).single_batch(phase, batch, method)
-
-
-def _tell_of_threads(scope: FitScope) -> None:
-    if scope.told_of_threads:
-        return
-    scope.told_of_threads = True
-    replicas = scope.replicas
-    loss = f"on 1 of {counted(replicas, 'device')}" if replicas > 1 else "without the fast path"
-    notify(
-        f"A model is trained in another thread, where it runs as in plain Keras, {loss}. The scope "
-        "belongs to the thread that opened it. Train in that thread (in Optuna, `n_jobs=1`), or "
-        "start the thread's function with `with tpu_magic.connect().scope():`."
-    )

@@ -18,12 +18,9 @@ _FORWARD_PASS = "compute_loss_and_updates"
 _given_decay: WeakSet[keras.Optimizer] = WeakSet()
 
 
-def allowing_short_batches() -> AbstractContextManager[None]:
-    """Keras refuses a short batch in a stateful RNN. Here it uses the state's first lines."""
-    return wrapped(keras.layers.RNN, "call", _on_first_lines)
+def allowing_short_batches(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `RNN.call`. A short batch, which Keras refuses, uses the state's first lines."""
 
-
-def _on_first_lines(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(
         layer: Any,
@@ -94,11 +91,6 @@ def _has_own_metrics(model: keras.Model) -> bool:
     return bool(keras.Layer.metrics.fget(model))
 
 
-def noting_decay() -> AbstractContextManager[None]:
-    """Note the optimizers that get Keras 2's `decay=`, which Keras 3 drops without a trace."""
-    return wrapped(keras.Optimizer, "__init__", _noting)
-
-
 def refuse_decay_among(values: Iterable[Any]) -> None:
     """A scan would rank settings that were never trained."""
     for value in values if _given_decay else ():
@@ -108,7 +100,9 @@ def refuse_decay_among(values: Iterable[Any]) -> None:
             raise UnsoundScan(f"The trials would train without their decay. {IGNORED_DECAY.cure}")
 
 
-def _noting(original: Callable[..., None]) -> Callable[..., None]:
+def noting_decay(original: Callable[..., None]) -> Callable[..., None]:
+    """Wraps `Optimizer.__init__`, which drops Keras 2's `decay=` without a trace."""
+
     @functools.wraps(original)
     def initialise(optimizer: keras.Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)

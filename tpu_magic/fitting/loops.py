@@ -1,6 +1,5 @@
 """`fit`, `evaluate` and `predict`, with Keras's arguments and Keras's order of events."""
 
-import itertools
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -10,25 +9,17 @@ from functools import cache, partial
 from typing import Any
 
 import keras
-import numpy as np
 
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.notices import notify, saying_once
-from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.data.batches import Batches
-from tpu_magic.data.table import PARTS
+from tpu_magic.data.table import PARTS, validation_parts
 from tpu_magic.fitting import feeds
-from tpu_magic.fitting.callbacks import as_list, callback_list, progress_bar, runs_users_code
+from tpu_magic.fitting.callbacks import as_list, callback_list, runs_users_code
 from tpu_magic.fitting.context import RunningFit, current_context
-from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Phase, Untraceable, overrides
-from tpu_magic.fitting.passes import (
-    Passes,
-    plain,
-    steps_fed_as_in_keras,
-    untraceable_notice,
-    why_step_by_step,
-)
-from tpu_magic.upstream.keras_trainer import assert_compiled, in_metrics_order, restored_epoch
+from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Phase, overrides
+from tpu_magic.fitting.passes import Passes, plain, steps_fed_as_in_keras
+from tpu_magic.upstream.keras_trainer import ASSERT_COMPILED, IN_METRICS_ORDER, RESTORED_EPOCH
 
 
 def fit(
@@ -51,7 +42,7 @@ def fit(
     validation_batch_size: Any = None,
     validation_freq: Any = 1,
 ) -> Any:
-    assert_compiled(model, "fit")
+    ASSERT_COMPILED.of(model)("fit")
     started = time.perf_counter()
     context = current_context()
     epochs = _epoch_count(epochs)
@@ -66,8 +57,8 @@ def fit(
         is_own = validation_data is not None and overrides(model, "evaluate")
         is_watched = any(map(runs_users_code, as_list(callbacks)))
         # The user's callbacks could change the preprocessor between two validations.
-        if is_own and not (validation_batch_size or is_watched):
-            prepared = feeds.prepared_validation(model, source, validation_data)
+        if is_own and source.batch_size and not (validation_batch_size or is_watched):
+            prepared = feeds.prepared_validation(scope, model, validation_data)
             held_out, is_own = prepared or held_out, prepared is None
         training = feeds.training_feed(
             source,
@@ -83,7 +74,7 @@ def fit(
 
         validation, arguments = None, None
         if validation_data is not None:
-            parts = feeds.validation_parts(validation_data)
+            parts = validation_parts(validation_data)
             arguments = dict(zip(PARTS, parts, strict=True))
             arguments |= {"batch_size": validation_batch_size, "steps": validation_steps}
             count = _due_count(range(initial_epoch, epochs), validation_freq)
@@ -113,7 +104,9 @@ def fit(
         passes = Passes(model, engine, fed, callbacks, is_watched=is_own)
 
         def validate(epoch: int) -> Logs:
-            return validation.run(passes) if validation and _is_due(epoch, validation_freq) else {}
+            if validation and _due_count(range(epoch, epoch + 1), validation_freq):
+                return validation.run(passes)
+            return {}
 
         try:
             _train(model, passes, training, validate, initial_epoch, epochs)
@@ -143,7 +136,7 @@ def _train(
     logs: Logs = {}
     callbacks.on_train_begin()
     try:
-        for epoch in range(restored_epoch(model) or initial_epoch, epochs):
+        for epoch in range(RESTORED_EPOCH.of(model) or initial_epoch, epochs):
             training.go_to_epoch(max(0, epoch - initial_epoch))
             if may_read_metrics:  # Each pass resets them too, but only after this callback.
                 model.reset_metrics()
@@ -162,14 +155,8 @@ def _train(
     callbacks.on_train_end(logs=logs)
 
 
-def _is_due(epoch: int, frequency: Any) -> bool:
-    if isinstance(frequency, list):
-        return epoch + 1 in frequency
-    return (epoch + 1) % positive_integer("validation_freq", frequency) == 0
-
-
 def _due_count(epochs: range, frequency: Any) -> int:
-    """Without going through them: with a stopper, `epochs` may be as good as endless."""
+    """How many of them validate. With a stopper, they may be too many to go through."""
     if isinstance(frequency, list):
         return sum(number - 1 in epochs for number in set(frequency))
     every = positive_integer("validation_freq", frequency)
@@ -210,7 +197,8 @@ class Validation:
         """One more pass, of which no callback hears."""
         if not all(feed.can_start_again for feed in self.feeds.values()):
             return {}
-        return self.run(Passes(self.model, engine, self.feeds, callback_list(None, self.model, 0)))
+        callbacks = callback_list(None, self.model, 0)
+        return self.run(Passes(self.model, engine, self.feeds, callbacks, is_watched=self.is_own))
 
     def _own_evaluate(self, passes: Passes) -> Logs:
         token = _validating.set((self, passes))
@@ -237,7 +225,7 @@ def evaluate(
     return_dict: bool = False,
     _use_cached_eval_dataset: bool = False,
 ) -> Any:
-    assert_compiled(model, "evaluate")
+    ASSERT_COMPILED.of(model)("evaluate")
     with ExitStack() as stack:
         stack.enter_context(saying_once())
         validation, passes = _validating.get() or (None, None)
@@ -253,6 +241,8 @@ def evaluate(
         if passes:
             callbacks = callback_list(callbacks, model, verbose, feed.steps)
             stack.enter_context(passes.evaluating(feed, callbacks))
+            # An `evaluate` that one of its callbacks makes is no part of the validation.
+            stack.callback(_validating.reset, _validating.set(None))
         else:
             engine = scope.engine_for(model)
             stack.enter_context(engine.session())
@@ -262,7 +252,7 @@ def evaluate(
         logs = passes.score()
     if not validation:
         logs = current_context().observer.on_scores(logs)
-    return logs if return_dict else in_metrics_order(model, logs)
+    return logs if return_dict else IN_METRICS_ORDER.of(model)(logs)
 
 
 def predict(
@@ -280,55 +270,4 @@ def predict(
         with closing(feed), engine.session(), steps_fed_as_in_keras(model, {"predict": feed}):
             engine.prepare_predictions(feed.sample())
             callbacks = callback_list(callbacks, model, verbose, feed.steps)
-            model.make_predict_function()
-            model.stop_predicting = False
-            callbacks.on_predict_begin()
-            outputs = _outputs(model, engine, feed, callbacks)
-            callbacks.on_predict_end()
-    return _joined(outputs)
-
-
-def _outputs(model: keras.Model, engine: FitEngine, feed: Batches, callbacks: Any) -> list[Any]:
-    """From the fast path, which computes ahead, unless that could be told from Keras's way."""
-    is_exact = not (
-        model.stop_predicting or why_step_by_step(model, "predict", callbacks.callbacks)
-    )
-    predictions, failure = None, ""
-    try:
-        predictions = engine.compiled_predictions(feed) if is_exact else None
-    except Untraceable as error:
-        failure = untraceable_notice(error)
-    if predictions is None:
-        outputs = _predict_step_by_step(model, engine, feed, callbacks)
-        if failure:
-            notify_once_per_process(failure)
-        return outputs
-    bar, outputs = progress_bar(callbacks.callbacks), []
-    for step, output in enumerate(predictions):
-        outputs.append(output)
-        if bar:
-            bar.on_predict_batch_end(step)
-    return outputs
-
-
-def _predict_step_by_step(
-    model: keras.Model, engine: FitEngine, feed: Batches, callbacks: Any
-) -> list[Any]:
-    outputs = []
-    batches = feed.batches()
-    step = 0
-    while group := list(itertools.islice(batches, engine.steps_per_call)):
-        callbacks.on_predict_batch_begin(step)
-        parts = [engine.predict(batch) for batch in group]
-        outputs.append(parts[0] if len(parts) == 1 else _joined(parts))
-        step += engine.steps_per_call
-        callbacks.on_predict_batch_end(step - 1, {"outputs": outputs[-1]})
-        if model.stop_predicting:
-            break
-    return outputs
-
-
-def _joined(outputs: list[Any]) -> Any:
-    return keras.tree.map_structure(
-        lambda *parts: None if parts[0] is None else np.concatenate(parts), *outputs
-    )
+            return Passes(model, engine, {"predict": feed}, callbacks).predict()

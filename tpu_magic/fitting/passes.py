@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
 from typing import Any
 
 import keras
@@ -14,10 +15,12 @@ from tpu_magic.common.patching import patched
 from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.data.arrays import map_leaves
 from tpu_magic.data.batches import Batches
+from tpu_magic.data.table import Batch
 from tpu_magic.data.weights import on_host
 from tpu_magic.fitting.callbacks import batch_callback, progress_bar, runs_users_code
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import (
+    CompiledPasses,
     FitEngine,
     Logs,
     Phase,
@@ -28,7 +31,7 @@ from tpu_magic.fitting.engine import (
 )
 from tpu_magic.upstream.names import installed, tested
 
-_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating"}
+_STOP_FLAGS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
 
 class Passes:
@@ -56,9 +59,12 @@ class Passes:
         self._ordinary_reasons: dict[Phase, str] = {}
         self._failure = ""  # The notice that is due if Keras can run what we could not trace.
         self._first_steps: dict[Phase, float] = {}
-        self._compiled = engine.compiled()
         self._functions: dict[Phase, Any] = {}  # Keras's step function, at each phase's last pass.
         self._traced_early: set[Phase] = set()
+
+    @cached_property
+    def _compiled(self) -> CompiledPasses:
+        return self._engine.compiled()
 
     @property
     def compile_seconds(self) -> float:
@@ -80,9 +86,12 @@ class Passes:
             self._functions[phase] = function
             self._choose_path(phase)
         # Told to stop before a pass, Keras still takes its first step.
-        if phase in self._ordinary_reasons or getattr(self._model, _STOP_FLAGS[phase]):
-            return self._step_by_step(phase)
-        return self._compiled.run(phase, feed, self._progress(phase))
+        if phase not in self._ordinary_reasons and not getattr(self._model, _STOP_FLAGS[phase]):
+            return self._compiled.run(phase, feed, self._progress(phase))
+        self._engine.reset_metrics(phase)
+        logs = self._step_by_step(phase, partial(self._engine.step, phase))
+        # A metric may return its variable, which the next pass changes.
+        return map_leaves(on_host, final_logs(self._model, logs))
 
     def check_loss(self, logs: Logs) -> None:
         """After a fast pass. The loss is a running mean, so one bad batch still shows in it."""
@@ -121,6 +130,37 @@ class Passes:
         self.callbacks.on_test_end(logs)
         return logs
 
+    def predict(self) -> Any:
+        """A pass of `predict`, with its callbacks."""
+        outputs: list[Any] = []
+
+        def step(batches: list[Batch]) -> Logs:
+            outputs.append(_joined([self._engine.predict(batch) for batch in batches]))
+            return {"outputs": outputs[-1]}
+
+        self._model.make_predict_function()
+        self._model.stop_predicting = False
+        self.callbacks.on_predict_begin()
+        if predictions := self._compiled_predictions():
+            progress = self._progress("predict")
+            for number, output in enumerate(predictions):
+                outputs.append(output)
+                if progress:
+                    progress(number, {})
+        else:
+            self._step_by_step("predict", step)
+        self.callbacks.on_predict_end()
+        return _joined(outputs)
+
+    def _compiled_predictions(self) -> Iterator[Any] | None:
+        """They are computed ahead, so None where that could be told from Keras's way."""
+        if not (self._model.stop_predicting or self._obstacle("predict")):
+            try:
+                return self._engine.compiled_predictions(self._feeds["predict"])
+            except Untraceable as failure:
+                self._failure = _untraceable_notice(failure)
+        return None
+
     def _choose_path(self, phase: Phase) -> None:
         if reason := self._ordinary_reasons.get(phase) or self._obstacle(phase):
             self._ordinary_reasons[phase] = reason
@@ -133,32 +173,31 @@ class Passes:
             try:
                 self._compiled.prepare({p: self._feeds[p] for p in (phase, *self._traced_early)})
             except Untraceable as failure:
-                self._failure = untraceable_notice(failure)
+                self._failure = _untraceable_notice(failure)
                 for each in (phase, *self._traced_early):
                     self._ordinary_reasons[each] = "their steps could not be traced"
 
-    def _step_by_step(self, phase: Phase) -> Logs:
-        model, engine = self._model, self._engine
+    def _step_by_step(self, phase: Phase, run: Callable[[list[Batch]], Logs]) -> Logs:
+        """Keras's own loop, and the last logs of `run`."""
+        at_once = self._engine.steps_per_call
         begin = getattr(self.callbacks, f"on_{phase}_batch_begin")
         end = getattr(self.callbacks, f"on_{phase}_batch_end")
-        engine.reset_metrics(phase)
         batches = self._feeds[phase].batches()
         logs: Logs = {}
         step = 0
-        while group := list(itertools.islice(batches, engine.steps_per_call)):
+        while group := list(itertools.islice(batches, at_once)):
             begin(step)
             started = time.perf_counter()
-            logs = engine.step(phase, group)
+            logs = run(group)
             self._first_steps.setdefault(phase, time.perf_counter() - started)
-            step += engine.steps_per_call
+            step += at_once
             end(step - 1, logs)
-            if getattr(model, _STOP_FLAGS[phase]):
+            if getattr(self._model, _STOP_FLAGS[phase]):
                 break
         # Only now is it known that the model is not at fault.
         if self._failure and phase == list(self._feeds)[-1]:
             notify_once_per_process(self._failure)
-        # A metric may return its variable, which the next pass changes.
-        return map_leaves(on_host, final_logs(model, logs))
+        return logs
 
     def _progress(self, phase: Phase) -> Progress | None:
         bar = progress_bar(self.callbacks.callbacks)
@@ -188,7 +227,7 @@ def why_step_by_step(model: keras.Model, phase: str, callbacks: list[Any]) -> st
     return None
 
 
-def untraceable_notice(failure: Untraceable) -> str:
+def _untraceable_notice(failure: Untraceable) -> str:
     cause = failure.__cause__
     detail = f"{type(cause).__name__}: {cause}".partition("\n")[0][:200]
     return (
@@ -216,6 +255,12 @@ def steps_fed_as_in_keras(model: keras.Model, feeds: dict[Any, Batches]) -> Iter
             if feed.bare and overrides(model, name):
                 stack.enter_context(patched(model, name, unwrapping(getattr(model, name))))
         yield
+
+
+def _joined(outputs: list[Any]) -> Any:
+    return keras.tree.map_structure(
+        lambda *parts: None if parts[0] is None else np.concatenate(parts), *outputs
+    )
 
 
 def plain(logs: Logs) -> Logs:

@@ -6,7 +6,7 @@ other: it stays on the devices, and trials share it. Imported only for a tf.data
 """
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -22,7 +22,7 @@ from tpu_magic.upstream import tf_pipelines
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.names import is_tested
 from tpu_magic.upstream.tf_graphs import graph_digest, impure_operations
-from tpu_magic.upstream.tf_pipelines import BATCH, MAP, SLICES
+from tpu_magic.upstream.tf_pipelines import BATCH, BATCH_SIZE, DROPS_REMAINDER, INPUT, MAP, SLICES
 
 # For one table, and for all. Small images can come out 200 times as large.
 MOST_BYTES = psutil.virtual_memory().total // 10
@@ -33,43 +33,38 @@ _VOCABULARIES = ("LookupTable", "Sentencepiece")
 Parts = tuple[Any, ...]  # x, y and the sample weights, each a nest of arrays or None.
 
 
-class Prepared(NamedTuple):
-    parts: Parts  # In the order of the rows given.
-    batch_size: int
-
-
-def prepared_rows(model: keras.Model, dataset: Any) -> Prepared | None:
-    """What the dataset gives in each epoch. None if it must be read as a stream."""
+def prepared_rows(model: keras.Model, dataset: Any) -> tuple[Parts, int] | None:
+    """What the dataset gives in each epoch, and its batch size. None if it must be streamed."""
     if not hasattr(model, "preprocess_samples") or tf_pipelines.name_of(dataset) is not None:
         return None
-    mapped = tf_pipelines.input_of(dataset)
+    mapped = INPUT.of(dataset)
     if tf_pipelines.name_of(mapped) != MAP:
         return None
-    batched = tf_pipelines.input_of(mapped)
+    batched = INPUT.of(mapped)
     is_own = tf_pipelines.mapped_function(mapped) == model.preprocess_samples
     if not (is_own and _is_batched_arrays(batched)) or not (function := _key_of(model, mapped)):
         return None
-    slices, size = tf_pipelines.input_of(batched), int(tf_pipelines.batch_size(batched))
+    slices, size = INPUT.of(batched), int(BATCH_SIZE.of(batched))
     # With the batch size, because a preprocessor may mix the rows of a batch.
     key = (function, _digest(slices.batch(len(slices)).get_single_element()), size)
     tables = process_state().setdefault("prepared rows", LRUCache(_CACHED_BYTES, _size_of))
     if key not in tables:
         tables[key] = _collected(dataset, len(slices), size)
-    return tables[key] and Prepared(tables[key], size)
+    return tables[key] and (tables[key], size)
 
 
-def rows_to_evaluate(model: keras.Model, dataset: Any) -> Prepared | None:
-    """What KerasHub's `evaluate` would score: it only maps `preprocess_samples` over the set."""
+def as_evaluated(model: keras.Model, dataset: Any) -> Any:
+    """The set that KerasHub's `evaluate` makes of batched arrays. None for any other case."""
     is_known = model.evaluate.__module__.startswith("keras_hub.") and is_tested("keras_hub")
     if not (is_known and _is_batched_arrays(dataset)):
         return None
-    return prepared_rows(model, dataset.map(model.preprocess_samples, tf.data.AUTOTUNE).prefetch(1))
+    return dataset.map(model.preprocess_samples, tf.data.AUTOTUNE).prefetch(1)
 
 
 def _is_batched_arrays(dataset: Any) -> bool:
-    if tf_pipelines.name_of(dataset) != BATCH or tf_pipelines.drops_remainder(dataset):
+    if tf_pipelines.name_of(dataset) != BATCH or DROPS_REMAINDER.of(dataset):
         return False
-    slices = tf_pipelines.input_of(dataset)
+    slices = INPUT.of(dataset)
     return tf_pipelines.name_of(slices) == SLICES and len(slices) > 0 and _is_dense(slices)
 
 
@@ -88,7 +83,7 @@ def _key_of(model: keras.Model, mapped: Any) -> Hashable | None:
     specs = tf.nest.flatten(mapped.element_spec)
     if not _is_dense(mapped) or any(s.dtype == tf.string or not s.shape.rank for s in specs):
         return None
-    layout = tf_pipelines.input_of(mapped).element_spec
+    layout = INPUT.of(mapped).element_spec
     captured = [t.ref() if t.dtype == tf.resource else _digest(t) for t in graph.captured_inputs]
     return graph_digest(graph), *captured, repr((layout, mapped.element_spec))
 

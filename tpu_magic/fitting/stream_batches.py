@@ -86,7 +86,9 @@ class StreamBatches(Batches):
         return f"{self.steps} of {map_leaves(lambda array: str(array.dtype), self._sample)}"
 
     def skip_pass(self) -> None:
-        self._stream.skip_epoch()
+        # It may count its epochs, to reshuffle or to follow a schedule.
+        self._stream.begin_epoch()
+        self._stream.end_epoch()
 
     def follow(self, leader: Batches) -> None:
         assert isinstance(leader, StreamBatches)

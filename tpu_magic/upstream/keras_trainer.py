@@ -4,9 +4,10 @@ from typing import Any
 
 from tpu_magic.upstream.names import PrivateName
 
-_ASSERT_COMPILED = PrivateName("keras.Model", "_assert_compile_called")
-_INITIAL_EPOCH = PrivateName("keras.Model", "_initial_epoch")
-_IN_ORDER = PrivateName("keras.Model", "_flatten_metrics_in_order")
+ASSERT_COMPILED = PrivateName("keras.Model", "_assert_compile_called")
+# A callback such as BackupAndRestore sets it, to overrule `initial_epoch` in this and later fits.
+RESTORED_EPOCH = PrivateName("keras.Model", "_initial_epoch")
+IN_METRICS_ORDER = PrivateName("keras.Model", "_flatten_metrics_in_order")  # From logs to a list.
 _SYMBOLIC_BUILD = PrivateName("keras.Model", "_symbolic_build")
 _LAYERS = PrivateName("keras.Layer", "_flatten_layers")
 
@@ -32,20 +33,6 @@ _SET = PrivateName(_STATE, "set_global_attribute")
 _GENERATOR_KEY = PrivateName("keras.src.random.seed_generator", "GLOBAL_SEED_GENERATOR")
 _TRACKER = PrivateName("keras.Layer", "_tracker")
 _CALLS = PrivateName("keras.Layer", "_inbound_nodes")
-
-
-def assert_compiled(model: Any, method: str) -> None:
-    _ASSERT_COMPILED.of(model)(method)
-
-
-def restored_epoch(model: Any) -> int | None:
-    """The epoch to start at, where a callback such as BackupAndRestore has set one."""
-    return _INITIAL_EPOCH.of(model)
-
-
-def in_metrics_order(model: Any, logs: dict[str, Any]) -> Any:
-    """What `evaluate` returns without `return_dict`."""
-    return _IN_ORDER.of(model)(logs)
 
 
 def build_symbolically(model: Any, batch: Any) -> None:
@@ -84,8 +71,7 @@ def set_global_seed_generator(generator: Any) -> None:
 
 def set_initial_epoch(model: Any, epoch: int | None) -> None:
     """From `on_train_begin`, overrule the `initial_epoch` of this and every later `fit`."""
-    _INITIAL_EPOCH.of(model)
-    setattr(model, _INITIAL_EPOCH.name, epoch)
+    RESTORED_EPOCH.set(model, epoch)
 
 
 def tracker_of(owner: Any) -> Any:

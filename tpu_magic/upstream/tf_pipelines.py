@@ -8,7 +8,8 @@ from tpu_magic.upstream.names import PrivateName
 SLICES, BATCH, PADDED_BATCH = "TensorSliceDataset", "BatchDataset", "PaddedBatchDataset"
 MAP, REPEAT, SHUFFLE = "MapDataset", "RepeatDataset", "ShuffleDataset"
 
-_INPUT, _SIZE, _DROPS, _SHAPES, _PADDING, _COUNT, _MAPPING = (
+# A step's arguments. The count of an endless repeat is negative.
+INPUT, BATCH_SIZE, DROPS_REMAINDER, PADDED_SHAPES, PADDING, REPEAT_COUNT, _MAPPING = (
     PrivateName("tensorflow.data.Dataset", name)
     for name in (
         *("_input_dataset", "_batch_size", "_drop_remainder"),
@@ -32,28 +33,6 @@ def name_of(step: Any) -> str | None:
     """A name for any step. None for one that hands on its rows as they are, in their order."""
     name = type(step).__name__
     return None if name in _PASSING_STEPS else name.replace("Parallel", "").strip("_")
-
-
-def input_of(step: Any) -> Any:
-    return _INPUT.of(step)
-
-
-def batch_size(batching: Any) -> Any:
-    return _SIZE.of(batching)
-
-
-def drops_remainder(batching: Any) -> bool:
-    return bool(_DROPS.of(batching))
-
-
-def padding(batching: Any) -> tuple[Any, Any]:
-    """The shapes and values that `padded_batch` was given."""
-    return _SHAPES.of(batching), _PADDING.of(batching)
-
-
-def repeat_count(repeating: Any) -> int:
-    """Negative for an endless repeat."""
-    return int(_COUNT.of(repeating))
 
 
 def mapped_function(mapping: Any) -> Any:

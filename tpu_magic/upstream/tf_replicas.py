@@ -18,7 +18,14 @@ LOSS_MASKING = PrivateName(_LOSS, "apply_mask")
 SUM_OF_GRADIENTS = PrivateName("keras.Optimizer", "_all_reduce_sum_gradients")
 _OPTIMIZERS = "keras.src.optimizers.base_optimizer"
 _OPTIMIZERS_BACKEND = PrivateName(_OPTIMIZERS, "backend")
-_MEETS = PrivateName("tensorflow.distribute.StrategyExtended", "_use_merge_call")
+# Tells whether the replicas are threads that meet for each update, as mirrored ones are.
+REPLICAS_MEET = PrivateName("tensorflow.distribute.StrategyExtended", "_use_merge_call")
+
+# What ties a variable, a model or an optimizer to the devices that it was made for.
+SET_STORAGE = PrivateName("keras.Variable", "_initialize")
+MODEL_STRATEGY = PrivateName("keras.Model", "_distribute_strategy")
+OPTIMIZER_STRATEGY = PrivateName("keras.Optimizer", "_distribution_strategy")
+_KEY = PrivateName("keras.Optimizer", "_var_key")
 
 
 def wrapping(function: PrivateName, wrap: Wrap, owner: Any = None) -> AbstractContextManager[None]:
@@ -35,6 +42,12 @@ def wrapping_optimizers_ops(wrap: Wrap) -> AbstractContextManager[None]:
     return wrapped(module, "ops" if hasattr(module, "ops") else _OPTIMIZERS_BACKEND.name, wrap)
 
 
-def replicas_meet(strategy: Any) -> bool:
-    """Whether the replicas are threads that meet for each update, as mirrored ones are."""
-    return bool(_MEETS.of(strategy.extended)())
+def rename_variables(optimizer: Any, moves: list[tuple[Any, Any]]) -> None:
+    """An optimizer knows a variable by its storage. `moves` pairs each old one with its new."""
+    key = _KEY.of(optimizer)
+    new_keys = {key(old): key(new) for old, new in moves}
+    for table in vars(optimizer).values():  # Releases differ in which they keep by variable.
+        if isinstance(table, dict):
+            table.update({new_keys[old]: table.pop(old) for old in new_keys.keys() & table.keys()})
+        elif isinstance(table, set):
+            table.update([new_keys[old] for old in new_keys.keys() & table])

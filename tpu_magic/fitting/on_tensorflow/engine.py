@@ -3,29 +3,23 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, partial
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tpu_magic.common.patching import patched
 from tpu_magic.data.arrays import leaves, map_leaves, rows_of
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.engine import (
-    CompiledPasses,
-    Logs,
-    Phase,
-    all_variables,
-    build,
-    overrides,
-)
+from tpu_magic.fitting.engine import Logs, Phase, all_variables, build, overrides
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
 from tpu_magic.fitting.on_tensorflow.replicas import per_replica, through_run_step
 from tpu_magic.fitting.on_tensorflow.splitting import Splitting
-from tpu_magic.upstream import keras_placement
+from tpu_magic.upstream import tf_replicas
 
 
 class TensorFlowEngine:
@@ -38,8 +32,11 @@ class TensorFlowEngine:
         self.steps_per_call = model.steps_per_execution
         _move_to_devices(model, self._strategy)
 
-    def session(self) -> AbstractContextManager[None]:
-        return _without_retracing_logs()
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        logger = tf.get_logger()
+        with patched(logger, "filters", [*logger.filters, _is_worth_showing]):
+            yield
 
     def build(self, batch: Batch) -> None:
         # Keras takes no NumPy text for a symbolic input.
@@ -58,7 +55,7 @@ class TensorFlowEngine:
             return "text is fed a batch at a time"
         return None
 
-    def compiled(self) -> CompiledPasses:
+    def compiled(self) -> TensorFlowPasses:
         return TensorFlowPasses(self._model, self._strategy, self._splitting)
 
     def reset_metrics(self, phase: Phase) -> None:
@@ -107,19 +104,10 @@ class TensorFlowEngine:
         return Splitting(self._model, self._strategy.num_replicas_in_sync)
 
 
-@contextmanager
-def _without_retracing_logs() -> Iterator[None]:
+def _is_worth_showing(record: logging.LogRecord) -> bool:
     """TensorFlow takes the first steps of a scan's many models for one function that retraces."""
-
-    def worth_showing(record: logging.LogRecord) -> bool:
-        message = record.getMessage()
-        return "tf.function retracing" not in message or "one_step_on_data" not in message
-
-    tf.get_logger().addFilter(worth_showing)
-    try:
-        yield
-    finally:
-        tf.get_logger().removeFilter(worth_showing)
+    message = record.getMessage()
+    return "tf.function retracing" not in message or "one_step_on_data" not in message
 
 
 def _move_to_devices(model: keras.Model, strategy: Any) -> None:
@@ -136,11 +124,12 @@ def _move_to_devices(model: keras.Model, strategy: Any) -> None:
             variables = getattr(other, "variables", ())  # Its `__init__` may have failed.
             if other is model or any(id(variable) in outsiders for variable in variables):
                 _forget_graphs(other)
-                _rename_variables(other, moves)
+                for optimizer in _optimizers(other):
+                    tf_replicas.rename_variables(optimizer, moves)
         for optimizer in _optimizers(model):
-            keras_placement.set_optimizer_strategy(optimizer, strategy)
+            tf_replicas.OPTIMIZER_STRATEGY.set(optimizer, strategy)
     if model.distribute_strategy is not strategy or outsiders:
-        keras_placement.set_model_strategy(model, strategy)
+        tf_replicas.MODEL_STRATEGY.set(model, strategy)
         _forget_graphs(model)
 
 
@@ -155,19 +144,12 @@ def _moved(variable: Any) -> Any:
         aggregation=old.aggregation,
     )
     new.assign(value)  # A variable that is read as a sum over the replicas shares the value out.
-    keras_placement.set_storage(variable, new)
+    tf_replicas.SET_STORAGE.of(variable)(new)
     return new
 
 
 def _forget_graphs(model: keras.Model) -> None:
     model.train_function = model.test_function = model.predict_function = None
-
-
-def _rename_variables(model: keras.Model, moves: list[tuple[Any, Any]]) -> None:
-    for optimizer in _optimizers(model):
-        if optimizer.built:
-            key = partial(keras_placement.optimizer_key, optimizer)
-            keras_placement.rename_keys(optimizer, {key(old): key(new) for old, new in moves})
 
 
 def _optimizers(model: keras.Model) -> list[Any]:

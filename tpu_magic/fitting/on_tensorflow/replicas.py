@@ -212,7 +212,7 @@ class _BranchingTogether:
     def cond(self, condition: Any, if_true: Any, if_false: Any) -> Any:
         context = tf.distribute.get_replica_context()
         is_replica = context is not None and tf.distribute.has_strategy()
-        if not is_replica or not tf_replicas.replicas_meet(context.strategy):
+        if not is_replica or not tf_replicas.REPLICAS_MEET.of(context.strategy.extended)():
             return self._module.cond(condition, if_true, if_false)
 
         def together(strategy: Any, conditions: Any, if_true: Any, if_false: Any) -> None:
