@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from tpu_magic.data.arrays import leaves
+from tpu_magic.data.arrays import leaves, map_leaves
+from tpu_magic.data.device_types import device_dtype
+from tpu_magic.data.digest import digest_of
 from tpu_magic.data.table import Batch, Table
 
 Block = NDArray[np.int32]  # Steps of one batch size: a line of row numbers for each.
@@ -165,8 +168,11 @@ class TableBatches(Batches):
         return self.table.take(np.zeros(self._batch_size, np.int32))
 
     def digest(self) -> str:
+        arrays = self.table.arrays
+        types = repr(map_leaves(lambda a: (a.shape, a.dtype, device_dtype(a.dtype)), arrays))
+        values = digest_of(((types, array) for array in leaves(arrays)), xxhash.xxh3_128)
         layout = f"{self.steps} {self._batch_size} {self.table.rows}"
-        return f"{self.table.digest()} {layout} {self._shuffle} {self._seed}"
+        return f"{values} {layout} {self._shuffle} {self._seed}"
 
     def go_to_epoch(self, epoch: int) -> None:
         self._epoch = epoch

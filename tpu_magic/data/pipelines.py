@@ -6,8 +6,6 @@ import tensorflow as tf
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.data.arrays import leaves
-from tpu_magic.data.kinds import is_tf_dataset
 from tpu_magic.upstream import tf_pipelines
 from tpu_magic.upstream.tf_pipelines import BATCH, INPUT, MAP, PADDED_BATCH, REPEAT, SHUFFLE
 
@@ -18,18 +16,12 @@ def undistributed(dataset: Any, name: str) -> Any:
     """The plain dataset behind one that the user has already spread over the replicas."""
     if isinstance(dataset, tf.data.Dataset):
         return dataset
-    original = tf_pipelines.before_distribution(dataset)
-    if original is None:
+    if not isinstance(dataset, tf_pipelines.DISTRIBUTED.get()):  # It was made by a function.
         raise TpuMagicError(
             f"`{name}` is already distributed. Pass the tf.data set itself, batched with the "
             "global batch size."
         )
-    return original
-
-
-def caches_in_a_file(dataset: Any) -> bool:
-    inputs = filter(is_tf_dataset, leaves(tf_pipelines.arguments(dataset)))
-    return bool(tf_pipelines.cache_file(dataset)) or any(map(caches_in_a_file, inputs))
+    return tf_pipelines.BEFORE_DISTRIBUTION.of(dataset)
 
 
 def with_all_rows(dataset: Any, steps: int | None, name: str) -> tuple[Any, int | None]:

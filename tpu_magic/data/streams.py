@@ -10,10 +10,11 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import keras
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import as_arrays, count_rows, leaves, map_leaves
+from tpu_magic.data.arrays import as_arrays, count_rows, dense, leaves, map_leaves
 from tpu_magic.data.kinds import is_tf_dataset, only_describes
 from tpu_magic.data.table import PARTS, Batch, pack
 from tpu_magic.upstream.keras_trainer import ADAPTER, BEGIN_EPOCH, END_EPOCH, ITEMS
+from tpu_magic.upstream.tf_pipelines import caches_in_a_file
 
 
 class Stream:
@@ -73,10 +74,11 @@ class Stream:
         parts = keras.utils.unpack_x_y_sample_weight(item)
         # Only TensorFlow has layers that take text, and they take it as `x`.
         may_be_text = (keras.config.backend() == "tensorflow", False, False)
-        named = {
-            label: map_leaves(_own, as_arrays(map_leaves(_readable, part), label, text=text))
-            for label, part, text in zip(self.labels, parts, may_be_text, strict=True)
-        }
+        named = {}
+        for label, part, text in zip(self.labels, parts, may_be_text, strict=True):
+            arrays = as_arrays(map_leaves(_readable, part), label, text=text)
+            # A generator may refill one buffer while an earlier batch waits in a chunk.
+            named[label] = map_leaves(lambda array: dense(array).copy(), arrays)
         count_rows(named)
         return pack(*named.values())
 
@@ -93,11 +95,6 @@ def _readable(value: Any) -> Any:
     if type(value).__module__.startswith("torch"):
         return value.detach().cpu().to_dense()
     return value
-
-
-def _own(array: Any) -> Any:
-    # A generator may refill one buffer while an earlier batch waits in a chunk.
-    return array.toarray() if hasattr(array, "toarray") else array.copy()
 
 
 class IteratorStream(Stream):
@@ -160,8 +157,6 @@ class DatasetStream(Stream):
 
     def __init__(self, given: Any, name: str) -> None:
         import tensorflow as tf
-
-        from tpu_magic.data.pipelines import caches_in_a_file
 
         super().__init__(given, name)
         self._holds_a_lock = caches_in_a_file(given)  # Until its iterator is gone.

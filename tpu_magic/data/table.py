@@ -1,13 +1,11 @@
 """Row-aligned arrays, checked once and read a batch at a time. Imports no framework."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
@@ -23,7 +21,6 @@ from tpu_magic.data.arrays import (
     nested_like,
 )
 from tpu_magic.data.device_types import device_dtype, for_device, has_nan
-from tpu_magic.data.digest import digest_of
 
 Batch = tuple[Any, ...]  # (x,), (x, y) or (x, y, sample_weight), each a nest of arrays.
 PARTS = ("x", "y", "sample_weight")
@@ -66,23 +63,6 @@ class Table:
         """A batch of the given rows, in the device's types."""
         taken = (for_device(array[rows], name) for name, array in self.named_arrays())
         return nested_like(self.arrays, taken)
-
-    def split(self, fraction: float) -> tuple["Table", "Table"]:
-        """Training and validation rows, cut where Keras's `validation_split` cuts."""
-        cut = math.floor(self.rows * (1.0 - fraction))
-        if not 0 < cut < self.rows:
-            raise TpuMagicError(
-                f"`validation_split={fraction}` leaves no rows on one side: the data has "
-                f"{self.rows}. Pass a fraction between 0 and 1 that leaves rows on both."
-            )
-        head = map_leaves(lambda array: array[:cut], self.arrays)
-        tail = map_leaves(lambda array: array[cut:], self.arrays)
-        return Table(head, cut), Table(tail, self.rows - cut)
-
-    def digest(self) -> str:
-        """A quick hash of what `take` gives. It may change between releases."""
-        layout = repr(map_leaves(lambda a: (a.shape, a.dtype, device_dtype(a.dtype)), self.arrays))
-        return digest_of(((layout, array) for array in leaves(self.arrays)), xxhash.xxh3_128)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (map_leaves(_folded, self.arrays), self.rows, self.names)

@@ -1,11 +1,12 @@
 """How a caller, such as a scan, steers and hears the `fit` calls of code that it does not own."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tpu_magic.common.patching import setting
 from tpu_magic.fitting.reading_clock import ReadingClock
 
 if TYPE_CHECKING:
@@ -72,15 +73,9 @@ class FitContext:
 _current: ContextVar[FitContext | None] = ContextVar("context", default=None)
 
 
-@contextmanager
-def fit_context(**settings: Any) -> Iterator[FitContext]:
+def fit_context(**settings: Any) -> AbstractContextManager[FitContext]:
     """Apply those fields of `FitContext` to each hooked call of this block, and yield it."""
-    context = FitContext(**settings)
-    token = _current.set(context)
-    try:
-        yield context
-    finally:
-        _current.reset(token)
+    return setting(_current, FitContext(**settings))
 
 
 def current_context() -> FitContext:

@@ -11,7 +11,7 @@ import numpy as np
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.data.arrays import leaves, nested_like
+from tpu_magic.data.arrays import leaves, map_leaves, nested_like
 from tpu_magic.data.batches import Batches, TableBatches
 from tpu_magic.data.device_types import device_dtype, has_nan, refuse_wrapping
 from tpu_magic.data.kinds import is_stream, is_tf_dataset
@@ -73,12 +73,21 @@ def prepared_validation(scope: FitScope, model: keras.Model, dataset: Any) -> In
 
 
 def split_input(source: Input, fraction: float) -> tuple[Input, Input]:
-    if not isinstance(source.data, Table):
+    """Training and validation rows, cut where Keras's `validation_split` cuts."""
+    table = source.data
+    if not isinstance(table, Table):
         raise TpuMagicError(
             "`validation_split` needs arrays, and `x` is a stream. Pass `validation_data`."
         )
-    training, validation = source.data.split(fraction)
-    return Input(training, source.name), Input(validation, "validation_split")
+    cut = int(table.rows * (1.0 - fraction))
+    if not 0 < cut < table.rows:
+        raise TpuMagicError(
+            f"`validation_split={fraction}` leaves no rows on one side: the data has "
+            f"{table.rows}. Pass a fraction between 0 and 1 that leaves rows on both."
+        )
+    head = Table(map_leaves(lambda array: array[:cut], table.arrays), cut)
+    tail = Table(map_leaves(lambda array: array[cut:], table.arrays), table.rows - cut)
+    return Input(head, source.name), Input(tail, "validation_split")
 
 
 def training_feed(

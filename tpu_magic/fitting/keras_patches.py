@@ -67,7 +67,8 @@ def keeping_layer_metrics() -> AbstractContextManager[None]:
 def _keeping(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def forward_pass(model: keras.Model, *arguments: Any, **options: Any) -> Any:
-        if len(arguments) < 3 or not _has_own_metrics(model):
+        # As a layer, a model lists the metrics in its attributes, and not those of `compile`.
+        if len(arguments) < 3 or not keras.Layer.metrics.fget(model):
             return original(model, *arguments, **options)
         variables, values, call = model.metrics_variables, list(arguments[2]), model.call
 
@@ -84,11 +85,6 @@ def _keeping(original: Callable[..., Any]) -> Callable[..., Any]:
             return original(model, *arguments[:2], values, *arguments[3:], **options)
 
     return forward_pass
-
-
-def _has_own_metrics(model: keras.Model) -> bool:
-    """As a layer, a model lists the metrics in its attributes, and not those of `compile`."""
-    return bool(keras.Layer.metrics.fget(model))
 
 
 def refuse_decay_among(values: Iterable[Any]) -> None:

@@ -12,6 +12,7 @@ import keras
 
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.notices import notify, saying_once
+from tpu_magic.common.patching import setting
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import PARTS, validation_parts
 from tpu_magic.fitting import feeds
@@ -87,7 +88,7 @@ def fit(
                 )
                 return stack.enter_context(closing(scoring))
 
-            validation = Validation(model, arguments, validation_feed, is_own)
+            validation = Validation(model, arguments, validation_feed, is_own, validation_freq)
             fed |= validation.feeds
 
         stack.enter_context(engine.session())
@@ -102,14 +103,8 @@ def fit(
             callbacks, model, verbose, training.steps, epochs, add_history=True
         )
         passes = Passes(model, engine, fed, callbacks, is_watched=is_own)
-
-        def validate(epoch: int) -> Logs:
-            if validation and _due_count(range(epoch, epoch + 1), validation_freq):
-                return validation.run(passes)
-            return {}
-
         try:
-            _train(model, passes, training, validate, initial_epoch, epochs)
+            _train(model, passes, training, validation, range(initial_epoch, epochs))
         finally:
             context.compile_seconds += passes.compile_seconds
             context.train_seconds += time.perf_counter() - started - passes.compile_seconds
@@ -121,9 +116,8 @@ def _train(
     model: keras.Model,
     passes: Passes,
     training: Batches,
-    validate: Callable[[int], Logs],
-    initial_epoch: int,
-    epochs: int,
+    validation: "Validation | None",
+    epochs: range,
 ) -> None:
     callbacks = passes.callbacks
     # A schedule gets only the epoch and the rate, and resetting costs transfers for each model.
@@ -136,13 +130,13 @@ def _train(
     logs: Logs = {}
     callbacks.on_train_begin()
     try:
-        for epoch in range(RESTORED_EPOCH.of(model) or initial_epoch, epochs):
-            training.go_to_epoch(max(0, epoch - initial_epoch))
+        for epoch in range(RESTORED_EPOCH.of(model) or epochs.start, epochs.stop):
+            training.go_to_epoch(max(0, epoch - epochs.start))
             if may_read_metrics:  # Each pass resets them too, but only after this callback.
                 model.reset_metrics()
             callbacks.on_epoch_begin(epoch)
             trained = passes.run("train")
-            scores = validate(epoch)
+            scores = validation.run(passes) if validation and validation.is_due(epoch) else {}
             logs = plain(trained) | scores
             passes.check_loss(logs)
             passes.explain_slowness()
@@ -150,7 +144,7 @@ def _train(
             if model.stop_training:
                 break
     finally:
-        if isinstance(model.optimizer, keras.optimizers.Optimizer) and epochs > 0:
+        if isinstance(model.optimizer, keras.optimizers.Optimizer) and epochs.stop > 0:
             model.optimizer.finalize_variable_values(model.trainable_weights)
     callbacks.on_train_end(logs=logs)
 
@@ -184,10 +178,14 @@ class Validation:
     arguments: dict[str, Any]
     feed: Callable[[], Batches]
     is_own: bool
+    frequency: int | list[int]
 
     @property
     def feeds(self) -> dict[Phase, Batches]:
         return {} if self.is_own else {"test": self.feed()}
+
+    def is_due(self, epoch: int) -> bool:
+        return _due_count(range(epoch, epoch + 1), self.frequency) > 0
 
     def run(self, passes: Passes) -> Logs:
         logs = self._own_evaluate(passes) if self.is_own else passes.score()
@@ -201,12 +199,9 @@ class Validation:
         return self.run(Passes(self.model, engine, self.feeds, callbacks, is_watched=self.is_own))
 
     def _own_evaluate(self, passes: Passes) -> Logs:
-        token = _validating.set((self, passes))
-        try:
-            options = {"return_dict": True, "_use_cached_eval_dataset": True}
+        options = {"return_dict": True, "_use_cached_eval_dataset": True}
+        with setting(_validating, (self, passes)):
             return self.model.evaluate(**self.arguments, callbacks=passes.callbacks, **options)
-        finally:
-            _validating.reset(token)
 
 
 _validating: ContextVar[tuple[Validation, Passes] | None] = ContextVar("validating", default=None)
@@ -242,7 +237,7 @@ def evaluate(
             callbacks = callback_list(callbacks, model, verbose, feed.steps)
             stack.enter_context(passes.evaluating(feed, callbacks))
             # An `evaluate` that one of its callbacks makes is no part of the validation.
-            stack.callback(_validating.reset, _validating.set(None))
+            stack.enter_context(setting(_validating, None))
         else:
             engine = scope.engine_for(model)
             stack.enter_context(engine.session())

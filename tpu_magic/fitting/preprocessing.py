@@ -77,7 +77,7 @@ def _key_of(model: keras.Model, mapped: Any) -> Hashable | None:
 
     None for one that draws random numbers, calls Python, or reads a variable or a file.
     """
-    graph, is_stock = tf_pipelines.mapped_graph(mapped), _is_stock(model)
+    graph, is_stock = tf_pipelines.MAPPING.of(mapped).function, _is_stock(model)
     if not all(is_stock and kind.startswith(_VOCABULARIES) for kind in impure_operations(graph)):
         return None
     specs = tf.nest.flatten(mapped.element_spec)

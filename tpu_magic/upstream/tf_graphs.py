@@ -1,14 +1,15 @@
 """What a graph that TensorFlow has traced computes, and running it on other variables."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 from tpu_magic.upstream.names import PrivateName
 
 _SHARING = "sharing graphs between models"
-_CALL = PrivateName("tensorflow.ConcreteFunction", "_call_flat", speeds_up=_SHARING)
+# Calls a concrete function with its arguments, and with stand-ins for what it captured.
+CALL = PrivateName("tensorflow.ConcreteFunction", "_call_flat", speeds_up=_SHARING)
 _PACKED = PrivateName("tensorflow.DistributedVariable", "_packed_var", speeds_up=_SHARING)
 
 # Attributes that hold names, and that change no result once the gradients have been taken.
@@ -16,11 +17,6 @@ _LABELS = frozenset({"_class", "_gradient_op_type", "_user_specified_name", "_or
 # Marked as stateful, although they only check a value or call functions of the same graph.
 _CONTROL = frozenset({"Assert", "Case", "If", "StatefulPartitionedCall", "While"})
 _UNMARKED = ("Random", "PyFunc", "File")  # Not always marked as stateful.
-
-
-def call_with_captures(function: Any) -> Callable[[list[Any], list[Any]], Any] | None:
-    """Calls a concrete function with its arguments, and with stand-ins for what it captured."""
-    return _CALL.of(function)
 
 
 def handles(variables: Sequence[Any]) -> list[Any]:

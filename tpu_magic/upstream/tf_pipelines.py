@@ -9,17 +9,18 @@ SLICES, BATCH, PADDED_BATCH = "TensorSliceDataset", "BatchDataset", "PaddedBatch
 MAP, REPEAT, SHUFFLE = "MapDataset", "RepeatDataset", "ShuffleDataset"
 
 # A step's arguments. The count of an endless repeat is negative.
-INPUT, BATCH_SIZE, DROPS_REMAINDER, PADDED_SHAPES, PADDING, REPEAT_COUNT, _MAPPING = (
+INPUT, BATCH_SIZE, DROPS_REMAINDER, PADDED_SHAPES, PADDING, REPEAT_COUNT, MAPPING = (
     PrivateName("tensorflow.data.Dataset", name)
     for name in (
         *("_input_dataset", "_batch_size", "_drop_remainder"),
         *("_padded_shapes", "_padding_values", "_count", "_map_func"),
     )
 )
+_INPUTS = PrivateName("tensorflow.data.Dataset", "_inputs")
 _FUNCTION = PrivateName("tensorflow.data.StructuredFunctionWrapper", "_func")
 _GENERATOR = PrivateName("tensorflow.data.Dataset._GeneratorState", "_generator")
-_IS_DISTRIBUTED = PrivateName("tensorflow.python.distribute.input_lib", "DistributedDataset")
-_ORIGINAL = PrivateName("tensorflow.distribute.DistributedDataset", "_original_dataset")
+DISTRIBUTED = PrivateName("tensorflow.python.distribute.input_lib", "DistributedDataset")
+BEFORE_DISTRIBUTION = PrivateName("tensorflow.distribute.DistributedDataset", "_original_dataset")
 
 # These lists are safe when a release renames an entry: a digest then differs from the stored one,
 # so that a new run starts with a notice, and nothing is reused by mistake.
@@ -36,17 +37,7 @@ def name_of(step: Any) -> str | None:
 
 
 def mapped_function(mapping: Any) -> Any:
-    return _FUNCTION.of(_MAPPING.of(mapping))
-
-
-def mapped_graph(mapping: Any) -> Any:
-    """The concrete function that `map` has traced."""
-    return _MAPPING.of(mapping).function
-
-
-def before_distribution(dataset: Any) -> Any:
-    """The dataset that a strategy was given. None if it was given a function instead."""
-    return _ORIGINAL.of(dataset) if isinstance(dataset, _IS_DISTRIBUTED.get()) else None
+    return _FUNCTION.of(MAPPING.of(mapping))
 
 
 def arguments(step: Any) -> dict[str, Any]:
@@ -58,9 +49,10 @@ def arguments(step: Any) -> dict[str, Any]:
     }
 
 
-def cache_file(step: Any) -> bytes:
-    """Empty unless the step is `cache(filename)`."""
-    return bytes(vars(step)["_filename"].numpy()) if "_filename" in vars(step) else b""
+def caches_in_a_file(step: Any) -> bool:
+    """Whether `cache(filename)` is among the steps up to this one."""
+    is_cache = "_filename" in vars(step) and bool(vars(step)["_filename"].numpy())
+    return is_cache or any(map(caches_in_a_file, _INPUTS.of(step)()))
 
 
 def given_seed(step: Any) -> int | None:

@@ -18,7 +18,7 @@ from tpu_magic.fitting.engine import Logs, Phase, Progress, all_variables
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_tensorflow.replicas import per_replica, run_step
 from tpu_magic.fitting.on_tensorflow.splitting import Splitting
-from tpu_magic.upstream.tf_graphs import call_with_captures, graph_digest, handles
+from tpu_magic.upstream.tf_graphs import CALL, graph_digest, handles
 
 Inputs = tuple[Any, Batch]  # A line of row numbers for each step, and the table to read them in.
 
@@ -32,7 +32,7 @@ class _Graph(NamedTuple):
     captures: list[Any]  # This model's variables, in place of those that the function captured.
 
     def run(self, *arguments: Any) -> Logs:
-        call = call_with_captures(self.function)
+        call = CALL.of(self.function)
         return call(list(arguments), self.captures) if call else self.function(*arguments)
 
 
@@ -89,12 +89,12 @@ class TensorFlowPasses:
         by_model_key = cache("TensorFlow graphs by model_key") if of_model is not None else {}
         key = (of_model, self._strategy, phase, repr(specs), split)
         function, places = by_model_key.get(key, (None, ()))
-        if function is not None and call_with_captures(function):
+        if function is not None and CALL.of(function):
             return _Graph(specs, function, [own[place] for place in places])
 
         function = trace_pass(self._model, self._strategy, phase, specs, split)
         captures = function.captured_inputs
-        if call_with_captures(function):
+        if CALL.of(function):
             # An equal graph that has run before is already optimised and placed on the devices.
             graphs = cache("TensorFlow graphs")
             function = graphs.setdefault((graph_digest(function), self._strategy), function)

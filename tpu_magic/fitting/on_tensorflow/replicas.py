@@ -15,7 +15,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tpu_magic.common.patching import patched, wrapped
+from tpu_magic.common.patching import patched, setting, wrapped
 from tpu_magic.data.arrays import map_leaves
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.engine import final_logs
@@ -72,12 +72,8 @@ def through_run_step(
     def redirected(original: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: (_run_in_its_place.get() or original)(*args, **kwargs)
 
-    token = _run_in_its_place.set(run)
-    try:
-        with wrapped(strategy, "run", redirected):
-            yield
-    finally:
-        _run_in_its_place.reset(token)
+    with setting(_run_in_its_place, run), wrapped(strategy, "run", redirected):
+        yield
 
 
 def _alone(model: keras.Model, step: Callable[..., Any], *args: Any) -> Any:
@@ -128,8 +124,8 @@ def _when_split(model: keras.Model, count: int) -> Iterator[Patch]:
     for layer in all_layers(model):
         if isinstance(layer, keras.layers.BatchNormalization):
             yield patched(layer, "synchronized", True)
-    yield tf_replicas.wrapping(tf_replicas.LOSS_SCALING, _unchanged)
-    yield tf_replicas.wrapping(tf_replicas.LOSS_UNSCALING, _unchanged)
+    for scaling in tf_replicas.LOSS_SCALING, tf_replicas.LOSS_UNSCALING:
+        yield tf_replicas.wrapping(scaling, lambda _: _unchanged)
     yield tf_replicas.wrapping(tf_replicas.LOSS_REDUCTION, _over_the_whole_batch)
     yield tf_replicas.wrapping(tf_replicas.LOSS_MASKING, _masking_the_whole_batch)
     yield wrapped(keras.random.SeedGenerator, "next", _by_replica)
@@ -151,18 +147,17 @@ def _weighing_gradients(weight: Callable[[], Any]) -> Iterator[Patch]:
 
         return apply
 
+    def without_summing(_: Any) -> Any:
+        return lambda optimizer, pairs: list(pairs)
+
     yield wrapped(keras.Optimizer, "apply", summing_first)
     # So that an overflow on any replica makes all of them skip the step.
     yield wrapped(keras.optimizers.LossScaleOptimizer, "apply", summing_first)
-    yield tf_replicas.wrapping(tf_replicas.SUM_OF_GRADIENTS, _without_summing, keras.Optimizer)
+    yield tf_replicas.wrapping(tf_replicas.SUM_OF_GRADIENTS, without_summing, keras.Optimizer)
 
 
-def _without_summing(_: Any) -> Any:
-    return lambda optimizer, pairs: list(pairs)
-
-
-def _unchanged(_: Any) -> Any:
-    return lambda value: value
+def _unchanged(loss: Any) -> Any:
+    return loss
 
 
 def _share_of(amount: Any, context: Any) -> Any:
