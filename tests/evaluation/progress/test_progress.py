@@ -6,7 +6,7 @@ import random
 import shutil
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import keras
 import numpy as np
@@ -228,11 +228,25 @@ class Unfreezing(keras.callbacks.Callback):
 
 def hard_to_resume(kind):
     def model(*call):
+        settings, seen = ModuleType("settings"), 0
+        settings.__file__, settings.rate = "settings.py", 0.04
+
+        def counting(epoch):
+            nonlocal seen
+            seen += 1
+            return 0.04 / seen
+
+        def halving(epoch):
+            vars(settings)["rate"] /= 2
+            return vars(settings)["rate"]
+
         net, rates, chance = linear_model(), [0.04, 0.03, 0.02, 0.01], np.random.default_rng(0)
         callback = {
             "attribute": Counting(),
             "closure": keras.callbacks.LearningRateScheduler(lambda epoch: rates.pop()),
             "generator": keras.callbacks.LearningRateScheduler(lambda epoch: chance.random() / 9),
+            "counter": keras.callbacks.LearningRateScheduler(counting),
+            "module": keras.callbacks.LearningRateScheduler(halving),
             "setting": Unfreezing(),
         }[kind]
         return fit(net, 4, Announce(), callback), net
@@ -247,6 +261,8 @@ def hard_to_resume(kind):
         ("attribute", "Counting has a state"),
         ("closure", "LearningRateScheduler has a state"),
         ("generator", "LearningRateScheduler has a state"),
+        ("counter", "LearningRateScheduler has a state"),
+        ("module", "LearningRateScheduler has a state"),
         ("setting", "changed a setting"),
     ],
 )
@@ -309,6 +325,18 @@ def test_with_another_base_it_starts_again(broken, monkeypatch):
     _, said, epochs = broken(on_a_frozen_base, "a3", lambda: monkeypatch.setenv("_BASE", "0.5"))
     assert epochs == "a0 a1 a2 a3"
     assert "frozen weights are not those" in said
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_it_starts_again_if_a_numbered_checkpoint_is_gone(broken, is_lost):
+    def model(*call):
+        saver = keras.callbacks.ModelCheckpoint("{epoch}.weights.h5", save_weights_only=True)
+        return fit(linear_model(), 3, Announce(), saver), None
+
+    _, said, epochs = broken(model, "a2", lambda: is_lost and os.remove("1.weights.h5"))
+    assert epochs == ("a0 a1 a2" if is_lost else "a2")
+    assert ("1.weights.h5 is gone" in said) == is_lost
 
 
 def simple(*call):

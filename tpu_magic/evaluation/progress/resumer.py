@@ -29,6 +29,7 @@ from tpu_magic.identity import bytecode
 from tpu_magic.identity.reach import (
     has_users_state,
     is_users,
+    is_users_code,
     members_of,
     reach,
     state_of,
@@ -58,7 +59,7 @@ class Resumer(Callback):
         super().__init__()
         self.progress, self._watcher, self._call = progress, watcher, call
         self._callbacks = callbacks
-        self._file = progress.next_file()
+        self._file = next(progress.file_names)
         self._epochs: dict[int, Mapping[str, Any]] = {}
         self._has_skipped_epochs = False
 
@@ -69,7 +70,6 @@ class Resumer(Callback):
         self._given = set(given)
         try:
             if state := self.progress.load(self._file, given):
-                self._check(state)
                 self._restore(state)
         except NotExact as reason:
             self.progress.start_again(reason)
@@ -98,19 +98,17 @@ class Resumer(Callback):
             "random": random_state(),
         }
 
-    def _check(self, state: Mapping[str, Any]) -> None:
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        """Raises NotExact, before it changes anything, if the state does not fit."""
         now = self._description()
         if changed := [what for what in now if now[what] != state["fit"][what]]:
             raise NotExact(f"`fit` now has other {changed[0]} than when its state was saved")
-        self._callback_states.check(state["callbacks"])
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._callback_states.restore(state["callbacks"], dict(state["epochs"]))
         self._epochs = dict(state["epochs"])
         for variable, value in zip(self._variables(), state["variables"], strict=True):
             # A frozen weight keeps its array, which other trials may share.
             if not is_large(variable) or array_digest(value) != weight_digest(variable):
                 variable.assign(value)
-        self._callback_states.restore(state["callbacks"], self._epochs)
         self._watcher.restore(state["watcher"], list(self._epochs.values()))
         self._skip_passes()
         set_random_state(state["random"])
@@ -159,8 +157,8 @@ class Resumer(Callback):
         slots = [variable for optimizer in found for variable in optimizer.variables]
         # Keras lists neither a stateful layer's state nor the variables that a loss reads.
         recurrent = (one for one in all_layers(model) if isinstance(one, keras.layers.RNN))
-        unlisted = reach(model.loss, {"states": [list(one.states or ()) for one in recurrent]})
-        outside = [one for _, one in unlisted.objects if isinstance(one, keras.Variable)]
+        unlisted = reach([model.loss, *(list(one.states or ()) for one in recurrent)]).objects
+        outside = [one for _, one in unlisted if isinstance(one, keras.Variable)]
         return [*model.variables, *slots, *model.metrics_variables, *outside]
 
 
@@ -203,16 +201,14 @@ class CallbackStates:
             raise NotExact(reasons[0])
         return [{"attributes": _saved(one), **_checkpoint_files(one)} for one in self._callbacks]
 
-    def check(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """Raise NotExact if `restore` would not do."""
-        for callback, state in zip(self._callbacks, states, strict=True):
-            if missing := set(state.get("files", ())) - set(_numbered_files(callback)):
-                raise NotExact(f"the checkpoint {min(missing)} is gone")
-
     def restore(
         self, states: Sequence[Mapping[str, Any]], epochs: Mapping[int, Mapping[str, Any]]
     ) -> None:
-        for callback, state in zip(self._callbacks, states, strict=True):
+        pairs = list(zip(self._callbacks, states, strict=True))
+        for callback, state in pairs:
+            if gone := set(state.get("files", ())) - set(_numbered_files(callback)):
+                raise NotExact(f"the checkpoint {min(gone)} is gone")
+        for callback, state in pairs:
             vars(callback).update(state["attributes"])
             if "file" in state:  # Another fit or trial may have written there since.
                 Path(callback.filepath).parent.mkdir(parents=True, exist_ok=True)
@@ -227,16 +223,18 @@ class CallbackStates:
         reason = f"the callback {type(callback).__name__} has a state of its own"
         snapshots, model = self._snapshots, self._model
         saved = set(map(id, (*model.variables, *getattr(model.optimizer, "variables", ()))))
-        snapshots += [Members(reason, callback, read) for read in (_unsaved, _variables_named)]
+        snapshots.append(Members(reason, callback, _unsaved))
         for _, value in reach(type(callback), _unsaved(callback)).objects:
-            if snapshots.add(reason, value) or isinstance(value, FunctionType | ModuleType):
+            if snapshots.add(reason, value):
                 continue
-            if isinstance(value, keras.Variable | keras.Layer):
+            if is_users_code(value):
+                snapshots.append(Members(reason, value, _variables_named))
+            elif isinstance(value, keras.Variable | keras.Layer):
                 variables = getattr(value, "variables", [value])
                 snapshots += [Weight(reason, one) for one in variables if id(one) not in saved]
             elif isinstance(value, _CONSUMED) and not isinstance(value, io.IOBase):
                 self._unwatched.append(reason)
-            elif isinstance(value, type) and is_users(value):
+            elif isinstance(value, type | ModuleType) and is_users(value):
                 snapshots.append(Members(reason, value, members_of))
             elif has_users_state(value):
                 snapshots.append(Members(reason, value, state_of))
@@ -272,10 +270,9 @@ def _unsaved(callback: Callback) -> dict[str, Any]:
     }
 
 
-def _variables_named(callback: Callback) -> dict[str, Any]:
-    """The globals and enclosing variables of its code, such as a counter."""
-    variables = reach(type(callback), _unsaved(callback)).variables
-    return {f"{one.scope} {one.name}": one.value for one in variables}
+def _variables_named(function: FunctionType) -> dict[str, Any]:
+    """Its globals and enclosing variables, such as a counter."""
+    return {variable.name: variable.value for variable in variables_of(function)}
 
 
 def _settings_of(owner: keras.Layer | keras.Optimizer | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """When an evaluation saves its state in mid-training, where, and in what form."""
 
 import io
+import itertools
 import json
 import math
 import time
@@ -19,7 +20,7 @@ from tpu_magic.storage.disk import remove, replace_durably
 
 SECONDS_BETWEEN_SAVES = 60.0
 LARGEST_SHARE_OF_TIME = 0.05
-_FORMAT = 2  # A state of any other is not read: its trial starts again.
+_FORMAT = 3  # A state of any other is not read: its trial starts again.
 _INDEX = "index"
 
 
@@ -63,21 +64,9 @@ def pack(state: dict[str, Any], given: Container[str] = ()) -> bytes:
     """
     arrays: dict[str, Any] = {}
 
-    def encode(value: Any) -> Any:
-        if value is None or type(value) in (bool, int, str):
-            return value
-        if type(value) is float:
-            return value if math.isfinite(value) else {"float": str(value)}
-        if isinstance(value, dict):
-            return {"dict": {key: encode(item) for key, item in value.items()}}
-        if isinstance(value, list | tuple):
-            return [encode(item) for item in value]
-        if (
-            given
-            and hasattr(value, "shape")
-            and is_large(value)
-            and (digest := array_digest(value)) in given
-        ):
+    def put_aside(value: Any) -> dict[str, str | None]:
+        may_be_given = given and hasattr(value, "shape") and is_large(value)
+        if may_be_given and (digest := array_digest(value)) in given:
             return {"array": digest, "dtype": None}
         array, name = on_host(value), str(len(arrays))
         if array.dtype.hasobject:
@@ -86,7 +75,7 @@ def pack(state: dict[str, Any], given: Container[str] = ()) -> bytes:
         return {"array": name, "dtype": str(array.dtype)}
 
     try:
-        arrays[_INDEX] = np.frombuffer(json.dumps(encode(state)).encode(), np.uint8)
+        arrays[_INDEX] = np.frombuffer(json.dumps(state, default=put_aside).encode(), np.uint8)
     except (TypeError, ValueError) as error:
         raise NotExact(f"its state cannot be saved: {error}") from None
     content = io.BytesIO()
@@ -97,25 +86,18 @@ def pack(state: dict[str, Any], given: Container[str] = ()) -> bytes:
 def unpack(content: bytes, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` has arrays by their digests. The archive's checksums cover all others."""
 
-    def decode(value: Any) -> Any:
-        match value:
-            case list():
-                return [decode(item) for item in value]
-            case {"dict": items}:
-                return {key: decode(item) for key, item in items.items()}
-            case {"float": name}:
-                return float(name)
-            case {"array": digest, "dtype": None}:
-                if digest not in given:
-                    raise NotExact("its frozen weights are not those that it had before")
-                return np.array(on_host(given[digest]))
-            case {"array": name, "dtype": dtype}:
-                return arrays[name].view(dtype)[()]  # NumPy reads bfloat16 as plain bytes.
-        return value
+    def take_up(entry: dict[str, Any]) -> Any:
+        if entry.keys() != {"array", "dtype"}:
+            return entry
+        if entry["dtype"]:  # NumPy reads bfloat16 as plain bytes.
+            return arrays[entry["array"]].view(entry["dtype"])[()]
+        if entry["array"] not in given:
+            raise NotExact("its frozen weights are not those that it had before")
+        return np.array(on_host(given[entry["array"]]))
 
     try:
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-            return dict(decode(json.loads(arrays[_INDEX].tobytes())))
+            return dict(json.loads(arrays[_INDEX].tobytes(), object_hook=take_up))
     except NotExact:
         raise
     except Exception:  # NumPy, zipfile and zlib each have their own.
@@ -145,7 +127,7 @@ class SavingBudget:
 class Progress:
     """The saved states of one evaluation: a file for each of its fits.
 
-    The `Resumer` of a fit takes a file's name from `next_file`, tries to `load` it as training
+    The `Resumer` of a fit takes the next of the `file_names`, tries to `load` it as training
     begins, and calls `save` after each epoch at which one `is_due`.
     """
 
@@ -155,13 +137,9 @@ class Progress:
         self.context = context
         self._store, self._budget = store, budget
         self._started = self._last_saved = time.monotonic()
-        self._fit_count = 0
+        self.file_names = (f"fit-{number}.npz" for number in itertools.count())
         self.obstacle = ""  # Why its state cannot be saved, once that has been tried.
         self._trained: WeakValueDictionary[int, keras.Variable] = WeakValueDictionary()
-
-    def next_file(self) -> str:
-        self._fit_count += 1
-        return f"fit-{self._fit_count - 1}.npz"
 
     def given_weights(self, model: keras.Model) -> dict[str, Any]:
         """The arrays, by digest, that the function will make again if it reruns up to this fit.
