@@ -45,8 +45,8 @@ def cell(source):
 
 def test_objects_are_found_under_readable_names():
     names = cell("")
-    found = reach(names["model"], {"params['base']": [names["Thing"]()]})
-    assert {name for name, value in found.objects if isinstance(value, names["Thing"])} == {
+    found = reach(names["model"], {"params['base']": [names["Thing"]()]}).objects
+    assert {name for name, value in found if isinstance(value, names["Thing"])} == {
         *("a", "BASES['small'][0]", "CONFIG.base", "d", "builder.part", "default", "g", "inner"),
         "params['base'][0]",
     }

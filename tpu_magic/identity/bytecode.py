@@ -6,14 +6,14 @@ Bytecode is what really runs. Source text may be missing, or newer than the func
 import dis
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import count
 from types import CodeType
 from typing import Any, NamedTuple
 
 # Whether the compiler emits these depends on where lines break.
 _PADDING = {"NOP", "EXTENDED_ARG", "NOT_TAKEN"}
 _JUMPS = {dis.opname[code] for code in dis.hasjrel}
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
 
 class Use(NamedTuple):
@@ -22,6 +22,7 @@ class Use(NamedTuple):
     name: str
     is_load: bool  # Otherwise the name is assigned or deleted.
     path: tuple[str, ...]  # The attributes taken from it, as in `config.data.rate`.
+    sets_attribute: bool  # As `config.data.rate = 1` does.
 
 
 def operations(code: CodeType) -> list[tuple[str, Any]]:
@@ -41,43 +42,50 @@ def operations(code: CodeType) -> list[tuple[str, Any]]:
 
 def imports(code: CodeType) -> Iterator[tuple[str, str | None]]:
     """The module and the member of each import: ("a.b", None), or (".a", "b") after a `from`."""
-    for steps in map(_steps, nested(code)):
-        for index, (_, operation, module) in enumerate(steps):
-            if operation == "IMPORT_NAME":
-                level, members = steps[index - 2][2], steps[index - 1][2]
-                for member in members or [None]:
-                    yield "." * level + module, member
+    steps = _all_steps(code)
+    for index, (_, operation, module) in enumerate(steps):
+        if operation == "IMPORT_NAME":
+            level, members = steps[index - 2][2], steps[index - 1][2]
+            for member in members or [None]:
+                yield "." * level + module, member
 
 
 def uses(code: CodeType) -> Iterator[Use]:
     """The uses of global and enclosing variables, in the code's order and inner functions last."""
-    for steps in map(_steps, nested(code)):
-        for index, (_, operation, name) in enumerate(steps):
-            is_enclosed = operation.endswith("DEREF") and name in code.co_freevars
-            if is_enclosed or "GLOBAL" in operation or operation == "LOAD_NAME":
-                following = islice(steps, index + 1, None)
-                taken = takewhile(lambda step: step[1] in _ATTRIBUTE_LOADS, following)
-                yield Use(name, operation.startswith("LOAD"), tuple(step[2] for step in taken))
+    steps = _all_steps(code)
+    for index, (_, operation, name) in enumerate(steps):
+        is_enclosed = operation.endswith("DEREF") and name in code.co_freevars
+        if is_enclosed or "GLOBAL" in operation or operation == "LOAD_NAME":
+            end = next(at for at in count(index + 1) if steps[at][1] not in _ATTRIBUTE_LOADS)
+            path = tuple(attribute for _, _, attribute in steps[index + 1 : end])
+            yield Use(name, operation.startswith("LOAD"), path, steps[end][1] == "STORE_ATTR")
 
 
 def texts(code: CodeType) -> list[str]:
     """The strings that the code uses, which a docstring is not."""
-    steps = (step for block in nested(code) for step in _steps(block))
-    constants = [argument for _, operation, argument in steps if operation.endswith("_CONST")]
+    constants = [value for _, operation, value in _all_steps(code) if operation.endswith("_CONST")]
     items = (item for each in constants for item in (each if type(each) is tuple else [each]))
     return [item for item in items if isinstance(item, str)]
 
 
 def names(code: CodeType) -> set[str]:
     """Every name that could be an attribute."""
-    return {name for block in nested(code) for name in block.co_names}
+    return {name for block in _nested(code) for name in block.co_names}
 
 
-def nested(code: CodeType) -> Iterator[CodeType]:
+def attributes_read(code: CodeType) -> set[str]:
+    return {name for _, operation, name in _all_steps(code) if operation in _ATTRIBUTE_LOADS}
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from nested(constant)
+            yield from _nested(constant)
+
+
+def _all_steps(code: CodeType) -> list[tuple[int, str, Any]]:
+    return [step for block in _nested(code) for step in _steps(block)]
 
 
 def _steps(code: CodeType) -> list[tuple[int, str, Any]]:

@@ -40,9 +40,9 @@ from tpu_magic.identity.reach import (
 Description = list[Any]  # Plain values and digests, whose hash is a value's digest.
 ArrayCache = dict[int, tuple[Any, Description]]  # By id, with the array to keep that id its own.
 
-_KNOWN_BY_REPR = (
+KNOWN_BY_REPR = (
     *(*PLAIN, Enum, range, slice, PurePath, numbers.Number, np.dtype, bytearray, re.Pattern),
-    *(datetime.timedelta, datetime.date),
+    *(datetime.timedelta, datetime.date, datetime.time),
 )
 _DEEPEST = 60
 _MOST_BYTES_READ = 1 << 28
@@ -105,7 +105,7 @@ class Digester:
     def _container(self, value: Any) -> Description | None:
         if isinstance(value, PurePath):
             return [repr(type(value)(self._portable(str(value))))]
-        if isinstance(value, _KNOWN_BY_REPR):
+        if isinstance(value, KNOWN_BY_REPR):
             return [repr(value)]
         if isinstance(value, SEQUENCES):
             self.lists.append(items := list(value))

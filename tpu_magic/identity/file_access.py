@@ -5,24 +5,23 @@ Reading contents has a bound for each type of file, so that a folder of images l
 table of their labels.
 """
 
-import functools
 import inspect
 import os
 import re
 import sys
 import traceback
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
-from functools import cache
+from functools import cache, partial, wraps
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from tpu_magic.common.patching import patched
+from tpu_magic.common.patching import wrapped
 from tpu_magic.data.kinds import is_tf_dataset
 from tpu_magic.identity.digester import hash_of
 from tpu_magic.identity.objects import pipeline_of
@@ -32,7 +31,9 @@ from tpu_magic.identity.reach import is_users_file
 from tpu_magic.storage import FilesUsed, StoredRun
 from tpu_magic.storage.run_folder import JOURNAL
 
-_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+Hear = Callable[[str, tuple[Any, ...]], None]  # Takes an audit event and its arguments.
+
+WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 # Code counts by its bytecode, and tracebacks read its text.
 _CODE = (".py", ".pyc")
 MOST_FILES = 2000  # Of one type, whose contents are read.
@@ -71,8 +72,18 @@ class AccessLog:
         self._seen: set[tuple[Access, str]] = set()
         self._new: deque[tuple[Access, str]] = deque()  # Any thread may add to it.
 
+    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            access, given = Access.WRITE if arguments[2] & WRITING else Access.READ, arguments[0]
+        else:
+            access, place = _EVENTS[event]
+            given = "." if arguments[place] is None else arguments[place]
+        if isinstance(given, str | bytes | os.PathLike):  # And not a file that is open already.
+            with suppress(OSError):  # The working directory is gone, which the caller will find.
+                self.add(access, os.path.abspath(os.fsdecode(given)))
+
     def add(self, access: Access, path: str) -> None:
-        if (access, path) not in self._seen and not _is_importing():
+        if (access, path) not in self._seen and not path.endswith(_CODE) and not is_importing():
             self._seen.add((access, path))
             self._new.append((access, path))
 
@@ -81,81 +92,90 @@ class AccessLog:
         return Accesses(self._new.popleft() for _ in range(len(self._new)))
 
 
-_add_audit_hook = functools.cache(sys.addaudithook)  # Once.
+_add_audit_hook = cache(sys.addaudithook)  # Once.
+_listeners: list[tuple[Container[str], Hear]] = []
 _logs: list[AccessLog] = []
-_worker_logs: list[AccessLog] = []
+
+
+@contextmanager
+def auditing(events: Container[str], hear: Hear) -> Iterator[None]:
+    """For a block, `hear` gets each of those audit events before it happens."""
+    import h5py
+
+    _add_audit_hook(_audit)
+    _listeners.append((events, hear))
+    try:
+        with wrapped(h5py.File, "__init__", partial(preceded_by, _audit_hdf5)):
+            yield
+    finally:
+        _listeners.remove((events, hear))
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    """A hook cannot be removed, and is called very often: it must cost next to nothing."""
+    for events, hear in _listeners:
+        if event in events:
+            hear(event, arguments)
+
+
+def _audit_hdf5(file: object, name: object, mode: str = "r", *args: Any, **kwargs: Any) -> None:
+    """HDF5 opens its files natively, and so raises no event itself."""
+    _audit("open", (name, mode, {"r": os.O_RDONLY, "r+": os.O_RDWR}.get(mode, os.O_CREAT)))
+
+
+def preceded_by(first: Callable[..., None], function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `function` whose arguments go to `first` before each call."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
 
 
 @contextmanager
 def listening(*, to_workers: bool = False) -> Iterator[AccessLog]:
     """`to_workers` hears only what is passed on: this process then opens files only for Ray."""
-    import h5py
-
-    _add_audit_hook(_audit)
-    open_hdf5 = h5py.File.__init__
-
-    def hdf5_file(file: Any, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
-        _hear(Access.READ if mode in ("r", "r+") else Access.WRITE, name)  # It opens natively.
-        open_hdf5(file, name, mode, *args, **kwargs)
-
-    logs = _worker_logs if to_workers else _logs
-    logs.append(log := AccessLog())
+    _logs.append(log := AccessLog())
     try:
-        with patched(h5py.File, "__init__", hdf5_file):
+        with auditing(() if to_workers else {"open", *_EVENTS}, log.hear):
             yield log
     finally:
-        logs.remove(log)
+        _logs.remove(log)
 
 
 def hear_stream(stream: object) -> None:
     """Count the files that a tf.data set names as read. No audit hook hears TensorFlow."""
     if _logs and is_tf_dataset(stream):
-        _hear_named(pipeline_of(stream))
+        for value in sys.modules["tensorflow"].nest.flatten(pipeline_of(stream)):
+            if getattr(value, "dtype", None) == np.object_:  # As `tf.string` is too.
+                pass_on((Access.READ, path) for path in files_among(np.ravel(value).tolist()))
 
 
-def _hear_named(value: Any) -> None:
-    if isinstance(value, list):
-        for item in value:
-            _hear_named(item)
-    elif hasattr(value, "numpy") and value.dtype.name == "string":
-        _hear_named(np.array(value.numpy(), object))
-    elif isinstance(value, np.ndarray) and value.dtype.hasobject:
-        for path in files_among(value.ravel().tolist()):
-            _hear(Access.READ, path)
-
-
-def pass_on(accesses: Accesses) -> None:
+def pass_on(accesses: Iterable[tuple[Access, str]]) -> None:
     for access, path in accesses:
-        _worker_logs[-1].add(access, path)
+        for log in _logs:
+            log.add(access, path)
 
 
-def _hear(access: Access, given: object) -> None:
-    if isinstance(given, str | bytes | os.PathLike):  # And not a file that is open already.
-        with suppress(OSError):  # The working directory is gone, which the caller will find.
-            if not (path := os.path.abspath(os.fsdecode(given))).endswith(_CODE):
-                for log in _logs:
-                    log.add(access, path)
+def is_importing(or_inside: str = "") -> bool:
+    """Imports list the working directory, and libraries read and write their settings as they load.
 
-
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    """A hook cannot be removed, and is called very often: it must cost next to nothing."""
-    if not _logs:
-        return
-    if event == "open":
-        _hear(Access.WRITE if arguments[2] & _WRITING else Access.READ, arguments[0])
-    elif event in _EVENTS:
-        access, place = _EVENTS[event]
-        _hear(access, "." if arguments[place] is None else arguments[place])
-
-
-def _is_importing() -> bool:
-    """Imports list the working directory, and libraries read their settings as they load."""
+    `or_inside` names a function whose calls count as imports do.
+    """
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_globals.get("__package__") == "tpu_magic.evaluation":
             break  # The whole scan may be part of a module that is being imported.
-        if "importlib" in frame.f_code.co_filename:
+        if "importlib" in frame.f_code.co_filename or frame.f_code.co_name == or_inside:
             return True
     return False
+
+
+def is_system_folder(folder: str) -> bool:
+    """Whether it belongs to the system or to an installed library."""
+    is_system = _is_within(folder, (*_SYSTEM, sys.prefix + "/share")) or "/ray/session_" in folder
+    return is_system or not is_users_file(folder)
 
 
 class RunFiles:
@@ -277,10 +297,7 @@ class RunFiles:
 
     def _holds_inputs(self, folder: str) -> bool:
         """False for the run's own folder, and for those of libraries, the system and caches."""
-        is_system = (
-            _is_within(folder, (*_SYSTEM, sys.prefix + "/share")) or "/ray/session_" in folder
-        )
-        if "\0" in folder or is_system or not is_users_file(folder):
+        if "\0" in folder or is_system_folder(folder):
             return False
         if self._is_cached(folder) and not _DOWNLOADED_DATA.search(folder + "/"):
             return False

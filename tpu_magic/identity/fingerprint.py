@@ -126,7 +126,7 @@ class Walk:
             variables += _named_in(vars(notebook), texts)
         if names & _IMPORTS:
             modules = filter(None, map(users_module, texts))
-            variables += [Variable(module.__name__, module, id(module)) for module in modules]
+            variables += [Variable(module.__name__, module) for module in modules]
         self.unseen += [part] if names & (_LOOK_UPS | _IMPORTS) else []
         read = (found for variable in variables for found in self._of_variable(variable))
         yield from {(name, id(value)): (name, value) for name, value in read}.values()
@@ -160,7 +160,7 @@ def _named_in(scope: dict[str, Any], texts: list[str]) -> list[Variable]:
     starts = tuple(word for word in words if word.endswith("_") and word.strip("_"))
     ends = tuple(word for word in words if word.startswith("_") and word.strip("_"))
     return [
-        Variable(name, scope[name], id(scope))
+        Variable(name, scope[name])
         for name in sorted(scope)
         if name[:1] != "_" and (name in words or name.startswith(starts) or name.endswith(ends))
     ]

@@ -20,12 +20,14 @@ from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_tf_dataset
 from tpu_magic.identity.reach import (
     PLAIN,
+    PROCESS_GENERATORS,
     enclosed_by,
     has_users_state,
     is_keras,
     is_users,
     state_of,
 )
+from tpu_magic.storage.values import defaults_of
 from tpu_magic.upstream import grain_steps, tf_pipelines
 
 _UNUSED_BY_CALLBACKS = (
@@ -34,7 +36,7 @@ _UNUSED_BY_CALLBACKS = (
     *("verbose", "model", "params"),
 )
 _SET_BY_KERAS = ("name", "built", "compiled", "optimizer", "loss", "history", "stop_training")
-_KNOWN_BY_REPR = ("DType", "TensorShape", "TensorSpec", "itemgetter", "attrgetter", "time")
+_KNOWN_BY_REPR = ("DType", "TensorShape", "TensorSpec", "itemgetter", "attrgetter")
 # Packages whose objects hold nothing that a score depends on. `os.environ` counts by its entries.
 _HARMLESS = (
     *("logging", "threading", "_thread", "_abc", "typing", "types", "dataclasses", "contextvars"),
@@ -42,8 +44,6 @@ _HARMLESS = (
     *("os", "jaxlib", "mlflow", "wandb", "tensorboard"),
 )
 _GENERATORS = (random.Random, np.random.RandomState)
-# Each evaluation seeds these anew.
-_PROCESS_GENERATORS = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
 _GRAPH = ("layers", "input_layers", "output_layers", "build_input_shape")
 _SERIALISATION = ("name", "module", "registered_name", "shared_object_id", "build_config")
 
@@ -119,7 +119,7 @@ def _library_state(value: Any) -> tuple[Any, bool]:
     kind, state = type(value), getattr(value, "__dict__", {})
     has_devices = hasattr(kind, "num_replicas_in_sync") or hasattr(kind, "device_mesh")
     is_harmless = kind.__module__.partition(".")[0] in _HARMLESS or hasattr(kind, "__get__")
-    if is_harmless or has_devices or any(value is own for own in _PROCESS_GENERATORS):
+    if is_harmless or has_devices or id(value) in PROCESS_GENERATORS:
         return {}, True
     if is_symbolic(value):
         return tuple(value.shape), is_keras(value, "Variable")
@@ -163,11 +163,7 @@ def _made_from(instance: Any) -> dict[str, Any]:
 
 def _arguments_of(instance: Any) -> dict[str, Any]:
     """Defaults are left out, so that an argument which an upgrade adds changes nothing."""
-    defaults: dict[str, Any] = {}
-    for kind in type(instance).__mro__[:-1]:
-        if not is_users(kind) and inspect.isfunction(constructor := vars(kind).get("__init__")):
-            for name, parameter in inspect.signature(constructor).parameters.items():
-                defaults.setdefault(name, parameter.default)
+    defaults = defaults_of(kind for kind in type(instance).__mro__ if not is_users(kind))
     attributes = getattr(instance, "__dict__", {})
     config = _config_of(instance)
     if config is None:

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import inspect
+import random
 import sys
 import sysconfig
 from abc import ABC
@@ -10,7 +11,6 @@ from argparse import Namespace
 from collections import ChainMap, UserDict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from types import (
@@ -24,11 +24,15 @@ from types import (
 )
 from typing import Any, Generic, NamedTuple
 
+import numpy as np
+
 from tpu_magic.identity import bytecode
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes)
 SEQUENCES = (list, tuple, deque)
 DICTS = (dict, MappingProxyType, ChainMap, UserDict)
+# The ids of the generators that each evaluation seeds anew, as behind `from random import shuffle`.
+PROCESS_GENERATORS = {id(random.random.__self__), id(np.random.rand.__self__)}  # type: ignore[attr-defined]
 _LIBRARY_FOLDERS = (
     Path(sysconfig.get_path("stdlib")).resolve(),
     Path(__file__).resolve().parents[1],
@@ -109,7 +113,6 @@ class Variable(NamedTuple):
 
     name: str
     value: Any  # None if the code assigns it, and it has no value yet.
-    scope: int  # Two modules or two closures may each have a variable of this name.
     path: tuple[str, ...] = ()  # The attributes that the code takes from it.
     is_load: bool = True
 
@@ -117,14 +120,12 @@ class Variable(NamedTuple):
 def variables_of(owner: FunctionType | GeneratorType) -> Iterator[Variable]:
     """Each use in order, and then what the code itself imports from the user's modules."""
     code, globals_ = code_and_globals(owner)
-    cells = dict(zip(code.co_freevars, getattr(owner, "__closure__", None) or (), strict=False))
     enclosed = enclosed_by(owner) if isinstance(owner, FunctionType) else {}
-    for name, is_load, path in bytecode.uses(code):
+    for name, is_load, path, _ in bytecode.uses(code):
         values = enclosed if name in enclosed else globals_
         # `%time` and `!ls` call `get_ipython`, whose shell holds the whole notebook.
         if (name in values or not is_load) and not name.startswith(("__", "get_ipython")):
-            scope = id(cells.get(name, globals_))
-            yield from _into_modules(Variable(name, values.get(name), scope, path, is_load))
+            yield from _into_modules(Variable(name, values.get(name), path, is_load))
     for source, member in bytecode.imports(code):
         if (module := users_module(source, globals_.get("__package__"))) is None:
             continue
@@ -133,7 +134,7 @@ def variables_of(owner: FunctionType | GeneratorType) -> Iterator[Variable]:
         elif member not in vars(module):
             users_module(f"{module.__name__}.{member}")
         path = (member,) if member else ()
-        yield from _into_modules(Variable(module.__name__, module, id(code), path))
+        yield from _into_modules(Variable(module.__name__, module, path))
 
 
 def _into_modules(variable: Variable) -> Iterator[Variable]:
@@ -166,7 +167,7 @@ def users_module(name: str, package: str | None = None) -> ModuleType | None:
 
 
 def member_of(module: ModuleType, name: str) -> Variable:
-    return Variable(f"{module.__name__}.{name}", vars(module)[name], id(module))
+    return Variable(f"{module.__name__}.{name}", vars(module)[name])
 
 
 def enclosed_by(function: FunctionType) -> dict[str, Any]:
@@ -177,37 +178,31 @@ def enclosed_by(function: FunctionType) -> dict[str, Any]:
     return variables
 
 
-@dataclass
-class Reach:
+class Reach(NamedTuple):
     """`objects` holds each object once, under its shortest name, such as "zoo.bases['small']".
 
     Numbers and text are left out. A library's object is listed and not looked into.
     """
 
-    objects: list[tuple[str, Any]] = field(default_factory=list)
-    variables: list[Variable] = field(default_factory=list)  # At each place of use.
+    objects: list[tuple[str, Any]]
 
 
 def reach(function: Any, extra: Mapping[str, Any] | None = None) -> Reach:
     """Follow `function`, and the named values in `extra`, through the user's code and objects."""
-    found = Reach()
-    seen: set[int] = set()
+    found: dict[int, tuple[str, Any]] = {}
     waiting = deque([(getattr(function, "__name__", "model"), function), *(extra or {}).items()])
     while waiting:
         name, value = waiting.popleft()
-        if type(value) in PLAIN or id(value) in seen:
-            continue
-        seen.add(id(value))
-        found.objects.append((name, value))
-        for variable in variables_of(value) if is_users_code(value) else ():
-            found.variables.append(variable)
-            waiting.append((variable.name, variable.value))
-        waiting.extend(_parts(name, value))
-    return found
+        if type(value) not in PLAIN and id(value) not in found:
+            found[id(value)] = name, value
+            waiting.extend(_parts(name, value))
+    return Reach(list(found.values()))
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """What `value` holds. Names are made only for objects, because a list may be very long."""
+    """What `value` holds or names. Only objects get names, because a list may be very long."""
+    if is_users_code(value):
+        yield from ((variable.name, variable.value) for variable in variables_of(value))
     if isinstance(value, (*SEQUENCES, set, frozenset)):
         yield from ((f"{name}[{i}]", v) for i, v in enumerate(value) if type(v) not in PLAIN)
     elif isinstance(value, DICTS):

@@ -8,7 +8,8 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
@@ -137,21 +138,32 @@ def _text(value: Any, depth: int) -> str:
     if depth < 0:
         return "..."
     kind, inner = type(value), partial(_text, depth=depth - 1)
+    if isinstance(value, float) and abs(value) < 1e38 and float(np.float32(value)) == value:
+        return repr(float(str(np.float32(value))))  # Keras gives 0.001 back as 0.0010000000475.
     if isinstance(value, partial):
         named = (f"{name}={inner(item)}" for name, item in value.keywords.items())
         return f"partial({_joined(chain(map(inner, (value.func, *value.args)), named))})"
     if kind in (list, tuple):
         items = _joined(map(inner, value))
         return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
+    if kind is dict and {"class_name", "config"} <= value.keys():  # An object, as Keras nests it.
+        name, config = value["class_name"], value["config"]
+        kind = getattr(sys.modules.get(value.get("module", "")), name, object)
+        return _call(name, kind, config, inner) if isinstance(config, dict) else str(config)
     if kind is dict:
         return "{" + _joined(f"{inner(key)}: {inner(item)}" for key, item in value.items()) + "}"
     if hasattr(kind, "layers") and hasattr(kind, "fit"):  # A model's settings fill pages.
         return f"{kind.__name__}(name={value.name!r})"
-    settings = _config_of(value)
-    if settings is None and kind.__repr__ is not object.__repr__:
+    # Keras's `repr`s give the base class, or a name with a counter, and not the settings.
+    with suppress(AttributeError, NotImplementedError, TypeError):
+        return _call(kind.__name__, kind, kind.get_config(value), inner)
+    if kind.__repr__ is not object.__repr__:
         return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
-    settings = _attributes_of(value) if settings is None else settings
-    return f"{kind.__name__}({_joined(_arguments(kind, settings, depth))})"
+    # Where it keeps each argument under its own name, the others are only its working state.
+    settings, arguments = getattr(value, "__dict__", {}), defaults_of(kind.__mro__)
+    if arguments and arguments.keys() <= settings.keys():
+        settings = {name: settings[name] for name in arguments}
+    return _call(kind.__name__, kind, settings, inner)
 
 
 def _joined(texts: Iterable[str]) -> str:
@@ -164,69 +176,31 @@ def _joined(texts: Iterable[str]) -> str:
     return joined
 
 
-def _config_of(value: Any) -> Mapping[Any, Any] | None:
-    """Keras's `repr`s give the base class, or a name with a counter, and not the settings."""
-    try:
-        config = type(value).get_config(value)
-    except (AttributeError, NotImplementedError, TypeError):
-        return None
-    return _chosen(config, type(value).__name__)
+def _call(title: str, kind: type, settings: Mapping[str, Any], text_of: Callable[..., str]) -> str:
+    """Without defaults, and what Keras fills in: float32, and a name such as `dense_3`."""
+    defaults = defaults_of(kind.__mro__)
+
+    def is_chosen(name: str, item: Any) -> bool:
+        text, default = text_of(item), defaults.get(name)
+        # People give the first number by position, and look for it: the rate, the penalty.
+        if type(item) in (int, float) and name == next(iter(defaults), None):
+            return True
+        if text == _text(default, 1) or (name == "dtype" and "'float32'" in text):
+            return False
+        # "glorot_uniform" comes back as `GlorotUniform()`.
+        filled_in = str(title if name == "name" else default).replace("_", "")
+        return re.sub(r"(_\d+)?'|\(\)|_", "", text).lower() != filled_in.lower()
+
+    public = (pair for pair in settings.items() if not pair[0].startswith("_"))
+    chosen = (f"{name}={text_of(item)}" for name, item in public if is_chosen(name, item))
+    return f"{title}({_joined(chosen)})"
 
 
-def _attributes_of(value: Any) -> Mapping[Any, Any]:
-    """Where it keeps each argument under its own name, the others are only its working state."""
-    attributes, arguments = getattr(value, "__dict__", {}), _defaults_of(type(value))
-    if arguments and arguments.keys() <= attributes.keys():
-        return {name: attributes[name] for name in arguments}
-    return attributes
-
-
-def _chosen(config: Mapping[Any, Any], class_name: str) -> Mapping[Any, Any]:
-    """Without what Keras fills in by itself: float32, and a name such as `dense_3`."""
-    chosen = dict(config)
-    if isinstance(policy := chosen.get("dtype"), dict):
-        chosen["dtype"] = policy.get("config", {}).get("name")
-    if chosen.get("dtype") == "float32":
-        del chosen["dtype"]
-    if re.sub(r"_\d+$|_", "", str(chosen.get("name"))).lower() == class_name.lower():
-        chosen.pop("name", None)
-    return chosen
-
-
-def _arguments(kind: Any, settings: Mapping[Any, Any], depth: int) -> Iterator[str]:
-    defaults = _defaults_of(kind)
-    for name, item in settings.items():
-        if not str(name).startswith("_"):
-            text = _setting(item, depth - 1)
-            # People give the first number by position, and look for it: the rate, the penalty.
-            is_main = type(item) in (int, float) and name == next(iter(defaults), None)
-            if is_main or not _is_default(text, defaults.get(name)):
-                yield f"{name}={text}"
-
-
-def _setting(item: Any, depth: int) -> str:
-    if isinstance(item, float) and abs(item) < 1e38 and float(np.float32(item)) == item:
-        return repr(float(str(np.float32(item))))  # Keras gives 0.001 back as 0.0010000000475.
-    if not (isinstance(item, dict) and {"class_name", "config"} <= item.keys()):
-        return _text(item, depth)
-    name, config = item["class_name"], item["config"]  # As Keras nests one object in another.
-    if not isinstance(config, dict):
-        return str(config)  # A function's name.
-    kind = getattr(sys.modules.get(item.get("module", "")), name, None)
-    return f"{name}({_joined(_arguments(kind, _chosen(config, name), depth))})"
-
-
-def _is_default(text: str, default: Any) -> bool:
-    if isinstance(default, str) and text.lower() == f"{default.replace('_', '')}()":
-        return True  # "glorot_uniform" comes back as `GlorotUniform()`.
-    return default is not inspect.Parameter.empty and text == _setting(default, 1)
-
-
-def _defaults_of(kind: Any) -> dict[str, Any]:
-    """The defaults of the constructor's arguments in their order, with those of its bases."""
+def defaults_of(kinds: Iterable[type]) -> dict[str, Any]:
+    """The defaults of their constructors' arguments, in order. An earlier class's come first."""
     defaults: dict[str, Any] = {}
-    for base in getattr(kind, "__mro__", ()):
-        if inspect.isfunction(constructor := vars(base).get("__init__")):
+    for kind in kinds:
+        if inspect.isfunction(constructor := vars(kind).get("__init__")):
             for argument in list(inspect.signature(constructor).parameters.values())[1:]:
                 defaults.setdefault(argument.name, argument.default)
     return defaults

@@ -123,6 +123,16 @@ def test_figures_are_drawn_in_the_order_of_their_trials(monkeypatch):
     assert drawn == [4, 3, 2]
 
 
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="It needs that folder.")
+def test_a_file_in_shared_memory_is_shared_and_a_device_is_not():
+    def writing_to(path):
+        return function_with(Habit(lambda params, data: Path(path).write_text("1")))
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        assert "rate.txt" in run(writing_to(f"{folder}/rate.txt"), POINTS).note
+    assert run(writing_to(os.devnull), POINTS).note == ""
+
+
 def test_a_width_is_the_user_s_word_that_nothing_is_shared():
     ran = run(function_with(habits.counter()), POINTS, together=3)
     assert (ran.together, ran.note) == (3, "")

@@ -4,29 +4,20 @@ One compares snapshots of what evaluations can reach in memory, and can undo a c
 hears what an evaluation is about to do outside the process, before that happens.
 """
 
-import datetime
-import dis
-import enum
 import functools
 import inspect
 import logging
 import math
-import numbers
 import os
-import random
-import re
 import sys
 import tempfile
-import traceback
 import types
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from pathlib import Path, PurePath
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import h5py
 import jax
 import keras
 import numpy as np
@@ -42,28 +33,37 @@ from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots
 from tpu_magic.evaluation.runner import Evaluation, Setup
 from tpu_magic.evaluation.together.tasks import Task, TaskQueue
 from tpu_magic.identity import bytecode
-from tpu_magic.identity.reach import has_users_state, is_users, reach, variables_of
+from tpu_magic.identity.digester import KNOWN_BY_REPR
+from tpu_magic.identity.file_access import (
+    WRITING,
+    auditing,
+    is_importing,
+    is_system_folder,
+    preceded_by,
+)
+from tpu_magic.identity.reach import (
+    PROCESS_GENERATORS,
+    has_users_state,
+    is_users,
+    reach,
+    variables_of,
+)
 from tpu_magic.storage.disk import remove
 
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _TIMERS = ("time", "perf_counter", "monotonic", "process_time", "thread_time")
 _CLOCKS = {*_TIMERS, *(f"{name}_ns" for name in _TIMERS), "default_timer", "now", "utcnow", "today"}
 _READS_A_CLOCK = "they read a clock, `{}`, which would run on while others train"
 # Up to the first, comparing everything takes about a millisecond.
 _SMALL_TOTAL_BYTES, _SMALL_VALUE_BYTES = 8 << 20, 256 << 10
 _STATELESS = (
-    *(numbers.Number, np.generic, str, bytes, range, slice, tuple, frozenset, enum.Enum),
-    *(type(None), type(...), PurePath, re.Pattern, np.dtype, np.ufunc, jax.Array, pd.Index),
-    *(datetime.date, datetime.time, datetime.timedelta, types.MappingProxyType, types.GenericAlias),
+    *(*KNOWN_BY_REPR, np.generic, np.ufunc, jax.Array, pd.Index, tuple, frozenset),
+    *(types.EllipsisType, types.MappingProxyType, types.GenericAlias),
     *(type, types.ModuleType, property, functools.partial, functools.cached_property),
     np.ndarray,  # One that was not copied is read-only.
     logging.Logger,  # Its records are put in order.
 )
 _WITH_VARIABLES = (keras.Variable, keras.Layer, keras.Optimizer, keras.Metric)
-# Each evaluation has these to itself, also through `from random import shuffle`.
-_PROCESS_GENERATORS = (random.random.__self__, np.random.random.__self__)  # type: ignore[attr-defined]
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # Audit events, by what they do to the paths among their arguments.
 _REMOVALS = {"os.remove", "os.rmdir", "shutil.rmtree"}
 _WRITES = {"os.mkdir", "os.rename", "os.link", "os.symlink", "os.truncate", "sqlite3.connect"}
@@ -81,8 +81,6 @@ _OTHERS = {
 }
 _OF_PYPLOT = ("figure", "gcf", "new_figure_manager")
 _EVENTS = frozenset({"open", *_REMOVALS, *_WRITES, *_READS, *_TEMPORARIES, *_OTHERS})
-_add_audit_hook = functools.cache(sys.addaudithook)  # Once.
-_listening: list["EffectGuard"] = []
 
 
 class ValueGuard:
@@ -104,11 +102,11 @@ class ValueGuard:
             **dict(zip(ARGUMENT_NAMES, data, strict=True)),
             **{f"params[{name!r}]": value for name, value in evaluation.params.items()},
         }
-        waiting = deque(self._reach(named))
-        while waiting:
-            name, value = waiting.popleft()
-            if id(value) in self._seen or value in self._shared:  # Each has its own view of these.
-                continue
+        unseen = {name: value for name, value in named.items() if id(value) not in self._seen}
+        waiting = reach(None, unseen).objects
+        for name, value in waiting:  # It grows.
+            if id(value) in self._seen or value in self._shared or id(value) in PROCESS_GENERATORS:
+                continue  # Each evaluation has its own view of the last two.
             self._seen[id(value)] = value
             if inspect.isroutine(value) and getattr(value, "__name__", "") in _CLOCKS:
                 return _READS_A_CLOCK.format(name)
@@ -117,7 +115,7 @@ class ValueGuard:
             if (hidden := self._snapshot(name, value)) is None:
                 kind = type(value).__name__
                 return f"they share `{name}`, and a change to a {kind} cannot be undone"
-            waiting += [(name, part) for _, part in self._reach({name: hidden})] if hidden else []
+            waiting += [(name, part) for _, part in reach(hidden).objects] if hidden else []
         if not all(one.is_whole for one in self.snapshots):
             return "their data is too large to be watched for changes"
         return None
@@ -130,10 +128,6 @@ class ValueGuard:
                 return f"they change the global `{one.differing()[0]}`"
             return f"they change `{one.name}`"
         return None
-
-    def _reach(self, named: dict[str, Any]) -> list[tuple[str, Any]]:
-        unseen = {name: one for name, one in named.items() if id(one) not in self._seen}
-        return reach(None, unseen).objects
 
     def _snapshot(self, name: str, value: Any) -> tuple[Any, ...] | None:
         """Copy the state of `value` itself, and return what it holds that `reach` leaves out.
@@ -166,28 +160,19 @@ def hazard_in(function: types.FunctionType) -> str | None:
     The rules go by names. A false alarm costs only speed.
     """
     code = function.__code__
+    if clocks := _CLOCKS & bytecode.attributes_read(code):
+        return _READS_A_CLOCK.format(min(clocks))
     values = {variable.name: variable.value for variable in variables_of(function)}
-    steps = [step for block in bytecode.nested(code) for step in dis.get_instructions(block)]
-    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
-    for place, step in enumerate(steps):
-        (action, _, scope), name = step.opname.partition("_"), step.argval
-        if step.opname in (*_ATTRIBUTE_LOADS, "IMPORT_FROM") and name in _CLOCKS:
-            return _READS_A_CLOCK.format(name)
-        if scope == "GLOBAL" or (scope == "DEREF" and name in code.co_freevars):
-            if name in ("eval", "exec", "globals"):
-                return f"they call `{name}`, which can reach any global"
-            if action != "LOAD" or _changes(values.get(name), steps[place + 1 :]):
-                return f"they change `{name}`"
+    for name, is_load, path, sets_attribute in bytecode.uses(code):
+        if name in ("eval", "exec", "globals"):
+            return f"they call `{name}`, which can reach any global"
+        # A snapshot would show this too, but only after all the training.
+        appends = isinstance(values.get(name), list) and path == ("append",)
+        # Each evaluation has its own settings of a global layer, such as `trainable`.
+        sets = sets_attribute and not isinstance(values.get(name), keras.Layer)
+        if appends or sets or not is_load:
+            return f"they change `{name}`"
     return None
-
-
-def _changes(value: object, steps: list[dis.Instruction]) -> bool:
-    """Whether the steps after loading `value` append to it, or set an attribute in it."""
-    if isinstance(value, list):  # A snapshot would show that too, but only after all the training.
-        return steps[0].argval == "append"
-    action = next(step.opname for step in steps if step.opname not in _ATTRIBUTE_LOADS)
-    # Each evaluation has its own settings of a global layer, such as `trainable`.
-    return action == "STORE_ATTR" and not isinstance(value, keras.Layer)
 
 
 def _defined_in(owner: type | types.ModuleType) -> dict[str, Any]:
@@ -203,8 +188,6 @@ def _not_set_by_keras(callback: keras.callbacks.Callback) -> dict[str, Any]:
 
 def _is_stateless(value: Any) -> bool:
     if isinstance(value, _STATELESS) or only_describes(value):
-        return True
-    if any(value is own for own in _PROCESS_GENERATORS):
         return True
     if inspect.isroutine(value) or inspect.isdatadescriptor(value):
         return not hasattr(value, "cache_info")  # A cache hands everyone the same object.
@@ -224,27 +207,26 @@ class EffectGuard:
 
     def __init__(self, queue: TaskQueue) -> None:
         self._queue = queue
-        self._ignored = _library_folders()
+        caches = (os.path.expanduser("~/.cache/matplotlib"), jax.config.jax_compilation_cache_dir)
+        self._caches = [_real(folder) for folder in caches if folder]
+        tempfile.gettempdir()  # Its first call writes a file.
         # What an attempt may have made, and the next one must not find.
         self._made: WeakKeyDictionary[Task, list[Path]] = WeakKeyDictionary()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        _add_audit_hook(_audit)
         drawing = functools.partial(self._effect, "draw with pyplot")
         pyplot = sys.modules.get("matplotlib.pyplot")  # Keras imports it, if it can.
-        # These raise no audit event. The first two open their files natively.
+        # These raise no audit event. TensorBoard opens its files natively.
         calls: list[tuple[Any, str, Callable[..., None]]] = [
-            (h5py.File, "__init__", self._hdf5),
             (keras.callbacks.TensorBoard, "set_model", self._tensorboard),
             (tqdm.tqdm, "__new__", functools.partial(self._effect, "show a progress bar of tqdm")),
             *((pyplot, name, drawing) for name in _OF_PYPLOT if pyplot),
         ]
         with ExitStack() as stack:
-            _listening.append(self)
-            stack.callback(_listening.remove, self)
+            stack.enter_context(auditing(_EVENTS, self._hear))
             for owner, name, hear in calls:
-                stack.enter_context(_heard_by(hear, owner, name))
+                stack.enter_context(patched(owner, name, preceded_by(hear, getattr(owner, name))))
             yield
 
     def begin(self, task: Task) -> None:
@@ -257,11 +239,12 @@ class EffectGuard:
             with suppress(OSError):
                 remove(path)
 
-    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if (task := self._queue.current()) is None:
             return
         if event == "open":
-            self._file(arguments[0], writes=bool(arguments[2] & _WRITING), spares_folders=True)
+            writes = bool(arguments[2] & (WRITING | os.O_RDWR))
+            self._file(arguments[0], writes=writes, spares_folders=True)
         elif event in _READS:
             self._file(arguments[0], writes=False)
         elif event in _TEMPORARIES:
@@ -277,9 +260,6 @@ class EffectGuard:
         elif event != "os.putenv" or not (self._queue.is_alone(task) or _is_set(*arguments)):
             self._effect(_OTHERS[event])
 
-    def _hdf5(self, _: h5py.File, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
-        self._file(name, writes=mode != "r")
-
     def _tensorboard(self, callback: keras.callbacks.TensorBoard, model: keras.Model) -> None:
         self._file(os.path.join(callback.log_dir, "train"), writes=True)
 
@@ -289,11 +269,11 @@ class EffectGuard:
         if task is None or not isinstance(given, str | bytes | os.PathLike):
             return
         name = os.fsdecode(given)
-        if name.startswith(self._ignored) or name in (":memory:", "") or "\0" in name:
+        if name in (":memory:", "") or os.path.dirname(name) == "/dev":
             return
         path, folder = _real(name), _real(task.evaluation.folder)
-        own = [folder, *self._made[task]]
-        if any(map(path.is_relative_to, own)) or str(path).startswith(self._ignored):
+        own = [folder, *self._made[task], *self._caches]
+        if any(map(path.is_relative_to, own)) or is_system_folder(str(path.parent)):
             return
         if spares_folders and (os.path.isdir(path) or any(path in one.parents for one in own)):
             return
@@ -303,26 +283,10 @@ class EffectGuard:
             self._effect("read the folders of other trials")
 
     def _effect(self, what: str, /, *args: Any, **kwargs: Any) -> None:
-        if self._queue.current() and not _is_filling_a_cache():
+        # An import, or a download from Hugging Face, gives the same whoever comes first. An error
+        # would also leave it half done.
+        if self._queue.current() and not is_importing(or_inside="hf_hub_download"):
             self._queue.abandon_younger(f"they {what}")
-
-
-def _heard_by(hear: Callable[..., None], owner: Any, name: str) -> AbstractContextManager[None]:
-    """For a block, `hear` gets the arguments of each call of `owner.name` first."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        hear(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    return patched(owner, name, call)
-
-
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    """A hook cannot be removed, and is called very often: it must cost next to nothing."""
-    if _listening and event in _EVENTS:
-        _listening[-1].hear(event, arguments)
 
 
 def _is_set(name: bytes, value: bytes) -> bool:
@@ -331,24 +295,3 @@ def _is_set(name: bytes, value: bytes) -> bool:
 
 def _real(path: str | Path) -> Path:
     return Path(os.path.realpath(path))
-
-
-def _library_folders() -> tuple[str, ...]:
-    """Where libraries read and write for their own ends."""
-    tempfile.gettempdir()  # Its first call writes a file.
-    installed = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
-    folders = ["/proc", "/sys", "/dev", os.path.dirname(os.__file__), *installed]
-    folders += [os.path.expanduser("~/.cache/matplotlib"), jax.config.jax_compilation_cache_dir]
-    return tuple(os.path.realpath(folder) + os.sep for folder in folders if folder)
-
-
-def _is_filling_a_cache() -> bool:
-    """An import, or a download from Hugging Face, gives the same whoever comes first.
-
-    An error would also leave it half done.
-    """
-    codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    return any(
-        code.co_filename.startswith("<frozen importlib") or code.co_name == "hf_hub_download"
-        for code in codes
-    )
