@@ -1,15 +1,19 @@
-"""What a function finds when it arrives. Refusals to send one are tested through `scan`."""
+"""What arrives on a worker, and what comes back. Refusals are tested through `scan`."""
 
+import linecache
 import pickle
 import sys
+import threading
+import traceback
 from types import ModuleType
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from tpu_magic import TpuMagicError
 from tpu_magic.cluster import pickling
-from tpu_magic.cluster.pickling import pack_function
+from tpu_magic.cluster.pickling import pack, pack_function, unpack
 
 pytestmark = pytest.mark.once
 
@@ -41,3 +45,35 @@ def test_the_connection_travels_as_a_reference_to_the_workers_own(runtime, monke
     monkeypatch.setattr(pickling, "current_runtime", lambda: None)
     with pytest.raises(TpuMagicError, match="uses the notebook's `strategy`"):
         packed.load()
+
+
+def test_a_class_that_returns_still_sees_live_variables():
+    factor = 2
+
+    class Scale:
+        def apply(self):
+            return factor
+
+    assert unpack(pack({"Scale": Scale})) == {"Scale": Scale}
+    factor = 3
+    assert Scale().apply() == 3
+
+
+def test_what_cannot_leave_or_cannot_arrive_is_none():
+    class Picky(Exception):
+        def __init__(self, code, reason):
+            super().__init__(f"{code}: {reason}")
+
+    assert pack(ValueError(threading.Lock())) is None
+    assert unpack(None) is None
+    assert unpack(pack(Picky(1, "no"))) is None
+
+
+def test_a_traceback_on_a_worker_has_the_lines_of_the_notebooks_cell():
+    lines, names = ["def f():\n", "    return 1 / 0\n"], {"__name__": "__main__"}
+    exec(compile("".join(lines), "<cell>", "exec"), names)
+    with mock.patch.dict(linecache.cache, {"<cell>": (0, None, lines, "<cell>")}):
+        packed = pack_function(names["f"], "model")
+    with pytest.raises(ZeroDivisionError) as caught:
+        packed.load()[0]()
+    assert "return 1 / 0" in "".join(traceback.format_exception(caught.value))

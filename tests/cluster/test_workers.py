@@ -25,7 +25,7 @@ def _ray():
 
 
 def started(program, names="a"):
-    return closing(Workers(dict(zip(names, plan_places(len(names)), strict=True)), "jax", program))
+    return closing(Workers(dict(zip(names, plan_places(len(names)), strict=True)), program))
 
 
 def hear(workers, count):

@@ -8,6 +8,7 @@ module, and all that arrives goes into it.
 
 import functools
 import io
+import linecache
 import pickle
 import sys
 from collections.abc import Callable
@@ -43,9 +44,11 @@ class PackedFunction:
 
     content: bytes
     buffers: list[pickle.PickleBuffer]  # The data's arrays. Ray keeps one copy on each node.
+    sources: dict[str, list[str]]  # By file or cell, for tracebacks: a worker has no notebook.
 
     def load(self) -> tuple[Callable[..., Any], Any]:
         """In a worker: the function and the data, with the caller's settings of Keras applied."""
+        linecache.cache.update({name: (0, None, text, name) for name, text in self.sources.items()})
         load = pickle.Unpickler(io.BytesIO(self.content), buffers=self.buffers).load
         try:
             _, registered, settings = load()
@@ -101,7 +104,7 @@ def pack_function(
     pickler.dump((rehearsal.whole, function, values))
     is_data = True
     pickler.dump(data)
-    return PackedFunction(file.getvalue(), buffers)
+    return PackedFunction(file.getvalue(), buffers, pickler.sources)
 
 
 def refuse_unpicklable(value: object, subject: str, cure: str) -> None:
@@ -156,6 +159,7 @@ class _Pickler(cloudpickle.CloudPickler):
         self.imported: dict[ModuleType, None] = {}  # The user's modules that a worker imports.
         self.whole: list[ModuleType] = []  # Those of them that travel with all their variables.
         self.stateful: list[Any] = []  # Keras's layers, optimizers and variables.
+        self.sources: dict[str, list[str]] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if (runtime := current_runtime()) is not None:  # A worker has devices of its own.
@@ -175,6 +179,8 @@ class _Pickler(cloudpickle.CloudPickler):
     def _reduce_code(self, value: Any) -> Any:
         """The user's functions and classes travel by value, from a module as from a notebook."""
         if isinstance(value, FunctionType) and is_users(value):
+            filename = value.__code__.co_filename
+            self.sources[filename] = linecache.getlines(filename)
             for module in _modules_used_by(value):
                 self._send_whole(module)
         home = _home_of(value)

@@ -3,9 +3,7 @@
 A scan and `train` both place, start, watch and end their processes here.
 """
 
-import linecache
 import queue
-import re
 import threading
 import time
 import traceback
@@ -19,14 +17,13 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from tpu_magic.backends import installed
+from tpu_magic.backends import choose_backend, installed
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.words import counted
 
 # How long a cluster may take to start a process before we give up on it.
 START_SECONDS = 300
 _END_SECONDS = 30
-_FRAME_WITHOUT_SOURCE = re.compile(r'^  File "(.+)", line (\d+), in .+\n(?!    )', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -84,16 +81,6 @@ class WorkerTraceback(Exception):
     """Shown as the cause of a worker's exception, whose own frames do not travel."""
 
 
-def with_source(traceback: str) -> str:
-    """Fill in the lines of notebook cells, which only this process has."""
-
-    def complete(frame: re.Match[str]) -> str:
-        source = linecache.getline(frame[1], int(frame[2])).strip()
-        return f"{frame[0]}    {source}\n" if source else frame[0]
-
-    return _FRAME_WITHOUT_SOURCE.sub(complete, traceback)
-
-
 @dataclass(frozen=True)
 class Message:
     content: Any
@@ -110,7 +97,7 @@ class Failed:
 
     def error(self) -> TpuMagicError:
         error = TpuMagicError(self.message)
-        error.__cause__ = WorkerTraceback(f"\n{with_source(self.traceback)}")
+        error.__cause__ = WorkerTraceback(f"\n{self.traceback}")
         return error
 
 
@@ -143,9 +130,9 @@ class Workers:
     """
 
     def __init__(
-        self, places: Mapping[str, WorkerPlace], backend: str, program: Callable[[Channel], None]
+        self, places: Mapping[str, WorkerPlace], program: Callable[[Channel], None]
     ) -> None:
-        self.places, self._backend = places, backend
+        self.places = places
         # In the object store, so that it goes to each node once, for later workers too.
         self._fetch_program = partial(ray.get, ray.put(program))
         self._actors: dict[str, Any] = {}
@@ -156,7 +143,7 @@ class Workers:
     def start(self, name: str) -> None:
         # The class's name is what `ps` and Ray's dashboard show.
         kind: Any = ray.remote(type(name, (_Actor,), {}))
-        placed = kind.options(**self.places[name].actor_options(self._backend))
+        placed = kind.options(**self.places[name].actor_options(choose_backend()))
         self._actors[name] = placed.remote(installed.version("keras"), self._fetch_program)
         self.resume(name)
 

@@ -9,12 +9,11 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, partialmethod
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
-from tpu_magic.backends import choose_backend
 from tpu_magic.cluster.output import CapturedOutput, OutputItem, OutputSettings, capturing_output
 from tpu_magic.cluster.pickling import (
     PackedFunction,
@@ -33,7 +32,6 @@ from tpu_magic.cluster.workers import (
     Workers,
     WorkerTraceback,
     plan_places,
-    with_source,
 )
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
@@ -57,6 +55,10 @@ from tpu_magic.storage.run_folder import HEADER
 
 # A trial that takes its worker down this often is the cause, not a victim.
 ATTEMPTS = 3
+_KILLS_WORKERS = (
+    f"The trial's worker died {ATTEMPTS} times. The usual cause is too little memory: "
+    "try a smaller model or batch, or fewer `workers`."
+)
 _NAME_IT = "Put a name in `params`, and make the object from it inside the model function."
 _PLAIN = (type(None), int, float, str)
 
@@ -108,7 +110,7 @@ def start_workers(
     program = partial(_serve, packed, OutputSettings.current())
     with ray_session(cluster, workers or 1):
         places = {f"Worker {index}": place for index, place in enumerate(plan_places(workers))}
-        with closing(Workers(places, choose_backend(), program)) as processes:
+        with closing(Workers(places, program)) as processes:
             runner = _ParallelRunner(processes, listener, objects)
             for notice in runner.wait_for_a_worker():  # Its type is the kind of notice.
                 say_again(notice if cluster is None else type(notice)(f"On the cluster: {notice}"))
@@ -130,7 +132,7 @@ class _ParallelRunner:
         self._free: deque[str] = deque()
         self._waiting: deque[Evaluation] = deque()
         self._running: dict[str, Evaluation] = {}  # By the worker's name.
-        self._ended: deque[tuple[Evaluation, _Report | Died]] = deque()
+        self._ended: deque[tuple[int, Outcome]] = deque()
         # By the key of the evaluation that was running, or by the name of a worker that had none.
         self._deaths: Counter[int | str] = Counter()
         self._last_had_worker = time.monotonic()
@@ -156,8 +158,7 @@ class _ParallelRunner:
     def wait(self) -> tuple[int, Outcome]:
         while not self._ended:
             self._step()
-        evaluation, end = self._ended.popleft()
-        return evaluation.key, _lost(end) if isinstance(end, Died) else _received(end, evaluation)
+        return self._ended.popleft()
 
     def _hand_out(self) -> None:
         # Only to workers that have started, so that none waits for one that finds no room.
@@ -175,7 +176,8 @@ class _ParallelRunner:
                     self._started, self._deaths[name] = started, 0
                     self._free.append(name)
                 case Message(_Report() as report):
-                    self._ended.append((self._running.pop(name), report))
+                    evaluation = self._running.pop(name)
+                    self._ended.append((evaluation.key, _received(report, evaluation.folder)))
                     self._free.append(name)
                 case Message(content, awaits_answer):
                     answer = self._answer(self._running[name], content)
@@ -211,7 +213,9 @@ class _ParallelRunner:
             self._last_had_worker = time.monotonic()
             self._deaths[evaluation.key] += 1
             if self._deaths[evaluation.key] == ATTEMPTS:
-                self._ended.append((evaluation, death))
+                result = Result(status="failed", error=_KILLS_WORKERS, traceback=death.cause)
+                outcome = Outcome(result, exception=TpuMagicError(_KILLS_WORKERS))
+                self._ended.append((evaluation.key, outcome))
             else:
                 self._waiting.appendleft(evaluation)
                 notify(f"A worker died, so the trial of {evaluation.params} runs again.")
@@ -225,30 +229,19 @@ class _ParallelRunner:
         self._workers.start(name)
 
 
-def _lost(death: Died) -> Outcome:
-    error = (
-        f"The trial's worker died {ATTEMPTS} times. The usual cause is too little memory: "
-        "try a smaller model or batch, or fewer `workers`."
-    )
-    result = Result(status="failed", error=error, traceback=death.cause)
-    return Outcome(result, exception=TpuMagicError(error))
-
-
-def _received(report: _Report, evaluation: Evaluation) -> Outcome:
+def _received(report: _Report, folder: Path) -> Outcome:
     """Show the output and write the files, and give the outcome the user's objects back."""
     for show in report.output:
         show()
     try:
         for name, content in report.files.items():
-            (evaluation.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (evaluation.folder / name).write_bytes(content)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
     except OSError as error:
         notify(f"The scores are kept, but not the files of `trial().folder`: {error.strerror}.")
     outcome = report.outcome
     outcome.custom_objects = unpack(report.custom_objects) or {}
     outcome.exception = unpack(report.exception)
-    if text := outcome.result.traceback:
-        outcome.result = replace(outcome.result, traceback=with_source(text))
     if outcome.exception is not None:
         outcome.exception.__cause__ = WorkerTraceback(f"\n{outcome.result.traceback}")
     return outcome
@@ -312,17 +305,12 @@ class _RemoteStore:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
 
-    def read(self, name: str) -> bytes | None:
-        return self._call("read", name)
-
-    def write(self, name: str, content: bytes) -> None:
-        self._call("write", name, content)
-
-    def clear(self) -> None:
-        self._call("clear")
-
     def _call(self, method: str, *arguments: Any) -> Any:
         answer = self._channel.ask(methodcaller(method, *arguments))
         if isinstance(answer, OSError):
             raise answer
         return answer
+
+    read = partialmethod(_call, "read")
+    write = partialmethod(_call, "write")
+    clear = partialmethod(_call, "clear")

@@ -69,12 +69,11 @@ def _reports(
     job: TrainingJob, workers: int, servers: int, cluster: str | None
 ) -> Generator[Report, None, None]:
     """Yield each report of the leader. The others run the same code, and would say the same."""
-    backend = keras.backend.backend()
     with ray_session(cluster, workers):
-        members = place_members(plan_places(workers), backend, servers)
+        members = place_members(plan_places(workers), keras.backend.backend(), servers)
         names = {member: _NAMES[member[0]].format(member[1]) for member in members}
         places = {names[member]: place for member, place in members.items()}
-        with closing(Workers(places, backend, _take_part)) as group:
+        with closing(Workers(places, _take_part)) as group:
             addresses: dict[str, list[str]] = {}
             for (role, _), address in zip(members, _gather(group, places), strict=True):
                 addresses.setdefault(role, []).append(address)
