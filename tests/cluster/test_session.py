@@ -13,9 +13,8 @@ from support.ray_env import loopback_only
 
 from tpu_magic import TpuMagicError
 from tpu_magic.backends.detection import Tpu
-from tpu_magic.cluster import session
 from tpu_magic.cluster.pickling import pack_function
-from tpu_magic.cluster.workers import WorkerPlace, plan_places
+from tpu_magic.cluster.workers import WorkerPlace, plan_places, ray_session
 from tpu_magic.training.worker_group import place_members
 
 pytestmark = pytest.mark.once
@@ -25,7 +24,7 @@ def refusal(address):
     with (
         loopback_only(),
         pytest.raises(TpuMagicError) as caught,
-        session.ray_session(address, 2),
+        ray_session(address, 2),
     ):
         pass
     return str(caught.value)
@@ -39,11 +38,11 @@ def test_missing_ray_says_what_to_install(monkeypatch):
 
 
 def test_local_workers_do_not_fight_over_the_tpu(monkeypatch):
-    monkeypatch.setattr(session, "find_tpu", lambda: Tpu("Colab", "v5e"))
+    monkeypatch.setattr("tpu_magic.cluster.workers.find_tpu", lambda: Tpu("Colab", "v5e"))
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     assert "local workers would fight over it" in refusal(None)
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    session.ray_session(None, 2)  # Nothing starts before the block.
+    ray_session(None, 2)  # Nothing starts before the block.
 
 
 def test_a_wrong_address_is_refused_at_once():

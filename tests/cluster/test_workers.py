@@ -11,8 +11,7 @@ import pytest
 from support.ray_env import loopback_only, running, wait_until
 
 from tpu_magic import TpuMagicError
-from tpu_magic.cluster.session import ray_session
-from tpu_magic.cluster.workers import Died, Message, Workers, plan_places
+from tpu_magic.cluster.workers import Died, Message, Workers, plan_places, ray_session
 from tpu_magic.training import worker_group
 
 pytestmark = [pytest.mark.slow, pytest.mark.once]

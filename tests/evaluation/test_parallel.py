@@ -21,7 +21,6 @@ import ray
 from support.ray_env import loopback_only, no_process_left, ray_cluster, running, wait_until
 
 from tpu_magic import TpuMagicError, TpuMagicWarning, load, scan, trial
-from tpu_magic.cluster import session
 from tpu_magic.cluster.output import CapturedOutput
 from tpu_magic.cluster.workers import Died, Message
 from tpu_magic.data.splits import ScanData, Splits
@@ -391,7 +390,7 @@ class TestRefusalsBeforeAnythingStarts:
 
     def test_local_workers_beside_a_tpu(self, monkeypatch):
         monkeypatch.delenv("JAX_PLATFORMS", raising=False)
-        monkeypatch.setattr(session, "find_tpu", object)
+        monkeypatch.setattr("tpu_magic.cluster.workers.find_tpu", object)
         with pytest.raises(TpuMagicError, match="would fight over it"):
             small_scan()
 

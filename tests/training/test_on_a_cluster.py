@@ -9,7 +9,7 @@ from support.ray_env import actors, killing, loopback_only, ray_cluster, wait_un
 
 from tpu_magic import TpuMagicError, TpuMagicWarning, train
 from tpu_magic.cluster import workers
-from tpu_magic.cluster.session import ray_session
+from tpu_magic.cluster.workers import ray_session
 from tpu_magic.storage.checkpoints import CheckpointFolder
 from tpu_magic.training.job import epoch_batches
 

@@ -14,7 +14,7 @@ from tpu_magic.backends.detection import Tpu, find_tpu
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.upstream.keras_state import surviving_clear_session
-from tpu_magic.upstream.train_internals import JAX_HAS_OPENED_DEVICES
+from tpu_magic.upstream.worker_internals import JAX_HAS_OPENED_DEVICES
 
 
 class JaxStrategy:

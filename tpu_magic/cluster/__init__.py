@@ -1,4 +1,4 @@
-"""Ray: sessions, workers, and what travels to and from them.
+"""Ray: its workers, and what travels to and from them.
 
 Ray is optional, so other parts import this one only when a call asks for workers.
 """

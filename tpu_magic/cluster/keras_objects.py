@@ -21,7 +21,7 @@ from tpu_magic.storage.model_files import WEIGHTS_ONLY, describe, serialise
 from tpu_magic.storage.model_loading import ModelFile
 from tpu_magic.storage.model_store import Frozen, write_pack
 from tpu_magic.upstream.keras_trainer import all_layers
-from tpu_magic.upstream.train_internals import is_input, seed_generators
+from tpu_magic.upstream.worker_internals import is_input, seed_generators
 
 _ATTRIBUTES = (bool, int, float, str, np.ndarray, np.generic, keras.initializers.Initializer)
 

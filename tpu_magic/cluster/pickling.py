@@ -27,7 +27,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.connection import Runtime, current_runtime
 from tpu_magic.identity import bytecode
 from tpu_magic.identity.reach import is_users, members_of, reach, users_module
-from tpu_magic.upstream.ray_internals import FILL_CLASS, SENT_CLASSES, set_globals_to_send
+from tpu_magic.upstream.worker_internals import FILL_CLASS, SENT_CLASSES, set_globals_to_send
 
 LIMIT_BYTES = 100_000_000
 _CachedFunction = type(functools.cache(int))

@@ -22,7 +22,6 @@ from tpu_magic.cluster.pickling import (
     refuse_unpicklable,
     unpack,
 )
-from tpu_magic.cluster.session import ray_session
 from tpu_magic.cluster.workers import (
     START_SECONDS,
     Channel,
@@ -32,6 +31,7 @@ from tpu_magic.cluster.workers import (
     Workers,
     WorkerTraceback,
     plan_places,
+    ray_session,
 )
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError

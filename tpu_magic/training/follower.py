@@ -30,7 +30,7 @@ from tpu_magic.storage import disk
 from tpu_magic.storage.checkpoints import CheckpointFolder
 from tpu_magic.storage.values import with_named_floats
 from tpu_magic.training.run import read_rows
-from tpu_magic.upstream.train_internals import custom_objects_in_scope
+from tpu_magic.upstream.worker_internals import custom_objects_in_scope
 
 # Not the 0 of "5epoch-0.31.keras", which is a loss.
 _EPOCH = re.compile(r"epoch[-_=]?(\d++)(?!\.\d)", re.IGNORECASE)

@@ -18,7 +18,7 @@ from tpu_magic.data.table import Table
 from tpu_magic.training.job import NEW_FOLDER, Logs, State
 from tpu_magic.upstream.keras_saving import file_content
 from tpu_magic.upstream.keras_trainer import all_layers, build_symbolically
-from tpu_magic.upstream.train_internals import RESET_NAMES, seed_generators
+from tpu_magic.upstream.worker_internals import RESET_NAMES, seed_generators
 
 # Parts of a saved configuration that differ between two runs of the same code.
 _INCIDENTAL = {"name", "shared_object_id", "keras_history", "input_layers", "output_layers"}

@@ -21,7 +21,7 @@ from tpu_magic.fitting import keras_patches
 from tpu_magic.fitting.on_jax.state import Variables
 from tpu_magic.training.job import Logs, Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
-from tpu_magic.upstream.train_internals import gloo_listening_on
+from tpu_magic.upstream.worker_internals import gloo_listening_on
 
 
 class JaxStepper:

@@ -18,7 +18,7 @@ from tpu_magic.fitting.on_tensorflow.replicas import per_replica, run_step
 from tpu_magic.fitting.on_tensorflow.splitting import Splitting
 from tpu_magic.training.job import Logs, Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
-from tpu_magic.upstream.train_internals import STEP_COUNTER, standing_in
+from tpu_magic.upstream.worker_internals import STEP_COUNTER, standing_in
 
 # The most data that waits in the coordinator's queue, which would take a whole epoch's.
 _QUEUED_BYTES = 64_000_000

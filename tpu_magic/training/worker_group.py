@@ -16,7 +16,6 @@ import ray
 
 from tpu_magic.backends.settings import Settings
 from tpu_magic.cluster.output import capturing_output
-from tpu_magic.cluster.session import ray_session
 from tpu_magic.cluster.workers import (
     START_SECONDS,
     Channel,
@@ -26,6 +25,7 @@ from tpu_magic.cluster.workers import (
     WorkerPlace,
     Workers,
     plan_places,
+    ray_session,
 )
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify, recording, say_again
