@@ -70,6 +70,18 @@ def test_a_bad_call_is_refused_before_anything_is_written(changes, message, tmp_
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.jax
+def test_large_integers_pass_where_jax_keeps_64_bits():
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    try:
+        with pytest.raises(pytest.fail.Exception, match="Ray was started"):
+            call(x=np.full((12, 3), 2**40))
+    finally:
+        jax.config.update("jax_enable_x64", False)
+
+
 def stateful():
     model = keras.Sequential([keras.layers.SimpleRNN(2, stateful=True)])
     model.compile("sgd", "mse")
