@@ -3,13 +3,12 @@
 import os
 
 import pytest
-from support.scans import noticing, quick_scan
+from support.scans import linear_model, noticing, quick_scan
 
 from tpu_magic import TpuMagicError
 from tpu_magic.common.process import process_state
-from tpu_magic.storage import EvaluationRecord, disk, experiment_folder, writing
+from tpu_magic.storage import disk, experiment_folder
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.storage.model_store import ModelStore
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
 
@@ -60,13 +59,14 @@ def trash(mounts, monkeypatch, tmp_path):
 
 
 def test_removed_models_take_no_room_in_the_trash(trash):
-    with writing(quick_scan().path) as writer:
-        store = ModelStore(writer)
-        for number in range(2):
-            writer.add(store.write(EvaluationRecord(number=number), b"a model", None))
-        trash.clear()
-        store.remove([0, 1], keep_models=0)
-        assert trash == [0, 0]
+    def function(*call):
+        return {"val_loss": [call[4]["a"]]}, linear_model()
+
+    result = quick_scan(function, {"a": [1, 2, 3]})
+    trash.clear()
+    quick_scan(function, {"a": [1, 2, 3]}, keep_models=1)
+    assert [path.name for path in result.path.glob("models/*")] == ["0.keras"]
+    assert trash == [0, 0, 0]  # The third is the lock.
 
 
 def test_unfinished_checkpoints_take_no_room_in_the_trash(trash, tmp_path):

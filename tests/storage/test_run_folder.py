@@ -15,9 +15,10 @@ from support.scans import disk_that_holds, snapshot
 
 import tpu_magic
 from tpu_magic import TpuMagicError, storage
+from tpu_magic.evaluation.runner import Outcome
 from tpu_magic.identity.fingerprint import digest_of
+from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.storage import disk
-from tpu_magic.storage.model_store import ModelStore
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 END = b'{"kind": "finished", "number": 0, "evaluations": []}\n'
@@ -34,7 +35,8 @@ def trial(number=9, model=None):
 
 def written(writer):
     """The name of a new model's file."""
-    return ModelStore(writer).write(storage.EvaluationRecord(number=9), b"model", None).model
+    record, keeper = storage.EvaluationRecord(number=9), ModelKeeper(writer, writer.run.session)
+    return keeper.store(record, Outcome(record, b"model")).model
 
 
 @pytest.fixture
@@ -200,11 +202,11 @@ class TestJournal:
 WRITER = """
 import itertools, pathlib, sys
 from tpu_magic import storage
-from tpu_magic.storage.model_store import ModelStore
 with storage.writing(pathlib.Path(sys.argv[1])) as writer:
     for number in itertools.count(max(writer.run.trials) + 1):
-        evaluation = storage.EvaluationRecord(number=number, history={"loss": [0.5] * 3000})
-        evaluation = ModelStore(writer).write(evaluation, b"m" * 50_000, None)
+        writer.write_model_file(name := f"{number}.keras", b"m" * 50_000)
+        history = {"loss": [0.5] * 3000}
+        evaluation = storage.EvaluationRecord(number=number, history=history, model=name)
         writer.add(storage.TrialStart(number, {}, {}), evaluation)
         writer.add(storage.TrialEnd(number=number, evaluations=[[0, 0]]))
         print(number, flush=True)

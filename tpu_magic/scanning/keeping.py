@@ -1,8 +1,13 @@
-"""Which models stay on disk, and whether they will fit."""
+"""A run's models/ folder: each frozen weight once, and only the models that are to stay."""
 
+import hashlib
 import math
+import re
 import shutil
-from collections.abc import Iterable
+import zipfile
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
@@ -10,7 +15,12 @@ from tpu_magic.common.notices import notify
 from tpu_magic.evaluation.runner import Outcome
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.storage import EvaluationRecord, Ranking, RunWriter, Session, StoredRun, TrialRecord
-from tpu_magic.storage.model_store import ModelStore
+from tpu_magic.storage.disk import remove
+from tpu_magic.storage.model_store import Frozen, write_joined, write_pack
+from tpu_magic.storage.records import MODEL_PART, ModelsRemoved
+from tpu_magic.storage.run_folder import MODELS, reporting_disk_errors
+
+_OURS = re.compile(rf"\d+\.keras|{MODEL_PART}|\..*\.partial")
 
 
 def has_models(run: StoredRun, trial: TrialRecord) -> bool:
@@ -38,21 +48,31 @@ class ModelKeeper:
     def __init__(self, writer: RunWriter, session: Session) -> None:
         # For each file that this process wrote, the user's classes and functions that it names.
         self.custom_objects: dict[str, dict[str, Any]] = {}
-        self._run, self._store, self._keep = writer.run, ModelStore(writer), session.keep_models
+        self._writer, self._run, self._folder = writer, writer.run, writer.run.path / MODELS
+        self._keep = session.keep_models
         self._spared, self._stored = set(session.spared), set(writer.run.trials)
         # Any finalist may win, also of an earlier confirmation, so all keep theirs until one has.
         earlier = writer.run.confirmation.numbers if writer.run.confirmation else []
         self._keep_for_now = self._keep and max(self._keep, session.confirm, len(earlier))
         self._holders: dict[int, TrialRecord] = {}
+        self._last_frozen: Frozen = {}  # While these live, `content_of` need not fetch them again.
+        self._recurring_bytes = 0  # Written, but for the first frozen weights, which others share.
         self._check_at: float = 1  # Files written.
-        self._store.tidy()
+        self._tidy()
 
     def store(self, record: EvaluationRecord, outcome: Outcome) -> EvaluationRecord:
         """Write the evaluation's model. Returns its record with the files' names."""
-        if outcome.model is not None:
-            record = self._store.write(record, outcome.model, outcome.frozen)
-            self.custom_objects[str(record.model)] = outcome.custom_objects
-        return record
+        if outcome.model is None:
+            return record
+        number = self._run.next_model
+        self._run.next_model += 1
+        name, parts = f"{number}.keras", []
+        if outcome.frozen is not None:
+            parts = [f"{number}.trained.zip", *self._write_frozen(outcome.frozen)]
+        self._writer.write_model_file(parts[0] if parts else name, outcome.model)
+        self._recurring_bytes += len(outcome.model)
+        self.custom_objects[name] = outcome.custom_objects
+        return replace(record, model=name, model_parts=parts)
 
     def add(self, trials: Iterable[TrialRecord], ranking: Ranking) -> None:
         """Take in stored trials, and remove the models that they have put out of the running."""
@@ -67,10 +87,12 @@ class ModelKeeper:
         winners = ranking.contenders(self._holders.values())[:1]
         models = [each for trial in winners for each in trial.evaluations]
         models += filter(None, map(self._run.refit_of, winners))
-        self._store.tidy(joined=models)
+        self._tidy(joined=models)
         try:
-            for record in models:
-                self._store.join(record)
+            for record in filter(self._run.keeps_model, models):
+                parts = [self._folder / name for name in record.model_parts]
+                if parts and not zipfile.is_zipfile(self._folder / str(record.model)):
+                    self._writer.write_model_file(str(record.model), partial(write_joined, parts))
         except TpuMagicError as error:
             notify(f"The winner has no plain `.keras` file. {error}")
 
@@ -82,7 +104,7 @@ class ModelKeeper:
         self._check_at = 2 * files
         if self._keep_for_now:
             trials_left = min(trials_left, self._keep_for_now + 1 - len(self._holders))
-        needed = trials_left * evaluations_each * self._store.recurring_bytes / files
+        needed = trials_left * evaluations_each * self._recurring_bytes / files
         free = shutil.disk_usage(self._run.path).free
         if needed > free:
             self._check_at = math.inf
@@ -104,5 +126,37 @@ class ModelKeeper:
                 whole += has_models(run, trial)
             elif trial.number not in spared:
                 doomed.add(self._holders.pop(trial.number).number)
-        if doomed and self._keep:
-            self._store.remove(doomed, self._keep)
+        records = [each for each in self._kept() if each.number in doomed] if doomed else []
+        if records and self._keep:
+            # It is noted first, so that a missing file is never taken for a lost one.
+            self._writer.add(ModelsRemoved(sorted({str(e.model) for e in records}), self._keep))
+            self._tidy()
+
+    def _tidy(self, joined: Collection[EvaluationRecord] | None = None) -> None:
+        """Remove the files of ours that no record needs, such as those that a kill left.
+
+        With `joined`, only those of the models in parts keep a plain file.
+        """
+        kept = self._kept()
+        needed = {name for each in kept for name in each.model_parts or [str(each.model)]}
+        needed |= {str(each.model) for each in (kept if joined is None else joined)}
+        with reporting_disk_errors(self._run.path):
+            for path in list(self._folder.glob("*")):
+                if _OURS.fullmatch(path.name) and path.name not in needed:
+                    remove(path)
+
+    def _kept(self) -> list[EvaluationRecord]:
+        return list(filter(self._run.keeps_model, self._run.current_evaluations()))
+
+    def _write_frozen(self, frozen: Frozen) -> list[str]:
+        """Write the weights that the run lacks, and return the files that hold them all."""
+        self._last_frozen = frozen
+        packs = sorted(path.name for path in self._folder.glob("frozen-*.npz"))
+        homes = {digest: pack for pack in packs for digest in self._run.frozen_in(pack) or ()}
+        if new := {digest: array for digest, array in frozen.items() if digest not in homes}:
+            self._recurring_bytes += sum(array.nbytes for array in new.values()) if homes else 0
+            pack = f"frozen-{hashlib.sha256(' '.join(sorted(new)).encode()).hexdigest()[:16]}.npz"
+            self._writer.write_model_file(pack, partial(write_pack, new))
+            self._run.packs[pack] = frozenset(new)
+            homes.update(dict.fromkeys(new, pack))
+        return sorted({homes[digest] for digest in frozen})
