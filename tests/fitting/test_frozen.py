@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support.fitting import assert_close, on, outcome
+from support.fitting import assert_close, on, outcome, seeded
 from support.frozen import X, Y, base_of, head_on, rows_through_fronts
 
 from tpu_magic.data.subsets import take_rows
@@ -83,6 +83,13 @@ def test_the_cut_follows_the_layers_that_are_unfrozen(rows):
     assert rows == [(16, [(16,)]), (16, [(6, 6, 16)])]
 
 
+def to_the_first_row(h):
+    from jax import lax
+
+    numbers = lax.ScatterDimensionNumbers((0, 1, 2), (1,), (1,))
+    return lax.scatter_add(h, np.zeros(1, "int32"), ops.ones((1, 6, 16)), numbers)
+
+
 MIXING = {
     "by the largest value": lambda h: h / ops.max(h),
     "with the rows before": lambda h: ops.cumsum(h, axis=0) / 8,
@@ -91,6 +98,7 @@ MIXING = {
     "by their places": lambda h: (
         h * ops.arange(ops.shape(h)[0], dtype="float32")[:, None, None, None] / 8
     ),
+    "by a change to the first": to_the_first_row,
     "in pairs": lambda h: ops.mean(h[:, None] * h[None], axis=1),
 }
 
@@ -114,6 +122,48 @@ def test_a_base_that_must_know_the_batch_size_runs_in_each_step(rows):
 
     as_in_keras(run)
     assert rows == []
+
+
+def counting_rows(y_true, y_pred):
+    """It has no use for the features of a last batch of one row."""
+    if len(y_true) == 1:
+        return ops.zeros(())
+    return ops.sum(ops.square(y_pred[1:] - y_pred[:-1])) / len(y_true)
+
+
+def over_pairs(y_true, y_pred):
+    return ops.diagonal(y_pred @ ops.transpose(y_pred)) / (ops.shape(y_pred)[0] + 1)
+
+
+@pytest.mark.parametrize(
+    ("loss", "count", "is_kept"),
+    [(counting_rows, 20, True), (over_pairs, 17, True), (counting_rows, 17, False)],
+)
+def test_a_loss_or_metric_may_know_the_batch_size(loss, count, is_kept, rows, several):
+    def run():
+        model = head_on(base_of(), layers.Dense(4, activity_regularizer="l2" if is_kept else None))
+        model.compile("sgd", loss, metrics=[loss])
+        return train(model, X[:count], Y[:count], class_weight={0: 2.0})
+
+    as_in_keras(run, several if loss is over_pairs else 1)
+    assert [each for each, _ in rows] == [count] * is_kept + [8]
+
+
+@pytest.mark.once
+def test_such_a_loss_keeps_its_mask(rows):
+    def run():
+        base = [layers.Embedding(5, 32, mask_zero=True), layers.Dense(32, "tanh")]
+        model = seeded(keras.Sequential([keras.Input((4,), dtype="int32"), *base, layers.Dense(1)]))
+        for layer in base:
+            layer.trainable = False
+        model.compile(
+            "sgd", lambda y_true, y_pred: ops.square(y_pred - y_true)[..., 0] / len(y_true)
+        )
+        tokens = np.arange(80).reshape(20, 4) % 5
+        return train(model, tokens, X[:20, 0, :4, :1], validation_data=None)
+
+    as_in_keras(run)
+    assert len(rows) == 1
 
 
 @pytest.mark.once

@@ -108,6 +108,16 @@ def test_a_step_that_cannot_be_padded_has_a_program_for_each_size(case, programs
     assert len(programs) == 4
 
 
+@pytest.mark.once
+def test_a_trace_that_fails_in_the_loss_does_not_cost_the_layers_their_penalties():
+    def run():
+        return trained(noise_and_statistics, loss=lambda y, y_pred: y_pred[:, 0] / len(y))
+
+    expected = run()
+    with on(1):
+        assert_close(run(), expected)
+
+
 def test_near_batch_sizes_share_both_programs(programs):
     expected = trained(size=20)
     with on(1):

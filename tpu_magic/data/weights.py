@@ -22,13 +22,14 @@ def weight_digest(variable: Any) -> str:
 
 def array_digest(array: Any) -> str:
     """The same for an array of NumPy or of a backend."""
-    if not is_immutable(array) or not is_large(array):
+    if not is_immutable(array):
         return _digest(on_host(array))
     if id(array) not in _known:
         import jax
 
         # From a passing copy, because JAX keeps the host's copy of an array as long as the array.
-        _note(array, _digest(np.asarray(jax.device_put(array, may_alias=False))))
+        passing = jax.device_put(array, may_alias=False) if is_large(array) else array
+        _note(array, _digest(np.asarray(passing)))
     return _known[id(array)]
 
 

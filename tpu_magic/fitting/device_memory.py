@@ -77,10 +77,7 @@ def must_stream() -> bool:
 
 
 def _tables() -> LRUCache[Hashable, Entry]:
-    state = process_state()
-    if "resident tables" not in state:
-        state["resident tables"] = LRUCache(math.inf, lambda entry: entry.nbytes)
-    return state["resident tables"]
+    return process_state().setdefault("resident tables", LRUCache(math.inf, lambda e: e.nbytes))
 
 
 def _used() -> int:

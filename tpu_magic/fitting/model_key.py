@@ -46,11 +46,11 @@ _UNREAD = frozenset(
         # A layer's calls in any model. The model's own list of nodes has its wiring.
         *("_inbound_nodes", "_outbound_nodes", "_keras_history"),
         *("_distribute_strategy", "_distribution_strategy", "_layout"),  # The caller keys on them.
+        *("_path", "_parent_path"),  # They repeat the names of layers.
         *("build", "quantize"),  # Keras wraps these methods for each instance. They only build.
     }
 )
-# Paths repeat the names of layers, and only these few classes of Keras's go by them.
-_PATHS = frozenset({"_path", "_parent_path"})
+# Only these few classes of Keras's read paths, or the names that Keras has made up.
 _GO_BY_PATHS = frozenset({"Muon", "MultiOptimizer", "OptimizerMap", "DTypePolicyMap"})
 
 # Copies of Keras's modules as they were when last checked. Comparing is far quicker than checking.
@@ -105,7 +105,6 @@ class _Walk:
         self._seen: dict[int, int] = {}
         self._classes: set[type] = set()
         self._tokens: list[Any] = []
-        self._paths: list[Any] = []
         self._keys: set[Any] = set()  # Of dicts.
         self._numbered: dict[str, tuple[str, int]] = {}  # Such as "dense_7": ("dense", 7).
 
@@ -113,13 +112,10 @@ class _Walk:
         # Keras refers to tensors and variables by id, or on TensorFlow by a name with a serial
         # number. Between models, only their places can be compared.
         places: dict[Any, Any] = {**self._seen, **self._serial_names}
-        if any(kind.__name__ in _GO_BY_PATHS for kind in self._classes):
-            self._tokens += self._paths
-        else:
-            # Of the names that Keras has made up, only the order can matter. But the keys of a
-            # dict, such as a model's outputs, become part of the program.
-            in_order = sorted(self._numbered.keys() - self._keys, key=self._numbered.__getitem__)
-            places |= {name: ("name", place) for place, name in enumerate(in_order)}
+        # Of the names that Keras has made up, only the order can matter. But the keys of a dict,
+        # such as a model's outputs, become part of the program.
+        in_order = sorted(self._numbered.keys() - self._keys, key=self._numbered.__getitem__)
+        places |= {name: ("name", place) for place, name in enumerate(in_order)}
 
         def placed(token: Any) -> Any:
             if type(token) is frozenset:  # Such as the variables without weight decay.
@@ -194,9 +190,8 @@ class _Walk:
             return
         for name, attribute in vars(value).items():
             # An optimizer names its variables after the paths of the model's.
-            if name in _PATHS or (is_variable and name == "_name"):
-                self._paths.append(attribute)
-            elif name not in _UNREAD and not name.startswith("_self_"):
+            is_unread = name in _UNREAD or (is_variable and name == "_name")
+            if not (is_unread or name.startswith("_self_")):
                 emit((name,))  # Not to be taken for the name of a layer.
                 self.visit(attribute)
         emit(("end",))
@@ -213,7 +208,8 @@ class _Walk:
                 continue
             self._classes.add(base)
             if base.__module__.startswith(self._modules):
-                if any(_is_patch(name, member, self._files) for name, member in vars(base).items()):
+                patches = (_is_patch(*member, self._files) for member in vars(base).items())
+                if base.__name__ in _GO_BY_PATHS or any(patches):
                     raise _Opaque
             elif base.__module__.partition(".")[0] not in _BASES:
                 raise _Opaque
@@ -224,7 +220,7 @@ def _settings_of(tokenizer: Any) -> Hashable:
     if keras.config.backend() != "jax":
         raise _Opaque
     plain = {name: v for name, v in vars(tokenizer).items() if type(v) in _PLAIN}
-    return tuple(item for item in plain.items() if item[0] != "name" and item[0] not in _PATHS)
+    return tuple(item for item in plain.items() if item[0] != "name" and item[0] not in _UNREAD)
 
 
 def _is_keras_module(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """How `EarlyStopping` and its kin tell whether a score has improved."""
 
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -19,17 +20,14 @@ _LEAST, _MOST = 1e-37, 1e38
 
 def comparing_on_host(kind: type[np.floating]) -> AbstractContextManager[None]:
     """Keras sends both floats to a device to compare them. `kind` is the type they get there."""
+    on_host = {keras.ops.less: operator.lt, keras.ops.greater: operator.gt}
 
     def wrap(method: Callable[..., Any]) -> Callable[..., Any]:
         def is_improvement(callback: Any, monitor_value: Any, reference_value: Any) -> Any:
-            is_less = callback.monitor_op is keras.ops.less
-            if type(monitor_value) is float and (
-                is_less or callback.monitor_op is keras.ops.greater
-            ):
+            if type(monitor_value) is float and (compare := on_host.get(callback.monitor_op)):
                 pair = monitor_value - callback.min_delta, reference_value
                 if all(type(n) is float and (n == 0 or _LEAST < abs(n) < _MOST) for n in pair):
-                    score, best = map(kind, pair)
-                    return score < best if is_less else score > best
+                    return compare(*map(kind, pair))
             return method(callback, monitor_value, reference_value)
 
         return is_improvement

@@ -1,4 +1,4 @@
-"""The arrays inside Keras's variables, past `value` and `assign`, and where they start from."""
+"""The arrays inside Keras's variables, where they start from, and the masks on its tensors."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,6 +16,8 @@ from tpu_magic.upstream.names import PrivateName
 _VALUE = PrivateName("keras.Variable", "_value", speeds_up="direct access to variables")
 _SERIAL_NAME = PrivateName("tensorflow.Variable", "_unique_id", speeds_up="shared traces")
 _SCOPE = PrivateName("keras.src.backend.common.stateless_scope", "get_stateless_scope")
+_GET_MASK = PrivateName("keras.src.backend", "get_keras_mask")
+_SET_MASK = PrivateName("keras.src.backend", "set_keras_mask")
 _SPEED_UP = "quick initialisers"
 _RANDOM = PrivateName("keras.src.initializers.random_initializers", "random", _SPEED_UP)
 _OPS = PrivateName("keras.src.initializers.constant_initializers", "ops", _SPEED_UP)
@@ -25,6 +27,14 @@ _FUNCTIONS = {_RANDOM: ("uniform", "normal", "truncated_normal"), _OPS: ("zeros"
 def stateless_scope() -> Any:
     """The innermost open `keras.StatelessScope`, or None."""
     return _SCOPE.get()()
+
+
+def keeping_mask(function: Callable[[Any], Any], tensor: Any) -> Any:
+    """`function(tensor)`. If the tensor has a mask, that goes through the function too."""
+    result = function(tensor)
+    if (mask := _GET_MASK.get()(tensor)) is not None:
+        _SET_MASK.get()(result, keras.tree.map_structure(function, mask))
+    return result
 
 
 def values_of(variables: Sequence[Any]) -> list[Any]:

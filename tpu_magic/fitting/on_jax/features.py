@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 import jax
 import keras
 import numpy as np
-import xxhash
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
@@ -17,9 +16,10 @@ from tpu_magic.common.notices import inform
 from tpu_magic.common.process import process_state
 from tpu_magic.common.words import listed
 from tpu_magic.data.batches import CHUNK_BYTES, Chunk
-from tpu_magic.data.digest import digest_of
 from tpu_magic.data.table import Table
+from tpu_magic.data.weights import array_digest
 from tpu_magic.fitting.on_jax.cutting import Cut, Places, seeds_in_the_way
+from tpu_magic.fitting.on_jax.frozen import digests_of
 from tpu_magic.fitting.on_jax.layout import Layout
 from tpu_magic.fitting.on_jax.programs import Program, bytes_of, settings
 from tpu_magic.fitting.on_jax.requests import Plan, outputs_of
@@ -27,6 +27,8 @@ from tpu_magic.fitting.on_jax.state import Placement
 from tpu_magic.fitting.on_jax.steps import Step
 from tpu_magic.fitting.on_jax.tracing import Computation, Constants, Key, shapes_of
 from tpu_magic.upstream.keras_trainer import all_layers
+
+Cuts = dict[int | None, tuple[Step, Cut]]
 
 MOST_FEATURE_BYTES = 4 * CHUNK_BYTES  # Of one chunk, and of all that are kept.
 
@@ -36,18 +38,18 @@ _tables: WeakKeyDictionary[Chunk, dict[Hashable, Any]] = WeakKeyDictionary()
 class Features:
     """What the front of one model's step makes of the rows.
 
-    `front` is the cut's own for some batch size, and is compiled to run on about that many `rows`.
+    `cuts` have one front, and are by the batch size that each serves, or None for any. `front` is
+    that for one batch size, and is compiled to run on about that many `rows`.
     """
 
-    def __init__(
-        self, step: Step, cut: Cut, front: Computation, rows: int, placement: Placement
-    ) -> None:
-        self.step, self.rest = step, cut.rest
+    def __init__(self, cuts: Cuts, front: Computation, rows: int, placement: Placement) -> None:
+        self.cuts = cuts
+        step, cut = next(iter(cuts.values()))
         self.shapes = tuple(shapes_of(front.results.logs))
         values = [*step.constants.captured, *step.constants.literals]
         pairs = zip(cut.constants, front.captured, strict=True)
         captured = [np.asarray(values[place], variable.aval.dtype) for place, variable in pairs]
-        self._fixed = Key(cut.front.computation.key, _digest(captured), settings())
+        self._fixed = Key(cut.front.computation.key, *map(array_digest, captured), settings())
         layout = Layout.of(shapes_of(front.inputs.batch), placement.device)
         program = Program(front, layout, 1, rows / self.shapes[0].shape[0], collects=True)
         own = replace(step, constants=Constants(captured, np.zeros(0, np.float32)), metrics=[])
@@ -56,7 +58,7 @@ class Features:
     @property
     def key(self) -> Hashable:
         """Equal for as long as the same rows get the same features."""
-        return self._fixed, self.plan.frozen.digests()
+        return self._fixed, digests_of(self.plan.frozen)
 
     def of(self, x: Any) -> list[NDArray[Any]]:
         """The features of all rows."""
@@ -84,14 +86,10 @@ def table_of(chunk: Chunk, layout: Layout, features: Features | None) -> Any:
 def _recent(features: Features, x: Any) -> Any:
     """The features of the last few chunks are kept, since each validation reads the same rows."""
     recent = process_state().setdefault("chunk features", LRUCache(MOST_FEATURE_BYTES, bytes_of))
-    key = features.key, _digest(jax.tree.leaves(x))
+    key = features.key, *map(array_digest, jax.tree.leaves(x))
     if key not in recent:
         recent[key] = features.of(x)
     return recent[key]
-
-
-def _digest(arrays: list[NDArray[Any]]) -> str:
-    return digest_of(((repr(array.shape), array) for array in arrays), xxhash.xxh3_128)
 
 
 def explain_random_front(model: Any, step: Step, frozen: Places) -> None:

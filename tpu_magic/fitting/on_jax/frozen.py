@@ -4,14 +4,13 @@ Keras's own steps delete the arrays that they are given. So a variable borrows a
 only inside a call of the fast path, and gets one of its own back before anything else runs a step.
 """
 
-import weakref
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 
-from tpu_magic.data.weights import copy_on_device, weight_digest
+from tpu_magic.data.weights import array_digest, copy_on_device
 from tpu_magic.upstream.keras_variables import set_values, values_of
 
 # Less than this is not worth holding once. It stays in the state, where it may differ by trial.
@@ -30,41 +29,26 @@ _by_content: dict[Hashable, _SharedArray] = {}
 _by_holder: dict[int, _SharedArray] = {}
 
 
-class FrozenWeights:
-    """Variables that a program only reads."""
+def digests_of(variables: list[Any]) -> tuple[str, ...]:
+    return tuple(map(array_digest, values_of(variables)))
 
-    def __init__(self, variables: list[Any]) -> None:
-        self._variables = variables
-        self._digested: list[weakref.ref[jax.Array]] = []
-        self._digests: tuple[str, ...] = ()
 
-    def arrays(self) -> list[jax.Array]:
-        return values_of(self._variables)
+def hold_once(variables: list[Any], but: Collection[int]) -> None:
+    """Let go of each array whose equal another model holds, until `take_back`.
 
-    def digests(self) -> tuple[str, ...]:
-        """JAX's arrays never change, so they are read again only if one has been replaced."""
-        arrays = self.arrays()
-        if list(map(id, arrays)) != [id(reference()) for reference in self._digested]:
-            self._digested = list(map(weakref.ref, arrays))
-            self._digests = tuple(map(weight_digest, self._variables))
-        return self._digests
-
-    def hold_once(self, but: Collection[int]) -> None:
-        """Let go of each array whose equal another model holds, until `take_back`.
-
-        `but` has the ids of the variables that nothing would take back.
-        """
-        for variable, array in zip(self._variables, self.arrays(), strict=True):
-            is_lent = id(variable) in _by_holder and _by_holder[id(variable)].array is array
-            if is_lent or array.nbytes < _MIN_LENT_BYTES or id(variable) in but:
-                continue
-            take_back([variable])
-            key = weight_digest(variable), array.sharding
-            if key not in _by_content or _by_content[key].array.is_deleted():
-                _by_content[key] = _SharedArray(key, array)
-            shared = _by_holder[id(variable)] = _by_content[key]
-            shared.holders[id(variable)] = variable
-            set_values([variable], [shared.array])
+    `but` has the ids of the variables that nothing would take back.
+    """
+    for variable, array in zip(variables, values_of(variables), strict=True):
+        is_lent = id(variable) in _by_holder and _by_holder[id(variable)].array is array
+        if is_lent or array.nbytes < _MIN_LENT_BYTES or id(variable) in but:
+            continue
+        take_back([variable])
+        key = array_digest(array), array.sharding
+        if key not in _by_content or _by_content[key].array.is_deleted():
+            _by_content[key] = _SharedArray(key, array)
+        shared = _by_holder[id(variable)] = _by_content[key]
+        shared.holders[id(variable)] = variable
+        set_values([variable], [shared.array])
 
 
 def unshare(model: Any) -> None:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -200,7 +201,8 @@ class GroupPass:
         on_host = jax.device_get({id(logs): logs for logs in self._logs.values()})
         for each, stack in zip(self._variables, self._weights + self._metrics, strict=True):
             self._stacks.write(each, stack, self._form)
-        return {lane: _of_lane(on_host[id(logs)], lane) for lane, logs in self._logs.items()}
+        lanes = self._logs.items()
+        return {lane: jax.tree.map(itemgetter(lane), on_host[id(logs)]) for lane, logs in lanes}
 
     def _plan(self) -> Iterator[_SharedCall]:
         """Lanes may differ in their steps and last batches, as folds do, and then take turns."""
@@ -237,7 +239,3 @@ class GroupPass:
             return self._stacks.tables(self._works, self._form)
         assert len({work.table for work in self._works.values()}) == 1
         return self._form.placement.put_everywhere(first.calls[0].data)
-
-
-def _of_lane(logs: Logs, lane: int) -> Logs:
-    return jax.tree.map(lambda value: value[lane], logs)

@@ -171,6 +171,14 @@ def has_rows(shape: tuple[Any, ...]) -> bool:
     return type(ROWS) in map(type, shape)
 
 
+def with_rows(rows: int, value: Any) -> Any:
+    """Inside a trace, an array as one with `rows` for `ROWS`. Any other value stays as it is."""
+    for axis, size in enumerate(getattr(value, "shape", ())):
+        if export.is_symbolic_dim(size):
+            value = jnp.take(value, np.arange(_sized(rows, size)), axis, mode="clip")
+    return value
+
+
 def elements(shape: tuple[Any, ...], rows: int) -> int:
     """Of that shape, with `rows` for `ROWS`. One that cannot be replayed counts for nothing."""
     try:
@@ -272,7 +280,8 @@ def _summed_axes(eqn: Any) -> Sequence[Iterable[int]]:
             return [images[1:2], kernel[1:2]]
     elif name == "scatter-add":  # Such as an embedding's gradient.
         indexed = params["dimension_numbers"].scatter_dims_to_operand_dims
-        if _row_axes(eqn.invars[0]).isdisjoint(indexed):
+        rows = _row_axes(eqn.invars[0])
+        if rows.isdisjoint(indexed) and len(rows) <= len(_row_axes(eqn.invars[2])):
             return [(), (), range(eqn.invars[2].aval.ndim)]
     elif _keeps_rows_apart(eqn):
         return []

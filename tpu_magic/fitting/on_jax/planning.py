@@ -19,6 +19,7 @@ from tpu_magic.fitting.on_jax.carrying import apart_from
 from tpu_magic.fitting.on_jax.cutting import Part, Places, changed, cut, unused, without
 from tpu_magic.fitting.on_jax.features import (
     MOST_FEATURE_BYTES,
+    Cuts,
     Features,
     explain_random_front,
     table_of,
@@ -63,7 +64,6 @@ class JaxPasses:
         # By id. Validation changes nothing, so what it takes for frozen goes by what training does.
         self.changing: dict[int, Any] = {}
         self._planners: dict[Phase, _Planner] = {}
-        self._blank_metrics: dict[Phase, list[Any]] = {}
         self._is_stock = False
 
     @property
@@ -75,7 +75,6 @@ class JaxPasses:
             self.tracer = Tracer(self.model, self.placement)
             self._is_stock = self.tracer.is_stock
         for phase, feed in feeds.items():
-            self._blank_metrics.pop(phase, None)
             self._planners[phase] = planner = _Planner(self, phase, feed)
             # Trace now, so that a failure costs no batch of a stream.
             self.executor.expect([plan.program for plan in planner.first_plans(feed)[1]])
@@ -94,9 +93,9 @@ class JaxPasses:
         planner = self._planners[phase]
         self.tracer = Tracer(self.model, self.placement)  # A callback may have changed the model.
         # Keras's own metrics reset to the same values each time.
-        if phase not in self._blank_metrics or not self._is_stock:
+        if planner.blank_metrics is None or not self._is_stock:
             self.model.reset_metrics()
-            self._blank_metrics[phase] = values_of(planner.variables.groups[-1])
+            planner.blank_metrics = values_of(planner.variables.groups[-1])
         if planner.traces.outside and any(program.donates for program in self.programs()):
             apart_from(planner.variables.read(), planner.traces.outside)
         while True:
@@ -119,15 +118,15 @@ class JaxPasses:
         if self.executor.may_share:
             plans += [storage.features.plan] if storage.features else []
             for plan in plans:
-                plan.frozen.hold_once(but=set(map(id, planner.traces.outside)))
-            shared = frozenset(plan.frozen.digests() for plan in plans)
+                frozen.hold_once(plan.frozen, but=set(map(id, planner.traces.outside)))
+            shared = frozenset(frozen.digests_of(plan.frozen) for plan in plans)
         return Request(
             phase,
             feed,
             chunks,
             calls,
             self.programs(),
-            self._blank_metrics[phase],
+            planner.blank_metrics or [],
             self._is_stock,
             progress,
             changing=self.changing.values,
@@ -156,6 +155,7 @@ class _Planner:
         self.plans: dict[_Storage, list[Plan]] = {}
         self._of_chunks: dict[Layout, _Storage] = {}
         self.rows: ResidentRows | None = None
+        self.blank_metrics: list[Any] | None = None
         if feed.table:
             self._make_resident(feed, feed.table.rows)
 
@@ -181,17 +181,23 @@ class _Planner:
     def _make_resident(self, feed: Batches, count: int) -> None:
         """Put the rows' features on the devices, or else the rows, if they fit."""
         passes, layout = self._passes, Layout.of(feed.sample(), self._device)
-        features = self._features(layout, self._usual_size, count)
+        size, features = self._usual_size, None
+        with passes.executor.compiling():
+            symbolic = passes.tracer.symbolic(self.traces, layout)
+            step = symbolic or passes.tracer.step(self.traces, layout, size)
+            places = self._frozen(step)
+            if self._phase == "train":
+                explain_random_front(passes.model, step, places)
+            may_have_front = cut(step.computation, places) if symbolic else places
+        if may_have_front:
+            features = self._features(layout, size, count, [None])
+            # Where a step must know its batch size, that is mostly for its loss, as in `len(y)`.
+            features = features or self._features(layout, size, count, [n for _, n in feed.shapes])
         for x in (features, None) if features else (None,):
             rows = ResidentRows(feed, passes.placement, x)
             if rows.layout:
                 self.rows, self._resident = rows, _Storage(rows.layout, x)
                 break
-        if self._phase == "train":
-            with passes.executor.compiling():
-                step = passes.tracer.for_any_size(self.traces, layout)
-                step = step or passes.tracer.step(self.traces, layout, self._usual_size)
-                explain_random_front(passes.model, step, self._frozen(step))
 
     def _chunk_storage(self, like: Batch, capacity: int, size: int) -> _Storage:
         layout = Layout.of(like, self._device, capacity)
@@ -199,22 +205,27 @@ class _Planner:
             self._of_chunks[layout] = _Storage(layout)
             # For one model alone, a front would run as often as it does inside the step.
             may_share = self._passes.executor.may_share
-            if may_share and (features := self._features(layout, size, _ROWS_OF_A_STREAM)):
+            if may_share and (features := self._features(layout, size, _ROWS_OF_A_STREAM, [None])):
                 stored = layout.with_x(features.shapes, self._device)
                 if stored.nbytes <= MOST_FEATURE_BYTES:
                     self._of_chunks[layout] = _Storage(stored, features)
         return self._of_chunks[layout]
 
-    def _features(self, layout: Layout, size: int, rows: int) -> Features | None:
-        """None unless the step has a front that is worth cutting off."""
+    def _features(
+        self, layout: Layout, size: int, rows: int, scored: Iterable[int | None]
+    ) -> Features | None:
+        """None unless the steps for all of `scored` have one front that is worth cutting off."""
+        cuts: Cuts = {}
         with self._passes.executor.compiling():
-            step = self._passes.tracer.for_any_size(self.traces, layout)
-            if not (step and (parts := cut(step.computation, self._frozen(step)))):
-                return None
-            front, rest = replayed(parts.front.computation, size), parts.rest.computation
-            if not (front and (self._padded(rest, size) or replayed(rest, size))):
-                return None
-            return Features(step, parts, front, rows, self._passes.placement)
+            for each in scored:
+                step = self._passes.tracer.symbolic(self.traces, layout, each)
+                parts = step and cut(step.computation, self._frozen(step))
+                if not (step and parts and self._sized(parts.rest.computation, each or size)):
+                    return None
+                if any(other.front != parts.front for _, other in cuts.values()):
+                    return None
+                cuts[each], front = (step, parts), replayed(parts.front.computation, size)
+            return Features(cuts, front, rows, self._passes.placement) if front else None
 
     def _plan(self, storage: _Storage, size: int) -> Plan:
         for plan in self.plans.get(storage, ()):
@@ -238,11 +249,11 @@ class _Planner:
         """What runs on the stored rows, and its computation for batches of that size."""
         (layout, features), tracer = storage, self._passes.tracer
         if features:
-            rest = features.rest.computation
-            computation = self._padded(rest, size) or replayed(rest, size)
+            whole, parts = features.cuts.get(size) or features.cuts[None]
+            computation = self._sized(parts.rest.computation, size)
             assert computation
-            return features.step, features.rest, computation
-        if step := tracer.for_any_size(self.traces, layout):
+            return whole, parts.rest, computation
+        if step := tracer.symbolic(self.traces, layout):
             # Without these, a model validates in the same program whether or not it has dropout.
             idle = unused(step.computation) if self._phase == "test" else frozenset()
             part = without(step.computation, self._frozen_if_many(step) | idle)
@@ -251,6 +262,9 @@ class _Planner:
         step = tracer.step(self.traces, layout, size)
         part = without(step.computation, self._frozen_if_many(step))
         return step, part, part.computation
+
+    def _sized(self, step: Computation, size: int) -> Computation | None:
+        return self._padded(step, size) or replayed(step, size)
 
     def _padded(self, step: Computation, size: int) -> Computation | None:
         spare = _SPARE_WORK[self._phase] * (1 if is_cpu(self._device) else _SPARE_ON_AN_ACCELERATOR)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -18,11 +18,11 @@ from tpu_magic.fitting.device_memory import drop_tables, is_out_of_memory
 from tpu_magic.fitting.engine import Logs, Phase, Progress
 from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.cutting import Part
-from tpu_magic.fitting.on_jax.frozen import FrozenWeights, take_back
+from tpu_magic.fitting.on_jax.frozen import digests_of, take_back
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.steps import Step
-from tpu_magic.upstream.keras_variables import set_values
+from tpu_magic.upstream.keras_variables import set_values, values_of
 
 
 class Plan:
@@ -31,7 +31,7 @@ class Plan:
     def __init__(self, program: Program, step: Step, part: Part, placement: Placement) -> None:
         self.program, self.constants, self.placement = program, step.constants, placement
         self.variables = Variables([step.weights[place] for place in part.moving], step.metrics)
-        self.frozen = FrozenWeights([step.weights[place] for place in part.frozen])
+        self.frozen = [step.weights[place] for place in part.frozen]
         self.compiled: Callable[..., Any] | None = None
 
     def compile(self) -> Callable[..., Any]:
@@ -51,7 +51,7 @@ class Plan:
         rows[: len(lines)] = lines
         if self.program.donates:
             take_back(self.variables)
-        run, data = self.compiled or self.compile(), (table, self.frozen.arrays())
+        run, data = self.compiled or self.compile(), (table, values_of(self.frozen))
         logs, *state = run(*self.variables.read(), data, rows, np.int32(len(lines)))
         self.variables.write(state)
         return logs
@@ -91,7 +91,7 @@ class Call:
 
     @property
     def frozen(self) -> list[jax.Array]:
-        return self.plan.frozen.arrays()
+        return values_of(self.plan.frozen)
 
 
 @dataclass(frozen=True)
@@ -135,6 +135,11 @@ class Work:
     def table(self) -> Hashable:
         """Equal for those that read the same rows."""
         return self.request.table or id(self.calls[0].data)
+
+    @cached_property
+    def shared(self) -> Hashable:
+        """Equal for those that read frozen weights of the same content, as lanes must."""
+        return frozenset(digests_of(call.plan.frozen) for call in self.calls)
 
 
 class TablesDropped(Exception):

@@ -1,10 +1,10 @@
 """A model's training, test or prediction step as a traced computation."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -13,13 +13,13 @@ import keras
 import numpy as np
 
 from tpu_magic.common.activity import Activity, doing
-from tpu_magic.common.patching import patched
+from tpu_magic.common.patching import patched, wrapped
 from tpu_magic.common.process import cache
 from tpu_magic.fitting.engine import all_variables, final_logs
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.carrying import discovering, traced_step
 from tpu_magic.fitting.on_jax.layout import Layout
-from tpu_magic.fitting.on_jax.padding import ROWS, has_rows, size_unknown
+from tpu_magic.fitting.on_jax.padding import ROWS, has_rows, size_unknown, with_rows
 from tpu_magic.fitting.on_jax.programs import settings
 from tpu_magic.fitting.on_jax.state import Placement, Variables
 from tpu_magic.fitting.on_jax.tracing import (
@@ -32,7 +32,7 @@ from tpu_magic.fitting.on_jax.tracing import (
     trace,
 )
 from tpu_magic.upstream.keras_trainer import all_layers
-from tpu_magic.upstream.keras_variables import values_of
+from tpu_magic.upstream.keras_variables import keeping_mask, values_of
 
 
 @dataclass(frozen=True)
@@ -65,29 +65,32 @@ class Tracer:
         """Whether the model has nothing but Keras's own parts, and so no outside variables."""
         return self._key is not None
 
-    def step(self, traces: Traces, layout: Layout, size: Any) -> Step:
+    def step(self, traces: Traces, layout: Layout, size: Any, scored: int | None = None) -> Step:
         """For batches of that many of the layout's rows."""
         batch = layout.batch(size)
-        key = Key(layout.structure, *jax.tree.leaves(batch))
+        key = Key(layout.structure, *jax.tree.leaves(batch), scored)
         if key not in traces.steps:
             phase, outside = traces.phase, list(traces.outside)
             shared_key = self._key, phase, key
             if shared_key not in self._shared:
                 self._shared[shared_key] = discovering(
-                    outside, lambda: self._trace(phase, batch, outside)
+                    outside, lambda: self._trace(phase, batch, outside, scored)
                 )
             computation, constants = self._shared[shared_key]
             traces.steps[key] = Step(computation, constants, *self._variables(phase, outside))
             traces.outside = outside
         return traces.steps[key]
 
-    def for_any_size(self, traces: Traces, layout: Layout) -> Step | None:
-        """The step for batches of `ROWS` rows. None if it must know how many those are."""
-        refused = self._key, traces.phase, *jax.tree.leaves(layout.batch(ROWS))
+    def symbolic(self, traces: Traces, layout: Layout, scored: int | None = None) -> Step | None:
+        """The step for batches of `ROWS` rows. None if it must know how many those are.
+
+        With `scored`, the loss and the metrics do know, and it serves only batches of that size.
+        """
+        refused = self._key, traces.phase, *jax.tree.leaves(layout.batch(ROWS)), scored
         if refused in self._shared:
             return None
         try:
-            step = self.step(traces, layout, ROWS)
+            step = self.step(traces, layout, ROWS, scored)
         except Exception:  # If the model is at fault, the trace for a known size will say so.
             self._shared[refused] = True
             return None
@@ -109,7 +112,9 @@ class Tracer:
         metrics = [] if phase == "predict" else groups.pop()
         return list(itertools.chain(*groups, outside)), metrics
 
-    def _trace(self, phase: str, batch: Any, outside: list[Any]) -> tuple[Computation, Constants]:
+    def _trace(
+        self, phase: str, batch: Any, outside: list[Any], scored: int | None
+    ) -> tuple[Computation, Constants]:
         model, groups = self.model, Variables.of(self.model, phase).groups
         weights, metrics = self._variables(phase, outside)
         own = len(weights) - len(outside)
@@ -131,32 +136,46 @@ class Tracer:
         def shapes(variables: list[Any]) -> list[jax.ShapeDtypeStruct]:
             return [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in values_of(variables)]
 
-        may_ask = not self.is_stock and has_rows(jax.tree.leaves(batch)[0].shape)
-        watching = size_unknown() if may_ask else nullcontext()
-        with doing(Activity.COMPILING), watching, _tensors_off_the_mesh(model), _one_update(model):
+        with doing(Activity.COMPILING), _guarding_layers(model), ExitStack() as stack:
+            if not self.is_stock and has_rows(jax.tree.leaves(batch)[0].shape):
+                stack.enter_context(size_unknown())
+            # An optimizer repeats its terms, such as `beta ** step`, for each weight. Once will do.
+            if isinstance(optimizer := getattr(model, "optimizer", None), keras.Optimizer):
+                stack.enter_context(wrapped(optimizer, "apply", jax.named_scope(SAME_LITERALS)))
+            for name in ("compute_loss", "compute_metrics") if scored else ():
+                stack.enter_context(wrapped(model, name, partial(_given_rows, scored)))
             return trace(step, Inputs([], shapes(weights), shapes(metrics), batch))
 
 
-def _one_update(model: Any) -> AbstractContextManager[None]:
-    """An optimizer repeats its terms, such as `beta ** step`, for each weight. Once will do."""
-    if not isinstance(optimizer := getattr(model, "optimizer", None), keras.Optimizer):
-        return nullcontext()
-    return patched(optimizer, "apply", jax.named_scope(SAME_LITERALS)(optimizer.apply))
+def _given_rows(rows: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+    """`method`, with that many rows in place of `ROWS` in each array that it is passed."""
+
+    def sized(*arguments: Any, **options: Any) -> Any:
+        resize = partial(keeping_mask, partial(with_rows, rows))
+        arguments, options = keras.tree.map_structure(resize, (arguments, options))
+        return method(*arguments, **options)
+
+    return sized
 
 
 @contextmanager
-def _tensors_off_the_mesh(model: Any) -> Iterator[None]:
-    """Those that layers hold beside their variables, such as a `Normalization`'s mean.
-
-    Their mesh would pass into the type of all that follows from them, and such a step cannot run
-    in a lane, which has one device.
-    """
-    with ExitStack() as stack:
-        for layer in all_layers(model):
-            for name, value in list(vars(layer).items()):
-                if _is_on_a_mesh(value):
-                    stack.enter_context(patched(layer, name, jnp.asarray(np.asarray(value))))
-        yield
+def _guarding_layers(model: Any) -> Iterator[None]:
+    """Keeps what layers hold beside their variables from spoiling this trace or the next."""
+    before = [(layer, dict(vars(layer))) for layer in all_layers(model)]
+    try:
+        with ExitStack() as stack:
+            # The mesh of a tensor, such as a `Normalization`'s mean, would pass into the type of
+            # all that follows from it. Such a step cannot run in a lane, which has one device.
+            for layer, attributes in before:
+                for name, value in attributes.items():
+                    if _is_on_a_mesh(value):
+                        stack.enter_context(patched(layer, name, jnp.asarray(np.asarray(value))))
+            yield
+    except Exception:
+        # If a loss fails, Keras keeps the terms of `add_loss`, and its next trace goes without.
+        for layer, attributes in before:
+            vars(layer).update(attributes)
+        raise
 
 
 def _is_on_a_mesh(value: Any) -> bool:
