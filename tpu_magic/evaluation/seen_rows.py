@@ -22,6 +22,7 @@ from tpu_magic.data.digest import digest_of
 from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.row_hashes import count_of, row_hashes
 from tpu_magic.data.splits import Arguments
+from tpu_magic.data.table import validation_parts
 from tpu_magic.fitting.engine import overrides
 from tpu_magic.upstream.tf_pipelines import source_arrays
 
@@ -100,7 +101,7 @@ class SeenRows:
         return replace(self._last_fitted, scored=set(self._last_fitted.scored))
 
     def _note_fit(self, seen: _Seen, x: Any, y: Any, validation: Any) -> None:
-        x_val, y_val = x_and_y(validation)
+        x_val, y_val, _ = validation_parts(validation)
         if is_stream(x_val) or count_of(x_val) == self._fold_rows:
             seen.validating_fit = self._fits - 1
             seen.validated = input_digest(x_val)

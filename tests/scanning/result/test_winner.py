@@ -288,6 +288,17 @@ def test_a_resumed_refit_is_rebuilt_from_all_rows():
 
 
 @pytest.mark.once
+def test_a_function_that_returns_a_bare_number_is_called_again_too():
+    def function(*call):
+        return 0.3, keras.Sequential([keras.Input((3,)), keras.layers.Lambda(lambda x: -x)])
+
+    for _ in "scanned", "resumed":
+        np.testing.assert_allclose(
+            quick_scan(function, {"a": [1]}, direction="min").best_model()(X), -X
+        )
+
+
+@pytest.mark.once
 def test_no_other_model_stands_in_for_a_refit_that_failed():
     result, _ = noticing(centring, {"breaks": [True]}, refit=True)
     with pytest.raises(TpuMagicError, match=r"(?s)too many rows.*`load_model\(0\)`"):

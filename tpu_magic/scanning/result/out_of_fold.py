@@ -17,9 +17,10 @@ from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.row_hashes import count_of, hashes_of
 from tpu_magic.data.splits import Arguments
 from tpu_magic.data.subsets import take_rows
+from tpu_magic.data.table import validation_parts
 from tpu_magic.evaluation.held_out import are_the_same
 from tpu_magic.evaluation.runner import Setup
-from tpu_magic.evaluation.seen_rows import arrays_of, entry_of, input_digest, x_and_y
+from tpu_magic.evaluation.seen_rows import arrays_of, entry_of, input_digest
 from tpu_magic.fitting.engine import overrides
 from tpu_magic.scanning.result.models import Models
 from tpu_magic.scanning.result.replay import TRAINING, Replay, Stop
@@ -168,7 +169,7 @@ def _held_out(stop: Stop) -> tuple[Any, Any, int | None]:
     given = stop.arguments
     if stop.method not in TRAINING:
         return given.get("x"), given.get("y"), given.get("steps")
-    x, y = x_and_y(given.get("validation_data"))
+    x, y, _ = validation_parts(given.get("validation_data"))
     return x, y, given.get("validation_steps")
 
 

@@ -25,9 +25,9 @@ from tpu_magic.evaluation.isolation.shared_data import SharedData
 from tpu_magic.evaluation.isolation.shared_keras import SharedKeras
 from tpu_magic.evaluation.isolation.snapshots import own_copy
 from tpu_magic.evaluation.runner import Evaluation, Setup
+from tpu_magic.evaluation.scoring import Returned
 from tpu_magic.fitting.engine import overrides
 from tpu_magic.identity.reach import reach
-from tpu_magic.search.talos_adapter import unpack_return
 
 T = TypeVar("T")
 TRAINING = ("fit", "train_on_batch")
@@ -81,7 +81,7 @@ class Replay:
             except _Leave as leave:
                 (answer,) = leave.args
             else:
-                answer = look(Stop(unpack_return(returned)[2]))
+                answer = look(Stop(Returned.read(returned, self.setup.metric).model))
         if isinstance(answer, Exception):
             raise answer
         return answer
