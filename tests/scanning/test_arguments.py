@@ -10,7 +10,7 @@ from support.scans import Calls, X, Y, formula, noticing, quick_scan, regression
 import tpu_magic
 from tpu_magic import TpuMagicError
 from tpu_magic.common.notices import recording
-from tpu_magic.scanning import stopping
+from tpu_magic.scanning import searching
 from tpu_magic.storage.ranking import infer_direction
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
@@ -164,6 +164,7 @@ def test_a_vast_grid_starts_with_a_round_limit(grid):
         ({"seed": "1"}, "`seed` is '1'"),
         ({"keep": "first"}, "'last', 'best'"),
         ({"fresh": "False"}, "`fresh` is 'False'. Pass True or False"),
+        ({"metric": "error"}, "a column of the table's own"),
         ({"direction": "up"}, "'min' or 'max'"),
         ({"metric": "sharpe", "keep": "best"}, "direction="),
         ({"performance_target": ["val_loss", 0.1, False]}, "a higher 'val_loss' is better"),
@@ -210,7 +211,7 @@ def test_a_misspelt_value_first_in_its_list_does_not_end_the_scan(monkeypatch):
 
     params = {"activation": ["relo", "relu"], "a": range(5)}
     assert quick_scan(model, params).data["status"].tolist() == ["failed"] * 5 + ["completed"] * 5
-    monkeypatch.setattr(stopping, "_PATIENCE_SECONDS", 0)  # As if each took long to fail.
+    monkeypatch.setattr(searching, "_PATIENCE_SECONDS", 0)  # As if each took long to fail.
     with recording() as notices, pytest.raises(KeyError):
         quick_scan(model, params, fresh=True)
     assert "first 3 trials all failed" in notices[-1]
@@ -227,3 +228,8 @@ def test_a_missing_optuna_says_what_to_install(option, monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(TpuMagicError, match=r"tpu_magic\[optuna\]"):
         quick_scan(**option)
+
+
+def test_a_missing_argument_is_named():
+    with pytest.raises(TypeError, match=r"^missing a required argument: 'experiment_name'"):
+        tpu_magic.scan(X, Y, {"a": [1]}, formula)

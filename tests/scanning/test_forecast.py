@@ -7,14 +7,21 @@ from support.scans import quick_scan, regression
 
 from tpu_magic.common.activity import Activity, doing
 from tpu_magic.explorer import Explorer, summary
-from tpu_magic.scanning import stopping
-from tpu_magic.scanning.forecast import Forecast
+from tpu_magic.scanning.forecast import Forecast, TimeBudget
+
+
+@pytest.fixture
+def now(monkeypatch):
+    now = [0.0]
+    clock = SimpleNamespace(time=lambda: now[0], monotonic=lambda: now[0])
+    monkeypatch.setattr("tpu_magic.scanning.forecast.time", clock)
+    return now
 
 
 @pytest.mark.parametrize("together", [1, 8, 24])
-def test_from_a_fifth_on_the_time_left_is_within_a_factor_of_two(together):
-    now, said = [0.0], []
-    forecast = Forecast(8, refits=False, clock=lambda: now[0])
+def test_from_a_fifth_on_the_time_left_is_within_a_factor_of_two(together, now):
+    said = []
+    forecast = Forecast(8, refits=False)
 
     def spend(seconds, unasked):
         said.append((now[0], forecast.progress(0, unasked).seconds_left))
@@ -67,25 +74,27 @@ def test_every_phase_is_named_and_has_a_time_left(monkeypatch):
 @pytest.mark.parametrize(
     ("waited", "shown"), [(3, Activity.WAITING_FOR_DATA), (0.1, Activity.TRAINING)]
 )
-def test_between_two_chunks_the_activity_is_the_one_that_takes_longer(waited, shown):
-    now = [0.0]
-    forecast = Forecast(0, refits=False, clock=lambda: now[0])
+def test_between_two_chunks_the_activity_is_the_one_that_takes_longer(waited, shown, now):
+    forecast = Forecast(0, refits=False)
     for seconds, activity in [(1, Activity.WAITING_FOR_DATA), (waited, Activity.TRAINING)]:
         now[0] += seconds
         forecast.note_activity(activity)
     assert forecast.progress(0, 0).activity is shown
 
 
-def test_evaluations_that_end_together_are_not_taken_to_cost_nothing(monkeypatch):
-    now = [1.0]
-    clock = SimpleNamespace(time=lambda: now[0], monotonic=lambda: now[0])
-    monkeypatch.setattr(stopping, "time", clock)
-    budget = stopping.TimeBudget(now[0] + 20 * 60, finalists=0)
-    for _ in range(4):
-        budget.note_start()
+def test_evaluations_that_end_together_are_not_taken_to_cost_nothing(now):
+    forecast = Forecast(0, refits=False)
+    budget = TimeBudget(now[0] + 20 * 60, 0, forecast)
+
+    def start(key):
+        with forecast.starting(key, "search"):
+            pass
+
+    for key in range(4):
+        start(key)
     now[0] += 4 * 60  # A minute each, and then all end at once.
-    for _ in range(4):
-        budget.note_end()
-    budget.note_start()
+    for key in range(4):
+        forecast.note_end(key)
+    start(4)
     assert budget.has_room(4, searching=True)
     assert not budget.has_room(16, searching=True)

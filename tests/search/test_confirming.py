@@ -218,7 +218,7 @@ def test_the_sentence():
     noise = np.tile([-0.012, 0.012], 10)
     scores = {4: 0.082 - noise, 17: 0.081 + noise, 9: 0.083 - noise, 2: 0.2 + noise}
     assert summary_of(judged(scores), {n: n for n in scores}) == (
-        "Trial 17 wins with 0.081 (0.062 to 0.100); trials 4 and 9 are as good, as far as this "
+        "Trial 17 wins with 0.081 (0.0624 to 0.0996); trials 4 and 9 are as good, as far as this "
         "data can tell."
     )
 
@@ -296,10 +296,11 @@ def test_a_confirmation_of_the_second_release_is_judged_again(options):
 @pytest.mark.parametrize(
     ("metric", "scores", "text"),
     [
-        ("val_loss", [0.01, 0.02, 0.4], r"0\.14 \(0\.00 to 0\.\d\d\)"),
-        ("val_accuracy", [1, 1, 0.9], r"\(0\.\d+ to 1\.00\)"),
-        ("val_r2", [0.01, 0.02, 0.4], r"\(-0\.4 to"),
-        ("val_loss", [4e-14, 4.1e-14, 4.2e-14], r"4\.1e-14 \(3\.85e-14 to 4\.35e-14\)"),
+        ("val_loss", [0.01, 0.02, 0.4], r"0\.1433 \(0 to 0\.6956\)"),
+        ("val_accuracy", [1, 1, 0.9], r"\(0\.\d+ to 1\)"),
+        ("val_r2", [0.01, 0.02, 0.4], r"\(-0\.409 to"),
+        ("val_loss", [4e-14, 4.1e-14, 4.2e-14], r"4\.1e-14 \(3\.852e-14 to 4\.348e-14\)"),
+        ("val_loss", [2, 2 + 1e-8, 2 + 2e-8], r"2\.00000001 \(1\.99999999 to 2\.00000003\)"),
     ],
 )
 def test_an_interval_keeps_to_the_values_that_its_metric_can_have(metric, scores, text):

@@ -71,6 +71,19 @@ def test_a_trial_that_starts_again_is_judged_at_the_same_epoch():
     assert halving.settle(1, Result(status="pruned")).history == {"val_loss": [1.0] * 3}
 
 
+def test_the_scores_of_an_attempt_that_was_taken_back_count_for_nothing():
+    halving = Halving(Ranking())
+
+    def falls(number, loss):
+        logs = {"val_loss": loss}
+        return [halving.after_epoch(number, 0, epoch, logs, 19 - epoch) for epoch in range(3)][-1]
+
+    for number in range(3):
+        halving.start(number, None)
+    assert [falls(0, 1.0), falls(1, 0.0), falls(2, 2.0)] == [False, False, True]
+    assert [falls(1, 3.0), falls(2, 0.5)] == [True, False]
+
+
 def training(x_train, y_train, x_val, y_val, params):
     model = linear_model(params["rate"])
     options = {"validation_data": (x_val, y_val), "batch_size": 20, "verbose": 0}

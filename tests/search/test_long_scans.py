@@ -11,7 +11,7 @@ from support.scans import GRID, Calls, formula, linear_model, noticing, points, 
 
 import tpu_magic
 from tpu_magic import TpuMagicError
-from tpu_magic.scanning import stopping
+from tpu_magic.scanning import forecast
 from tpu_magic.search import limits
 
 pytestmark = [pytest.mark.usefixtures("runtime"), pytest.mark.once]
@@ -35,7 +35,7 @@ class Minutes(Calls):
 @pytest.fixture
 def minutes(monkeypatch):
     calls = Minutes()
-    for module in (limits, stopping):
+    for module in (limits, forecast):
         monkeypatch.setattr(module, "time", SimpleNamespace(time=calls.now, monotonic=calls.now))
     return calls
 

@@ -12,6 +12,7 @@ from typing import Any, SupportsFloat
 
 from tpu_magic.common.activity import reporting_to
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.patching import setting
 from tpu_magic.evaluation.curves import Curve, Fit, Script, as_heard, as_numbers, has_diverged
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
 from tpu_magic.evaluation.runner import (
@@ -83,12 +84,9 @@ class EvaluationContext:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            with reporting_to(lambda now: self.listener(self.evaluation.key, ActivityChanged(now))):
-                yield
-        finally:
-            _current.reset(token)
+        listener, key = self.listener, self.evaluation.key
+        with setting(_current, self), reporting_to(lambda now: listener(key, ActivityChanged(now))):
+            yield
 
 
 _current: ContextVar[EvaluationContext | None] = ContextVar("evaluation", default=None)
@@ -147,8 +145,6 @@ class Trial:
         self.fold, self.repeat = context.evaluation.place if context else (0, 0)
 
     def __repr__(self) -> str:
-        if self._context is None:
-            return "<stand-in for a trial, outside a scan>"
         return f"<trial {self.number}, fold {self.fold}, repeat {self.repeat}>"
 
     @property

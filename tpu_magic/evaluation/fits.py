@@ -108,8 +108,8 @@ class Fits(FitObserver):
         history = [] if has_history else [History()]
         resumer = Resumer(self._progress, watcher, call, [*given, *history])
         if script:
-            prompter = Prompter(context)
-            given = [prompter, *(each for own in given for each in (own, prompter))]
+            scripted = ScriptedLogs(context)
+            given = [scripted, *(each for own in given for each in (own, scripted))]
         return [*given, watcher, *history, resumer]
 
     def _curve(self, model: keras.Model) -> Curve:
@@ -128,7 +128,7 @@ class Fits(FitObserver):
         return best
 
 
-class Prompter(Callback):
+class ScriptedLogs(Callback):
     """In a refit it runs around each callback of the user's, and puts the winner's logs in."""
 
     def __init__(self, context: EvaluationContext) -> None:

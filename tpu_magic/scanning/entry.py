@@ -25,13 +25,13 @@ from tpu_magic.identity import parts, resuming
 from tpu_magic.identity.identity import Identity, Recorder
 from tpu_magic.scanning.keeping import spared_by
 from tpu_magic.scanning.options import Options
+from tpu_magic.scanning.plan import ResumePlan, Wish, wishes_of
 from tpu_magic.scanning.result.scan_result import ScanResult
 from tpu_magic.scanning.result.talos_interface import write_talos_files
 from tpu_magic.scanning.searching import Search
 from tpu_magic.scanning.trial_loop import Loop
 from tpu_magic.scanning.view import SessionView
 from tpu_magic.scanning.winner import settle_winner
-from tpu_magic.search.plan import ResumePlan
 from tpu_magic.storage import RunWriter, Session, StoredRun
 from tpu_magic.storage.values import label
 
@@ -45,11 +45,13 @@ def _taking_the_arguments_of(
     """So that each argument, with its type and its default, is written only once."""
 
     def decorate(function: Callable[[Options], ScanResult]) -> Callable[P, ScanResult]:
+        signature = inspect.signature(options).replace(return_annotation=ScanResult)
+
         def public(*args: P.args, **kwargs: P.kwargs) -> ScanResult:
+            signature.bind(*args, **kwargs)  # Its errors do not speak of `Options`.
             with saying_once():
                 return function(options(*args, **kwargs))
 
-        signature = inspect.signature(options).replace(return_annotation=ScanResult)
         vars(public)["__signature__"] = signature
         return wraps(function)(public)
 
@@ -85,9 +87,11 @@ def scan(options: Options) -> ScanResult:
         None does so only if the winner's folds cannot be averaged.
     constraints: conditions on columns of `data` that a winner meets, as "val_recall >= 0.9".
     """
-    backend, settings = choose_backend(), _settings(options)
-    # With workers the devices are theirs, so this process stays unconnected.
-    device = "Ray workers" if options.has_workers else describe_devices(connect())
+    wishes = wishes_of(options.start_with, options.space)
+    choose_backend()
+    settings = _settings(options)
+    if not options.has_workers:  # With workers the devices are theirs.
+        connect()
     choices = options.space.listed_values()
     identity = Identity(
         options.model, options.data, settings, options.ignore_changes, params=choices
@@ -97,33 +101,32 @@ def scan(options: Options) -> ScanResult:
         options.experiment, options.experiment_name, identity, options.seed, options.fresh, source
     )
     with storage.writing(path) as writer, _seldom_collected():
-        return _scan(options, writer, identity, device, backend)
+        return _scan(options, wishes, writer, identity)
 
 
 def _scan(
-    options: Options, writer: RunWriter, identity: Identity, device: str, backend: str
+    options: Options, wishes: list[Wish], writer: RunWriter, identity: Identity
 ) -> ScanResult:
     run = writer.run
-    run.name_bare_numbers(options.objective.metric)
-    options.objective = options.objective.given(run.evaluations.values())
+    run.name_bare_numbers(options.ranking.metric)
+    options.note_bare_numbers(run.evaluations.values())
     splits = options.folds.splits(run.header.seed, confirms=bool(options.finalists))
-    plan = options.plan(run, folds=max(1, len(splits.folds)))
+    plan = ResumePlan(run, options, wishes, folds=max(1, len(splits.folds)))
     searcher = options.searcher(writer, plan.points, splits)
-    planned = len(plan.points) + (0 if options.is_open_ended else searcher.remaining)
-    session = _session(options, run, plan, planned, device, backend, identity.ignored)
+    session = _session(options, run, plan, identity.ignored)
     if plan.reused:
         identity.say_blind_spots()
         if plan.pending or searcher.remaining:
             resuming.say_if_device_differs(run, session)
     setup = _setup(options, plan, splits)
     view = SessionView(writer, session, plan.rows(searcher.remaining), plan.reused)
-    deadline, shown_plan = options.limits.deadline, None if options.is_open_ended else planned
-    view.explorer.update_heading(deadline=deadline, planned=shown_plan)
+    planned = None if options.is_open_ended else session.planned
+    view.explorer.update_heading(deadline=options.limits.deadline, planned=planned)
     with (
         Recorder(identity, writer, has_workers=options.has_workers) as recorder,
-        Loop(options, setup, writer, recorder, view) as loop,
+        Loop(options, setup, recorder, view) as loop,
     ):
-        search = Search(options, plan, searcher, loop)
+        search = Search(plan, searcher, loop)
         _say_what_is_reused(options, run, plan, search.unrun)
         try:
             with view.showing(live=not options.disable_progress_bar), keeping_interrupts():
@@ -150,23 +153,23 @@ def _setup(options: Options, plan: ResumePlan, splits: Splits) -> Setup:
     return Setup(
         model=options.model,
         splits=splits,
-        metric=options.objective.metric,
-        direction=options.objective.direction or "min",  # An option that reads it has required it.
+        metric=options.ranking.metric,
+        direction=options.ranking.direction or "min",  # An option that reads it has required it.
         keep=options.keep,
         is_keep_asked=options.sampler is None,
         fast=options.fast,
         together=options.width,
         clear_session=options.clear_session,
         # Optuna's pruners judge a trial with folds only between them.
-        prunes=options.prune == "halving" or (options.prune is not None and len(plan.places) == 1),
+        prunes=options.prune == "halving" or (options.has_optuna_pruner and len(plan.places) == 1),
         choices=options.space.listed_values(),
     )
 
 
 def _settings(options: Options) -> dict[str, Any]:
     """The options that change what a trial gives, under their names for the user."""
-    objective, keras = options.objective, sys.modules.get("keras")
-    kept_epoch = (objective.metric, objective.direction) if options.keep == "best" else "last"
+    ranking, keras = options.ranking, sys.modules.get("keras")
+    kept_epoch = (ranking.metric, ranking.direction) if options.keep == "best" else "last"
     # The first dict's alone, so that adding another to a list keeps the run.
     names = {"the parameters' names": sorted(options.space.branches[0].dimensions)}
     settings = {
@@ -180,16 +183,8 @@ def _settings(options: Options) -> dict[str, Any]:
     return settings | ({parts.FOLDS: options.folds.digest} if options.folds.digest else {})
 
 
-def _session(
-    options: Options,
-    run: StoredRun,
-    plan: ResumePlan,
-    planned: int,
-    device: str,
-    backend: str,
-    ignored: list[str],
-) -> Session:
-    space, objective = options.space, options.objective
+def _session(options: Options, run: StoredRun, plan: ResumePlan, ignored: list[str]) -> Session:
+    space, ranking = options.space, options.ranking
     details = {
         "reused": len(plan.reused),
         "search": options.sampler.name if options.sampler else options.search,
@@ -205,19 +200,19 @@ def _session(
     earlier = run.session.details if run.session and plan.reused else {}
     session = Session(
         params=space.given,
-        metric=objective.metric,
-        direction=objective.direction,
-        device=device,
+        metric=ranking.metric,
+        direction=ranking.direction,
+        device="Ray workers" if options.has_workers else describe_devices(connect()),
         device_kind=None if options.has_workers else connect().kind,
-        backend=backend,
+        backend=choose_backend(),
         grid_size=space.size,
-        planned=planned,
+        planned=len(plan.points),  # The search adds those that it will find.
         details=details | {"together": earlier.get("together", 1)},
         left_out=plan.left_out,
         branches=[branch.given for branch in space.branches] if space.is_list else [],
         ignored=ignored,
         distributions=space.distributions(),
-        constraints=list(map(str, objective.constraints)),
+        constraints=list(map(str, ranking.constraints)),
         confirm=options.finalists,
         keep_models=options.keep_models,
     )

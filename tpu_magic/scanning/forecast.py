@@ -1,19 +1,22 @@
-"""What a scan is busy with, how far it is, and how long the rest will take."""
+"""What a scan is busy with, how far it is, and how long the rest will take, and if that fits."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tpu_magic.common.activity import Activity
 from tpu_magic.explorer import Progress
+from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.storage import Purpose
 
 # The first epochs are slow, so their pace counts only after this share of the time, or in so many
 # evaluations. Until then, all training is taken for a multiple of the time before it.
 _TIMED_SHARE, _TIMED_EVALUATIONS = 0.3, 4
 _GUESS = 1.85
-EVALUATIONS_IN_A_REFIT = 2  # It has more rows, and a program of its own to compile.
+_EVALUATIONS_IN_A_REFIT = 2  # It has more rows, and a program of its own to compile.
+_SHARE_IN_FLIGHT = 0.5  # A share of the time left, since later trials may be slower.
 
 
 class _Stage:
@@ -58,28 +61,29 @@ class Forecast:
         forecast.progress(queued=0, searched=31).seconds_left
     """
 
-    def __init__(
-        self, confirmations: int, *, refits: bool, clock: Callable[[], float] = time.monotonic
-    ) -> None:
-        self.confirmations = confirmations  # Evaluations that have yet to start.
-        self._refits, self._is_searching = refits, True
-        self._clock, self._since = clock, clock()
+    def __init__(self, confirmations: int, *, refits: bool) -> None:
+        # The evaluations after the search that have yet to start.
+        self.confirmations, self.refits = confirmations, refits * _EVALUATIONS_IN_A_REFIT
+        # The clock's time for an evaluation, however many run at once.
+        self.seconds_each = self._first_start = 0.0
+        self._since = self._changed_at = time.monotonic()
         self._start, self._compile, self._train = _Stage(), _Stage(), _Stage()
-        self._activity, self._is_starting = Activity.TRAINING, False
-        self._running: dict[int, _Running] = {}
+        self._activity, self._is_starting, self._is_searching = Activity.TRAINING, False, True
+        self.running: dict[int, _Running] = {}
         self._not_begun = self._epochs_planned = 0  # Sums over those that are running.
-        self._ended = self._epochs_run = self._epochs_spared = self._longest = 0
-        self._changed_at = self._since
+        self.ended = self._epochs_run = self._epochs_spared = self._longest = 0
         self._last_stretch, self._is_starved = 0.0, False
 
     @contextmanager
     def starting(self, key: int, purpose: Purpose) -> Iterator[None]:
         self._charge()
-        self._running[key], self._is_starting = _Running(), True
+        if not self.running and not self.ended:
+            self._first_start = self._since
+        self.running[key], self._is_starting = _Running(), True
         self._not_begun += 1
         self._is_searching = purpose == "search"
         self.confirmations -= purpose == "confirmation"
-        self._refits &= purpose != "refit"
+        self.refits *= purpose != "refit"
         yield
         self._end_start()
 
@@ -99,28 +103,29 @@ class Forecast:
     def note_end(self, key: int) -> None:
         """Scoring and saving count as one more epoch, which is all that some functions have."""
         running = self._step(key)
-        del self._running[key]
-        self._ended += 1
+        del self.running[key]
+        self.ended += 1
+        self.seconds_each = (self._since - self._first_start) / self.ended
         self._epochs_planned -= running.left
         self._epochs_run += running.epochs
         self._epochs_spared += running.left
-        self._is_starved &= bool(self._running)
+        self._is_starved &= bool(self.running)
 
     def progress(self, queued: int, searched: float | None) -> Progress:
         """`searched` is how many evaluations the search has yet to ask for, if that is known."""
         self._charge()
         if searched is None and self._is_searching:
             return Progress(self._shown_activity())
-        later = max(0, self.confirmations) + EVALUATIONS_IN_A_REFIT * self._refits
+        later = max(0, self.confirmations) + self.refits
         fresh = queued + ((searched or 0) if self._is_searching else 0)
         starts, compiles = fresh + later + self._is_starting, fresh + later + self._not_begun
         # Pruning and early stopping will go on as they have, except that finalists are not pruned.
         planned = self._epochs_run + self._epochs_spared
         kept = self._epochs_run / planned if planned else 1.0
-        length = self._epochs_run / self._ended if self._ended else self._longest
+        length = self._epochs_run / self.ended if self.ended else self._longest
         epochs = kept * self._epochs_planned + fresh * length
         epochs += self._not_begun * (length if self._is_searching else self._longest)
-        epochs += later * self._longest + starts + len(self._running)
+        epochs += later * self._longest + starts + len(self.running)
         stages = {self._start: starts, self._compile: compiles, self._train: epochs}
         share = sum(stage.count / max(1, stage.count + n) for stage, n in stages.items()) / 3
         if self._start.count < 2 and not self._train.count:  # The first start pays for imports.
@@ -129,7 +134,7 @@ class Forecast:
         spent, trained = sum(stage.seconds for stage in stages), self._train.seconds
         has_trained = self._train.count > 1 and trained > _TIMED_SHARE * spent
         if has_trained or self._compile.count >= _TIMED_EVALUATIONS:
-            at_once = len(self._running) - self._not_begun
+            at_once = len(self.running) - self._not_begun
             seconds += self._compile.seconds_each(at_once) * compiles
             seconds += self._train.seconds_each(at_once) * epochs
         else:
@@ -140,7 +145,7 @@ class Forecast:
         """The moments between two waits of one kind are not worth a word."""
         if self._activity is not Activity.TRAINING:
             return self._activity
-        if self._is_starting and len(self._running) > 1:
+        if self._is_starting and len(self.running) > 1:
             return Activity.COMPILING
         if self._is_starting and not (self._last_stretch or self._train.count):
             return None
@@ -148,7 +153,7 @@ class Forecast:
 
     def _step(self, key: int) -> _Running:
         self._end_start()  # An evaluation that runs alone may train inside `submit`.
-        running = self._running[key]
+        running = self.running[key]
         if not running.epochs:
             self._not_begun -= 1
             self._compile.note_step()
@@ -165,6 +170,36 @@ class Forecast:
         """Give the time since the last event to the stage that it was spent in."""
         is_preparing = self._activity in (Activity.COMPILING, Activity.COMPUTING_FEATURES)
         stage = self._start if self._is_starting else self._compile if is_preparing else self._train
-        now = self._clock()
+        now = time.monotonic()
         stage.seconds += now - self._since
         self._since = now
+
+
+class TimeBudget:
+    """The search leaves time for the confirmation and the refit, but at most half of all."""
+
+    def __init__(self, deadline: float | None, finalists: int, forecast: Forecast) -> None:
+        self._deadline = math.inf if deadline is None else deadline
+        self._half = max(0.0, self._deadline - time.time()) / 2
+        self._finalists, self._forecast = finalists, forecast
+        self.candidates = 0  # The trials so far that could be finalists.
+
+    def has_passed(self) -> bool:
+        return time.time() >= self._deadline
+
+    def seconds_left(self, *, searching: bool) -> float:
+        """For the search, or else for the confirmation."""
+        confirms = searching and self.candidates > 1
+        finalists = min(self._finalists, self.candidates) if confirms else 0
+        evaluations = finalists * CONFIRMING_EVALUATIONS + self._forecast.refits
+        needed = evaluations * self._forecast.seconds_each
+        return self._deadline - min(self._half, needed) - time.time()
+
+    def has_room(self, evaluations: int, *, searching: bool) -> bool:
+        """Whether more evaluations may join a group without making all of it end late."""
+        forecast = self._forecast
+        if self._deadline == math.inf or not forecast.running:
+            return True
+        needed = (len(forecast.running) + evaluations) * forecast.seconds_each
+        left = self.seconds_left(searching=searching)
+        return forecast.ended > 0 and needed < left * _SHARE_IN_FLIGHT

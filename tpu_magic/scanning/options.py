@@ -3,9 +3,9 @@
 import inspect
 import os
 import random
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from datetime import datetime, timedelta
 from importlib import import_module
 from numbers import Integral
@@ -19,10 +19,16 @@ from tpu_magic.scanning.result.scan_result import ScanResult
 from tpu_magic.search.folds import Folds
 from tpu_magic.search.halving import Halving
 from tpu_magic.search.limits import MOST_TRIALS, Limits, too_many_trials
-from tpu_magic.search.objective import Objective
-from tpu_magic.search.plan import ResumePlan, starting_points, wishes_from, wishes_of
+from tpu_magic.search.objective import (
+    checked_ranking,
+    lower_is_better,
+    require_metric,
+    unknown_direction,
+    why_unranked,
+)
+from tpu_magic.search.result_tables import OWN_COLUMNS, metric_names, numeric_columns
 from tpu_magic.search.seams import Pruner, Sampler, Searcher
-from tpu_magic.search.space import Branch, Point, Space
+from tpu_magic.search.space import Point, Space
 from tpu_magic.search.talos_adapter import (
     GridSearch,
     Reduction,
@@ -30,10 +36,9 @@ from tpu_magic.search.talos_adapter import (
     plan_grid,
     unpack_space,
 )
-from tpu_magic.storage import RunWriter, StoredRun, experiment_folder
+from tpu_magic.storage import Result, RunWriter, experiment_folder
 
 _MOST_REPEATS = 1000
-_POINTS_OF_AN_EARLIER_RESULT = 5
 
 
 @dataclass(eq=False, repr=False)
@@ -108,18 +113,21 @@ class Options:
         self.space: Space = params if self.sampler else Space(params, as_grid=self.search == "grid")
         self.data: ScanData = self.x if self.sampler else self._checked_data()
         self.folds = Folds(self.cv, self.data)
-        self.wishes = self._wishes()
         self.reduction = Reduction(*(getattr(self, each.name) for each in fields(Reduction)))
-        # It loses its direction if the function turns out to return a bare number.
-        self.objective = Objective.asked(self.metric, self.direction, self.constraints)
+        self.ranking = checked_ranking(self.metric, self.direction, self.constraints)
         self.has_workers = self.workers is not None or self.cluster is not None
+        self.has_optuna_pruner = self.prune not in (None, "halving")
         if self.refit:
             self.data.joined(rows=slice(1))
-        self.check_directions()
+        self._check_directions()
         self._check_search()
 
     def _check_plain_values(self) -> None:
         _check_model(self.model)
+        if self.metric in OWN_COLUMNS:
+            raise TpuMagicError(
+                f"`metric` is {self.metric!r}, a column of the table's own. Rename it."
+            )
         require_one_of("keep", self.keep, ("last", "best"))
         for option in ("retry", "fresh", "fast", "minimize_loss"):
             require_switch(option, getattr(self, option))
@@ -142,12 +150,6 @@ class Options:
         given = self.x, self.y, self.x_val, self.y_val, self.val_split, self.multi_input
         return ScanData.given(*given, groups=self.groups, has_folds=self.cv is not None)
 
-    def _wishes(self) -> list[tuple[Branch, Point]]:
-        if isinstance(self.start_with, ScanResult):
-            best = self.start_with._contenders()  # noqa: SLF001 (Our own, and kept from users.)
-            return wishes_from(best[:_POINTS_OF_AN_EARLIER_RESULT], self.space)
-        return [] if self.start_with is None else wishes_of(self.start_with, self.space)
-
     def _check_search(self) -> None:
         limits, size = self.limits, self.space.size
         self.is_open_ended = False  # Whether only the clock ends the search.
@@ -162,7 +164,7 @@ class Options:
                 raise TpuMagicError(f"{what} works only on a grid. Remove it, or remove `search`.")
         elif self.points is None and not self.sampler:
             check_grid(self.space, limits)
-        if self.prune not in (None, "halving"):
+        if self.has_optuna_pruner:
             names = ("halving", "median", "hyperband")
             _require_optuna("prune", self.prune, "prune", names, "pruner")
 
@@ -175,20 +177,55 @@ class Options:
             return "`prune`"
         return None if self.search in ("grid", "random") else "`search`"
 
-    def check_directions(self) -> None:
-        objective = self.objective
-        if self.steering:
-            objective.require_direction(self.steering)
-        self.reduction.following(objective)
+    def _check_directions(self) -> None:
+        ranking = self.ranking
+        if self.steering and ranking.direction is None:
+            cause = unknown_direction(ranking.metric, is_bare=not self.metric)
+            raise TpuMagicError(f"{self.steering} must know which way is better, and {cause}")
+        self.reduction.following(ranking)
         if self.limits.target:
-            metric, _, lower_is_better = self.limits.target
-            objective.lower_is_better("`performance_target`", metric, lower_is_better)
+            metric, _, said = self.limits.target
+            lower_is_better(ranking, "`performance_target`", metric, said)
+
+    def note_bare_numbers(self, results: Iterable[Result]) -> None:
+        """A bare number may be a loss or an accuracy, though it is stored as the default metric."""
+        if not (self.metric or self.direction) and any(result.is_unnamed for result in results):
+            self.ranking = replace(self.ranking, direction=None)
+
+    def check_against(self, completed: Sequence[Result], *, has_folds: bool) -> None:
+        """Refuse an option at the first evaluation that shows it wrong, and not hours later."""
+        reported, ranking = metric_names(completed), self.ranking
+        if self.metric or self.steering:
+            require_metric("metric", ranking.metric, reported)
+        if self.reduction.reads_metric:
+            require_metric("reduction_metric", self.reduction_metric, reported)
+        if self.limits.target:
+            require_metric("performance_target", self.limits.target[0], reported)
+        columns = numeric_columns(reported, self.space.names_with_numbers(), has_spreads=has_folds)
+        for constraint in ranking.constraints:
+            require_metric("constraints", constraint.column, columns)
+        self._check_directions()
+        self._check_bare_number(completed[0])
+        if cause := why_unranked(completed, ranking):
+            notify(cause)
+
+    def _check_bare_number(self, result: Result) -> None:
+        """A bare number is stored as 'val_loss', which in the epochs of `fit` is a real loss."""
+        is_misnamed = result.is_unnamed and not self.metric and self.ranking.direction == "max"
+        reads_epochs = self.keep == "best" or (self.prune is not None and not result.reported)
+        is_logged = any(self.ranking.metric in curve for curve in (result.history, *result.curves))
+        if is_misnamed and reads_epochs and is_logged:
+            raise TpuMagicError(
+                f"With `direction='max'`, {self.steering} would favour the epochs with the highest "
+                "'val_loss'. Name the number that the model function returns as `fit` logs it, as "
+                "in `metric='val_accuracy'`."
+            )
 
     def reason_to_wait(self, searcher_needs_results: bool) -> str | None:
         """Under "auto", why a trial cannot start before the one before it has ended, and a cure."""
         if self.together != "auto" or self.has_workers:
             return None
-        if self.prune not in (None, "halving"):
+        if self.has_optuna_pruner:
             return "this pruner needs each trial's result first (`prune='halving'` does not)"
         if self.limits.target is not None:
             option = "`performance_target`"
@@ -198,40 +235,26 @@ class Options:
             return None
         return f"{option} needs each trial's result first (`together=8` starts 8 without waiting)"
 
-    def plan(self, run: StoredRun, folds: int) -> ResumePlan:
-        places = [(fold, repeat) for repeat in range(self.repeats) for fold in range(folds)]
-        stored = [Point(t.params, t.keys) for _, t in sorted(run.started.items())]
-        starts = starting_points(self.wishes, stored, self.limits, run.header.seed)
-        return ResumePlan(
-            run,
-            self.space,
-            self.limits,
-            starts,
-            places,
-            retry=self.retry,
-            prunes=self.prune is not None,
-            # Halving reviews its verdicts itself.
-            judged_by=None if self.prune in (None, "halving") else self.objective.ranking,
-        )
-
     def searcher(self, writer: RunWriter, taken: list[Point], splits: Splits) -> Searcher:
-        space, limits = self.space, self.limits
+        """What finds further points. Those `taken` count towards a sample, even if off the grid."""
+        run, space, limits = writer.run, self.space, self.limits
         if self.sampler:
-            return self.sampler.searcher(writer.run, splits, self.objective.ranking)
+            return self.sampler.searcher(run, splits, self.ranking)
         if self.search != "grid":
             from tpu_magic.search.optuna_adapter import OptunaSearch
 
-            seed = writer.run.header.seed
-            return OptunaSearch(self.search, space, limits, self.objective.ranking, taken, seed)
-        plan = plan_grid(space, limits, writer) if self.points is None else list(self.points)
+            return OptunaSearch(self.search, space, limits, self.ranking, taken, run.header.seed)
+        grid = plan_grid(space, limits, writer) if self.points is None else list(self.points)
         if self.prune == "halving":  # A sorted grid can put all the good settings last.
-            random.Random(writer.run.header.seed).shuffle(plan)
-        is_sample = limits.sample is not None or self.points is not None
-        reduction = self.reduction.following(self.objective)
-        return GridSearch(space, plan, taken, reduction, writer, is_sample=is_sample)
+            random.Random(run.header.seed).shuffle(grid)
+        done = {point.key for point in taken}
+        plan = [point for point in grid if point.key not in done]
+        if limits.sample is not None or self.points is not None:
+            del plan[max(0, len(grid) - len(taken)) :]
+        return GridSearch(space, plan, self.reduction.following(self.ranking), run)
 
     def pruner(self, *, has_folds: bool) -> Pruner:
-        ranking, finalists = self.objective.ranking, max(1, self.finalists)
+        ranking, finalists = self.ranking, max(1, self.finalists)
         if self.prune is None:
             return Pruner()
         if self.prune == "halving":

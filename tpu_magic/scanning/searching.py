@@ -5,38 +5,34 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
+from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.words import counted, listed
-from tpu_magic.scanning.options import Options
-from tpu_magic.scanning.stopping import EarlyFailures, check_against_results
+from tpu_magic.scanning.plan import Pending, ResumePlan
 from tpu_magic.scanning.trial_loop import NO_PRUNER, Future, Job, Loop
 from tpu_magic.search.confirmation import SAME_RESULT, ranking_of, repeats_are_copies
-from tpu_magic.search.plan import Pending, ResumePlan
 from tpu_magic.search.seams import Searcher
-from tpu_magic.search.space import GrowingSpace
-from tpu_magic.storage import (
-    EvaluationRecord,
-    Place,
-    Ranking,
-    Result,
-    TrialEnd,
-    TrialRecord,
-    TrialStart,
-)
+from tpu_magic.search.space import GrowingSpace, Space
+from tpu_magic.storage import EvaluationRecord, Place, Result, TrialEnd, TrialRecord, TrialStart
 from tpu_magic.storage.trials import never_read
+from tpu_magic.storage.values import label
+
+_FAILURES_BEFORE_GIVING_UP = 3
+# How long failures that share a value may take, while the scan looks for a trial without it.
+_PATIENCE_SECONDS, _PATIENCE_TRIALS = 20, 500
 
 
 class Search:
     """Runs the trials that the plan has pending, and then those that the searcher finds."""
 
-    def __init__(self, options: Options, plan: ResumePlan, searcher: Searcher, loop: Loop) -> None:
+    def __init__(self, plan: ResumePlan, searcher: Searcher, loop: Loop) -> None:
+        options = loop.options
         self._options, self._plan, self._searcher, self._loop = options, plan, searcher, loop
         self._has_folds = len(plan.places) > 1  # Or repeats.
         self._pruner = options.pruner(has_folds=self._has_folds)
-        self._view, self._is_checked = loop.view, False
+        self._view, self._run, self._is_checked = loop.view, loop.run, False
         is_patient = options.sampler is not None and options.sampler.expects_failures
         self._failures = EarlyFailures(options.space, any_worked=is_patient or bool(plan.reused))
-        self.trials = {trial.number: trial for trial in plan.known}  # The finished ones.
         self._pending, self._running = deque(plan.pending), set[int]()
         self._numbers = plan.free_numbers()
         self._points = len(plan.points)  # How many the scan has so far.
@@ -45,10 +41,6 @@ class Search:
         self._waits: Counter[str | None] = Counter()  # Why each trial had to start alone.
         self._is_target_met = False
         self._take_in_stored()
-
-    @property
-    def _ranking(self) -> Ranking:
-        return self._options.objective.ranking
 
     @property
     def unrun(self) -> int:
@@ -68,32 +60,33 @@ class Search:
         self._failures.give_up()
         while self._review_verdicts():
             self._loop.work_through(self._jobs())
-        if unread := sorted(filter(self._options.space.varies, never_read(self.trials.values()))):
+        trials = self._run.shown_trials()
+        if unread := sorted(filter(self._options.space.varies, never_read(trials))):
             notify(
                 f"No trial has read {listed([f'`{name}`' for name in unread])} from its `params`, "
                 "so the values make no difference. Use them in the model function, or remove them."
             )
         for pending in self._pending:  # Their turn did not come, so their old rows stand.
-            if pending.number in self.trials:
-                self._view.show_trial(self.trials[pending.number])
+            if pending.number in self._run.trials:
+                self._view.show_trial(self._run.trials[pending.number])
         self._update_plan()
         if self.unrun and not self._options.is_open_ended:
             self._say_why_it_stopped()
-        if failed := sum(trial.status == "failed" for trial in self.trials.values()):
+        if failed := sum(trial.status == "failed" for trial in trials):
             notify(
-                f"{failed:,} of {counted(len(self.trials), 'trial')} failed: see the `error` "
+                f"{failed:,} of {counted(len(trials), 'trial')} failed: see the `error` "
                 "column of the result's `data`, or type `failed` in the explorer's filter. Pass "
                 "`retry=True` to run those again."
             )
 
     def restore_models(self) -> None:
         """Train the best trials again if their models are gone, as after another ranking."""
-        run, options, restored = self._loop.run, self._options, set[int]()
+        run, options, restored = self._run, self._options, set[int]()
         count = options.keep_models or max(1, options.finalists)
         while not self._loop.budget.has_passed():  # On other devices, the scores may move.
             lacking = [
                 self._plan.again(trial)
-                for trial in ranking_of(run).contenders(self.trials.values())[:count]
+                for trial in ranking_of(run).contenders(run.shown_trials())[:count]
                 if trial.number not in restored and any(map(run.misses_model, trial.evaluations))
             ]
             if not lacking:
@@ -102,7 +95,7 @@ class Search:
             restored |= {each.number for each in lacking}
             self._loop.work_through(map(self._run_trial, lacking))
             for each in lacking:
-                if error := self.trials[each.number].error:
+                if error := self._run.trials[each.number].error:
                     row = self._view.rows[each.number]
                     notify(f"Trial {row} did not complete this time, and cannot win: {error}")
 
@@ -165,7 +158,7 @@ class Search:
             ended=datetime.now(UTC).isoformat(timespec="seconds"),
         )
         loop.writer.add(finished)
-        trial = self.trials[number] = loop.run.trials[number]
+        trial = self._run.trials[number]
         pruner.finish(trial)
         self._running.remove(number)
 
@@ -177,21 +170,21 @@ class Search:
         self._check([trial])
         self._tell(trial)
         self._update_plan()
-        loop.keeper.add([trial], self._ranking)
+        loop.keeper.add([trial], self._options.ranking)
         left = len(self._running) + (1 if options.is_open_ended else self.unrun)
         loop.keeper.check_room(left, len(places))
 
     def _run_and_review(self, pending: Pending) -> Job:
         """Under a `time_limit`, a review at the end of the search might come too late."""
         yield from self._run_trial(pending)
-        trial = self.trials[pending.number]
-        is_out = trial.status != "pruned" and not self._ranking.can_win(trial)
+        trial = self._run.trials[pending.number]
+        is_out = trial.status != "pruned" and not self._options.ranking.can_win(trial)
         if is_out and self._options.limits.deadline is not None:
             self._review_verdicts()
 
     def _tell(self, trial: TrialRecord) -> None:
         self._searcher.tell(trial)
-        if trial.status == "completed" and not self._ranking.broken(trial):
+        if trial.status == "completed" and not self._options.ranking.broken(trial):
             self._loop.budget.candidates += 1
             self._is_target_met |= self._options.limits.is_target_met(trial.metrics)
 
@@ -204,17 +197,17 @@ class Search:
         for trial in plan.known:
             if trial.number not in judged_anew:
                 self._pruner.remember(trial)
+        self._update_plan()
         if self._options.limits.deadline is not None:
             self._review_verdicts()
-        self._update_plan()
-        self._loop.keeper.add(plan.reused, self._ranking)
+        self._loop.keeper.add(plan.reused, self._options.ranking)
 
     def _review_verdicts(self) -> bool:
         """Have the trials finish that should not have been pruned. Whether there are any."""
         if self._is_target_met:
             return False
         under_way = self._running | {pending.number for pending in self._pending}
-        overturned = self._pruner.overturned(self.trials.values())
+        overturned = self._pruner.overturned(self._run.shown_trials())
         again = [self._plan.again(trial) for trial in overturned if trial.number not in under_way]
         self._pending += again
         if again:
@@ -222,7 +215,7 @@ class Search:
         return bool(again)
 
     def _is_over(self) -> bool:
-        return self._is_target_met or self._loop.budget.is_over(searching=True)
+        return self._is_target_met or self._loop.budget.seconds_left(searching=True) <= 0
 
     def _has_time_for_another(self) -> bool:
         # On workers, trials in flight do not slow each other down.
@@ -235,13 +228,13 @@ class Search:
         """The options against the first results, and again if a bare number hides the direction."""
         options = self._options
         completed = [result for result in results if result.status == "completed"]
-        objective = options.objective.given(completed)
-        if objective != options.objective:
-            options.objective, self._is_checked = objective, False
-            self._view.update(direction=objective.direction)
+        options.note_bare_numbers(completed)
+        if options.ranking.direction != self._view.session.direction:
+            self._is_checked = False
+            self._view.update(direction=options.ranking.direction)
         if completed and not self._is_checked:
             self._is_checked = True
-            check_against_results(options, completed, self._has_folds)
+            options.check_against(completed, has_folds=self._has_folds)
 
     def _update_plan(self) -> None:
         if isinstance(self._options.space, GrowingSpace):
@@ -264,3 +257,41 @@ class Search:
             f"{cause}, with {counted(self.unrun, 'trial')} not run.",
             stopped_by="performance_target" if self._is_target_met else "time_limit",
         )
+
+
+class EarlyFailures:
+    """Raises the first trial's error where the fault is in the function, and not in a value."""
+
+    def __init__(self, space: Space, *, any_worked: bool) -> None:
+        self._space = space
+        self._any_worked = any_worked
+        self._failures: dict[int, tuple[TrialRecord, BaseException | None]] = {}  # By row.
+
+    def note(self, row: int, trial: TrialRecord, exception: BaseException | None) -> None:
+        self._any_worked |= trial.status != "failed"
+        if not self._any_worked:
+            self._failures[row] = trial, exception
+            failed = [failure for failure, _ in self._failures.values()]
+            seconds = sum(failure.duration for failure in failed)
+            is_patient = seconds < _PATIENCE_SECONDS and len(failed) < _PATIENCE_TRIALS
+            if not (is_patient and self._shared_values(failed)):
+                self.give_up(at_least=_FAILURES_BEFORE_GIVING_UP)
+
+    def give_up(self, at_least: int = 1) -> None:
+        failures = self._failures
+        if self._any_worked or not all(row in failures for row in range(at_least)):
+            return
+        first, exception = failures[0]
+        which = f"The first {len(failures)} trials all" if len(failures) > 1 else "The only trial"
+        message = f"{which} failed, so the scan stops with the error of {label(first.params)}."
+        if len(failures) > 1 and (shared := self._shared_values([t for t, _ in failures.values()])):
+            message += f" All have {listed(shared)}: if that is the cause, correct or remove it."
+        notify(message)
+        raise exception or TpuMagicError(f"{first.error}\n{first.traceback or ''}")
+
+    def _shared_values(self, failed: Sequence[TrialRecord]) -> list[str]:
+        return [
+            f"{name}={label(failed[0].params[name])}"
+            for name, key in failed[0].keys.items()
+            if self._space.varies(name) and all(trial.keys.get(name) == key for trial in failed)
+        ]

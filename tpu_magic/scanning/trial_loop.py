@@ -28,15 +28,14 @@ from tpu_magic.evaluation.runner import (
 )
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.identity.identity import Recorder
-from tpu_magic.scanning.forecast import Forecast
+from tpu_magic.scanning.forecast import Forecast, TimeBudget
 from tpu_magic.scanning.keeping import ModelKeeper
 from tpu_magic.scanning.options import Options
-from tpu_magic.scanning.stopping import TimeBudget
 from tpu_magic.scanning.view import SessionView
 from tpu_magic.search.folds import CONFIRMING_EVALUATIONS
 from tpu_magic.search.seams import Pruner
 from tpu_magic.search.space import Point
-from tpu_magic.storage import EvaluationRecord, Place, Purpose, RunWriter, TrialStart, disk_error
+from tpu_magic.storage import EvaluationRecord, Place, Purpose, TrialStart, disk_error
 from tpu_magic.storage.disk import remove
 
 # By then an evaluation may have saved progress, which the next scan must find whatever it draws.
@@ -56,7 +55,6 @@ class Future:
     evaluation: Evaluation
     pruner: Pruner
     started_at: float | None = None
-    has_epochs: bool = False
     outcome: Outcome | None = None
     record: EvaluationRecord | None = None
     exception: BaseException | None = None
@@ -80,20 +78,15 @@ class Loop(ExitStack):
     """
 
     def __init__(
-        self,
-        options: Options,
-        setup: Setup,
-        writer: RunWriter,
-        recorder: Recorder,
-        view: SessionView,
+        self, options: Options, setup: Setup, recorder: Recorder, view: SessionView
     ) -> None:
         super().__init__()
-        self.options, self.setup, self.writer, self.view = options, setup, writer, view
-        self.run, self._recorder = writer.run, recorder
-        self.keeper = ModelKeeper(writer, view.session)
-        finalists, refits = options.finalists, options.refit is True
-        self.budget = TimeBudget(options.limits.deadline, finalists, refits=refits)
-        self.forecast = Forecast(finalists * CONFIRMING_EVALUATIONS, refits=refits)
+        self.options, self.setup, self.view = options, setup, view
+        self.writer, self.run, self._recorder = view.writer, view.writer.run, recorder
+        self.keeper = ModelKeeper(self.writer, view.session)
+        confirmations = options.finalists * CONFIRMING_EVALUATIONS
+        self.forecast = Forecast(confirmations, refits=options.refit is True)
+        self.budget = TimeBudget(options.limits.deadline, options.finalists, self.forecast)
         self.runner: Runner | None = None
         self._queue: deque[Future] = deque()
         self._in_flight: dict[int, Future] = {}  # By their keys, until they are stored.
@@ -120,7 +113,6 @@ class Loop(ExitStack):
             if ended is not None:
                 key, outcome = ended
                 self._in_flight[key].outcome = outcome
-                self.budget.note_end()
                 self.forecast.note_end(key)
 
     def submit(
@@ -184,7 +176,6 @@ class Loop(ExitStack):
         self.runner = self.runner or self._open_runner()
         key, future.started_at = future.evaluation.key, time.monotonic()
         self._in_flight[key] = future
-        self.budget.note_start()
         with self.forecast.starting(key, future.evaluation.purpose):
             self._show_progress()
             with reporting_to(self._note_activity):
@@ -213,9 +204,8 @@ class Loop(ExitStack):
             self.writer.add(future.trial)
         if not isinstance(event, EpochEnded):
             return future.pruner.after_report(number, event.step, event.value)
-        if event.epoch == 0 and future.has_epochs:  # Another model, or another attempt.
+        if event.epoch == 0:  # It may be another model, or another attempt.
             explorer.evaluation_restarted(row, place)
-        future.has_epochs = True
         explorer.epoch_ended(row, event.logs, evaluation=place)
         self.forecast.note_epoch(key, event.left)
         self._show_progress()

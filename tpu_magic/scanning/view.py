@@ -27,7 +27,7 @@ class SessionView:
         self, writer: RunWriter, session: Session, rows: dict[int, int], reused: list[TrialRecord]
     ) -> None:
         self.session, self.rows = session, rows  # Each trial's row, by its number.
-        self._writer, self._run, self._is_live = writer, writer.run, False
+        self.writer, self._run, self._is_live = writer, writer.run, False
         heading = replace(heading_of(writer.run, session), reused=len(reused))
         self.explorer = Explorer(heading, map(self._row_of, reused))
 
@@ -56,6 +56,7 @@ class SessionView:
                     self.update(remarks=[*self.session.remarks, sentence], stopped_by="error")
             raise
         finally:
+            self.explorer.update_heading(phase="")
             self.explorer.finish()
 
     def show_trial(self, trial: TrialRecord) -> None:
@@ -67,7 +68,7 @@ class SessionView:
             self.session = replace(self.session, **changes)
             self.explorer.update_heading(**{n: changes[n] for n in changes.keys() & _IN_HEADING})
         if self.session is not self._run.session:
-            self._writer.add(self.session)
+            self.writer.add(self.session)
 
     def follow(self, space: GrowingSpace) -> None:
         """Take in the parameters that have appeared as the trials ran."""

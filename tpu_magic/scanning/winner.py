@@ -19,17 +19,16 @@ from tpu_magic.storage.disk import remove
 def settle_winner(search: Search, loop: Loop) -> None:
     """Confirm, restore and refit the best trials as the options ask, and sum the scan up."""
     options, run, view = loop.options, loop.run, loop.view
-    contenders = options.objective.ranking.contenders(search.trials.values())
-    if finalists := contenders[: options.finalists]:
+    if finalists := options.ranking.contenders(run.shown_trials())[: options.finalists]:
         _confirm(loop, finalists)
     search.restore_models()
-    ranking = ranking_of(run)
-    if options.refit is not False and (winners := ranking.contenders(search.trials.values())):
+    ranking, trials = ranking_of(run), run.shown_trials()
+    if options.refit is not False and (winners := ranking.contenders(trials)):
         _refit(loop, winners[0])
     if runner := loop.runner:
         details = view.session.details
         view.update(details=details | {"together": max(runner.together, details["together"])})
-        has_trained = any(trial.train_seconds for trial in search.trials.values())
+        has_trained = any(trial.train_seconds for trial in trials)
         could_gain = has_trained and options.fast and view.session.backend == "jax"
         if note := (search.note if could_gain else "") or runner.note:
             view.remark(note)
@@ -37,7 +36,7 @@ def settle_winner(search: Search, loop: Loop) -> None:
         remove(run.path / PROGRESS)  # What is left belongs to trials that are no longer wanted.
     if not finalists and (caveat := caveat_of(run, ranking)):
         view.say_unless_shown(caveat)
-    conclude(view.explorer, run, view.session, run.shown_trials())
+    conclude(view.explorer, run, view.session, trials)
     loop.keeper.conclude(ranking)
 
 
@@ -46,7 +45,7 @@ def _confirm(loop: Loop, finalists: Sequence[TrialRecord]) -> None:
 
     A round runs every finalist on one split with one seed. The clock may end it between two.
     """
-    budget, splits, ranking = loop.budget, loop.setup.splits, loop.options.objective.ranking
+    budget, splits, ranking = loop.budget, loop.setup.splits, loop.options.ranking
     fresh = splits.fresh or [0] * CONFIRMING_EVALUATIONS
     rounds = Rounds(loop.run, finalists, ranking, *splits.likeness(fresh), retry=loop.options.retry)
     total = len(finalists) * len(fresh)
@@ -68,23 +67,21 @@ def _confirm(loop: Loop, finalists: Sequence[TrialRecord]) -> None:
     def jobs() -> Iterator[Job | None]:
         for round_ in range(len(fresh)):
             if round_ == rounds.probes:
-                while budget.in_flight:
+                while loop.forecast.running:
                     yield None
                 if rounds.are_copies():
                     return
             while not budget.has_room(len(finalists), searching=False):
                 yield None
-            if budget.is_over(searching=False):
+            if budget.seconds_left(searching=False) <= 0:
                 return
             for trial in finalists:
                 if rounds.lacks(trial.number, round_):
                     yield evaluate(trial.number, round_)
 
-    try:
-        loop.work_through(jobs())
-    finally:
-        loop.forecast.confirmations = 0
-        loop.view.explorer.update_heading(phase="")
+    loop.work_through(jobs())
+    loop.forecast.confirmations = 0
+    loop.view.explorer.update_heading(phase="")
     confirmation = rounds.judged()
     if confirmation is None:
         notify(
@@ -120,10 +117,7 @@ def _refit(loop: Loop, winner: TrialRecord) -> None:
     loop.view.explorer.update_heading(phase="refitting the winner on all rows")
     trial, script = run.started[winner.number], median_script(winner.evaluations)
     future = loop.submit(trial, "refit", (0, 0), ALL_ROWS, refit=script)
-    try:
-        loop.work_through(iter([future.wait()]))
-    finally:
-        loop.view.explorer.update_heading(phase="")
+    loop.work_through(iter([future.wait()]))
     if (record := future.record) and record.status != "completed":
         notify(
             "The refit failed, so `best_model()` refuses. The scan's results stand, and "

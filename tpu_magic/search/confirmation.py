@@ -15,7 +15,7 @@ from operator import or_
 import numpy as np
 
 from tpu_magic.common.words import listed
-from tpu_magic.explorer.labels import digits_to_tell_apart
+from tpu_magic.explorer.labels import digits_to_tell_apart, score_text
 from tpu_magic.search.objective import why_unranked
 from tpu_magic.storage import (
     Confirmation,
@@ -29,7 +29,7 @@ from tpu_magic.storage import (
 from tpu_magic.storage.ranking import bounds_of
 
 _RISK = 0.05
-_SMALLEST_IN_DECIMALS = 1e-4
+_MOST_DIGITS = 13  # A function may return float64 scores.
 _FEWEST_ROUNDS = 2  # One score has no spread.
 _REPEATED_PROBES = 2  # So many rounds on splits that ran before show whether seeds matter.
 SAME_RESULT = (
@@ -253,17 +253,15 @@ def summary_of(confirmation: Confirmation, rows: Mapping[int, int]) -> str:
     ranking = confirmation.ranking
     if not ranking:
         return "Every finalist failed or diverged when it ran again, so no winner is confirmed."
+    interval = confirmation.mean[0], confirmation.low[0], confirmation.high[0]
     # Nothing short of a perfect score may read as 1.
-    best = f"{confirmation.mean[0]:.{digits_to_tell_apart([*confirmation.mean, 1])}g}"
+    digits = digits_to_tell_apart([*confirmation.mean, 1], interval, most=_MOST_DIGITS)
+    mean, low, high = (score_text(value, digits) for value in interval)
     if math.isnan(confirmation.low[0]):
         return (
-            f"Trial {rows[ranking[0]]} leads with {best}, but that is not "
+            f"Trial {rows[ranking[0]]} leads with {mean}, but that is not "
             "confirmed: with one split, and the same result from every seed, it is a single run."
         )
-    interval = confirmation.mean[0], confirmation.low[0], confirmation.high[0]
-    mean, low, high = (
-        [best] * 3 if math.isclose(*interval[1:], rel_tol=1e-13) else _told_apart(*interval)
-    )
     clauses = [f"Trial {rows[ranking[0]]} wins with {mean} ({low} to {high})"]
     if not ranking[1:]:
         clauses[0] += ", but that is not confirmed, as no other finalist has a score"
@@ -283,15 +281,6 @@ def summary_of(confirmation: Confirmation, rows: Mapping[int, int]) -> str:
 
 def _trials(rows: Sequence[int]) -> str:
     return f"{'trial' if len(rows) == 1 else 'trials'} {listed([str(row) for row in rows])}"
-
-
-def _told_apart(mean: float, low: float, high: float) -> list[str]:
-    """With the decimals that give the interval's width two digits."""
-    decimals = max(0, 1 - math.floor(math.log10(high - low)))
-    if (size := max(abs(low), abs(high))) < _SMALLEST_IN_DECIMALS:
-        digits = decimals + math.floor(math.log10(size)) + 1
-        return [f"{value:.{digits}g}" for value in (mean, low, high)]
-    return [f"{value:.{decimals}f}" for value in (mean, low, high)]
 
 
 def _are_copies(pairs: Iterable[tuple[Result, Result]]) -> bool:

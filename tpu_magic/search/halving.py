@@ -10,7 +10,7 @@ the verdicts are reviewed from the stored curves, and a trial that should have g
 import bisect
 import math
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -58,12 +58,29 @@ class _Climb:
             rung *= _FACTOR
 
 
+class _Rivals:
+    """The trials that got to one rung."""
+
+    def __init__(self, trials: Iterable[tuple[int, float]] = ()) -> None:
+        self.trials = sorted(trials)  # The number and the badness of each.
+        self._badness = sorted(badness for _, badness in self.trials)
+
+    def add(self, number: int, badness: float) -> None:
+        bisect.insort(self.trials, (number, badness))
+        bisect.insort(self._badness, badness)
+
+    def before(self, number: int, badness: float) -> tuple[int, int]:
+        """How many came before that trial, and how many of those were better. Few come after."""
+        earlier = bisect.bisect_left(self.trials, (number, -math.inf))
+        later = sum(other < badness for _, other in self.trials[earlier:])
+        return earlier, bisect.bisect_left(self._badness, badness) - later
+
+
 class Halving(Pruner):
     def __init__(self, ranking: Ranking, finalists: int = 1) -> None:
         """At each rung, the best `finalists` go on however few have got there."""
         self._ranking, self._finalists = ranking, finalists
-        # The badness and the number of each trial that got to a rung, best first.
-        self._rungs: dict[Rung, list[tuple[float, int]]] = defaultdict(list)
+        self._rungs: dict[Rung, _Rivals] = defaultdict(_Rivals)
         self._open: dict[int, _Climb] = {}
 
     def watches(self, place: Place) -> bool:
@@ -80,10 +97,11 @@ class Halving(Pruner):
         self, number: int, model: int, epoch: int, logs: Mapping[str, float], left: int
     ) -> bool:
         """Whether to prune. Once a function reports scores of its own, only those are judged."""
+        if (model, epoch) in self._open[number].heard:
+            self._start_again(number)
         climb, metric = self._open[number], self._ranking.metric
-        is_new = (model, epoch) not in climb.heard  # A trial starts again if its worker dies.
         climb.heard[model, epoch] = logs
-        if is_new and metric in logs:
+        if metric in logs:
             first = 1 if epoch + 1 + left < _SHORT_FIT else _FACTOR
             judged_from = math.inf if _REPORTS in climb.steps else first
             step = climb.steps.get(model, 0) + 1
@@ -91,8 +109,11 @@ class Halving(Pruner):
         return self._has_fallen(climb)
 
     def after_report(self, number: int, step: int, value: float) -> bool:
+        report = (_REPORTS, step), {self._ranking.metric: value}
+        if report == next(iter(self._open[number].heard.items()), None):
+            self._start_again(number)
         climb = self._open[number]
-        climb.heard.setdefault((_REPORTS, step), {self._ranking.metric: value})
+        climb.heard.setdefault(*report)
         climb.arrive(_REPORTS, step, self._ranking.sign * value, _FACTOR)
         return self._has_fallen(climb)
 
@@ -117,8 +138,7 @@ class Halving(Pruner):
 
     def overturned(self, trials: Collection[TrialRecord]) -> list[TrialRecord]:
         """The pruned trials that go on when they are judged only against those that may win."""
-        for rivals in self._rungs.values():
-            rivals[:] = [each for each in rivals if each[1] in self._open]
+        self._keep_rivals(lambda number: number in self._open)
         overturned = []
         for trial in sorted(trials, key=lambda trial: trial.number):
             was_pruned, first = self._ranking.could_have_won(trial), trial.evaluations[0]
@@ -130,6 +150,15 @@ class Halving(Pruner):
                 if was_pruned and climb.fell_at is None:
                     overturned.append(trial)
         return overturned
+
+    def _start_again(self, number: int) -> None:
+        """Its worker has died, or it shared something with others, which may have spoilt it."""
+        self._open[number] = _Climb()
+        self._keep_rivals(lambda other: other != number)
+
+    def _keep_rivals(self, stays: Callable[[int], bool]) -> None:
+        for rung, rivals in self._rungs.items():
+            self._rungs[rung] = _Rivals(each for each in rivals.trials if stays(each[0]))
 
     def _has_fallen(self, climb: _Climb) -> bool:
         if climb.waiting:
@@ -152,11 +181,10 @@ class Halving(Pruner):
             if arrival.is_judged:
                 if any(arrival.rung not in each.passed for each in climbing):
                     return
-                earlier = [badness for badness, other in rivals if other < number]
-                places = max(self._finalists, (len(earlier) + 1) // _FACTOR)
-                if bisect.bisect_left(earlier, arrival.badness) >= places:
+                earlier, better = rivals.before(number, arrival.badness)
+                if better >= max(self._finalists, (earlier + 1) // _FACTOR):
                     climb.fell_at = arrival
-            bisect.insort(rivals, (arrival.badness, number))
+            rivals.add(number, arrival.badness)
             climb.passed.add(climb.waiting.popleft().rung)
 
     def _climb_of(self, stored: Result, judged_from: float = math.inf) -> _Climb:

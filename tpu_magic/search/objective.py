@@ -1,7 +1,6 @@
 """The metric that ranks trials, and which way is better."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -13,57 +12,40 @@ from tpu_magic.storage.ranking import infer_direction
 _DIRECTIONS = {"min": "min", "minimize": "min", "max": "max", "maximize": "max"}
 
 
-@dataclass(frozen=True)
-class Objective:
-    metric: str
-    direction: str | None  # None while it is not known.
-    is_metric_given: bool
-    is_direction_given: bool
-    constraints: tuple[Constraint, ...]
+def checked_ranking(metric: str | None, direction: str | None, constraints: Any) -> Ranking:
+    """The ranking that `scan`'s options of these names ask for."""
+    if metric is not None and not isinstance(metric, str):
+        raise TpuMagicError(f"`metric` is {metric!r}. Pass its name, such as 'val_accuracy'.")
+    if direction not in (None, *_DIRECTIONS):
+        raise TpuMagicError(f"`direction` is {direction!r}. Pass 'min' or 'max'.")
+    texts = [constraints] if isinstance(constraints, str) else constraints
+    try:
+        parsed = tuple(map(Constraint.parse, () if texts is None else texts))
+    except (TypeError, ValueError):
+        raise TpuMagicError(
+            f"`constraints` is {constraints!r:.100}. Pass a list of texts that each have a column, "
+            "one of <, <=, >, >=, == and !=, and a number, such as ['val_recall >= 0.9']."
+        ) from None
+    name = metric or "val_loss"
+    known = _DIRECTIONS[direction] if direction else infer_direction(name)
+    return Ranking(name, known, constraints=parsed)
 
-    @classmethod
-    def asked(cls, metric: str | None, direction: str | None, constraints: Any) -> "Objective":
-        if metric is not None and not isinstance(metric, str):
-            raise TpuMagicError(f"`metric` is {metric!r}. Pass its name, such as 'val_accuracy'.")
-        if direction not in (None, *_DIRECTIONS):
-            raise TpuMagicError(f"`direction` is {direction!r}. Pass 'min' or 'max'.")
-        name = metric or "val_loss"
-        known = _DIRECTIONS[direction] if direction else infer_direction(name)
-        return cls(name, known, bool(metric), bool(direction), _parsed(constraints))
 
-    def given(self, results: Iterable[Result]) -> "Objective":
-        """A bare number may be a loss or an accuracy, though it is stored as the default metric."""
-        is_told = self.is_metric_given or self.is_direction_given
-        is_open = not is_told and any(result.is_unnamed for result in results)
-        return replace(self, direction=None) if is_open else self
-
-    def require_direction(self, option: str) -> None:
-        if self.direction is None:
-            raise TpuMagicError(
-                f"{option} must know which way is better, and "
-                f"{_unknown_direction(self.metric, is_bare=not self.is_metric_given)}"
-            )
-
-    def lower_is_better(self, option: str, metric: str, said: bool | None) -> bool:
-        """For one of Talos's options, which have a direction of their own. None if it gave none."""
-        direction = self.direction if metric == self.metric else infer_direction(metric)
-        if direction is None and said is None:
-            raise TpuMagicError(
-                f"{option} must know which way is better for {metric!r}. If lower is, pass "
-                f"`minimize_loss=True`, and if higher is, `metric={metric!r}, direction='max'`."
-            )
-        if direction and said is not None and said != (direction == "min"):
-            which, theirs = ("lower", "min") if said else ("higher", "max")
-            raise TpuMagicError(
-                f"{option} says that a {which} {metric!r} is better, and the scan takes it for "
-                f"worse. Correct that, or pass `metric={metric!r}, direction={theirs!r}`."
-            )
-        return direction == "min" if said is None else said
-
-    @property
-    def ranking(self) -> Ranking:
-        """By the search's own scores."""
-        return Ranking(self.metric, self.direction, constraints=self.constraints)
+def lower_is_better(ranking: Ranking, option: str, metric: str, said: bool | None) -> bool:
+    """For one of Talos's options, which have a direction of their own. None if it gave none."""
+    direction = ranking.direction if metric == ranking.metric else infer_direction(metric)
+    if direction is None and said is None:
+        raise TpuMagicError(
+            f"{option} must know which way is better for {metric!r}. If lower is, pass "
+            f"`minimize_loss=True`, and if higher is, `metric={metric!r}, direction='max'`."
+        )
+    if direction and said is not None and said != (direction == "min"):
+        which, theirs = ("lower", "min") if said else ("higher", "max")
+        raise TpuMagicError(
+            f"{option} says that a {which} {metric!r} is better, and the scan takes it for "
+            f"worse. Correct that, or pass `metric={metric!r}, direction={theirs!r}`."
+        )
+    return direction == "min" if said is None else said
 
 
 def why_unranked(results: Sequence[Result], ranking: Ranking) -> str | None:
@@ -77,13 +59,13 @@ def why_unranked(results: Sequence[Result], ranking: Ranking) -> str | None:
         )
     elif reported and ranking.direction is None:
         is_bare = completed[0].is_unnamed and infer_direction(ranking.metric) is not None
-        cause = _unknown_direction(ranking.metric, is_bare=is_bare)
+        cause = unknown_direction(ranking.metric, is_bare=is_bare)
     else:
         return None
     return f"No trial wins yet, because {cause} Nothing will train again."
 
 
-def _unknown_direction(metric: str, *, is_bare: bool) -> str:
+def unknown_direction(metric: str, *, is_bare: bool) -> str:
     if is_bare:
         return (
             "the model function returns a bare number. Name it, as in `metric='val_accuracy'`, or "
@@ -93,17 +75,6 @@ def _unknown_direction(metric: str, *, is_bare: bool) -> str:
         f"the name {metric!r} does not tell whether lower or higher is better. Pass "
         "`direction='min'` or `direction='max'`."
     )
-
-
-def _parsed(constraints: Any) -> tuple[Constraint, ...]:
-    texts = [constraints] if isinstance(constraints, str) else constraints
-    try:
-        return tuple(map(Constraint.parse, () if texts is None else texts))
-    except (TypeError, ValueError):
-        raise TpuMagicError(
-            f"`constraints` is {constraints!r:.100}. Pass a list of texts that each have a column, "
-            "one of <, <=, >, >=, == and !=, and a number, such as ['val_recall >= 0.9']."
-        ) from None
 
 
 def require_metric(option: str, name: str, reported: Collection[str]) -> None:

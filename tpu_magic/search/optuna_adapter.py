@@ -1,17 +1,16 @@
 """Optuna's samplers and pruners, through ask and tell. Importing this imports Optuna."""
 
+import copy
 import math
 import random
 import warnings
 from collections import Counter
 from collections.abc import Collection, Container, Hashable, Mapping, Sequence
-from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
 import optuna
 from optuna import distributions
-from optuna.study import StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
 from tpu_magic.common.interval import Interval
@@ -44,7 +43,7 @@ def _new_study(ranking: Ranking, *, forgets: bool, **settings: Any) -> optuna.St
         return optuna.create_study(
             study_name="tpu_magic",
             direction="minimize" if ranking.direction == "min" else "maximize",
-            storage=_ForgetfulStorage() if forgets else None,
+            storage=_ForgetfulStorage(ranking) if forgets else None,
             **settings,
         )
     finally:
@@ -54,17 +53,34 @@ def _new_study(ranking: Ranking, *, forgets: bool, **settings: Any) -> optuna.St
 class _ForgetfulStorage(optuna.storages.InMemoryStorage):
     """Samplers and pruners read every trial that a storage lists, at each of their steps."""
 
+    def __init__(self, ranking: Ranking) -> None:
+        super().__init__()
+        self._sign = ranking.sign
+        self._running: list[int] = []  # The trials' ids.
+        self._finished: list[FrozenTrial] = []
+
+    def create_new_trial(self, study_id: int, template_trial: FrozenTrial | None = None) -> int:
+        self._running.append(super().create_new_trial(study_id, template_trial))
+        return self._running[-1]
+
     def get_all_trials(
         self, study_id: int, deepcopy: bool = True, states: Container[TrialState] | None = None
     ) -> list[FrozenTrial]:
-        of_state = partial(super().get_all_trials, study_id, deepcopy)
-        completed, pruned = of_state([TrialState.COMPLETE]), of_state([TrialState.PRUNED])
+        if ended := [each for each in self._running if self.get_trial(each).state.is_finished()]:
+            self._running = [each for each in self._running if each not in ended]
+            self._finished = self._worth_showing([*self._finished, *map(self.get_trial, ended)])
+        trials = [*self._finished, *map(self.get_trial, self._running)]
+        trials = [trial for trial in trials if states is None or trial.state in states]
+        return copy.deepcopy(trials) if deepcopy else trials
+
+    def _worth_showing(self, trials: list[FrozenTrial]) -> list[FrozenTrial]:
+        trials.sort(key=lambda trial: trial.number)
+        completed = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+        pruned = [trial for trial in trials if trial.state == TrialState.PRUNED]
         feasible = [t for t in completed if not any(t.system_attrs.get(_CONSTRAINTS) or ())]
-        is_higher_better = self.get_study_directions(study_id) == [StudyDirection.MAXIMIZE]
-        best = sorted(feasible, key=lambda trial: trial.values, reverse=is_higher_better)[:_BEST]
-        shown = {t.number: t for t in (*best, *completed[-_RECENT:], *pruned[-_RECENT:])}
-        trials = [shown[number] for number in sorted(shown)] + of_state([TrialState.RUNNING])
-        return [trial for trial in trials if states is None or trial.state in states]
+        best = sorted(feasible, key=lambda trial: self._sign * trial.values[0])[:_BEST]
+        shown = {trial.number for trial in (*best, *completed[-_RECENT:], *pruned[-_RECENT:])}
+        return [trial for trial in trials if trial.number in shown]
 
 
 class _Axis:

@@ -6,7 +6,7 @@ Contract tests hold it against the real `talos.Scan`.
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -20,10 +20,10 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.search.limits import MOST_TRIALS, Limits, too_many_trials
-from tpu_magic.search.objective import Objective
+from tpu_magic.search.objective import lower_is_better
 from tpu_magic.search.result_tables import make_table, parameter_columns
 from tpu_magic.search.space import Point, Space
-from tpu_magic.storage import RunWriter, Sample, StoredRun, TrialRecord
+from tpu_magic.storage import Ranking, RunWriter, Sample, StoredRun, TrialRecord
 from tpu_magic.upstream import talos_internals
 
 _CORRELATIONS = ("correlation", "spearman", "pearson", "kendall")
@@ -117,13 +117,13 @@ class Reduction:
     def reads_metric(self) -> bool:
         return self.reduction_method in (*_CORRELATIONS, "trees", "forrest")
 
-    def following(self, objective: Objective) -> "Reduction":
+    def following(self, ranking: Ranking) -> "Reduction":
         """`minimize_loss=False` is Talos's default, and so says nothing."""
         if not self.reads_metric:
             return self
         said = True if self.minimize_loss else None
         option = "`minimize_loss`" if said else "`reduction_method`"
-        lower = objective.lower_is_better(option, self.reduction_metric, said)
+        lower = lower_is_better(ranking, option, self.reduction_metric, said)
         return replace(self, minimize_loss=lower)
 
 
@@ -175,26 +175,17 @@ def _sample(space: Space, limits: Limits, writer: RunWriter) -> list[int]:
 
 
 class GridSearch:
+    """Gives the planned points in their order, but for those that a reducer drops."""
+
     def __init__(
-        self,
-        space: Space,
-        plan: list[Point],
-        taken: Sequence[Point],
-        reduction: Reduction,
-        writer: RunWriter,
-        *,
-        is_sample: bool,
+        self, space: Space, plan: list[Point], reduction: Reduction, run: StoredRun
     ) -> None:
-        """Points that are `taken` count towards a sample, even if the plan does not list them."""
-        done = {point.key for point in taken}
-        room = len(plan) - len(taken) if is_sample else len(plan)
-        self._plan = [point for point in plan if point.key not in done][: max(0, room)]
-        self._pending = deque(range(len(self._plan)))
+        self._plan, self._folder = plan, run.path
+        self._pending = deque(range(len(plan)))
         self._trials: list[TrialRecord] = []
-        self._folder = writer.run.path
-        self.needs_results = reduction.reduction_method is not None and bool(self._plan)
+        self.needs_results = reduction.reduction_method is not None and bool(plan)
         if self.needs_results:
-            self._scan = _talos_scan(reduction, space, self._plan, writer.run)
+            self._scan = _talos_scan(reduction, space, plan, run)
 
     @property
     def remaining(self) -> int:

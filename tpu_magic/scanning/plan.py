@@ -1,7 +1,7 @@
 """The trials that a scan has before it searches: the stored ones, and those of `start_with`."""
 
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
 from numbers import Real
@@ -10,13 +10,18 @@ from typing import Any
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.interval import Interval
 from tpu_magic.common.words import listed
+from tpu_magic.scanning.options import Options
+from tpu_magic.scanning.result.scan_result import ScanResult
 from tpu_magic.search.confirmation import repeats_are_copies
 from tpu_magic.search.limits import Limits
-from tpu_magic.search.space import Branch, Dimension, Point, Space
+from tpu_magic.search.space import Branch, Dimension, Point, PointKey, Space
 from tpu_magic.storage import EvaluationRecord, Place, Ranking, StoredRun, TrialRecord
 from tpu_magic.storage.values import StandIn
 
 _DRAWS = 100  # Tries to fill in a point so that `boolean_limit` allows it.
+_POINTS_OF_AN_EARLIER_RESULT = 5
+
+Wish = tuple[Branch, Point]  # The values that `start_with` gives for a point, and their branch.
 
 
 @dataclass
@@ -30,36 +35,23 @@ class Pending:
 
 
 class ResumePlan:
-    """Which stored trials a scan reuses, which run again, and which its parameters leave out.
+    """Which stored trials a scan reuses, which run again, and which its parameters leave out."""
 
-    `places` are the folds and repeats of each trial, in the order in which they count.
-    With `judged_by`, a trial that was pruned under another ranking or other rivals runs again.
-    """
-
-    def __init__(
-        self,
-        run: StoredRun,
-        space: Space,
-        limits: Limits,
-        starts: Sequence[Point],
-        places: Sequence[Place],
-        *,
-        retry: bool,
-        prunes: bool,
-        judged_by: Ranking | None,
-    ) -> None:
-        self.places, self._run, self._judged_by, self._prunes = places, run, judged_by, prunes
+    def __init__(self, run: StoredRun, options: Options, wishes: list[Wish], folds: int) -> None:
+        self._run, self._options = run, options
+        # The folds and repeats of each trial, in the order in which they count.
+        self.places = [(fold, repeat) for repeat in range(options.repeats) for fold in range(folds)]
         self.known: list[TrialRecord] = []  # Finished, and in this scan's space.
         self.pending: list[Pending] = []  # Some known trials are among them.
         self.left_out: list[int] = []
         self.lost_models = 0  # Known trials that are pending because a model's file is not there.
-        unclaimed = {point.key: point for point in starts}
+        stored = {number: Point(t.params, t.keys) for number, t in sorted(run.started.items())}
+        unclaimed = _starting_points(wishes, stored.values(), options.limits, run.header.seed)
         inside = {}
-        for number, stored in sorted(run.started.items()):
-            point = Point(stored.params, stored.keys)
+        for number, point in stored.items():
             current = unclaimed.pop(point.key, None)
-            own = space.current(point)  # With this scan's own values for those from disk.
-            if current is None and own and limits.admits(own.params):
+            own = options.space.current(point)  # With this scan's own values for those from disk.
+            if current is None and own and options.limits.admits(own.params):
                 current = own
             if current:
                 run.use_params(number, current.params)
@@ -70,7 +62,7 @@ class ResumePlan:
                 self.left_out.append(number)
 
         # If nothing has worked yet, the fault was hardly in the parameters.
-        self._retry = retry or {trial.status for trial in self.known} == {"failed"}
+        self._retry = options.retry or {trial.status for trial in self.known} == {"failed"}
         for number, point in inside.items():
             trial = run.trials.get(number)
             is_lost = trial is not None and any(map(run.has_lost_model, trial.evaluations))
@@ -126,10 +118,10 @@ class ResumePlan:
             return not self._retry
         if result.status != "pruned" or result.pruned_by == "function":
             return True
-        session = self._run.finished_in.get(result.number)
-        if session is None or self._judged_by is None:
-            return self._prunes
-        return (Ranking.of(session), session.left_out) == (self._judged_by, self.left_out)
+        session, options = self._run.finished_in.get(result.number), self._options
+        if session is None or not options.has_optuna_pruner:  # Halving reviews its verdicts itself.
+            return options.prune is not None
+        return (Ranking.of(session), session.left_out) == (options.ranking, self.left_out)
 
     def _reusable(self, number: int) -> dict[Place, EvaluationRecord]:
         run = self._run
@@ -141,8 +133,12 @@ class ResumePlan:
         }
 
 
-def wishes_of(start_with: Any, space: Space) -> list[tuple[Branch, Point]]:
-    """The values that the user gave for each point, and the branch that they belong to."""
+def wishes_of(start_with: Any, space: Space) -> list[Wish]:
+    if start_with is None:
+        return []
+    if isinstance(start_with, ScanResult):
+        best = start_with._contenders()  # noqa: SLF001 (Our own, and kept from users.)
+        return _wishes_from(best[:_POINTS_OF_AN_EARLIER_RESULT], space)
     dicts = [start_with] if isinstance(start_with, Mapping) else start_with
     if not isinstance(dicts, list | tuple) or not all(isinstance(d, Mapping) and d for d in dicts):
         raise TpuMagicError(
@@ -163,8 +159,8 @@ def wishes_of(start_with: Any, space: Space) -> list[tuple[Branch, Point]]:
     return wishes
 
 
-def wishes_from(best: Sequence[TrialRecord], space: Space) -> list[tuple[Branch, Point]]:
-    """The same for the best trials of an earlier run, whose parameters may have been others."""
+def _wishes_from(best: Sequence[TrialRecord], space: Space) -> list[Wish]:
+    """The wishes for the best trials of an earlier run, whose parameters may have been others."""
     wishes = []
     for trial in best:
         stored = Point(trial.params, trial.keys)
@@ -179,9 +175,9 @@ def wishes_from(best: Sequence[TrialRecord], space: Space) -> list[tuple[Branch,
     return wishes
 
 
-def starting_points(
-    wishes: Iterable[tuple[Branch, Point]], stored: Sequence[Point], limits: Limits, seed: int
-) -> list[Point]:
+def _starting_points(
+    wishes: list[Wish], stored: Collection[Point], limits: Limits, seed: int
+) -> dict[PointKey, Point]:
     """A stored trial that has the given values stands for a partial point, so it runs only once."""
     points = {}
     for branch, wish in wishes:
@@ -200,7 +196,7 @@ def starting_points(
             if earlier or not missing or limits.admits(point.params):
                 break
         points[point.key] = point
-    return list(points.values())
+    return points
 
 
 def _wish(branch: Branch, given: Mapping[str, Any]) -> Point:
