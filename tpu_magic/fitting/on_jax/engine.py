@@ -80,16 +80,12 @@ class JaxEngine:
         self._variables[phase] = Variables.of(self._model, phase)
 
     def step(self, phase: Phase, batches: list[Batch]) -> Logs:
-        function = getattr(self._model, f"{phase}_function")
-        variables = self._variables[phase]
-        take_back(variables)
-        for batch in map(self._placement.put, batches):
-            logs, state = function(variables.read(), iter([batch]))
-            variables.write(state)
+        for batch in batches:
+            logs = self._run(phase, batch)
             # Stay one step ahead: a full queue can deadlock XLA's collectives on a CPU.
             jax.block_until_ready(self._last_logs)
             self._last_logs = logs
-        return logs
+        return self._last_logs
 
     def prepare_predictions(self, batch: Batch) -> None:
         if not all(layer.built for layer in all_layers(self._model)):
@@ -97,16 +93,11 @@ class JaxEngine:
                 self._model(self._placement.put(batch)[0])
         self._variables["predict"] = Variables.of(self._model, "predict")
 
-    def compiled_predictions(self, feed: Batches) -> Iterator[Any] | None:
-        return None if self.obstacle(feed) else predictions(self._model, self._placement, feed)
+    def compiled_predictions(self, feed: Batches) -> Iterator[Any]:
+        return predictions(self._model, self._placement, feed)
 
     def predict(self, batch: Batch) -> Any:
-        variables = self._variables["predict"]
-        take_back(variables)
-        batches = iter([self._placement.put(batch)])
-        outputs, state = self._model.predict_function(variables.read(), batches)
-        variables.write(state)
-        return jax.tree.map(np.array, outputs)
+        return jax.tree.map(np.array, self._run("predict", batch))
 
     def single_batch(self, phase: str, batch: Batch, method: Callable[..., Any]) -> Any:
         prepare = self.prepare_predictions if phase == "predict" else self.build
@@ -119,6 +110,13 @@ class JaxEngine:
             return method(*self._placement.put(batch))
         finally:
             keras.distribution.set_distribution(distribution)
+
+    def _run(self, phase: Phase, batch: Batch) -> Any:
+        function, variables = getattr(self._model, f"{phase}_function"), self._variables[phase]
+        take_back(variables)
+        result, state = function(variables.read(), iter([self._placement.put(batch)]))
+        variables.write(state)
+        return result
 
     def _move_to_devices(self) -> None:
         """Adopt the variables of a layer, model or optimizer that was made outside the scope."""
