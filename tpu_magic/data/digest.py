@@ -22,11 +22,8 @@ def digest_of(
         digest.update(label.encode())
         for part in (array.data, array.indices, array.indptr) if is_sparse(array) else (array,):
             for slab in slabs(part if part.shape else np.atleast_1d(part)):
-                digest.update(_as_bytes(slab))
+                if slab.dtype.hasobject:  # Its bytes are addresses.
+                    digest.update(ascii(slab.tolist()).encode())
+                else:
+                    digest.update(np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data)
     return str(digest.hexdigest())
-
-
-def _as_bytes(slab: Any) -> Any:
-    if slab.dtype.hasobject:  # Its bytes are addresses.
-        return ascii(slab.tolist()).encode()
-    return np.ascontiguousarray(slab).reshape(-1).view(np.uint8).data

@@ -81,12 +81,6 @@ def _writes_only_epochs(board: Any) -> bool:
     return not (by_batches or writes_graph or profiles_batches(board))
 
 
-def progress_bar(callbacks: Iterable[Any]) -> Any:
-    """The callback that draws a bar, if there is one."""
-    bars = (c for c in callbacks if isinstance(c, keras.callbacks.ProgbarLogger))
-    return next((bar for bar in bars if bar.verbose == 1), None)
-
-
 def runs_users_code(callback: Any) -> bool:
     """Such a callback may change the model's attributes, or the data, between two passes."""
     return (

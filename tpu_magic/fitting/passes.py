@@ -17,7 +17,7 @@ from tpu_magic.data.arrays import map_leaves
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
 from tpu_magic.data.weights import on_host
-from tpu_magic.fitting.callbacks import batch_callback, progress_bar, runs_users_code
+from tpu_magic.fitting.callbacks import batch_callback, runs_users_code
 from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import (
     CompiledPasses,
@@ -200,11 +200,12 @@ class Passes:
         return logs
 
     def _progress(self, phase: Phase) -> Progress | None:
-        bar = progress_bar(self.callbacks.callbacks)
-        if bar is None:
-            return None
-        update = getattr(bar, f"on_{phase}_batch_end")
-        return lambda step, logs: update(step, plain(logs))
+        """What moves the progress bar, if one is drawn."""
+        for callback in self.callbacks.callbacks:
+            if isinstance(callback, keras.callbacks.ProgbarLogger) and callback.verbose == 1:
+                update = getattr(callback, f"on_{phase}_batch_end")
+                return lambda step, logs: update(step, plain(logs))
+        return None
 
     def _obstacle(self, phase: Phase) -> str | None:
         reason = why_step_by_step(self._model, phase, self.callbacks.callbacks)
