@@ -88,7 +88,7 @@ def test_a_promotion_goes_on_from_the_same_fold_of_its_parent():
     parent = result._trials[int(child.params["tuner/trial_id"])]
     # With one batch an epoch, the first training loss is that of the weights it starts from.
     for own, before in zip(child.evaluations, parent.evaluations, strict=True):
-        x, y, _, _ = result._live.splits.arguments(own.split)
+        x, y, _, _ = result._setup.splits.arguments(own.split)
         start = result._models.of_evaluation(parent, before).evaluate(x, y, verbose=0)[0]
         assert own.history["loss"][0] == pytest.approx(start, rel=1e-3)
     assert_same_weights(tuner.get_best_models()[0], result.best_model())
