@@ -39,6 +39,7 @@ _HARMLESS_BLOCKS = frozenset(
     | {"catch_warnings", "redirect_stdout", "redirect_stderr"}
     | {"scope", "name_scope", "custom_object_scope", "CustomObjectScope"}
 )
+_CUT_SHORT = "The evaluation that read this stream for the others has failed. Pass `together=1`."
 
 
 @dataclass(eq=False)
@@ -53,7 +54,7 @@ class _Link:
 
 @dataclass(eq=False)
 class _Reading:
-    chunks: Iterator[Any]
+    chunks: Iterator[Any] | None  # None once the first reader has left.
     readers: dict[int, Batches]  # By their tasks' numbers. The first one's stream is read.
     start: _Link | None  # None once the second chunk has been asked for: it is too late to join.
 
@@ -91,10 +92,12 @@ class Readings:
         finally:
             self._close(source, reading)
             if task.number == min(reading.readers):
-                reading.chunks = _cut_short()
+                reading.chunks = None
 
     def _read(self, reading: _Reading, link: _Link) -> _Link:
         try:
+            if reading.chunks is None:
+                raise TpuMagicError(_CUT_SHORT)
             link.number, link.chunk = next(self._numbers), next(reading.chunks, None)
         except Exception as error:
             link.error = error
@@ -109,13 +112,6 @@ class Readings:
         reading.start = None
         if self._open.get(source) is reading:
             del self._open[source]
-
-
-def _cut_short() -> Iterator[Any]:
-    raise TpuMagicError(
-        "The evaluation that read this stream for the others has failed. Pass `together=1`."
-    )
-    yield
 
 
 @dataclass
