@@ -209,7 +209,7 @@ class Scheduler:
         for one in sorted(self._waiting.values(), key=urgency):
             work, at = one.work, one.position
             if at is None or at.chunk == oldest.get(at.stream, at.chunk):
-                match = work.program.key, work.is_first, work.request.shared, one.slot.widths
+                match = work.program.key, work.is_first, work.shared, one.slot.widths
                 matches.setdefault(match, []).append(one)
         return matches.values()
 
