@@ -40,6 +40,25 @@ def test_lanes_share_an_equal_base_and_no_other(several):
     assert_agree(ran, run(with_lora, points, 1, data=DATA))
 
 
+@pytest.mark.once
+@pytest.mark.parametrize(("differing", "together"), [("front", 3), ("rest", 1)])
+def test_lanes_may_differ_in_their_fronts_and_in_no_other_frozen_weight(differing, together):
+    def function(*arguments):
+        *data, params = arguments
+        base, fixed = base_of(), layers.Dense(4, trainable=False)
+        model = head_on(base, layers.Dense(4), fixed)
+        fixed.kernel.assign(np.eye(4))
+        weight = (base if differing == "front" else fixed).weights[0]
+        weight.assign(weight * (1 + params["rate"]))
+        return fit(model, data, 2, batch_size=8), model
+
+    with rows_through_fronts() as rows:
+        ran = run(function, together=3, data=DATA)
+        assert rows
+        assert ran.together == together
+        assert_agree(ran, run(function, together=1, data=DATA))
+
+
 def test_a_base_that_each_trial_loads_is_held_once_and_is_its_own_afterwards():
     bases, during = [], []
 

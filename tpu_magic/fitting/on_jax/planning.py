@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -64,7 +64,7 @@ class JaxPasses:
         # By id. Validation changes nothing, so what it takes for frozen goes by what training does.
         self.changing: dict[int, Any] = {}
         self._planners: dict[Phase, _Planner] = {}
-        self._is_stock = False
+        self.is_stock = False
 
     @property
     def compile_seconds(self) -> float:
@@ -73,11 +73,10 @@ class JaxPasses:
     def prepare(self, feeds: dict[Phase, Batches]) -> None:
         with self.executor.compiling():
             self.tracer = Tracer(self.model, self.placement)
-            self._is_stock = self.tracer.is_stock
+            self.is_stock = self.tracer.is_stock
         for phase, feed in feeds.items():
-            self._planners[phase] = planner = _Planner(self, phase, feed)
-            # Trace now, so that a failure costs no batch of a stream.
-            self.executor.expect([plan.program for plan in planner.first_plans(feed)[1]])
+            self._planners[phase] = _Planner(self, phase, feed)
+            self.executor.expect(self._planners[phase].programs())
 
     def reload(self, phase: Phase, feed: Batches) -> None:
         """Look the table up again, since a callback may have changed its arrays in place."""
@@ -86,53 +85,13 @@ class JaxPasses:
 
     def programs(self) -> list[Program]:
         """All that the passes are known to need."""
-        plans = (plans for each in self._planners.values() for plans in each.plans.values())
-        return [plan.program for plan in itertools.chain(*plans)]
+        return [program for planner in self._planners.values() for program in planner.programs()]
 
     def run(self, phase: Phase, feed: Batches, progress: Progress | None) -> Logs:
-        planner = self._planners[phase]
         self.tracer = Tracer(self.model, self.placement)  # A callback may have changed the model.
-        # Keras's own metrics reset to the same values each time.
-        if planner.blank_metrics is None or not self._is_stock:
-            self.model.reset_metrics()
-            planner.blank_metrics = values_of(planner.variables.groups[-1])
-        if planner.traces.outside and any(program.donates for program in self.programs()):
-            apart_from(planner.variables.read(), planner.traces.outside)
         while True:
             with suppress(TablesDropped):
-                return self.executor.run(self._request(phase, feed, progress))
-
-    def _request(self, phase: Phase, feed: Batches, progress: Progress | None) -> Request:
-        planner = self._planners[phase]
-        table = planner.rows and planner.rows.arrays()
-        rows = planner.rows = planner.rows if table else None  # It may have been dropped.
-        storage, plans = planner.first_plans(feed)
-        chunks: Iterable[Any]
-        calls: Callable[[Any], list[Call]]
-        if rows:
-            blocks = list(map(rows.row_numbers, feed.blocks()))
-            chunks, calls = [table], partial(planner.calls, storage, blocks)
-        else:
-            chunks, calls = feed.chunks(), planner.chunk_calls
-        shared: Hashable = None
-        if self.executor.may_share:
-            plans += [storage.features.plan] if storage.features else []
-            for plan in plans:
-                frozen.hold_once(plan.frozen, but=set(map(id, planner.traces.outside)))
-            shared = frozenset(frozen.digests_of(plan.frozen) for plan in plans)
-        return Request(
-            phase,
-            feed,
-            chunks,
-            calls,
-            self.programs(),
-            planner.blank_metrics or [],
-            self._is_stock,
-            progress,
-            changing=self.changing.values,
-            table=rows and rows.key,
-            shared=shared,
-        )
+                return self.executor.run(self._planners[phase].request(feed, progress))
 
 
 class _Storage(NamedTuple):
@@ -149,31 +108,62 @@ class _Planner:
         self._passes, self._phase, self._device = passes, phase, passes.placement.device
         self._usual_size, self._epochs = feed.shapes[0][1], feed.epochs
         self._steps = feed.rows_to_read // self._usual_size
-        self.traces, self.variables = Traces(phase), Variables.of(passes.model, phase)
-        trainable, _, *others = self.variables.groups
+        self._traces, self._variables = Traces(phase), Variables.of(passes.model, phase)
+        trainable, _, *others = self._variables.groups
         passes.changing.update((id(each), each) for each in itertools.chain(trainable, *others))
-        self.plans: dict[_Storage, list[Plan]] = {}
+        self._plans: dict[_Storage, list[Plan]] = {}
         self._of_chunks: dict[Layout, _Storage] = {}
+        self._blank_metrics: list[Any] | None = None
         self.rows: ResidentRows | None = None
-        self.blank_metrics: list[Any] | None = None
+        # Trace now, so that a failure costs no batch of a stream.
         if feed.table:
             self._make_resident(feed, feed.table.rows)
+        if not self.rows:
+            size = self._usual_size
+            self._plan(self._chunk_storage(feed.sample(), feed.capacity, size), size)
 
-    def first_plans(self, feed: Batches) -> tuple[_Storage, list[Plan]]:
-        """For the batches that are known beforehand."""
-        sizes = [size for _, size in feed.shapes]
-        if self.rows:
-            return self._resident, [self._plan(self._resident, size) for size in sizes]
-        storage = self._chunk_storage(feed.sample(), feed.capacity, sizes[0])
-        return storage, [self._plan(storage, sizes[0])]
+    def programs(self) -> list[Program]:
+        return [plan.program for plans in self._plans.values() for plan in plans]
 
-    def chunk_calls(self, chunk: Chunk) -> list[Call]:
+    def request(self, feed: Batches, progress: Progress | None) -> Request:
+        passes, outside = self._passes, self._traces.outside
+        # Keras's own metrics reset to the same values each time.
+        if self._blank_metrics is None or not passes.is_stock:
+            passes.model.reset_metrics()
+            self._blank_metrics = values_of(self._variables.groups[-1])
+        if outside and any(program.donates for program in passes.programs()):
+            apart_from(self._variables.read(), outside)
+        for (_, features), plans in self._plans.items() if passes.executor.may_share else ():
+            for plan in [*plans, features.plan] if features else plans:
+                frozen.hold_once(plan.frozen, but=set(map(id, outside)))
+        chunks: Iterable[Any]
+        calls: Callable[[Any], list[Call]]
+        if self.rows and (table := self.rows.arrays()):
+            blocks = list(map(self.rows.row_numbers, feed.blocks()))
+            chunks, calls = [table], partial(self._calls, self._resident, blocks)
+        else:
+            self.rows = None  # It may have been dropped.
+            chunks, calls = feed.chunks(), self._chunk_calls
+        return Request(
+            self._phase,
+            feed,
+            chunks,
+            calls,
+            passes.programs(),
+            self._blank_metrics,
+            passes.is_stock,
+            progress,
+            changing=passes.changing.values,
+            table=self.rows and self.rows.key,
+        )
+
+    def _chunk_calls(self, chunk: Chunk) -> list[Call]:
         size = max(block.shape[1] for block in chunk.blocks)
         storage = self._chunk_storage(chunk.table.arrays, chunk.capacity, size)
         self._plan(storage, size)  # The widest first, which may serve for the others.
-        return self.calls(storage, chunk.blocks, table_of(chunk, *storage))
+        return self._calls(storage, chunk.blocks, table_of(chunk, *storage))
 
-    def calls(self, storage: _Storage, blocks: list[Block], table: Any) -> list[Call]:
+    def _calls(self, storage: _Storage, blocks: list[Block], table: Any) -> list[Call]:
         """Consecutive blocks of one plan are one call."""
         groups = itertools.groupby(blocks, lambda block: self._plan(storage, block.shape[1]))
         return [Call(plan, table, _lines(each, plan.program.batch_size)) for plan, each in groups]
@@ -181,23 +171,25 @@ class _Planner:
     def _make_resident(self, feed: Batches, count: int) -> None:
         """Put the rows' features on the devices, or else the rows, if they fit."""
         passes, layout = self._passes, Layout.of(feed.sample(), self._device)
-        size, features = self._usual_size, None
+        sizes, features = [size for _, size in feed.shapes], None
         with passes.executor.compiling():
-            symbolic = passes.tracer.symbolic(self.traces, layout)
-            step = symbolic or passes.tracer.step(self.traces, layout, size)
+            symbolic = passes.tracer.symbolic(self._traces, layout)
+            step = symbolic or passes.tracer.step(self._traces, layout, sizes[0])
             places = self._frozen(step)
             if self._phase == "train":
                 explain_random_front(passes.model, step, places)
             may_have_front = cut(step.computation, places) if symbolic else places
         if may_have_front:
-            features = self._features(layout, size, count, [None])
+            features = self._features(layout, sizes[0], count, [None])
             # Where a step must know its batch size, that is mostly for its loss, as in `len(y)`.
-            features = features or self._features(layout, size, count, [n for _, n in feed.shapes])
+            features = features or self._features(layout, sizes[0], count, sizes)
         for x in (features, None) if features else (None,):
             rows = ResidentRows(feed, passes.placement, x)
             if rows.layout:
                 self.rows, self._resident = rows, _Storage(rows.layout, x)
-                break
+                for size in sizes:
+                    self._plan(self._resident, size)
+                return
 
     def _chunk_storage(self, like: Batch, capacity: int, size: int) -> _Storage:
         layout = Layout.of(like, self._device, capacity)
@@ -218,7 +210,7 @@ class _Planner:
         cuts: Cuts = {}
         with self._passes.executor.compiling():
             for each in scored:
-                step = self._passes.tracer.symbolic(self.traces, layout, each)
+                step = self._passes.tracer.symbolic(self._traces, layout, each)
                 parts = step and cut(step.computation, self._frozen(step))
                 if not (step and parts and self._sized(parts.rest.computation, each or size)):
                     return None
@@ -228,7 +220,7 @@ class _Planner:
             return Features(cuts, front, rows, self._passes.placement) if front else None
 
     def _plan(self, storage: _Storage, size: int) -> Plan:
-        for plan in self.plans.get(storage, ()):
+        for plan in self._plans.get(storage, ()):
             width = plan.program.batch_size
             if width == size or (plan.program.computation.is_padded and width > size):
                 return plan
@@ -242,8 +234,10 @@ class _Planner:
                 least = min(size, _LEAST_USUAL_BATCH) if computation.is_padded else size
                 stride = min(-(-storage.layout.rows // least), MAX_STEPS_IN_A_CALL)
         program = Program(computation, storage.layout, stride, steps)
-        self.plans.setdefault(storage, []).append(Plan(program, step, part, self._passes.placement))
-        return self.plans[storage][-1]
+        self._plans.setdefault(storage, []).append(
+            Plan(program, step, part, self._passes.placement)
+        )
+        return self._plans[storage][-1]
 
     def _part(self, storage: _Storage, size: int) -> tuple[Step, Part, Computation]:
         """What runs on the stored rows, and its computation for batches of that size."""
@@ -253,13 +247,13 @@ class _Planner:
             computation = self._sized(parts.rest.computation, size)
             assert computation
             return whole, parts.rest, computation
-        if step := tracer.symbolic(self.traces, layout):
+        if step := tracer.symbolic(self._traces, layout):
             # Without these, a model validates in the same program whether or not it has dropout.
             idle = unused(step.computation) if self._phase == "test" else frozenset()
             part = without(step.computation, self._frozen_if_many(step) | idle)
             if computation := self._padded(part.computation, size):
                 return step, part, computation
-        step = tracer.step(self.traces, layout, size)
+        step = tracer.step(self._traces, layout, size)
         part = without(step.computation, self._frozen_if_many(step))
         return step, part, part.computation
 

@@ -108,7 +108,6 @@ class Request:
     progress: Progress | None
     changing: Callable[[], Iterable[Any]]  # Gives the variables that are not frozen.
     table: Hashable = None  # Equal for resident tables of the same content. None for others.
-    shared: Hashable = None  # Equal for frozen weights of the same content.
 
 
 @dataclass(eq=False)
