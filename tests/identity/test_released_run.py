@@ -16,7 +16,6 @@ import tpu_magic
 from tpu_magic import storage
 from tpu_magic.common.notices import recording
 from tpu_magic.identity.fingerprint import digest_of
-from tpu_magic.search.talos_adapter import split_rows
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ONES = np.ones((1, 3), "float32")
@@ -59,7 +58,7 @@ def test_a_run_of_the_first_release_opens(tmp_path):
     stored = [line for line in lines if line["kind"] == "trial"]
     assert result.data["val_loss"].tolist() == [trial["metrics"]["val_loss"] for trial in stored]
     assert result.round_history == [trial["history"] for trial in stored]
-    _, rows = split_rows(32, 0.3, result.details["seed"])
+    rows = np.random.default_rng(result.details["seed"]).permutation(32)[22:]
     errors = np.ravel(result.load_model(0)(names["x"].to_numpy()[rows])) - names["y"][rows]
     assert np.mean(errors**2) == pytest.approx(result.data["val_loss"][0], 1e-4)
 

@@ -62,6 +62,12 @@ def test_the_search_leaves_time_for_confirm(limit, trials, each, minutes):
     assert result.confirmation["evaluations"].tolist() == [each] * 2
 
 
+def test_a_confirmation_that_the_clock_ends_leaves_time_for_the_refit(minutes):
+    options = {"search": "random", "time_limit": "40m", "confirm": 5, "refit": True}
+    assert "no time for `refit`" not in noticing(minutes, ENDLESS, **options)[1]
+    assert len(minutes.params) == 20 + 3 * 5 + 1
+
+
 def test_a_lone_trial_is_no_reason_to_stop_searching(minutes):
     result = quick_scan(minutes, ENDLESS, search="random", time_limit="4m", confirm=2, repeats=2)
     assert len(result.data) == 2

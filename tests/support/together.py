@@ -8,8 +8,9 @@ import keras
 import numpy as np
 from support.fitting import assert_close, on, rows_of
 
+from tpu_magic.common.activity import Activity
 from tpu_magic.data.splits import ScanData, Split, Splits
-from tpu_magic.evaluation.runner import ActivityChanged, Evaluation, Setup
+from tpu_magic.evaluation.runner import Evaluation, Setup
 from tpu_magic.evaluation.together import open_together
 
 X, Y, _ = rows_of(44)
@@ -81,7 +82,7 @@ def run(function, points=RATES, together="auto", devices=1, data=None, folds=(),
     outcomes, events = {}, []
 
     def hear(key, event):
-        if isinstance(event, ActivityChanged):
+        if isinstance(event, Activity):
             return False
         events.append((key, event))
         return bool(listener and listener(key, event))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -15,14 +15,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import setting
 from tpu_magic.evaluation.curves import Curve, Fit, Script, as_heard, as_numbers, has_diverged
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
-from tpu_magic.evaluation.runner import (
-    ActivityChanged,
-    EpochEnded,
-    Evaluation,
-    Listener,
-    ScoreReported,
-    Setup,
-)
+from tpu_magic.evaluation.runner import EpochEnded, Evaluation, Listener, ScoreReported, Setup
 
 
 class TrialStopped(Exception):
@@ -84,8 +77,7 @@ class EvaluationContext:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        listener, key = self.listener, self.evaluation.key
-        with setting(_current, self), reporting_to(lambda now: listener(key, ActivityChanged(now))):
+        with setting(_current, self), reporting_to(partial(self.listener, self.evaluation.key)):
             yield
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.weights import weight_digest
 from tpu_magic.storage import Result
+from tpu_magic.storage.records import history_of
 
 if TYPE_CHECKING:
     from keras import Model
@@ -110,11 +111,6 @@ def validated(model: "Model", arguments: Mapping[str, Any]) -> Logs:
     except Exception:  # Whatever the user's model or stream raises.
         return {}
     return as_numbers({f"val_{name}": value for name, value in logs.items()})
-
-
-def history_of(epochs: Sequence[Logs]) -> History:
-    names = dict.fromkeys(name for logs in epochs for name in logs)
-    return {name: [logs[name] for logs in epochs if name in logs] for name in names}
 
 
 def has_diverged(logs: Mapping[str, float]) -> bool:

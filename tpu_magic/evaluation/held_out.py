@@ -13,8 +13,8 @@ import numpy as np
 from tpu_magic.common.errors import UnsoundScan
 from tpu_magic.data.row_hashes import count_of, hashes_of, sample_hash
 from tpu_magic.data.splits import Arguments, Splits
+from tpu_magic.data.table import validation_parts
 from tpu_magic.evaluation.curves import Logs, validated
-from tpu_magic.evaluation.seen_rows import x_and_y
 
 _PASS_THEM_ON = (
     "Train on the function's own `x_train` and `y_train`, and pass its `x_val` and `y_val` to "
@@ -79,7 +79,7 @@ class HeldOut:
             )
 
     def _fault_of_validation(self) -> str | None:
-        x, y = x_and_y(self._fit.get("validation_data"))
+        x, y, _ = validation_parts(self._fit.get("validation_data"))
         is_split = x is None and self._fit.get("validation_split")
         if self._was_trained_on(x):
             return "comes from rows that it has trained on"

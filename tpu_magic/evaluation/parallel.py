@@ -33,6 +33,7 @@ from tpu_magic.cluster.workers import (
     plan_places,
     ray_session,
 )
+from tpu_magic.common.activity import Activity
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import muted, notify, recording, say_again
@@ -40,15 +41,7 @@ from tpu_magic.common.words import counted
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.evaluation.evaluating import Evaluator
 from tpu_magic.evaluation.progress.saving import ProgressFolder
-from tpu_magic.evaluation.runner import (
-    ActivityChanged,
-    Evaluation,
-    Event,
-    Listener,
-    Outcome,
-    Runner,
-    Setup,
-)
+from tpu_magic.evaluation.runner import Evaluation, Event, Listener, Outcome, Runner, Setup
 from tpu_magic.identity import file_access
 from tpu_magic.storage import Result
 from tpu_magic.storage.run_folder import HEADER
@@ -277,7 +270,7 @@ def _run(
 
     def listener(key: int, event: Event) -> bool:
         tell_of_files()
-        if prunes and not isinstance(event, ActivityChanged):
+        if prunes and not isinstance(event, Activity):
             return bool(channel.ask(event))
         channel.tell(event)
         return False

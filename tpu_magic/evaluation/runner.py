@@ -99,14 +99,8 @@ class ScoreReported:
     value: float
 
 
-@dataclass(frozen=True)
-class ActivityChanged:
-    """The evaluation begins or ends a wait, such as for a program. It needs no answer."""
-
-    activity: Activity
-
-
-Event = EpochEnded | ScoreReported | ActivityChanged
+# An `Activity` is told as a wait begins or ends, such as for a program. It needs no answer.
+Event = EpochEnded | ScoreReported | Activity
 # Given an evaluation's key and an event of it, says whether to prune it. Runners call it on the
 # loop's own thread, inside `submit` and `wait`.
 Listener = Callable[[int, Event], bool]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+from talos.backends import normalise_result
 
 from tpu_magic.common.errors import TpuMagicError, UnsoundScan
 from tpu_magic.common.hints import hint_for
@@ -25,14 +26,13 @@ from tpu_magic.evaluation.curves import (
     as_numbers,
     digests_of,
     has_diverged,
-    history_of,
     validated,
 )
 from tpu_magic.evaluation.fits import Fits
 from tpu_magic.evaluation.runner import Outcome
 from tpu_magic.search.result_tables import OWN_COLUMNS
-from tpu_magic.search.talos_adapter import unpack_return
 from tpu_magic.storage import Result
+from tpu_magic.storage.records import history_of
 
 # The entries of a returned dict that Talos takes for something other than a metric.
 _HISTORY_KEYS = ("history", "_history")
@@ -64,10 +64,21 @@ class Returned:
         elif isinstance(returned, dict):
             returned = _without_arrays(returned)
             own = set(returned.get("metrics") or returned)
-        metrics, history, model = unpack_return(returned)
+        try:
+            result = normalise_result(returned)
+        except TypeError as error:
+            cause = "" if "SFD" in str(error) else f" ({error})"  # A term that users do not know.
+            raise TpuMagicError(
+                f"The model function returned a {type(returned).__name__} that Talos cannot "
+                f"read{cause}. End it with `return history, model`."
+            ) from None
+        metrics = {name: float(value) for name, value in result["metrics"].items()}
+        history = {name: list(map(float, values)) for name, values in result["history"].items()}
+        if not metrics:
+            raise TpuMagicError("The model function returned no metrics. Train at least one epoch.")
         if clashes := sorted(metrics.keys() & OWN_COLUMNS):
             raise TpuMagicError(f"The table has its own column {clashes[0]!r}. Rename that metric.")
-        return cls(metrics, history, model, own)
+        return cls(metrics, history, result["model"], own)
 
     def continue_history(self, curve: Curve) -> list[str]:
         """Give each series that `fit` logged the epochs of all fits of its model.

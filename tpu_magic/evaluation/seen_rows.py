@@ -5,7 +5,7 @@ same inputs, and which rows one was scored on.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -143,12 +143,6 @@ def entry_of(model: Any) -> str:
 
 def input_digest(x: Any) -> str | None:
     return None if (arrays := arrays_of(x)) is None else _digest(arrays)
-
-
-def x_and_y(validation_data: Any) -> Sequence[Any]:
-    """Without any weights. A stream has no y of its own."""
-    is_pair = isinstance(validation_data, tuple | list) and len(validation_data) > 1
-    return validation_data[:2] if is_pair else (validation_data, None)
 
 
 def arrays_of(value: Any) -> Any:

@@ -189,9 +189,11 @@ class TimeBudget:
 
     def seconds_left(self, *, searching: bool) -> float:
         """For the search, or else for the confirmation."""
-        confirms = searching and self.candidates > 1
-        finalists = min(self._finalists, self.candidates) if confirms else 0
-        evaluations = finalists * CONFIRMING_EVALUATIONS + self._forecast.refits
+        evaluations = self._forecast.refits
+        if searching and self.candidates > 1:
+            evaluations += min(self._finalists, self.candidates) * CONFIRMING_EVALUATIONS
+        elif evaluations and not searching:
+            evaluations += self._finalists - 1  # A round that starts must end before the refit.
         needed = evaluations * self._forecast.seconds_each
         return self._deadline - min(self._half, needed) - time.time()
 

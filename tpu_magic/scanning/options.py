@@ -244,12 +244,13 @@ class Options:
             from tpu_magic.search.optuna_adapter import OptunaSearch
 
             return OptunaSearch(self.search, space, limits, self.ranking, taken, run.header.seed)
-        grid = plan_grid(space, limits, writer) if self.points is None else list(self.points)
+        chosen = self.points
+        grid = plan_grid(space, limits, writer) if chosen is None else space.indices_of(chosen)
         if self.prune == "halving":  # A sorted grid can put all the good settings last.
             random.Random(run.header.seed).shuffle(grid)
-        done = {point.key for point in taken}
-        plan = [point for point in grid if point.key not in done]
-        if limits.sample is not None or self.points is not None:
+        done = set(space.indices_of(taken))
+        plan = [index for index in grid if index not in done]
+        if limits.sample is not None or chosen is not None:
             del plan[max(0, len(grid) - len(taken)) :]
         return GridSearch(space, plan, self.reduction.following(self.ranking), run)
 

@@ -17,15 +17,7 @@ from tpu_magic.common.errors import UnsoundScan
 from tpu_magic.common.notices import say_again
 from tpu_magic.connection import connect
 from tpu_magic.evaluation.curves import Script
-from tpu_magic.evaluation.runner import (
-    ActivityChanged,
-    EpochEnded,
-    Evaluation,
-    Event,
-    Outcome,
-    Runner,
-    Setup,
-)
+from tpu_magic.evaluation.runner import EpochEnded, Evaluation, Event, Outcome, Runner, Setup
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.identity.identity import Recorder
 from tpu_magic.scanning.forecast import Forecast, TimeBudget
@@ -193,8 +185,8 @@ class Loop(ExitStack):
 
     def _hear(self, key: int, event: Event) -> bool:
         """Whether to prune the evaluation."""
-        if isinstance(event, ActivityChanged):
-            self._note_activity(event.activity)
+        if isinstance(event, Activity):
+            self._note_activity(event)
             return False
         self._recorder.save_files()  # The epoch's progress is saved next.
         future, explorer = self._in_flight[key], self.view.explorer

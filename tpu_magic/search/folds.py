@@ -18,11 +18,10 @@ from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import dense, leaves
 from tpu_magic.data.kinds import is_stream
-from tpu_magic.data.splits import Rows, ScanData, Split, Splits
+from tpu_magic.data.splits import ScanData, Split, Splits
 from tpu_magic.data.time_series import Gap, gap_of_series, scattered_neighbours
 from tpu_magic.identity.digester import hash_of
 from tpu_magic.identity.fingerprint import digest_of
-from tpu_magic.search.talos_adapter import split_rows
 
 MOST_FOLDS = 1000
 CONFIRMING_EVALUATIONS = 20  # The most that each finalist gets.
@@ -88,7 +87,7 @@ class Folds:
         if self._gap and data.groups is None and isinstance(cv, int | None):
             return _splits_by_time(data, cv)
         if cv is None:
-            return [Split.of(_hold_out(data, seed), data.rows)]
+            return [_hold_out(data, seed)]
         if isinstance(cv, int):
             return _shuffled_folds(data, cv, seed % 2**32)
         if isinstance(cv, list):
@@ -181,12 +180,13 @@ def _rows_of(data: ScanData, units: NDArray[np.integer]) -> NDArray[np.integer]:
     return units if data.groups is None else np.flatnonzero(np.isin(data.groups, units))
 
 
-def _hold_out(data: ScanData, seed: int) -> Rows:
+def _hold_out(data: ScanData, seed: int) -> Split:
+    """Talos's split, except that at least one group trains."""
     assert data.val_split is not None
     units = _count_of_units(data)
-    share = data.val_split if int(units * (1 - data.val_split)) else 1 - 1.5 / units
-    training, validation = split_rows(units, share, seed)
-    return _rows_of(data, training), _rows_of(data, validation)
+    shuffled = np.random.default_rng(seed).permutation(units)
+    training, validation = np.split(shuffled, [max(1, int(units * (1 - data.val_split)))])
+    return Split.of((_rows_of(data, training), _rows_of(data, validation)), data.rows)
 
 
 def _shuffled_folds(data: ScanData, count: int, seed: int) -> list[Split]:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tpu_magic.common.notices import notify
 from tpu_magic.search.seams import Pruner, unjudged
 from tpu_magic.storage import Place, Ranking, Result, TrialRecord
-from tpu_magic.storage.records import logged_epochs
+from tpu_magic.storage.records import history_of, logged_epochs
 
 _FACTOR = 3
 _SHORT_FIT = 9  # With fewer epochs, waiting for the third would save too little.
@@ -204,20 +204,17 @@ class Halving(Pruner):
         """Only what was heard up to the rung, so that it is the same however far the trial got."""
         metric = self._ranking.metric
         epochs = [(model, epoch, logs) for (model, epoch), logs in heard if model != _REPORTS]
-        curves: list[dict[str, list[float]]] = []
-        for model, _, logs in epochs:
-            curves += [{} for _ in range(model + 1 - len(curves))]
-            for name, value in logs.items():
-                curves[model].setdefault(name, []).append(value)
         model, epoch, logs = epochs[-1] if epochs else (0, -1, {})
+        models = range(1 + max((own for own, _, _ in epochs), default=0))
+        by_model = [[each for own, _, each in epochs if own == one] for one in models]
         return Result(
             status="pruned",
             pruned_by="pruner",
             metrics={**logs, metric: heard[-1][1][metric]},
-            history=curves[model] if curves else {},
+            history=history_of(by_model[model]),
             epochs=epoch + 1,
-            logged_epochs=logged_epochs([each for own, _, each in epochs if own == model]),
-            curves=curves if curves[1:] else [],
+            logged_epochs=logged_epochs(by_model[model]),
+            curves=list(map(history_of, by_model)) if by_model[1:] else [],
             reported=[[step, own[metric]] for (kind, step), own in heard if kind == _REPORTS],
             duration=result.duration,
             compile_seconds=result.compile_seconds,

@@ -4,7 +4,7 @@ import math
 import random
 import sys
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
@@ -329,6 +329,18 @@ class Space:
             index, position = divmod(index, dimension.size or 1)
             coordinates[name] = dimension.coordinate(position)
         return branch.point(coordinates)
+
+    def indices_of(self, points: Iterable[Point]) -> list[int]:
+        """For `point_at`, the distinct indices of the points that lie on the grid."""
+        indices = []
+        for point in points:
+            if branch := self.locate(point):
+                index = 0
+                for name, position in branch.coordinates(point).items():
+                    index = index * (branch.dimensions[name].size or 1) + position
+                earlier = self.branches[: self.branches.index(branch)]
+                indices.append(index + sum(each.size or 0 for each in earlier))
+        return list(dict.fromkeys(indices))
 
 
 class GrowingSpace(Space):

@@ -1,4 +1,4 @@
-"""What a scan takes from Talos: the grid with its samples and reducers, the split, and returns.
+"""What a scan takes from Talos: the grid with its samples and reducers, and its own metrics.
 
 Contract tests hold it against the real `talos.Scan`.
 """
@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from talos.backends import normalise_result
 from talos.parameters.ParamSpace import ParamSpace
 
 from tpu_magic.common.arguments import positive_integer, require_one_of
@@ -45,30 +44,7 @@ def unpack_space(params: Any) -> tuple[Any, list[Point] | None, str | None]:
     rows = (params.param_space[index] for index in params.param_index)
     points = (Point.of(dict(zip(params.param_keys, row, strict=True))) for row in rows)
     grid = {name: params.params[name] for name in params.param_keys}
-    return grid, list({point.key: point for point in points}.values()), params.time_limit
-
-
-def split_rows(rows: int, val_split: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of the training rows and of the validation rows."""
-    shuffled, trained = np.random.default_rng(seed).permutation(rows), int(rows * (1 - val_split))
-    return shuffled[:trained], shuffled[trained:]
-
-
-def unpack_return(returned: Any) -> tuple[dict[str, float], dict[str, list[float]], Any]:
-    """The last metrics, the history and the model in what a model function returned."""
-    try:
-        result = normalise_result(returned)
-    except TypeError as error:
-        cause = "" if "SFD" in str(error) else f" ({error})"  # A term that users do not know.
-        raise TpuMagicError(
-            f"The model function returned a {type(returned).__name__} that Talos cannot "
-            f"read{cause}. End it with `return history, model`."
-        ) from None
-    if not result["metrics"]:
-        raise TpuMagicError("The model function returned no metrics. Train for at least one epoch.")
-    metrics = {name: float(value) for name, value in result["metrics"].items()}
-    history = {name: list(map(float, values)) for name, values in result["history"].items()}
-    return metrics, history, result["model"]
+    return grid, list(points), params.time_limit
 
 
 def with_talos_metrics(definitions: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,10 +116,12 @@ def check_grid(space: Space, limits: Limits) -> None:
         )
 
 
-def plan_grid(space: Space, limits: Limits, writer: RunWriter) -> list[Point]:
-    """The points that Talos would run, in its order. One that two branches share runs once."""
+def plan_grid(space: Space, limits: Limits, writer: RunWriter) -> list[int]:
+    """The indices of the points that Talos would run, in its order and each once."""
     count = limits.count(space.size)
     indices = range(count) if limits.sample is None else _sample(space, limits, writer)
+    if space.branches[1:]:
+        indices = space.indices_of(map(space.point_at, indices))
     if limits.allows is not None:
         indices = [index for index in indices if limits.admits(space.point_at(index).params)]
     if not indices:
@@ -153,7 +131,7 @@ def plan_grid(space: Space, limits: Limits, writer: RunWriter) -> list[Point]:
         )
     if len(indices) > MOST_TRIALS:
         raise too_many_trials(len(indices))
-    return list({point.key: point for point in map(space.point_at, indices)}.values())
+    return list(dict.fromkeys(indices))
 
 
 def _sample(space: Space, limits: Limits, writer: RunWriter) -> list[int]:
@@ -177,22 +155,20 @@ def _sample(space: Space, limits: Limits, writer: RunWriter) -> list[int]:
 class GridSearch:
     """Gives the planned points in their order, but for those that a reducer drops."""
 
-    def __init__(
-        self, space: Space, plan: list[Point], reduction: Reduction, run: StoredRun
-    ) -> None:
-        self._plan, self._folder = plan, run.path
+    def __init__(self, space: Space, plan: list[int], reduction: Reduction, run: StoredRun) -> None:
+        self._space, self._plan, self._folder = space, plan, run.path
         self._pending = deque(range(len(plan)))
         self._trials: list[TrialRecord] = []
         self.needs_results = reduction.reduction_method is not None and bool(plan)
         if self.needs_results:
-            self._scan = _talos_scan(reduction, space, plan, run)
+            self._scan = _talos_scan(reduction, space, list(map(space.point_at, plan)), run)
 
     @property
     def remaining(self) -> int:
         return len(self._pending)
 
     def ask(self) -> Point | None:
-        return self._plan[self._pending.popleft()] if self._pending else None
+        return self._space.point_at(self._plan[self._pending.popleft()]) if self._pending else None
 
     def tell(self, trial: TrialRecord) -> None:
         self._trials.append(trial)
