@@ -259,3 +259,13 @@ class TestWriters:
             with pytest.raises(TpuMagicError, match="took it over"):
                 writer.add(*trial(model=written(writer)))
         assert numbers(run) == [0, 1, 2, 3]
+
+    def test_a_writer_that_was_replaced_removes_no_model_of_the_next(self, run):
+        with storage.writing(run) as first:
+            keeper = ModelKeeper(first, first.run.session)
+            next(run.glob("writer-*")).unlink()
+            with storage.writing(run) as second:
+                second.add(*trial(model=(name := written(second))))
+            with pytest.raises(TpuMagicError, match="took it over"):
+                keeper.conclude(storage.Ranking())
+        assert (run / "models" / name).exists()

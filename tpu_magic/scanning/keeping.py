@@ -137,6 +137,7 @@ class ModelKeeper:
 
         With `joined`, only those of the models in parts keep a plain file.
         """
+        self._writer.check_lock()  # Another writer's models would seem to have no record.
         kept = self._kept()
         needed = {name for each in kept for name in each.model_parts or [str(each.model)]}
         needed |= {str(each.model) for each in (kept if joined is None else joined)}
