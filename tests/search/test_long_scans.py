@@ -62,10 +62,11 @@ def test_the_search_leaves_time_for_confirm(limit, trials, each, minutes):
     assert result.confirmation["evaluations"].tolist() == [each] * 2
 
 
-def test_a_confirmation_that_the_clock_ends_leaves_time_for_the_refit(minutes):
-    options = {"search": "random", "time_limit": "40m", "confirm": 5, "refit": True}
+@pytest.mark.parametrize("option", [{"confirm": 5}, {"cv": 5}], ids=list)
+def test_the_last_round_or_trial_leaves_time_for_the_refit(option, minutes):
+    options = {"search": "random", "time_limit": "40m", "refit": True, **option}
     assert "no time for `refit`" not in noticing(minutes, ENDLESS, **options)[1]
-    assert len(minutes.params) == 20 + 3 * 5 + 1
+    assert len(minutes.params) == 7 * 5 + 1
 
 
 def test_a_lone_trial_is_no_reason_to_stop_searching(minutes):

@@ -115,10 +115,8 @@ class Evaluator:
                 model_bytes = None if outcome.exception else 0
         # The function may have caught it and returned, with a model that is half trained.
         raise_lost_interrupt()
-        seconds = time.perf_counter() - started
-        outcome.result = replace(
-            _completed(outcome.result, context, fitting, seconds), notices=notices
-        )
+        result = replace(outcome.result, notices=notices, duration=time.perf_counter() - started)
+        outcome.result = _completed(result, context, fitting)
         self._garbage.limit_traces(curve.shapes for curve in context.curves)
         self._garbage.collect_if_worthwhile(model_bytes)
         return outcome
@@ -163,9 +161,7 @@ def _name_of(evaluation: Evaluation, setup: Setup) -> str:
     return f"Trial {evaluation.trial}{fold}{repeat}:"
 
 
-def _completed(
-    result: Result, context: EvaluationContext, fitting: FitContext, seconds: float
-) -> Result:
+def _completed(result: Result, context: EvaluationContext, fitting: FitContext) -> Result:
     """`result`, with what the evaluation was seen to do."""
     curves = [curve.history() for curve in context.curves]
     is_told_by_history = len(curves) == 1 and curves[0].items() <= result.history.items()
@@ -179,13 +175,13 @@ def _completed(
         if history[name] == result.history.get(name)
     }
     result = replace(result, epochs=epochs, logged_epochs=logged)
-    can_win = result.status == "completed" and len(context.calls) > 1
+    may_be_refitted = result.status == "completed" and context.evaluation.purpose == "search"
     return replace(
         result,
-        calls=stored_script(context.calls, result) if can_win else [],
+        calls=stored_script(context.calls, result) if may_be_refitted and context.calls[1:] else [],
         curves=[] if is_told_by_history else curves,
         reported=[[step, value] for step, value in context.reported],
-        duration=seconds + context.resumed_seconds,
+        duration=result.duration + context.resumed_seconds,
         compile_seconds=fitting.compile_seconds,
         train_seconds=fitting.train_seconds + context.resumed_seconds,
         ordinary_reason=fitting.ordinary_reason,

@@ -187,15 +187,9 @@ class TimeBudget:
     def has_passed(self) -> bool:
         return time.time() >= self._deadline
 
-    def seconds_left(self, *, searching: bool) -> float:
-        """For the search, or else for the confirmation."""
-        evaluations = self._forecast.refits
-        if searching and self.candidates > 1:
-            evaluations += min(self._finalists, self.candidates) * CONFIRMING_EVALUATIONS
-        elif evaluations and not searching:
-            evaluations += self._finalists - 1  # A round that starts must end before the refit.
-        needed = evaluations * self._forecast.seconds_each
-        return self._deadline - min(self._half, needed) - time.time()
+    def is_over(self, evaluations: int, *, searching: bool) -> bool:
+        """Whether it is too late to start so many, in the search or else in the confirmation."""
+        return self._seconds_left(evaluations, searching) <= 0
 
     def has_room(self, evaluations: int, *, searching: bool) -> bool:
         """Whether more evaluations may join a group without making all of it end late."""
@@ -203,5 +197,14 @@ class TimeBudget:
         if self._deadline == math.inf or not forecast.running:
             return True
         needed = (len(forecast.running) + evaluations) * forecast.seconds_each
-        left = self.seconds_left(searching=searching)
+        left = self._seconds_left(evaluations, searching)
         return forecast.ended > 0 and needed < left * _SHARE_IN_FLIGHT
+
+    def _seconds_left(self, evaluations: int, searching: bool) -> float:
+        reserved = self._forecast.refits
+        if searching and self.candidates > 1:
+            reserved += min(self._finalists, self.candidates) * CONFIRMING_EVALUATIONS
+        if reserved:  # A trial or a round that starts runs to its end.
+            reserved += evaluations - 1
+        needed = reserved * self._forecast.seconds_each
+        return self._deadline - min(self._half, needed) - time.time()

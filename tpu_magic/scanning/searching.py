@@ -215,7 +215,8 @@ class Search:
         return bool(again)
 
     def _is_over(self) -> bool:
-        return self._is_target_met or self._loop.budget.seconds_left(searching=True) <= 0
+        evaluations = len(self._plan.places)
+        return self._is_target_met or self._loop.budget.is_over(evaluations, searching=True)
 
     def _has_time_for_another(self) -> bool:
         # On workers, trials in flight do not slow each other down.

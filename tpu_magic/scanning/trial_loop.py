@@ -217,8 +217,6 @@ class Loop(ExitStack):
 
     def _store(self, future: Future, outcome: Outcome) -> None:
         trial, evaluation, result = future.trial, future.evaluation, outcome.result
-        if evaluation.purpose != "search":  # No refit follows it.
-            result = replace(result, calls=[])
         if evaluation.purpose == "refit":  # It has no honest score.
             result = replace(result, metrics={}, history={}, curves=[], reported=[])
         record = EvaluationRecord(

@@ -73,7 +73,7 @@ def _confirm(loop: Loop, finalists: Sequence[TrialRecord]) -> None:
                     return
             while not budget.has_room(len(finalists), searching=False):
                 yield None
-            if budget.seconds_left(searching=False) <= 0:
+            if budget.is_over(len(finalists), searching=False):
                 return
             for trial in finalists:
                 if rounds.lacks(trial.number, round_):
