@@ -16,8 +16,8 @@ from tpu_magic.upstream.names import PrivateName
 _VALUE = PrivateName("keras.Variable", "_value", speeds_up="direct access to variables")
 _SERIAL_NAME = PrivateName("tensorflow.Variable", "_unique_id", speeds_up="shared traces")
 _SCOPE = PrivateName("keras.src.backend.common.stateless_scope", "get_stateless_scope")
-_GET_MASK = PrivateName("keras.src.backend", "get_keras_mask")
-_SET_MASK = PrivateName("keras.src.backend", "set_keras_mask")
+_GET_MASK = PrivateName("keras.src.backend.common.masking", "get_keras_mask")
+_SET_MASK = PrivateName("keras.src.backend.common.masking", "set_keras_mask")
 _SPEED_UP = "quick initialisers"
 _RANDOM = PrivateName("keras.src.initializers.random_initializers", "random", _SPEED_UP)
 _OPS = PrivateName("keras.src.initializers.constant_initializers", "ops", _SPEED_UP)
