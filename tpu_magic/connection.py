@@ -36,7 +36,7 @@ class Runtime:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Run a block on every device, with safe `fit`, `evaluate` and `predict`, like `%%tpu`."""
-        from tpu_magic.fitting import safe_fitting
+        from tpu_magic.fitting.hook import safe_fitting
 
         with (
             hinting(),

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
+from tpu_magic.data.arrays import is_stream
 from tpu_magic.data.digest import digest_of
-from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.table import Table
 from tpu_magic.data.time_series import windows
 

@@ -14,7 +14,7 @@ from support.fitting import (
     visits,
 )
 
-from tpu_magic.upstream.keras_trainer import set_initial_epoch
+from tpu_magic.upstream.keras_trainer import RESTORED_EPOCH
 
 X, Y, WEIGHTS = rows_of(48)
 HELD_OUT = rows_of(48, seed=1)
@@ -116,7 +116,7 @@ def test_a_resumed_fit_reads_the_rows_of_an_unbroken_one(steps):
         model, x, y = tally(48)
         counts = []
         count = keras.callbacks.LambdaCallback(
-            on_train_begin=lambda logs: set_initial_epoch(model, first_epoch),
+            on_train_begin=lambda logs: RESTORED_EPOCH.set(model, first_epoch),
             on_train_batch_end=lambda batch, logs: counts.append(visits(model)),
         )
         model.fit(x, y, 20, 4, 0, [count], steps_per_epoch=steps)

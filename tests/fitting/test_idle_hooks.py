@@ -58,7 +58,7 @@ def test_a_hook_acts_unless_it_is_seen_to_do_nothing(callback, acts):
 
 @pytest.mark.jax  # On TensorFlow, KerasTuner needs TensorBoard.
 def test_kerastuner_takes_the_strategy_and_keeps_the_fast_path(runtime, tmp_path):
-    from tpu_magic.fitting import fit_context
+    from tpu_magic.fitting.context import fit_context
 
     keras_tuner = pytest.importorskip("keras_tuner")
 

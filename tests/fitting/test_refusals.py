@@ -9,9 +9,9 @@ import pytest
 from support.fitting import classifier, on, rows_of, runtime_of, steps_taken
 
 from tpu_magic import TpuMagicError
-from tpu_magic.data.device_types import refuse_wrapping
+from tpu_magic.data.arrays import refuse_wrapping
 from tpu_magic.data.table import Table
-from tpu_magic.fitting import safe_fitting
+from tpu_magic.fitting.hook import safe_fitting
 
 X, Y, WEIGHTS = rows_of(24)
 FRAME = pd.DataFrame(X, columns=list("abcd"))

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 from tpu_magic.fitting.engine import build
-from tpu_magic.fitting.on_tensorflow.splitting import Splitting
+from tpu_magic.fitting.on_tensorflow.replicas import Splitting
 
 pytestmark = pytest.mark.tensorflow
 

@@ -12,7 +12,7 @@ from support.scans import X, Y, linear_model, noticing, quick_scan
 from support.sources import KINDS, Listed, in_batches, looping, needs, tf_data
 
 from tpu_magic.evaluation.progress import saving
-from tpu_magic.fitting import reading_clock
+from tpu_magic.fitting import context as fitting_context
 from tpu_magic.fitting.stream_batches import StreamBatches
 
 pytestmark = pytest.mark.usefixtures("runtime")
@@ -283,7 +283,7 @@ def test_a_scan_that_waits_for_its_data_says_so_once(monkeypatch):
 
     clock, real = [0], time.perf_counter
     monkeypatch.setattr(time, "perf_counter", lambda: real() + clock[0])
-    monkeypatch.setattr(reading_clock, "FEWEST_SECONDS", 100)
+    monkeypatch.setattr(fitting_context, "FEWEST_SECONDS", 100)
     _, said = noticing(model, RATES, together=1)
     assert said.count("Training waits for its data") == 1
     assert ".cache()" in said

@@ -8,7 +8,7 @@ import numpy as np
 
 from tpu_magic.backends import load_backend
 from tpu_magic.connection import Runtime
-from tpu_magic.fitting import fit_context
+from tpu_magic.fitting.context import fit_context
 
 BACKEND = keras.config.backend()
 

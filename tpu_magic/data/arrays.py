@@ -1,10 +1,14 @@
-"""Any ordinary in-memory input as NumPy arrays, or a refusal. Imports no framework."""
+"""What the user's data is: a stream, or NumPy arrays that a device can compute with.
+
+Keras is imported only when a device's type is asked for.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from numbers import Real
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pandas as pd
@@ -13,11 +17,45 @@ from scipy.sparse import issparse
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.words import counted, listed
-from tpu_magic.data.kinds import SHAPELESS_TENSORS, is_stream
+
+# Tables that NumPy cannot read.
+SHAPELESS_TENSORS = ("RaggedTensor", "SparseTensor", "BCOO")
 
 SLAB_BYTES = 1 << 24
 _NUMERIC_KINDS = "biufc"
 _NUMBERS = (Real, Decimal, np.bool_)
+
+# Large arrays that have passed a check, so that a scan reads them once and not in each trial.
+_passed: WeakValueDictionary[tuple[int, Hashable], Any] = WeakValueDictionary()
+
+
+def is_stream(value: Any) -> bool:
+    """Whether it hands out batches: a PyDataset, a tf.data set, a generator or the like."""
+    if _descends_from(value, "keras", "PyDataset"):
+        return True
+    if isinstance(value, Sequence | Mapping | set) or type(value).__name__ in SHAPELESS_TENSORS:
+        return False
+    if hasattr(value, "__array__") or hasattr(value, "tocsr"):
+        return False
+    return callable(value) or hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+
+
+def is_tf_dataset(value: Any) -> bool:
+    return _descends_from(value, "tensorflow", "DatasetV2", "DistributedDatasetInterface")
+
+
+def only_describes(value: Any) -> bool:
+    """Whether it is a tf.data or grain set, which no reader changes, or a constant of one."""
+    is_grain = _descends_from(value, "grain", "MapDataset", "IterDataset", "DataLoader")
+    return is_grain or is_tf_dataset(value) or _descends_from(value, "tensorflow", "EagerTensor")
+
+
+def _descends_from(value: Any, library: str, *names: str) -> bool:
+    # By name, because importing TensorFlow only to ask would take seconds, and perhaps the TPU.
+    return any(
+        kind.__name__ in names and kind.__module__.startswith(library)
+        for kind in type(value).__mro__
+    )
 
 
 def as_arrays(value: Any, name: str, *, text: bool = False) -> Any:
@@ -221,3 +259,58 @@ def _require_numbers(dtype: Any, label: str) -> None:
 def is_float(dtype: np.dtype[Any]) -> bool:
     # NumPy gives bfloat16 and the 8-bit floats no kind of their own.
     return dtype.kind == "f" or "float" in dtype.name
+
+
+def device_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    import keras
+
+    if is_float(dtype):
+        return np.dtype(keras.config.floatx())
+    if keras.config.backend() == "jax" and not keeps_64_bits():
+        import jax
+
+        return np.dtype(jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")))
+    return dtype.newbyteorder("=")
+
+
+def keeps_64_bits() -> bool:
+    """Whether Keras is in its mode "explicit_x64", which older releases lack."""
+    import keras
+
+    return hasattr(keras.config, "x64_mode") and keras.config.x64_mode() == "explicit_x64"
+
+
+def for_device(array: Any, name: str) -> NDArray[Any]:
+    array, target = dense(array), device_dtype(array.dtype)
+    refuse_wrapping(array, name, target)
+    return array.astype(target, copy=False)
+
+
+def has_nan(array: Any) -> bool:
+    return is_float(array.dtype) and _first_fault(array, "NaN", np.isnan) is not None
+
+
+def refuse_wrapping(array: Any, name: str, target: np.dtype[Any], owner: str = "device") -> None:
+    integers = array.dtype.kind in "iu" and target.kind in "iu"
+    if not integers or np.can_cast(array.dtype, target):
+        return
+    limits = np.iinfo(target)
+    value = _first_fault(array, target, lambda slab: (slab < limits.min) | (slab > limits.max))
+    if value is not None:
+        raise TpuMagicError(
+            f"`{name}` holds {value}, which would wrap around in the {owner}'s {target}. "
+            "Scale the values and convert them to floats, or number the distinct ones from 0."
+        )
+
+
+def _first_fault(array: Any, check: Hashable, is_fault: Callable[[Any], Any]) -> Any:
+    """The first value that `is_fault` marks, or None."""
+    if (id(array), check) in _passed:
+        return None
+    values = array.data if is_sparse(array) else array
+    for slab in slabs(values):
+        if (faults := is_fault(slab)).any():
+            return slab[faults][0]
+    if values.nbytes > SLAB_BYTES:
+        _passed[id(array), check] = array
+    return None

@@ -11,8 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tpu_magic.data.arrays import leaves, map_leaves
-from tpu_magic.data.device_types import device_dtype
+from tpu_magic.data.arrays import device_dtype, leaves, map_leaves
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.table import Batch, Table
 

@@ -19,9 +19,16 @@ from scipy import sparse
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
-from tpu_magic.data.arrays import as_rows, count_rows, leaves, map_leaves, named_leaves, rows_of
+from tpu_magic.data.arrays import (
+    as_rows,
+    count_rows,
+    is_stream,
+    leaves,
+    map_leaves,
+    named_leaves,
+    rows_of,
+)
 from tpu_magic.data.digest import digest_of
-from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.subsets import take_rows
 
 Rows = tuple[NDArray[np.integer], NDArray[np.integer]]  # To train on, and to validate on.

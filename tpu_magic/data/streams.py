@@ -10,8 +10,15 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import keras
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import as_arrays, count_rows, dense, leaves, map_leaves
-from tpu_magic.data.kinds import is_tf_dataset, only_describes
+from tpu_magic.data.arrays import (
+    as_arrays,
+    count_rows,
+    dense,
+    is_tf_dataset,
+    leaves,
+    map_leaves,
+    only_describes,
+)
 from tpu_magic.data.table import PARTS, Batch, pack
 from tpu_magic.upstream.keras_trainer import ADAPTER, BEGIN_EPOCH, END_EPOCH, ITEMS
 from tpu_magic.upstream.tf_pipelines import caches_in_a_file

@@ -15,8 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import as_arrays, is_sparse, slabs
-from tpu_magic.data.device_types import device_dtype, for_device, refuse_wrapping
+from tpu_magic.data.arrays import (
+    as_arrays,
+    device_dtype,
+    for_device,
+    is_sparse,
+    refuse_wrapping,
+    slabs,
+)
 from tpu_magic.data.digest import digest_of
 
 

@@ -15,12 +15,14 @@ from tpu_magic.data.arrays import (
     as_arrays,
     count_rows,
     dense,
+    device_dtype,
+    for_device,
+    has_nan,
     leaves,
     map_leaves,
     named_leaves,
     nested_like,
 )
-from tpu_magic.data.device_types import device_dtype, for_device, has_nan
 
 Batch = tuple[Any, ...]  # (x,), (x, y) or (x, y, sample_weight), each a nest of arrays.
 PARTS = ("x", "y", "sample_weight")

@@ -18,7 +18,7 @@ from tpu_magic.common.arguments import positive_integer, refusing_unknown_option
 from tpu_magic.common.errors import TpuMagicError, UnsoundScan
 from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import as_numbers, as_rows, is_float, is_sparse, leaves
-from tpu_magic.data.row_hashes import row_hashes
+from tpu_magic.data.digest import row_hashes
 from tpu_magic.data.subsets import origins, rows_from
 
 Numbers = NDArray[Any]

@@ -13,7 +13,7 @@ from tpu_magic.common.errors import first_cause
 from tpu_magic.common.hints import hint_for
 from tpu_magic.common.notices import notify, recording
 from tpu_magic.common.patching import patched
-from tpu_magic.data.row_hashes import count_of
+from tpu_magic.data.arrays import rows_of
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation import scoring
 from tpu_magic.evaluation.context import EvaluationContext, Params
@@ -32,13 +32,18 @@ from tpu_magic.evaluation.progress.saving import (
 )
 from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
 from tpu_magic.fitting import device_memory
-from tpu_magic.fitting.context import FitContext, FitObserver, current_context, fit_context
-from tpu_magic.fitting.reading_clock import ReadingClock
+from tpu_magic.fitting.context import (
+    FitContext,
+    FitObserver,
+    ReadingClock,
+    current_context,
+    fit_context,
+)
 from tpu_magic.identity.reach import reach
 from tpu_magic.storage import Result
 from tpu_magic.storage.model_files import serialise
 from tpu_magic.storage.records import logged_epochs
-from tpu_magic.upstream.hub_tasks import holding_no_rows_back
+from tpu_magic.upstream.keras_trainer import holding_no_rows_back
 
 
 class Evaluator:
@@ -133,11 +138,11 @@ def _train(
     model, unread = returned.model, list(params.unread)
     is_keras = isinstance(model, keras.Model)
     size = garbage.size_of(model) * max(len(context.curves), 1) if is_keras else 0
-    result = scoring.result_of(returned, context, fits, count_of(data[2]))
+    result = scoring.result_of(returned, context, fits, rows_of(data[2]))
     if result.status == "diverged":
         return Outcome(result), size
     if evaluation.refit:
-        check_refit(context.calls, evaluation.refit, count_of(data[0]))
+        check_refit(context.calls, evaluation.refit, rows_of(data[0]))
     weight_count = model.count_params() if is_keras and model.built else None
     outcome = Outcome(replace(result, unread=unread, weight_count=weight_count))
     if fits.seen and is_keras:

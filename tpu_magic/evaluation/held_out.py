@@ -11,7 +11,8 @@ import keras
 import numpy as np
 
 from tpu_magic.common.errors import UnsoundScan
-from tpu_magic.data.row_hashes import count_of, hashes_of, sample_hash
+from tpu_magic.data.arrays import rows_of
+from tpu_magic.data.digest import hashes_of, sample_hash
 from tpu_magic.data.splits import Arguments, Splits
 from tpu_magic.data.table import validation_parts
 from tpu_magic.evaluation.curves import Logs, validated
@@ -44,7 +45,7 @@ class HeldOut:
         elif method in ("evaluate", "predict"):
             x = given.get("x")
             x_train, _, x_val, _ = self._data
-            if x is x_val or count_of(x) == count_of(x_val) != count_of(x_train):
+            if x is x_val or rows_of(x) == rows_of(x_val) != rows_of(x_train):
                 self._scored = x
 
     def honest(self, metrics: Logs, logged: Sequence[str], metric: str, model: Any) -> Logs:
@@ -127,7 +128,7 @@ class HeldOut:
         if x_val is None or not isinstance(model, keras.Model):
             return {}
         is_untouched = sample_hash((x_train, y_train)) == self._sample and all(
-            own is given or (count_of(own) and np.array_equal(hashes_of(own), hashes_of(given)))
+            own is given or (rows_of(own) and np.array_equal(hashes_of(own), hashes_of(given)))
             for own, given in ((fit.get("x"), x_train), (fit.get("y"), y_train))
         )
         batch_size = fit.get("validation_batch_size") or fit.get("batch_size")

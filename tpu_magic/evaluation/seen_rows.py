@@ -17,10 +17,16 @@ import xxhash
 from cachetools import LRUCache
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.data.arrays import as_arrays, dense, leaves, named_leaves
-from tpu_magic.data.digest import digest_of
-from tpu_magic.data.kinds import is_stream, is_tf_dataset
-from tpu_magic.data.row_hashes import count_of, row_hashes
+from tpu_magic.data.arrays import (
+    as_arrays,
+    dense,
+    is_stream,
+    is_tf_dataset,
+    leaves,
+    named_leaves,
+    rows_of,
+)
+from tpu_magic.data.digest import digest_of, row_hashes
 from tpu_magic.data.splits import Arguments
 from tpu_magic.data.table import validation_parts
 from tpu_magic.fitting.engine import overrides
@@ -51,7 +57,7 @@ class SeenRows:
     """Listens to the `fit`, `evaluate` and `predict` calls of one evaluation."""
 
     def __init__(self, data: Arguments) -> None:
-        self._fold_rows = count_of(data[2])
+        self._fold_rows = rows_of(data[2])
         # Now, as the function may change them in place.
         self._raw = [_samples(arrays_of(part)) for part in data[2:]]
         self._models: WeakKeyDictionary[Any, _Seen] = WeakKeyDictionary()
@@ -70,7 +76,7 @@ class SeenRows:
         if method == "fit":
             self._last_fitted = self._models[model] = seen = _Seen(seen.entry)
             self._note_fit(seen, x, y, given.get("validation_data"))
-        elif not seen.validated and len(seen.scored) < 2 and count_of(x) == self._fold_rows:
+        elif not seen.validated and len(seen.scored) < 2 and rows_of(x) == self._fold_rows:
             digest = input_digest(x)
             if digest and digest != seen.trained:
                 seen.scored.add(digest)
@@ -102,7 +108,7 @@ class SeenRows:
 
     def _note_fit(self, seen: _Seen, x: Any, y: Any, validation: Any) -> None:
         x_val, y_val, _ = validation_parts(validation)
-        if is_stream(x_val) or count_of(x_val) == self._fold_rows:
+        if is_stream(x_val) or rows_of(x_val) == self._fold_rows:
             seen.validating_fit = self._fits - 1
             seen.validated = input_digest(x_val)
         if not seen.validated:
@@ -115,7 +121,7 @@ class SeenRows:
 
     def _note_held_out(self, seen: _Seen, pair: Pair) -> None:
         seen.held_out = seen.held_out + _smallest_hashes(pair, _digest(pair))
-        if count_of(pair[0]) == self._fold_rows and not seen.scaling:
+        if rows_of(pair[0]) == self._fold_rows and not seen.scaling:
             of_x, of_y = map(_scaling, self._raw, map(_samples, pair))
             seen.scaling = of_x and of_x + of_y
 
@@ -170,7 +176,7 @@ def _digest(nest: Any) -> str:
 def _smallest_hashes(pair: Pair, key: str) -> list[int]:
     """A sample that no order of the rows changes."""
     if key not in _marks:
-        _marks[key] = np.unique(row_hashes(pair, count_of(pair[0])))[:_MARKS].tolist()
+        _marks[key] = np.unique(row_hashes(pair, rows_of(pair[0])))[:_MARKS].tolist()
     return _marks[key]
 
 

@@ -8,8 +8,9 @@ from weakref import WeakValueDictionary
 import keras
 import numpy as np
 
+from tpu_magic.data.arrays import rows_of
 from tpu_magic.data.batches import Batches
-from tpu_magic.data.row_hashes import count_of, sample_hash
+from tpu_magic.data.digest import sample_hash
 from tpu_magic.data.weights import copy_on_device, is_immutable, is_large, on_host, weight_digest
 from tpu_magic.evaluation.context import EvaluationContext
 from tpu_magic.evaluation.curves import Curve, Fit, Logs, WeightDigests, as_numbers, digests_of
@@ -37,13 +38,13 @@ class Watcher(keras.callbacks.Callback):
         self._context, self._curve, self._best, self._call = context, curve, best, call
         self._may_be_saved = any(type(one) not in _SAVE_NO_WEIGHTS for one in call.callbacks)
         trained, scored = (_arrays_of(call.feeds.get(phase)) for phase in ("train", "test"))
-        self._fit = Fit(rows=count_of(trained), sample=sample_hash(trained))
+        self._fit = Fit(rows=rows_of(trained), sample=sample_hash(trained))
         self._fit.is_own_fit = overrides(call.model, "fit")
         self._digests: dict[int, WeightDigests] = {}  # By the epoch's number in this fit.
         self._first_epoch, self._earlier_reports = 0, len(context.reported)
         curve.fits.append(self._fit)
         context.calls.append(self._fit)
-        curve.validation_rows, curve.validation_sample = count_of(scored), sample_hash(scored)
+        curve.validation_rows, curve.validation_sample = rows_of(scored), sample_hash(scored)
         context.last_curve, context.validation = curve, call.validation
 
     def on_test_begin(self, logs: Mapping[str, Any] | None = None) -> None:

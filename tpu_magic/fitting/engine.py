@@ -107,7 +107,7 @@ def build(model: keras.Model, batch: Batch) -> None:
     """Create the state of its losses, metrics and optimizer, before its first step."""
     if current_context().fast:
         _build_from_known_output(model, batch)
-    keras_trainer.build_symbolically(model, batch)
+    keras_trainer.SYMBOLIC_BUILD.of(model)(data_batch=batch)
 
 
 def _build_from_known_output(model: keras.Model, batch: Batch) -> None:

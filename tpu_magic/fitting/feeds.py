@@ -11,10 +11,17 @@ import numpy as np
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
-from tpu_magic.data.arrays import leaves, map_leaves, nested_like
+from tpu_magic.data.arrays import (
+    device_dtype,
+    has_nan,
+    is_stream,
+    is_tf_dataset,
+    leaves,
+    map_leaves,
+    nested_like,
+    refuse_wrapping,
+)
 from tpu_magic.data.batches import Batches, TableBatches
-from tpu_magic.data.device_types import device_dtype, has_nan, refuse_wrapping
-from tpu_magic.data.kinds import is_stream, is_tf_dataset
 from tpu_magic.data.streams import Stream, open_stream
 from tpu_magic.data.table import PARTS, Table, pack, with_class_weights
 from tpu_magic.fitting.engine import FitScope

@@ -33,7 +33,11 @@ _open_scopes: list[FitScope] = []
 
 
 @contextmanager
-def hooked(strategy: Any, remote: bool) -> Iterator[None]:
+def safe_fitting(strategy: Any, *, remote: bool = False) -> Iterator[None]:
+    """Hook `keras.Model` for a block that runs in `strategy`'s scope. Blocks may nest.
+
+    `remote` says that the devices belong to a TPU node, which cannot call back into Python.
+    """
     replicas = int(strategy.num_replicas_in_sync)
     with ExitStack() as stack:
         for name in (*_METHODS, *_ON_BATCH):

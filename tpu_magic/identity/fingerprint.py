@@ -10,7 +10,7 @@ from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from tpu_magic.common.process import process_state
-from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.arrays import is_stream
 from tpu_magic.identity import bytecode
 from tpu_magic.identity.digester import ArrayCache, Digester, hash_of
 from tpu_magic.identity.objects import details_of, weights_in

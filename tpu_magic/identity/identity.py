@@ -16,7 +16,7 @@ from tpu_magic import storage
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, notify
 from tpu_magic.common.process import process_state
-from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.arrays import is_stream
 from tpu_magic.data.splits import ScanData
 from tpu_magic.identity import file_access, parts
 from tpu_magic.identity.digester import Digester, hash_of

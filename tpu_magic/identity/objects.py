@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 import xxhash
 
+from tpu_magic.data.arrays import is_tf_dataset
 from tpu_magic.data.digest import digest_of
-from tpu_magic.data.kinds import is_tf_dataset
 from tpu_magic.identity.reach import (
     PLAIN,
     PROCESS_GENERATORS,

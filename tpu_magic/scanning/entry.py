@@ -17,7 +17,7 @@ from tpu_magic.common.scan_flags import takes_flags
 from tpu_magic.common.spellings import REPLACED_OPTIONS
 from tpu_magic.common.words import counted
 from tpu_magic.connection import connect, describe_devices
-from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.arrays import is_stream
 from tpu_magic.data.splits import Splits, shape_of
 from tpu_magic.evaluation.interrupts import keeping_interrupts
 from tpu_magic.evaluation.runner import Setup

@@ -16,8 +16,7 @@ from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform
 from tpu_magic.common.words import counted
-from tpu_magic.data.arrays import dense, leaves
-from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.arrays import dense, is_stream, leaves
 from tpu_magic.data.splits import ScanData, Split, Splits
 from tpu_magic.data.time_series import Gap, gap_of_series, scattered_neighbours
 from tpu_magic.identity.digester import hash_of

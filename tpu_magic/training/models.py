@@ -17,7 +17,7 @@ from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.data.table import Table
 from tpu_magic.training.job import NEW_FOLDER, Logs, State
 from tpu_magic.upstream.keras_saving import file_content
-from tpu_magic.upstream.keras_trainer import all_layers, build_symbolically
+from tpu_magic.upstream.keras_trainer import SYMBOLIC_BUILD, all_layers
 from tpu_magic.upstream.worker_internals import RESET_NAMES, seed_generators
 
 # Parts of a saved configuration that differ between two runs of the same code.
@@ -54,7 +54,7 @@ def build_model(build: Callable[[], Any], rows: Table) -> Any:
                 f"The layer {layer.name!r} is stateful, and workers take their rows in shuffled "
                 "order. Leave out `stateful=True`, and give it its context through `windows`."
             )
-    build_symbolically(model, batch_of(rows, slice(2)))
+    SYMBOLIC_BUILD.of(model)(data_batch=batch_of(rows, slice(2)))
     return model
 
 

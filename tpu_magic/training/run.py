@@ -13,10 +13,8 @@ from tpu_magic.common.arguments import positive_integer, refusing_unknown_option
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform, saying_once
 from tpu_magic.common.words import counted, listed
-from tpu_magic.data.arrays import leaves
-from tpu_magic.data.device_types import device_dtype, refuse_wrapping
+from tpu_magic.data.arrays import device_dtype, is_stream, leaves, refuse_wrapping
 from tpu_magic.data.digest import digest_of
-from tpu_magic.data.kinds import is_stream
 from tpu_magic.data.table import Table
 from tpu_magic.identity import fingerprint
 from tpu_magic.storage.checkpoints import CheckpointFolder

@@ -15,8 +15,7 @@ import numpy as np
 from keras_tuner import HyperModel, HyperParameters, Objective, errors
 
 from tpu_magic.common.errors import TpuMagicError, UnsoundScan
-from tpu_magic.data.arrays import leaves
-from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.arrays import is_stream, leaves
 from tpu_magic.data.splits import ScanData
 from tpu_magic.evaluation.context import trial
 from tpu_magic.storage import Ranking, StoredRun

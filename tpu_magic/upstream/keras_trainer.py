@@ -1,14 +1,19 @@
-"""The private parts of Keras that a training uses: of its loops, its seeds and its layers."""
+"""The private parts of Keras and KerasHub that a training uses: loops, seeds and layers."""
 
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
+from tpu_magic.common.patching import patched
 from tpu_magic.upstream.names import PrivateName
 
 ASSERT_COMPILED = PrivateName("keras.Model", "_assert_compile_called")
 # A callback such as BackupAndRestore sets it, to overrule `initial_epoch` in this and later fits.
 RESTORED_EPOCH = PrivateName("keras.Model", "_initial_epoch")
 IN_METRICS_ORDER = PrivateName("keras.Model", "_flatten_metrics_in_order")  # From logs to a list.
-_SYMBOLIC_BUILD = PrivateName("keras.Model", "_symbolic_build")
+# Creates the variables that a model, its loss, metrics and optimizer do not have yet.
+SYMBOLIC_BUILD = PrivateName("keras.Model", "_symbolic_build")
 _LAYERS = PrivateName("keras.Layer", "_flatten_layers")
 
 # Keras's reader of a PyDataset, and its methods.
@@ -31,13 +36,12 @@ _STATE = "keras.src.backend.common.global_state"
 _GET = PrivateName(_STATE, "get_global_attribute")
 _SET = PrivateName(_STATE, "set_global_attribute")
 _GENERATOR_KEY = PrivateName("keras.src.random.seed_generator", "GLOBAL_SEED_GENERATOR")
-_TRACKER = PrivateName("keras.Layer", "_tracker")
-_CALLS = PrivateName("keras.Layer", "_inbound_nodes")
 
+TRACKER = PrivateName("keras.Layer", "_tracker")  # Lists the parts, also of an optimizer.
+CALLS = PrivateName("keras.Layer", "_inbound_nodes")  # Where functional models use the layer.
+LAYOUT = PrivateName("keras.Variable", "_layout")  # On JAX, where each assigned value goes.
 
-def build_symbolically(model: Any, batch: Any) -> None:
-    """Create the variables that the model, its loss, metrics and optimizer do not have yet."""
-    _SYMBOLIC_BUILD.of(model)(data_batch=batch)
+_SPLIT = PrivateName("keras_hub.src.utils.pipeline_model", "_train_validation_split")
 
 
 def all_layers(model: Any) -> list[Any]:
@@ -69,21 +73,18 @@ def set_global_seed_generator(generator: Any) -> None:
     _SET.get()(_GENERATOR_KEY.get(), generator)
 
 
-def set_initial_epoch(model: Any, epoch: int | None) -> None:
-    """From `on_train_begin`, overrule the `initial_epoch` of this and every later `fit`."""
-    RESTORED_EPOCH.set(model, epoch)
-
-
-def tracker_of(owner: Any) -> Any:
-    """What lists the variables and parts of a layer, an optimizer or a metric."""
-    return _TRACKER.of(owner)
-
-
-def calls_of(layer: Any) -> list[Any]:
-    """The layer's list of the places where functional models use it."""
-    return _CALLS.of(layer)
-
-
 def profiles_batches(board: Any) -> bool:
     """Whether a TensorBoard callback has a `profile_batch`. Yes, if that cannot be told."""
     return bool(getattr(board, "_should_trace", True))
+
+
+def holding_no_rows_back() -> AbstractContextManager[None]:
+    """KerasHub's tasks apply `validation_split` themselves. Here they train on its rows too."""
+    if find_spec("keras_hub") is None:
+        return nullcontext()
+    split = _SPLIT.get()
+
+    def keeping_all(arrays: Any, validation_split: float) -> tuple[Any, Any]:
+        return arrays, split(arrays, validation_split)[1]
+
+    return patched(import_module(_SPLIT.home), _SPLIT.name, keeping_all)

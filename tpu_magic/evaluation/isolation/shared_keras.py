@@ -17,7 +17,7 @@ from keras.callbacks import Callback, History, ModelCheckpoint
 
 from tpu_magic.common.notices import inform
 from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots, Weight, own_copy
-from tpu_magic.upstream.keras_trainer import calls_of, tracker_of
+from tpu_magic.upstream.keras_trainer import CALLS, TRACKER
 
 _TRACKING = (keras.Layer, keras.Optimizer, keras.Metric)
 _HOLDERS = (*_TRACKING, keras.Loss, keras.random.SeedGenerator)
@@ -105,10 +105,10 @@ class SharedKeras:
                 self._generators.append(value)
             if isinstance(value, keras.Layer):
                 # These only grow, and a trial's model that the user keeps needs its entries.
-                self._seen.add(id(calls_of(value)))
+                self._seen.add(id(CALLS.of(value)))
                 for operation in (value, *getattr(value, "operations", ())):
                     self._names_taken |= _automatic_name(operation)
-            trackers = [tracker_of(value)] if isinstance(value, _TRACKING) else []
+            trackers = [TRACKER.of(value)] if isinstance(value, _TRACKING) else []
             return [vars(owner) for owner in (value, *trackers)]
         elif isinstance(value, dict | list | set) and self.structure.add(name, value):
             self._seen.add(id(value))

@@ -35,7 +35,7 @@ from tpu_magic.identity.reach import (
     state_of,
     variables_of,
 )
-from tpu_magic.upstream.keras_trainer import all_layers, set_initial_epoch
+from tpu_magic.upstream.keras_trainer import RESTORED_EPOCH, all_layers
 
 # Set by `fit`, or worked out again in the first epoch that runs.
 _NOT_STATE = ("params", "monitor_op", "min_delta", "append_header")
@@ -117,7 +117,7 @@ class Resumer(Callback):
 
         self.model.stop_training = state["is_stopped"]
         epoch = self.params["epochs"] if state["is_stopped"] else max(self._epochs) + 1
-        set_initial_epoch(self.model, epoch)
+        RESTORED_EPOCH.set(self.model, epoch)
         self._has_skipped_epochs = True
         if epoch < self.params["epochs"]:
             inform(f"Trial {self.progress.context.evaluation.trial} goes on after epoch {epoch}.")
@@ -136,7 +136,7 @@ class Resumer(Callback):
     def _leave_later_fits_alone(self) -> None:
         if self._has_skipped_epochs:
             self._has_skipped_epochs = False
-            set_initial_epoch(self.model, None)
+            RESTORED_EPOCH.set(self.model, None)
 
     def _description(self) -> dict[str, Any]:
         """What must be the same for a saved state to belong to this `fit`."""

@@ -26,7 +26,7 @@ import psutil
 import tqdm
 
 from tpu_magic.common.patching import patched
-from tpu_magic.data.kinds import only_describes
+from tpu_magic.data.arrays import only_describes
 from tpu_magic.evaluation.isolation.shared_data import ARGUMENT_NAMES, protected
 from tpu_magic.evaluation.isolation.shared_keras import SharedKeras, set_by_keras
 from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend import core
 
 from tpu_magic.common.process import MAX_CACHED
-from tpu_magic.data.device_types import device_dtype
+from tpu_magic.data.arrays import device_dtype
 from tpu_magic.fitting.on_jax.padding import ROWS, elements, has_rows, is_row_wise
 from tpu_magic.fitting.on_jax.tracing import (
     Computation,

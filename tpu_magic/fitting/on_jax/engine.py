@@ -19,8 +19,7 @@ from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.frozen import take_back, unshare
 from tpu_magic.fitting.on_jax.planning import JaxPasses, predictions
 from tpu_magic.fitting.on_jax.state import Placement, Variables
-from tpu_magic.upstream.keras_placement import set_layout
-from tpu_magic.upstream.keras_trainer import all_layers
+from tpu_magic.upstream.keras_trainer import LAYOUT, all_layers
 
 # These say that they cannot be compiled because TensorFlow cannot. JAX can, and draws the same
 # random numbers. Not RandomCrop, which slices at a random place.
@@ -125,7 +124,7 @@ class JaxEngine:
             return
         for variable in all_variables(self._model):
             if variable.value.devices() != everywhere.device_set:
-                set_layout(variable, everywhere)
+                LAYOUT.set(variable, everywhere)
                 variable.assign(np.asarray(variable.value))
 
 

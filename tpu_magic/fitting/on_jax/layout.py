@@ -14,8 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_magic.data.arrays import slabs
-from tpu_magic.data.device_types import device_dtype, for_device
+from tpu_magic.data.arrays import device_dtype, for_device, slabs
 from tpu_magic.data.table import Batch
 
 # Below this, copying the array once in a call is cheaper than unpacking rows in each step.

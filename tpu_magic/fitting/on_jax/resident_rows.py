@@ -17,9 +17,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from tpu_magic.common.process import cache
-from tpu_magic.data.arrays import SLAB_BYTES, is_sparse, slabs
+from tpu_magic.data.arrays import SLAB_BYTES, device_dtype, is_sparse, slabs
 from tpu_magic.data.batches import Batches, Block
-from tpu_magic.data.device_types import device_dtype
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.subsets import Origin, origins
 from tpu_magic.fitting import device_memory

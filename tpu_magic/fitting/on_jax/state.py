@@ -10,8 +10,7 @@ import keras
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpu_magic.data.arrays import leaves
-from tpu_magic.data.device_types import keeps_64_bits
+from tpu_magic.data.arrays import keeps_64_bits, leaves
 from tpu_magic.data.table import Batch
 from tpu_magic.upstream.keras_variables import set_values, values_of
 

@@ -16,8 +16,7 @@ from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.engine import Logs, Phase, Progress, all_variables
 from tpu_magic.fitting.model_key import model_key
-from tpu_magic.fitting.on_tensorflow.replicas import per_replica, run_step
-from tpu_magic.fitting.on_tensorflow.splitting import Splitting
+from tpu_magic.fitting.on_tensorflow.replicas import Splitting, per_replica, run_step
 from tpu_magic.upstream.tf_graphs import CALL, graph_digest, handles
 
 Inputs = tuple[Any, Batch]  # A line of row numbers for each step, and the table to read them in.

@@ -17,8 +17,7 @@ from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.engine import Logs, Phase, all_variables, build, overrides
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
-from tpu_magic.fitting.on_tensorflow.replicas import per_replica, through_run_step
-from tpu_magic.fitting.on_tensorflow.splitting import Splitting
+from tpu_magic.fitting.on_tensorflow.replicas import Splitting, per_replica, through_run_step
 from tpu_magic.upstream import tf_replicas
 
 

@@ -12,9 +12,8 @@ from keras.layers import RNN
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.notices import inform, saying_once
 from tpu_magic.connection import connect
-from tpu_magic.data.arrays import map_leaves, named_leaves
-from tpu_magic.data.kinds import is_stream
-from tpu_magic.data.row_hashes import count_of, hashes_of
+from tpu_magic.data.arrays import is_stream, map_leaves, named_leaves, rows_of
+from tpu_magic.data.digest import hashes_of
 from tpu_magic.data.splits import Arguments
 from tpu_magic.data.subsets import take_rows
 from tpu_magic.data.table import validation_parts
@@ -73,7 +72,7 @@ class _Fold:
 
     def __init__(self, model: keras.Model, evaluation: EvaluationRecord, replay: Replay) -> None:
         self._model, self._evaluation, self._replay = model, evaluation, replay
-        self._rows = count_of(replay.data[2])
+        self._rows = rows_of(replay.data[2])
         self._raw = {input_digest(x) for x in replay.data[::2]} - {None}
 
     def predictions(self) -> tuple[Any, np.ndarray]:
@@ -115,7 +114,7 @@ class _Fold:
                 trained = _rows_of(stop.arguments.get("x")) if trains and x is None else None
                 if digest in self._raw or (trained and trained <= raw_rows):
                     return _Prepared(number, None, hashes_of(y), is_raw=True)
-                if is_stream(x) or (x is not None and count_of(x) in (0, self._rows)):
+                if is_stream(x) or (x is not None and rows_of(x) in (0, self._rows)):
                     predicted = self._predict(x, steps)
                     if len(keras.tree.flatten(predicted)[0]) == self._rows:
                         targets = y if is_recorded or call is not None else None

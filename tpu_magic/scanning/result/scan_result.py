@@ -17,7 +17,7 @@ from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import muted, notify
 from tpu_magic.common.words import counted
-from tpu_magic.data.kinds import is_stream
+from tpu_magic.data.arrays import is_stream
 from tpu_magic.evaluation.isolation.snapshots import own_copy
 from tpu_magic.evaluation.runner import Setup
 from tpu_magic.explorer import Advice, Explorer
