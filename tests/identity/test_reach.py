@@ -45,7 +45,7 @@ def cell(source):
 
 def test_objects_are_found_under_readable_names():
     names = cell("")
-    found = reach(names["model"], {"params['base']": [names["Thing"]()]}).objects
+    found = reach(names["model"], {"params['base']": [names["Thing"]()]})
     assert {name for name, value in found if isinstance(value, names["Thing"])} == {
         *("a", "BASES['small'][0]", "CONFIG.base", "d", "builder.part", "default", "g", "inner"),
         "params['base'][0]",
@@ -58,6 +58,6 @@ def test_objects_are_found_under_readable_names():
 def test_a_module_that_is_handed_on_is_reached_whole(body, found, tmp_path, monkeypatch):
     (tmp_path / "zoo.py").write_text("small, big = [1], [2]")
     monkeypatch.syspath_prepend(tmp_path)
-    objects = reach(cell(f"import zoo\ndef model(p): return {body}")["model"]).objects
+    objects = reach(cell(f"import zoo\ndef model(p): return {body}")["model"])
     del sys.modules["zoo"]
     assert [name for name, value in objects if isinstance(value, list)] == found

@@ -51,7 +51,7 @@ def refuse_sharing(objects: Iterable[Any], function: Callable[..., Any]) -> None
     for whole in objects:
         for part in _stateful_parts(whole):
             if (other := owners.setdefault(id(part), whole)) is not whole:
-                names = {id(value): name for name, value in reach(function).objects}
+                names = {id(value): name for name, value in reach(function)}
                 first, second = (names.get(id(each), each.name) for each in (other, whole))
                 raise TpuMagicError(
                     f"`{first}` and `{second}` share `{part.name}`, and on a worker each would "

@@ -136,7 +136,7 @@ def unpack(packed: bytes | None) -> Any:
 
 def _blame(function: Callable[..., Any], modules: list[ModuleType]) -> str | None:
     """The innermost variable that keeps `function` from going, if a single one does."""
-    suspects = reach(function).objects[:0:-1]
+    suspects = reach(function)[:0:-1]
     for module in reversed(modules):
         suspects += [(f"{module.__name__}.{n}", v) for n, v in members_of(module).items()]
     # Plain values first: code may be at fault only for referring back to its holder.

@@ -21,9 +21,7 @@ from tpu_magic.evaluation.curves import check_refit, stored_script
 from tpu_magic.evaluation.fits import Fits
 from tpu_magic.evaluation.garbage import Garbage
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
-from tpu_magic.evaluation.isolation.shared_data import SharedData
-from tpu_magic.evaluation.isolation.shared_keras import SharedKeras
-from tpu_magic.evaluation.isolation.snapshots import own_copy
+from tpu_magic.evaluation.isolation import SharedData, SharedKeras
 from tpu_magic.evaluation.progress.saving import (
     Progress,
     ProgressFolder,
@@ -31,6 +29,7 @@ from tpu_magic.evaluation.progress.saving import (
     SavingBudget,
 )
 from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
+from tpu_magic.evaluation.snapshots import own_copy
 from tpu_magic.fitting import device_memory
 from tpu_magic.fitting.context import (
     FitContext,
@@ -53,7 +52,7 @@ class Evaluator:
         self._setup = setup
         self._settings = Settings.current()
         choices = {f"params[{name!r}]": values for name, values in setup.choices.items()}
-        self.shared_keras = SharedKeras(reach(setup.model, choices).objects)
+        self.shared_keras = SharedKeras(reach(setup.model, choices))
         self._shared_data = SharedData(takes_turns=setup.together in ("auto", 1))
         self._budget = SavingBudget()
         self._garbage = Garbage()

@@ -23,7 +23,7 @@ from tpu_magic.evaluation.curves import (
     has_diverged,
 )
 from tpu_magic.evaluation.held_out import HeldOut
-from tpu_magic.evaluation.isolation.shared_keras import SharedKeras
+from tpu_magic.evaluation.isolation import SharedKeras
 from tpu_magic.evaluation.progress.resumer import Resumer
 from tpu_magic.evaluation.progress.saving import Progress
 from tpu_magic.evaluation.seen_rows import SeenRows

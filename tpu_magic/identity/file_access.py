@@ -23,7 +23,7 @@ import xxhash
 
 from tpu_magic.common.patching import wrapped
 from tpu_magic.data.arrays import is_tf_dataset
-from tpu_magic.identity.digester import hash_of
+from tpu_magic.identity.fingerprint import hash_of
 from tpu_magic.identity.objects import pipeline_of
 from tpu_magic.identity.parts import Kind, Part
 from tpu_magic.identity.places import Places, files_among

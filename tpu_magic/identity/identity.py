@@ -19,9 +19,8 @@ from tpu_magic.common.process import process_state
 from tpu_magic.data.arrays import is_stream
 from tpu_magic.data.splits import ScanData
 from tpu_magic.identity import file_access, parts
-from tpu_magic.identity.digester import Digester, hash_of
 from tpu_magic.identity.file_access import Access, Accesses, RunFiles
-from tpu_magic.identity.fingerprint import Walk, key_from, origins, walk_of
+from tpu_magic.identity.fingerprint import Digester, Walk, hash_of, key_from, origins, walk_of
 from tpu_magic.identity.parts import ABSENT, Digests, Kind, Part, in_words
 from tpu_magic.identity.places import Places, files_among
 from tpu_magic.identity.reach import PLAIN

@@ -178,17 +178,12 @@ def enclosed_by(function: FunctionType) -> dict[str, Any]:
     return variables
 
 
-class Reach(NamedTuple):
-    """`objects` holds each object once, under its shortest name, such as "zoo.bases['small']".
+def reach(function: Any, extra: Mapping[str, Any] | None = None) -> list[tuple[str, Any]]:
+    """Follow `function`, and the named values in `extra`, through the user's code and objects.
 
-    Numbers and text are left out. A library's object is listed and not looked into.
+    Gives each object once, under its shortest name, such as "zoo.bases['small']". Numbers and text
+    are left out. A library's object is listed and not looked into.
     """
-
-    objects: list[tuple[str, Any]]
-
-
-def reach(function: Any, extra: Mapping[str, Any] | None = None) -> Reach:
-    """Follow `function`, and the named values in `extra`, through the user's code and objects."""
     found: dict[int, tuple[str, Any]] = {}
     waiting = deque([(getattr(function, "__name__", "model"), function), *(extra or {}).items()])
     while waiting:
@@ -196,7 +191,7 @@ def reach(function: Any, extra: Mapping[str, Any] | None = None) -> Reach:
         if type(value) not in PLAIN and id(value) not in found:
             found[id(value)] = name, value
             waiting.extend(_parts(name, value))
-    return Reach(list(found.values()))
+    return list(found.values())
 
 
 def _parts(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -78,7 +78,7 @@ class _Program:
         names = {n.id for n in variables} - {n.id for n in variables if type(n.ctx) is ast.Store}
         names -= {n.name for n in self._nodes if isinstance(n, ast.FunctionDef | ast.ClassDef)}
         values = {name: self._notebook[name] for name in sorted(names & self._notebook.keys())}
-        for _, value in reach(None, values).objects:
+        for _, value in reach(None, values):
             if type(value) is FunctionType and is_users(value):
                 self.add(value.__code__, value.__globals__)
             elif issubclass(type(value), type):

@@ -19,8 +19,7 @@ from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import dense, is_stream, leaves
 from tpu_magic.data.splits import ScanData, Split, Splits
 from tpu_magic.data.time_series import Gap, gap_of_series, scattered_neighbours
-from tpu_magic.identity.digester import hash_of
-from tpu_magic.identity.fingerprint import digest_of
+from tpu_magic.identity.fingerprint import digest_of, hash_of
 
 MOST_FOLDS = 1000
 CONFIRMING_EVALUATIONS = 20  # The most that each finalist gets.

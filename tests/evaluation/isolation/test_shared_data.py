@@ -8,7 +8,7 @@ from scipy import sparse
 from support.scans import X, Y, noticing, quick_scan
 
 from tpu_magic import TpuMagicError
-from tpu_magic.evaluation.isolation import shared_data
+from tpu_magic.evaluation import isolation
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("runtime")]
 THRICE = {"unused": [1, 2, 3]}
@@ -58,9 +58,9 @@ def test_each_fold_is_the_same_for_every_trial():
 
 @pytest.mark.parametrize("kind", ["array", "dict", "frame", "sparse"])
 def test_a_change_of_data_that_is_too_large_to_copy_is_refused(kind, monkeypatch):
-    monkeypatch.setattr(shared_data, "_LARGEST_COPIED_ARRAY", 100)
+    monkeypatch.setattr(isolation, "_LARGEST_COPIED_ARRAY", 100)
     memory = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(available=400))
-    monkeypatch.setattr(shared_data, "psutil", memory)
+    monkeypatch.setattr(isolation, "psutil", memory)
     make, change, _ = CHANGES[kind]
     assert len(quick_scan(scoring(lambda x: 1), THRICE, make(), name="read").data) == 3
     with pytest.raises(TpuMagicError, match=r"in place.*Change a copy"):
@@ -68,7 +68,7 @@ def test_a_change_of_data_that_is_too_large_to_copy_is_refused(kind, monkeypatch
 
 
 def test_a_refused_change_leaves_the_users_array_as_it_was(monkeypatch):
-    monkeypatch.setattr(shared_data, "_LARGEST_COPIED_ARRAY", 100)
+    monkeypatch.setattr(isolation, "_LARGEST_COPIED_ARRAY", 100)
     x = X.copy()
     with pytest.raises(TpuMagicError, match="in place"):
         quick_scan(scoring(halve), THRICE, x, x_val=X, y_val=Y)

@@ -7,7 +7,7 @@ from collections import OrderedDict, deque
 import numpy as np
 import pytest
 
-from tpu_magic.evaluation.isolation.snapshots import Snapshots
+from tpu_magic.evaluation.snapshots import Snapshots
 
 pytestmark = pytest.mark.once
 

@@ -28,8 +28,8 @@ from support.together import RATES, X, Y, assert_agree, fit, network, run
 
 import tpu_magic
 from tpu_magic.backends.settings import Settings
-from tpu_magic.evaluation.isolation.snapshots import Weight
 from tpu_magic.evaluation.progress import saving
+from tpu_magic.evaluation.snapshots import Weight
 from tpu_magic.evaluation.together import guards
 from tpu_magic.evaluation.together.guards import hazard_in
 

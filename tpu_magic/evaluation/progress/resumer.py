@@ -21,8 +21,8 @@ from keras.callbacks import Callback, CSVLogger, History, LambdaCallback, ModelC
 from tpu_magic.backends.seeding import random_state, set_random_state
 from tpu_magic.common.notices import inform
 from tpu_magic.data.weights import array_digest, is_large, weight_digest
-from tpu_magic.evaluation.isolation.snapshots import SCALARS, Members, Snapshots, Weight
 from tpu_magic.evaluation.progress.saving import NotExact, Progress
+from tpu_magic.evaluation.snapshots import SCALARS, Members, Snapshots, Weight
 from tpu_magic.evaluation.watcher import Watcher
 from tpu_magic.fitting.context import RunningFit
 from tpu_magic.identity import bytecode
@@ -157,7 +157,7 @@ class Resumer(Callback):
         slots = [variable for optimizer in found for variable in optimizer.variables]
         # Keras lists neither a stateful layer's state nor the variables that a loss reads.
         recurrent = (one for one in all_layers(model) if isinstance(one, keras.layers.RNN))
-        unlisted = reach([model.loss, *(list(one.states or ()) for one in recurrent)]).objects
+        unlisted = reach([model.loss, *(list(one.states or ()) for one in recurrent)])
         outside = [one for _, one in unlisted if isinstance(one, keras.Variable)]
         return [*model.variables, *slots, *model.metrics_variables, *outside]
 
@@ -171,7 +171,7 @@ def _draws_from_tensorflow(model: keras.Model) -> bool:
         return False
     layers = all_layers(model)
     code = [model.loss, *map(type, layers), *(getattr(one, "function", None) for one in layers)]
-    for _, function in reach(code).objects:
+    for _, function in reach(code):
         if isinstance(function, FunctionType) and is_users(function):
             modules = {getattr(one.value, "__name__", None) for one in variables_of(function)}
             names = bytecode.names(function.__code__)
@@ -224,7 +224,7 @@ class CallbackStates:
         snapshots, model = self._snapshots, self._model
         saved = set(map(id, (*model.variables, *getattr(model.optimizer, "variables", ()))))
         snapshots.append(Members(reason, callback, _unsaved))
-        for _, value in reach(type(callback), _unsaved(callback)).objects:
+        for _, value in reach(type(callback), _unsaved(callback)):
             if snapshots.add(reason, value):
                 continue
             if is_users_code(value):

@@ -27,13 +27,11 @@ import tqdm
 
 from tpu_magic.common.patching import patched
 from tpu_magic.data.arrays import only_describes
-from tpu_magic.evaluation.isolation.shared_data import ARGUMENT_NAMES, protected
-from tpu_magic.evaluation.isolation.shared_keras import SharedKeras, set_by_keras
-from tpu_magic.evaluation.isolation.snapshots import Members, Snapshots
+from tpu_magic.evaluation.isolation import ARGUMENT_NAMES, SharedKeras, protected, set_by_keras
 from tpu_magic.evaluation.runner import Evaluation, Setup
+from tpu_magic.evaluation.snapshots import Members, Snapshots
 from tpu_magic.evaluation.together.tasks import Task, TaskQueue
 from tpu_magic.identity import bytecode
-from tpu_magic.identity.digester import KNOWN_BY_REPR
 from tpu_magic.identity.file_access import (
     WRITING,
     auditing,
@@ -41,6 +39,7 @@ from tpu_magic.identity.file_access import (
     is_system_folder,
     preceded_by,
 )
+from tpu_magic.identity.fingerprint import KNOWN_BY_REPR
 from tpu_magic.identity.reach import (
     PROCESS_GENERATORS,
     has_users_state,
@@ -103,7 +102,7 @@ class ValueGuard:
             **{f"params[{name!r}]": value for name, value in evaluation.params.items()},
         }
         unseen = {name: value for name, value in named.items() if id(value) not in self._seen}
-        waiting = reach(None, unseen).objects
+        waiting = reach(None, unseen)
         for name, value in waiting:  # It grows.
             if id(value) in self._seen or value in self._shared or id(value) in PROCESS_GENERATORS:
                 continue  # Each evaluation has its own view of the last two.
@@ -115,7 +114,7 @@ class ValueGuard:
             if (hidden := self._snapshot(name, value)) is None:
                 kind = type(value).__name__
                 return f"they share `{name}`, and a change to a {kind} cannot be undone"
-            waiting += [(name, part) for _, part in reach(hidden).objects] if hidden else []
+            waiting += [(name, part) for _, part in reach(hidden)] if hidden else []
         if not all(one.is_whole for one in self.snapshots):
             return "their data is too large to be watched for changes"
         return None

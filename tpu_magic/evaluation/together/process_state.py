@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from tpu_magic.backends.settings import Settings
-from tpu_magic.evaluation.isolation.shared_keras import SharedKeras
-from tpu_magic.evaluation.isolation.snapshots import Members, Snapshot
+from tpu_magic.evaluation.isolation import SharedKeras
+from tpu_magic.evaluation.snapshots import Members, Snapshot
 from tpu_magic.upstream import keras_state
 from tpu_magic.upstream.tensorflow_seeds import seed_state, set_seed_state
 

@@ -21,11 +21,10 @@ from tpu_magic.backends.settings import Settings
 from tpu_magic.common.patching import patched
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.isolation.shared_data import SharedData
-from tpu_magic.evaluation.isolation.shared_keras import SharedKeras
-from tpu_magic.evaluation.isolation.snapshots import own_copy
+from tpu_magic.evaluation.isolation import SharedData, SharedKeras
 from tpu_magic.evaluation.runner import Evaluation, Setup
 from tpu_magic.evaluation.scoring import Returned
+from tpu_magic.evaluation.snapshots import own_copy
 from tpu_magic.fitting.engine import overrides
 from tpu_magic.identity.reach import reach
 
@@ -69,7 +68,7 @@ class Replay:
         """The first answer of `look`. While it gives None, the function goes on, and trains."""
         with ExitStack() as stack:
             lent = stack.enter_context(SharedData().lent(data or self.data))
-            stack.callback(SharedKeras(reach(self.setup.model, self.params).objects).restore)
+            stack.callback(SharedKeras(reach(self.setup.model, self.params)).restore)
             stack.enter_context(Settings.current().applied())
             stack.enter_context(seeded(self.seed))
             # `trial()` is the evaluation's own, but for its folder, whose files must stay.

@@ -18,8 +18,8 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import muted, notify
 from tpu_magic.common.words import counted
 from tpu_magic.data.arrays import is_stream
-from tpu_magic.evaluation.isolation.snapshots import own_copy
 from tpu_magic.evaluation.runner import Setup
+from tpu_magic.evaluation.snapshots import own_copy
 from tpu_magic.explorer import Advice, Explorer
 from tpu_magic.scanning.keeping import has_models
 from tpu_magic.scanning.result.talos_interface import Backend, OnDemand, Winner
