@@ -8,10 +8,9 @@ from typing import Any
 from tpu_magic.backends import choice, choose_backend, load_backend
 from tpu_magic.backends.detection import Tpu, chip_holder, find_tpu
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.hints import hinting
-from tpu_magic.common.notices import inform, notify, saying_once
+from tpu_magic.common.notices import counted, inform, notify, saying_once
 from tpu_magic.common.process import process_state
-from tpu_magic.common.words import counted
+from tpu_magic.common.spellings import hinting
 
 # Each device takes threads and a copy of the model. The largest single TPU host has 8.
 MAX_EMULATED_DEVICES = 256

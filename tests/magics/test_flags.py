@@ -4,7 +4,7 @@ import pytest
 
 import tpu_magic
 from tpu_magic import TpuMagicError
-from tpu_magic.common.scan_flags import scan_cell, takes_flags
+from tpu_magic.common.arguments import scan_cell, takes_flags
 from tpu_magic.magics import flags
 
 pytestmark = pytest.mark.once

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from tpu_magic import TpuMagicError, scan
-from tpu_magic.common.hints import hint_for
-from tpu_magic.common.spellings import SPELLINGS
+from tpu_magic.common.spellings import SPELLINGS, hint_for
 
 LEFTOVERS = {
     "keras.losses.get('logcosh')": "'log_cosh'",

@@ -7,7 +7,7 @@ import keras_tuner
 import numpy as np
 
 import tpu_magic
-from tpu_magic.common.scan_flags import scan_cell
+from tpu_magic.common.arguments import scan_cell
 from tpu_magic.tuning import redirecting_tuners
 
 X = np.random.default_rng(0).normal(size=(48, 3)).astype("float32")

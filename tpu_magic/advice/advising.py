@@ -9,7 +9,7 @@ from tpu_magic.advice.evidence import Evidence, Proposal, ceiling_of
 from tpu_magic.advice.learning import close_race, learning_curves
 from tpu_magic.advice.regions import broken_dict, broken_regions
 from tpu_magic.advice.values import dimensions_of, holding, holds
-from tpu_magic.common.words import listed
+from tpu_magic.common.notices import listed
 from tpu_magic.explorer import Advice, Finding
 from tpu_magic.explorer.labels import is_quantity
 from tpu_magic.search.space import Dimension

@@ -11,7 +11,7 @@ import numpy as np
 from tpu_magic.advice.evidence import Evidence, Proposal
 from tpu_magic.advice.values import category_of, count, cut, holding, roundest, without
 from tpu_magic.common.interval import Interval
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted
 from tpu_magic.explorer import Finding
 from tpu_magic.explorer.labels import label, one_line, plain
 from tpu_magic.search.space import Dimension

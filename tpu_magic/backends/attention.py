@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from tpu_magic.common.notices import inform
-from tpu_magic.common.process import notify_once_per_process
+from tpu_magic.common.notices import inform, notify_once_per_process
 from tpu_magic.upstream.keras_state import wrapping_attention
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from tpu_magic.backends import installed
 from tpu_magic.backends.detection import Tpu, find_tpu
-from tpu_magic.common.notices import inform
-from tpu_magic.common.process import notify_once_per_process
+from tpu_magic.common.notices import inform, notify_once_per_process
 
 
 def choose_backend() -> str:

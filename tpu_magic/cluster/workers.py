@@ -31,8 +31,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tpu_magic.backends import choose_backend, installed
 from tpu_magic.backends.detection import find_tpu
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import inform
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted, inform
 from tpu_magic.upstream.worker_internals import staying_local
 
 _PACKAGE = Path(__file__).parents[1]

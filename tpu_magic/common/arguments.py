@@ -1,15 +1,19 @@
-"""Checks of arguments that several public functions share."""
+"""Shared checks of arguments, and the flags of `%%tpu_scan` as arguments of each of its scans."""
 
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from difflib import get_close_matches
 from numbers import Integral, Real
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
+from tpu_magic.common.patching import setting
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -59,3 +63,33 @@ def _hint(function: str, unknown: str, known: list[str]) -> str:
     if nearest := get_close_matches(unknown, known, n=1):
         return f"Did you mean `{nearest[0]}`?"
     return f"`help(tpu_magic.{function})` lists those that it has."
+
+
+@dataclass
+class ScanCell:
+    options: dict[str, Any]
+    started_a_scan: bool = False
+
+
+_cell: ContextVar[ScanCell | None] = ContextVar("scan_cell", default=None)
+
+
+def scan_cell(options: dict[str, Any]) -> AbstractContextManager[ScanCell]:
+    """Add `options` to each `scan` of a block, under whatever name it is called."""
+    return setting(_cell, ScanCell(options))
+
+
+def takes_flags(scan: Callable[P, R]) -> Callable[P, R]:
+    @functools.wraps(scan)
+    def scan_with_flags(*args: P.args, **kwargs: P.kwargs) -> R:
+        if cell := _cell.get():
+            cell.started_a_scan = True
+            for name, value in cell.options.items():
+                if kwargs.setdefault(name, value) != value:
+                    raise TpuMagicError(
+                        f"The flags of `%%tpu_scan` set {name} to {value!r}, and the call sets it "
+                        f"to {kwargs[name]!r}. Keep one of the two."
+                    )
+        return scan(*args, **kwargs)
+
+    return scan_with_flags

@@ -1,12 +1,13 @@
-"""Saying each change once, and recording it for whoever keeps the books."""
+"""Wording notices, saying each once, and recording them for whoever keeps the books."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 from tpu_magic.common.errors import TpuMagicWarning
 from tpu_magic.common.patching import patched, setting
+from tpu_magic.common.process import process_state
 
 _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 _records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
@@ -30,6 +31,13 @@ def inform(message: str) -> None:
         return ""
 
     _say(_Information(message), show)
+
+
+def notify_once_per_process(message: str, say: Callable[[str], None] = notify) -> None:
+    said = process_state().setdefault("said", set())
+    if message not in said:
+        said.add(message)
+        say(message)
 
 
 def say_again(message: str) -> None:
@@ -71,3 +79,12 @@ def recording() -> Iterator[list[str]]:
     record: list[str] = []
     with setting(_records, (*_records.get(), record)):
         yield record
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(words: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

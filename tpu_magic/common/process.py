@@ -5,13 +5,10 @@ leave alone.
 """
 
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from cachetools import LRUCache
-
-from tpu_magic.common.notices import notify
 
 MAX_CACHED = 128
 _NAME = "_tpu_magic_process_state"
@@ -24,10 +21,3 @@ def process_state() -> dict[str, Any]:
 def cache(name: str) -> LRUCache[Any, Any]:
     """The bounded cache of that name."""
     return process_state().setdefault(name, LRUCache(MAX_CACHED))
-
-
-def notify_once_per_process(message: str, say: Callable[[str], None] = notify) -> None:
-    said = process_state().setdefault("said", set())
-    if message not in said:
-        said.add(message)
-        say(message)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from scipy.sparse import issparse
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.words import counted, listed
+from tpu_magic.common.notices import counted, listed
 
 # Tables that NumPy cannot read.
 SHAPELESS_TENSORS = ("RaggedTensor", "SparseTensor", "BCOO")

@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import inform
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted, inform
 from tpu_magic.data.arrays import (
     as_rows,
     count_rows,

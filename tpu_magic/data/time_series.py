@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
 from tpu_magic.common.errors import TpuMagicError, UnsoundScan
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted
 from tpu_magic.data.arrays import as_numbers, as_rows, is_float, is_sparse, leaves
 from tpu_magic.data.digest import row_hashes
 from tpu_magic.data.subsets import origins, rows_from

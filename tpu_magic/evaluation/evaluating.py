@@ -10,9 +10,9 @@ import keras
 from tpu_magic.backends.seeding import seeded
 from tpu_magic.backends.settings import Settings
 from tpu_magic.common.errors import first_cause
-from tpu_magic.common.hints import hint_for
 from tpu_magic.common.notices import notify, recording
 from tpu_magic.common.patching import patched
+from tpu_magic.common.spellings import hint_for
 from tpu_magic.data.arrays import rows_of
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation import scoring

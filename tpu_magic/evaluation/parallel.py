@@ -36,8 +36,7 @@ from tpu_magic.cluster.workers import (
 from tpu_magic.common.activity import Activity
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import muted, notify, recording, say_again
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted, muted, notify, recording, say_again
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.evaluation.evaluating import Evaluator
 from tpu_magic.evaluation.progress.saving import ProgressFolder

@@ -16,8 +16,8 @@ import keras
 from talos.backends import normalise_result
 
 from tpu_magic.common.errors import TpuMagicError, UnsoundScan
-from tpu_magic.common.hints import hint_for
 from tpu_magic.common.notices import notify
+from tpu_magic.common.spellings import hint_for
 from tpu_magic.evaluation.context import EvaluationContext, TrialStopped
 from tpu_magic.evaluation.curves import (
     Curve,

@@ -13,7 +13,7 @@ from typing import Any
 
 from tpu_magic.common.activity import Activity
 from tpu_magic.common.interval import Interval
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted
 from tpu_magic.explorer import summary
 from tpu_magic.explorer.board import Advice, Board, Finalists, LiveCurve, Row
 from tpu_magic.explorer.importance import Importance

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted
 from tpu_magic.explorer.board import Board
 from tpu_magic.explorer.labels import Level
 from tpu_magic.storage.trials import never_read

@@ -7,7 +7,7 @@ from datetime import datetime
 from html import escape
 
 from tpu_magic.common.activity import Activity
-from tpu_magic.common.words import counted, listed
+from tpu_magic.common.notices import counted, listed
 from tpu_magic.explorer import assets
 from tpu_magic.explorer.board import Board, Finalists, Row
 from tpu_magic.explorer.labels import moment_text, one_line, params_source, score_text, span_text

@@ -9,8 +9,8 @@ from typing import Any
 
 import keras
 
+from tpu_magic.common.notices import notify_once_per_process
 from tpu_magic.common.patching import wrapped
-from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.data.table import PARTS, with_class_weights
 from tpu_magic.fitting import keras_patches, loops
 from tpu_magic.fitting.context import current_context

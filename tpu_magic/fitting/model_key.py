@@ -17,8 +17,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_magic.common.notices import inform
-from tpu_magic.common.process import notify_once_per_process
+from tpu_magic.common.notices import inform, notify_once_per_process
 from tpu_magic.upstream.keras_variables import serial_name, values_of
 from tpu_magic.upstream.names import installed, is_tested, tested
 

@@ -10,9 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_magic.common.notices import inform
+from tpu_magic.common.notices import inform, notify_once_per_process
 from tpu_magic.common.patching import patched
-from tpu_magic.common.process import notify_once_per_process
 from tpu_magic.data.arrays import map_leaves
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch

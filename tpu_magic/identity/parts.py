@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from tpu_magic.common.words import listed
+from tpu_magic.common.notices import listed
 
 VAL_SPLIT = "the option val_split"
 FOLDS = "the folds"

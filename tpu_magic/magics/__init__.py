@@ -9,7 +9,7 @@ from typing import Any
 
 from tpu_magic.backends import choose_backend
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.hints import hint_for
+from tpu_magic.common.spellings import hint_for
 from tpu_magic.magics import commands
 from tpu_magic.magics.edits import edits_after
 

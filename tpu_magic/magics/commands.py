@@ -16,11 +16,10 @@ from typing import Any
 from tpu_magic.backends import installed
 from tpu_magic.backends.choice import backend_set_too_late
 from tpu_magic.backends.detection import find_tpu
+from tpu_magic.common.arguments import ScanCell, scan_cell
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import inform, notify
+from tpu_magic.common.notices import inform, notify, notify_once_per_process
 from tpu_magic.common.patching import patched
-from tpu_magic.common.process import notify_once_per_process
-from tpu_magic.common.scan_flags import ScanCell, scan_cell
 from tpu_magic.connection import Runtime, connect, describe_devices
 from tpu_magic.magics import flags
 from tpu_magic.magics.boilerplate import set_aside

@@ -15,9 +15,8 @@ from traceback import walk_tb
 from types import CodeType, FunctionType
 from typing import Any
 
-from tpu_magic.common.hints import causes, cure_for
-from tpu_magic.common.spellings import NO_TENSORFLOW, SPELLINGS
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted
+from tpu_magic.common.spellings import NO_TENSORFLOW, SPELLINGS, causes, cure_for
 from tpu_magic.identity.reach import is_users, is_users_file, reach
 from tpu_magic.magics.reading import Reader, Use, line_numbers, origin_of, public_name
 

@@ -11,11 +11,9 @@ from typing import Any, ParamSpec
 
 from tpu_magic import storage
 from tpu_magic.backends import choose_backend
-from tpu_magic.common.arguments import refusing_unknown_options
-from tpu_magic.common.notices import inform, notify, saying_once
-from tpu_magic.common.scan_flags import takes_flags
+from tpu_magic.common.arguments import refusing_unknown_options, takes_flags
+from tpu_magic.common.notices import counted, inform, notify, saying_once
 from tpu_magic.common.spellings import REPLACED_OPTIONS
-from tpu_magic.common.words import counted
 from tpu_magic.connection import connect, describe_devices
 from tpu_magic.data.arrays import is_stream
 from tpu_magic.data.splits import Splits, shape_of

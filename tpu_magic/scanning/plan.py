@@ -9,7 +9,7 @@ from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.interval import Interval
-from tpu_magic.common.words import listed
+from tpu_magic.common.notices import listed
 from tpu_magic.scanning.options import Options
 from tpu_magic.scanning.result.scan_result import ScanResult
 from tpu_magic.search.confirmation import repeats_are_copies

@@ -10,8 +10,7 @@ import pandas as pd
 from tpu_magic import storage
 from tpu_magic.common.arguments import require_switch
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import inform, notify
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted, inform, notify
 from tpu_magic.identity.resuming import changes_between
 from tpu_magic.scanning.result.scan_result import ScanResult
 from tpu_magic.scanning.view import explorer_of

@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import inform, notify
-from tpu_magic.common.words import counted, listed
+from tpu_magic.common.notices import counted, inform, listed, notify
 from tpu_magic.scanning.plan import Pending, ResumePlan
 from tpu_magic.scanning.trial_loop import NO_PRUNER, Future, Job, Loop
 from tpu_magic.search.confirmation import SAME_RESULT, ranking_of, repeats_are_copies

@@ -8,8 +8,7 @@ from typing import Any
 from tpu_magic.advice import advise, condensed
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.interval import Interval
-from tpu_magic.common.notices import inform, notify
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted, inform, notify
 from tpu_magic.explorer import Advice, Explorer, Finalists, Heading, Row
 from tpu_magic.search.confirmation import caveat_of, failures_of, ranking_of, summary_of
 from tpu_magic.search.space import Dimension, GrowingSpace, as_distribution, branches_of

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from tpu_magic.common.notices import inform, notify
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted, inform, notify
 from tpu_magic.data.splits import ALL_ROWS
 from tpu_magic.evaluation.averaging import obstacle_to_average
 from tpu_magic.evaluation.curves import median_script

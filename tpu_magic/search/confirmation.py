@@ -14,7 +14,7 @@ from operator import or_
 
 import numpy as np
 
-from tpu_magic.common.words import listed
+from tpu_magic.common.notices import listed
 from tpu_magic.explorer.labels import digits_to_tell_apart, score_text
 from tpu_magic.search.objective import why_unranked
 from tpu_magic.storage import (

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import inform
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted, inform
 from tpu_magic.data.arrays import dense, is_stream, leaves
 from tpu_magic.data.splits import ScanData, Split, Splits
 from tpu_magic.data.time_series import Gap, gap_of_series, scattered_neighbours

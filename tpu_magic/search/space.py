@@ -14,7 +14,7 @@ import numpy as np
 
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.interval import Interval
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted
 from tpu_magic.explorer.labels import is_quantity, plain
 from tpu_magic.identity.fingerprint import digest_of
 from tpu_magic.search.limits import MOST_TRIALS

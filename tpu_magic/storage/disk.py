@@ -20,7 +20,7 @@ from typing import Any
 import psutil
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.process import notify_once_per_process
+from tpu_magic.common.notices import notify_once_per_process
 
 HEARTBEAT_SECONDS = 10
 SILENCE_SECONDS = 60

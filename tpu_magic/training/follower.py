@@ -20,9 +20,7 @@ import numpy as np
 from tpu_magic.backends import choose_backend, load_backend
 from tpu_magic.common.arguments import refusing_unknown_options
 from tpu_magic.common.errors import TpuMagicError, first_cause
-from tpu_magic.common.notices import inform, notify
-from tpu_magic.common.process import notify_once_per_process
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted, inform, notify, notify_once_per_process
 from tpu_magic.data.arrays import map_leaves
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.table import Table

@@ -11,8 +11,7 @@ from typing import Any
 from tpu_magic.backends import choose_backend, load_backend
 from tpu_magic.common.arguments import positive_integer, refusing_unknown_options
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import inform, saying_once
-from tpu_magic.common.words import counted, listed
+from tpu_magic.common.notices import counted, inform, listed, saying_once
 from tpu_magic.data.arrays import device_dtype, is_stream, leaves, refuse_wrapping
 from tpu_magic.data.digest import digest_of
 from tpu_magic.data.table import Table

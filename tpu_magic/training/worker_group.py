@@ -28,8 +28,7 @@ from tpu_magic.cluster.workers import (
     ray_session,
 )
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import notify, recording, say_again
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted, notify, recording, say_again
 from tpu_magic.storage.checkpoints import CheckpointFolder
 from tpu_magic.training import models
 from tpu_magic.training.job import Logs, Rank, Report, State, Stepper, TrainingJob

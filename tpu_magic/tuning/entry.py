@@ -10,10 +10,10 @@ from keras_tuner import Tuner, oracles
 from keras_tuner.engine.base_tuner import BaseTuner
 from keras_tuner.engine.tuner import maybe_distribute
 
+from tpu_magic.common.arguments import ScanCell
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import inform
 from tpu_magic.common.patching import wrapped
-from tpu_magic.common.scan_flags import ScanCell
 from tpu_magic.scanning import scan
 from tpu_magic.scanning.result import ScanResult
 from tpu_magic.tuning.model_function import parted

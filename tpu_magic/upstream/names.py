@@ -11,8 +11,7 @@ from importlib import import_module
 from typing import Any
 
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.process import notify_once_per_process
-from tpu_magic.common.words import listed
+from tpu_magic.common.notices import listed, notify_once_per_process
 
 TESTED_VERSIONS = {
     "keras": ("3.13", "3.16"),

@@ -9,9 +9,8 @@ import keras
 import numpy as np
 
 from tpu_magic.common.errors import UnsoundScan
-from tpu_magic.common.notices import notify
+from tpu_magic.common.notices import listed, notify
 from tpu_magic.common.patching import patched
-from tpu_magic.common.words import listed
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
 from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables, build

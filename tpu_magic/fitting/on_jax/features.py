@@ -12,9 +12,8 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from tpu_magic.common.activity import Activity, doing
-from tpu_magic.common.notices import inform
+from tpu_magic.common.notices import inform, listed
 from tpu_magic.common.process import process_state
-from tpu_magic.common.words import listed
 from tpu_magic.data.batches import CHUNK_BYTES, Chunk
 from tpu_magic.data.table import Table
 from tpu_magic.data.weights import array_digest

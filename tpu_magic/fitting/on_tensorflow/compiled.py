@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tpu_magic.common.activity import Activity, doing
-from tpu_magic.common.notices import inform
-from tpu_magic.common.process import cache, notify_once_per_process
+from tpu_magic.common.notices import inform, notify_once_per_process
+from tpu_magic.common.process import cache
 from tpu_magic.data.arrays import leaves, map_leaves, nested_like
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch

@@ -15,8 +15,7 @@ import pandas as pd
 from tpu_magic.backends import choose_backend
 from tpu_magic.common.arguments import positive_integer
 from tpu_magic.common.errors import TpuMagicError
-from tpu_magic.common.notices import muted, notify
-from tpu_magic.common.words import counted
+from tpu_magic.common.notices import counted, muted, notify
 from tpu_magic.data.arrays import is_stream
 from tpu_magic.evaluation.runner import Setup
 from tpu_magic.evaluation.snapshots import own_copy
