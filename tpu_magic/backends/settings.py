@@ -1,5 +1,7 @@
-"""The global settings of Keras and its backend, as a value that can reach a trial or a worker."""
+"""The process's state that a trial or a worker needs: Keras's settings, and random generators."""
 
+import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,8 +9,10 @@ from functools import cache, partial
 from typing import Any
 
 import keras
+import numpy as np
 
 from tpu_magic.upstream.keras_state import set_thread_settings, thread_settings
+from tpu_magic.upstream.keras_trainer import global_seed_generator, set_global_seed_generator
 
 # Each has a getter and a `set_` function in keras.config, where the release has it at all.
 _OF_KERAS = (
@@ -76,3 +80,46 @@ def _accessors() -> dict[str, tuple[Callable[[], Any], Callable[[Any], None]]]:
             tf.config.experimental.enable_tensor_float_32_execution,
         )
     return found
+
+
+def set_seed(seed: int) -> None:
+    """What `keras.utils.set_random_seed` does, without importing TensorFlow for it."""
+    set_global_seed_generator(None)
+    random.seed(seed)
+    np.random.seed(seed)
+    if (tensorflow := sys.modules.get("tensorflow")) is not None:
+        tensorflow.random.set_seed(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed a block, and let the draws after it go on from where they were."""
+    python, numpy, generator = random.getstate(), np.random.get_state(), global_seed_generator()
+    set_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        set_global_seed_generator(generator)
+
+
+def random_state() -> dict[str, Any]:
+    """The state of Python's, NumPy's and Keras's generators, as numbers and arrays."""
+    generator = global_seed_generator()
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "keras": None if generator is None else np.array(generator.state),
+    }
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    """Tuples in `state` may have become lists."""
+    if state["keras"] is not None:
+        generator = global_seed_generator() or keras.random.SeedGenerator()
+        generator.state.assign(state["keras"])
+        set_global_seed_generator(generator)
+    version, words, spare = state["python"]
+    random.setstate((version, tuple(words), spare))
+    np.random.set_state(tuple(state["numpy"]))

@@ -7,8 +7,7 @@ from functools import partial
 
 import keras
 
-from tpu_magic.backends.seeding import seeded
-from tpu_magic.backends.settings import Settings
+from tpu_magic.backends.settings import Settings, seeded
 from tpu_magic.common.errors import first_cause
 from tpu_magic.common.notices import notify, recording
 from tpu_magic.common.patching import patched

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tpu_magic.backends.seeding import set_seed
+from tpu_magic.backends.settings import set_seed
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.data.table import Table
 from tpu_magic.training.job import NEW_FOLDER, Logs, State

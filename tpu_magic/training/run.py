@@ -77,7 +77,7 @@ def train(
             refuse_wrapping(array, name, device_dtype(array.dtype))
 
     # These import Ray and Keras, which `follow` must not.
-    from tpu_magic.backends.seeding import seeded
+    from tpu_magic.backends.settings import seeded
     from tpu_magic.cluster.output import OutputSettings
     from tpu_magic.cluster.pickling import pack_function
     from tpu_magic.training import models

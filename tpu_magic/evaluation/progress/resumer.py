@@ -18,7 +18,7 @@ import keras
 import numpy as np
 from keras.callbacks import Callback, CSVLogger, History, LambdaCallback, ModelCheckpoint
 
-from tpu_magic.backends.seeding import random_state, set_random_state
+from tpu_magic.backends.settings import random_state, set_random_state
 from tpu_magic.common.notices import inform
 from tpu_magic.data.weights import array_digest, is_large, weight_digest
 from tpu_magic.evaluation.progress.saving import NotExact, Progress

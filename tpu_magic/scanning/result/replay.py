@@ -16,8 +16,7 @@ from typing import Any, TypeVar
 
 import keras
 
-from tpu_magic.backends.seeding import seeded
-from tpu_magic.backends.settings import Settings
+from tpu_magic.backends.settings import Settings, seeded
 from tpu_magic.common.patching import patched
 from tpu_magic.data.splits import Arguments
 from tpu_magic.evaluation.context import EvaluationContext
