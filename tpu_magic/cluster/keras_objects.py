@@ -19,7 +19,7 @@ from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.identity.reach import reach
 from tpu_magic.storage.model_files import WEIGHTS_ONLY, describe, serialise
 from tpu_magic.storage.model_loading import ModelFile
-from tpu_magic.storage.model_store import Frozen, write_pack
+from tpu_magic.storage.model_parts import Frozen, write_pack
 from tpu_magic.upstream.keras_trainer import all_layers
 from tpu_magic.upstream.worker_internals import is_input, seed_generators
 

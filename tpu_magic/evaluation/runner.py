@@ -13,7 +13,7 @@ from tpu_magic.common.activity import Activity
 from tpu_magic.data.splits import Splits
 from tpu_magic.evaluation.curves import Script
 from tpu_magic.storage import Place, Purpose, Result
-from tpu_magic.storage.model_store import Frozen
+from tpu_magic.storage.model_parts import Frozen
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from tpu_magic.evaluation.runner import Outcome
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.storage import EvaluationRecord, Ranking, RunWriter, Session, StoredRun, TrialRecord
 from tpu_magic.storage.disk import remove
-from tpu_magic.storage.model_store import Frozen, write_joined, write_pack
+from tpu_magic.storage.model_parts import Frozen, write_joined, write_pack
 from tpu_magic.storage.records import MODEL_PART, ModelsRemoved
 from tpu_magic.storage.run_folder import MODELS, reporting_disk_errors
 

@@ -20,7 +20,7 @@ import numpy as np
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
 from tpu_magic.data.weights import is_immutable, weight_digest
-from tpu_magic.storage.model_store import NOTES, Config, Frozen, Notes
+from tpu_magic.storage.model_parts import NOTES, Config, Frozen, Notes
 from tpu_magic.upstream import keras_saving
 from tpu_magic.upstream.keras_trainer import all_layers
 

@@ -15,9 +15,9 @@ import keras
 
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.common.patching import patched
-from tpu_magic.storage import model_files, model_store
+from tpu_magic.storage import model_files, model_parts
 from tpu_magic.storage.model_files import WEIGHTS_ONLY, lambdas_in, with_lambdas_by_name
-from tpu_magic.storage.model_store import CONFIG, WEIGHTS, Config
+from tpu_magic.storage.model_parts import CONFIG, WEIGHTS, Config
 from tpu_magic.upstream.keras_saving import without_importing_tensorflow
 
 _RUN_AGAIN = "Run the scan's cell again: it reuses the trials, and its result has your code."
@@ -40,15 +40,15 @@ class ModelFile:
     def __init__(self, path: Path, parts: Sequence[Path] = (), *, trusted: bool = False) -> None:
         self.path, self.is_trusted = path, trusted
         self._parts = parts or [path]
-        with model_store.reading_model_file(self._parts[0]):
+        with model_parts.reading_model_file(self._parts[0]):
             with zipfile.ZipFile(self._parts[0]) as archive:
                 self.config: Config = dict(json.loads(archive.read(CONFIG)))
                 self._saved_by = str(json.loads(archive.read("metadata.json"))["keras_version"])
                 content = archive.read(WEIGHTS)  # Whole, as only that checks every byte.
             with h5py.File(io.BytesIO(content)) as weights:
-                self._notes = model_store.notes_in(weights)
+                self._notes = model_parts.notes_in(weights)
                 adapted = self._notes.get("lora", ())
-                self._adapters = {at: model_store.adapters_in(weights, at) for at in adapted}
+                self._adapters = {at: model_parts.adapters_in(weights, at) for at in adapted}
 
     def load(self, definitions: Mapping[str, Any], *, compiled: bool = True) -> keras.Model:
         """The lambdas among `definitions` take the place of the stored ones, which lack globals."""
@@ -105,7 +105,7 @@ class ModelFile:
             return
         with tempfile.TemporaryDirectory(prefix="tpu_magic-") as folder:
             path = Path(folder, self.path.name)
-            model_store.write_joined(self._parts, path, config)
+            model_parts.write_joined(self._parts, path, config)
             yield path
 
     @contextmanager

@@ -23,7 +23,7 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.search.confirmation import ranking_of
 from tpu_magic.storage import EvaluationRecord, Ranking, StoredRun
 from tpu_magic.storage.disk import remove, replace_durably
-from tpu_magic.storage.model_store import CONFIG, WEIGHTS, write_joined
+from tpu_magic.storage.model_parts import CONFIG, WEIGHTS, write_joined
 from tpu_magic.storage.run_folder import MODELS, reporting_disk_errors
 from tpu_magic.upstream import tuner_internals
 
