@@ -56,3 +56,10 @@ def test_troubleshooting_quotes_real_messages():
     pieces = [piece.strip() for quote in quotes for piece in quote.split("...")]
     assert pieces
     assert [piece for piece in pieces if piece not in texts] == []
+
+
+def test_the_architecture_names_real_files():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    homes = ROOT, ROOT / "tpu_magic"
+    assert named
+    assert [name for name in named if not any((home / name).exists() for home in homes)] == []

@@ -69,11 +69,13 @@ def test_what_cannot_leave_or_cannot_arrive_is_none():
     assert unpack(pack(Picky(1, "no"))) is None
 
 
-def test_a_traceback_on_a_worker_has_the_lines_of_the_notebooks_cell():
-    lines, names = ["def f():\n", "    return 1 / 0\n"], {"__name__": "__main__"}
+def test_a_traceback_on_a_worker_has_the_functions_lines_and_no_others_travel():
+    lines = ["TOKEN = 'secret'\n", "def f():\n", "    return 1 / 0\n", "KEY = 'secret'\n"]
+    names = {"__name__": "__main__"}
     exec(compile("".join(lines), "<cell>", "exec"), names)
     with mock.patch.dict(linecache.cache, {"<cell>": (0, None, lines, "<cell>")}):
         packed = pack_function(names["f"], "model")
     with pytest.raises(ZeroDivisionError) as caught:
         packed.load()[0]()
     assert "return 1 / 0" in "".join(traceback.format_exception(caught.value))
+    assert b"secret" not in pickle.dumps(packed)

@@ -7,15 +7,17 @@ module, and all that arrives goes into it.
 """
 
 import functools
+import inspect
 import io
 import linecache
 import pickle
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.machinery import ExtensionFileLoader
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import keras
@@ -179,8 +181,7 @@ class _Pickler(cloudpickle.CloudPickler):
     def _reduce_code(self, value: Any) -> Any:
         """The user's functions and classes travel by value, from a module as from a notebook."""
         if isinstance(value, FunctionType) and is_users(value):
-            filename = value.__code__.co_filename
-            self.sources[filename] = linecache.getlines(filename)
+            self._note_source(value.__code__)
             for module in _modules_used_by(value):
                 self._send_whole(module)
         home = _home_of(value)
@@ -197,6 +198,14 @@ class _Pickler(cloudpickle.CloudPickler):
             return super().reducer_override(value)
         finally:  # The registry also rules the user's own calls of Ray.
             cloudpickle.unregister_pickle_by_value(home)
+
+    def _note_source(self, code: CodeType) -> None:
+        """Its own lines alone: the rest of its cell may hold a password."""
+        with suppress(OSError):  # Python has kept no text, as after `exec`.
+            lines, first = inspect.getsourcelines(code)
+            known = self.sources.setdefault(code.co_filename, [])
+            known += ["\n"] * (first + len(lines) - len(known))
+            known[first - 1 : first - 1 + len(lines)] = lines
 
     def _send_whole(self, module: ModuleType) -> None:
         self.imported[module] = None
