@@ -16,12 +16,11 @@ import numpy as np
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.weights import weight_digest
 from tpu_magic.storage import Result
-from tpu_magic.storage.records import history_of
+from tpu_magic.storage.records import Logs, history_of
 
 if TYPE_CHECKING:
     from keras import Model
 
-Logs = dict[str, float]
 Heard = dict[str, Any]  # Logs, in which a score for each class is a list.
 History = dict[str, list[float]]
 WeightDigests = list[str]  # One for each weight of a model.

@@ -22,9 +22,9 @@ from tpu_magic.evaluation.garbage import Garbage
 from tpu_magic.evaluation.interrupts import raise_lost_interrupt
 from tpu_magic.evaluation.isolation import SharedData, SharedKeras
 from tpu_magic.evaluation.progress.saving import (
-    Progress,
     ProgressFolder,
     ProgressStore,
+    SavedProgress,
     SavingBudget,
 )
 from tpu_magic.evaluation.runner import Evaluation, Listener, Outcome, Setup
@@ -106,7 +106,7 @@ class Evaluator:
             fitting = stack.enter_context(quiet_fits)
             if evaluation.refit and any(call.is_own_fit for call in evaluation.refit):
                 stack.enter_context(holding_no_rows_back())
-            progress = Progress(context, store, self._budget)
+            progress = SavedProgress(context, store, self._budget)
             data = setup.splits.arguments(evaluation.split)
             model_bytes: int | None
             try:

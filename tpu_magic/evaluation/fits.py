@@ -25,7 +25,7 @@ from tpu_magic.evaluation.curves import (
 from tpu_magic.evaluation.held_out import HeldOut
 from tpu_magic.evaluation.isolation import SharedKeras
 from tpu_magic.evaluation.progress.resumer import Resumer
-from tpu_magic.evaluation.progress.saving import Progress
+from tpu_magic.evaluation.progress.saving import SavedProgress
 from tpu_magic.evaluation.seen_rows import SeenRows
 from tpu_magic.evaluation.watcher import BestEpoch, Watcher
 from tpu_magic.fitting import keras_patches
@@ -44,7 +44,7 @@ class Fits(FitObserver):
         self,
         context: EvaluationContext,
         data: Arguments,
-        progress: Progress,
+        progress: SavedProgress,
         shared: SharedKeras,
         runner: FitObserver,
     ) -> None:

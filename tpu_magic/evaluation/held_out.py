@@ -15,7 +15,8 @@ from tpu_magic.data.arrays import rows_of
 from tpu_magic.data.digest import hashes_of, sample_hash
 from tpu_magic.data.splits import Arguments, Splits
 from tpu_magic.data.table import validation_parts
-from tpu_magic.evaluation.curves import Logs, validated
+from tpu_magic.evaluation.curves import validated
+from tpu_magic.storage.records import Logs
 
 _PASS_THEM_ON = (
     "Train on the function's own `x_train` and `y_train`, and pass its `x_val` and `y_val` to "

@@ -22,7 +22,6 @@ from tpu_magic.evaluation.context import EvaluationContext, TrialStopped
 from tpu_magic.evaluation.curves import (
     Curve,
     History,
-    Logs,
     as_numbers,
     digests_of,
     has_diverged,
@@ -32,7 +31,7 @@ from tpu_magic.evaluation.fits import Fits
 from tpu_magic.evaluation.runner import Outcome
 from tpu_magic.search.result_tables import OWN_COLUMNS
 from tpu_magic.storage import Result
-from tpu_magic.storage.records import history_of
+from tpu_magic.storage.records import Logs, history_of
 
 # The entries of a returned dict that Talos takes for something other than a metric.
 _HISTORY_KEYS = ("history", "_history")

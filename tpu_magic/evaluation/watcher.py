@@ -13,9 +13,10 @@ from tpu_magic.data.batches import Batches
 from tpu_magic.data.digest import sample_hash
 from tpu_magic.data.weights import copy_on_device, is_immutable, is_large, on_host, weight_digest
 from tpu_magic.evaluation.context import EvaluationContext
-from tpu_magic.evaluation.curves import Curve, Fit, Logs, WeightDigests, as_numbers, digests_of
+from tpu_magic.evaluation.curves import Curve, Fit, WeightDigests, as_numbers, digests_of
 from tpu_magic.fitting.context import RunningFit
 from tpu_magic.fitting.engine import overrides
+from tpu_magic.storage.records import Logs
 
 _SAVE_NO_WEIGHTS = (
     keras.callbacks.EarlyStopping,

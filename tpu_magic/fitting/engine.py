@@ -14,8 +14,8 @@ from tpu_magic.fitting.context import current_context
 from tpu_magic.upstream import keras_trainer
 
 Phase = Literal["train", "test", "predict"]
-Logs = dict[str, Any]
-Progress = Callable[[int, Logs], None]  # Told the last finished step, and its logs.
+StepLogs = dict[str, Any]
+StepListener = Callable[[int, StepLogs], None]  # Told the last finished step, and its logs.
 
 
 class Untraceable(Exception):
@@ -46,7 +46,7 @@ class CompiledPasses(Protocol):
     def reload(self, phase: Phase, feed: Batches) -> None:
         """Read a prepared feed's table again, which may have been changed in place."""
 
-    def run(self, phase: Phase, feed: Batches, progress: Progress | None) -> Logs: ...
+    def run(self, phase: Phase, feed: Batches, progress: StepListener | None) -> StepLogs: ...
 
 
 class FitEngine(Protocol):
@@ -66,7 +66,7 @@ class FitEngine(Protocol):
 
     def reset_metrics(self, phase: Phase) -> None: ...
 
-    def step(self, phase: Phase, batches: list[Batch]) -> Logs:
+    def step(self, phase: Phase, batches: list[Batch]) -> StepLogs:
         """Run up to `steps_per_call` batches."""
 
     def prepare_predictions(self, batch: Batch) -> None:
@@ -82,7 +82,7 @@ class FitEngine(Protocol):
         """What `method`, Keras's own `{phase}_on_batch`, gives. It needs no session."""
 
 
-def final_logs(model: keras.Model, logs: Logs) -> Logs:
+def final_logs(model: keras.Model, logs: StepLogs) -> StepLogs:
     """The model's metrics, unless its own step logs something else: then the last step's logs."""
     results = model.get_metrics_result()
     return results if isinstance(logs, dict) and logs.keys() == results.keys() else logs

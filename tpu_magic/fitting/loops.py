@@ -18,7 +18,7 @@ from tpu_magic.data.table import PARTS, validation_parts
 from tpu_magic.fitting import feeds
 from tpu_magic.fitting.callbacks import as_list, callback_list, runs_users_code
 from tpu_magic.fitting.context import RunningFit, current_context
-from tpu_magic.fitting.engine import FitEngine, FitScope, Logs, Phase, overrides
+from tpu_magic.fitting.engine import FitEngine, FitScope, Phase, StepLogs, overrides
 from tpu_magic.fitting.passes import Passes, plain, steps_fed_as_in_keras
 from tpu_magic.upstream.keras_trainer import ASSERT_COMPILED, IN_METRICS_ORDER, RESTORED_EPOCH
 
@@ -127,7 +127,7 @@ def _train(
     may_read_metrics = any(map(runs_users_code, others))
     model.make_train_function()
     model.stop_training = False
-    logs: Logs = {}
+    logs: StepLogs = {}
     callbacks.on_train_begin()
     try:
         for epoch in range(RESTORED_EPOCH.of(model) or epochs.start, epochs.stop):
@@ -187,18 +187,18 @@ class Validation:
     def is_due(self, epoch: int) -> bool:
         return _due_count(range(epoch, epoch + 1), self.frequency) > 0
 
-    def run(self, passes: Passes) -> Logs:
+    def run(self, passes: Passes) -> StepLogs:
         logs = self._own_evaluate(passes) if self.is_own else passes.score()
         return {f"val_{name}": value for name, value in logs.items()}
 
-    def run_unseen(self, engine: FitEngine) -> Logs:
+    def run_unseen(self, engine: FitEngine) -> StepLogs:
         """One more pass, of which no callback hears."""
         if not all(feed.can_start_again for feed in self.feeds.values()):
             return {}
         callbacks = callback_list(None, self.model, 0)
         return self.run(Passes(self.model, engine, self.feeds, callbacks, is_watched=self.is_own))
 
-    def _own_evaluate(self, passes: Passes) -> Logs:
+    def _own_evaluate(self, passes: Passes) -> StepLogs:
         options = {"return_dict": True, "_use_cached_eval_dataset": True}
         with setting(_validating, (self, passes)):
             return self.model.evaluate(**self.arguments, callbacks=passes.callbacks, **options)

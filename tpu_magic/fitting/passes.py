@@ -21,9 +21,9 @@ from tpu_magic.fitting.context import current_context
 from tpu_magic.fitting.engine import (
     CompiledPasses,
     FitEngine,
-    Logs,
     Phase,
-    Progress,
+    StepListener,
+    StepLogs,
     Untraceable,
     final_logs,
     overrides,
@@ -75,7 +75,7 @@ class Passes:
         """Why a pass went a batch at a time, if one did."""
         return next(iter(self._ordinary_reasons.values()), None)
 
-    def run(self, phase: Phase) -> Logs:
+    def run(self, phase: Phase) -> StepLogs:
         """The logs of the pass, perhaps still on the device."""
         feed = self._feeds[phase]
         if self._is_watched and phase in self._functions and phase not in self._ordinary_reasons:
@@ -92,7 +92,7 @@ class Passes:
         # A metric may return its variable, which the next pass changes.
         return map_leaves(on_host, final_logs(self._model, logs))
 
-    def check_loss(self, logs: Logs) -> None:
+    def check_loss(self, logs: StepLogs) -> None:
         """After a fast pass. The loss is a running mean, so one bad batch still shows in it."""
         if "train" not in self._ordinary_reasons:
             for callback in self.callbacks.callbacks:
@@ -119,7 +119,7 @@ class Passes:
         with patched(self, "callbacks", callbacks):
             yield
 
-    def score(self) -> Logs:
+    def score(self) -> StepLogs:
         """A pass of `evaluate` or of a validation, with its callbacks."""
         self._model.make_test_function()
         if getattr(self._model, "stop_evaluating", True):  # Setting a model's attribute is slow.
@@ -133,7 +133,7 @@ class Passes:
         """A pass of `predict`, with its callbacks."""
         outputs: list[Any] = []
 
-        def step(batches: list[Batch]) -> Logs:
+        def step(batches: list[Batch]) -> StepLogs:
             outputs.append(_joined([self._engine.predict(batch) for batch in batches]))
             return {"outputs": outputs[-1]}
 
@@ -176,13 +176,13 @@ class Passes:
                 for each in (phase, *self._traced_early):
                     self._ordinary_reasons[each] = "their steps could not be traced"
 
-    def _step_by_step(self, phase: Phase, run: Callable[[list[Batch]], Logs]) -> Logs:
+    def _step_by_step(self, phase: Phase, run: Callable[[list[Batch]], StepLogs]) -> StepLogs:
         """Keras's own loop, and the last logs of `run`."""
         at_once = self._engine.steps_per_call
         begin = getattr(self.callbacks, f"on_{phase}_batch_begin")
         end = getattr(self.callbacks, f"on_{phase}_batch_end")
         batches = self._feeds[phase].batches()
-        logs: Logs = {}
+        logs: StepLogs = {}
         step = 0
         while group := list(itertools.islice(batches, at_once)):
             begin(step)
@@ -198,7 +198,7 @@ class Passes:
             notify_once_per_process(self._failure)
         return logs
 
-    def _progress(self, phase: Phase) -> Progress | None:
+    def _progress(self, phase: Phase) -> StepListener | None:
         """What moves the progress bar, if one is drawn."""
         for callback in self.callbacks.callbacks:
             if isinstance(callback, keras.callbacks.ProgbarLogger) and callback.verbose == 1:
@@ -263,12 +263,12 @@ def _joined(outputs: list[Any]) -> Any:
     )
 
 
-def plain(logs: Logs) -> Logs:
+def plain(logs: StepLogs) -> StepLogs:
     """Logs as Keras gives them to callbacks: flat, sorted, and with floats for single numbers.
 
     This waits for the device. Keras's own version would swallow an interrupt while it does.
     """
-    flat: Logs = {}
+    flat: StepLogs = {}
     for name, value in sorted(logs.items()):
         if isinstance(value, dict):
             flat |= plain(value)

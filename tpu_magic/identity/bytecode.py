@@ -16,7 +16,7 @@ _JUMPS = {dis.opname[code] for code in dis.hasjrel}
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 
 
-class Use(NamedTuple):
+class NameUse(NamedTuple):
     """One place where the code names a variable."""
 
     name: str
@@ -50,7 +50,7 @@ def imports(code: CodeType) -> Iterator[tuple[str, str | None]]:
                 yield "." * level + module, member
 
 
-def uses(code: CodeType) -> Iterator[Use]:
+def uses(code: CodeType) -> Iterator[NameUse]:
     """The uses of global and enclosing variables, in the code's order and inner functions last."""
     steps = _all_steps(code)
     for index, (_, operation, name) in enumerate(steps):
@@ -58,7 +58,7 @@ def uses(code: CodeType) -> Iterator[Use]:
         if is_enclosed or "GLOBAL" in operation or operation == "LOAD_NAME":
             end = next(at for at in count(index + 1) if steps[at][1] not in _ATTRIBUTE_LOADS)
             path = tuple(attribute for _, _, attribute in steps[index + 1 : end])
-            yield Use(name, operation.startswith("LOAD"), path, steps[end][1] == "STORE_ATTR")
+            yield NameUse(name, operation.startswith("LOAD"), path, steps[end][1] == "STORE_ATTR")
 
 
 def texts(code: CodeType) -> list[str]:

@@ -28,6 +28,7 @@ _ALWAYS_STORED = {"always stored": True}
 Status = Literal["completed", "failed", "diverged", "pruned"]
 Purpose = Literal["search", "confirmation", "refit"]
 EarlyStop = Literal["performance_target", "time_limit", "error"]
+Logs = dict[str, float]  # The scores of one epoch.
 Place = tuple[int, int]  # An evaluation's fold and repeat.
 
 

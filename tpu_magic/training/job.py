@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tpu_magic.data.table import Table
+from tpu_magic.storage.records import Logs
 
 if TYPE_CHECKING:  # Only a call of `train` needs Ray.
     from tpu_magic.cluster.output import OutputItem, OutputSettings
@@ -17,8 +18,7 @@ NEW_FOLDER = (
     "Undo the change to go on, or pass a new `checkpoints` folder. To start there from these "
     "weights, call `model.load_weights` on a checkpoint in `build`, before `compile`."
 )
-Logs = dict[str, float]
-State = list[NDArray[Any]]  # The model's weights, then its optimizer's variables.
+ModelState = list[NDArray[Any]]  # The model's weights, then its optimizer's variables.
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Report:
     output: list["OutputItem"]
     logs: Logs | None = None
     checkpoint: bytes | None = None
-    state: State | None = None  # After the last epoch.
+    state: ModelState | None = None  # After the last epoch.
 
 
 class Stepper(Protocol):

@@ -15,7 +15,8 @@ import numpy as np
 from tpu_magic.backends.settings import set_seed
 from tpu_magic.common.errors import TpuMagicError, first_cause
 from tpu_magic.data.table import Table
-from tpu_magic.training.job import NEW_FOLDER, Logs, State
+from tpu_magic.storage.records import Logs
+from tpu_magic.training.job import NEW_FOLDER, ModelState
 from tpu_magic.upstream.keras_saving import file_content
 from tpu_magic.upstream.keras_trainer import SYMBOLIC_BUILD, all_layers
 from tpu_magic.upstream.worker_internals import RESET_NAMES, seed_generators
@@ -87,11 +88,11 @@ def _constants(model: Any) -> list[tuple[str, Any]]:
     ]
 
 
-def get_state(model: Any) -> State:
+def get_state(model: Any) -> ModelState:
     return [keras.ops.convert_to_numpy(variable) for variable in _state_variables(model)]
 
 
-def set_state(model: Any, state: State) -> None:
+def set_state(model: Any, state: ModelState) -> None:
     variables = _state_variables(model)
     if [tuple(variable.shape) for variable in variables] != [value.shape for value in state]:
         raise TpuMagicError(

@@ -19,7 +19,8 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.patching import wrapped
 from tpu_magic.fitting import keras_patches
 from tpu_magic.fitting.on_jax.state import Variables
-from tpu_magic.training.job import Logs, Rank, TrainingJob
+from tpu_magic.storage.records import Logs
+from tpu_magic.training.job import Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
 from tpu_magic.upstream.worker_internals import gloo_listening_on
 

@@ -15,7 +15,8 @@ from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import notify
 from tpu_magic.common.patching import patched
 from tpu_magic.fitting.on_tensorflow.replicas import Splitting, per_replica, run_step
-from tpu_magic.training.job import Logs, Rank, TrainingJob
+from tpu_magic.storage.records import Logs
+from tpu_magic.training.job import Rank, TrainingJob
 from tpu_magic.training.models import batch_of, epoch_logs
 from tpu_magic.upstream.worker_internals import STEP_COUNTER, standing_in
 

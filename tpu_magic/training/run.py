@@ -17,7 +17,8 @@ from tpu_magic.data.digest import digest_of
 from tpu_magic.data.table import Table
 from tpu_magic.identity import fingerprint
 from tpu_magic.storage.checkpoints import CheckpointFolder
-from tpu_magic.training.job import NEW_FOLDER, Logs, Start, TrainingJob
+from tpu_magic.storage.records import Logs
+from tpu_magic.training.job import NEW_FOLDER, Start, TrainingJob
 
 _WEIGHTS_CURE = (
     "Put the weights into the loss that `build` compiles, as a further column of `y` if they are "

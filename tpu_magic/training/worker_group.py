@@ -30,8 +30,9 @@ from tpu_magic.cluster.workers import (
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.common.notices import counted, notify, recording, say_again
 from tpu_magic.storage.checkpoints import CheckpointFolder
+from tpu_magic.storage.records import Logs
 from tpu_magic.training import models
-from tpu_magic.training.job import Logs, Rank, Report, State, Stepper, TrainingJob
+from tpu_magic.training.job import ModelState, Rank, Report, Stepper, TrainingJob
 
 _NAMES = {"worker": "Worker {}", "ps": "Parameter server {}", "chief": "The chief"}
 # How long Ray may take to report a death that a surviving process has already tripped over.
@@ -44,7 +45,7 @@ def train_on_workers(
     workers: int,
     servers: int,
     cluster: str | None,
-) -> tuple[list[Logs], State | None]:
+) -> tuple[list[Logs], ModelState | None]:
     """Run, show and save the epochs that are left. Return all logs, and the model's last state."""
     history, began = list(job.start.history), time.monotonic()
     with closing(_reports(job, workers, servers, cluster)) as reports:

@@ -23,10 +23,10 @@ from tpu_magic.tuning.project import write_weights
 from tpu_magic.upstream import tuner_internals
 
 
-class Call(NamedTuple):
+class SearchCall(NamedTuple):
     """A call of `search` without its rows, which each evaluation fills in from its own split.
 
-    `search(x, y, epochs=3)` is `Call({"epochs": 3}, [0, 1])`.
+    `search(x, y, epochs=3)` is `SearchCall({"epochs": 3}, [0, 1])`.
     """
 
     others: dict[int | str, Any]  # By their positions or keywords.
@@ -47,7 +47,7 @@ class Call(NamedTuple):
 
 def parted(
     hypermodel: HyperModel, args: tuple[Any, ...], kwargs: dict[str, Any], flags: Mapping[str, Any]
-) -> tuple[ScanData, Call]:
+) -> tuple[ScanData, SearchCall]:
     """The arguments of `search`, parted into the scan's data and the rest.
 
     Without `--cv`, `validation_split` is left to Keras, which holds out the last rows.
@@ -65,7 +65,7 @@ def parted(
                 "`--cv` and `--refit` need the rows, and `search` is given none that it knows. "
                 "Pass them as `search(x, y)`, and take them in the hypermodel's `fit`."
             )
-        return ScanData(np.zeros(1), None, None, None, None), Call(given, [])
+        return ScanData(np.zeros(1), None, None, None, None), SearchCall(given, [])
     if y is None or (own_fit and (is_stream(x) or not _are_arrays(y))):
         y, places = None, places[:1]
     elif given.get("sample_weight") is not None:  # With y, they are split alike.
@@ -83,7 +83,7 @@ def parted(
         weights = given.get("sample_weight") if "sample_weight" in places else None
         given.pop("validation_split", None)
     others = {place: value for place, value in given.items() if place not in places}
-    call = Call(others, places, is_validation_weighted=weights is not None)
+    call = SearchCall(others, places, is_validation_weighted=weights is not None)
     if is_stream(x) and x_val is None and not has_folds:
         return ScanData(x, y, None, None, None), call
     # As with folds, nothing is split off.
@@ -140,7 +140,9 @@ class _Epochs(keras.callbacks.Callback):
                 self._best, self.weights = score, self.model.get_weights()
 
 
-def model_function(tuner: Any, call: Call, space: HyperParameters, parents: Parents | None) -> Any:
+def model_function(
+    tuner: Any, call: SearchCall, space: HyperParameters, parents: Parents | None
+) -> Any:
     """A `partial`, as the run's identity and the guards of training together look into those."""
     return partial(
         _train,
@@ -176,7 +178,7 @@ def _train(
 ) -> Any:
     """One execution of a trial. A rehearsal only adds the names that it meets to `rehearsed`."""
     hp = rehearsed or HyperParameters.from_config(space | {"values": dict(params)})
-    args, kwargs = Call(*call).with_rows(x, y, x_val, y_val)
+    args, kwargs = SearchCall(*call).with_rows(x, y, x_val, y_val)
     model = build(hp)
     if not isinstance(model, keras.Model):
         raise UnsoundScan(f"The hypermodel built {model!r:.60}. Return a Keras model from it.")

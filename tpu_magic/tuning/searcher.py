@@ -21,7 +21,7 @@ from tpu_magic.search.limits import MOST_TRIALS
 from tpu_magic.search.seams import Sampler
 from tpu_magic.search.space import GrowingSpace, Point
 from tpu_magic.storage import Ranking, StoredRun, TrialRecord
-from tpu_magic.tuning.model_function import Call, Parents, model_function
+from tpu_magic.tuning.model_function import Parents, SearchCall, model_function
 from tpu_magic.tuning.project import Project
 from tpu_magic.upstream import tuner_internals
 
@@ -39,7 +39,7 @@ class OracleSearch(Sampler):
 
     needs_results = False  # Only at times. Then `ask` gives None until they have come.
 
-    def __init__(self, tuner: Tuner, call: Call) -> None:
+    def __init__(self, tuner: Tuner, call: SearchCall) -> None:
         hypermodel, self.project = tuner.hypermodel, Project(tuner)
         oracle = self.oracle = self.project.new_oracle()
         declared = oracle.get_space()

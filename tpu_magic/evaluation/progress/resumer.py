@@ -21,7 +21,7 @@ from keras.callbacks import Callback, CSVLogger, History, LambdaCallback, ModelC
 from tpu_magic.backends.settings import random_state, set_random_state
 from tpu_magic.common.notices import inform
 from tpu_magic.data.weights import array_digest, is_large, weight_digest
-from tpu_magic.evaluation.progress.saving import NotExact, Progress
+from tpu_magic.evaluation.progress.saving import NotExact, SavedProgress
 from tpu_magic.evaluation.snapshots import SCALARS, Members, Snapshots, Weight
 from tpu_magic.evaluation.watcher import Watcher
 from tpu_magic.fitting.context import RunningFit
@@ -51,7 +51,7 @@ class Resumer(Callback):
 
     def __init__(
         self,
-        progress: Progress,
+        progress: SavedProgress,
         watcher: Watcher,
         call: RunningFit,
         callbacks: Sequence[Callback],

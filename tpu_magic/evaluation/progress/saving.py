@@ -124,7 +124,7 @@ class SavingBudget:
         self._last_cost = seconds
 
 
-class Progress:
+class SavedProgress:
     """The saved states of one evaluation: a file for each of its fits.
 
     The `Resumer` of a fit takes the next of the `file_names`, tries to `load` it as training

@@ -19,13 +19,13 @@ import keras
 from tpu_magic.common.errors import TpuMagicError
 from tpu_magic.data.batches import Batches, Source
 from tpu_magic.evaluation.progress.resumer import Resumer
-from tpu_magic.evaluation.progress.saving import Progress
+from tpu_magic.evaluation.progress.saving import SavedProgress
 from tpu_magic.evaluation.together.process_state import StateSwitcher
 from tpu_magic.evaluation.together.scheduler import Position, Scheduler
 from tpu_magic.evaluation.together.tasks import Task, TaskQueue
 from tpu_magic.fitting.callbacks import runs_users_code
 from tpu_magic.fitting.context import FitObserver, RunningFit
-from tpu_magic.fitting.engine import Logs
+from tpu_magic.fitting.engine import StepLogs
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.requests import Executor, Request, Work
 from tpu_magic.fitting.on_jax.state import Placement
@@ -126,7 +126,7 @@ class PausingObserver(FitObserver):
     is_guarded: bool
 
     def __post_init__(self) -> None:
-        self._progress: Progress | None = None
+        self._progress: SavedProgress | None = None
         self._is_in_fit = self._has_own_callbacks = False
         self._alone_with: Widths | None = None  # The program that it was last told to run itself.
 
@@ -159,7 +159,7 @@ class PausingObserver(FitObserver):
         if self.queue.first_live() is not self.task and self._may_pause(()):
             self.task.pause(for_a_pass=False, is_in_fit=self._is_in_fit)
 
-    def share(self, work: Work, position: Position | None) -> Logs | None:
+    def share(self, work: Work, position: Position | None) -> StepLogs | None:
         """Pause until the work has run in a lane. Without logs, it is the caller's to run."""
         task, request, logs = self.task, work.request, None
         task.stop_if_unwinding()

@@ -18,7 +18,7 @@ from tpu_magic.common.errors import first_cause
 from tpu_magic.evaluation.together.allocation import GROUPS_AT_ONCE, Assigner
 from tpu_magic.evaluation.together.tasks import Task
 from tpu_magic.fitting.device_memory import is_out_of_memory
-from tpu_magic.fitting.engine import Logs
+from tpu_magic.fitting.engine import StepLogs
 from tpu_magic.fitting.on_jax import on_cpu
 from tpu_magic.fitting.on_jax.compiler import compiler
 from tpu_magic.fitting.on_jax.group import GroupPass, Stacks
@@ -55,7 +55,7 @@ class Pass:
     slot: _Slot
     work: Work
     position: Position | None
-    logs: Logs | None = None  # Set if the work runs in a lane.
+    logs: StepLogs | None = None  # Set if the work runs in a lane.
 
 
 @dataclass(eq=False)

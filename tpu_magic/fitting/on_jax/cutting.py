@@ -25,7 +25,7 @@ from tpu_magic.fitting.on_jax.tracing import (
     inner_jaxprs,
 )
 
-Places = frozenset[int]  # Among a step's weights.
+Indices = frozenset[int]  # Among a step's weights.
 
 # A front needs a program and a table of its own, so it must save this many multiplications a row,
 # and this share of the step's.
@@ -35,7 +35,7 @@ _USUAL_ROWS = 32
 _DRAWS = ("random_", "rng_", "threefry")
 
 
-class Part(NamedTuple):
+class StepPart(NamedTuple):
     """A computation that takes some of a step's weights, which are given by their places."""
 
     computation: Computation
@@ -46,9 +46,9 @@ class Part(NamedTuple):
 class Cut(NamedTuple):
     """The front's key is the same for any head, and in training as in validation."""
 
-    front: Part  # From `x` to features, which each have a line for each row.
+    front: StepPart  # From `x` to features, which each have a line for each row.
     constants: Sequence[int]  # The captured arrays and literals that the front takes, by place.
-    rest: Part  # Its batch has the features in place of `x`.
+    rest: StepPart  # Its batch has the features in place of `x`.
 
 
 def changed(step: Computation) -> list[int]:
@@ -58,7 +58,7 @@ def changed(step: Computation) -> list[int]:
 
 
 @lru_cache(MAX_CACHED)
-def unused(step: Computation) -> Places:
+def unused(step: Computation) -> Indices:
     """The weights that it neither reads nor changes, such as dropout's seeds in validation."""
     read = {variable for eqn in step.jaxpr.eqns for variable in _variables(eqn.invars)}
     unread = frozenset(p for p, weight in enumerate(step.inputs.weights) if weight not in read)
@@ -66,15 +66,15 @@ def unused(step: Computation) -> Places:
 
 
 @lru_cache(MAX_CACHED)
-def without(step: Computation, frozen: Places) -> Part:
+def without(step: Computation, frozen: Indices) -> StepPart:
     """The whole step, with those weights passed apart from its state."""
     if not frozen:
-        return Part(step, (), range(len(step.inputs.weights)))
+        return StepPart(step, (), range(len(step.inputs.weights)))
     return _rest(step, frozen, step.inputs.batch[0])
 
 
 @lru_cache(MAX_CACHED)
-def cut(step: Computation, frozen: Places) -> Cut | None:
+def cut(step: Computation, frozen: Indices) -> Cut | None:
     """For a step that was traced with `ROWS`. None unless its front saves enough."""
     if not frozen:
         return None
@@ -89,11 +89,11 @@ def cut(step: Computation, frozen: Places) -> Cut | None:
     inputs, results = Inputs(list(weights), [], [], (_x(step),)), Results(features, [], [])
     front = computation_of(step.jaxpr, eqns, list(constants), [], inputs, results)
     rest = _rest(step, frozen, tuple(features))
-    return Cut(Part(front, list(weights.values()), ()), list(constants.values()), rest)
+    return Cut(StepPart(front, list(weights.values()), ()), list(constants.values()), rest)
 
 
 @lru_cache(MAX_CACHED)
-def seeds_in_the_way(step: Computation, frozen: Places) -> Places:
+def seeds_in_the_way(step: Computation, frozen: Indices) -> Indices:
     """The random generators without which the front would save much more."""
     if not frozen:
         return frozen
@@ -108,7 +108,7 @@ def seeds_in_the_way(step: Computation, frozen: Places) -> Places:
     return frozenset(place for place in seeds - frozen if weights[place] in read)
 
 
-def _rest(step: Computation, frozen: Places, x: Any) -> Part:
+def _rest(step: Computation, frozen: Indices, x: Any) -> StepPart:
     """What the step computes from `x` on, which may be features."""
     weights = step.inputs.weights
     moving = [place for place in range(len(weights)) if place not in frozen]
@@ -121,7 +121,7 @@ def _rest(step: Computation, frozen: Places, x: Any) -> Part:
         batch=(x, *step.inputs.batch[1:]),
     )
     rest = computation_of(step.jaxpr, eqns, step.captured, step.literals, inputs, results)
-    return Part(rest, places, moving)
+    return StepPart(rest, places, moving)
 
 
 def _front(step: Computation, frozen: Collection[int], allows: Callable[[Any], bool]) -> list[Any]:

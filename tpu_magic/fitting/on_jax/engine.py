@@ -13,7 +13,7 @@ from tpu_magic.common.notices import listed, notify
 from tpu_magic.common.patching import patched
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.engine import CompiledPasses, Logs, Phase, all_variables, build
+from tpu_magic.fitting.engine import CompiledPasses, Phase, StepLogs, all_variables, build
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_jax.frozen import take_back, unshare
 from tpu_magic.fitting.on_jax.planning import JaxPasses, predictions
@@ -43,7 +43,7 @@ class JaxEngine:
         self._model = model
         self._placement = Placement()
         self._variables: dict[str, Variables] = {}
-        self._last_logs: Logs = {}
+        self._last_logs: StepLogs = {}
         self.steps_per_call = model.steps_per_execution
         self._move_to_devices()
 
@@ -77,7 +77,7 @@ class JaxEngine:
         self._model.reset_metrics()
         self._variables[phase] = Variables.of(self._model, phase)
 
-    def step(self, phase: Phase, batches: list[Batch]) -> Logs:
+    def step(self, phase: Phase, batches: list[Batch]) -> StepLogs:
         for batch in batches:
             logs = self._run(phase, batch)
             # Stay one step ahead: a full queue can deadlock XLA's collectives on a CPU.

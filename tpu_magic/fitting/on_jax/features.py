@@ -17,7 +17,7 @@ from tpu_magic.common.process import process_state
 from tpu_magic.data.batches import CHUNK_BYTES, Chunk
 from tpu_magic.data.table import Table
 from tpu_magic.data.weights import array_digest
-from tpu_magic.fitting.on_jax.cutting import Cut, Places, seeds_in_the_way
+from tpu_magic.fitting.on_jax.cutting import Cut, Indices, seeds_in_the_way
 from tpu_magic.fitting.on_jax.frozen import digests_of
 from tpu_magic.fitting.on_jax.layout import Layout
 from tpu_magic.fitting.on_jax.programs import Program, bytes_of, settings
@@ -91,7 +91,7 @@ def _recent(features: Features, x: Any) -> Any:
     return recent[key]
 
 
-def explain_random_front(model: Any, step: Step, frozen: Places) -> None:
+def explain_random_front(model: Any, step: Step, frozen: Indices) -> None:
     """Tell the user if random numbers keep much of the frozen layers out of the front."""
     ids = {id(step.weights[place]) for place in seeds_in_the_way(step.computation, frozen)}
     if not ids:

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from cachetools import LRUCache
 
-from tpu_magic.fitting.engine import Logs
+from tpu_magic.fitting.engine import StepLogs
 from tpu_magic.fitting.on_jax.compiler import leave_room_for
 from tpu_magic.fitting.on_jax.programs import bytes_of
 from tpu_magic.fitting.on_jax.requests import Work
@@ -176,14 +176,16 @@ class GroupPass:
             self._metrics = stacks.unchanging(blank, form)
         else:
             self._metrics = [stacks.read(each, form) for each in metrics]
-        self._logs: dict[int, Logs] = {}  # For each lane, those of the last call that it was in.
+        self._logs: dict[
+            int, StepLogs
+        ] = {}  # For each lane, those of the last call that it was in.
         self._calls = list(self._plan())
         self.steps = sum(call.steps for call in self._calls)
         self.is_wanted = True
 
     def run(self) -> None:
         """Make the calls and wait for them. It touches nothing shared, so any thread may."""
-        logs: Logs = {}
+        logs: StepLogs = {}
         for call in self._calls:
             if not self.is_wanted:
                 return
@@ -196,7 +198,7 @@ class GroupPass:
             jax.block_until_ready(earlier)
         jax.block_until_ready((self._weights, self._metrics))
 
-    def finish(self) -> dict[int, Logs]:
+    def finish(self) -> dict[int, StepLogs]:
         """After `run`, update the variables and return each lane's logs."""
         on_host = jax.device_get({id(logs): logs for logs in self._logs.values()})
         for each, stack in zip(self._variables, self._weights + self._metrics, strict=True):

@@ -13,10 +13,10 @@ import numpy as np
 
 from tpu_magic.data.batches import MAX_STEPS_IN_A_CALL, Batches, Block, Chunk
 from tpu_magic.data.table import Batch, Table
-from tpu_magic.fitting.engine import Logs, Phase, Progress
+from tpu_magic.fitting.engine import Phase, StepListener, StepLogs
 from tpu_magic.fitting.on_jax import frozen
 from tpu_magic.fitting.on_jax.carrying import apart_from
-from tpu_magic.fitting.on_jax.cutting import Part, Places, changed, cut, unused, without
+from tpu_magic.fitting.on_jax.cutting import Indices, StepPart, changed, cut, unused, without
 from tpu_magic.fitting.on_jax.features import (
     MOST_FEATURE_BYTES,
     Cuts,
@@ -87,7 +87,7 @@ class JaxPasses:
         """All that the passes are known to need."""
         return [program for planner in self._planners.values() for program in planner.programs()]
 
-    def run(self, phase: Phase, feed: Batches, progress: Progress | None) -> Logs:
+    def run(self, phase: Phase, feed: Batches, progress: StepListener | None) -> StepLogs:
         self.tracer = Tracer(self.model, self.placement)  # A callback may have changed the model.
         while True:
             with suppress(TablesDropped):
@@ -125,7 +125,7 @@ class _Planner:
     def programs(self) -> list[Program]:
         return [plan.program for plans in self._plans.values() for plan in plans]
 
-    def request(self, feed: Batches, progress: Progress | None) -> Request:
+    def request(self, feed: Batches, progress: StepListener | None) -> Request:
         passes, outside = self._passes, self._traces.outside
         # Keras's own metrics reset to the same values each time.
         if self._blank_metrics is None or not passes.is_stock:
@@ -239,7 +239,7 @@ class _Planner:
         )
         return self._plans[storage][-1]
 
-    def _part(self, storage: _Storage, size: int) -> tuple[Step, Part, Computation]:
+    def _part(self, storage: _Storage, size: int) -> tuple[Step, StepPart, Computation]:
         """What runs on the stored rows, and its computation for batches of that size."""
         (layout, features), tracer = storage, self._passes.tracer
         if features:
@@ -264,12 +264,12 @@ class _Planner:
         spare = _SPARE_WORK[self._phase] * (1 if is_cpu(self._device) else _SPARE_ON_AN_ACCELERATOR)
         return padded(step, size, spare / self._steps)
 
-    def _frozen(self, step: Step) -> Places:
+    def _frozen(self, step: Step) -> Indices:
         changing = self._passes.changing
         changing.update((id(step.weights[p]), step.weights[p]) for p in changed(step.computation))
         return frozenset(p for p, weight in enumerate(step.weights) if id(weight) not in changing)
 
-    def _frozen_if_many(self, step: Step) -> Places:
+    def _frozen_if_many(self, step: Step) -> Indices:
         places = self._frozen(step)
         nbytes = bytes_of(values_of([step.weights[place] for place in places]))
         return places if nbytes >= frozen.MIN_BYTES else frozenset()

@@ -15,9 +15,9 @@ from tpu_magic.common.activity import Activity, doing
 from tpu_magic.data.batches import Batches, Block
 from tpu_magic.data.table import Table
 from tpu_magic.fitting.device_memory import drop_tables, is_out_of_memory
-from tpu_magic.fitting.engine import Logs, Phase, Progress
+from tpu_magic.fitting.engine import Phase, StepListener, StepLogs
 from tpu_magic.fitting.on_jax.compiler import compiler
-from tpu_magic.fitting.on_jax.cutting import Part
+from tpu_magic.fitting.on_jax.cutting import StepPart
 from tpu_magic.fitting.on_jax.frozen import digests_of, take_back
 from tpu_magic.fitting.on_jax.programs import Program
 from tpu_magic.fitting.on_jax.state import Placement, Variables
@@ -28,7 +28,7 @@ from tpu_magic.upstream.keras_variables import set_values, values_of
 class Plan:
     """A program for a part of a step, with what it takes of one model."""
 
-    def __init__(self, program: Program, step: Step, part: Part, placement: Placement) -> None:
+    def __init__(self, program: Program, step: Step, part: StepPart, placement: Placement) -> None:
         self.program, self.constants, self.placement = program, step.constants, placement
         self.variables = Variables([step.weights[place] for place in part.moving], step.metrics)
         self.frozen = [step.weights[place] for place in part.frozen]
@@ -45,7 +45,7 @@ class Plan:
         stride = self.program.stride
         return [rows[start : start + stride] for start in range(0, len(rows), stride)]
 
-    def start(self, table: Any, lines: Block) -> Logs:
+    def start(self, table: Any, lines: Block) -> StepLogs:
         """One run. It sets the variables and gives the logs, which may still be under way."""
         rows = np.zeros((self.program.stride, lines.shape[1]), np.int32)
         rows[: len(lines)] = lines
@@ -105,7 +105,7 @@ class Request:
     programs: list[Program]  # All that its `fit` is known to need.
     blank_metrics: list[Any]
     is_stock: bool  # Whether the model has nothing but Keras's own parts.
-    progress: Progress | None
+    progress: StepListener | None
     changing: Callable[[], Iterable[Any]]  # Gives the variables that are not frozen.
     table: Hashable = None  # Equal for resident tables of the same content. None for others.
 
@@ -160,7 +160,7 @@ class Executor:
     def __init__(self, placement: Placement) -> None:
         self.compile_seconds = 0.0
         self._placement = placement
-        self._logs: Logs = {}  # Those of the last call, which may still be running.
+        self._logs: StepLogs = {}  # Those of the last call, which may still be running.
         self._steps = 0
 
     def expect(self, programs: Iterable[Program]) -> None:
@@ -169,7 +169,7 @@ class Executor:
             for program in programs:
                 compiler().request(program, self._placement)
 
-    def run(self, request: Request) -> Logs:
+    def run(self, request: Request) -> StepLogs:
         """The logs of the finished pass. A device reports a failure only to one who waits."""
         self._logs, self._steps = {}, 0
         for number, chunk in enumerate(self._chunks(request)):

@@ -14,23 +14,25 @@ from tpu_magic.common.process import cache
 from tpu_magic.data.arrays import leaves, map_leaves, nested_like
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.engine import Logs, Phase, Progress, all_variables
+from tpu_magic.fitting.engine import Phase, StepListener, StepLogs, all_variables
 from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_tensorflow.replicas import Splitting, per_replica, run_step
 from tpu_magic.upstream.tf_graphs import CALL, graph_digest, handles
 
-Inputs = tuple[Any, Batch]  # A line of row numbers for each step, and the table to read them in.
+PassInputs = tuple[
+    Any, Batch
+]  # A line of row numbers for each step, and the table to read them in.
 
 _MOST_EXACT_GRAPHS = 2  # For a full and a short batch.
 _NUMBERS_OF_A_BASE = 250_000  # Fewer non-trainable numbers may be mere statistics.
 
 
 class _Graph(NamedTuple):
-    specs: Inputs
+    specs: PassInputs
     function: Any  # A concrete function, perhaps traced from another model.
     captures: list[Any]  # This model's variables, in place of those that the function captured.
 
-    def run(self, *arguments: Any) -> Logs:
+    def run(self, *arguments: Any) -> StepLogs:
         call = CALL.of(self.function)
         return call(list(arguments), self.captures) if call else self.function(*arguments)
 
@@ -54,7 +56,7 @@ class TensorFlowPasses:
     def reload(self, phase: Phase, feed: Batches) -> None:
         """Each pass reads the arrays anew."""
 
-    def run(self, phase: Phase, feed: Batches, progress: Progress | None) -> Logs:
+    def run(self, phase: Phase, feed: Batches, progress: StepListener | None) -> StepLogs:
         done = 0
         for chunk in feed.chunks():
             table = map_leaves(tf.convert_to_tensor, chunk.table.arrays)
@@ -66,7 +68,7 @@ class TensorFlowPasses:
                     progress(done - 1, logs)
         return logs
 
-    def _graph(self, phase: Phase, inputs: Inputs) -> _Graph:
+    def _graph(self, phase: Phase, inputs: PassInputs) -> _Graph:
         """As in Keras, shapes that keep changing get one graph that takes them all."""
         specs = map_leaves(lambda t: tf.TensorSpec((None, *t.shape[1:]), t.dtype), inputs)
         split = self._splitting.splits(inputs[0].shape[1])
@@ -83,7 +85,7 @@ class TensorFlowPasses:
         self.compile_seconds += time.perf_counter() - started
         return alike[-1]
 
-    def _find_or_trace(self, phase: Phase, specs: Inputs, split: bool) -> _Graph:
+    def _find_or_trace(self, phase: Phase, specs: PassInputs, split: bool) -> _Graph:
         of_model, own = self._model_keys[phase], handles(all_variables(self._model))
         by_model_key = cache("TensorFlow graphs by model_key") if of_model is not None else {}
         key = (of_model, self._strategy, phase, repr(specs), split)
@@ -103,7 +105,7 @@ class TensorFlowPasses:
         return _Graph(specs, function, captures)
 
 
-def trace_pass(model: Any, strategy: Any, phase: Phase, specs: Inputs, split: bool) -> Any:
+def trace_pass(model: Any, strategy: Any, phase: Phase, specs: PassInputs, split: bool) -> Any:
     """The concrete function `(first, lines, *table) -> logs`. `first` resets the metrics."""
     step = getattr(model, f"{phase}_step")
     if model.jit_compile:
@@ -152,7 +154,7 @@ def _unboxed(boxed: Any, layout: Any) -> Any:
     return tf.nest.pack_sequence_as(layout, values)
 
 
-def _widened(specs: Inputs, others: Inputs) -> Inputs:
+def _widened(specs: PassInputs, others: PassInputs) -> PassInputs:
     """Specs that fit both."""
     pairs = zip(leaves(specs), leaves(others), strict=True)
     return nested_like(specs, (one.most_specific_common_supertype([other]) for one, other in pairs))

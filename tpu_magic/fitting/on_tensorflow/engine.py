@@ -15,7 +15,7 @@ from tpu_magic.common.patching import patched
 from tpu_magic.data.arrays import leaves, map_leaves, rows_of
 from tpu_magic.data.batches import Batches
 from tpu_magic.data.table import Batch
-from tpu_magic.fitting.engine import Logs, Phase, all_variables, build, overrides
+from tpu_magic.fitting.engine import Phase, StepLogs, all_variables, build, overrides
 from tpu_magic.fitting.on_tensorflow.compiled import TensorFlowPasses
 from tpu_magic.fitting.on_tensorflow.replicas import Splitting, per_replica, through_run_step
 from tpu_magic.upstream import tf_replicas
@@ -60,7 +60,7 @@ class TensorFlowEngine:
     def reset_metrics(self, phase: Phase) -> None:
         self._model.reset_metrics()
 
-    def step(self, phase: Phase, batches: list[Batch]) -> Logs:
+    def step(self, phase: Phase, batches: list[Batch]) -> StepLogs:
         function = getattr(self._model, f"{phase}_function")
         if phase == "train" and not self._has_trained:
             self._has_trained = True

@@ -21,7 +21,7 @@ from tpu_magic.evaluation.runner import Setup
 from tpu_magic.evaluation.snapshots import own_copy
 from tpu_magic.explorer import Advice, Explorer
 from tpu_magic.scanning.keeping import has_models
-from tpu_magic.scanning.result.talos_interface import Backend, OnDemand, Winner
+from tpu_magic.scanning.result.talos_interface import OnDemand, TalosBackend, Winner
 from tpu_magic.scanning.view import advice_of, with_distributions
 from tpu_magic.search import result_tables as tables
 from tpu_magic.search.confirmation import nearest_miss, ranking_of
@@ -371,7 +371,7 @@ class ScanResult:
         paths = [self._run.model_path(each) for each in self._trials[row].evaluations]
         if None in paths:
             return None
-        backend = Backend("keras")
+        backend = TalosBackend("keras")
         backend.load = lambda artifact, objects=None, factory=None: self._load(row, objects)
         if len(paths) == 1:
             return {"backend": backend, "path": str(paths[0])}

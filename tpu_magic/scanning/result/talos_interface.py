@@ -25,7 +25,7 @@ class Winner(int):
     """A row that the ranking chose, which has `best_model()`. One that is named has its own."""
 
 
-class Backend(str):
+class TalosBackend(str):
     """Reads as "keras". Talos takes a backend that has these methods as its own adapter."""
 
     load: Callable[..., Any]  # Given the artifact, `custom_objects` and a `model_factory`.
