@@ -1,5 +1,7 @@
 """Batches of different lengths share a program, and still give plain Keras's numbers."""
 
+from contextlib import suppress
+
 import keras
 import numpy as np
 import pytest
@@ -69,6 +71,17 @@ def not_finite_beyond_the_batch(y_true, y_pred):
     return ops.sqrt(y_pred[:, 0] * to_the_end)
 
 
+def doubled_if(holds):
+    """A loss for which `holds` looks at the batch, and forgives any error."""
+
+    def loss(y_true, y_pred):
+        with suppress(Exception):
+            return y_pred[:, 0] * (1 + bool(holds(y_pred)))
+        return y_pred[:, 0]
+
+    return loss
+
+
 ONE_HOT = np.eye(3, dtype="float32")[Y]
 PADDED = {
     "noise and statistics": lambda: trained(noise_and_statistics),
@@ -89,6 +102,11 @@ MUST_KNOW_THE_SIZE = {
     "comparing": lambda y_true, y_pred: y_pred[:, 0] * (2 if y_pred.shape[0] == 10 else 1),
     "its type": lambda y_true, y_pred: y_pred[:, 0] * (1 + isinstance(y_pred.shape[0], int)),
     "looking up": lambda y_true, y_pred: y_pred[:, 0] * {10: 2}.get(y_pred.shape[0], 1),
+    "asking NumPy": doubled_if(lambda batch: np.array_equal(batch.shape, (10, 3))),
+    "a forgiven length": doubled_if(lambda batch: len(batch) > 5),
+    "a forgiven number": doubled_if(lambda batch: int(batch.shape[0]) > 5),
+    "a forgiven comparison": doubled_if(lambda batch: batch.shape[0] > 5),
+    "a forgiven loop": doubled_if(lambda batch: sum(1 for _ in batch) > 5),
 }
 
 
@@ -106,6 +124,17 @@ def test_a_step_that_cannot_be_padded_has_a_program_for_each_size(case, programs
     with on(1):
         assert_close(trained(loss=MUST_KNOW_THE_SIZE[case]), expected)
     assert len(programs) == 4
+
+
+@pytest.mark.once
+def test_a_compiled_loss_that_asks_for_the_size_is_right_in_each_fit():
+    import jax
+
+    loss = jax.jit(MUST_KNOW_THE_SIZE["comparing"])
+    expected = trained(loss=MUST_KNOW_THE_SIZE["comparing"])
+    with on(1):
+        for _ in range(2):
+            assert_close(trained(loss=lambda y, y_pred: loss(y, y_pred)), expected)
 
 
 @pytest.mark.once

@@ -1,4 +1,4 @@
-"""What JAX has no public way for: two of its compiler's settings, and a value under `grad`."""
+"""What JAX has no public way for: two of its compiler's settings, and its tracers."""
 
 import functools
 import math
@@ -13,6 +13,7 @@ from tpu_magic.upstream.names import PrivateName
 
 EXTRA_SWITCHES = "xla_backend_extra_options"  # A map of XLA's, which JAX has no argument for.
 
+TRACER = PrivateName("jax.core", "Tracer")
 _LEAST_SECONDS = PrivateName("jax._src.config", "persistent_cache_min_compile_time_secs")
 _OPTIONS = PrivateName("jax._src.compiler", "get_compile_options", speeds_up="quick compiling")
 # Protobuf tags, from the inside out: a map entry's key, DebugOptions.xla_backend_extra_options,

@@ -18,8 +18,9 @@ import functools
 import inspect
 import math
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import jax
@@ -38,12 +39,14 @@ from tpu_magic.fitting.on_jax.tracing import (
     nested_as,
     shapes_in,
 )
+from tpu_magic.upstream.jax_internals import TRACER
 from tpu_magic.upstream.names import is_tested
 
 (ROWS,) = export.symbolic_shape("rows")
 
 _COMMON_WIDTH = 64
-_LIBRARIES = {"jax", "keras", "keras_hub", "numpy", "optree", "tpu_magic", *sys.stdlib_module_names}
+_KNOW_SYMBOLS = {"jax", "keras", "keras_hub", "tpu_magic"}
+_GO_BETWEENS = {"numpy", "optree", *sys.stdlib_module_names}  # They ask for whoever called them.
 _CALLS = frozenset({"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"})
 _NAMES_OF_ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type
@@ -80,34 +83,45 @@ class NeedsItsSize(Exception):
     """The step must be traced and compiled for each batch size."""
 
 
+class _Asked(BaseException):
+    """It ends a trace past any `except Exception`, so that a user's `jax.jit` keeps none of it."""
+
+
 @contextmanager
 def size_unknown() -> Iterator[None]:
-    """For tracing the user's code with `ROWS`. Raises if that code has asked what the size is.
+    """For tracing the user's code with `ROWS`. Raises if that code asks what the size is.
 
-    Most uses that need a number fail by themselves, but `len(x) == 32`, `isinstance(len(x), int)`
-    and a look-up in a dict would get a wrong answer.
+    `shape[0] == 32`, `isinstance(shape[0], int)` and a look-up in a dict would get a wrong answer.
+    The other questions raise an error, which that code might catch.
     """
-    questions: dict[str, Callable[..., bool]] = {
-        "__eq__": lambda other: type(other) is not type(ROWS),
-        "__ne__": lambda other: type(other) is not type(ROWS),
-        "__hash__": lambda: True,
-        "__getattribute__": lambda name: name == "__class__",
-    }
+    size = type(ROWS)
+    questions: list[tuple[type, str, Callable[..., bool]]] = [
+        (size, "__eq__ __ne__", lambda _, other: type(other) is not size),
+        (size, "__hash__ __int__ __lt__ __le__ __gt__ __ge__", lambda *_: True),
+        (size, "__getattribute__", lambda _, name: name == "__class__"),
+        (TRACER.get(), "__len__ __iter__", lambda array: has_rows(array.shape[:1])),
+    ]
     askers = set()
 
     def noting(is_question: Callable[..., bool], original: Callable[..., Any]) -> Any:
-        def method(symbol: Any, *arguments: Any) -> Any:
-            if is_question(*arguments) and (frame := inspect.currentframe()) and frame.f_back:
-                askers.add(frame.f_back.f_globals.get("__name__", ""))
-            return original(symbol, *arguments)
+        def method(*arguments: Any) -> Any:
+            if is_question(*arguments) and (frame := inspect.currentframe()):
+                frames = traceback.walk_stack(frame.f_back)
+                names = (each.f_globals.get("__name__", "").split(".")[0] for each, _ in frames)
+                asker = next(name for name in names if name not in _GO_BETWEENS)
+                if asker not in _KNOW_SYMBOLS:
+                    askers.add(asker)
+                    raise _Asked
+            return original(*arguments)
 
         return method
 
-    with ExitStack() as stack:
-        for name, is_question in questions.items():
-            stack.enter_context(wrapped(type(ROWS), name, functools.partial(noting, is_question)))
+    with ExitStack() as stack, suppress(_Asked):
+        for owner, methods, is_question in questions:
+            for name in methods.split():
+                stack.enter_context(wrapped(owner, name, functools.partial(noting, is_question)))
         yield
-    if any(module.partition(".")[0] not in _LIBRARIES for module in askers):
+    if askers:
         raise NeedsItsSize
 
 
