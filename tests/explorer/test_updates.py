@@ -112,15 +112,16 @@ def pages_of(cell):
 
 @pytest.mark.slow
 def test_the_widgets_state_does_not_grow_with_the_number_of_updates(kernel):
-    cell = kernel.check(
-        "explorer = Explorer(heading(21), rows(20)); explorer.show()\n"
-        "explorer.trial_started(20, {})\n"
-        "for epoch in range(1500):\n"
-        "    explorer.epoch_ended(20, {'loss': epoch}); explorer._view.update()\n"
-        "explorer.trial_finished(row(20)); explorer.finish()"
-    )
+    # In several cells, because a kernel drops messages once a thousand are unread.
+    epochs = "for n in range(250): explorer.epoch_ended(20, {'loss': n}); explorer._view.update()"
+    cells = [
+        "explorer = Explorer(heading(21), rows(20)); explorer.show()",
+        "explorer.trial_started(20, {})",
+        *[epochs] * 6,
+        "explorer.trial_finished(row(20)); explorer.finish()",
+    ]
     state, sizes = {}, []
-    for change in states_of(cell):
+    for change in (change for cell in cells for change in states_of(kernel.check(cell))):
         state |= {key: value for key, value in change.items() if "page" in key}
         sizes.append(sum(len(str(value)) for value in state.values()))
     assert len(sizes) > 1500

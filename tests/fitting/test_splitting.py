@@ -6,12 +6,13 @@ import pytest
 from keras import layers, ops
 
 from tpu_magic.fitting.engine import build
-from tpu_magic.fitting.on_tensorflow.replicas import Splitting
 
 pytestmark = pytest.mark.tensorflow
 
 
 def splits(*steps, loss="mse", metrics=None):
+    from tpu_magic.fitting.on_tensorflow.replicas import Splitting
+
     inputs = outputs = keras.Input((3, 2))
     for step in steps:
         outputs = step(outputs)

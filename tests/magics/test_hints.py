@@ -88,7 +88,7 @@ def test_the_default_strategy_of_an_old_fallback_gets_a_hint(runtime):
     import tensorflow as tf
 
     fallback = tf.distribute.get_strategy()
-    with pytest.raises(TpuMagicError) as caught, runtime.scope(), fallback.scope():
+    with pytest.raises(RuntimeError) as caught, runtime.scope(), fallback.scope():
         pass
     assert "run `del strategy`" in hint_for(caught.value)
 
