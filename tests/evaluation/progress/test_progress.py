@@ -396,12 +396,12 @@ def test_it_saves_once_a_minute_within_a_twentieth_of_the_time(
     def monotonic():
         return epoch_seconds * len(epochs) + save_seconds * len(saved_after)
 
-    def noting_an_epoch(self, *, ends_fit, is_due=progress.Progress.is_due):
+    def noting_an_epoch(self, *, ends_fit, is_due=progress.SavedProgress.is_due):
         epochs.append(None)
         return is_due(self, ends_fit=ends_fit)
 
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=monotonic))
-    monkeypatch.setattr(progress.Progress, "is_due", noting_an_epoch)
+    monkeypatch.setattr(progress.SavedProgress, "is_due", noting_an_epoch)
     monkeypatch.setattr(progress.ProgressFolder, "write", noting)
     quick_scan(lambda *call: (fit(linear_model(), 20), None), ONE, **OPTIONS)
     assert saved_after == saves
@@ -417,7 +417,7 @@ def test_on_a_slow_disk_those_that_train_together_are_saved_in_turn(monkeypatch)
 
     def evaluation(key):
         context = SimpleNamespace(is_over=False, evaluation=SimpleNamespace(key=key))
-        return progress.Progress(context, SimpleNamespace(write=lambda *_: write(key)), budget)
+        return progress.SavedProgress(context, SimpleNamespace(write=lambda *_: write(key)), budget)
 
     def train(group):
         for _ in range(9):
