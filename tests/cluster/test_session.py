@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import socket
 import sys
 import threading
@@ -118,6 +119,13 @@ def test_an_unpicklable_capture_is_named(source, blamed):
     with pytest.raises(TpuMagicError) as caught:
         pack_function(cell(source, lock=threading.Lock()), "model")
     assert f"It captures {blamed} which cannot be pickled" in str(caught.value)
+
+
+def test_only_a_functions_lines_are_sent_and_they_hide_nothing_of_its_file():
+    packed = pack_function(lambda: 1, "model")
+    assert "".join(packed.sources[__file__]).strip().startswith("packed = pack_function(")
+    packed.load()
+    assert inspect.getsource(refusal).startswith("def refusal(")
 
 
 def test_a_large_capture_is_named_and_one_that_is_not_used_does_no_harm():

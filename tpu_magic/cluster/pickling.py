@@ -10,6 +10,7 @@ import functools
 import inspect
 import io
 import linecache
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -50,7 +51,9 @@ class PackedFunction:
 
     def load(self) -> tuple[Callable[..., Any], Any]:
         """In a worker: the function and the data, with the caller's settings of Keras applied."""
-        linecache.cache.update({name: (0, None, text, name) for name, text in self.sources.items()})
+        for name, lines in self.sources.items():
+            if not os.path.exists(name):  # They would hide the rest of a file that is here.
+                linecache.cache[name] = (0, None, lines, name)
         load = pickle.Unpickler(io.BytesIO(self.content), buffers=self.buffers).load
         try:
             _, registered, settings = load()
