@@ -122,6 +122,7 @@ def test_flags_mirror_the_options():
     options = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
     not_text = {"x_val", "y_val", "groups", "start_with", "boolean_limit", "performance_target"}
     assert set(flags.of_scan()) == options - not_text
+    assert list(flags.TPU) == ["emulate"]
 
 
 def test_magics():

@@ -46,7 +46,7 @@ def tpu_line(shell: Any, line: str) -> None:
 
     `--emulate N` rehearses on N virtual CPU devices. Run it before any model is built.
     """
-    runtime = connect(**flags.parse(line, {"emulate": int}, "%tpu"))
+    runtime = connect(**flags.parse(line, flags.TPU, "%tpu"))
     _bind_strategy(shell, runtime)
     print(report(runtime))
 

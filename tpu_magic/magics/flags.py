@@ -13,6 +13,7 @@ from tpu_magic.common.errors import TpuMagicError
 
 # For each option, what converts its text. `bool` makes a switch: `--fresh` and `--no-fresh`.
 Flags = Mapping[str, Callable[[str], Any]]
+TPU: Flags = {"emulate": int}
 
 
 def _text(text: str) -> str:
