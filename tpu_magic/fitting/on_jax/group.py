@@ -176,9 +176,8 @@ class GroupPass:
             self._metrics = stacks.unchanging(blank, form)
         else:
             self._metrics = [stacks.read(each, form) for each in metrics]
-        self._logs: dict[
-            int, StepLogs
-        ] = {}  # For each lane, those of the last call that it was in.
+        # For each lane, those of the last call that it was in.
+        self._logs: dict[int, StepLogs] = {}
         self._calls = list(self._plan())
         self.steps = sum(call.steps for call in self._calls)
         self.is_wanted = True

@@ -19,9 +19,8 @@ from tpu_magic.fitting.model_key import model_key
 from tpu_magic.fitting.on_tensorflow.replicas import Splitting, per_replica, run_step
 from tpu_magic.upstream.tf_graphs import CALL, graph_digest, handles
 
-PassInputs = tuple[
-    Any, Batch
-]  # A line of row numbers for each step, and the table to read them in.
+# A line of row numbers for each step, and the table to read them in.
+PassInputs = tuple[Any, Batch]
 
 _MOST_EXACT_GRAPHS = 2  # For a full and a short batch.
 _NUMBERS_OF_A_BASE = 250_000  # Fewer non-trainable numbers may be mere statistics.
